@@ -1,0 +1,35 @@
+"""The errors that users meet. Each message is one line that names the cause and the fix."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class Error(Exception):
+    """The base of every vramq error."""
+
+
+class InputError(Error, ValueError):
+    """An option, a setting or a job id was refused, and nothing was changed."""
+
+
+class BrokerError(Error):
+    """The Redis behind vramq cannot be reached, or refuses the request."""
+
+
+class JobError(Error):
+    """A job whose result was asked for did not complete."""
+
+
+class OutageError(BrokerError):
+    """A broker failure that may pass by itself, so the call is worth repeating."""
+
+
+class RefusalError(OutageError):
+    """Redis is up, but has no disk space or memory for a write. The call had no effect."""
+
+
+def suggestion(word: str, known: Iterable[str]) -> str:
+    """The fix for a misspelt name: the nearest known one, or else all of them."""
+    names = sorted(known)
+    nearest = difflib.get_close_matches(word, names, n=1)
+    return f"Did you mean {nearest[0]}?" if nearest else f"Use one of: {', '.join(names)}."

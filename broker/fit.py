@@ -1,0 +1,151 @@
+"""The rule for what fits a card and a host, now or ever."""
+
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+
+from broker.hosts import Card, Host, Inventory, Reading
+from broker.specs import Request
+from broker.text import count, printable, quoted
+from broker.units import GIB, format_size
+
+# What a desktop holds. Higher lets a whole-card job land beside someone's notebook.
+DESKTOP_MB = 512
+FULL_RAM_PERCENT = 90
+
+_SOLD_GIB = (2, 3, 4, 5, 6, 8, 10, 11, 12, 16, 20, 24, 32, 40, 48, 64, 72, 80, 94, 96, 141, 180)
+# ECC takes a sixteenth of some cards, and the driver reserves a little more.
+_LEAST_USABLE_SHARE = 0.9
+
+
+def advertised_mb(card: Card) -> int:
+    """The size on the box: 24G for a card with 23.6 GiB to use."""
+    sold = next((size * GIB for size in _SOLD_GIB if size * GIB >= card.capacity_mb), 0)
+    if card.capacity_mb >= sold * _LEAST_USABLE_SHARE > 0:
+        return sold
+    return -(-card.capacity_mb // GIB) * GIB
+
+
+def booking_mb(request: Request, card: Card) -> int:
+    """What the request would book on this card, which may be more than the card has."""
+    if request.vram_mb is None:
+        return card.capacity_mb
+    if request.vram_mb > card.capacity_mb and request.vram_mb == advertised_mb(card):
+        return card.capacity_mb
+    return request.vram_mb
+
+
+def free_mb(host: Host, card: Card) -> int:
+    reading = host.card_reading(card)
+    return max(0, card.capacity_mb - host.booked_mb(card) - reading.excess_mb - reading.outside_mb)
+
+
+def is_idle(host: Host, card: Card) -> bool:
+    return host.booked_mb(card) == 0 and free_mb(host, card) >= card.capacity_mb - DESKTOP_MB
+
+
+def card_has_room(request: Request, host: Host, card: Card) -> bool:
+    if host.card_reading(card).problem:
+        return False
+    wanted = booking_mb(request, card)
+    return is_idle(host, card) if wanted == card.capacity_mb else wanted <= free_mb(host, card)
+
+
+def ram_is_full(reading: Reading) -> bool:
+    return reading.memory_percent > FULL_RAM_PERCENT
+
+
+def host_has_room(request: Request, host: Host) -> bool:
+    """Whether the host could take the job now, VRAM aside."""
+    inventory, booked = host.inventory, host.booked
+    return (
+        host.status == "active"
+        and booked.get("jobs", 0) < inventory.max_jobs
+        and booked.get("millicores", 0) + request.millicores <= inventory.millicores
+        and booked.get("mem_mb", 0) + request.mem_mb <= inventory.mem_mb
+        and not ram_is_full(host.reading)
+        and request.host in (None, inventory.name)
+        and _has_capabilities(request, inventory)
+    )
+
+
+def card_groups(request: Request, cards: Iterable[Card]) -> list[list[Card]]:
+    """The groups of like cards that could hold the request if they were empty."""
+    groups = defaultdict(list)
+    for card in cards:
+        if _is_type(request, card) and booking_mb(request, card) <= card.capacity_mb:
+            groups[card.model].append(card)
+    return [group for group in groups.values() if len(group) >= request.gpus]
+
+
+def _has_capabilities(request: Request, inventory: Inventory) -> bool:
+    return request.require.items() <= inventory.capabilities.items()
+
+
+def _is_type(request: Request, card: Card) -> bool:
+    """Whole words only, so that A10 is no A100; case and separators do not matter."""
+    if request.gpu_type is None:
+        return True
+    letters = (re.escape(letter) for letter in request.gpu_type if letter not in " _-")
+    pattern = rf"(?<![a-z0-9]){'[ _-]*'.join(letters)}(?![a-z0-9])"
+    return re.search(pattern, card.model, re.IGNORECASE) is not None
+
+
+def why_never(request: Request, inventories: Sequence[Inventory]) -> str | None:
+    """Why none of these hosts could run the job even when idle, or None if one could."""
+
+    def most(measure: Callable[[Inventory], int]) -> int:
+        return max(map(measure, hosts))
+
+    hosts = [host for host in inventories if request.host in (None, host.name)]
+    if not hosts:
+        names = _listed(host.name for host in inventories)
+        return f"No host is named {quoted(request.host)}. Use one of: {names}"
+    if not (hosts := [host for host in hosts if _has_capabilities(request, host)]):
+        wanted = _listed(f"{key}={value}" for key, value in request.require.items())
+        return f"No host offers {wanted}. Start a worker with that --capability"
+    if request.gpus and (problem := _why_no_cards(request, hosts)):
+        return problem
+    hosts = [host for host in hosts if not request.gpus or card_groups(request, host.cards)]
+    if request.millicores > (cores := most(lambda host: host.millicores)):
+        return (
+            f"No suitable host has {request.millicores / 1000:g} cores; "
+            f"the most is {cores / 1000:g}. Ask for fewer"
+        )
+    hosts = [host for host in hosts if host.millicores >= request.millicores]
+    if request.mem_mb > (ram := most(lambda host: host.mem_mb)):
+        return (
+            f"No suitable host has {format_size(request.mem_mb)} of RAM; "
+            f"the most is {format_size(ram)}. Ask for less"
+        )
+    return None
+
+
+def _why_no_cards(request: Request, hosts: Sequence[Inventory]) -> str | None:
+    if any(card_groups(request, host.cards) for host in hosts):
+        return None
+    cards = [card for host in hosts for card in host.cards]
+    if not cards:
+        return (
+            "No suitable host has a GPU. Use --gpus 0 for a CPU-only job, "
+            "or simulate cards with `vramq up --fake-gpus 2x24G`"
+        )
+    if not (typed := [card for card in cards if _is_type(request, card)]):
+        models = _listed(card.model for card in cards)
+        return f"No card is of type {quoted(request.gpu_type)}. Use one of: {models}"
+    if request.vram_mb and all(booking_mb(request, card) > card.capacity_mb for card in typed):
+        largest = max(card.capacity_mb for card in typed)
+        return (
+            f"No card holds {format_size(request.vram_mb)}; "
+            f"the largest has {format_size(largest)} ({largest} MiB). Ask for less"
+        )
+    single = request.model_copy(update={"gpus": 1})
+    widest = max(len(group) for host in hosts for group in card_groups(single, host.cards))
+    return (
+        f"No host has {count(request.gpus, 'suitable GPU')} of one model; "
+        f"the most is {widest}. Ask for fewer"
+    )
+
+
+def _listed(names: Iterable[str]) -> str:
+    return printable(", ".join(sorted(set(names))), 200)

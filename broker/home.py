@@ -1,0 +1,98 @@
+"""The state folder of one host, and where each thing lies in it."""
+
+import fcntl
+import hashlib
+import os
+import re
+import secrets
+import stat
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+from broker.errors import Error
+
+# The kernel allows about 107 bytes, and Celery's URL parser only plain characters.
+_USABLE_SOCKET_PATH = re.compile(r"[A-Za-z0-9_./-]{1,100}")
+
+
+@dataclass(frozen=True)
+class Home:
+    path: Path
+
+    def folder(self, *parts: str) -> Path:
+        """A subfolder that exists, and that only this user can enter."""
+        folder = self.path.joinpath(*parts)
+        try:
+            self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
+            for depth in range(1, len(parts) + 1):
+                self.path.joinpath(*parts[:depth]).mkdir(mode=0o700, exist_ok=True)
+        except OSError as error:
+            raise Error(
+                f"Cannot create {folder}: {error.strerror}. Set VRAMQ_HOME to a writable folder."
+            ) from None
+        return folder
+
+    def daemon_file(self, role: str, suffix: str) -> Path:
+        return self.path / "daemons" / f"{role}.{suffix}"
+
+    def daemon_pid(self, role: str) -> int | None:
+        """The pid of a live daemon, whose proof of life is the lock on its pid file."""
+        try:
+            with self.daemon_file(role, "pid").open() as file:
+                try:
+                    fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+                except BlockingIOError:
+                    return int(file.read() or 0) or None
+        except (FileNotFoundError, NotADirectoryError):
+            pass
+        return None
+
+    def secret(self, name: str) -> str:
+        """A random value that is made once and then kept."""
+        path = self.folder("secrets") / name
+        if not path.exists():
+            with tempfile.NamedTemporaryFile("w", dir=path.parent) as draft:
+                draft.write(secrets.token_hex(16))
+                draft.flush()
+                os.fsync(draft.fileno())
+                # Unlike a rename, a link lets only the first of two racing writers win.
+                try:
+                    os.link(draft.name, path)
+                except FileExistsError:
+                    return path.read_text()
+        return path.read_text()
+
+    @property
+    def redis_socket(self) -> Path:
+        inside = self.path / "redis" / "socket"
+        if _USABLE_SOCKET_PATH.fullmatch(str(inside)):
+            return inside
+        return _short_folder() / hashlib.sha256(bytes(self.path)).hexdigest()[:24]
+
+    @property
+    def redis_password(self) -> str | None:
+        """The private Redis has one from the first time that it listens on TCP."""
+        return self.secret("redis") if os.path.exists(self.path / "secrets" / "redis") else None
+
+    @property
+    def redis_url(self) -> str:
+        login = f":{self.redis_password}@" if self.redis_password else ""
+        return f"unix://{login}{self.redis_socket}"
+
+
+def _short_folder() -> Path:
+    # Not TMPDIR or XDG_RUNTIME_DIR: those differ between logins, or vanish at logout.
+    folder = Path(f"/tmp/vramq-{os.getuid()}")
+    folder.mkdir(mode=0o700, exist_ok=True)
+    found = folder.lstat()
+    if not stat.S_ISDIR(found.st_mode) or found.st_uid != os.getuid() or found.st_mode & 0o077:
+        raise Error(f"{folder} is not private to you. Remove it, or use a shorter VRAMQ_HOME.")
+    return folder
+
+
+def write_atomically(path: Path, text: str) -> None:
+    """Readers see the old text or the new one, and only this user can read either."""
+    with tempfile.NamedTemporaryFile("w", dir=path.parent, delete=False) as draft:
+        draft.write(text)
+    os.replace(draft.name, path)

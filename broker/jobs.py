@@ -1,0 +1,177 @@
+"""What becomes of a job: job → attempts → members → bookings. Times are the broker's, in ms."""
+
+from datetime import UTC, datetime
+from typing import Annotated, Literal, get_args
+
+from pydantic import BeforeValidator
+
+from broker.specs import Model, Shape
+
+ActiveState = Literal["starting", "running", "stopping"]
+FinalState = Literal["complete", "failed", "timed_out", "cancelled"]
+State = Literal["queued", ActiveState, FinalState]
+ACTIVE_STATES: tuple[State, ...] = get_args(ActiveState)
+FINAL_STATES: tuple[State, ...] = get_args(FinalState)
+STATES: tuple[State, ...] = get_args(State)
+
+Cause = Literal["exited", "unstartable", "time_limit", "stopped", "lost"]
+"""Why a member ended."""
+
+
+class Booking(Model):
+    """VRAM set aside on one card."""
+
+    uuid: str
+    index: int
+    vram_mb: int
+
+
+class Member(Model):
+    """One process tree on one host."""
+
+    host: str
+    queue: str
+    """The Celery queue of the worker that tends it."""
+    # Lua writes an empty list as {}.
+    bookings: Annotated[list[Booking], BeforeValidator(list)] = []
+    millicores: int = 0
+    mem_mb: int = 0
+    simulated: bool = False
+
+    token: str = ""
+    rank: int = 0
+    phase: Literal["placed", "claimed", "ended"] = "placed"
+    spool_id: str | None = None
+    port: int | None = None
+    log: str | None = None
+    pid: int | None = None
+    stop: str | None = None
+    """Why the store wants it stopped."""
+    abandoned: bool = False
+    """Its job went on without it while its host was offline."""
+    peak_vram_mb: int | None = None
+    exit_code: int | None = None
+
+
+class Attempt(Model):
+    number: int
+    members: list[Member]
+    rationale: str
+    placed_at: int
+    started_at: int | None = None
+    finished_at: int | None = None
+    cause: Cause | None = None
+    exit_code: int | None = None
+    reason: str | None = None
+
+
+class Placement(Model):
+    """The planner's proposal for a job's next attempt."""
+
+    job: int
+    ready_set: str
+    members: list[Member]
+    rationale: str
+
+
+class Progress(Model):
+    """What a job claims of itself."""
+
+    fraction: float
+    message: str | None = None
+
+
+class Outcome(Model):
+    """How a member ended."""
+
+    cause: Cause
+    exit_code: int | None = None
+    reason: str | None = None
+    ended_ago_ms: int = 0
+    """An age, not a time, so that the host's clock need not agree with the broker's."""
+
+
+class JobInfo(Model):
+    """A job as users see it, in Python and as JSON."""
+
+    id: int
+    name: str
+    owner: str
+    group: str | None
+    priority: int
+    state: State
+    reason: str | None
+    exit_code: int | None
+    host: str | None
+    gpus: list[int]
+    simulated: bool
+    vram_mb: int | None
+    peak_vram_mb: int | None
+    progress: float | None
+    progress_message: str | None
+    attempts: int
+    submitted_at: datetime
+    started_at: datetime | None
+    finished_at: datetime | None
+
+
+class JobRecord(Model):
+    """A job as the store holds it."""
+
+    id: int
+    name: str
+    owner: str
+    group: str | None = None
+    priority: int
+    shape: Shape
+    state: State
+    reason: str | None = None
+    held: bool = False
+    begin_at: int | None = None
+    submitted_at: int
+    finished_at: int | None = None
+    exit_code: int | None = None
+    progress: float | None = None
+    progress_message: str | None = None
+    attempts: list[Attempt] = []
+
+    @property
+    def ended(self) -> bool:
+        return self.state in FINAL_STATES
+
+    def info(self) -> JobInfo:
+        attempt = self.attempts[-1] if self.attempts else None
+        member = attempt.members[0] if attempt else None
+        bookings = member.bookings if member else []
+        return JobInfo(
+            id=self.id,
+            name=self.name,
+            owner=self.owner,
+            group=self.group,
+            priority=self.priority,
+            state=self.state,
+            reason=self._reason(),
+            exit_code=self.exit_code,
+            host=member.host if member else None,
+            gpus=[booking.index for booking in bookings],
+            simulated=bool(member and member.simulated),
+            vram_mb=max((booking.vram_mb for booking in bookings), default=None),
+            peak_vram_mb=member.peak_vram_mb if member else None,
+            progress=self.progress,
+            progress_message=self.progress_message,
+            attempts=len(self.attempts),
+            submitted_at=moment(self.submitted_at),
+            started_at=moment(attempt.started_at) if attempt and attempt.started_at else None,
+            finished_at=moment(self.finished_at) if self.finished_at else None,
+        )
+
+    def _reason(self) -> str | None:
+        if self.state == "queued" and self.held:
+            return "held"
+        if self.state == "queued" and self.begin_at:
+            return f"begins at {moment(self.begin_at):%Y-%m-%d %H:%M:%S} UTC"
+        return self.reason
+
+
+def moment(ms: int) -> datetime:
+    return datetime.fromtimestamp(ms / 1000, UTC)

@@ -1,0 +1,113 @@
+"""The options of a job. One name serves as flag and as Python keyword."""
+
+import os
+from collections.abc import Mapping
+from datetime import datetime, timedelta
+from typing import Annotated, Any, Self, get_args
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    ValidationError,
+    model_validator,
+)
+
+from broker.errors import InputError
+from broker.specs import OnLost, Request
+from broker.text import quoted
+from broker.units import parse_moment
+from broker.validation import (
+    Duration,
+    Label,
+    Pairs,
+    Priority,
+    Size,
+    first_problem,
+    number,
+    one_of,
+    whole_number,
+)
+
+_PINNING_VARIABLES = ("CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER")
+
+
+def _variables(pairs: dict[str, str]) -> dict[str, str]:
+    for name, value in pairs.items():
+        if not name or "=" in name or "\0" in name + value:
+            raise InputError(f"{quoted(name)} cannot be set. Leave out '=' and NUL characters.")
+        if name in _PINNING_VARIABLES:
+            raise InputError(f"vramq sets {name} itself. Choose cards with --gpus and --gpu-type.")
+    return pairs
+
+
+def _folder(value: object) -> str:
+    if not isinstance(value, str | os.PathLike) or not os.path.isdir(os.path.expanduser(value)):
+        raise InputError(f"{quoted(value)} is not a folder. Create it, or give another.")
+    return os.path.abspath(os.path.expanduser(value))
+
+
+def _above_zero(seconds: float) -> float:
+    if seconds == 0:
+        raise InputError("a limit of zero would end the job at once. Leave it out for no limit.")
+    return seconds
+
+
+class Options(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+    gpus: Annotated[int, whole_number(0, 64)] = 1
+    vram: Size | None = None
+    cpus: Annotated[float, number(0.001, 100_000)] | None = None
+    mem: Size | None = None
+    gpu_type: Label | None = None
+    require: Pairs = {}
+    host: Label | None = None
+
+    priority: Priority = 3
+    time: Annotated[Duration, AfterValidator(_above_zero)] | None = None
+    begin: Annotated[datetime | timedelta, BeforeValidator(parse_moment)] | None = None
+    grace: Duration = 30
+    retries: Annotated[int, whole_number(0, 1000)] = 0
+    on_lost: Annotated[OnLost, one_of(*get_args(OnLost))] = "requeue"
+
+    name: Label | None = None
+    owner: Label | None = None
+    group: Label | None = None
+    key: Label | None = None
+
+    env: Annotated[Pairs, AfterValidator(_variables)] = {}
+    no_env: bool = False
+    cwd: Annotated[str, BeforeValidator(_folder)] | None = None
+    shell: bool = False
+    force: bool = False
+
+    @model_validator(mode="after")
+    def _cards_need_gpus(self) -> Self:
+        if self.gpus == 0 and (self.vram or self.gpu_type):
+            option = "--vram" if self.vram else "--gpu-type"
+            raise InputError(f"A job with --gpus 0 sees no GPU. Drop {option}, or ask for a GPU.")
+        return self
+
+    @classmethod
+    def parse(cls, given: Mapping[str, Any]) -> Self:
+        """Options that are None take their default."""
+        chosen = {k: v for k, v in given.items() if v is not None or k not in cls.model_fields}
+        try:
+            return cls.model_validate(chosen)
+        except ValidationError as error:
+            raise first_problem(error, cls.model_fields) from None
+
+    def request(self) -> Request:
+        cores = self.cpus or (1 if self.gpus == 0 else 0)
+        return Request(
+            gpus=self.gpus,
+            vram_mb=self.vram,
+            millicores=round(cores * 1000),
+            mem_mb=self.mem or 0,
+            gpu_type=self.gpu_type,
+            require=self.require,
+            host=self.host,
+            time_s=self.time,
+        )

@@ -1,0 +1,165 @@
+"""Settings: a flag beats a VRAMQ_ variable, which beats the user's file, then the machine's."""
+
+import os
+import re
+import socket
+import tomllib
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self, get_args
+
+from pydantic import AfterValidator, BeforeValidator, Field, ValidationError, model_validator
+from pydantic_settings import (
+    BaseSettings,
+    InitSettingsSource,
+    NoDecode,
+    PydanticBaseSettingsSource,
+    SettingsConfigDict,
+)
+
+from broker.errors import InputError
+from broker.text import quoted
+from broker.units import parse_size
+from broker.validation import Pairs, first_problem, number, one_of, whole_number
+
+Strategy = Literal["auto", "first-fit", "best-fit", "worst-fit"]
+MACHINE_FILE = Path("/etc/vramq.toml")
+_MOST_FAKE_GPUS = 64
+
+
+def xdg_folder(kind: str, default: str) -> Path:
+    return Path(os.environ.get(f"XDG_{kind}_HOME") or Path.home() / default) / "vramq"
+
+
+def settings_files() -> list[Path]:
+    return [xdg_folder("CONFIG", ".config") / "config.toml", MACHINE_FILE]
+
+
+def fake_sizes(text: str) -> list[int]:
+    """The MiB of each card in `2x24G,1x80G`."""
+    sizes: list[int] = []
+    for part in text.split(","):
+        match = re.fullmatch(r"\s*(?:([1-9][0-9]{0,3})\s*[xX]\s*)?([0-9.]+[^xX]*)", part)
+        if not match:
+            raise InputError(f"{quoted(text)} is not a list of cards. Write it like 2x24G,1x80G.")
+        sizes += [parse_size(match[2])] * int(match[1] or 1)
+    if len(sizes) > _MOST_FAKE_GPUS:
+        raise InputError(f"{quoted(text)} is too many cards. Declare {_MOST_FAKE_GPUS} at most.")
+    return sizes
+
+
+def _fake_gpus(text: str) -> str:
+    fake_sizes(text)
+    return text
+
+
+def _home(path: Path) -> Path:
+    if not str(path).isprintable():
+        raise InputError(f"{quoted(path)} holds unprintable characters. Choose another folder.")
+    return Path(os.path.expanduser(path)).resolve()
+
+
+def _url(text: str) -> str:
+    if not text.startswith(("redis://", "rediss://", "unix://")):
+        # Not repeated, since it may hold a password.
+        raise InputError("it must start with redis://, rediss:// or unix://.")
+    return text
+
+
+def _host_name(text: str) -> str:
+    if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9._-]{0,99}", text):
+        raise InputError(f"{quoted(text)} cannot name a host. Use letters, digits, '.', '_', '-'.")
+    return text
+
+
+def _joined(value: object) -> str:
+    return ",".join(map(str, value)) if isinstance(value, list) else str(value)
+
+
+def _split(value: object) -> object:
+    return value.split(",") if isinstance(value, str) else value
+
+
+def _default_name() -> str:
+    return re.sub(r"[^A-Za-z0-9._-]", "-", socket.gethostname()).lstrip("._-") or "host"
+
+
+def _default_home() -> Path:
+    # Home folders are often shared between hosts, and state must not be.
+    return xdg_folder("STATE", ".local/state") / _default_name()
+
+
+class Settings(BaseSettings):
+    model_config = SettingsConfigDict(
+        env_prefix="VRAMQ_", env_ignore_empty=True, extra="forbid", frozen=True
+    )
+
+    url: Annotated[str, AfterValidator(_url)] | None = Field(default=None, repr=False)
+    home: Annotated[Path, AfterValidator(_home)] = Field(default_factory=_default_home)
+
+    strategy: Annotated[Strategy, one_of(*get_args(Strategy))] = "auto"
+    # Too low loads Redis; too high leaves outside use of a card unseen for longer.
+    heartbeat_s: Annotated[float, number(0.05, 3600)] = 2
+    # Too low starts second copies after a network hiccup; too high delays recovery.
+    offline_after_s: Annotated[float, number(0.2, 1e7)] = 120
+
+    name: Annotated[str, AfterValidator(_host_name)] = Field(default_factory=_default_name)
+    devices: Annotated[str, BeforeValidator(_joined)] | None = None
+    fake_gpus: Annotated[str, AfterValidator(_fake_gpus)] | None = None
+    max_jobs: Annotated[int, whole_number(1, 4096)] | None = None
+    capabilities: Annotated[Pairs, BeforeValidator(_split), NoDecode] = {}
+
+    flower_address: str = "127.0.0.1"
+    flower_port: Annotated[int, whole_number(0, 65535)] = 5555
+    flower_password: str | None = Field(default=None, repr=False)
+
+    @model_validator(mode="after")
+    def _leave_time_for_heartbeats(self) -> Self:
+        if self.offline_after_s < 2 * self.heartbeat_s:
+            raise InputError(
+                f"offline_after_s ({self.offline_after_s:g}) would call healthy hosts offline. "
+                f"Make it at least twice heartbeat_s ({self.heartbeat_s:g})."
+            )
+        return self
+
+    @classmethod
+    def settings_customise_sources(
+        cls,
+        settings_cls: type[BaseSettings],
+        init_settings: PydanticBaseSettingsSource,
+        env_settings: PydanticBaseSettingsSource,
+        dotenv_settings: PydanticBaseSettingsSource,
+        file_secret_settings: PydanticBaseSettingsSource,
+    ) -> tuple[PydanticBaseSettingsSource, ...]:
+        files = (InitSettingsSource(settings_cls, _read(path)) for path in settings_files())
+        return (init_settings, env_settings, *files)
+
+
+def _read(path: Path) -> dict[str, Any]:
+    try:
+        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except (FileNotFoundError, NotADirectoryError):
+        return {}
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}. Fix or remove it.") from None
+    except UnicodeDecodeError:
+        raise InputError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
+    except tomllib.TOMLDecodeError as error:
+        raise InputError(f"{path} is not valid TOML: {error}. Correct that line.") from None
+
+
+def load_settings(**flags: Any) -> Settings:
+    """Flags that are None or an empty tuple were not given."""
+    given = {key: value for key, value in flags.items() if value is not None and value != ()}
+
+    def source(key: str) -> str:
+        if key in given:
+            return key.replace("_", "-")
+        if os.environ.get(variable := f"VRAMQ_{key.upper()}"):
+            return variable
+        files = [path for path in settings_files() if key in _read(path)]
+        return f"{quoted(key)} in {files[0]}" if files else key
+
+    try:
+        return Settings(**given)
+    except ValidationError as error:
+        raise first_problem(error, Settings.model_fields, source) from None

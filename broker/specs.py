@@ -1,0 +1,102 @@
+"""What a submitter asks for. None of it changes after submission."""
+
+import json
+from dataclasses import dataclass
+from datetime import datetime, timedelta
+from typing import Any, Literal, Self
+
+from pydantic import BaseModel, ConfigDict
+
+from broker.text import count
+from broker.units import format_size
+
+OnLost = Literal["requeue", "wait", "fail"]
+
+
+class Model(BaseModel):
+    """A stored value. Fields from a later release are ignored."""
+
+    # A command pays only for the models that it uses.
+    model_config = ConfigDict(frozen=True, defer_build=True)
+
+    # The json module, unlike pydantic's own codec, carries the bytes of arguments that are not
+    # UTF-8. None is left out because Lua reads null as true.
+    def dumps(self) -> str:
+        return json.dumps(self.model_dump(exclude_none=True), sort_keys=True, separators=(",", ":"))
+
+    @classmethod
+    def loads(cls, text: str) -> Self:
+        return cls.model_validate(json.loads(text))
+
+
+class Request(Model):
+    """The resources that a job needs, and where it may run."""
+
+    gpus: int = 1
+    vram_mb: int | None = None
+    """Per GPU. None is the whole card."""
+    millicores: int = 0
+    mem_mb: int = 0
+    gpu_type: str | None = None
+    require: dict[str, str] = {}
+    host: str | None = None
+    time_s: float | None = None
+
+    def describe(self) -> str:
+        if self.gpus == 0:
+            return "CPU only"
+        if self.vram_mb is None:
+            return count(self.gpus, "whole GPU")
+        each = "each of " if self.gpus > 1 else ""
+        return f"{format_size(self.vram_mb)} on {each}{count(self.gpus, 'GPU')}"
+
+
+class Shape(Model):
+    """What the planner knows of a job. Jobs of one shape and priority wait in one ready set."""
+
+    owner: str
+    kind: str
+    """What the job runs, apart from the values passed to it."""
+    request: Request
+
+
+class Call(Model):
+    """A Python function and its arguments."""
+
+    function: str
+    args: list[Any]
+    kwargs: dict[str, Any]
+    import_path: list[str]
+
+
+class Spec(Model):
+    """What a host needs to start the job."""
+
+    command: list[str]
+    """For a call, only the submitter's interpreter."""
+    call: Call | None = None
+    cwd: str
+    env: dict[str, str] = {}
+    """Given with --env. The captured environment is stored apart, once per distinct value."""
+    umask: int
+    time_s: float | None = None
+    grace_s: float
+
+
+@dataclass(frozen=True)
+class NewJob:
+    """A checked job, ready for the store."""
+
+    name: str
+    group: str | None
+    key: str | None
+    priority: int
+    retries: int
+    on_lost: OnLost
+    begin: datetime | timedelta | None
+    shape: Shape
+    spec: Spec
+    environment: str | None
+    """The captured environment as JSON. None under --no-env."""
+    force: bool = False
+    """Queue it although no known host could run it."""

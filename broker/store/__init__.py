@@ -1,0 +1,32 @@
+"""The Redis store: the only record of jobs, hosts and bookings.
+
+Every transition is one Lua script in lua/. A script checks first and writes after, since Redis
+does not roll back; it reads the server's clock; and it is safe to repeat, since a script can run
+and its reply be lost.
+"""
+
+from broker.store.connection import Connection
+from broker.store.events import Events
+from broker.store.hosts import Hosts
+from broker.store.jobs import Jobs
+from broker.store.logs import Logs
+from broker.store.members import Members
+from broker.store.steering import Steering
+from broker.store.submissions import Submissions
+
+
+class Store:
+    """Connects on first use. Threads may share one."""
+
+    def __init__(self, url: str, *, fix: str | None = None) -> None:
+        self.connection = Connection(url, fix)
+        self.events = Events(self.connection)
+        self.hosts = Hosts(self.connection)
+        self.jobs = Jobs(self.connection)
+        self.logs = Logs(self.connection)
+        self.members = Members(self.connection)
+        self.steering = Steering(self.connection)
+        self.submissions = Submissions(self.connection)
+
+    def close(self) -> None:
+        self.connection.close()

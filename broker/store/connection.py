@@ -1,0 +1,154 @@
+"""The line to Redis: commands, scripts, the format check, and errors in users' words."""
+
+import contextlib
+import re
+import time
+import uuid
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeVar
+
+import redis
+from redis.backoff import NoBackoff
+from redis.client import PubSub
+from redis.retry import Retry
+
+from broker.errors import BrokerError, InputError, OutageError, RefusalError
+from broker.store import keys, scripts
+
+FORMAT = 1
+LONGEST_BLOCK_S = 2
+"""Blocking reads stay well below the socket timeout."""
+
+_SOCKET_TIMEOUT_S = 10
+_CONNECT_TIMEOUT_S = 3
+# A worker has a thread for each job, and may be allowed few open files.
+_MOST_CONNECTIONS = 16
+_REFUSALS = re.compile(r"\b(MISCONF|OOM|READONLY|NOREPLICAS|MASTERDOWN|BUSY)\b|maxmemory|read only")
+
+T = TypeVar("T")
+
+
+def without_password(url: str) -> str:
+    return re.sub(r"(?<=[?&])(\w*password)=[^&]*", r"\1=***", re.sub(r"//.*@", "//***@", url))
+
+
+def patiently(action: Callable[[], T], seconds: float) -> T:
+    """Repeats a repeatable action through an outage that ends within `seconds`."""
+    give_up = time.monotonic() + seconds
+    while True:
+        try:
+            return action()
+        except OutageError:
+            if time.monotonic() >= give_up:
+                raise
+            time.sleep(0.1)
+
+
+def as_dict(pairs: Sequence[str]) -> dict[str, str]:
+    """A hash that a script returned as a flat list."""
+    return dict(zip(pairs[::2], pairs[1::2], strict=True))
+
+
+class Connection:
+    def __init__(self, url: str, fix: str | None = None) -> None:
+        self.url = url
+        self._fix = fix or "Start that Redis, or correct VRAMQ_URL or --url."
+        self._uuid: str | None = None
+        try:
+            pool = redis.BlockingConnectionPool.from_url(
+                url,
+                max_connections=_MOST_CONNECTIONS,
+                protocol=2,
+                decode_responses=True,
+                encoding_errors="surrogateescape",
+                socket_timeout=_SOCKET_TIMEOUT_S,
+                socket_connect_timeout=_CONNECT_TIMEOUT_S,
+                # One more try replaces a stale connection. Callers decide about longer outages.
+                retry=Retry(NoBackoff(), 1, supported_errors=(redis.ConnectionError,)),
+            )
+            pool.connection_class(**pool.connection_kwargs)
+        except (ValueError, TypeError, redis.RedisError):
+            raise InputError(
+                f"{without_password(url)} is not a Redis URL. "
+                "Write it like redis://:PASSWORD@HOST:6379/0."
+            ) from None
+        self._redis: Any = redis.Redis.from_pool(pool)
+
+    def open(self) -> str:
+        """Checks the store's format, creating the store if there is none, and returns its UUID."""
+        version, found = self._evaluate("open", FORMAT, uuid.uuid4().hex)
+        if int(version) > FORMAT:
+            raise BrokerError(
+                f"The store at {without_password(self.url)} has format {version}, and this vramq "
+                f"reads up to {FORMAT}. Upgrade vramq on this host."
+            )
+        self._uuid = found
+        return str(found)
+
+    @property
+    def uuid(self) -> str:
+        return self._uuid or self.open()
+
+    def command(self, *words: object) -> Any:
+        self._open_once()
+        with self.translating():
+            return self._redis.execute_command(*words)
+
+    def commands(self, batch: Sequence[Sequence[object]], *, atomic: bool = False) -> list[Any]:
+        self._open_once()
+        with self.translating(), self._redis.pipeline(transaction=atomic) as pipeline:
+            for words in batch:
+                pipeline.execute_command(*words)
+            return list(pipeline.execute())
+
+    def script(self, name: str, *arguments: str | bytes | float) -> Any:
+        self._open_once()
+        return self._evaluate(name, *arguments)
+
+    def now(self) -> int:
+        seconds, microseconds = self.command("TIME")
+        return int(seconds * 1000 + microseconds // 1000)
+
+    @contextlib.contextmanager
+    def subscription(self, channel: str) -> Iterator[PubSub]:
+        """Listening has begun by the time this yields."""
+        with self.translating(), self._redis.pubsub() as listener:
+            listener.subscribe(keys.LOGS + channel)
+            listener.get_message(timeout=_SOCKET_TIMEOUT_S)
+            yield listener
+
+    def close(self) -> None:
+        self._redis.close()
+
+    def _open_once(self) -> None:
+        if self._uuid is None:
+            self.open()
+
+    def _evaluate(self, name: str, *arguments: str | bytes | float) -> Any:
+        script = scripts.load(name)
+        with self.translating():
+            try:
+                return self._redis.evalsha(script.sha, 0, *arguments)
+            except redis.exceptions.NoScriptError:
+                return self._redis.eval(script.source, 0, *arguments)
+
+    @contextlib.contextmanager
+    def translating(self) -> Iterator[None]:
+        try:
+            yield
+        except redis.RedisError as error:
+            raise self._explain(error) from error
+
+    def _explain(self, error: redis.RedisError) -> BrokerError:
+        where = f"Redis at {without_password(self.url)}"
+        detail = str(error).split(". ")[-1 if "connecting" in str(error) else 0].rstrip(".")
+        if isinstance(error, redis.AuthenticationError | redis.exceptions.NoPermissionError):
+            return BrokerError(f"{where} refused the login. Correct the password in the URL.")
+        if isinstance(error, redis.ConnectionError | redis.TimeoutError):
+            return OutageError(f"Cannot reach {where} ({detail}). {self._fix}")
+        if _REFUSALS.search(str(error)):
+            return RefusalError(
+                f"{where} refuses writes ({detail}). Give it disk space or memory; "
+                "accepted jobs are kept."
+            )
+        return BrokerError(f"{where} answered with an error: {error}")

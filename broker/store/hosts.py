@@ -1,0 +1,107 @@
+"""Hosts registering, heartbeating and leaving, and the reading of their records."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from broker.errors import Error
+from broker.hosts import Host, Inventory, Reading
+from broker.store import keys
+from broker.store.connection import Connection
+
+_DEFAULT_DEGRADED_AFTER_MS = 6000
+
+
+class Seat(NamedTuple):
+    """A host's name, and the random identity of the state folder that holds that name."""
+
+    name: str
+    identity: str
+
+
+class UnseatedError(Error):
+    """The store does not know this host, or has given its name to another."""
+
+    def __init__(self, seat: Seat) -> None:
+        super().__init__(f"This host is no longer registered as {seat.name}.")
+
+
+class Hosts:
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
+
+    def register(self, seat: Seat, inventory: Inventory) -> None:
+        capacity = json.dumps(inventory.capacity())
+        refusal = self._connection.script("register", *seat, inventory.dumps(), capacity)
+        match refusal:
+            case ["name"]:
+                raise Error(
+                    f"A worker named {seat.name} is live, or still has jobs. "
+                    "Stop it, or give this one another --name."
+                )
+            case ["card", index, other]:
+                raise Error(
+                    f"GPU {index} is served by the live worker {other}. "
+                    "Stop that one, or choose other cards with --devices."
+                )
+
+    def heartbeat(
+        self,
+        seat: Seat,
+        reading: Reading,
+        *,
+        replan: bool = True,
+        peaks: Mapping[str, int] | None = None,
+        processes: Mapping[str, int] | None = None,
+    ) -> float | None:
+        """Returns the seconds between heartbeats, once a scheduler has set them."""
+        details = json.dumps(peaks or {}), json.dumps(processes or {})
+        reply = self._connection.script("heartbeat", *seat, reading.dumps(), int(replan), *details)
+        if reply is None:
+            raise UnseatedError(seat)
+        return float(reply) if reply else None
+
+    def leave(self, seat: Seat, *, away: bool) -> None:
+        """An away host keeps its jobs however long it stays away."""
+        self._connection.script("leave", *seat, int(away))
+
+    def inventories(self) -> list[Inventory]:
+        batch = [("HGET", keys.HOST + name, "inventory") for name in self._names()]
+        return [Inventory.loads(text) for text in self._connection.commands(batch) if text]
+
+    def all(self) -> list[Host]:
+        return self._load(self._names())
+
+    def find(self, name: str) -> Host | None:
+        return next(iter(self._load([name])), None)
+
+    def _load(self, names: list[str]) -> list[Host]:
+        batch = [("HGETALL", key + name) for name in names for key in (keys.HOST, keys.BOOKED)]
+        rows = self._connection.commands(batch)
+        hosts = [parse_host(*pair) for pair in zip(rows[::2], rows[1::2], strict=True) if pair[0]]
+        limit = self._connection.command("HGET", keys.META, "degraded_after_ms")
+        silent_since = self._connection.now() - int(limit or _DEFAULT_DEGRADED_AFTER_MS)
+        # The scheduler records silence, but there may be no scheduler.
+        return [
+            replace(host, status="degraded", reason="no heartbeat")
+            if host.status == "active" and (host.last_heartbeat or 0) < silent_since
+            else host
+            for host in hosts
+        ]
+
+    def _names(self) -> list[str]:
+        return sorted(self._connection.command("SMEMBERS", keys.HOSTS))
+
+
+def parse_host(row: Mapping[str, Any], booked: Mapping[str, str]) -> Host:
+    return Host(
+        inventory=Inventory.loads(row["inventory"]),
+        status=row["status"],
+        reason=row.get("reason"),
+        reading=Reading.loads(row.get("reading", "{}")),
+        booked={key: int(amount) for key, amount in booked.items()},
+        registered_at=int(row["registered_at"]),
+        last_heartbeat=int(row["last_heartbeat"]) if "last_heartbeat" in row else None,
+        processes=json.loads(row.get("processes", "{}")),
+    )

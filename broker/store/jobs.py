@@ -1,0 +1,91 @@
+"""Reads jobs."""
+
+import json
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from broker.errors import InputError
+from broker.jobs import FINAL_STATES, STATES, JobRecord, State
+from broker.specs import Shape, Spec
+from broker.store import keys
+from broker.store.connection import Connection
+
+_BATCH = 1000
+
+
+class Jobs:
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
+
+    def get(self, job_id: int) -> JobRecord:
+        return self.get_all([job_id])[0]
+
+    def get_all(self, ids: Sequence[int]) -> list[JobRecord]:
+        jobs = self.find(ids)
+        if missing := set(ids).difference(job.id for job in jobs):
+            raise self.unknown(min(missing))
+        return jobs
+
+    def find(self, ids: Sequence[int]) -> list[JobRecord]:
+        """Those of the jobs that exist, in the order asked."""
+        jobs = []
+        shapes: dict[str, Shape] = {}
+        for start in range(0, len(ids), _BATCH):
+            batch = ids[start : start + _BATCH]
+            rows = self._connection.commands([("HGETALL", f"{keys.JOB}{id}") for id in batch])
+            if digests := list({row["shape"] for row in rows if row}.difference(shapes)):
+                texts = self._connection.command("MGET", *(keys.BLOB + d for d in digests))
+                shapes |= {d: Shape.loads(t) for d, t in zip(digests, texts, strict=True) if t}
+            for job_id, row in zip(batch, rows, strict=True):
+                if row and row["shape"] in shapes:
+                    jobs.append(_record(job_id, row, shapes[row["shape"]]))
+        return jobs
+
+    def states(self, ids: Sequence[int]) -> list[State | None]:
+        return self._connection.commands([("HGET", f"{keys.JOB}{id}", "state") for id in ids])
+
+    def spec(self, job_id: int) -> Spec:
+        text = self._connection.command("GET", f"{keys.SPEC}{job_id}")
+        if text is None:
+            raise self.unknown(job_id)
+        return Spec.loads(text)
+
+    def result(self, job_id: int) -> Any:
+        """What a completed call returned. None for a command."""
+        return json.loads(self._connection.command("GET", f"{keys.RESULT}{job_id}") or "null")
+
+    def in_states(self, states: Iterable[State], limit: int | None = None) -> list[int]:
+        """Per state, up to `limit` of the oldest live jobs, or of the last to end."""
+        stop = -1 if limit is None else limit - 1
+        batch = [
+            ("ZREVRANGE" if state in FINAL_STATES else "ZRANGE", keys.STATE + state, 0, stop)
+            for state in states
+        ]
+        return sorted(
+            int(id) for ids in self._connection.commands(batch, atomic=True) for id in ids
+        )
+
+    def in_group(self, owner: str, group: str) -> list[int]:
+        ids = self._connection.command("ZRANGE", f"{keys.GROUP}{owner}\n{group}", 0, -1)
+        return [int(id) for id in ids]
+
+    def last_of(self, owner: str) -> int | None:
+        return int(self._connection.command("HGET", keys.LAST, owner) or 0) or None
+
+    def last_id(self) -> int:
+        return int(self._connection.command("HGET", keys.META, "last_id") or 0)
+
+    def counts(self) -> dict[State, int]:
+        batch = [("ZCARD", keys.STATE + state) for state in STATES]
+        return dict(zip(STATES, self._connection.commands(batch, atomic=True), strict=True))
+
+    def unknown(self, job_id: int) -> InputError:
+        if 0 < job_id <= self.last_id():
+            return InputError(f"Job {job_id} has expired. `vramq ls --all` lists those kept.")
+        return InputError(f"There is no job {job_id}. `vramq ls --all` lists the jobs.")
+
+
+def _record(job_id: int, row: dict[str, str], shape: Shape) -> JobRecord:
+    numbers = range(1, int(row["attempt"]) + 1)
+    attempts = [json.loads(row[f"attempt:{number}"]) for number in numbers]
+    return JobRecord.model_validate(row | {"id": job_id, "shape": shape, "attempts": attempts})

@@ -1,0 +1,44 @@
+"""The key layout, written once. Lua says `keys.JOB .. id`, and the loader fills in the name.
+
+A name that ends in a colon is completed by what its comment starts with.
+"""
+
+PREFIX = "vramq:"
+
+META = PREFIX + "meta"  # hash: format, uuid, last_id, and the leader's timing settings
+LEASE = PREFIX + "lease"  # string, expiring: the leading scheduler's token
+WAKE = PREFIX + "wake"  # list: holds one item when the scheduler has work
+EVENTS = PREFIX + "events"  # stream: job, state
+CELERY = PREFIX + "celery:"  # queue name; list of knocks. Also the prefix of Celery's own keys
+
+JOB = PREFIX + "job:"  # id; hash: all that changes, with `attempt:N` as JSON
+SPEC = PREFIX + "spec:"  # id; string: the Spec
+RESULT = PREFIX + "result:"  # id; string: what a call returned
+TAIL = PREFIX + "tail:"  # id; hash: member token → the end of its log
+BLOB = PREFIX + "blob:"  # digest; string: a Shape or an environment, shared by many jobs
+BLOB_USERS = PREFIX + "blob-users"  # hash: digest → number of jobs
+
+STATE = PREFIX + "state:"  # state; sorted set of ids, by id, or by end time once final
+GROUP = PREFIX + "group:"  # owner, newline, group; sorted set of ids
+KEYED = PREFIX + "keyed"  # hash: owner, newline, --key → id
+LAST = PREFIX + "last"  # hash: owner → id
+
+READY = PREFIX + "ready:"  # priority, colon, shape digest; sorted set of ids that may start
+READY_SETS = PREFIX + "ready-sets"  # set: the ready sets that hold a job
+TIMERS = PREFIX + "timers"  # sorted set: `begin:ID`, by when it is due
+CHANGED_SETS = PREFIX + "changed-sets"  # set: ready sets that the leader must read again
+CHANGED_HOSTS = PREFIX + "changed-hosts"  # set: hosts that the leader must read again
+
+STAGED = PREFIX + "staged:"  # submission token; hash: chunk number → jobs. Expires uncommitted
+ADMITTING = PREFIX + "admitting"  # set: tokens of committed submissions with chunks left
+RECEIPT = PREFIX + "receipt:"  # submission token; hash, expiring: chunk number → ids
+
+HOSTS = PREFIX + "hosts"  # set of names
+HOST = PREFIX + "host:"  # name; hash: inventory, reading, status, identity, times
+HEARTBEATS = PREFIX + "heartbeats"  # sorted set: hosts that are not offline, by last sign of life
+CARDS = PREFIX + "cards"  # hash: card UUID → the host that last registered it
+CAPACITY = PREFIX + "capacity:"  # name; hash: card UUID, jobs, millicores, mem_mb → amount
+BOOKED = PREFIX + "booked:"  # name; hash: the same amounts as booked, and `port:N`
+MEMBERS = PREFIX + "members:"  # name; hash: token → queue and bookings, until the member ends
+
+LOGS = PREFIX + "logs:"  # store UUID, colon, host or reader; a channel, not a key

@@ -1,0 +1,103 @@
+"""What only the leading scheduler does. Each script checks the lease again."""
+
+import json
+import secrets
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from broker.hosts import Host
+from broker.jobs import Placement
+from broker.settings import Settings
+from broker.specs import Shape
+from broker.store import keys
+from broker.store.connection import Connection, as_dict
+from broker.store.hosts import parse_host
+
+# Too short lets a slow disk depose a healthy leader; too long delays a spare's takeover.
+LEASE_MS = 5000
+_HEADS = 64
+
+
+class ReadySet(NamedTuple):
+    """The head of one sorted set of waiting jobs."""
+
+    id: str
+    priority: int
+    shape: Shape
+    heads: Sequence[int]
+    size: int
+
+
+@dataclass(frozen=True)
+class Changes:
+    """The hosts and ready sets that changed since the last look. None means gone."""
+
+    afresh: bool
+    """The changes start from nothing."""
+    more: bool
+    hosts: dict[str, Host | None]
+    ready_sets: dict[str, ReadySet | None]
+    next_timer_s: float | None
+
+
+class Leader:
+    def __init__(self, connection: Connection, settings: Settings) -> None:
+        self._connection = connection
+        self._token = secrets.token_hex(16)
+        beat, offline = settings.heartbeat_s, settings.offline_after_s
+        self._timing = json.dumps(
+            {
+                "heartbeat_s": str(beat),
+                "degraded_after_ms": round(1000 * min(max(3 * beat, beat + 3), 0.75 * offline)),
+                "offline_after_ms": round(1000 * offline),
+            }
+        )
+
+    def look(self, *, afresh: bool) -> Changes | None:
+        """Takes or renews the lease. None if another scheduler holds it."""
+        arguments = (self._token, LEASE_MS, int(afresh), self._timing, _HEADS)
+        reply = self._connection.script("lead", *arguments)
+        if reply is None:
+            return None
+        afresh, more, hosts, ready_sets, next_timer_ms = reply
+        return Changes(
+            afresh=bool(afresh),
+            more=bool(more),
+            hosts={
+                name: parse_host(as_dict(row), as_dict(booked)) if row else None
+                for name, row, booked in hosts
+            },
+            ready_sets={
+                id: ReadySet(id, int(id[0]), Shape.loads(shape), [*map(int, heads)], size)
+                if size
+                else None
+                for id, size, heads, shape in ready_sets
+            },
+            next_timer_s=None if next_timer_ms is None else next_timer_ms / 1000,
+        )
+
+    def commit(self, placements: Sequence[Placement]) -> int:
+        """Applies placements in order, up to the first that no longer holds. Returns how many."""
+        plan = f"[{','.join(placement.dumps() for placement in placements)}]"
+        return int(self._connection.script("commit", self._token, plan, secrets.token_hex(8)))
+
+    def fire_timers(self) -> None:
+        self._connection.script("fire_timers", self._token)
+
+    def check_hosts(self) -> list[tuple[str, str]]:
+        """Returns the hosts whose status changed, each with the new one."""
+        return [
+            (name, status) for name, status in self._connection.script("check_hosts", self._token)
+        ]
+
+    def sleep(self, seconds: float) -> None:
+        """Until a wake-up, or for this long."""
+        self._connection.command("BLPOP", keys.WAKE, f"{max(seconds, 0.01):.3f}")
+
+    def resign(self) -> None:
+        self._connection.script("resign", self._token)
+
+
+def has_leader(connection: Connection) -> bool:
+    return bool(connection.command("EXISTS", keys.LEASE))

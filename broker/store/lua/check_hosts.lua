@@ -1,0 +1,32 @@
+-- Silent hosts → degraded → offline, where their jobs follow --on-lost.
+-- ARGV: leader token. Returns the hosts that changed, each with its new status.
+--#include hosts
+--#include endings
+local MOST_CHANGES = 16
+
+if not leads(ARGV[1]) then return {} end
+local timing = read_hash(keys.META)
+local silent = redis.call(
+  'ZRANGEBYSCORE', keys.HEARTBEATS, '-inf', now - timing.degraded_after_ms, 'WITHSCORES')
+
+local changed = {}
+for i = 1, #silent, 2 do
+  local host = silent[i]
+  -- While no scheduler led, Redis may have been away, and the silence not the host's.
+  local silence = now - math.max(tonumber(silent[i + 1]), tonumber(timing.leading_since))
+  if silence > tonumber(timing.offline_after_ms) then
+    set_status(host, 'offline', 'no heartbeat')
+    redis.call('ZREM', keys.HEARTBEATS, host)
+    withdraw_unclaimed(host)
+    each_member(host, function(job, attempt, member)
+      if job.on_lost ~= 'wait' or job.cancel then abandon(job, attempt, member) end
+    end)
+    changed[#changed + 1] = {host, 'offline'}
+  elseif redis.call('HGET', keys.HOST .. host, 'status') ~= 'degraded' then
+    set_status(host, 'degraded', 'no heartbeat')
+    withdraw_unclaimed(host)
+    changed[#changed + 1] = {host, 'degraded'}
+  end
+  if #changed == MOST_CHANGES then break end
+end
+return changed

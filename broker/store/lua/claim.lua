@@ -1,0 +1,25 @@
+-- starting → running. A member is claimed once; a later call learns of that first claim.
+-- ARGV: host, identity, member token, spool id, a free port, the log's path.
+-- Returns job id, attempt number, member, spec and environment; nil if the member is not
+-- wanted; 'port taken'; or 'unseated'.
+--#include hosts
+local host, identity, token, spool_id, port, log = unpack(ARGV)
+
+if not seated(host, identity) then return 'unseated' end
+local job, attempt, member = load_member(host, token)
+if not job then return false end
+
+if member.phase == 'placed' then
+  if redis.call('HSETNX', keys.BOOKED .. host, 'port:' .. port, 1) == 0 then return 'port taken' end
+  member.phase, member.spool_id, member.port, member.log = 'claimed', spool_id, tonumber(port), log
+  attempt.started_at = attempt.started_at or now
+  save_attempt(job, attempt)
+  if job.state == 'starting' then
+    set_state(job, 'running', {reason = false, progress = false, progress_message = false})
+  end
+end
+
+return {
+  job.id, attempt.number, cjson.encode(member), redis.call('GET', keys.SPEC .. job.id),
+  job.environment and redis.call('GET', keys.BLOB .. job.environment) or false,
+}

@@ -1,0 +1,47 @@
+-- queued → starting, for each placement of a plan: books its members and knocks.
+-- The plan came from a view that may be stale, so lease, job, host and capacity are checked again.
+-- It stops at the first placement that fails, since the rest were planned around that one.
+-- ARGV: leader token, placements, random text for the tokens. Returns how many were applied.
+--#include attempts
+
+local function still_holds(placement)
+  if not redis.call('ZSCORE', keys.READY .. placement.ready_set, placement.job) then
+    return false
+  end
+  local hosts = {}
+  for _, member in ipairs(placement.members) do
+    local active = redis.call('HGET', keys.HOST .. member.host, 'status') == 'active'
+    if hosts[member.host] or not active or not has_capacity(member) then return false end
+    hosts[member.host] = true
+  end
+  return true
+end
+
+local function place(placement)
+  local job = load_job(placement.job)
+  local attempt = {
+    number = job.attempt + 1, members = placement.members, rationale = placement.rationale,
+    placed_at = now,
+  }
+  dequeue(job)
+  for i, member in ipairs(attempt.members) do
+    member.rank = i - 1
+    member.token = table.concat({job.id, attempt.number, member.rank, ARGV[3]}, '-')
+    book(job, member)
+    knock(job, member)
+  end
+  set_state(job, 'starting', {
+    attempt = attempt.number, ['attempt:' .. attempt.number] = cjson.encode(attempt),
+  })
+end
+
+if not leads(ARGV[1]) then return 0 end
+local placements = cjson.decode(ARGV[2])
+for i, placement in ipairs(placements) do
+  if not still_holds(placement) then
+    wake_scheduler()
+    return i - 1
+  end
+  place(placement)
+end
+return #placements

@@ -1,0 +1,31 @@
+-- Ends a claimed member whose processes are gone, and frees its bookings. With the attempt's
+-- last member, the job ends or is queued again. A repeated or stale call does nothing.
+-- ARGV: host, identity, member token, outcome, last report, the log's tail, a call's result.
+-- Returns 'unseated', or nil.
+--#include hosts
+--#include endings
+local host, identity, token, outcome, report, tail, result = unpack(ARGV)
+outcome = cjson.decode(outcome)
+
+if not seated(host, identity) then return 'unseated' end
+local job, attempt, member = load_member(host, token)
+if not job or member.phase ~= 'claimed' then return false end
+
+if member.abandoned and outcome.cause ~= 'lost' then adopt(job, attempt, member) end
+take_report(job, member, cjson.decode(report), tail)
+member.phase, member.exit_code = 'ended', outcome.exit_code
+unbook(member)
+if attempt.finished_at then return save_attempt(job, attempt) end
+
+-- The first member to go wrong speaks for the attempt, and takes the others with it.
+if not attempt.cause or succeeded(attempt) then
+  attempt.cause, attempt.exit_code, attempt.reason = outcome.cause, outcome.exit_code, outcome.reason
+end
+local others = false
+for _, other in ipairs(attempt.members) do
+  others = others or other.phase ~= 'ended'
+  if not succeeded(attempt) then ask_to_stop(job, other, 'another member ended') end
+end
+if result ~= '' and succeeded(outcome) then redis.call('SET', keys.RESULT .. job.id, result) end
+if others then return save_attempt(job, attempt) end
+conclude(job, attempt, math.max(attempt.started_at, now - outcome.ended_ago_ms))

@@ -1,0 +1,9 @@
+-- queued, starting → queued, and outside the ready sets until released.
+-- ARGV: ids. Returns, per job, the state that refused, or nil.
+--#include attempts
+
+return steer_each(ARGV[1], function(job)
+  if job.state ~= 'queued' and job.state ~= 'starting' then return job.state end
+  if job.state == 'starting' then withdraw(job) else dequeue(job) end
+  set_state(job, 'queued', {held = 1})
+end)

@@ -1,0 +1,57 @@
+--#include ready
+--#include bookings
+
+local function load_attempt(job, number)
+  return cjson.decode(job['attempt:' .. (number or job.attempt)])
+end
+
+local function save_attempt(job, attempt)
+  update_job(job, {['attempt:' .. attempt.number] = cjson.encode(attempt)})
+end
+
+-- Returns job, attempt and member, or nothing unless the member holds bookings on this host.
+local function load_member(host, token)
+  if redis.call('HEXISTS', keys.MEMBERS .. host, token) == 0 then return end
+  local id, number, rank = string.match(token, '^(%d+)-(%d+)-(%d+)-')
+  local job = load_job(id)
+  local attempt = load_attempt(job, number)
+  return job, attempt, attempt.members[rank + 1]
+end
+
+-- Sends the member's worker a Celery message, in kombu's envelope.
+local function knock(job, member)
+  local id = member.token .. (member.stop and '-stop' or '')
+  redis.call('LPUSH', keys.CELERY .. member.queue, cjson.encode({
+    body = string.format('[[%d, "%s"], {}, {}]', job.id, member.token),
+    ['content-type'] = 'application/json',
+    ['content-encoding'] = 'utf-8',
+    headers = {task = 'vramq.tend', id = id},
+    properties = {delivery_tag = id, delivery_info = {exchange = '', routing_key = member.queue}},
+  }))
+end
+
+local function ask_to_stop(job, member, why)
+  if member.phase ~= 'ended' and not member.stop then
+    member.stop = why
+    knock(job, member)
+  end
+end
+
+-- Takes back a `starting` job's placement. Nobody claimed it, so it counts as no attempt.
+local function withdraw(job)
+  for _, member in ipairs(load_attempt(job).members) do
+    unbook(member)
+  end
+  update_job(job, {['attempt:' .. job.attempt] = false, attempt = job.attempt - 1})
+end
+
+local function take_report(job, member, report, tail)
+  member.pid = report.pid or member.pid
+  if tail ~= '' then redis.call('HSET', keys.TAIL .. job.id, member.token, tail) end
+  if report.progress and member.rank == 0 and not member.abandoned then
+    update_job(job, {
+      progress = report.progress.fraction, progress_message = report.progress.message or false,
+    })
+    return true
+  end
+end

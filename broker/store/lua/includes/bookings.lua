@@ -1,0 +1,42 @@
+--#include basics
+
+-- The same keys as hosts.amounts() in Python.
+local function amounts(member)
+  local wanted = {jobs = 1, millicores = member.millicores, mem_mb = member.mem_mb}
+  for _, booking in ipairs(member.bookings) do
+    wanted[booking.uuid] = booking.vram_mb
+  end
+  return wanted
+end
+
+local function has_capacity(member)
+  for what, amount in pairs(amounts(member)) do
+    local capacity = tonumber(redis.call('HGET', keys.CAPACITY .. member.host, what) or 0)
+    local booked = tonumber(redis.call('HGET', keys.BOOKED .. member.host, what) or 0)
+    if booked + amount > capacity then return false end
+  end
+  return true
+end
+
+local function add_to_booked(member, sign)
+  local key = keys.BOOKED .. member.host
+  for what, amount in pairs(amounts(member)) do
+    if amount > 0 and redis.call('HINCRBY', key, what, sign * amount) == 0 then
+      redis.call('HDEL', key, what)
+    end
+  end
+  redis.call('SADD', keys.CHANGED_HOSTS, member.host)
+end
+
+local function book(job, member)
+  add_to_booked(member, 1)
+  local assignment = {job = job.id, queue = member.queue, bookings = member.bookings}
+  redis.call('HSET', keys.MEMBERS .. member.host, member.token, cjson.encode(assignment))
+end
+
+local function unbook(member)
+  add_to_booked(member, -1)
+  redis.call('HDEL', keys.MEMBERS .. member.host, member.token)
+  if member.port then redis.call('HDEL', keys.BOOKED .. member.host, 'port:' .. member.port) end
+  wake_scheduler()
+end

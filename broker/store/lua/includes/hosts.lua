@@ -1,0 +1,28 @@
+--#include attempts
+
+local function seated(host, identity)
+  return redis.call('HGET', keys.HOST .. host, 'identity') == identity
+end
+
+local function set_status(host, status, reason)
+  write_hash(keys.HOST .. host, {status = status, reason = reason or false})
+  redis.call('SADD', keys.CHANGED_HOSTS, host)
+  wake_scheduler()
+end
+
+local function each_member(host, visit)
+  for _, token in ipairs(redis.call('HKEYS', keys.MEMBERS .. host)) do
+    local job, attempt, member = load_member(host, token)
+    if job then visit(job, attempt, member) end
+  end
+end
+
+-- Frees the jobs that were placed on a host which is not going to claim them.
+local function withdraw_unclaimed(host)
+  each_member(host, function(job, attempt)
+    if job.state == 'starting' and attempt.number == job.attempt then
+      withdraw(job)
+      requeue(job, {})
+    end
+  end)
+end

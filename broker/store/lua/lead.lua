@@ -1,0 +1,39 @@
+-- Takes or renews the lease, and hands the leader a batch of what has changed.
+-- ARGV: leader token, lease in ms, 1 to start afresh, timing settings, heads per ready set.
+-- Returns nil to a spare. Else: afresh, more, hosts, ready sets, ms to the next timer.
+--#include basics
+local token, lease_ms, heads = ARGV[1], tonumber(ARGV[2]), tonumber(ARGV[5])
+local BATCH = 200
+
+local holder = redis.call('GET', keys.LEASE)
+if holder and holder ~= token then return false end
+local afresh = not holder or ARGV[3] == '1'
+
+-- Renewing on every pass would cost a synced write each time.
+if afresh or redis.call('PTTL', keys.LEASE) < 0.85 * lease_ms then
+  redis.call('SET', keys.LEASE, token, 'PX', lease_ms)
+end
+if afresh then
+  local timing = cjson.decode(ARGV[4])
+  timing.leading_since = now
+  write_hash(keys.META, timing)
+  redis.call('SUNIONSTORE', keys.CHANGED_HOSTS, keys.HOSTS)
+  redis.call('SUNIONSTORE', keys.CHANGED_SETS, keys.READY_SETS)
+end
+
+local hosts, sets = {}, {}
+for i, name in ipairs(redis.call('SPOP', keys.CHANGED_HOSTS, BATCH)) do
+  hosts[i] = {name, redis.call('HGETALL', keys.HOST .. name), redis.call('HGETALL', keys.BOOKED .. name)}
+end
+for i, set in ipairs(redis.call('SPOP', keys.CHANGED_SETS, BATCH)) do
+  sets[i] = {
+    set,
+    redis.call('ZCARD', keys.READY .. set),
+    redis.call('ZRANGE', keys.READY .. set, 0, heads - 1),
+    redis.call('GET', keys.BLOB .. string.match(set, ':(.*)')),
+  }
+end
+
+local more = redis.call('EXISTS', keys.CHANGED_HOSTS, keys.CHANGED_SETS)
+local due = redis.call('ZRANGE', keys.TIMERS, 0, 0, 'WITHSCORES')[2]
+return {afresh, more, hosts, sets, due and due - now or false}

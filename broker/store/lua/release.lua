@@ -1,0 +1,8 @@
+-- Lets held jobs wait in the queue again. A live job that is not held stays as it is.
+-- ARGV: ids. Returns, per job, the state that refused, or nil.
+--#include ready
+
+return steer_each(ARGV[1], function(job)
+  if FINAL[job.state] then return job.state end
+  if job.held then requeue(job, {held = false}) end
+end)

@@ -1,0 +1,90 @@
+"""What a worker asks of the store about the members on its host."""
+
+import json
+from dataclasses import dataclass
+from typing import Annotated, Any
+
+from pydantic import BeforeValidator
+
+from broker.jobs import Booking, Member, Outcome, Progress
+from broker.specs import Model, Spec
+from broker.store import keys
+from broker.store.connection import Connection
+from broker.store.hosts import Seat, UnseatedError
+
+
+class PortTakenError(Exception):
+    """Another member on this host holds the port."""
+
+
+class Assignment(Model):
+    """A member as its host's list shows it."""
+
+    job: int
+    queue: str
+    bookings: Annotated[list[Booking], BeforeValidator(list)] = []
+
+
+@dataclass(frozen=True)
+class Claim:
+    job: int
+    attempt: int
+    member: Member
+    spec: Spec
+    environment: dict[str, str] | None
+
+
+class Report(Model):
+    """What is new about a running member."""
+
+    pid: int | None = None
+    progress: Progress | None = None
+
+
+class Members:
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
+
+    def assigned(self, seat: Seat) -> dict[str, Assignment]:
+        """The members that hold bookings on this host, by token."""
+        batch = [("HGET", keys.HOST + seat.name, "identity"), ("HGETALL", keys.MEMBERS + seat.name)]
+        identity, rows = self._connection.commands(batch, atomic=True)
+        if identity != seat.identity:
+            raise UnseatedError(seat)
+        return {token: Assignment.loads(text) for token, text in rows.items()}
+
+    def claim(self, seat: Seat, token: str, spool_id: str, port: int, log: str) -> Claim | None:
+        """None if the member is not wanted. An earlier claim stands, and is what comes back."""
+        reply = self._script("claim", seat, token, spool_id, port, log)
+        if reply == "port taken":
+            raise PortTakenError
+        if reply is None:
+            return None
+        job, attempt, member, spec, environment = reply
+        captured = json.loads(environment) if environment else None
+        return Claim(job, attempt, Member.loads(member), Spec.loads(spec), captured)
+
+    def report(self, seat: Seat, token: str, report: Report, tail: bytes = b"") -> Member | None:
+        """Returns the member as the store has it, or None if it is not wanted."""
+        reply = self._script("report", seat, token, report.dumps(), tail)
+        return Member.loads(reply) if reply else None
+
+    def finish(
+        self,
+        seat: Seat,
+        token: str,
+        outcome: Outcome,
+        *,
+        report: Report | None = None,
+        tail: bytes = b"",
+        result: bytes = b"",
+    ) -> None:
+        """Frees the member's bookings. Call it only when all its processes are gone."""
+        news = report.dumps() if report else "{}"
+        self._script("finish", seat, token, outcome.dumps(), news, tail, result)
+
+    def _script(self, name: str, seat: Seat, *arguments: str | bytes | int) -> Any:
+        reply = self._connection.script(name, *seat, *arguments)
+        if reply == "unseated":
+            raise UnseatedError(seat)
+        return reply

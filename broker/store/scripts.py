@@ -1,0 +1,34 @@
+"""Assembles the Lua scripts: `--#include name` is inlined once, and `keys.NAME` filled in."""
+
+import functools
+import hashlib
+import re
+from pathlib import Path
+from typing import NamedTuple
+
+from broker.store import keys
+
+_FOLDER = Path(__file__).with_name("lua")
+
+
+class Script(NamedTuple):
+    source: str
+    sha: str
+
+
+@functools.cache
+def load(name: str) -> Script:
+    included: set[str] = set()
+
+    def expand(path: Path) -> str:
+        return re.sub(r"(?m)^--#include (\w+)$", include, path.read_text(encoding="utf-8"))
+
+    def include(match: re.Match[str]) -> str:
+        if match[1] in included:
+            return ""
+        included.add(match[1])
+        return expand(_FOLDER / "includes" / f"{match[1]}.lua")
+
+    source = expand(_FOLDER / f"{name}.lua")
+    source = re.sub(r"\bkeys\.([A-Z_]+)", lambda match: repr(getattr(keys, match[1])), source)
+    return Script(source, hashlib.sha1(source.encode(), usedforsecurity=False).hexdigest())

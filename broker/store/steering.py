@@ -1,0 +1,39 @@
+"""What users do to jobs that exist. Each method returns why it refused, or None, per job."""
+
+import json
+from collections.abc import Sequence
+
+from broker.jobs import JobRecord
+from broker.store.connection import Connection
+
+_BATCH = 250
+
+Refusals = list[str | None]
+"""The state that stood in the way."""
+
+
+class Steering:
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
+
+    def cancel(self, jobs: Sequence[JobRecord], by: str) -> Refusals:
+        return self._apply("cancel", [job.id for job in jobs], f"cancelled by {by}")
+
+    def hold(self, jobs: Sequence[JobRecord]) -> Refusals:
+        return self._apply("hold", [job.id for job in jobs])
+
+    def release(self, jobs: Sequence[JobRecord]) -> Refusals:
+        return self._apply("release", [job.id for job in jobs])
+
+    def set_priority(self, jobs: Sequence[JobRecord], priority: int) -> Refusals:
+        return self._apply("set_priority", [job.id for job in jobs], priority)
+
+    def retry(self, jobs: Sequence[JobRecord]) -> Refusals:
+        return self._apply("retry", [(job.id, job.finished_at or 0) for job in jobs])
+
+    def _apply(self, script: str, targets: Sequence[object], *arguments: str | int) -> Refusals:
+        refusals: Refusals = []
+        for start in range(0, len(targets), _BATCH):
+            batch = json.dumps(targets[start : start + _BATCH])
+            refusals += self._connection.script(script, batch, *arguments)
+        return refusals

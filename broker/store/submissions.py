@@ -1,0 +1,107 @@
+"""Puts jobs into the store, all or none."""
+
+import functools
+import hashlib
+import json
+import secrets
+from collections.abc import Iterator, Sequence
+from datetime import datetime
+from typing import Any, NamedTuple
+
+from broker.errors import BrokerError, OutageError, RefusalError
+from broker.specs import NewJob
+from broker.store import keys
+from broker.store.connection import Connection, patiently
+
+# These keep each script short, so that heartbeats and claims get their turn.
+_CHUNK_JOBS = 250
+_CHUNK_BYTES = 2 << 20
+_PATIENCE_S = 10
+
+
+class Receipt(NamedTuple):
+    id: int
+    known: bool
+    """Its --key had been submitted before, and this is the first job's id."""
+
+
+class Submissions:
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
+
+    def submit(self, jobs: Sequence[NewJob]) -> list[Receipt]:
+        """Stages all chunks but the first, and commits with that one."""
+        if not jobs:
+            return []
+        # While nothing has been sent, a failure is certain and needs no patience.
+        self._connection.command("PING")
+        token = secrets.token_hex(16)
+        first, *rest = _chunks(jobs)
+        for number, chunk in enumerate(rest, 2):
+            self._script("stage", token, number, chunk)
+        receipts = []
+        try:
+            receipts.append(self._script("submit", token, len(rest) + 1, first))
+            if receipts[0] is None:
+                raise BrokerError("Redis dropped part of the submission. Submit it again.")
+            receipts += [self._script("admit", token, n) for n in range(2, len(rest) + 2)]
+        except OutageError as error:
+            if isinstance(error, RefusalError) and not receipts:
+                raise
+            raise OutageError(
+                f"{error} The submission may have been accepted: check `vramq ls`."
+            ) from error
+        return [Receipt(*pair) for receipt in receipts for pair in json.loads(receipt)]
+
+    def admit_leftovers(self) -> bool:
+        """Does one chunk for a submitter that died after committing. True if there was one."""
+        token = self._connection.command("SRANDMEMBER", keys.ADMITTING)
+        if token is None:
+            return False
+        numbers = self._connection.command("HKEYS", keys.STAGED + token)
+        self._connection.script("admit", token, min(map(int, numbers), default=0))
+        return True
+
+    def _script(self, name: str, *arguments: str | int) -> Any:
+        return patiently(lambda: self._connection.script(name, *arguments), _PATIENCE_S)
+
+
+def _chunks(jobs: Sequence[NewJob]) -> Iterator[str]:
+    digest = functools.cache(_digest)
+    rows: list[dict[str, Any]] = []
+    blobs: dict[str, str] = {}
+    size = 0
+    for position, job in enumerate(jobs, 1):
+        row = _row(job)
+        size += len(row["spec"])
+        for field, text in (("shape", job.shape.dumps()), ("environment", job.environment)):
+            if text is not None:
+                row["fields"][field] = digest(text)
+                size += 0 if digest(text) in blobs else len(text)
+                blobs[digest(text)] = text
+        rows.append(row)
+        if len(rows) == _CHUNK_JOBS or size >= _CHUNK_BYTES or position == len(jobs):
+            yield json.dumps({"blobs": blobs, "jobs": rows})
+            rows, blobs, size = [], {}, 0
+
+
+def _row(job: NewJob) -> dict[str, Any]:
+    fields = {
+        "name": job.name,
+        "owner": job.shape.owner,
+        "group": job.group,
+        "key": job.key,
+        "priority": job.priority,
+        "retries": job.retries,
+        "on_lost": job.on_lost,
+    }
+    row: dict[str, Any] = {"spec": job.spec.dumps()}
+    if isinstance(job.begin, datetime):
+        row["begin_at"] = round(job.begin.timestamp() * 1000)
+    elif job.begin:
+        row["begin_in"] = round(job.begin.total_seconds() * 1000)
+    return row | {"fields": {key: value for key, value in fields.items() if value is not None}}
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()[:32]
