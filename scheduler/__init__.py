@@ -1,0 +1,1 @@
+"""The pure planner, and the beat process that runs it against the store."""

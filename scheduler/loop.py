@@ -1,0 +1,100 @@
+"""The scheduler's work: keep a view of the store, plan on it, commit, and sleep until woken."""
+
+import contextlib
+import logging
+import time
+
+from broker.errors import BrokerError
+from broker.hosts import Host
+from broker.settings import Settings
+from broker.store import Store
+from broker.store.leader import Changes, Leader, ReadySet
+from scheduler import planner
+
+log = logging.getLogger(__name__)
+
+_CHORE_INTERVAL_S = 1.0
+_STANDBY_S = 0.5
+
+
+class Loop:
+    def __init__(self, store: Store, settings: Settings) -> None:
+        self._store = store
+        self._leader = Leader(store.connection, settings)
+        self._strategy = settings.strategy
+        self._hosts: dict[str, Host] = {}
+        self._ready_sets: dict[str, ReadySet] = {}
+        self._view_is_whole = False
+        self._chores_due = 0.0
+        self._condition = ""
+
+    def step(self) -> None:
+        """One pass and the sleep after it. Outlasts any trouble with Redis."""
+        try:
+            busy_again_in = self.run_pass()
+            if busy_again_in is None:
+                self._say("Standing by: another scheduler leads.")
+                time.sleep(_STANDBY_S)
+            else:
+                self._say(f"Leading, with strategy {self._strategy}.")
+                if busy_again_in > 0:
+                    self._leader.sleep(busy_again_in)
+        except BrokerError as error:
+            # A lost reply may have held changes, which the store hands out only once.
+            self._view_is_whole = False
+            self._say(str(error))
+            time.sleep(_STANDBY_S)
+
+    def run_pass(self) -> float | None:
+        """Returns the seconds until there is work again, or None to a spare."""
+        changes = self._look()
+        if changes is None:
+            return None
+        busy = False
+        if changes.hosts or changes.ready_sets:
+            plan = planner.plan(self._hosts.values(), [*self._ready_sets.values()], self._strategy)
+            if plan.placements:
+                self._leader.commit(plan.placements)
+            busy = plan.partial
+        if changes.next_timer_s is not None and changes.next_timer_s <= 0:
+            self._leader.fire_timers()
+        if time.monotonic() >= self._chores_due:
+            unfinished = self._do_chores()
+            self._chores_due = time.monotonic() + (0 if unfinished else _CHORE_INTERVAL_S)
+        until_chores = self._chores_due - time.monotonic()
+        until_timer = until_chores if changes.next_timer_s is None else changes.next_timer_s
+        return 0 if busy else min(until_chores, until_timer)
+
+    def close(self) -> None:
+        with contextlib.suppress(BrokerError):
+            self._leader.resign()
+
+    def _look(self) -> Changes | None:
+        """Brings the view up to date, and returns the last batch of changes."""
+        while changes := self._leader.look(afresh=not self._view_is_whole):
+            if changes.afresh:
+                self._hosts.clear()
+                self._ready_sets.clear()
+                self._view_is_whole = True
+            for name, host in changes.hosts.items():
+                self._hosts.pop(name, None)
+                if host:
+                    self._hosts[name] = host
+            for set_id, ready in changes.ready_sets.items():
+                self._ready_sets.pop(set_id, None)
+                if ready:
+                    self._ready_sets[set_id] = ready
+            if not changes.more:
+                return changes
+        return None
+
+    def _do_chores(self) -> bool:
+        """True if some are left."""
+        for name, status in self._leader.check_hosts():
+            log.warning("Host %s is %s: no heartbeat.", name, status)
+        return self._store.submissions.admit_leftovers()
+
+    def _say(self, condition: str) -> None:
+        if condition != self._condition:
+            self._condition = condition
+            log.info("%s", condition)
