@@ -1,0 +1,1 @@
+"""One host: its agent, a Celery worker per GPU, and the supervisors that run the jobs."""

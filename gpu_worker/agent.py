@@ -1,0 +1,186 @@
+"""The host agent: it registers the host, keeps its Celery workers alive, and heartbeats."""
+
+import contextlib
+import fcntl
+import gc
+import logging
+import os
+import signal
+import time
+from collections.abc import Iterator
+from multiprocessing.connection import Connection, wait
+
+# Imported before the fork, so that the workers share them.
+import celery.apps.worker
+import celery.concurrency.thread
+import celery.worker.consumer  # noqa: F401
+import kombu.transport.redis  # noqa: F401
+
+from broker import fit
+from broker.errors import BrokerError, Error, OutageError
+from broker.home import Home
+from broker.hosts import Reading
+from broker.settings import Settings
+from broker.store import Store
+from broker.store.hosts import Seat, UnseatedError
+from gpu_worker.children import Child
+from gpu_worker.inventory import take_inventory
+from gpu_worker.meter import Meter
+from gpu_worker.worker import Worker
+from gpu_worker.workspace import Workspace
+
+log = logging.getLogger(__name__)
+
+_RETRY_S = 0.5
+_START_TIMEOUT_S = 20
+_STOP_TIMEOUT_S = 2
+_LOCK_TIMEOUT_S = 2
+
+
+class Agent:
+    def __init__(self, settings: Settings, store: Store) -> None:
+        self._settings = settings
+        self._store = store
+        self._home = Home(settings.home)
+        self._seat = Seat(settings.name, self._home.secret("identity"))
+        self._inventory = take_inventory(settings)
+        self._workers: dict[str, Child] = {}
+        self._planned_on: object = None
+        self._peaks: dict[str, int] = {}
+        self._stopping = False
+        self._condition = ""
+        self._signals, self._wakeup = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+
+    def run(self) -> None:
+        """Until SIGTERM or Ctrl-C. Running jobs go on, and the next agent picks them up."""
+        signal.set_wakeup_fd(self._wakeup)
+        for number in (signal.SIGTERM, signal.SIGINT):
+            signal.signal(number, self._on_stop)
+        with self._only_agent():
+            log.info("%s.", self._inventory.describe())
+            if os.geteuid() == 0:
+                log.warning("Jobs will run as root, since this worker does.")
+            while workspace := self._register():
+                try:
+                    self._serve(workspace)
+                except UnseatedError as error:
+                    log.warning("%s Registering again.", error)
+                finally:
+                    self._stop_workers()
+            with contextlib.suppress(BrokerError):
+                self._store.hosts.leave(self._seat, away=False)
+
+    def _register(self) -> Workspace | None:
+        while not self._stopping:
+            try:
+                workspace = Workspace(self._home, self._seat.name, self._store.connection.open())
+                self._store.hosts.register(self._seat, self._inventory)
+            except OutageError as error:
+                self._say(f"{error} Waiting for it.")
+                self._sleep(_RETRY_S)
+            else:
+                return workspace
+        return None
+
+    def _serve(self, workspace: Workspace) -> None:
+        with contextlib.closing(Meter(self._inventory, workspace)) as meter:
+            self._start_workers(workspace)
+            ready_by = time.monotonic() + _START_TIMEOUT_S
+            for worker in self._workers.values():
+                with contextlib.suppress(TimeoutError, EOFError):
+                    worker.receive(max(0, ready_by - time.monotonic()))
+            patience_s = 5.0
+            while not self._stopping:
+                started = time.monotonic()
+                try:
+                    interval = self._heartbeat(meter, patience_s)
+                    self._say("Ready for jobs.")
+                except BrokerError as error:
+                    self._say(f"{error} Running jobs go on.")
+                    interval = _RETRY_S
+                # The first reading waits for NVML to start. Later ones must not hold us up.
+                patience_s = min(0.5, interval / 2)
+                self._sleep(started + interval - time.monotonic())
+                self._start_workers(workspace)
+
+    def _heartbeat(self, meter: Meter, patience_s: float) -> float:
+        """Returns the seconds to the next."""
+        reading, held = meter.read(self._store.members.assigned(self._seat), patience_s)
+        peaks = {token: size for token, size in held.items() if size > self._peaks.get(token, 0)}
+        workers = {queue: worker.process.pid or 0 for queue, worker in self._workers.items()}
+        interval = self._store.hosts.heartbeat(
+            self._seat,
+            reading,
+            replan=_planning_facts(reading) != self._planned_on,
+            peaks=peaks,
+            processes={"agent": os.getpid()} | workers,
+        )
+        self._planned_on = _planning_facts(reading)
+        self._peaks = {token: self._peaks.get(token, 0) for token in held} | peaks
+        return interval or min(_RETRY_S, self._settings.heartbeat_s)
+
+    def _start_workers(self, workspace: Workspace) -> None:
+        """Starts those that are missing."""
+        for queue in self._inventory.queues():
+            if self._stopping:
+                return
+            if worker := self._workers.get(queue):
+                if worker.process.is_alive():
+                    continue
+                log.warning("Worker %s ended with status %s.", queue, worker.process.exitcode)
+                worker.kill()
+
+            def work(pipe: Connection, queue: str = queue) -> None:
+                url = self._store.connection.url
+                worker = Worker(url, self._seat, self._inventory, workspace, queue)
+                worker.run(on_ready=lambda: pipe.send(None))
+
+            self._store.close()
+            # Keeps the collector from touching, and so copying, the pages that they share.
+            gc.freeze()
+            self._workers[queue] = Child(work)
+
+    def _stop_workers(self) -> None:
+        for worker in self._workers.values():
+            worker.process.terminate()
+        kill_at = time.monotonic() + _STOP_TIMEOUT_S
+        for worker in self._workers.values():
+            worker.process.join(max(0, kill_at - time.monotonic()))
+            worker.kill()
+        self._workers.clear()
+
+    def _sleep(self, seconds: float) -> None:
+        if not self._stopping:
+            wait([self._signals], max(0, seconds))
+
+    def _on_stop(self, *_: object) -> None:
+        self._stopping = True
+
+    def _say(self, condition: str) -> None:
+        if condition != self._condition:
+            self._condition = condition
+            log.info("%s", condition)
+
+    @contextlib.contextmanager
+    def _only_agent(self) -> Iterator[None]:
+        with (self._home.folder("hosts", self._seat.name) / "agent.lock").open("w") as lock:
+            # The children of an agent that was just killed hold the lock a moment longer.
+            give_up = time.monotonic() + _LOCK_TIMEOUT_S
+            while True:
+                try:
+                    fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                    break
+                except BlockingIOError:
+                    if time.monotonic() > give_up:
+                        raise Error(
+                            f"A worker named {self._seat.name} already runs here. "
+                            "Stop it, or give this one another --name."
+                        ) from None
+                    time.sleep(0.05)
+            yield
+
+
+def _planning_facts(reading: Reading) -> object:
+    """What the planner uses of a reading. While it stays the same, the scheduler sleeps on."""
+    cards = {u: (c.outside_mb, c.excess_mb, c.problem) for u, c in reading.cards.items()}
+    return cards, fit.ram_is_full(reading)

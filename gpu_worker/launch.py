@@ -1,0 +1,78 @@
+"""Turns a claim into a supervisor's order: the command, and the environment inside a job."""
+
+import os
+import random
+import socket
+from collections.abc import Sequence
+
+from broker.hosts import Card
+from broker.store.members import Claim
+from gpu_worker import runner
+from gpu_worker.supervisor import Order
+from gpu_worker.workspace import Workspace
+
+TOKEN_VARIABLE = "VRAMQ_TOKEN"
+
+_BASIC_VARIABLES = ("HOME", "LANG", "LOGNAME", "PATH", "SHELL", "USER")
+# Below the ports that Linux gives to outgoing connections, and below torchrun's 29400 and 29500.
+_PORTS = range(20000, 29000)
+
+
+def free_port() -> int:
+    while True:
+        port = random.choice(_PORTS)
+        with socket.socket() as probe:
+            try:
+                probe.bind(("127.0.0.1", port))
+            except OSError:
+                continue
+        return port
+
+
+def prepare(claim: Claim, cards: Sequence[Card], workspace: Workspace) -> Order:
+    """`cards` are the booked ones, as this boot numbers them."""
+    spec, token = claim.spec, claim.member.token
+    command = spec.command
+    if spec.call:
+        call_file = workspace.scratch(token, "call")
+        call_file.write_text(spec.call.dumps())
+        result_file = workspace.scratch(token, "result")
+        command = [*command, "-P", runner.__file__, str(call_file), str(result_file)]
+    return Order(
+        command=command,
+        env=_environment(claim, cards, workspace),
+        cwd=spec.cwd,
+        umask=spec.umask,
+        log=str(workspace.log(token)),
+        time_s=spec.time_s,
+        grace_s=spec.grace_s,
+    )
+
+
+def _environment(claim: Claim, cards: Sequence[Card], workspace: Workspace) -> dict[str, str]:
+    member = claim.member
+    inherited = claim.environment
+    if inherited is None:
+        inherited = {name: os.environ[name] for name in _BASIC_VARIABLES if name in os.environ}
+    port = claim.spec.env.get("MASTER_PORT", str(member.port))
+    overridable = {
+        "PWD": claim.spec.cwd,
+        "MASTER_PORT": port,
+        # torchrun reads the defaults of its options from these.
+        "PET_MASTER_PORT": port,
+        "PET_NPROC_PER_NODE": str(len(cards) or 1),
+    }
+    vram_mb = member.bookings[0].vram_mb if cards else 0
+    fixed = {
+        # Indices, since some frameworks crash on UUIDs here.
+        "CUDA_VISIBLE_DEVICES": ",".join(str(card.index) for card in cards),
+        "CUDA_DEVICE_ORDER": "PCI_BUS_ID",
+        "VRAMQ_JOB_ID": str(claim.job),
+        "VRAMQ_ATTEMPT": str(claim.attempt),
+        "VRAMQ_VRAM_MB": str(vram_mb),
+        "VRAMQ_VRAM_FRACTION": str(vram_mb * 10000 // cards[0].capacity_mb / 10000 if cards else 0),
+        "VRAMQ_PROGRESS": str(workspace.scratch(member.token, "progress")),
+        TOKEN_VARIABLE: member.token,
+    }
+    # Python would otherwise hold back its output, since a log is no terminal.
+    return {"PYTHONUNBUFFERED": "1"} | inherited | overridable | claim.spec.env | fixed

@@ -1,0 +1,64 @@
+"""Turns a supervisor's exit mark into an outcome, with a reason that a person can act on."""
+
+import errno
+import os
+import signal
+import time
+from collections.abc import Mapping
+from typing import Any
+
+from broker.jobs import Outcome
+from broker.text import printable
+from broker.units import format_duration
+
+_LONGEST_REASON = 400
+_FIXES = {
+    errno.ENOENT: "Check its name, its #! line, and PATH",
+    errno.EACCES: "Make it executable, or name its interpreter first",
+    errno.ENOEXEC: "Give it a #! line, or name its interpreter first",
+}
+
+
+def from_exit_mark(mark: Mapping[str, Any], host: str, exception: str = "") -> Outcome:
+    """`exception` is what a call raised."""
+    cause = mark["cause"]
+    if cause == "unstartable":
+        exit_code = 127 if mark["errno"] == errno.ENOENT else 126
+        reason: str | None = _why_unstartable(mark, host)
+        # The log is the host's business, so another host may do better.
+        cause = "lost" if mark["about"] == "log" else cause
+    else:
+        status = mark["status"]
+        exit_code = 128 - status if status < 0 else status
+        reason = _why_ended(mark, host, exception)
+    return Outcome(
+        cause=cause,
+        exit_code=exit_code,
+        reason=reason and printable(reason, _LONGEST_REASON),
+        ended_ago_ms=max(0, round((time.time() - mark["at"]) * 1000)),
+    )
+
+
+def _why_unstartable(mark: Mapping[str, Any], host: str) -> str:
+    path, problem = printable(mark["path"], 200), os.strerror(mark["errno"])
+    if mark["about"] == "folder":
+        return f"cannot enter {path} on {host}: {problem}. Every host needs the job's folder"
+    if mark["about"] == "log":
+        return f"cannot write its log on {host}: {problem}"
+    fix = _FIXES.get(mark["errno"])
+    return f"cannot start {path or 'it'} on {host}: {problem}" + (f". {fix}" if fix else "")
+
+
+def _why_ended(mark: Mapping[str, Any], host: str, exception: str) -> str | None:
+    status = mark["status"]
+    match mark["cause"]:
+        case "time_limit":
+            return f"passed its time limit of {format_duration(mark['time_s'])}"
+        case "stopped":
+            return "stopped"
+        case "lost":
+            return f"its supervisor on {host} was told to end, as at a shutdown"
+    if status < 0:
+        known = -status in set(signal.Signals)
+        return f"killed by {signal.Signals(-status).name if known else f'signal {-status}'}"
+    return (exception or f"exited with code {status}") if status else None

@@ -1,0 +1,86 @@
+"""A member's spool file: what this host knows of it, as lines of JSON marks under a lock."""
+
+import contextlib
+import enum
+import fcntl
+import functools
+import os
+import secrets
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from broker.errors import Error
+from gpu_worker.supervisor import append_marks, read_marks
+
+FORMAT = 1
+
+
+class Found(enum.Enum):
+    HELD = "a supervisor holds the lock"
+    FRESH = "no start mark"
+    ORPHANED = "a start mark and no exit mark"
+    EXITED = "an exit mark"
+
+
+@functools.cache
+def boot_id() -> str:
+    return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+
+
+@functools.cache
+def pid_space() -> str:
+    """Names the run of a kernel or container in which a recorded pid means something."""
+    return f"{boot_id()} {os.readlink('/proc/self/ns/pid')}"
+
+
+class SpoolFile:
+    """Locked for as long as it is open, unless it was found HELD."""
+
+    def __init__(self, path: Path, fd: int) -> None:
+        self.fd = fd
+        try:
+            fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            locked = True
+        except BlockingIOError:
+            locked = False
+        self.marks = read_marks(fd)
+        if self.marks.get("format", FORMAT) > FORMAT:
+            raise Error(f"{path} was written by a newer vramq. Upgrade vramq on this host.")
+        if locked and "id" not in self.marks:
+            # The claim stores this id, so a file that was wiped is not taken for an unstarted one.
+            header = {"format": FORMAT, "id": secrets.token_hex(8), "pid_space": pid_space()}
+            append_marks(fd, **header)
+            self.marks |= header
+        self.found = self._classify() if locked else Found.HELD
+
+    def _classify(self) -> Found:
+        if "exit" in self.marks:
+            return Found.EXITED
+        # Marks are not synced, so a power cut may have taken the start mark.
+        if "started" in self.marks or self.marks["pid_space"] != pid_space():
+            return Found.ORPHANED
+        return Found.FRESH
+
+    def ask_to_stop(self) -> None:
+        if "stop" not in self.marks:
+            append_marks(self.fd, stop=True)
+
+
+@contextlib.contextmanager
+def opened(path: Path) -> Iterator[SpoolFile]:
+    fd = os.open(path, os.O_RDWR | os.O_CREAT | os.O_APPEND, 0o600)
+    try:
+        yield SpoolFile(path, fd)
+    finally:
+        # Only a close: an unlock would also take the lock from the supervisor that shares it.
+        os.close(fd)
+
+
+def peek(path: Path) -> dict[str, Any]:
+    """The marks, without touching the lock. Empty if there is no file."""
+    try:
+        with path.open("rb") as file:
+            return read_marks(file.fileno())
+    except OSError:
+        return {}

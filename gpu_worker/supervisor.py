@@ -1,0 +1,238 @@
+"""Runs members, one at a time, so that they outlive every daemon.
+
+It is started by path, in a session of its own, and uses only the standard library. A worker
+sends it an order with the member's locked spool file. It keeps the time limit, ends every
+descendant, and writes the exit status there. Holding that lock is its proof of life.
+"""
+
+import contextlib
+import ctypes
+import json
+import os
+import select
+import signal
+import socket
+import struct
+import subprocess
+import sys
+import time
+from collections.abc import Iterable
+from typing import Any, NamedTuple, TypedDict
+
+_PR_SET_CHILD_SUBREAPER = 36
+_LENGTH = struct.Struct("!I")
+# A worker that adopted the member has no line to us, and leaves its stop mark in the spool file.
+_SPOOL_POLL_S = 0.5
+_KILL_POLL_S = 0.05
+
+
+class Order(TypedDict):
+    command: list[str]
+    env: dict[str, str]
+    cwd: str
+    umask: int
+    log: str
+    time_s: float | None
+    grace_s: float
+
+
+class Process(NamedTuple):
+    parent: int
+    session: int
+    born: int
+    """Clock ticks since boot. With the pid, this names a process for good."""
+
+
+def append_marks(spool: int, **marks: object) -> None:
+    line = json.dumps(marks).encode() + b"\n"
+    if os.write(spool, line) != len(line):
+        raise OSError("the spool file took only part of a mark")
+
+
+def read_marks(spool: int) -> dict[str, Any]:
+    marks: dict[str, Any] = {}
+    for line in os.pread(spool, 1 << 16, 0).splitlines():
+        try:
+            marks.update(json.loads(line))
+        except (ValueError, TypeError):
+            # It may have been the start mark, so it must count as one.
+            marks["started"] = True
+    return marks
+
+
+def send_order(line: socket.socket, order: Order, spool: int) -> None:
+    body = json.dumps(order).encode()
+    socket.send_fds(line, [_LENGTH.pack(len(body))], [spool])
+    line.sendall(body)
+
+
+def describe_process(pid: int) -> Process | None:
+    """None if it is gone, or has died and holds nothing more."""
+    try:
+        with open(f"/proc/{pid}/stat", "rb") as stat:
+            fields = stat.read().rpartition(b")")[2].split()
+    except OSError:
+        return None
+    # A zombie leader may have threads that still run.
+    if not fields or (fields[0] == b"Z" and fields[17] == b"1"):
+        return None
+    return Process(int(fields[1]), int(fields[3]), int(fields[19]))
+
+
+def process_table() -> dict[int, Process]:
+    pids = (int(name) for name in os.listdir("/proc") if name.isdigit())
+    return {pid: process for pid in pids if (process := describe_process(pid))}
+
+
+def descendants(table: dict[int, Process], roots: Iterable[int]) -> set[int]:
+    found: set[int] = set()
+    parents = set(roots)
+    while parents:
+        parents = {pid for pid, process in table.items() if process.parent in parents} - found
+        found |= parents
+    return found
+
+
+def send_signal(pids: Iterable[int], number: signal.Signals) -> None:
+    for pid in pids:
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.kill(pid, number)
+            # A suspended process would sleep through its grace time.
+            os.kill(pid, signal.SIGCONT)
+
+
+def _bytes(text: str) -> bytes:
+    return text.encode(errors="surrogateescape")
+
+
+class Supervisor:
+    def __init__(self, line: socket.socket) -> None:
+        self._line = line
+        self._terminated = False
+        self._leader = 0
+        self._status: int | None = None
+        self._signals, wakeup = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        self._events = select.poll()
+        self._events.register(self._signals, select.POLLIN)
+        self._events.register(line, select.POLLIN)
+        signal.set_wakeup_fd(wakeup, warn_on_full_buffer=False)
+        # Handlers, since a job would inherit an ignored signal.
+        for number in (signal.SIGCHLD, signal.SIGHUP, signal.SIGINT, signal.SIGQUIT):
+            signal.signal(number, lambda *_: None)
+        signal.signal(signal.SIGTERM, self._on_terminate)
+        # Orphans become our children, so none of a job's descendants can slip away.
+        ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+
+    def serve(self) -> None:
+        """Until the worker hangs up."""
+        with contextlib.suppress(ConnectionError):
+            while not self._terminated and (received := self._receive()):
+                order, spool = received
+                self._run(order, spool)
+                os.close(spool)
+                self._line.sendall(b".")
+
+    def _receive(self) -> tuple[Order, int] | None:
+        self._leader = 0
+        header, fds, _, _ = socket.recv_fds(self._line, _LENGTH.size, 1)
+        if not fds:
+            return None
+        (length,) = _LENGTH.unpack(header)
+        with self._line.makefile("rb") as stream:
+            body = stream.read(length)
+        return (json.loads(body), fds[0]) if len(body) == length else None
+
+    def _run(self, order: Order, spool: int) -> None:
+        self._leader, self._status = -1, None
+        ending: dict[str, object]
+        append_marks(spool, started=True, supervisor=os.getpid(), grace_s=order["grace_s"])
+        try:
+            self._leader = self._spawn(order)
+        except OSError as error:
+            culprit = os.fsdecode(error.filename or "")
+            ending = {"cause": "unstartable", "errno": error.errno, "path": culprit}
+            ending["about"] = {order["cwd"]: "folder", order["log"]: "log"}.get(culprit, "program")
+        else:
+            if process := describe_process(self._leader):
+                append_marks(spool, pid=self._leader, born=process.born)
+            cause = self._await_leader(order["time_s"], spool)
+            self._end_tree(order["grace_s"])
+            ending = {"cause": cause, "status": self._status, "time_s": order["time_s"]}
+        append_marks(spool, exit=ending | {"at": time.time()})
+
+    def _spawn(self, order: Order) -> int:
+        log = os.open(order["log"], os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
+        try:
+            child = subprocess.Popen(
+                [_bytes(word) for word in order["command"]],
+                env={_bytes(name): _bytes(value) for name, value in order["env"].items()},
+                cwd=_bytes(order["cwd"]),
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                start_new_session=True,
+                umask=order["umask"],
+            )
+        finally:
+            os.close(log)
+        # Keeps Popen from reaping the child behind our back.
+        child.returncode = 0
+        return child.pid
+
+    def _await_leader(self, time_s: float | None, spool: int) -> str:
+        deadline = time.monotonic() + (time_s or float("inf"))
+        while True:
+            self._sleep(min(_SPOOL_POLL_S, deadline - time.monotonic()))
+            self._reap()
+            # A host that shuts down signals us and the job together. That is no fault of the job.
+            if self._terminated and self._status != 0:
+                return "lost"
+            if self._status is not None:
+                return "exited"
+            if "stop" in read_marks(spool):
+                return "stopped"
+            if time.monotonic() >= deadline:
+                return "time_limit"
+
+    def _end_tree(self, grace_s: float) -> None:
+        kill_at = time.monotonic() + grace_s
+        warned: set[int] = set()
+        while self._reap():
+            if (left := kill_at - time.monotonic()) <= 0:
+                send_signal(self._tree(), signal.SIGKILL)
+            elif not warned or self._status is not None:
+                # What the job starts in order to save its work is spared, until the job is gone.
+                send_signal(fresh := self._tree() - warned, signal.SIGTERM)
+                warned |= fresh
+            self._sleep(left if left > 0 else _KILL_POLL_S)
+
+    def _tree(self) -> set[int]:
+        return descendants(process_table(), [os.getpid()])
+
+    def _reap(self) -> bool:
+        """True while any descendant lives."""
+        try:
+            while (child := os.waitpid(-1, os.WNOHANG))[0]:
+                if child[0] == self._leader and self._status is None:
+                    self._status = os.waitstatus_to_exitcode(child[1])
+        except ChildProcessError:
+            return False
+        return True
+
+    def _sleep(self, seconds: float) -> None:
+        """Until a signal comes, or for this long."""
+        for fd, _ in self._events.poll(min(max(seconds, 0), 3600) * 1000):
+            if fd == self._signals:
+                os.read(fd, 4096)
+            else:
+                # The worker is gone, and the job goes on.
+                self._events.unregister(fd)
+
+    def _on_terminate(self, *_: object) -> None:
+        self._terminated = True
+        if not self._leader:
+            sys.exit()
+
+
+if __name__ == "__main__":
+    Supervisor(socket.socket(fileno=sys.stdin.fileno())).serve()

@@ -1,0 +1,80 @@
+"""A worker's supervisors. They are reused, since a fresh interpreter costs more than a tiny job."""
+
+import socket
+import subprocess
+import sys
+import threading
+import time
+
+from gpu_worker import supervisor
+
+# Longer holds memory after a burst of jobs; shorter makes a steady trickle start new ones.
+_IDLE_S = 60
+
+
+class Line:
+    """The socket to one supervisor. It turns readable when the member has ended."""
+
+    def __init__(self) -> None:
+        self.socket, theirs = socket.socketpair()
+        with theirs:
+            self.process = subprocess.Popen(
+                [sys.executable, "-I", "-S", "-X", "utf8", supervisor.__file__],
+                stdin=theirs.fileno(),
+                # It outlives the worker, and must not hold the worker's terminal or pipes.
+                stdout=subprocess.DEVNULL,
+                stderr=subprocess.DEVNULL,
+                cwd="/",
+                env={},
+                start_new_session=True,
+            )
+        self.idle_since = time.monotonic()
+
+
+class SupervisorPool:
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._idle: list[Line] = []
+        self._dismissed: list[Line] = []
+
+    def hand_over(self, order: supervisor.Order, spool: int) -> Line:
+        with self._lock:
+            line = self._idle.pop() if self._idle else None
+        line = line or Line()
+        try:
+            supervisor.send_order(line.socket, order, spool)
+        except OSError:
+            self.dismiss(line)
+            raise
+        return line
+
+    def take_back(self, line: Line) -> bool:
+        """For a line that is readable. False if its supervisor died."""
+        try:
+            alive = bool(line.socket.recv(1))
+        except OSError:
+            alive = False
+        if not alive:
+            self.dismiss(line)
+            return False
+        line.idle_since = time.monotonic()
+        with self._lock:
+            self._idle.append(line)
+        return True
+
+    def dismiss(self, line: Line) -> None:
+        """Its supervisor exits once it has no member."""
+        line.socket.close()
+        with self._lock:
+            self._dismissed.append(line)
+
+    def trim(self) -> None:
+        """Dismisses those that were long idle, but for one, and reaps those that have exited."""
+        with self._lock:
+            stale = [
+                line for line in self._idle[:-1] if line.idle_since < time.monotonic() - _IDLE_S
+            ]
+            del self._idle[: len(stale)]
+            self._dismissed = [line for line in self._dismissed if line.process.poll() is None]
+        for line in stale:
+            self.dismiss(line)

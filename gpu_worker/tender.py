@@ -1,0 +1,191 @@
+"""Sees one member through, from whatever state it is found in to its recorded end."""
+
+import logging
+import os
+import select
+import threading
+import time
+from dataclasses import dataclass
+
+from broker.errors import Error
+from broker.hosts import Inventory
+from broker.jobs import Member, Outcome
+from broker.store import Store
+from broker.store.hosts import Seat
+from broker.store.members import Claim, PortTakenError, Report
+from gpu_worker import launch, leftovers, outcomes, progress, runner, spool
+from gpu_worker.decide import Operation, decide
+from gpu_worker.spool import Found, SpoolFile
+from gpu_worker.supervisor_pool import Line, SupervisorPool
+from gpu_worker.workspace import Workspace, read_end
+
+log = logging.getLogger(__name__)
+
+_TICK_S = 0.5
+# A stop comes with a knock. This is for the knock that was lost.
+_ASK_INTERVAL_S = 3
+_TAIL_INTERVAL_S = 30
+_TAIL_BYTES = 8 << 10
+
+
+@dataclass(frozen=True)
+class Site:
+    """What the tenders of one worker share."""
+
+    store: Store
+    seat: Seat
+    inventory: Inventory
+    workspace: Workspace
+    supervisors: SupervisorPool
+    closing: threading.Event
+
+
+class Tender:
+    def __init__(self, site: Site, token: str) -> None:
+        self._site = site
+        self._token = token
+        self._log = site.workspace.log(token)
+        self._nudges = os.eventfd(0, os.EFD_CLOEXEC)
+        self._line: Line | None = None
+        self._member: Member | None = None
+        self._reported = Report()
+        self._tail = b""
+        self._ask_at = self._tail_at = 0.0
+        self._trouble = ""
+
+    def nudge(self) -> None:
+        """Makes it ask the store again now."""
+        os.eventfd_write(self._nudges, 1)
+
+    def run(self) -> None:
+        while not self._site.closing.is_set():
+            try:
+                if self._step():
+                    return
+            except (Error, OSError) as error:
+                # Whatever keeps us from the store or the disk, the job goes on.
+                if str(error) != self._trouble:
+                    self._trouble = str(error)
+                    log.warning("Member %s must wait: %s", self._token, error)
+            self._wait()
+
+    def close(self) -> None:
+        os.close(self._nudges)
+        # The supervisor lets go of the spool file just before it says that it is free.
+        if self._line and not self._site.closing.is_set() and _readable(self._line):
+            self._site.supervisors.take_back(self._line)
+        elif self._line:
+            self._site.supervisors.dismiss(self._line)
+
+    def _step(self) -> bool:
+        """True when the member needs no more tending."""
+        workspace = self._site.workspace
+        if not workspace.spool(self._token).parent.exists():
+            workspace.create()
+        with spool.opened(workspace.spool(self._token)) as file:
+            claim = self._claim(file) if file.found is Found.FRESH else None
+            member = claim.member if claim else None
+            if file.found is Found.HELD:
+                member = self._report(file)
+            match decide(file.found, file.marks.get("id"), member):
+                case Operation.WATCH:
+                    return False
+                case Operation.STOP:
+                    file.ask_to_stop()
+                    return False
+                case Operation.START:
+                    assert claim
+                    if self._start(claim, file):
+                        return False
+                    self._finish(self._lost("no longer has the card that was booked"))
+                case Operation.RECORD:
+                    self._record(file)
+                case Operation.RECORD_UNSTARTED:
+                    self._finish(Outcome(cause="stopped", reason="stopped before it started"))
+                case Operation.RECORD_LOST:
+                    if not leftovers.end(self._token, file.marks, self._site.closing):
+                        return False
+                    restarted = file.marks["pid_space"] != spool.pid_space()
+                    self._finish(self._lost("restarted" if restarted else "lost its supervisor"))
+            # Only now, and under the lock: until the store has the result, this is its one copy.
+            workspace.clear(self._token)
+            return True
+
+    def _claim(self, file: SpoolFile) -> Claim | None:
+        members, seat = self._site.store.members, self._site.seat
+        while True:
+            try:
+                port = launch.free_port()
+                return members.claim(seat, self._token, file.marks["id"], port, str(self._log))
+            except PortTakenError:
+                continue
+
+    def _start(self, claim: Claim, file: SpoolFile) -> bool:
+        cards = {card.uuid: card for card in self._site.inventory.cards}
+        if any(booking.uuid not in cards for booking in claim.member.bookings):
+            return False
+        booked = [cards[booking.uuid] for booking in claim.member.bookings]
+        order = launch.prepare(claim, booked, self._site.workspace)
+        if self._line:
+            self._site.supervisors.dismiss(self._line)
+        self._line = self._site.supervisors.hand_over(order, file.fd)
+        return True
+
+    def _report(self, file: SpoolFile) -> Member | None:
+        """The store's record, which is asked for when there is news or the last answer is old."""
+        now = time.monotonic()
+        report = Report(pid=file.marks.get("pid"), progress=self._news().progress)
+        tail = read_end(self._log, _TAIL_BYTES) if now >= self._tail_at else self._tail
+        if report != self._reported or tail != self._tail or now >= self._ask_at:
+            news = report if report != self._reported else Report()
+            self._member = self._site.store.members.report(
+                self._site.seat, self._token, news, tail if tail != self._tail else b""
+            )
+            if tail != self._tail:
+                self._tail, self._tail_at = tail, now + _TAIL_INTERVAL_S
+            self._reported, self._ask_at = report, now + _ASK_INTERVAL_S
+        return self._member
+
+    def _news(self) -> Report:
+        claimed = progress.current(self._site.workspace.scratch(self._token, "progress"), self._log)
+        return Report(progress=claimed or self._reported.progress)
+
+    def _record(self, file: SpoolFile) -> None:
+        result = read_end(
+            self._site.workspace.scratch(self._token, "result"), runner.LARGEST_RESULT
+        )
+        mark = file.marks["exit"]
+        exception = result[:1000].decode(errors="replace") if mark.get("status") == 1 else ""
+        outcome = outcomes.from_exit_mark(mark, self._site.seat.name, exception)
+        self._finish(outcome, result if outcome.exit_code == 0 else b"")
+
+    def _lost(self, what_happened: str) -> Outcome:
+        return Outcome(cause="lost", reason=f"host {self._site.seat.name} {what_happened}")
+
+    def _finish(self, outcome: Outcome, result: bytes = b"") -> None:
+        tail = read_end(self._log, _TAIL_BYTES)
+        self._site.store.members.finish(
+            self._site.seat, self._token, outcome, report=self._news(), tail=tail, result=result
+        )
+
+    def _wait(self) -> None:
+        """Until the supervisor is done, a nudge comes, or the next tick."""
+        events = select.poll()
+        events.register(self._nudges, select.POLLIN)
+        if self._line:
+            events.register(self._line.socket, select.POLLIN)
+        for fd, _ in events.poll(_TICK_S * 1000):
+            if fd == self._nudges:
+                os.eventfd_read(fd)
+                self._ask_at = 0
+            elif self._line:
+                line, self._line = self._line, None
+                if not self._site.supervisors.take_back(line):
+                    # Supervisors that keep dying must not be started in a tight loop.
+                    self._site.closing.wait(_TICK_S)
+
+
+def _readable(line: Line) -> bool:
+    events = select.poll()
+    events.register(line.socket, select.POLLIN)
+    return bool(events.poll(_TICK_S * 1000))

@@ -1,0 +1,132 @@
+"""One Celery worker: it tends the members of one queue, a thread for each."""
+
+import logging
+import os
+import threading
+import warnings
+from collections.abc import Callable
+
+from celery import signals
+from celery.exceptions import SecurityWarning
+
+from broker.celery_app import create_app
+from broker.errors import Error
+from broker.hosts import Inventory
+from broker.store import Store
+from broker.store.hosts import Seat
+from broker.store.logs import CHUNK_BYTES
+from gpu_worker.supervisor_pool import SupervisorPool
+from gpu_worker.tender import Site, Tender
+from gpu_worker.workspace import Workspace, is_token
+
+log = logging.getLogger(__name__)
+
+_SWEEP_INTERVAL_S = 1
+# Threads beyond the job limit, so that a knock about a stop never waits for a job to end.
+_SPARE_THREADS = 8
+
+
+class Worker:
+    def __init__(
+        self, url: str, seat: Seat, inventory: Inventory, workspace: Workspace, queue: str
+    ) -> None:
+        self._site = Site(
+            Store(url), seat, inventory, workspace, SupervisorPool(), threading.Event()
+        )
+        self._queue = queue
+        self._card = inventory.queues()[queue]
+        self._lock = threading.Lock()
+        self._tenders: dict[str, Tender] = {}
+
+    def run(self, on_ready: Callable[[], None]) -> None:
+        os.environ["CUDA_DEVICE_ORDER"] = "PCI_BUS_ID"
+        os.environ["CUDA_VISIBLE_DEVICES"] = str(self._card.index) if self._card else ""
+        # Eight lines from every worker. The agent says it once.
+        warnings.simplefilter("ignore", SecurityWarning)
+        app = create_app(self._site.store.connection.url)
+
+        # Its own events are off: Flower is told of the job, not of the knock.
+        @app.task(name="vramq.tend", send_events=False)
+        def tend(job_id: int, token: str) -> None:
+            self.tend(token)
+
+        signals.worker_ready.connect(lambda **_: on_ready(), weak=False)
+        signals.worker_shutting_down.connect(lambda **_: self._let_go(), weak=False)
+        self._repeat(self._sweep)
+        if self._card is None:
+            self._repeat(self._relay_logs)
+        app.Worker(
+            hostname=self._queue,
+            queues=[self._queue],
+            pool_cls="threads",
+            concurrency=self._site.inventory.max_jobs + _SPARE_THREADS,
+            without_gossip=True,
+            without_mingle=True,
+            quiet=True,
+        ).start()
+
+    def tend(self, token: str) -> None:
+        """Returns when the member has ended, or at once if another thread has it."""
+        if not is_token(token):
+            return
+        with self._lock:
+            if token in self._tenders:
+                self._tenders[token].nudge()
+                return
+            tender = self._tenders[token] = Tender(self._site, token)
+        try:
+            tender.run()
+        finally:
+            with self._lock:
+                del self._tenders[token]
+            tender.close()
+
+    def _sweep(self) -> None:
+        """Makes up for lost knocks, and picks up what an earlier worker left."""
+        site = self._site
+        site.supervisors.trim()
+        # Listed first: a file that the store then does not know is surely unwanted.
+        spooled = site.workspace.spooled_tokens() if self._card is None else set()
+        assigned = site.store.members.assigned(site.seat)
+        queues = site.inventory.queues()
+        # The worker without a card also takes whatever has no worker of its own.
+        mine = spooled.difference(assigned) | {
+            token
+            for token, assignment in assigned.items()
+            if assignment.queue == self._queue
+            or (self._card is None and assignment.queue not in queues)
+        }
+        for token in mine:
+            if token not in self._tenders:
+                threading.Thread(target=self.tend, args=[token], daemon=True).start()
+
+    def _relay_logs(self) -> None:
+        self._site.store.logs.serve(self._site.seat.name, self._read_log, self._site.closing)
+
+    def _read_log(self, token: str, offset: int) -> bytes | None:
+        if not is_token(token):
+            return None
+        try:
+            with self._site.workspace.log(token).open("rb") as file:
+                file.seek(offset)
+                return file.read(CHUNK_BYTES)
+        except OSError:
+            return None
+
+    def _repeat(self, duty: Callable[[], None]) -> None:
+        def loop() -> None:
+            while not self._site.closing.is_set():
+                try:
+                    duty()
+                except Error as error:
+                    # The agent reports trouble with the store, once for all its workers.
+                    log.debug("%s", error)
+                except Exception:
+                    log.exception("%s failed, and will be tried again.", duty.__name__)
+                self._site.closing.wait(_SWEEP_INTERVAL_S)
+
+        threading.Thread(target=loop, daemon=True).start()
+
+    def _let_go(self) -> None:
+        """Celery waits for its tasks, which see this within a tick. The jobs go on."""
+        self._site.closing.set()

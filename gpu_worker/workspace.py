@@ -1,0 +1,61 @@
+"""Where a host keeps its members' files."""
+
+import contextlib
+import os
+import re
+from pathlib import Path
+
+from broker.home import Home
+
+_TOKEN = re.compile(r"[0-9]+-[0-9]+-[0-9]+-[0-9a-f]+")
+_SCRATCH_KINDS = ("progress", "call", "result")
+
+
+def is_token(text: object) -> bool:
+    """Whether the text is safe to use as a file name."""
+    return isinstance(text, str) and _TOKEN.fullmatch(text) is not None
+
+
+class Workspace:
+    """One for each host name and store, so that no store's word can end another store's jobs."""
+
+    def __init__(self, home: Home, host: str, store_uuid: str) -> None:
+        self._home = home
+        self._parts = ("hosts", host, store_uuid[:12])
+        self.path = home.path.joinpath(*self._parts)
+        self.create()
+
+    def create(self) -> None:
+        for name in ("spool", "scratch", "logs"):
+            self._home.folder(*self._parts, name)
+
+    def spool(self, token: str) -> Path:
+        return self.path / "spool" / token
+
+    def log(self, token: str) -> Path:
+        return self.path / "logs" / f"{token}.log"
+
+    def scratch(self, token: str, kind: str) -> Path:
+        return self.path / "scratch" / f"{token}.{kind}"
+
+    def spooled_tokens(self) -> set[str]:
+        try:
+            return {name for name in os.listdir(self.path / "spool") if is_token(name)}
+        except FileNotFoundError:
+            return set()
+
+    def clear(self, token: str) -> None:
+        """Removes all but the log. The spool file goes last, since it is what gets us called."""
+        for path in (*(self.scratch(token, kind) for kind in _SCRATCH_KINDS), self.spool(token)):
+            with contextlib.suppress(FileNotFoundError):
+                path.unlink()
+
+
+def read_end(path: Path, size: int) -> bytes:
+    """The last `size` bytes of a file that need not exist."""
+    try:
+        with path.open("rb") as file:
+            file.seek(max(0, os.fstat(file.fileno()).st_size - size))
+            return file.read(size)
+    except OSError:
+        return b""
