@@ -1,0 +1,101 @@
+"""The `vramq` command. Each subcommand's module is loaded only when it is called."""
+
+import importlib
+import os
+import signal
+import sys
+from typing import NoReturn
+
+import click
+
+from broker.errors import Error, InputError, suggestion
+from broker.text import printable, quoted
+from vramq.commands.options import url_option
+
+# By section: name → its module in vramq.commands, and its line in --help.
+_COMMANDS = {
+    "Jobs": {
+        "submit": ("submit", "Queue a command"),
+        "ls": ("listing", "List jobs"),
+        "show": ("listing", "Show one job in full"),
+        "logs": ("following", "Print or follow a job's output"),
+        "wait": ("following", "Wait for jobs to end"),
+    },
+    "Steering": {
+        "cancel": ("steering", "Cancel jobs, ending all their processes"),
+        "retry": ("steering", "Queue ended jobs again"),
+        "hold": ("steering", "Keep queued jobs from starting"),
+        "release": ("steering", "Let held jobs start"),
+        "update": ("steering", "Change jobs' priority"),
+    },
+    "Cluster": {
+        "status": ("cluster", "Show totals, and the daemons on this host"),
+        "workers": ("cluster", "List hosts"),
+        "gpus": ("cluster", "List cards and their VRAM"),
+    },
+    "Daemons": {
+        "up": ("stack", "Start everything on this host, in the background"),
+        "down": ("stack", "Stop the daemons; running jobs go on"),
+        "scheduler": ("roles", "Run the scheduler in the foreground"),
+        "worker": ("roles", "Serve this host's GPUs in the foreground"),
+        "flower": ("roles", "Run the web view in the foreground"),
+    },
+}
+_LISTED = {name: module for group in _COMMANDS.values() for name, (module, _) in group.items()}
+_MODULES = _LISTED | {"keep": "stack"}
+
+
+class LazyGroup(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(_LISTED)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command:
+        if cmd_name not in _MODULES:
+            raise InputError(f"{quoted(cmd_name)} is no command. {suggestion(cmd_name, _LISTED)}")
+        module = importlib.import_module(f"vramq.commands.{_MODULES[cmd_name]}")
+        command: click.Command = getattr(module, cmd_name)
+        return command
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        for section, commands in _COMMANDS.items():
+            with formatter.section(section):
+                formatter.write_dl([(f"{name:9}", line) for name, (_, line) in commands.items()])
+
+
+@click.group(cls=LazyGroup, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(package_name="vramq")
+@url_option
+def vramq() -> None:
+    """A job broker for shared GPUs: say how much VRAM a job needs, and it gets a card.
+
+    \b
+    Example:
+      submit --vram 8G -- python train.py
+      vramq logs -f last
+    """
+
+
+def main(arguments: list[str]) -> NoReturn:
+    """Exits with 0 when done, 1 on failure, and 2 on bad usage or input."""
+    try:
+        status = vramq.main(arguments or ["--help"], prog_name="vramq", standalone_mode=False)
+        sys.stdout.flush()
+    except click.UsageError as error:
+        command = error.ctx.command_path if error.ctx else "vramq"
+        _fail(f"{error.format_message()} See `{command} --help`.", 2)
+    except Error as error:
+        _fail(str(error), 2 if isinstance(error, InputError) else 1)
+    except click.Abort:
+        sys.exit(128 + signal.SIGINT)
+    except BrokenPipeError:
+        # Or Python would complain once more, when it flushes at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(128 + signal.SIGPIPE)
+    except OSError as error:
+        _fail(f"{error.strerror or error}: {error.filename}" if error.filename else str(error), 1)
+    sys.exit(status or 0)
+
+
+def _fail(message: str, status: int) -> NoReturn:
+    click.echo(f"Error: {printable(message)}", err=True)
+    sys.exit(status)

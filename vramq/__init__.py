@@ -1,0 +1,55 @@
+"""vramq, a job broker for shared GPUs. The names in `__all__` are its whole public interface.
+
+import vramq
+
+job = vramq.Client().submit(["python", "train.py"], vram="8G")
+print(job.wait().state)
+"""
+
+import importlib
+import os
+import sys
+from typing import TYPE_CHECKING, Any
+
+from vramq._in_job import progress
+
+if TYPE_CHECKING:
+    from broker.errors import BrokerError, Error, InputError, JobError
+    from broker.jobs import JobInfo
+    from vramq.client.api import Client, Job
+
+__all__ = ["BrokerError", "Client", "Error", "InputError", "Job", "JobError", "JobInfo", "progress"]
+
+# Loaded on first use, so that a job which only reports progress pays for none of it.
+_MODULES = {
+    "BrokerError": "broker.errors",
+    "Client": "vramq.client.api",
+    "Error": "broker.errors",
+    "InputError": "broker.errors",
+    "Job": "vramq.client.api",
+    "JobError": "broker.errors",
+    "JobInfo": "broker.jobs",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module 'vramq' has no attribute {name!r}")
+    _check_broker_is_ours()
+    return getattr(importlib.import_module(_MODULES[name]), name)
+
+
+def __dir__() -> list[str]:
+    return __all__
+
+
+def _check_broker_is_ours() -> None:
+    from importlib.util import find_spec
+
+    ours = os.path.join(os.path.dirname(os.path.dirname(__file__)), "broker", "__init__.py")
+    found = getattr(sys.modules.get("broker"), "__spec__", None) or find_spec("broker")
+    if found and found.origin and os.path.realpath(found.origin) != os.path.realpath(ours):
+        raise ImportError(
+            f"{found.origin} hides vramq's own `broker` package. Rename it to use vramq.Client; "
+            "the `submit` command works as it is."
+        )

@@ -1,0 +1,1 @@
+"""The Python client, and the parts of it that the commands share."""

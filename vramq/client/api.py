@@ -1,0 +1,158 @@
+"""`vramq.Client` and `vramq.Job`."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from os import PathLike
+from typing import Any, Self
+
+from broker.errors import InputError, JobError
+from broker.jobs import JobInfo, JobRecord
+from broker.options import Options
+from broker.settings import load_settings
+from broker.specs import NewJob
+from broker.store import Store
+from vramq.client import submitting
+from vramq.client.connecting import open_store
+from vramq.client.drafting import Drafter, login
+from vramq.client.logs import LogReader
+from vramq.client.owning import check_owner
+from vramq.client.waiting import until_ended
+
+Command = str | PathLike[str] | Sequence[str | bytes | PathLike[str] | float]
+
+
+class Job:
+    """A handle on a submitted job. Get one from a Client."""
+
+    def __init__(self, store: Store, id: int, owner: str) -> None:
+        self._store = store
+        self._owner = owner
+        self.id = id
+
+    def info(self) -> JobInfo:
+        """The job as it is now."""
+        return self._store.jobs.get(self.id).info()
+
+    def wait(self, timeout: float | None = None) -> JobInfo:
+        """The job once it has ended, in any way. Raises TimeoutError after `timeout` seconds."""
+        return next(until_ended(self._store, [self.id], timeout)).info()
+
+    def result(self, timeout: float | None = None) -> Any:
+        """Waits, then gives what the function returned. Raises JobError unless it completed."""
+        info = self.wait(timeout)
+        if info.state != "complete":
+            raise JobError(
+                f"Job {self.id} ended as {info.state}: {info.reason}. See `vramq logs {self.id}`."
+            )
+        return self._store.jobs.result(self.id)
+
+    def cancel(self) -> None:
+        """Asks for the job to end, and returns at once. Does nothing to one that has ended."""
+        jobs = [self._store.jobs.get(self.id)]
+        check_owner(jobs, self._owner)
+        self._store.steering.cancel(jobs, by=login())
+
+    def logs(self) -> str:
+        """The output so far, of all attempts. Bytes that are not UTF-8 become U+FFFD."""
+        reader = LogReader(self._store, self._store.jobs.get(self.id), note=lambda _: None)
+        return b"".join(reader.read(follow=False)).decode(errors="replace")
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Job) and self._identity() == other._identity()
+
+    def __hash__(self) -> int:
+        return hash(self._identity())
+
+    def __repr__(self) -> str:
+        return f"<vramq.Job {self.id}>"
+
+    def _identity(self) -> tuple[str, int]:
+        return self._store.connection.url, self.id
+
+
+class Client:
+    """Talks to the broker at `url`, at VRAMQ_URL, or else to this host's private one.
+
+    The private broker is started by the first submission. Threads may share a client.
+    """
+
+    def __init__(self, url: str | None = None) -> None:
+        self._settings = load_settings(url=url)
+        self._store = open_store(self._settings)
+
+    def submit(self, command: Command, **options: Any) -> Job:
+        """Queues a command. The options are those of `submit`, as in vram="8G"."""
+        return self._submit([Drafter().command(command, Options.parse(options))])[0]
+
+    def submit_many(self, jobs: Iterable[Mapping[str, Any]]) -> list[Job]:
+        """Queues all of the jobs or none. Each is a dict of "command" and options."""
+        drafter, drafts = Drafter(), []
+        for position, job in enumerate(jobs):
+            if position == submitting.MOST_JOBS:
+                raise InputError(f"That is over {position:,} jobs. Submit them in parts.")
+            try:
+                if not isinstance(job, Mapping) or "command" not in job:
+                    raise InputError('it needs a command, as in {"command": ["true"]}.')
+                options = Options.parse({key: job[key] for key in job if key != "command"})
+                drafts.append(drafter.command(job["command"], options))
+            except InputError as error:
+                raise InputError(f"jobs[{position}]: {error}") from None
+        return self._submit(drafts)
+
+    def call(
+        self,
+        function: Callable[..., Any] | str,
+        args: Iterable[Any] = (),
+        kwargs: Mapping[str, Any] | None = None,
+        **options: Any,
+    ) -> Job:
+        """Queues an importable function, or "module:name". Arguments and result are JSON."""
+        return self._submit([Drafter().call(function, args, kwargs or {}, Options.parse(options))])[
+            0
+        ]
+
+    def job(self, id: int, *, owner: str | None = None) -> Job:
+        """A handle on an earlier job. To cancel another person's, name its `owner`."""
+        return Job(self._store, self._store.jobs.get(_id(id)).id, owner or login())
+
+    def wait(self, jobs: Iterable[Job], timeout: float | None = None) -> list[JobInfo]:
+        """The jobs once all have ended, in the order given. Raises TimeoutError."""
+        ids = [job.id for job in _handles(jobs)]
+        ended: dict[int, JobRecord] = {
+            job.id: job for job in until_ended(self._store, ids, timeout)
+        }
+        return [ended[id].info() for id in ids]
+
+    def as_completed(self, jobs: Iterable[Job], timeout: float | None = None) -> Iterator[Job]:
+        """Yields each job as it ends, in whatever way. Raises TimeoutError."""
+        handles = {job.id: job for job in _handles(jobs)}
+        return (handles[job.id] for job in until_ended(self._store, handles, timeout))
+
+    def close(self) -> None:
+        """Closes the connections. The jobs go on."""
+        self._store.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _submit(self, drafts: Sequence[NewJob]) -> list[Job]:
+        receipts = submitting.submit(self._settings, self._store, drafts) if drafts else []
+        return [
+            Job(self._store, receipt.id, draft.shape.owner)
+            for receipt, draft in zip(receipts, drafts, strict=True)
+        ]
+
+
+def _id(value: object) -> int:
+    if not str(value).isdecimal():
+        raise InputError(f"{value!r} is no job id. Give a whole number.")
+    return int(str(value))
+
+
+def _handles(jobs: object) -> list[Job]:
+    handles = list(jobs) if isinstance(jobs, Iterable) else None
+    if handles is None or not all(isinstance(job, Job) for job in handles):
+        raise InputError("Give a list of jobs. client.job(id) turns an id into one.")
+    return handles

@@ -1,0 +1,32 @@
+"""Finds the broker, and starts the private one when a submission needs it."""
+
+import subprocess
+import sys
+
+from broker.errors import BrokerError
+from broker.home import Home
+from broker.settings import Settings
+from broker.store import Store
+
+
+def open_store(settings: Settings) -> Store:
+    if settings.url:
+        return Store(settings.url)
+    return Store(Home(settings.home).redis_url, fix="Start vramq on this host with `vramq up`.")
+
+
+def ensure_started(settings: Settings) -> None:
+    """Does nothing when a URL is set, or when the private stack is whole."""
+    home = Home(settings.home)
+    if settings.url or (home.daemon_pid("up") and home.daemon_pid("redis")):
+        return
+    # A process of its own, so that the daemons inherit nothing from the caller's threads.
+    command = [sys.executable, "-P", "-m", "vramq", "up", "--as-before", str(settings.home)]
+    with subprocess.Popen(
+        command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True
+    ) as starter:
+        for line in starter.stdout or ():
+            print(line, end="", file=sys.stderr)
+        _, problem = starter.communicate()
+    if starter.returncode:
+        raise BrokerError(problem.strip().removeprefix("Error: ") or "`vramq up` failed. Run it.")

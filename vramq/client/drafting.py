@@ -1,0 +1,200 @@
+"""Checks a command or a call, and completes it with the submitter's folder and environment."""
+
+import functools
+import getpass
+import itertools
+import json
+import os
+import pkgutil
+import re
+import shutil
+import sys
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from broker.errors import InputError
+from broker.options import Options
+from broker.specs import Call, NewJob, Shape, Spec
+from broker.text import printable, quoted
+
+# Linux refuses a longer argument, and about twice as much in all.
+_LONGEST_ARGUMENT = (128 << 10) - 1
+_LARGEST_COMMAND = 1 << 20
+_LARGEST_ENVIRONMENT = 1 << 20
+_LARGEST_CALL = 16 << 20
+_LONGEST_NAME = 60
+_SCRIPT = re.compile(r"[^-\s][^\s=]*\.(py|sh|ipynb|jl|R|lua|pl|js)")
+
+
+def login() -> str:
+    try:
+        return printable(getpass.getuser())
+    except (KeyError, OSError):
+        return str(os.getuid())
+
+
+class Drafter:
+    """Captures the submitter's surroundings once, for all the jobs of one submission."""
+
+    def command(self, command: object, options: Options) -> NewJob:
+        words = _words(command)
+        cwd = options.cwd or self._cwd
+        if options.shell:
+            name, kind = " ".join(words), " ".join(_what_runs(" ".join(words).split()))
+            words = ["bash" if shutil.which("bash") else "sh", "-c", " ".join(words)]
+        else:
+            _refuse_quoted_command(words[0], cwd)
+            name, kind = os.path.basename(_what_runs(words)[-1]), " ".join(_what_runs(words))
+        _check_size(words)
+        return self._job(options, name, kind, [_portable(word) for word in words], None)
+
+    def call(
+        self,
+        function: Callable[..., Any] | str,
+        args: Iterable[Any],
+        kwargs: Mapping[str, Any],
+        options: Options,
+    ) -> NewJob:
+        name = _importable_name(function)
+        if options.shell:
+            raise InputError("shell is for commands. Leave it out of a call.")
+        if isinstance(args, str | bytes | Mapping) or not isinstance(args, Iterable):
+            raise InputError(
+                "args holds the function's arguments. Wrap it in a list: args=[value]."
+            )
+        try:
+            text = json.dumps([list(args), dict(kwargs)])
+        except (TypeError, ValueError) as error:
+            raise InputError(f"Arguments must be JSON: {error}. Pass lists and dicts.") from None
+        if len(text) > _LARGEST_CALL:
+            raise InputError("The arguments are over 16 MiB. Pass the path of a file instead.")
+        plain_args, plain_kwargs = json.loads(text)
+        import_path = [os.path.abspath(entry) for entry in sys.path]
+        call = Call(function=name, args=plain_args, kwargs=plain_kwargs, import_path=import_path)
+        return self._job(options, name.partition(":")[2], name, [sys.executable], call)
+
+    def _job(
+        self, options: Options, name: str, kind: str, command: list[str], call: Call | None
+    ) -> NewJob:
+        cwd = options.cwd or self._cwd
+        environment = None if options.no_env else self._environment
+        if len(environment or "") + sum(map(len, options.env.values())) > _LARGEST_ENVIRONMENT:
+            raise InputError("The environment is over 1 MiB. Trim it, or use --no-env and --env.")
+        return NewJob(
+            name=options.name or printable(name, _LONGEST_NAME) or "job",
+            group=options.group,
+            key=options.key,
+            priority=options.priority,
+            retries=options.retries,
+            on_lost=options.on_lost,
+            begin=options.begin,
+            shape=Shape(
+                owner=options.owner or self._login,
+                kind=printable(f"{cwd}: {kind}", 1000),
+                request=options.request(),
+            ),
+            spec=Spec(
+                command=command,
+                call=call,
+                cwd=_portable(cwd),
+                env={_portable(key): _portable(value) for key, value in options.env.items()},
+                umask=self._umask,
+                time_s=options.time,
+                grace_s=options.grace,
+            ),
+            environment=environment,
+            force=options.force,
+        )
+
+    @functools.cached_property
+    def _login(self) -> str:
+        return login()
+
+    @functools.cached_property
+    def _cwd(self) -> str:
+        try:
+            return os.getcwd()
+        except FileNotFoundError:
+            raise InputError("The current folder is gone. Change to one, or give --cwd.") from None
+
+    @functools.cached_property
+    def _environment(self) -> str:
+        variables = {_portable(key): _portable(value) for key, value in os.environ.items() if key}
+        return json.dumps(variables, sort_keys=True)
+
+    @functools.cached_property
+    def _umask(self) -> int:
+        # os.umask() can only read it by setting it, under the feet of other threads.
+        found = re.search(rb"Umask:\s*(\d+)", Path("/proc/self/status").read_bytes())
+        return int(found[1], 8) if found else 0o022
+
+
+def _portable(text: str) -> str:
+    """The same bytes on any host, whatever the submitter's locale."""
+    try:
+        return os.fsencode(text).decode(errors="surrogateescape")
+    except UnicodeEncodeError:
+        raise InputError(f"{quoted(text)} cannot be encoded in this locale. Use UTF-8.") from None
+
+
+def _words(command: object) -> list[str]:
+    parts = command if isinstance(command, list | tuple) else [command]
+    words = []
+    for part in parts:
+        if isinstance(part, str | bytes | os.PathLike):
+            words.append(os.fsdecode(part))
+        elif isinstance(part, int | float) and not isinstance(part, bool):
+            words.append(str(part))
+        else:
+            fix = "Use client.call for a function" if callable(part) else "Give a list of strings"
+            raise InputError(f"{quoted(part)} cannot be part of a command. {fix}.")
+    if not words or not words[0].strip():
+        raise InputError(
+            "There is no command. Give one, as in: submit --vram 8G -- python train.py"
+        )
+    if any("\0" in word for word in words):
+        raise InputError("The command holds a NUL character, which no program can take. Remove it.")
+    return words
+
+
+def _check_size(words: list[str]) -> None:
+    sizes = [len(word.encode(errors="replace")) for word in words]
+    if max(sizes) > _LONGEST_ARGUMENT or sum(sizes) > _LARGEST_COMMAND:
+        raise InputError(
+            "The command is over 1 MiB, or one argument over 128 KiB. Put the data in a file."
+        )
+
+
+def _refuse_quoted_command(program: str, cwd: str) -> None:
+    if len(program.split()) > 1 and not os.path.exists(os.path.join(cwd, program)):
+        raise InputError(
+            f"{quoted(program)} is one word, and no program has that name. "
+            "Drop the quotes (in Python, pass a list), or add --shell."
+        )
+
+
+def _what_runs(words: list[str]) -> list[str]:
+    """The program and, if it has one, its script or module."""
+    for before, word in itertools.pairwise(words):
+        if _SCRIPT.fullmatch(word) or (before == "-m" and "python" in words[0]):
+            return [words[0], word]
+    return words[:1]
+
+
+def _importable_name(function: object) -> str:
+    if isinstance(function, str):
+        if not re.fullmatch(r"[^\W\d][\w.]*:[^\W\d][\w.]*", function):
+            raise InputError(f"{quoted(function)} names no function. Write it as module:name.")
+        return function
+    module, name = getattr(function, "__module__", ""), getattr(function, "__qualname__", "")
+    try:
+        importable = module != "__main__" and pkgutil.resolve_name(f"{module}:{name}") == function
+    except (ImportError, AttributeError, ValueError):
+        importable = False
+    if not importable:
+        raise InputError(
+            f"{quoted(name or function)} cannot be imported by a job. Define it at the top level "
+            "of a module other than the running script, and import it from there."
+        )
+    return f"{module}:{name}"

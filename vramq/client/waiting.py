@@ -1,0 +1,49 @@
+"""Waits for jobs to end, through any outage of the broker."""
+
+import math
+import time
+from collections.abc import Callable, Iterable, Iterator
+
+from broker.errors import OutageError
+from broker.jobs import FINAL_STATES, JobRecord
+from broker.store import Store
+from broker.store.events import Cursor
+from broker.text import count
+
+_RETRY_S = 0.5
+
+
+def until_ended(
+    store: Store,
+    ids: Iterable[int],
+    timeout: float | None = None,
+    on_outage: Callable[[OutageError], None] | None = None,
+) -> Iterator[JobRecord]:
+    """Yields each job once, as it ends."""
+    deadline = time.monotonic() + (math.inf if timeout is None else timeout)
+    pending = set(ids)
+    cursor: Cursor | None = None
+    while pending:
+        left = max(0, deadline - time.monotonic())
+        try:
+            changes = cursor.read(left) if cursor else None
+            # Made before the states are read, so that no change falls between the two.
+            cursor = cursor or store.events.cursor()
+            if changes is None:
+                order = sorted(pending)
+                changes = dict(zip(order, store.jobs.states(order), strict=True))
+            suspects = [
+                id for id in changes if id in pending and changes[id] in (*FINAL_STATES, None)
+            ]
+            ended = [job for job in store.jobs.get_all(suspects) if job.ended]
+        except OutageError as error:
+            if cursor and on_outage:
+                on_outage(error)
+            cursor, ended = None, []
+            time.sleep(min(left, _RETRY_S))
+        for job in sorted(ended, key=lambda job: job.finished_at or 0):
+            pending.remove(job.id)
+            yield job
+        if pending and time.monotonic() >= deadline:
+            which = f"Job {min(pending)}" if len(pending) == 1 else count(len(pending), "job")
+            raise TimeoutError(f"{which} did not end within {timeout:g} s, and will go on.")

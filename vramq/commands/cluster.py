@@ -1,0 +1,147 @@
+"""`status`, `workers` and `gpus`."""
+
+from typing import Any
+
+import click
+
+from broker.settings import Settings
+from broker.store import Store
+from broker.store.connection import without_password
+from broker.store.leader import has_leader
+from broker.text import count
+from broker.units import GIB, format_size
+from vramq.client.connecting import open_store
+from vramq.commands import cluster_views
+from vramq.commands.context import current_settings, current_store
+from vramq.commands.options import json_option, url_option
+from vramq.commands.output import (
+    SIMULATED_NOTE,
+    note,
+    print_fields,
+    print_json,
+    print_table,
+    url_to_show,
+)
+from vramq.stack.control import Stack
+from vramq.stack.layout import Layout
+
+_NO_HOSTS = "No host has joined. Start one with `vramq up` or `vramq worker`."
+
+
+@click.command()
+@json_option
+@url_option
+def status(as_json: bool) -> None:
+    """Show the cluster's totals, and the daemons that `up` runs on this host.
+
+    \b
+    Example:
+      vramq status --json
+    """
+    settings = current_settings()
+    store = open_store(settings)
+    jobs = store.jobs.counts()
+    totals = cluster_views.totals(store.hosts.all(), jobs, store.connection.now())
+    leading, stack = has_leader(store.connection), _stack(settings, store)
+    if as_json:
+        print_json(totals | {"scheduler_running": leading} | stack)
+        return
+    hosts = {name: totals[f"{name}_workers"] for name in ("active", "degraded", "offline")}
+    simulated = f" ({totals['simulated_gpus']} simulated)" if totals["simulated_gpus"] else ""
+    used, total = totals["used_gpu_memory_mb"], totals["total_gpu_memory_mb"]
+    print_fields(
+        {
+            "Hosts": ", ".join(f"{n} {name}" for name, n in hosts.items() if n) or _NO_HOSTS,
+            "GPUs": f"{totals['total_gpus']}{simulated}",
+            "VRAM": f"{format_size(used)} of {format_size(total)} in use" if total else None,
+            "Jobs": ", ".join(f"{n:,} {state}" for state, n in jobs.items() if n) or "none",
+            "Scheduler": "running" if leading else "none, so no job will start. Run `vramq up`.",
+            "Redis": without_password(store.connection.url),
+            "Flower": url_to_show(stack.get("flower_url")),
+            "Daemons": ", ".join(f"{p['role']} {p['pid']}" for p in stack.get("processes", [])),
+        }
+    )
+
+
+def _stack(settings: Settings, store: Store) -> dict[str, Any]:
+    stack = Stack(settings, note)
+    layout, pids = Layout.saved(stack.home), stack.pids()
+    if not layout or not pids or settings.url not in (layout.url, stack.home.redis_url):
+        return {}
+    processes = [{"role": role, "pid": pid} for role, pid in pids.items()]
+    if host := stack.host(store, layout):
+        processes += [
+            {"role": "worker", "pid": p} for q, p in host.processes.items() if q != "agent"
+        ]
+    return {"url": store.connection.url, "flower_url": stack.flower_url(), "processes": processes}
+
+
+@click.command()
+@json_option
+@url_option
+def workers(as_json: bool) -> None:
+    """List the hosts.
+
+    \b
+    Example:
+      vramq workers
+    """
+    store = current_store()
+    listing = cluster_views.workers(store.hosts.all(), store.connection.now())
+    if as_json:
+        print_json(listing)
+        return
+    rows = [
+        [
+            host["worker_id"],
+            host["status"],
+            f"{host['gpu_count']}{'*' if host['simulated'] else ''}",
+            f"{host['gpu_memory_used'] / GIB:.0f}/{host['gpu_memory_total'] / GIB:.0f}G",
+            f"{host['active_jobs']}/{host['max_concurrent_jobs']}",
+            f"{host['cpu_percent']:.0f}%",
+            f"{host['memory_percent']:.0f}%",
+            host["reason"]
+            or host["worker_metadata"].get("note")
+            or " ".join(f"{key}={value}" for key, value in host["capabilities"].items()),
+        ]
+        for host in listing["workers"]
+    ]
+    if not rows:
+        print(_NO_HOSTS)
+        return
+    caption = SIMULATED_NOTE if any(host["simulated"] for host in listing["workers"]) else ""
+    print_table(["HOST", "STATUS", "GPUS", "VRAM", "JOBS", "CPU", "RAM", "NOTE"], rows, caption)
+
+
+@click.command()
+@json_option
+@url_option
+def gpus(as_json: bool) -> None:
+    """List the cards, with their VRAM: booked by jobs, used outside the queue, and free.
+
+    \b
+    Example:
+      vramq gpus
+    """
+    hosts = current_store().hosts.all()
+    cards = [cluster_views.gpu(host, card) for host in hosts for card in host.inventory.cards]
+    if as_json:
+        print_json(cards)
+        return
+    if not cards:
+        print(f"No GPUs on {count(len(hosts), 'host')}. Try `vramq up --fake-gpus 2x24G`.")
+        return
+    rows = [
+        [
+            f"{card['host']}:{card['index']}",
+            card["model"],
+            *(
+                f"{card[f'{part}_mb'] / GIB:.1f}G"
+                for part in ("capacity", "booked", "outside", "free")
+            ),
+            None if card["busy_percent"] is None else f"{card['busy_percent']}%",
+            card["problem"] or "",
+        ]
+        for card in cards
+    ]
+    print_table(["GPU", "MODEL", "SIZE", "BOOKED", "OUTSIDE", "FREE", "BUSY", "NOTE"], rows)

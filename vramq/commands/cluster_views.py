@@ -1,0 +1,105 @@
+"""Hosts, cards and totals as JSON."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from statistics import fmean
+from typing import Any
+
+from broker import fit
+from broker.hosts import Card, Host, Status
+from broker.jobs import FINAL_STATES, State, moment
+
+
+def health(host: Host) -> tuple[Status, str | None]:
+    """A host with a bad card is degraded, though its other cards still take jobs."""
+    cards = {card.index: host.card_reading(card).problem for card in host.inventory.cards}
+    problems = "; ".join(f"gpu{index}: {problem}" for index, problem in cards.items() if problem)
+    if host.status != "active":
+        return host.status, host.reason
+    if problems:
+        return "degraded", problems
+    if fit.ram_is_full(host.reading):
+        return "degraded", f"RAM is over {fit.FULL_RAM_PERCENT}% full"
+    return "active", None
+
+
+def worker(host: Host, now: int) -> dict[str, Any]:
+    inventory = host.inventory
+    status, reason = health(host)
+    busy = [host.card_reading(card).busy_percent for card in inventory.cards]
+    measured = [percent for percent in busy if percent is not None]
+    jobs = host.booked.get("jobs", 0)
+    return {
+        "worker_id": host.name,
+        "hostname": inventory.hostname,
+        "status": status,
+        "reason": reason,
+        "simulated": any(card.simulated for card in inventory.cards),
+        "gpu_count": len(inventory.cards),
+        "gpu_memory_total": sum(card.capacity_mb for card in inventory.cards),
+        "gpu_memory_used": sum(map(host.used_mb, inventory.cards)),
+        "gpu_usage_percent": round(fmean(measured or [0]), 1),
+        "active_jobs": jobs,
+        "max_concurrent_jobs": inventory.max_jobs,
+        "load_factor": round(jobs / inventory.max_jobs, 4),
+        "capabilities": inventory.capabilities,
+        "worker_metadata": inventory.metadata,
+        "cpu_percent": host.reading.cpu_percent,
+        "memory_percent": host.reading.memory_percent,
+        "last_heartbeat": _iso(host.last_heartbeat) if host.last_heartbeat else None,
+        "registered_at": _iso(host.registered_at),
+        "uptime_seconds": 0 if status == "offline" else (now - host.registered_at) / 1000,
+    }
+
+
+def workers(hosts: Sequence[Host], now: int) -> dict[str, Any]:
+    rows = [worker(host, now) for host in hosts]
+    statuses = Counter(row["status"] for row in rows)
+    counts = {"total": len(rows), "active": statuses["active"], "offline": statuses["offline"]}
+    return counts | {"workers": rows}
+
+
+def gpu(host: Host, card: Card) -> dict[str, Any]:
+    reading = host.card_reading(card)
+    return {
+        "host": host.name,
+        "index": card.index,
+        "uuid": card.uuid,
+        "model": card.model,
+        "simulated": card.simulated,
+        "capacity_mb": card.capacity_mb,
+        "booked_mb": host.booked_mb(card),
+        "used_mb": host.used_mb(card),
+        "outside_mb": reading.outside_mb,
+        "free_mb": fit.free_mb(host, card),
+        "busy_percent": reading.busy_percent,
+        "problem": reading.problem or (None if host.status == "active" else f"host {host.status}"),
+    }
+
+
+def totals(hosts: Sequence[Host], jobs: Mapping[State, int], now: int) -> dict[str, Any]:
+    """Cards and load count only hosts that are not offline."""
+    rows = [worker(host, now) for host in hosts]
+    statuses = Counter(row["status"] for row in rows)
+    present = [row for row in rows if row["status"] != "offline"]
+    ended = sum(jobs[state] for state in FINAL_STATES)
+    return {
+        "total_workers": len(rows),
+        "active_workers": statuses["active"],
+        "degraded_workers": statuses["degraded"],
+        "offline_workers": statuses["offline"],
+        "total_gpus": sum(row["gpu_count"] for row in present),
+        "simulated_gpus": sum(row["gpu_count"] for row in present if row["simulated"]),
+        "total_gpu_memory_mb": sum(row["gpu_memory_total"] for row in present),
+        "used_gpu_memory_mb": sum(row["gpu_memory_used"] for row in present),
+        "total_active_jobs": jobs["starting"] + jobs["running"] + jobs["stopping"],
+        "average_load_factor": round(fmean([row["load_factor"] for row in present] or [0]), 4),
+        "queue_length": jobs["queued"],
+        "completion_rate": jobs["complete"] / ended if ended else None,
+        # No job can have a deadline, so there is no rate.
+        "deadline_hit_rate": None,
+    }
+
+
+def _iso(ms: int) -> str:
+    return moment(ms).isoformat().replace("+00:00", "Z")

@@ -1,0 +1,144 @@
+"""`logs` and `wait`."""
+
+import contextlib
+import sys
+import threading
+from collections.abc import Iterator, Sequence
+
+import click
+from rich.console import Console, RenderableType
+from rich.live import Live
+
+from broker.errors import BrokerError, Error, InputError
+from broker.jobs import JobRecord
+from broker.store import Store
+from broker.text import count
+from broker.units import parse_duration
+from vramq.client.logs import LogReader
+from vramq.client.waiting import until_ended
+from vramq.commands import job_views
+from vramq.commands.context import current_store
+from vramq.commands.options import selection_options, url_option
+from vramq.commands.output import note, table
+from vramq.commands.selecting import select, select_one
+
+_REFRESH_S = 0.5
+
+
+@click.command()
+@click.argument("id")
+@click.option("-f", "--follow", is_flag=True, help="Go on until the job has ended.")
+@click.option("--attempt", type=click.IntRange(min=1), metavar="N", help="Only this attempt's.")
+@url_option
+def logs(id: str, follow: bool, attempt: int | None) -> None:
+    """Print a job's output, byte for byte, with stdout and stderr together.
+
+    \b
+    Example:
+      vramq logs -f last
+    """
+    store = current_store()
+    job = select_one(store, id)
+    if attempt and attempt > len(job.attempts):
+        raise InputError(
+            f"Job {job.id} has had {count(len(job.attempts), 'attempt')}. Ask for one."
+        )
+    if not job.attempts and not job.ended:
+        note(f"Job {job.id} has not started yet.")
+    job = print_logs(store, job, follow=follow, attempt=attempt)
+    if job.ended and job.state != "complete" and not attempt:
+        note(job_views.ending(job))
+
+
+def print_logs(
+    store: Store, job: JobRecord, *, follow: bool, attempt: int | None = None
+) -> JobRecord:
+    """Returns the job as it is afterwards."""
+    with _jobs_outlive_ctrl_c([job]):
+        for chunk in LogReader(store, job, note).read(follow=follow, attempt=attempt):
+            sys.stdout.buffer.write(chunk)
+            sys.stdout.buffer.flush()
+    return store.jobs.get(job.id) if follow else job
+
+
+@click.command()
+@selection_options
+@click.option("--timeout", metavar="DURATION", help="Give up after this long, and exit with 1.")
+def wait(ids: tuple[str, ...], group: str | None, owner: str | None, timeout: str | None) -> int:
+    """Wait for jobs to end. Exits with 0 if all completed, and for one job with its code.
+
+    \b
+    Example:
+      vramq wait 3,5-8
+    """
+    seconds = None if timeout is None else parse_duration(timeout)
+    store = current_store()
+    return wait_for(store, select(store, ids, group, owner), timeout=seconds)
+
+
+def wait_for(
+    store: Store, jobs: Sequence[JobRecord], *, timeout: float | None = None, live: bool = True
+) -> int:
+    """Returns the exit status."""
+    live = live and sys.stderr.isatty()
+    unhappy = []
+    with _jobs_outlive_ctrl_c(jobs), _live_table(store, jobs) if live else contextlib.nullcontext():
+        try:
+            ids = [job.id for job in jobs]
+            for job in until_ended(store, ids, timeout, lambda error: note(f"{error} Waiting on.")):
+                if job.state != "complete":
+                    unhappy.append(job)
+                if not live:
+                    note(job_views.ending(job))
+        except TimeoutError as error:
+            raise Error(str(error)) from None
+    for job in unhappy if live else []:
+        note(job_views.ending(job))
+    if len(jobs) == 1 and unhappy:
+        return unhappy[0].exit_code or 1
+    return 1 if unhappy else 0
+
+
+@contextlib.contextmanager
+def _live_table(store: Store, jobs: Sequence[JobRecord]) -> Iterator[None]:
+    console, done = Console(stderr=True), threading.Event()
+    ids = [job.id for job in jobs]
+
+    def render() -> RenderableType:
+        states = dict(zip(ids, store.jobs.states(ids), strict=True))
+        order = {"running": 0, "stopping": 0, "starting": 0, "queued": 1}
+        busiest = sorted(ids, key=lambda id: order.get(states[id] or "", 2))
+        shown = store.jobs.find(sorted(busiest[: max(1, console.height - 4)]))
+        ended = sum(state not in order for state in states.values())
+        caption = f"{ended} of {len(ids)} ended   {job_views.caption(shown)}"
+        now = store.connection.now()
+        return table(job_views.HEADERS, (job_views.row(job, now) for job in shown), caption)
+
+    def refresh() -> None:
+        while True:
+            finished = done.wait(_REFRESH_S)
+            with contextlib.suppress(BrokerError):
+                view.update(render(), refresh=True)
+            if finished:
+                return
+
+    with Live(render(), console=console, auto_refresh=False) as view:
+        refresher = threading.Thread(target=refresh, daemon=True)
+        refresher.start()
+        try:
+            yield
+        finally:
+            done.set()
+            refresher.join()
+
+
+@contextlib.contextmanager
+def _jobs_outlive_ctrl_c(jobs: Sequence[JobRecord]) -> Iterator[None]:
+    try:
+        yield
+    except KeyboardInterrupt:
+        if len(jobs) > 1:
+            note("The jobs go on. `vramq cancel` stops them.")
+        elif not jobs[0].ended:
+            note(f"Job {jobs[0].id} goes on. To stop it: vramq cancel {jobs[0].id}")
+        raise

@@ -1,0 +1,61 @@
+"""How a job reads in a table, and in a sentence."""
+
+from collections.abc import Sequence
+
+from broker.jobs import JobRecord, Member
+from broker.units import GIB, format_duration
+from vramq.commands.output import SIMULATED_NOTE
+
+HEADERS = ("ID", "NAME", "OWNER", "PRI", "STATE", "WHERE", "VRAM", "TIME", "DONE", "NOTE")
+
+
+def row(job: JobRecord, now: int) -> list[object]:
+    info = job.info()
+    attempt = job.attempts[-1] if job.attempts and job.state != "queued" else None
+    seconds = run_time(job, now)
+    return [
+        job.id,
+        job.name,
+        job.owner,
+        job.priority,
+        job.state,
+        where(attempt.members[0]) if attempt else None,
+        _vram(job, info.vram_mb if attempt else None),
+        None if seconds is None else format_duration(round(seconds)),
+        f"{info.progress:.0%}" if attempt and info.progress is not None else None,
+        info.reason or info.progress_message or "",
+    ]
+
+
+def caption(jobs: Sequence[JobRecord]) -> str:
+    placed = (job for job in jobs if job.attempts and job.state != "queued")
+    return SIMULATED_NOTE if any(job.attempts[-1].members[0].simulated for job in placed) else ""
+
+
+def where(member: Member) -> str:
+    cards = ",".join(str(booking.index) for booking in member.bookings)
+    return f"{member.host}:{cards or 'cpu'}{'*' if member.simulated else ''}"
+
+
+def run_time(job: JobRecord, now: int) -> float | None:
+    """Seconds, of the last attempt."""
+    attempt = job.attempts[-1] if job.attempts and job.state != "queued" else None
+    if not attempt or not attempt.started_at:
+        return None
+    return ((attempt.finished_at or now) - attempt.started_at) / 1000
+
+
+def ending(job: JobRecord) -> str:
+    how = {"complete": "completed", "timed_out": "timed out", "cancelled": "was cancelled"}
+    reason = (job.reason or "").removeprefix(job.state)
+    detail = f": {reason}" if reason and reason == job.reason else reason
+    return f"Job {job.id} ({job.name}) {how.get(job.state, job.state)}{detail}."
+
+
+def _vram(job: JobRecord, booked_mb: int | None) -> str | None:
+    request = job.shape.request
+    if request.gpus == 0:
+        return None
+    size = booked_mb or request.vram_mb
+    each = f"{round(size / GIB, 1):g}G" if size and size >= GIB else f"{size}M" if size else "all"
+    return each if request.gpus == 1 else f"{request.gpus}x{each}"

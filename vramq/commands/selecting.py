@@ -1,0 +1,49 @@
+"""From `7`, `3,5-8`, `last` or `--group NAME` to jobs."""
+
+import re
+from collections.abc import Sequence
+
+from broker.errors import InputError
+from broker.jobs import JobRecord
+from broker.store import Store
+from broker.text import quoted
+from vramq.client.drafting import login
+
+
+def select(
+    store: Store, words: Sequence[str], group: str | None = None, owner: str | None = None
+) -> list[JobRecord]:
+    """Every one of the jobs, or an error. `last` and groups are the owner's."""
+    owner = owner or login()
+    if not words and group is None:
+        raise InputError("Say which jobs: 7, 3,5-8, last, or --group NAME.")
+    ids = [id for word in words for part in word.split(",") for id in _ids(store, part, owner)]
+    if group is not None:
+        if not (members := store.jobs.in_group(owner, group)):
+            raise InputError(
+                f"{quoted(owner)} has no group {quoted(group)}. Check the name, or give --owner."
+            )
+        ids += members
+    return store.jobs.get_all(list(dict.fromkeys(ids)))
+
+
+def select_one(store: Store, word: str) -> JobRecord:
+    jobs = select(store, [word])
+    if len(jobs) > 1:
+        raise InputError(f"{quoted(word)} is {len(jobs)} jobs. Give one id.")
+    return jobs[0]
+
+
+def _ids(store: Store, word: str, owner: str) -> range:
+    if word == "last":
+        if (last := store.jobs.last_of(owner)) is None:
+            raise InputError(f"{quoted(owner)} has no last job. Give an id from `vramq ls --all`.")
+        return range(last, last + 1)
+    match = re.fullmatch(r"([0-9]{1,15})(?:-([0-9]{1,15}))?", word.strip())
+    if not match or int(match[1]) > int(match[2] or match[1]):
+        raise InputError(f"{quoted(word)} is no job id. Write it like 7, 3,5-8 or last.")
+    first, last = int(match[1]), int(match[2] or match[1])
+    # Checked before a range of billions is spelled out.
+    if match[2] and last > store.jobs.last_id():
+        raise store.jobs.unknown(last)
+    return range(first, last + 1)

@@ -1,0 +1,96 @@
+"""`up`, `down`, and the keeper that `up` leaves behind."""
+
+import contextlib
+import socket
+from typing import Any
+
+import click
+
+from broker.home import Home
+from broker.settings import load_settings
+from broker.store.connection import without_password
+from broker.text import count, printable
+from vramq.commands.context import current_settings
+from vramq.commands.options import strategy_option, url_option, worker_options
+from vramq.commands.output import url_to_show
+from vramq.commands.roles import log_to_stderr
+from vramq.stack import keeper
+from vramq.stack.control import Stack
+from vramq.stack.layout import Layout, parse_address
+
+
+@click.command()
+@worker_options
+@strategy_option
+@click.option("--no-worker", is_flag=True, help="Run no jobs on this host.")
+@click.option("--no-flower", is_flag=True, help="Run no web view.")
+@click.option("--listen", metavar="HOST:PORT", help="Let other hosts reach the private Redis.")
+@click.option("--as-before", "home", hidden=True, help="The implicit start of this state folder.")
+@url_option
+def up(
+    no_worker: bool, no_flower: bool, listen: str | None, home: str | None, **given: Any
+) -> None:
+    """Start Redis, the scheduler, the workers and Flower, and restart any that dies.
+
+    Safe to repeat. With other options than last time, it restarts the daemons; jobs go on.
+
+    \b
+    Example:
+      vramq up --fake-gpus 2x24G
+    """
+    settings = current_settings(home=home, **given)
+    flags = {key: list(v) if isinstance(v, tuple) else v for key, v in given.items() if v}
+    wanted = Layout(worker=not no_worker, flower=not no_flower, listen=listen, flags=flags)
+    stack = Stack(settings, _say)
+    layout = stack.up(None if wanted == Layout() else wanted, as_before=home is not None)
+
+    with contextlib.closing(stack.store(layout)) as store:
+        host = stack.host(store, layout)
+    _say(f"vramq is up. {host.inventory.describe() if host else 'This host runs no jobs'}.")
+    if flower_url := url_to_show(stack.flower_url()):
+        _say(f"Flower: {flower_url}")
+    if layout.listen:
+        _say_how_to_join(stack.home, layout.listen)
+
+
+def _say_how_to_join(home: Home, listen: str) -> None:
+    address, port = parse_address(listen)
+    if address in ("0.0.0.0", "::"):
+        address = socket.getfqdn()
+    host = f"[{address}]" if ":" in address else address
+    _say("Join another host with:")
+    _say(f"  VRAMQ_URL=redis://:{home.redis_password}@{host}:{port} vramq worker")
+    _say("Whoever has that password can run commands as every worker's account.")
+    _say("The traffic is not encrypted, so use a network that you trust.")
+
+
+@click.command()
+@click.option("--kill", is_flag=True, help="Cancel this host's running jobs first.")
+def down(kill: bool) -> None:
+    """Stop the daemons on this host. Running jobs go on, and the next `up` picks them up.
+
+    \b
+    Example:
+      vramq down --kill
+    """
+    stopped = Stack(load_settings(), _say).down(kill=kill)
+    if stopped is None:
+        _say("vramq was not running on this host.")
+        return
+    layout, going_on = stopped
+    _say("vramq is down.")
+    if going_on:
+        url = f" --url {without_password(layout.url)}" if layout.url else ""
+        _say(f"{count(going_on, 'job')} still running. To pick up again: {layout.command()}{url}")
+
+
+@click.command(hidden=True)
+def keep() -> None:
+    home = Home(load_settings().home)
+    log_to_stderr()
+    if layout := Layout.saved(home):
+        keeper.keep(home, layout)
+
+
+def _say(text: str) -> None:
+    click.echo(printable(text))

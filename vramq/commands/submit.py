@@ -1,0 +1,85 @@
+"""`submit`. What is heavy is imported only once there is a job to queue."""
+
+import shutil
+from typing import Any
+
+import click
+
+from broker.errors import InputError
+from vramq.commands.options import url_option
+
+
+@click.command(context_settings={"allow_interspersed_args": False})
+@click.option("--vram", metavar="SIZE", help="Per GPU, like 8G.  [default: the whole card]")
+@click.option("--gpus", metavar="N", help="On one host; 0 for a CPU-only job.  [default: 1]")
+@click.option("--priority", metavar="1..5", help="5 is the most urgent.  [default: 3]")
+@click.option("--time", metavar="DURATION", help="Limit on run time, like 90s, 1h30m or 2d.")
+@click.option("--cpus", metavar="N", help="Cores to book.")
+@click.option("--mem", metavar="SIZE", help="RAM to book.")
+@click.option("--gpu-type", metavar="MODEL", help="Only on such cards, like A100.")
+@click.option("--require", metavar="K=V", multiple=True, help="Only on hosts that offer this.")
+@click.option("--host", metavar="NAME", help="Only on this host.")
+@click.option("--name", metavar="TEXT", help="[default: from the command]")
+@click.option("--owner", metavar="NAME", help="[default: your login]")
+@click.option("--group", metavar="NAME", help="A label to list, wait for and cancel jobs by.")
+@click.option("--key", metavar="TEXT", help="The same key again returns the first job.")
+@click.option("--retries", metavar="N", help="Runs again after failing.  [default: 0]")
+@click.option("--on-lost", metavar="WHAT", help="If its host is lost: requeue, wait or fail.")
+@click.option("--begin", metavar="WHEN", help="Not before then, like 2h or 2030-01-31T18:00.")
+@click.option("--grace", metavar="DURATION", help="From SIGTERM to SIGKILL.  [default: 30s]")
+@click.option("--env", metavar="K=V", multiple=True, help="Set a variable for the job.")
+@click.option("--no-env", is_flag=True, help="Do not pass on your environment.")
+@click.option("--cwd", metavar="DIR", help="Run there.  [default: here]")
+@click.option("--shell", is_flag=True, help="Run one string through the shell.")
+@click.option("--force", is_flag=True, help="Queue it although no known host could run it.")
+@click.option("--parsable", is_flag=True, help="Print only the id.")
+@click.option("--wait", is_flag=True, help="Wait, and exit with the job's code.")
+@click.option("--follow", is_flag=True, help="The same, with the job's output.")
+@url_option
+@click.argument("command", nargs=-1, type=click.UNPROCESSED)
+def submit(command: tuple[str, ...], parsable: bool, wait: bool, follow: bool, **given: Any) -> int:
+    """Queue COMMAND, to run with your environment and in your folder.
+
+    Starts a private broker if none is set up.
+
+    \b
+    Example:
+      submit --vram 8G -- python train.py --lr 3e-4
+    """
+    from broker.options import Options
+    from vramq.client import submitting
+    from vramq.client.connecting import open_store
+    from vramq.client.drafting import Drafter
+    from vramq.commands.context import current_settings
+
+    _refuse_subcommand(command)
+    job = Drafter().command(command, Options.parse(given))
+    settings = current_settings()
+    store = open_store(settings)
+    [receipt] = submitting.submit(settings, store, [job])
+
+    if receipt.known:
+        message = f"Job {receipt.id} already has that key, so nothing was queued."
+    else:
+        message = f"Job {receipt.id} queued ({job.shape.request.describe()})."
+    if not follow:
+        message += f" Follow it: vramq logs -f {receipt.id}"
+    click.echo(receipt.id if parsable else message, err=follow and not parsable)
+    if not (wait or follow):
+        return 0
+
+    from vramq.commands import following
+
+    jobs = [store.jobs.get(receipt.id)]
+    if follow:
+        following.print_logs(store, jobs[0], follow=True)
+    return following.wait_for(store, jobs, live=not follow)
+
+
+def _refuse_subcommand(command: tuple[str, ...]) -> None:
+    root = click.get_current_context().find_root()
+    names = root.command.list_commands(root) if isinstance(root.command, click.Group) else []
+    if command and command[0] in names and not shutil.which(command[0]):
+        raise InputError(
+            f"No program is named {command[0]}. Did you mean `vramq {' '.join(command)}`?"
+        )

@@ -1,0 +1,1 @@
+"""Flower, and what vramq adds to it."""

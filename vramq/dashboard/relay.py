@@ -1,0 +1,122 @@
+"""Tells Flower of jobs, as the Celery task events that it knows how to show.
+
+It runs inside Flower, so nothing is missed while Flower is down, and nothing spent without it.
+"""
+
+import itertools
+import logging
+import time
+from collections import OrderedDict
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from broker.errors import BrokerError
+from broker.jobs import ACTIVE_STATES, FINAL_STATES, JobRecord, State
+from broker.store import Store
+from broker.store.events import Cursor
+
+log = logging.getLogger(__name__)
+
+Event = dict[str, Any]
+NO_WORKER = "vramq"
+"""Stands in for the worker of a job that has none."""
+MOST_JOBS = 10_000
+
+_REPLAYED_PER_STATE = 1000
+# Gathers a burst of changes into one batch.
+_PAUSE_S = 0.2
+
+
+class Relay:
+    def __init__(self, store: Store, deliver: Callable[[list[Event]], None]) -> None:
+        self._store = store
+        self._deliver = deliver
+        self._told: OrderedDict[int, tuple[State, int]] = OrderedDict()
+        self._clock = itertools.count(1)
+
+    def run(self) -> None:
+        cursor: Cursor | None = None
+        while True:
+            try:
+                changes = cursor.read() if cursor else None
+                if changes is None:
+                    cursor = self._store.events.cursor()
+                jobs = self._store.jobs.find(self._current() if changes is None else [*changes])
+                if jobs:
+                    self._deliver([event for job in jobs for event in self._events(job)])
+            except BrokerError as error:
+                if cursor:
+                    log.warning("%s", error)
+                cursor = None
+            time.sleep(_PAUSE_S)
+
+    def _current(self) -> list[int]:
+        """The jobs worth showing after a gap, and those that Flower believes to be live."""
+        jobs = self._store.jobs
+        shown_live = [id for id, (state, _) in self._told.items() if state not in FINAL_STATES]
+        others = jobs.in_states(["queued", *FINAL_STATES], _REPLAYED_PER_STATE)
+        return sorted({*shown_live, *others, *jobs.in_states(ACTIVE_STATES)})
+
+    def _events(self, job: JobRecord) -> Iterator[Event]:
+        before = self._told.pop(job.id, None)
+        self._told[job.id] = now = (job.state, len(job.attempts))
+        if len(self._told) > MOST_JOBS:
+            self._told.popitem(last=False)
+        if before == now and job.ended:
+            return
+        kinds = [_KINDS[job.state]]
+        if job.attempts and job.state != "queued" and (not before or before[0] == "queued"):
+            # Flower counts a worker's tasks by this event.
+            kinds = list(dict.fromkeys(["received", *kinds]))
+        went_back = before and before != now and (job.state == "queued" or before[1] != now[1])
+        if before and before[0] != "queued" and (went_back or before[0] in FINAL_STATES):
+            # Flower lets a task's state go back only by way of a retry.
+            kinds.insert(0, "retried")
+        fields = _fields(job)
+        for kind in kinds:
+            yield fields | {"type": f"task-{kind}", "clock": next(self._clock)}
+
+
+# Progress is one more `started`: under any other event, Flower drops its Terminate button.
+_KINDS: dict[State, str] = {
+    "queued": "sent",
+    "starting": "received",
+    "running": "started",
+    "stopping": "started",
+    "complete": "succeeded",
+    "failed": "failed",
+    "timed_out": "failed",
+    "cancelled": "revoked",
+}
+
+
+def _fields(job: JobRecord) -> Event:
+    info = job.info()
+    attempt = job.attempts[-1] if job.attempts and job.state != "queued" else None
+    started_at = attempt.started_at if attempt else None
+    progress = None if info.progress is None or not attempt else f"{info.progress:.0%}"
+    summary = [
+        None if job.state == "running" and progress else job.state,
+        progress,
+        info.progress_message if progress else None,
+        info.reason,
+    ]
+    return {
+        "uuid": str(job.id),
+        "name": job.name,
+        "args": job.shape.request.describe() + (" (simulated)" if info.simulated else ""),
+        "kwargs": f"owner {job.owner}, priority {job.priority}",
+        "result": " ".join(part for part in summary if part),
+        "exception": info.reason if job.state in ("failed", "timed_out") else None,
+        "retries": max(0, len(job.attempts) - 1),
+        "hostname": attempt.members[0].queue if attempt else NO_WORKER,
+        "timestamp": job.finished_at / 1000 if job.finished_at else time.time(),
+        # Or Flower would take the event for a sign of life from the worker.
+        "local_received": None,
+        "sent": job.submitted_at / 1000,
+        "received": attempt.placed_at / 1000 if attempt else None,
+        "started": started_at / 1000 if started_at else None,
+        "runtime": (job.finished_at - started_at) / 1000
+        if job.finished_at and started_at
+        else None,
+    }

@@ -1,0 +1,95 @@
+"""Runs Flower behind a password, with its Terminate button wired to the store."""
+
+import asyncio
+import errno
+import json
+import os
+import threading
+from collections.abc import Callable
+from urllib.parse import quote
+
+from flower.api import BaseApiHandler
+from flower.app import Flower
+from flower.options import options
+from flower.urls import settings as web_settings
+from tornado import web
+
+from broker.celery_app import create_app
+from broker.errors import BrokerError, Error, InputError
+from broker.home import Home, write_atomically
+from broker.settings import Settings
+from broker.store import Store
+from vramq.dashboard.relay import MOST_JOBS, NO_WORKER, Event, Relay
+
+_USER = "vramq"
+_PORTS_TRIED = 100
+
+
+class CancelHandler(BaseApiHandler):  # type: ignore[misc]
+    """Takes the place of Flower's revoke, which is a broadcast that a worker may miss."""
+
+    def initialize(self, store: Store) -> None:
+        self._store = store
+
+    @web.authenticated
+    async def post(self, task_id: str) -> None:
+        try:
+            refusal = await asyncio.to_thread(self._cancel, int(task_id))
+        except (ValueError, BrokerError) as error:
+            status = 503 if isinstance(error, BrokerError) else 404
+            raise web.HTTPError(status, "%s", str(error)) from None
+        message = f"Job {task_id} is {refusal}" if refusal else f"Cancelled job {task_id}"
+        self.write({"message": message})
+
+    def _cancel(self, job_id: int) -> str | None:
+        return self._store.steering.cancel([self._store.jobs.get(job_id)], by="a Flower user")[0]
+
+
+def run(settings: Settings, store: Store, on_listening: Callable[[str], None]) -> None:
+    """`on_listening` gets the URL, with its credentials."""
+    home = Home(settings.home)
+    password = settings.flower_password or home.secret("flower")
+    options.basic_auth = [f"{_USER}:{password}"]
+    # Flower would bind all interfaces.
+    options.address = settings.flower_address
+    options.enable_events = False
+    options.max_tasks = MOST_JOBS
+    options.tasks_columns = "uuid,name,state,result,args,kwargs,started,runtime,worker"
+    asyncio.set_event_loop(asyncio.new_event_loop())
+    app = Flower(capp=create_app(store.connection.url), options=options, **web_settings)
+    app.add_handlers(".*", [(r"/api/task/revoke/([0-9]+)", CancelHandler, {"store": store})])
+    port = _listen(app, settings.flower_port)
+
+    def show(events: list[Event]) -> None:
+        for event in events:
+            app.events.state.event(event)
+        app.events.state.workers.pop(NO_WORKER, None)
+
+    relay = Relay(store, lambda events: app.io_loop.add_callback(show, events))
+    threading.Thread(target=relay.run, daemon=True).start()
+
+    address = settings.flower_address
+    host = {"0.0.0.0": "127.0.0.1", "::": "[::1]"}.get(
+        address, f"[{address}]" if ":" in address else address
+    )
+    url = f"http://{_USER}:{quote(password, safe='')}@{host}:{port}"
+    home.folder("daemons")
+    write_atomically(
+        home.daemon_file("flower", "json"), json.dumps({"pid": os.getpid(), "url": url})
+    )
+    on_listening(url)
+    app.start()
+
+
+def _listen(app: Flower, first: int) -> int:
+    for port in range(first, min(first + _PORTS_TRIED, 65536)):
+        options.port = port
+        try:
+            return int(app.start_http_server())
+        except OSError as error:
+            if error.errno != errno.EADDRINUSE:
+                raise InputError(
+                    f"Flower cannot listen on {options.address}:{port}: {error.strerror}. "
+                    "Correct flower_address or flower_port."
+                ) from None
+    raise Error(f"Ports {first} to {options.port} are all taken. Set another flower_port.")

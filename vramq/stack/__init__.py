@@ -1,0 +1,1 @@
+"""The daemons behind `vramq up`: a private Redis, the scheduler, the agent and Flower."""

@@ -1,0 +1,87 @@
+"""Starts and stops one daemon. Each holds the lock on its pid file for as long as it lives."""
+
+import contextlib
+import fcntl
+import os
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+
+from broker.home import Home
+from vramq.stack import redis_server
+from vramq.stack.layout import Layout
+
+ROLES = ("up", "redis", "scheduler", "agent", "flower")
+
+_COMMANDS = {"up": "keep", "scheduler": "scheduler", "agent": "worker", "flower": "flower"}
+_LARGEST_LOG = 10 << 20
+_STOP_TIMEOUT_S = 15
+_POLL_S = 0.02
+
+
+def start(
+    home: Home, layout: Layout, role: str, say: Callable[[str], None]
+) -> subprocess.Popen[bytes] | None:
+    """None if the daemon is running, or someone else is looking at it just now."""
+    home.folder("daemons")
+    with open(home.daemon_file(role, "pid"), "ab", buffering=0, opener=_private) as pid_file:
+        try:
+            fcntl.flock(pid_file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return None
+        pid_file.truncate(0)
+        if role == "redis":
+            command, cwd = redis_server.command(home, layout.listen, say), home.folder("redis")
+        else:
+            command, cwd = [sys.executable, "-P", "-m", "vramq", _COMMANDS[role]], home.path
+        log_path = home.daemon_file(role, "log")
+        if log_path.exists() and log_path.stat().st_size > _LARGEST_LOG:
+            log_path.replace(home.daemon_file(role, "log.1"))
+        with open(log_path, "ab", opener=_private) as log:
+            return subprocess.Popen(
+                command,
+                cwd=cwd,
+                env=_environment(home, layout),
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                pass_fds=[pid_file.fileno()],
+                start_new_session=True,
+                umask=0o077,
+                # The child writes its own pid, so that it is known even if we die right now.
+                preexec_fn=lambda: pid_file.write(b"%d" % os.getpid()),
+            )
+
+
+def stop(home: Home, *roles: str) -> None:
+    """Returns once they are gone."""
+    for number in (signal.SIGTERM, signal.SIGKILL):
+        for role in roles:
+            if pid := home.daemon_pid(role):
+                with contextlib.suppress(ProcessLookupError):
+                    os.kill(pid, number)
+                    os.kill(pid, signal.SIGCONT)
+        give_up = time.monotonic() + _STOP_TIMEOUT_S
+        while any(map(home.daemon_pid, roles)) and time.monotonic() < give_up:
+            time.sleep(_POLL_S)
+
+
+def last_words(home: Home, role: str) -> str:
+    with home.daemon_file(role, "log").open("rb") as log:
+        log.seek(max(0, log.seek(0, os.SEEK_END) - 2000))
+        lines = log.read().decode(errors="replace").strip().splitlines()
+    return lines[-1].removeprefix("Error: ") if lines else "It wrote nothing."
+
+
+def _environment(home: Home, layout: Layout) -> dict[str, str]:
+    inherited = dict(os.environ)
+    # When a job starts the stack, the daemons must not pass for its processes or keep its pinning.
+    if inherited.pop("VRAMQ_TOKEN", None):
+        inherited.pop("CUDA_VISIBLE_DEVICES", None)
+    return inherited | layout.variables() | {"VRAMQ_HOME": str(home.path)}
+
+
+def _private(path: str, flags: int) -> int:
+    return os.open(path, flags, 0o600)

@@ -1,0 +1,75 @@
+"""The private Redis: where its program comes from, and how it is set up."""
+
+import asyncio
+import fcntl
+import os
+import shutil
+from collections.abc import Callable
+from pathlib import Path
+
+from broker.errors import Error
+from broker.home import Home, write_atomically
+from broker.settings import xdg_folder
+from vramq.stack.layout import parse_address
+
+_INSTALL_TIMEOUT_S = 300
+
+
+def find_program(say: Callable[[str], None]) -> str:
+    """One from PATH, or else conda-forge's build, installed into the user's data folder."""
+    if found := shutil.which("redis-server") or shutil.which("valkey-server"):
+        return os.path.abspath(found)
+    prefix = xdg_folder("DATA", ".local/share") / "redis"
+    prefix.mkdir(parents=True, exist_ok=True)
+    with (prefix.parent / "redis.lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not (prefix / "installed").exists():
+            say(f"No redis-server is on PATH. Installing conda-forge's build into {prefix}.")
+            try:
+                asyncio.run(asyncio.wait_for(_install(prefix), _INSTALL_TIMEOUT_S))
+            except Exception as error:
+                cause = (str(error) or "no answer").splitlines()[0]
+                raise Error(
+                    f"Could not install Redis ({cause}). Install the package redis-server or "
+                    "valkey, or set VRAMQ_URL to a Redis that you have."
+                ) from None
+            (prefix / "installed").touch()
+    return str(prefix / "bin" / "redis-server")
+
+
+async def _install(prefix: Path) -> None:
+    import rattler
+
+    machine = rattler.VirtualPackage.detect()
+    records = await rattler.solve(["conda-forge"], ["redis-server"], virtual_packages=machine)
+    await rattler.install(records, target_prefix=prefix, show_progress=False)
+
+
+def command(home: Home, listen: str | None, say: Callable[[str], None]) -> list[str]:
+    """Writes the configuration, and returns the command to run in Redis's folder."""
+    folder = home.folder("redis")
+    # An older Redis that appears on PATH later could not read what this one wrote.
+    choice = folder / "program"
+    if not (choice.exists() and os.access(choice.read_text(), os.X_OK)):
+        write_atomically(choice, find_program(say))
+    lines = [
+        f"unixsocket {home.redis_socket}",
+        "unixsocketperm 700",
+        "dir ./",
+        "appendonly yes",
+        "appendfsync always",
+        'save ""',
+        "maxmemory-policy noeviction",
+        # Keeps a job's hash in the compact encoding.
+        "hash-max-ziplist-value 2048",
+    ]
+    if listen:
+        address, port = parse_address(listen)
+        lines += [f"bind {address}", f"port {port}"]
+        home.secret("redis")
+    else:
+        lines.append("port 0")
+    if home.redis_password:
+        lines.append(f"requirepass {home.redis_password}")
+    write_atomically(folder / "redis.conf", "\n".join(lines) + "\n")
+    return [choice.read_text(), "redis.conf"]
