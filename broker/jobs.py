@@ -127,6 +127,8 @@ class JobRecord(Model):
     state: State
     reason: str | None = None
     held: bool = False
+    reopened: int = 0
+    """How often `retry` was used on it."""
     begin_at: int | None = None
     submitted_at: int
     finished_at: int | None = None

@@ -2,6 +2,7 @@
 
 import os
 import platform
+import resource
 import socket
 from collections.abc import Sequence
 from importlib import metadata
@@ -11,12 +12,14 @@ import psutil
 from broker.errors import InputError
 from broker.hosts import Card, Inventory
 from broker.settings import Settings, fake_sizes
-from broker.text import quoted
+from broker.text import count, quoted
 from broker.units import GIB
 from gpu_worker import probes, spool
 
 # High enough that VRAM, not this, is what fills a card.
 _JOBS_PER_CARD = 32
+_FILES_PER_WORKER = 40
+_FILES_PER_JOB = 4
 
 
 def take_inventory(settings: Settings) -> Inventory:
@@ -39,9 +42,12 @@ def take_inventory(settings: Settings) -> Inventory:
         if len(chosen) < len(cards):
             notes.append(f"CUDA_VISIBLE_DEVICES is {quoted(visible)}")
         cards = chosen
+    cores = len(os.sched_getaffinity(0))
+    wanted_jobs = settings.max_jobs or cores + _JOBS_PER_CARD * len(cards)
+    if (max_jobs := _claim_files_for(wanted_jobs)) < wanted_jobs:
+        notes.append(f"the limit on open files allows {count(max_jobs, 'job')} at once")
     if notes:
         details["note"] = "; ".join(notes)
-    cores = len(os.sched_getaffinity(0))
     return Inventory(
         name=settings.name,
         hostname=socket.gethostname(),
@@ -49,10 +55,18 @@ def take_inventory(settings: Settings) -> Inventory:
         cards=sorted(cards, key=lambda card: card.index),
         millicores=cores * 1000,
         mem_mb=psutil.virtual_memory().total >> 20,
-        max_jobs=settings.max_jobs or cores + _JOBS_PER_CARD * len(cards),
+        max_jobs=max_jobs,
         capabilities=settings.capabilities,
         metadata=details,
     )
+
+
+def _claim_files_for(jobs: int) -> int:
+    """Raises the limit on open files as far as these jobs need, and returns how many it allows."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    soft = min(max(soft, _FILES_PER_WORKER + _FILES_PER_JOB * jobs), hard)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (soft, hard))
+    return max(1, min(jobs, (soft - _FILES_PER_WORKER) // _FILES_PER_JOB))
 
 
 def _simulated(host: str, index: int, size: int) -> Card:

@@ -24,15 +24,16 @@ log = logging.getLogger(__name__)
 _SWEEP_INTERVAL_S = 1
 # Threads beyond the job limit, so that a knock about a stop never waits for a job to end.
 _SPARE_THREADS = 8
+# Shared by all threads. More would soon use up the clients that one Redis allows.
+_CONNECTIONS = 3
 
 
 class Worker:
     def __init__(
         self, url: str, seat: Seat, inventory: Inventory, workspace: Workspace, queue: str
     ) -> None:
-        self._site = Site(
-            Store(url), seat, inventory, workspace, SupervisorPool(), threading.Event()
-        )
+        store = Store(url, most_connections=_CONNECTIONS)
+        self._site = Site(store, seat, inventory, workspace, SupervisorPool(), threading.Event())
         self._queue = queue
         self._card = inventory.queues()[queue]
         self._lock = threading.Lock()

@@ -18,8 +18,9 @@ from broker.store.submissions import Submissions
 class Store:
     """Connects on first use. Threads may share one."""
 
-    def __init__(self, url: str, *, fix: str | None = None) -> None:
-        self.connection = Connection(url, fix)
+    def __init__(self, url: str, *, fix: str | None = None, most_connections: int = 1000) -> None:
+        """`fix` is what an error tells the user to do when Redis cannot be reached."""
+        self.connection = Connection(url, fix, most_connections)
         self.events = Events(self.connection)
         self.hosts = Hosts(self.connection)
         self.jobs = Jobs(self.connection)

@@ -21,8 +21,6 @@ LONGEST_BLOCK_S = 2
 
 _SOCKET_TIMEOUT_S = 10
 _CONNECT_TIMEOUT_S = 3
-# A worker has a thread for each job, and may be allowed few open files.
-_MOST_CONNECTIONS = 16
 _REFUSALS = re.compile(r"\b(MISCONF|OOM|READONLY|NOREPLICAS|MASTERDOWN|BUSY)\b|maxmemory|read only")
 
 T = TypeVar("T")
@@ -50,14 +48,14 @@ def as_dict(pairs: Sequence[str]) -> dict[str, str]:
 
 
 class Connection:
-    def __init__(self, url: str, fix: str | None = None) -> None:
+    def __init__(self, url: str, fix: str | None, most_connections: int) -> None:
         self.url = url
         self._fix = fix or "Start that Redis, or correct VRAMQ_URL or --url."
         self._uuid: str | None = None
         try:
             pool = redis.BlockingConnectionPool.from_url(
                 url,
-                max_connections=_MOST_CONNECTIONS,
+                max_connections=most_connections,
                 protocol=2,
                 decode_responses=True,
                 encoding_errors="surrogateescape",

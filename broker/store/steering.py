@@ -29,7 +29,7 @@ class Steering:
         return self._apply("set_priority", [job.id for job in jobs], priority)
 
     def retry(self, jobs: Sequence[JobRecord]) -> Refusals:
-        return self._apply("retry", [(job.id, job.finished_at or 0) for job in jobs])
+        return self._apply("retry", [(job.id, job.ended and job.reopened + 1) for job in jobs])
 
     def _apply(self, script: str, targets: Sequence[object], *arguments: str | int) -> Refusals:
         refusals: Refusals = []

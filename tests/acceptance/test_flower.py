@@ -1,0 +1,138 @@
+import contextlib
+import socket
+import sys
+from urllib.error import HTTPError
+from urllib.parse import urlsplit
+
+import pytest
+
+from tests.support.processes import alive, kill, until
+from tests.support.site import Site
+
+
+@pytest.fixture(scope="module")
+def taken_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        yield server.getsockname()[1]
+
+
+@pytest.fixture(scope="module")
+def site(tmp_path_factory, taken_port):
+    site = Site(tmp_path_factory.mktemp("flower"), VRAMQ_FLOWER_PORT=taken_port)
+    with contextlib.closing(site):
+        yield site.up(flower=True)
+
+
+def task(site, job, state):
+    def find():
+        found = site.flower("/api/tasks").get(str(job.id), {})
+        return found.get("state") == state and found
+
+    return until(find)
+
+
+def test_it_takes_the_next_free_port_and_wants_the_password(site, taken_port):
+    url = urlsplit(site.json("status")["flower_url"])
+    assert (url.hostname, url.port > taken_port) == ("127.0.0.1", True)
+    for path, method in (("/tasks", "GET"), ("/api/task/revoke/1", "POST")):
+        with pytest.raises(HTTPError, match="401"):
+            site.flower(path, method, login=False)
+    assert url.password not in site.home.daemon_file("flower", "log").read_text()
+
+
+def test_it_shows_each_true_state(site):
+    waiting = site.submit("true", begin="1h", name="later")
+    assert task(site, waiting, "PENDING")["name"] == "later"
+    waiting.cancel()
+    task(site, waiting, "REVOKED")
+    assert (
+        "time limit" in task(site, site.submit("sleep", 600, time="0.1s"), "FAILURE")["exception"]
+    )
+
+    gated = site.gated()
+    assert task(site, gated.job, "STARTED")["worker"] == "gpu0@lab"
+    gated.exit()
+    task(site, gated.job, "SUCCESS")
+    gated.exit(3)
+    site.run("retry", gated.job.id)
+    assert task(site, gated.job, "FAILURE")["exception"] == "exited with code 3"
+
+
+def test_progress_keeps_the_terminate_button_which_cancels(site):
+    code = "import os, time, vramq; print(os.getpid()); vramq.progress(0.4, '<b>'); time.sleep(600)"
+    job = site.python(code, name="<script>x</script>")
+    until(lambda: task(site, job, "STARTED")["result"] == "40% <b>")
+    assert task(site, job, "STARTED")["started"] == pytest.approx(job.info().started_at.timestamp())
+    page = site.flower(f"/task/{job.id}")
+    assert "Terminate" in page
+    assert "<script>x" not in page
+
+    site.flower(f"/api/task/revoke/{job.id}?terminate=true", "POST")
+    assert job.wait(60).reason == "cancelled by a Flower user"
+    assert not alive(int(job.logs()))
+    task(site, job, "REVOKED")
+
+
+def test_it_lists_one_worker_for_each_card(site):
+    def online():
+        return {row["hostname"] for row in site.flower("/workers?json=1")["data"] if row["status"]}
+
+    until(lambda: online() == {"gpu0@lab", "gpu1@lab", "cpu@lab"})
+
+
+def test_after_a_restart_it_shows_the_live_jobs_again(site):
+    gated = site.gated()
+    gated.started()
+    address = site.home.daemon_file("flower", "json")
+    before = address.read_text()
+    kill(site.home.daemon_pid("flower"))
+    until(lambda: address.read_text() != before)
+    task(site, gated.job, "STARTED")
+    gated.exit()
+    gated.job.wait(60)
+
+
+TRIAL = """import os, pathlib, time, vramq
+print(os.environ["CUDA_VISIBLE_DEVICES"], end="")
+vramq.progress(0.5)
+while not pathlib.Path(os.environ["VRAMQ_JOB_ID"]).exists():
+    time.sleep(0.05)
+"""
+
+
+def test_twelve_jobs_share_two_cards_by_priority(site, tmp_path):
+    sizes = [4, 8, 20, 6, 12, 16, 4, 10, 8, 14, 6, 12]
+    priorities = [1, 2, 3, 3, 5, 4, 3, 2, 5, 1, 4, 3]
+    jobs = site.client.submit_many(
+        {
+            "command": [sys.executable, "-c", TRIAL],
+            "vram": f"{gib}G",
+            "priority": p,
+            "cwd": tmp_path,
+        }
+        for gib, p in zip(sizes, priorities, strict=True)
+    )
+    size = {job.id: gib for job, gib in zip(jobs, sizes, strict=True)}
+    seen, most_at_once = {}, 0
+    for _ in jobs:
+        site.barrier()
+        infos = [job.info() for job in jobs]
+        placed = [info for info in infos if info.state in ("starting", "running")]
+        free = [24 - sum(size[i.id] for i in placed if i.gpus == [card]) for card in (0, 1)]
+        assert min(free) >= 0
+        for waiting in (info for info in infos if info.state == "queued"):
+            # It would not fit even without the less urgent jobs that have just passed it.
+            passers = [i for i in placed if i.id not in seen and i.priority < waiting.priority]
+            room = [free[c] + sum(size[i.id] for i in passers if i.gpus == [c]) for c in (0, 1)]
+            assert size[waiting.id] > max(room)
+        seen |= {info.id: info.gpus for info in placed}
+        most_at_once = max(most_at_once, len(placed))
+
+        job = site.client.job(placed[0].id)
+        until(lambda job=job: task(site, job, "STARTED")["result"] == "50%")
+        rows = {line.split()[0]: line for line in site.run("ls").stdout.splitlines()}
+        assert "50%" in rows[str(job.id)]
+        (tmp_path / str(job.id)).touch()
+        assert job.wait(60).state == "complete"
+        assert [int(job.logs())] == seen[job.id]
+    assert most_at_once > 2

@@ -1,0 +1,93 @@
+import contextlib
+import itertools
+import os
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+from broker.store import Store
+from tests.support import invariants, processes
+from tests.support.redis_server import RedisServer
+from tests.support.site import BIN, Site
+from vramq.stack.redis_server import find_program
+
+settings.register_profile("steady", deadline=None, derandomize=True, database=None)
+settings.load_profile("steady")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _surroundings(tmp_path_factory):
+    """A real Redis on PATH, and nothing of the developer's own vramq in reach."""
+    processes.adopt_orphans()
+    with pytest.MonkeyPatch.context() as patch:
+        redis_folder = Path(find_program(print)).parent
+        patch.setenv("PATH", f"{BIN}:{redis_folder}:{os.environ['PATH']}")
+        for name in [name for name in os.environ if name.startswith(("VRAMQ_", "CUDA_"))]:
+            patch.delenv(name)
+        patch.setenv("XDG_CONFIG_HOME", str(tmp_path_factory.mktemp("config")))
+        patch.setenv("XDG_STATE_HOME", str(tmp_path_factory.mktemp("state")))
+        yield
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _no_process_is_left(_surroundings):
+    yield
+    assert processes.end_strays() == []
+
+
+@pytest.fixture
+def new_redis():
+    with contextlib.ExitStack() as stack:
+        yield lambda *a, **k: stack.enter_context(contextlib.closing(RedisServer(*a, **k)))
+
+
+@pytest.fixture(scope="module")
+def _shared_redis():
+    with contextlib.closing(RedisServer()) as server:
+        yield server
+
+
+@pytest.fixture
+def store(_shared_redis):
+    """An empty store, whose invariants are checked after the test."""
+    _shared_redis.client.flushall()
+    with contextlib.closing(Store(_shared_redis.url)) as store:
+        yield store
+        invariants.check(store)
+
+
+@pytest.fixture
+def new_site(tmp_path, new_redis):
+    """Makes hosts. They are closed before any Redis that they may use."""
+    numbers = itertools.count()
+    with contextlib.ExitStack() as stack:
+
+        def make(**variables):
+            site = Site(tmp_path / f"site{next(numbers)}", **variables)
+            return stack.enter_context(contextlib.closing(site))
+
+        yield make
+
+
+@pytest.fixture
+def site(new_site):
+    """A host on which nothing runs yet."""
+    return new_site()
+
+
+@pytest.fixture(scope="module")
+def _shared_lab(tmp_path_factory):
+    with contextlib.closing(Site(tmp_path_factory.mktemp("lab"))) as site:
+        yield site.up("--capability", "zone=east")
+
+
+@pytest.fixture
+def lab(_shared_lab):
+    """A running stack with two simulated 24 GiB cards. It is idle before and after the test."""
+    yield _shared_lab
+    store, live = _shared_lab.store, ["queued", "starting", "running", "stopping"]
+    _shared_lab.open_gates()
+    store.steering.cancel(store.jobs.find(store.jobs.in_states(live)), by="the tests")
+    processes.until(lambda: not store.jobs.in_states(live))
+    invariants.check(store)

@@ -1,0 +1,180 @@
+import json
+
+import pytest
+
+from broker.jobs import Progress
+from broker.store import keys
+from broker.store.leader import Leader
+from broker.store.members import PortTakenError, Report
+
+
+def test_a_job_from_queue_to_end(rig):
+    job_id = rig.submit(vram="8G")
+    assert rig.job(job_id).state == "queued"
+    rig.place()
+    member = rig.member(job_id)
+    assert (rig.job(job_id).state, rig.store.hosts.find("a").booked["a0"]) == ("starting", 8192)
+    assert rig.claim(member).spec.command == ["true"]
+    assert rig.job(job_id).state == "running"
+    rig.finish(member)
+    info = rig.job(job_id).info()
+    assert (info.state, info.exit_code, info.reason) == ("complete", 0, None)
+    assert (info.host, info.gpus, info.vram_mb, info.attempts) == ("a", [0], 8192, 1)
+    assert rig.store.hosts.find("a").booked == {}
+
+
+def test_a_knock_carries_only_the_id_and_the_token(rig):
+    job_id, member = rig.run(env={"SECRET": "hunter2"})
+    [knock] = rig.command("LRANGE", keys.CELERY + "gpu0@a", 0, -1)
+    assert json.loads(json.loads(knock)["body"]) == [[job_id, member.token], {}, {}]
+    assert "hunter2" not in knock
+
+
+def test_two_plans_from_one_view_cannot_overbook(rig):
+    first = rig.submit(vram="16G")
+    older_plan = rig.plan()
+    second = rig.submit(vram="16G", priority=5)
+    assert rig.leader.commit(rig.plan()) == 1
+    assert rig.leader.commit(older_plan) == 0
+    assert (rig.job(first).state, rig.job(second).state) == ("queued", "starting")
+
+
+def test_a_plan_does_not_start_what_was_cancelled_or_held_since(rig):
+    ids = [rig.submit(vram="1G"), rig.submit(vram="1G")]
+    plan = rig.plan()
+    rig.cancel(ids[0])
+    rig.store.steering.hold([rig.job(ids[1])])
+    assert [rig.leader.commit([placement]) for placement in plan] == [0, 0]
+
+
+def test_a_deposed_leader_cannot_commit(rig):
+    rig.submit()
+    plan = rig.plan()
+    spare = Leader(rig.store.connection, rig.settings)
+    assert spare.look(afresh=True) is None
+    rig.command("DEL", keys.LEASE)
+    assert spare.look(afresh=False).afresh
+    assert (rig.leader.commit(plan), spare.commit(plan)) == (0, 1)
+
+
+def test_the_first_claim_stands(rig):
+    _, member = rig.run()
+    assert rig.claim(member, "another spool").member == member
+
+
+def test_two_members_never_share_a_port(rig):
+    _, member = rig.run(vram="1G")
+    other = rig.submit(vram="1G")
+    rig.place()
+    with pytest.raises(PortTakenError):
+        rig.store.members.claim(rig.seat(), rig.member(other).token, "s", member.port, "/log")
+    assert rig.job(other).state == "starting"
+
+
+def test_a_repeated_or_stale_finish_does_nothing(rig):
+    job_id, first = rig.run(retries=5)
+    rig.finish(first, exit_code=3)
+    rig.start(job_id)
+    rig.finish(first, exit_code=0)
+    assert rig.claim(first) is None
+    assert (rig.job(job_id).state, len(rig.job(job_id).attempts)) == ("running", 2)
+
+
+def test_each_cause_has_its_own_budget(rig):
+    job_id = rig.submit(retries=1)
+    for cause in ("lost", "lost", "exited", "lost"):
+        rig.finish(rig.start(job_id), cause, 1)
+        assert rig.job(job_id).state == "queued"
+    rig.finish(rig.start(job_id), "exited", 7)
+    assert (rig.job(job_id).state, rig.job(job_id).exit_code) == ("failed", 7)
+
+
+def test_a_time_limit_is_not_retried(rig):
+    job_id, member = rig.run(retries=3)
+    rig.finish(member, "time_limit", 143)
+    assert rig.job(job_id).state == "timed_out"
+
+
+@pytest.mark.parametrize(
+    ("cause", "exit_code", "state"),
+    [
+        ("stopped", 0, "cancelled"),
+        ("exited", 1, "cancelled"),
+        ("lost", None, "cancelled"),
+        ("exited", 0, "complete"),
+    ],
+)
+def test_a_cancel_beats_a_requeue_but_not_a_finished_job(rig, cause, exit_code, state):
+    job_id, member = rig.run(retries=3)
+    rig.cancel(job_id)
+    assert rig.job(job_id).state == "stopping"
+    assert rig.store.hosts.find("a").booked["a0"]
+    assert rig.store.members.report(rig.seat(), member.token, Report()).stop
+    rig.finish(member, cause, exit_code)
+    assert rig.job(job_id).state == state
+
+
+def test_cancelling_before_the_claim_counts_no_attempt(rig):
+    job_id = rig.submit()
+    rig.place()
+    member = rig.member(job_id)
+    rig.cancel(job_id)
+    assert rig.claim(member) is None
+    info = rig.job(job_id).info()
+    assert (info.state, info.attempts, info.reason) == ("cancelled", 0, "cancelled by ada")
+
+
+def test_progress_is_only_a_claim(rig):
+    job_id, member = rig.run()
+    rig.finish(member, exit_code=1, report=Report(progress=Progress(fraction=1)))
+    assert (rig.job(job_id).state, rig.job(job_id).progress) == ("failed", 1)
+
+
+def test_a_repeated_retry_runs_the_job_once_more(rig):
+    job_id, member = rig.run()
+    rig.finish(member, exit_code=1)
+    seen = rig.job(job_id)
+    assert rig.store.steering.retry([seen]) == [None]
+    rig.finish(rig.start(job_id))
+    rig.store.steering.retry([seen])
+    assert (rig.job(job_id).state, len(rig.job(job_id).attempts)) == ("complete", 2)
+
+
+def test_begin_survives_hold_and_a_change_of_priority(rig):
+    job = rig.job(rig.submit(begin="1h"))
+    steering = rig.store.steering
+    steering.hold([job])
+    steering.set_priority([job], 5)
+    steering.release([job])
+    rig.leader.look(afresh=True)
+    rig.leader.fire_timers()
+    assert rig.plan() == []
+    assert rig.job(job.id).info().reason.startswith("begins at")
+
+
+def test_the_first_member_to_fail_stops_the_others_and_speaks_for_the_attempt(rig):
+    rig.join("b")
+    job_id = rig.submit()
+    [placement] = rig.plan()
+    [here] = placement.members
+    booking = here.bookings[0].model_copy(update={"uuid": "b0"})
+    there = here.model_copy(update={"host": "b", "queue": "gpu0@b", "bookings": [booking]})
+    rig.leader.commit([placement.model_copy(update={"members": [here, there]})])
+    first, second = (rig.claim(member).member for member in rig.job(job_id).attempts[0].members)
+
+    rig.finish(second, exit_code=9)
+    assert rig.job(job_id).state == "running"
+    assert rig.member(job_id).stop
+    rig.finish(first, "stopped", 143)
+    assert (rig.job(job_id).state, rig.job(job_id).exit_code) == ("failed", 9)
+
+
+def test_a_reader_learns_when_events_were_dropped(rig):
+    rig.submit()
+    cursor = rig.store.events.cursor()
+    job_id = rig.submit()
+    assert cursor.read() == {job_id: "queued"}
+    rig.submit()
+    rig.submit()
+    rig.command("XTRIM", keys.EVENTS, "MAXLEN", 1)
+    assert cursor.read() is None

@@ -1,0 +1,61 @@
+"""What must hold in the store between any two scripts."""
+
+import json
+from collections import Counter, defaultdict
+
+from broker.hosts import amounts
+from broker.jobs import ACTIVE_STATES, STATES
+from broker.store import keys
+
+
+def check(store):
+    """Call it only while nothing else writes."""
+    command = store.connection.command
+    ids = sorted(int(key.removeprefix(keys.JOB)) for key in command("KEYS", keys.JOB + "*"))
+    jobs = store.jobs.get_all(ids)
+    hashes = store.connection.commands([("HGETALL", f"{keys.JOB}{id}") for id in ids])
+    rows = dict(zip(ids, hashes, strict=True))
+    for state in STATES:
+        assert store.jobs.in_states([state]) == [job.id for job in jobs if job.state == state]
+    _check_waiting(command, jobs, rows)
+    _check_bookings(store, jobs)
+    users = Counter(row[f] for row in rows.values() for f in ("shape", "environment") if f in row)
+    assert {digest: int(n) for digest, n in command("HGETALL", keys.BLOB_USERS).items()} == users
+    assert set(command("KEYS", keys.BLOB + "*")) == {keys.BLOB + digest for digest in users}
+
+
+def _check_waiting(command, jobs, rows):
+    ready, timers = defaultdict(list), set()
+    for job in jobs:
+        if job.state == "queued" and not job.held and job.begin_at:
+            timers.add(f"begin:{job.id}")
+        elif job.state == "queued" and not job.held:
+            ready[f"{job.priority}:{rows[job.id]['shape']}"].append(str(job.id))
+    found = {
+        key.removeprefix(keys.READY): command("ZRANGE", key, 0, -1)
+        for key in command("KEYS", keys.READY + "*")
+    }
+    assert found == ready
+    assert set(command("SMEMBERS", keys.READY_SETS)) == set(ready)
+    assert set(command("ZRANGE", keys.TIMERS, 0, -1)) == timers
+
+
+def _check_bookings(store, jobs):
+    booked, assigned = defaultdict(Counter), defaultdict(dict)
+    for job in jobs:
+        for attempt in job.attempts:
+            current = attempt is job.attempts[-1] and job.state in ACTIVE_STATES
+            assert (attempt.finished_at is None) == current
+            live = [member for member in attempt.members if member.phase != "ended"]
+            assert live or not current
+            for member in live:
+                assert current or member.abandoned
+                booked[member.host] += Counter(amounts(member))
+                booked[member.host] += Counter({f"port:{member.port}": bool(member.port)})
+                assigned[member.host][member.token] = job.id
+    for host in store.hosts.all():
+        assert host.booked == booked[host.name]
+        for what, capacity in host.inventory.capacity().items():
+            assert host.booked.get(what, 0) <= capacity
+        listed = store.connection.command("HGETALL", keys.MEMBERS + host.name)
+        assert {t: json.loads(text)["job"] for t, text in listed.items()} == assigned[host.name]

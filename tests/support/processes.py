@@ -1,0 +1,68 @@
+"""Waiting on conditions, and keeping track of every process that a test started."""
+
+import contextlib
+import ctypes
+import os
+import signal
+import socket
+import time
+
+import psutil
+
+_PR_SET_CHILD_SUBREAPER = 36
+
+
+def until(condition, timeout=60):
+    """Polls for the first true value."""
+    give_up = time.monotonic() + timeout
+    while not (value := condition()):
+        code = getattr(condition, "__code__", None)
+        where = f"{code.co_filename}:{code.co_firstlineno}" if code else condition
+        assert time.monotonic() < give_up, f"still {value!r} after {timeout} s: {where}"
+        time.sleep(0.03)
+    return value
+
+
+def alive(pid):
+    try:
+        process = psutil.Process(pid)
+        return process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1
+    except psutil.NoSuchProcess:
+        return False
+
+
+def kill(*pids):
+    for pid in pids:
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(pid, signal.SIGKILL)
+    until(lambda: not any(map(alive, pids)))
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]
+
+
+def adopt_orphans():
+    """Makes all that the tests start, daemons too, descendants of this process for good."""
+    assert ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0) == 0
+
+
+def descendants():
+    return [child for child in psutil.Process().children(recursive=True) if alive(child.pid)]
+
+
+def end_strays():
+    """Returns the command lines of the descendants that do not leave by themselves."""
+    with contextlib.suppress(AssertionError):
+        until(lambda: not descendants(), timeout=15)
+    found = []
+    while strays := descendants():
+        for stray in strays:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                found.append(stray.cmdline())
+                stray.kill()
+    with contextlib.suppress(ChildProcessError):
+        while os.waitpid(-1, os.WNOHANG)[0]:
+            pass
+    return found

@@ -1,0 +1,79 @@
+"""Drives the store by hand, in the parts of scheduler and worker."""
+
+import itertools
+
+from broker.hosts import Reading
+from broker.jobs import Outcome
+from broker.settings import load_settings
+from broker.store import keys
+from broker.store.hosts import Seat
+from broker.store.leader import Leader
+from scheduler import planner
+from tests.support import builders
+
+
+class Rig:
+    def __init__(self, store, **settings):
+        self.store = store
+        self.command = store.connection.command
+        self.settings = load_settings(**{"heartbeat_s": 600, "offline_after_s": 3600} | settings)
+        self.leader = Leader(store.connection, self.settings)
+        self._ports = itertools.count(20000)
+
+    def seat(self, name="a"):
+        return Seat(name, f"identity-{name}")
+
+    def join(self, name="a", cards=(24,), **fields):
+        self.store.hosts.register(self.seat(name), builders.inventory(name, cards, **fields))
+        self.beat(name)
+
+    def beat(self, name="a"):
+        self.store.hosts.heartbeat(self.seat(name), Reading())
+
+    def submit(self, **options):
+        return self.store.submissions.submit([builders.new_job(**options)])[0].id
+
+    def plan(self):
+        changes = self.leader.look(afresh=True)
+        sets = [*changes.ready_sets.values()]
+        return planner.plan(changes.hosts.values(), sets, "first-fit").placements
+
+    def place(self):
+        return self.leader.commit(self.plan())
+
+    def job(self, job_id):
+        return self.store.jobs.get(job_id)
+
+    def member(self, job_id, attempt=0):
+        """Of the given attempt, or else of the last."""
+        return self.job(job_id).attempts[attempt - 1].members[0]
+
+    def claim(self, member, spool_id="spool"):
+        seat = self.seat(member.host)
+        return self.store.members.claim(seat, member.token, spool_id, next(self._ports), "/no/log")
+
+    def finish(self, member, cause="exited", exit_code=0, **extras):
+        reason = None if (cause, exit_code) == ("exited", 0) else f"{cause} {exit_code}"
+        outcome = Outcome(cause=cause, exit_code=exit_code, reason=reason)
+        self.store.members.finish(self.seat(member.host), member.token, outcome, **extras)
+
+    def start(self, job_id):
+        self.place()
+        self.claim(self.member(job_id))
+        return self.member(job_id)
+
+    def run(self, **options):
+        """Returns the id and the member of a job that is now running."""
+        job_id = self.submit(**options)
+        return job_id, self.start(job_id)
+
+    def cancel(self, job_id):
+        return self.store.steering.cancel([self.job(job_id)], by="ada")[0]
+
+    def silence(self, name="a", seconds=4000, leading_s=4000):
+        """As if the host had been silent, and the scheduler leading, for so long."""
+        self.leader.look(afresh=True)
+        now = self.store.connection.now()
+        self.command("ZADD", keys.HEARTBEATS, "XX", now - seconds * 1000, name)
+        self.command("HSET", keys.META, "leading_since", now - leading_s * 1000)
+        self.leader.check_hosts()

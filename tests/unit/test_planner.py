@@ -1,0 +1,160 @@
+from collections import Counter
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from broker import fit
+from scheduler.planner import plan
+from tests.support.builders import host, ready
+
+THREE = [host(cards=[24, 24, 24], booked=[8, 16, 0])]
+
+# Description: strategy, hosts, ready sets, and the cards that each job must get.
+CASES = {
+    "first-fit takes the first": ("first-fit", THREE, [ready(1, vram="4G")], {1: "a0"}),
+    "best-fit takes the tightest": ("best-fit", THREE, [ready(1, vram="4G")], {1: "a1"}),
+    "worst-fit takes the roomiest": (
+        "worst-fit",
+        [host(cards=[24, 24, 80], booked=[8, 0, 8])],
+        [ready(1, vram="4G")],
+        {1: "a2"},
+    ),
+    "auto stacks nothing while a card idles": (
+        "auto",
+        [host(cards=[24, 24])],
+        [ready(1, 2, 3, 4, vram="4G")],
+        {1: "a0", 2: "a1", 3: "a0", 4: "a1"},
+    ),
+    "auto packs to keep a whole card for the queue": (
+        "auto",
+        [host(cards=[24, 24])],
+        [ready(1, 2, vram="4G"), ready(3)],
+        {1: "a0", 2: "a0", 3: "a1"},
+    ),
+    "auto does not pack for a job that could not use the room": (
+        "auto",
+        [host(cards=[24, 24])],
+        [ready(1, 2, vram="4G"), ready(3, vram="80G")],
+        {1: "a0", 2: "a1"},
+    ),
+    "auto does not pack for a queue that waits on the job cap": (
+        "auto",
+        [host(cards=[24, 24], max_jobs=2)],
+        [ready(1, 2, 3, vram="4G")],
+        {1: "a0", 2: "a1"},
+    ),
+    "auto spares the large card": ("auto", [host(cards=[80, 24])], [ready(1)], {1: "a1"}),
+    "auto spares the empty host": (
+        "auto",
+        [host("a", [24, 24]), host("b", [24, 24], booked=[24])],
+        [ready(1)],
+        {1: "b1"},
+    ),
+    "priority goes first": (
+        "auto",
+        [host()],
+        [ready(1, vram="16G"), ready(2, vram="16G", priority=5)],
+        {2: "a0"},
+    ),
+    "within a priority, the oldest goes first": (
+        "auto",
+        [host()],
+        [ready(1, 4, vram="8G"), ready(2, 3, vram="7G")],
+        {1: "a0", 2: "a0", 3: "a0"},
+    ),
+    "a job that does not fit hides none that does": (
+        "auto",
+        [host(booked=[8])],
+        [ready(1, vram="20G", priority=5, size=100_000), ready(2, vram="4G", priority=1)],
+        {2: "a0"},
+    ),
+    "a whole card is never shared": ("auto", [host()], [ready(1), ready(2, vram="1M")], {1: "a0"}),
+    "a whole-card job puts up with a desktop": (
+        "auto",
+        [host(outside=[0.3])],
+        [ready(1)],
+        {1: "a0"},
+    ),
+    "but not with a notebook": ("auto", [host(outside=[1.5])], [ready(1)], {}),
+    "outside use is not free": ("auto", [host(outside=[17])], [ready(1, vram="8G")], {}),
+    "several GPUs are of one model": (
+        "first-fit",
+        [host(cards=[24, 80, 24])],
+        [ready(1, gpus=2, vram="8G")],
+        {1: "a0 a2"},
+    ),
+    "several GPUs are on one host": ("auto", [host("a"), host("b")], [ready(1, gpus=2)], {}),
+    "cores are booked": ("auto", [host()], [ready(1, 2, vram="1G", cpus=9)], {1: "a0"}),
+    "RAM is booked": ("auto", [host()], [ready(1, 2, vram="1G", mem="40G")], {1: "a0"}),
+    "a CPU-only job counts one core": (
+        "auto",
+        [host(millicores=2000)],
+        [ready(1, 2, 3, gpus=0)],
+        {1: "", 2: ""},
+    ),
+    "a host with full RAM gets nothing": ("auto", [host(ram=91)], [ready(1)], {}),
+    "nor does a degraded one": ("auto", [host(status="degraded")], [ready(1)], {}),
+    "constraints choose the host": (
+        "auto",
+        [host("a"), host("b", [("A100", 80)]), host("c", capabilities={"k": "v"}), host("d")],
+        [ready(1, host="d"), ready(2, require="k=v"), ready(3, gpu_type="A100")],
+        {1: "d0", 2: "c0", 3: "b0"},
+    ),
+}
+
+
+def cards_by_job(result):
+    return {
+        placement.job: " ".join(booking.uuid for booking in placement.members[0].bookings)
+        for placement in result.placements
+    }
+
+
+@pytest.mark.parametrize(("strategy", "hosts", "sets", "expected"), CASES.values(), ids=CASES)
+def test_plan(strategy, hosts, sets, expected):
+    assert cards_by_job(plan(hosts, sets, strategy)) == expected
+
+
+def test_bookings_count_while_the_card_still_reads_empty():
+    result = plan([host(cards=[46068 / 1024])], [ready(*range(1, 25), vram=2000)], "auto")
+    assert len(result.placements) == 23
+
+
+def test_a_lower_priority_does_not_pass_jobs_beyond_the_heads():
+    sets = [ready(1, 2, vram="1G", priority=5, size=100), ready(3, vram="1G")]
+    result = plan([host()], sets, "auto")
+    assert (list(cards_by_job(result)), result.partial) == ([1, 2], True)
+
+
+def test_a_multi_gpu_job_goes_to_the_queue_of_its_first_card():
+    [placement] = plan([host(cards=[24] * 3, booked=[24])], [ready(1, gpus=2)], "auto").placements
+    assert placement.members[0].queue == "gpu1@a"
+
+
+@given(
+    cards=st.lists(st.lists(st.sampled_from([16, 24, 80]), max_size=4), min_size=1, max_size=3),
+    jobs=st.lists(
+        st.tuples(st.integers(0, 3), st.none() | st.integers(1, 40), st.integers(1, 5)), max_size=25
+    ),
+    strategy=st.sampled_from(["auto", "first-fit", "best-fit", "worst-fit"]),
+)
+def test_no_card_is_overbooked_and_no_job_that_fits_is_left(cards, jobs, strategy):
+    hosts = [host(name, sizes) for name, sizes in zip("abc", cards, strict=False)]
+    sets = [
+        ready(id, gpus=gpus, vram=f"{gib}G" if gib and gpus else None, priority=priority)
+        for id, (gpus, gib, priority) in enumerate(jobs)
+    ]
+    result = plan(hosts, sets, strategy)
+    assert result.placements == plan(hosts[::-1], sets[::-1], strategy).placements
+
+    booked = Counter()
+    for placement in result.placements:
+        bookings = placement.members[0].bookings
+        assert len({booking.uuid for booking in bookings}) == jobs[placement.job][0]
+        booked += {booking.uuid: booking.vram_mb for booking in bookings}
+    for after in result.hosts.values():
+        assert all(booked[card.uuid] <= card.capacity_mb for card in after.inventory.cards)
+        for request in result.waiting:
+            roomy = [c for c in after.inventory.cards if fit.card_has_room(request, after, c)]
+            assert not (fit.host_has_room(request, after) and fit.card_groups(request, roomy))
