@@ -2,17 +2,21 @@ PYTHON ?= python3
 BIN := $(CURDIR)/.venv/bin
 export PATH := $(BIN):$(PATH)
 
-.PHONY: demo test test-packaging lint
+.PHONY: demo test test-installs chaos lint
 
 demo: .venv/.runtime
 	@sh examples/demo.sh
 
 # Three workers, since most tests wait on other processes.
 test: .venv/.dev
-	$(BIN)/pytest -n 3 --dist loadfile -m "not packaging"
+	$(BIN)/pytest -n 3 --dist loadfile -m "not installs"
 
-test-packaging: .venv/.dev
-	$(BIN)/pytest -n 2 -m packaging
+test-installs: .venv/.dev
+	$(BIN)/pytest -n 2 -m installs
+
+SEED ?= 1
+chaos: .venv/.dev
+	$(BIN)/pytest -s --timeout 3600 --chaos 1000,100,$(SEED) tests/acceptance/test_chaos.py
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

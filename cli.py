@@ -32,6 +32,9 @@ _COMMANDS = {
         "status": ("cluster", "Show totals, and the daemons on this host"),
         "workers": ("cluster", "List hosts"),
         "gpus": ("cluster", "List cards and their VRAM"),
+        "drain": ("draining", "Keep new jobs off a host or a card"),
+        "resume": ("draining", "Let it take jobs again"),
+        "doctor": ("doctor", "Check the set-up, and name each fix"),
     },
     "Daemons": {
         "up": ("stack", "Start everything on this host, in the background"),
@@ -39,6 +42,7 @@ _COMMANDS = {
         "scheduler": ("roles", "Run the scheduler in the foreground"),
         "worker": ("roles", "Serve this host's GPUs in the foreground"),
         "flower": ("roles", "Run the web view in the foreground"),
+        "service": ("service", "Print or install a systemd unit"),
     },
 }
 _LISTED = {name: module for group in _COMMANDS.values() for name, (module, _) in group.items()}

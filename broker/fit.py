@@ -45,7 +45,7 @@ def is_idle(host: Host, card: Card) -> bool:
 
 
 def card_has_room(request: Request, host: Host, card: Card) -> bool:
-    if host.card_reading(card).problem:
+    if host.card_reading(card).problem or host.drain_reason(card):
         return False
     wanted = booking_mb(request, card)
     return is_idle(host, card) if wanted == card.capacity_mb else wanted <= free_mb(host, card)
@@ -60,6 +60,7 @@ def host_has_room(request: Request, host: Host) -> bool:
     inventory, booked = host.inventory, host.booked
     return (
         host.status == "active"
+        and not host.drain_reason(None)
         and booked.get("jobs", 0) < inventory.max_jobs
         and booked.get("millicores", 0) + request.millicores <= inventory.millicores
         and booked.get("mem_mb", 0) + request.mem_mb <= inventory.mem_mb

@@ -1,10 +1,12 @@
 """The state folder of one host, and where each thing lies in it."""
 
+import contextlib
 import fcntl
 import hashlib
 import os
 import re
 import secrets
+import socket
 import stat
 import tempfile
 from dataclasses import dataclass
@@ -47,6 +49,21 @@ class Home:
         except (FileNotFoundError, NotADirectoryError):
             pass
         return None
+
+    def check_is_ours(self) -> None:
+        """Refuses a folder, shared between hosts, in which another host's daemons are live."""
+        with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+            owner = (self.path / "daemons" / "hostname").read_text()
+            roles = (path.stem for path in (self.path / "daemons").glob("*.pid"))
+            if owner != socket.gethostname() and any(map(self.daemon_pid, roles)):
+                raise Error(
+                    f"{self.path} is in use by the host {owner}. Give each host its own "
+                    "VRAMQ_HOME, and set VRAMQ_URL to reach another host's broker."
+                )
+
+    def make_ours(self) -> None:
+        self.check_is_ours()
+        write_atomically(self.folder("daemons") / "hostname", socket.gethostname())
 
     def secret(self, name: str) -> str:
         """A random value that is made once and then kept."""
@@ -93,6 +110,17 @@ def _short_folder() -> Path:
 
 def write_atomically(path: Path, text: str) -> None:
     """Readers see the old text or the new one, and only this user can read either."""
-    with tempfile.NamedTemporaryFile("w", dir=path.parent, delete=False) as draft:
-        draft.write(text)
-    os.replace(draft.name, path)
+    # On a full disk, an unchanged file must not stand in the way.
+    with contextlib.suppress(OSError, ValueError):
+        if path.read_text() == text:
+            return
+    fd, draft = tempfile.mkstemp(dir=path.parent)
+    try:
+        with open(fd, "w") as file:
+            file.write(text)
+        os.replace(draft, path)
+    except OSError as error:
+        os.unlink(draft)
+        raise Error(
+            f"Cannot write {path}: {error.strerror}. Free space or fix the folder."
+        ) from None

@@ -10,6 +10,7 @@ from broker.specs import Model
 from broker.units import format_size
 
 Status = Literal["registered", "active", "degraded", "offline"]
+WHOLE_HOST = "host"
 
 
 class Card(Model):
@@ -76,6 +77,8 @@ class Reading(Model):
     cards: dict[str, CardReading] = {}
     cpu_percent: float = 0
     memory_percent: float = 0
+    problem: str | None = None
+    """Why the host cannot start jobs."""
 
 
 _UNREAD = CardReading()
@@ -92,6 +95,8 @@ class Host:
     last_heartbeat: int | None = None
     processes: Mapping[str, int] = field(default_factory=dict)
     """The pid of the agent, and of each Celery worker by its queue."""
+    drained: Mapping[str, str] = field(default_factory=dict)
+    """Reasons, by card UUID or WHOLE_HOST."""
 
     @property
     def name(self) -> str:
@@ -99,6 +104,9 @@ class Host:
 
     def card_reading(self, card: Card) -> CardReading:
         return self.reading.cards.get(card.uuid, _UNREAD)
+
+    def drain_reason(self, card: Card | None) -> str | None:
+        return self.drained.get(card.uuid if card else WHOLE_HOST)
 
     def booked_mb(self, card: Card) -> int:
         return self.booked.get(card.uuid, 0)

@@ -7,7 +7,14 @@ import tomllib
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self, get_args
 
-from pydantic import AfterValidator, BeforeValidator, Field, ValidationError, model_validator
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    ValidationError,
+    field_validator,
+    model_validator,
+)
 from pydantic_settings import (
     BaseSettings,
     InitSettingsSource,
@@ -19,7 +26,7 @@ from pydantic_settings import (
 from broker.errors import InputError
 from broker.text import quoted
 from broker.units import parse_size
-from broker.validation import Pairs, first_problem, number, one_of, whole_number
+from broker.validation import Duration, Pairs, first_problem, number, one_of, whole_number
 
 Strategy = Literal["auto", "first-fit", "best-fit", "worst-fit"]
 MACHINE_FILE = Path("/etc/vramq.toml")
@@ -101,6 +108,8 @@ class Settings(BaseSettings):
     heartbeat_s: Annotated[float, number(0.05, 3600)] = 2
     # Too low starts second copies after a network hiccup; too high delays recovery.
     offline_after_s: Annotated[float, number(0.2, 1e7)] = 120
+    # Too short takes results away before anyone has looked; too long fills Redis and the disk.
+    keep_for: Duration = Field(default=30 * 86400, validate_default=False)
 
     name: Annotated[str, AfterValidator(_host_name)] = Field(default_factory=_default_name)
     devices: Annotated[str, BeforeValidator(_joined)] | None = None
@@ -111,6 +120,13 @@ class Settings(BaseSettings):
     flower_address: str = "127.0.0.1"
     flower_port: Annotated[int, whole_number(0, 65535)] = 5555
     flower_password: str | None = Field(default=None, repr=False)
+
+    @field_validator("keep_for")
+    @classmethod
+    def _leave_time_to_look(cls, seconds: float) -> float:
+        if seconds < 1:
+            raise InputError("a job would be gone before its end is seen. Give at least 1s.")
+        return seconds
 
     @model_validator(mode="after")
     def _leave_time_for_heartbeats(self) -> Self:

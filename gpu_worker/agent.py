@@ -2,19 +2,12 @@
 
 import contextlib
 import fcntl
-import gc
 import logging
 import os
 import signal
 import time
-from collections.abc import Iterator
-from multiprocessing.connection import Connection, wait
-
-# Imported before the fork, so that the workers share them.
-import celery.apps.worker
-import celery.concurrency.thread
-import celery.worker.consumer  # noqa: F401
-import kombu.transport.redis  # noqa: F401
+from collections.abc import Callable, Iterator
+from multiprocessing.connection import wait
 
 from broker import fit
 from broker.errors import BrokerError, Error, OutageError
@@ -23,7 +16,8 @@ from broker.hosts import Reading
 from broker.settings import Settings
 from broker.store import Store
 from broker.store.hosts import Seat, UnseatedError
-from gpu_worker.children import Child
+from gpu_worker import spool
+from gpu_worker.crew import Crew
 from gpu_worker.inventory import take_inventory
 from gpu_worker.meter import Meter
 from gpu_worker.worker import Worker
@@ -32,8 +26,6 @@ from gpu_worker.workspace import Workspace
 log = logging.getLogger(__name__)
 
 _RETRY_S = 0.5
-_START_TIMEOUT_S = 20
-_STOP_TIMEOUT_S = 2
 _LOCK_TIMEOUT_S = 2
 
 
@@ -44,7 +36,6 @@ class Agent:
         self._home = Home(settings.home)
         self._seat = Seat(settings.name, self._home.secret("identity"))
         self._inventory = take_inventory(settings)
-        self._workers: dict[str, Child] = {}
         self._planned_on: object = None
         self._peaks: dict[str, int] = {}
         self._stopping = False
@@ -65,8 +56,6 @@ class Agent:
                     self._serve(workspace)
                 except UnseatedError as error:
                     log.warning("%s Registering again.", error)
-                finally:
-                    self._stop_workers()
             with contextlib.suppress(BrokerError):
                 self._store.hosts.leave(self._seat, away=False)
 
@@ -74,6 +63,8 @@ class Agent:
         while not self._stopping:
             try:
                 workspace = Workspace(self._home, self._seat.name, self._store.connection.open())
+                for path in map(workspace.spool, workspace.spooled_tokens()):
+                    spool.check_format(path, spool.peek(path))
                 self._store.hosts.register(self._seat, self._inventory)
             except OutageError as error:
                 self._say(f"{error} Waiting for it.")
@@ -83,75 +74,49 @@ class Agent:
         return None
 
     def _serve(self, workspace: Workspace) -> None:
-        with contextlib.closing(Meter(self._inventory, workspace)) as meter:
-            self._start_workers(workspace)
-            ready_by = time.monotonic() + _START_TIMEOUT_S
-            for worker in self._workers.values():
-                with contextlib.suppress(TimeoutError, EOFError):
-                    worker.receive(max(0, ready_by - time.monotonic()))
+        def work(queue: str, pulse: Callable[[], None]) -> None:
+            url = self._store.connection.url
+            Worker(url, self._seat, self._inventory, workspace, queue).run(pulse)
+
+        # The workers have no use for our connection.
+        self._store.close()
+        with (
+            contextlib.closing(Crew(self._inventory.queues(), work)) as crew,
+            contextlib.closing(Meter(self._inventory, workspace)) as meter,
+        ):
             patience_s = 5.0
             while not self._stopping:
                 started = time.monotonic()
                 try:
-                    interval = self._heartbeat(meter, patience_s)
+                    interval = self._heartbeat(meter, crew, patience_s)
+                    crew.replace_failed(broker_is_up=True)
                     self._say("Ready for jobs.")
                 except BrokerError as error:
+                    crew.replace_failed(broker_is_up=False)
                     self._say(f"{error} Running jobs go on.")
                     interval = _RETRY_S
                 # The first reading waits for NVML to start. Later ones must not hold us up.
                 patience_s = min(0.5, interval / 2)
                 self._sleep(started + interval - time.monotonic())
-                self._start_workers(workspace)
 
-    def _heartbeat(self, meter: Meter, patience_s: float) -> float:
+    def _heartbeat(self, meter: Meter, crew: Crew, patience_s: float) -> float:
         """Returns the seconds to the next."""
         reading, held = meter.read(self._store.members.assigned(self._seat), patience_s)
         peaks = {token: size for token, size in held.items() if size > self._peaks.get(token, 0)}
-        workers = {queue: worker.process.pid or 0 for queue, worker in self._workers.items()}
         interval = self._store.hosts.heartbeat(
             self._seat,
             reading,
             replan=_planning_facts(reading) != self._planned_on,
             peaks=peaks,
-            processes={"agent": os.getpid()} | workers,
+            processes={"agent": os.getpid()} | crew.pids(),
         )
         self._planned_on = _planning_facts(reading)
         self._peaks = {token: self._peaks.get(token, 0) for token in held} | peaks
         return interval or min(_RETRY_S, self._settings.heartbeat_s)
 
-    def _start_workers(self, workspace: Workspace) -> None:
-        """Starts those that are missing."""
-        for queue in self._inventory.queues():
-            if self._stopping:
-                return
-            if worker := self._workers.get(queue):
-                if worker.process.is_alive():
-                    continue
-                log.warning("Worker %s ended with status %s.", queue, worker.process.exitcode)
-                worker.kill()
-
-            def work(pipe: Connection, queue: str = queue) -> None:
-                url = self._store.connection.url
-                worker = Worker(url, self._seat, self._inventory, workspace, queue)
-                worker.run(on_ready=lambda: pipe.send(None))
-
-            self._store.close()
-            # Keeps the collector from touching, and so copying, the pages that they share.
-            gc.freeze()
-            self._workers[queue] = Child(work)
-
-    def _stop_workers(self) -> None:
-        for worker in self._workers.values():
-            worker.process.terminate()
-        kill_at = time.monotonic() + _STOP_TIMEOUT_S
-        for worker in self._workers.values():
-            worker.process.join(max(0, kill_at - time.monotonic()))
-            worker.kill()
-        self._workers.clear()
-
     def _sleep(self, seconds: float) -> None:
-        if not self._stopping:
-            wait([self._signals], max(0, seconds))
+        if not self._stopping and wait([self._signals], max(0, seconds)):
+            os.read(self._signals, 4096)
 
     def _on_stop(self, *_: object) -> None:
         self._stopping = True

@@ -51,6 +51,7 @@ class Meter:
             cards=self._cards,
             cpu_percent=psutil.cpu_percent(),
             memory_percent=psutil.virtual_memory().percent,
+            problem=self._workspace.disk_problem(),
         )
         return reading, held
 

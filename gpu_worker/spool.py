@@ -34,6 +34,11 @@ def pid_space() -> str:
     return f"{boot_id()} {os.readlink('/proc/self/ns/pid')}"
 
 
+def check_format(path: Path, marks: dict[str, Any]) -> None:
+    if marks.get("format", FORMAT) > FORMAT:
+        raise Error(f"{path} was written by a newer vramq. Upgrade vramq on this host.")
+
+
 class SpoolFile:
     """Locked for as long as it is open, unless it was found HELD."""
 
@@ -45,8 +50,7 @@ class SpoolFile:
         except BlockingIOError:
             locked = False
         self.marks = read_marks(fd)
-        if self.marks.get("format", FORMAT) > FORMAT:
-            raise Error(f"{path} was written by a newer vramq. Upgrade vramq on this host.")
+        check_format(path, self.marks)
         if locked and "id" not in self.marks:
             # The claim stores this id, so a file that was wiped is not taken for an unstarted one.
             header = {"format": FORMAT, "id": secrets.token_hex(8), "pid_space": pid_space()}

@@ -24,6 +24,7 @@ _LENGTH = struct.Struct("!I")
 # A worker that adopted the member has no line to us, and leaves its stop mark in the spool file.
 _SPOOL_POLL_S = 0.5
 _KILL_POLL_S = 0.05
+_SHUTDOWN_SKEW_S = 1
 
 
 class Order(TypedDict):
@@ -153,12 +154,23 @@ class Supervisor:
             ending = {"cause": "unstartable", "errno": error.errno, "path": culprit}
             ending["about"] = {order["cwd"]: "folder", order["log"]: "log"}.get(culprit, "program")
         else:
-            if process := describe_process(self._leader):
-                append_marks(spool, pid=self._leader, born=process.born)
+            with contextlib.suppress(OSError):
+                if process := describe_process(self._leader):
+                    append_marks(spool, pid=self._leader, born=process.born)
             cause = self._await_leader(order["time_s"], spool)
             self._end_tree(order["grace_s"])
             ending = {"cause": cause, "status": self._status, "time_s": order["time_s"]}
-        append_marks(spool, exit=ending | {"at": time.time()})
+        self._write_exit(spool, ending | {"at": time.time()})
+
+    def _write_exit(self, spool: int, ending: dict[str, object]) -> None:
+        """Outwaits a full disk, since this is the only copy of the exit status."""
+        while True:
+            try:
+                return append_marks(spool, exit=ending)
+            except OSError:
+                self._sleep(_SPOOL_POLL_S)
+                with contextlib.suppress(OSError):
+                    os.write(spool, b"\n")
 
     def _spawn(self, order: Order) -> int:
         log = os.open(order["log"], os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
@@ -184,8 +196,11 @@ class Supervisor:
         while True:
             self._sleep(min(_SPOOL_POLL_S, deadline - time.monotonic()))
             self._reap()
-            # A host that shuts down signals us and the job together. That is no fault of the job.
-            if self._terminated and self._status != 0:
+            # A host that shuts down signals us and the job, in either order. However the job
+            # then exits, its work is not done, and that is no fault of its own.
+            if self._status in (-signal.SIGTERM, 128 + signal.SIGTERM):
+                self._await_own_signal()
+            if self._terminated:
                 return "lost"
             if self._status is not None:
                 return "exited"
@@ -193,6 +208,11 @@ class Supervisor:
                 return "stopped"
             if time.monotonic() >= deadline:
                 return "time_limit"
+
+    def _await_own_signal(self) -> None:
+        give_up = time.monotonic() + _SHUTDOWN_SKEW_S
+        while not self._terminated and (left := give_up - time.monotonic()) > 0:
+            self._sleep(left)
 
     def _end_tree(self, grace_s: float) -> None:
         kill_at = time.monotonic() + grace_s

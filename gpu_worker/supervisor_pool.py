@@ -78,3 +78,8 @@ class SupervisorPool:
             self._dismissed = [line for line in self._dismissed if line.process.poll() is None]
         for line in stale:
             self.dismiss(line)
+
+    def close(self) -> None:
+        # Without the lock, since a signal handler calls this.
+        for line in list(self._idle):
+            line.socket.close()

@@ -14,7 +14,7 @@ from broker.errors import Error
 from broker.hosts import Inventory
 from broker.store import Store
 from broker.store.hosts import Seat
-from broker.store.logs import CHUNK_BYTES
+from gpu_worker.logs import LogKeeper
 from gpu_worker.supervisor_pool import SupervisorPool
 from gpu_worker.tender import Site, Tender
 from gpu_worker.workspace import Workspace, is_token
@@ -39,7 +39,8 @@ class Worker:
         self._lock = threading.Lock()
         self._tenders: dict[str, Tender] = {}
 
-    def run(self, on_ready: Callable[[], None]) -> None:
+    def run(self, pulse: Callable[[], None]) -> None:
+        """`pulse` is called from the consumer's loop, for as long as that turns."""
         os.environ["CUDA_DEVICE_ORDER"] = "PCI_BUS_ID"
         os.environ["CUDA_VISIBLE_DEVICES"] = str(self._card.index) if self._card else ""
         # Eight lines from every worker. The agent says it once.
@@ -51,11 +52,14 @@ class Worker:
         def tend(job_id: int, token: str) -> None:
             self.tend(token)
 
-        signals.worker_ready.connect(lambda **_: on_ready(), weak=False)
-        signals.worker_shutting_down.connect(lambda **_: self._let_go(), weak=False)
-        self._repeat(self._sweep)
+        signals.heartbeat_sent.connect(lambda **_: pulse(), weak=False)
+        signals.worker_ready.connect(lambda **_: pulse(), weak=False)
+        signals.worker_shutting_down.connect(lambda **_: self.close(), weak=False)
+        self._repeat(self.sweep)
         if self._card is None:
-            self._repeat(self._relay_logs)
+            site, logs = self._site, LogKeeper(self._site.store, self._site.workspace)
+            self._repeat(lambda: site.store.logs.serve(site.seat.name, logs.read, site.closing))
+            self._repeat(logs.expire)
         app.Worker(
             hostname=self._queue,
             queues=[self._queue],
@@ -82,7 +86,7 @@ class Worker:
                 del self._tenders[token]
             tender.close()
 
-    def _sweep(self) -> None:
+    def sweep(self) -> None:
         """Makes up for lost knocks, and picks up what an earlier worker left."""
         site = self._site
         site.supervisors.trim()
@@ -101,18 +105,10 @@ class Worker:
             if token not in self._tenders:
                 threading.Thread(target=self.tend, args=[token], daemon=True).start()
 
-    def _relay_logs(self) -> None:
-        self._site.store.logs.serve(self._site.seat.name, self._read_log, self._site.closing)
-
-    def _read_log(self, token: str, offset: int) -> bytes | None:
-        if not is_token(token):
-            return None
-        try:
-            with self._site.workspace.log(token).open("rb") as file:
-                file.seek(offset)
-                return file.read(CHUNK_BYTES)
-        except OSError:
-            return None
+    def close(self) -> None:
+        """Celery waits for its tasks, which see this within a tick. The jobs go on."""
+        self._site.closing.set()
+        self._site.supervisors.close()
 
     def _repeat(self, duty: Callable[[], None]) -> None:
         def loop() -> None:
@@ -123,11 +119,7 @@ class Worker:
                     # The agent reports trouble with the store, once for all its workers.
                     log.debug("%s", error)
                 except Exception:
-                    log.exception("%s failed, and will be tried again.", duty.__name__)
+                    log.exception("A duty failed, and will be tried again.")
                 self._site.closing.wait(_SWEEP_INTERVAL_S)
 
         threading.Thread(target=loop, daemon=True).start()
-
-    def _let_go(self) -> None:
-        """Celery waits for its tasks, which see this within a tick. The jobs go on."""
-        self._site.closing.set()

@@ -5,6 +5,7 @@ import os
 import re
 from pathlib import Path
 
+from broker import disk
 from broker.home import Home
 
 _TOKEN = re.compile(r"[0-9]+-[0-9]+-[0-9]+-[0-9a-f]+")
@@ -37,6 +38,9 @@ class Workspace:
 
     def scratch(self, token: str, kind: str) -> Path:
         return self.path / "scratch" / f"{token}.{kind}"
+
+    def disk_problem(self) -> str | None:
+        return f"the disk under {self._home.path} is full" if disk.is_full(self.path) else None
 
     def spooled_tokens(self) -> set[str]:
         try:

@@ -7,7 +7,7 @@ import time
 from broker.errors import BrokerError
 from broker.hosts import Host
 from broker.settings import Settings
-from broker.store import Store
+from broker.store import Store, durability
 from broker.store.leader import Changes, Leader, ReadySet
 from scheduler import planner
 
@@ -27,6 +27,7 @@ class Loop:
         self._view_is_whole = False
         self._chores_due = 0.0
         self._condition = ""
+        self._warnings: list[str] = []
 
     def step(self) -> None:
         """One pass and the sleep after it. Outlasts any trouble with Redis."""
@@ -76,6 +77,7 @@ class Loop:
                 self._hosts.clear()
                 self._ready_sets.clear()
                 self._view_is_whole = True
+                self._warn_once(durability.warnings(self._store.connection))
             for name, host in changes.hosts.items():
                 self._hosts.pop(name, None)
                 if host:
@@ -92,7 +94,12 @@ class Loop:
         """True if some are left."""
         for name, status in self._leader.check_hosts():
             log.warning("Host %s is %s: no heartbeat.", name, status)
-        return self._store.submissions.admit_leftovers()
+        return self._store.submissions.admit_leftovers() | self._leader.expire()
+
+    def _warn_once(self, warnings: list[str]) -> None:
+        for warning in warnings if warnings != self._warnings else []:
+            log.warning("Warning: %s", warning)
+        self._warnings = warnings
 
     def _say(self, condition: str) -> None:
         if condition != self._condition:

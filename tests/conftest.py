@@ -8,6 +8,7 @@ from hypothesis import settings
 
 from broker.store import Store
 from tests.support import invariants, processes
+from tests.support.namespaces import Namespace
 from tests.support.redis_server import RedisServer
 from tests.support.site import BIN, Site
 from vramq.stack.redis_server import find_program
@@ -58,8 +59,14 @@ def store(_shared_redis):
 
 
 @pytest.fixture
-def new_site(tmp_path, new_redis):
-    """Makes hosts. They are closed before any Redis that they may use."""
+def new_namespace():
+    with contextlib.ExitStack() as stack:
+        yield lambda *a, **k: stack.enter_context(contextlib.closing(Namespace(*a, **k)))
+
+
+@pytest.fixture
+def new_site(tmp_path, new_redis, new_namespace):
+    """Makes hosts. They are closed before any Redis or namespace that they may use."""
     numbers = itertools.count()
     with contextlib.ExitStack() as stack:
 
@@ -91,3 +98,7 @@ def lab(_shared_lab):
     store.steering.cancel(store.jobs.find(store.jobs.in_states(live)), by="the tests")
     processes.until(lambda: not store.jobs.in_states(live))
     invariants.check(store)
+
+
+def pytest_addoption(parser):
+    parser.addoption("--chaos", default="150,15,1", help="jobs, kills and seed of the chaos test")

@@ -5,6 +5,8 @@ does not roll back; it reads the server's clock; and it is safe to repeat, since
 and its reply be lost.
 """
 
+from collections.abc import Callable
+
 from broker.store.connection import Connection
 from broker.store.events import Events
 from broker.store.hosts import Hosts
@@ -18,8 +20,10 @@ from broker.store.submissions import Submissions
 class Store:
     """Connects on first use. Threads may share one."""
 
-    def __init__(self, url: str, *, fix: str | None = None, most_connections: int = 1000) -> None:
-        """`fix` is what an error tells the user to do when Redis cannot be reached."""
+    def __init__(
+        self, url: str, *, fix: Callable[[], str] | None = None, most_connections: int = 1000
+    ) -> None:
+        """`fix` gives what an error tells the user to do when Redis cannot be reached."""
         self.connection = Connection(url, fix, most_connections)
         self.events = Events(self.connection)
         self.hosts = Hosts(self.connection)

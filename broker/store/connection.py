@@ -15,13 +15,12 @@ from redis.retry import Retry
 from broker.errors import BrokerError, InputError, OutageError, RefusalError
 from broker.store import keys, scripts
 
-FORMAT = 1
 LONGEST_BLOCK_S = 2
 """Blocking reads stay well below the socket timeout."""
 
 _SOCKET_TIMEOUT_S = 10
 _CONNECT_TIMEOUT_S = 3
-_REFUSALS = re.compile(r"\b(MISCONF|OOM|READONLY|NOREPLICAS|MASTERDOWN|BUSY)\b|maxmemory|read only")
+_REFUSALS = re.compile(r"\b(MISCONF|OOM|READONLY|NOREPLICAS|MASTERDOWN)\b|maxmemory|read only")
 
 T = TypeVar("T")
 
@@ -31,13 +30,13 @@ def without_password(url: str) -> str:
 
 
 def patiently(action: Callable[[], T], seconds: float) -> T:
-    """Repeats a repeatable action through an outage that ends within `seconds`."""
+    """Repeats an action through an outage that ends within `seconds`. A refusal stands."""
     give_up = time.monotonic() + seconds
     while True:
         try:
             return action()
-        except OutageError:
-            if time.monotonic() >= give_up:
+        except OutageError as error:
+            if isinstance(error, RefusalError) or time.monotonic() >= give_up:
                 raise
             time.sleep(0.1)
 
@@ -48,9 +47,9 @@ def as_dict(pairs: Sequence[str]) -> dict[str, str]:
 
 
 class Connection:
-    def __init__(self, url: str, fix: str | None, most_connections: int) -> None:
+    def __init__(self, url: str, fix: Callable[[], str] | None, most_connections: int) -> None:
         self.url = url
-        self._fix = fix or "Start that Redis, or correct VRAMQ_URL or --url."
+        self._fix = fix or (lambda: "Start that Redis, or correct VRAMQ_URL or --url.")
         self._uuid: str | None = None
         try:
             pool = redis.BlockingConnectionPool.from_url(
@@ -61,6 +60,8 @@ class Connection:
                 encoding_errors="surrogateescape",
                 socket_timeout=_SOCKET_TIMEOUT_S,
                 socket_connect_timeout=_CONNECT_TIMEOUT_S,
+                # A listener sends nothing, so it would never learn that its server's host is gone.
+                health_check_interval=30,
                 # One more try replaces a stale connection. Callers decide about longer outages.
                 retry=Retry(NoBackoff(), 1, supported_errors=(redis.ConnectionError,)),
             )
@@ -74,12 +75,9 @@ class Connection:
 
     def open(self) -> str:
         """Checks the store's format, creating the store if there is none, and returns its UUID."""
-        version, found = self._evaluate("open", FORMAT, uuid.uuid4().hex)
-        if int(version) > FORMAT:
-            raise BrokerError(
-                f"The store at {without_password(self.url)} has format {version}, and this vramq "
-                f"reads up to {FORMAT}. Upgrade vramq on this host."
-            )
+        version, found = self._evaluate("open", keys.FORMAT, uuid.uuid4().hex)
+        if int(version) > keys.FORMAT:
+            raise self._newer_format()
         self._uuid = found
         return str(found)
 
@@ -137,13 +135,21 @@ class Connection:
         except redis.RedisError as error:
             raise self._explain(error) from error
 
+    def _newer_format(self) -> BrokerError:
+        return BrokerError(
+            f"The store at {without_password(self.url)} was written by a newer vramq. "
+            "Upgrade vramq on this host."
+        )
+
     def _explain(self, error: redis.RedisError) -> BrokerError:
         where = f"Redis at {without_password(self.url)}"
         detail = str(error).split(". ")[-1 if "connecting" in str(error) else 0].rstrip(".")
         if isinstance(error, redis.AuthenticationError | redis.exceptions.NoPermissionError):
             return BrokerError(f"{where} refused the login. Correct the password in the URL.")
-        if isinstance(error, redis.ConnectionError | redis.TimeoutError):
-            return OutageError(f"Cannot reach {where} ({detail}). {self._fix}")
+        if "NEWERFORMAT" in str(error):
+            return self._newer_format()
+        if isinstance(error, redis.ConnectionError | redis.TimeoutError) or "BUSY" in str(error):
+            return OutageError(f"Cannot reach {where} ({detail}). {self._fix()}")
         if _REFUSALS.search(str(error)):
             return RefusalError(
                 f"{where} refuses writes ({detail}). Give it disk space or memory; "

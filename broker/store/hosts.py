@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from broker.errors import Error
-from broker.hosts import Host, Inventory, Reading
+from broker.hosts import WHOLE_HOST, Card, Host, Inventory, Reading
 from broker.store import keys
 from broker.store.connection import Connection
 
@@ -66,6 +66,12 @@ class Hosts:
         """An away host keeps its jobs however long it stays away."""
         self._connection.script("leave", *seat, int(away))
 
+    def drain(self, name: str, card: Card | None, reason: str) -> None:
+        self._connection.script("drain", name, card.uuid if card else WHOLE_HOST, reason)
+
+    def resume(self, name: str, card: Card | None) -> None:
+        self.drain(name, card, reason="")
+
     def inventories(self) -> list[Inventory]:
         batch = [("HGET", keys.HOST + name, "inventory") for name in self._names()]
         return [Inventory.loads(text) for text in self._connection.commands(batch) if text]
@@ -104,4 +110,5 @@ def parse_host(row: Mapping[str, Any], booked: Mapping[str, str]) -> Host:
         registered_at=int(row["registered_at"]),
         last_heartbeat=int(row["last_heartbeat"]) if "last_heartbeat" in row else None,
         processes=json.loads(row.get("processes", "{}")),
+        drained=json.loads(row.get("drained", "{}")),
     )

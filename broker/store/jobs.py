@@ -75,6 +75,11 @@ class Jobs:
     def last_id(self) -> int:
         return int(self._connection.command("HGET", keys.META, "last_id") or 0)
 
+    def kept_for(self) -> float | None:
+        """Seconds from a job's end to its removal, once a scheduler has set that."""
+        keep_ms = self._connection.command("HGET", keys.META, "keep_ms")
+        return int(keep_ms) / 1000 if keep_ms else None
+
     def counts(self) -> dict[State, int]:
         batch = [("ZCARD", keys.STATE + state) for state in STATES]
         return dict(zip(STATES, self._connection.commands(batch, atomic=True), strict=True))

@@ -3,9 +3,12 @@
 A name that ends in a colon is completed by what its comment starts with.
 """
 
+FORMAT = 1
+"""Raise it, and add a migration, when a change would mislead an earlier release."""
+
 PREFIX = "vramq:"
 
-META = PREFIX + "meta"  # hash: format, uuid, last_id, and the leader's timing settings
+META = PREFIX + "meta"  # hash: format, uuid, last_id, and the leader's version and settings
 LEASE = PREFIX + "lease"  # string, expiring: the leading scheduler's token
 WAKE = PREFIX + "wake"  # list: holds one item when the scheduler has work
 EVENTS = PREFIX + "events"  # stream: job, state
@@ -25,7 +28,7 @@ LAST = PREFIX + "last"  # hash: owner → id
 
 READY = PREFIX + "ready:"  # priority, colon, shape digest; sorted set of ids that may start
 READY_SETS = PREFIX + "ready-sets"  # set: the ready sets that hold a job
-TIMERS = PREFIX + "timers"  # sorted set: `begin:ID`, by when it is due
+TIMERS = PREFIX + "timers"  # sorted set: `begin:ID` and `forget:HOST`, by when they are due
 CHANGED_SETS = PREFIX + "changed-sets"  # set: ready sets that the leader must read again
 CHANGED_HOSTS = PREFIX + "changed-hosts"  # set: hosts that the leader must read again
 

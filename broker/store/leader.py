@@ -4,6 +4,7 @@ import json
 import secrets
 from collections.abc import Sequence
 from dataclasses import dataclass
+from importlib import metadata
 from typing import NamedTuple
 
 from broker.hosts import Host
@@ -46,17 +47,19 @@ class Leader:
         self._connection = connection
         self._token = secrets.token_hex(16)
         beat, offline = settings.heartbeat_s, settings.offline_after_s
-        self._timing = json.dumps(
+        self._policy = json.dumps(
             {
                 "heartbeat_s": str(beat),
                 "degraded_after_ms": round(1000 * min(max(3 * beat, beat + 3), 0.75 * offline)),
                 "offline_after_ms": round(1000 * offline),
+                "keep_ms": round(1000 * settings.keep_for),
+                "version": metadata.version("vramq"),
             }
         )
 
     def look(self, *, afresh: bool) -> Changes | None:
         """Takes or renews the lease. None if another scheduler holds it."""
-        arguments = (self._token, LEASE_MS, int(afresh), self._timing, _HEADS)
+        arguments = (self._token, LEASE_MS, int(afresh), self._policy, _HEADS)
         reply = self._connection.script("lead", *arguments)
         if reply is None:
             return None
@@ -85,6 +88,10 @@ class Leader:
     def fire_timers(self) -> None:
         self._connection.script("fire_timers", self._token)
 
+    def expire(self) -> bool:
+        """True if more jobs may be due."""
+        return bool(self._connection.script("expire", self._token))
+
     def check_hosts(self) -> list[tuple[str, str]]:
         """Returns the hosts whose status changed, each with the new one."""
         return [
@@ -99,5 +106,7 @@ class Leader:
         self._connection.script("resign", self._token)
 
 
-def has_leader(connection: Connection) -> bool:
-    return bool(connection.command("EXISTS", keys.LEASE))
+def leader_version(connection: Connection) -> str | None:
+    """The vramq version of the leading scheduler, or None if none leads."""
+    leads, version = connection.commands([("EXISTS", keys.LEASE), ("HGET", keys.META, "version")])
+    return version if leads else None

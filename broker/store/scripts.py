@@ -29,6 +29,7 @@ def load(name: str) -> Script:
         included.add(match[1])
         return expand(_FOLDER / "includes" / f"{match[1]}.lua")
 
-    source = expand(_FOLDER / f"{name}.lua")
+    guard = "" if name == "open" else expand(_FOLDER / "includes" / "format.lua")
+    source = guard + expand(_FOLDER / f"{name}.lua")
     source = re.sub(r"\bkeys\.([A-Z_]+)", lambda match: repr(getattr(keys, match[1])), source)
     return Script(source, hashlib.sha1(source.encode(), usedforsecurity=False).hexdigest())

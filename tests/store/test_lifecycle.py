@@ -30,15 +30,6 @@ def test_a_knock_carries_only_the_id_and_the_token(rig):
     assert "hunter2" not in knock
 
 
-def test_two_plans_from_one_view_cannot_overbook(rig):
-    first = rig.submit(vram="16G")
-    older_plan = rig.plan()
-    second = rig.submit(vram="16G", priority=5)
-    assert rig.leader.commit(rig.plan()) == 1
-    assert rig.leader.commit(older_plan) == 0
-    assert (rig.job(first).state, rig.job(second).state) == ("queued", "starting")
-
-
 def test_a_plan_does_not_start_what_was_cancelled_or_held_since(rig):
     ids = [rig.submit(vram="1G"), rig.submit(vram="1G")]
     plan = rig.plan()

@@ -37,7 +37,7 @@ def _check_waiting(command, jobs, rows):
     }
     assert found == ready
     assert set(command("SMEMBERS", keys.READY_SETS)) == set(ready)
-    assert set(command("ZRANGE", keys.TIMERS, 0, -1)) == timers
+    assert {t for t in command("ZRANGE", keys.TIMERS, 0, -1) if "forget:" not in t} == timers
 
 
 def _check_bookings(store, jobs):

@@ -1,5 +1,6 @@
 """`vramq.Client` and `vramq.Job`."""
 
+import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from os import PathLike
 from typing import Any, Self
@@ -16,6 +17,8 @@ from vramq.client.drafting import Drafter, login
 from vramq.client.logs import LogReader
 from vramq.client.owning import check_owner
 from vramq.client.waiting import until_ended
+
+_MOST_JOBS = 1_000_000
 
 Command = str | PathLike[str] | Sequence[str | bytes | PathLike[str] | float]
 
@@ -85,10 +88,11 @@ class Client:
 
     def submit_many(self, jobs: Iterable[Mapping[str, Any]]) -> list[Job]:
         """Queues all of the jobs or none. Each is a dict of "command" and options."""
+        given = list(itertools.islice(jobs, _MOST_JOBS + 1))
+        if len(given) > _MOST_JOBS:
+            raise InputError(f"That is over {_MOST_JOBS:,} jobs. Submit them in parts.")
         drafter, drafts = Drafter(), []
-        for position, job in enumerate(jobs):
-            if position == submitting.MOST_JOBS:
-                raise InputError(f"That is over {position:,} jobs. Submit them in parts.")
+        for position, job in enumerate(given):
             try:
                 if not isinstance(job, Mapping) or "command" not in job:
                     raise InputError('it needs a command, as in {"command": ["true"]}.')

@@ -3,6 +3,7 @@
 import subprocess
 import sys
 
+from broker import disk
 from broker.errors import BrokerError
 from broker.home import Home
 from broker.settings import Settings
@@ -12,7 +13,15 @@ from broker.store import Store
 def open_store(settings: Settings) -> Store:
     if settings.url:
         return Store(settings.url)
-    return Store(Home(settings.home).redis_url, fix="Start vramq on this host with `vramq up`.")
+    home = Home(settings.home)
+    home.check_is_ours()
+
+    def fix() -> str:
+        if disk.is_full(home.path):
+            return f"The disk under {home.path} is full. Free some space; accepted jobs are kept."
+        return "Start vramq on this host with `vramq up`."
+
+    return Store(home.redis_url, fix=fix)
 
 
 def ensure_started(settings: Settings) -> None:

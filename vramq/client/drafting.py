@@ -81,6 +81,11 @@ class Drafter:
         environment = None if options.no_env else self._environment
         if len(environment or "") + sum(map(len, options.env.values())) > _LARGEST_ENVIRONMENT:
             raise InputError("The environment is over 1 MiB. Trim it, or use --no-env and --env.")
+        for variable, value in options.env.items():
+            if len(f"{variable}={value}".encode(errors="replace")) > _LONGEST_ARGUMENT:
+                raise InputError(
+                    f"env: {quoted(variable)} is over 128 KiB. Put the data in a file."
+                )
         return NewJob(
             name=options.name or printable(name, _LONGEST_NAME) or "job",
             group=options.group,

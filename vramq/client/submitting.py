@@ -10,8 +10,6 @@ from broker.store import Store
 from broker.store.submissions import Receipt
 from vramq.client.connecting import ensure_started
 
-MOST_JOBS = 1_000_000
-
 
 def submit(settings: Settings, store: Store, jobs: Sequence[NewJob]) -> list[Receipt]:
     """All or none. With no host known yet, every request is taken on trust."""

@@ -7,7 +7,7 @@ import click
 from broker.settings import Settings
 from broker.store import Store
 from broker.store.connection import without_password
-from broker.store.leader import has_leader
+from broker.store.leader import leader_version
 from broker.text import count
 from broker.units import GIB, format_size
 from vramq.client.connecting import open_store
@@ -42,7 +42,7 @@ def status(as_json: bool) -> None:
     store = open_store(settings)
     jobs = store.jobs.counts()
     totals = cluster_views.totals(store.hosts.all(), jobs, store.connection.now())
-    leading, stack = has_leader(store.connection), _stack(settings, store)
+    leading, stack = bool(leader_version(store.connection)), _stack(settings, store)
     if as_json:
         print_json(totals | {"scheduler_running": leading} | stack)
         return

@@ -20,7 +20,8 @@ def health(host: Host) -> tuple[Status, str | None]:
         return "degraded", problems
     if fit.ram_is_full(host.reading):
         return "degraded", f"RAM is over {fit.FULL_RAM_PERCENT}% full"
-    return "active", None
+    drained = [f"gpu{c.index} {why}" for c in host.inventory.cards if (why := host.drain_reason(c))]
+    return "active", host.drain_reason(None) or "; ".join(drained) or None
 
 
 def worker(host: Host, now: int) -> dict[str, Any]:
@@ -34,6 +35,7 @@ def worker(host: Host, now: int) -> dict[str, Any]:
         "hostname": inventory.hostname,
         "status": status,
         "reason": reason,
+        "drained": bool(host.drain_reason(None)),
         "simulated": any(card.simulated for card in inventory.cards),
         "gpu_count": len(inventory.cards),
         "gpu_memory_total": sum(card.capacity_mb for card in inventory.cards),
@@ -61,6 +63,7 @@ def workers(hosts: Sequence[Host], now: int) -> dict[str, Any]:
 
 def gpu(host: Host, card: Card) -> dict[str, Any]:
     reading = host.card_reading(card)
+    absent = None if host.status == "active" else f"host {host.status}"
     return {
         "host": host.name,
         "index": card.index,
@@ -73,7 +76,7 @@ def gpu(host: Host, card: Card) -> dict[str, Any]:
         "outside_mb": reading.outside_mb,
         "free_mb": fit.free_mb(host, card),
         "busy_percent": reading.busy_percent,
-        "problem": reading.problem or (None if host.status == "active" else f"host {host.status}"),
+        "problem": reading.problem or host.drain_reason(card) or host.drain_reason(None) or absent,
     }
 
 

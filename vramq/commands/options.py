@@ -1,6 +1,6 @@
 """Flags that several commands share. This module is loaded for --help, so it stays light."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import click
@@ -16,6 +16,12 @@ def _remember_url(ctx: click.Context, _: click.Parameter, url: str | None) -> No
 
 def given_url() -> str | None:
     return click.get_current_context().meta.get("url")
+
+
+def without_url(words: Sequence[str]) -> list[str]:
+    """A command line, less any --url."""
+    pairs = zip(["", *words], words, strict=False)
+    return [word for before, word in pairs if "--url" not in (before, word.partition("=")[0])]
 
 
 def together(*decorators: Callable[[F], F]) -> Callable[[F], F]:

@@ -1,19 +1,42 @@
 """`scheduler`, `worker` and `flower`: one role in the foreground. Each loads only its own code."""
 
 import logging
+import os
+import signal
+import sys
 from typing import Any
 
 import click
 
+from broker.settings import Settings
+from broker.store.connection import without_password
 from vramq.client.connecting import open_store
 from vramq.commands.context import current_settings
-from vramq.commands.options import strategy_option, url_option, worker_options
+from vramq.commands.options import (
+    given_url,
+    strategy_option,
+    url_option,
+    without_url,
+    worker_options,
+)
 
 
 def log_to_stderr() -> None:
     logging.basicConfig(level=logging.WARNING, format="%(asctime)s %(message)s")
     for package in ("gpu_worker", "scheduler", "vramq"):
         logging.getLogger(package).setLevel(logging.INFO)
+
+
+def _become_daemon(flags: dict[str, Any]) -> Settings:
+    settings = current_settings(**flags)
+    url = given_url()
+    if url and url != without_password(url) and sys.orig_argv != without_url(sys.orig_argv):
+        # Starts over with the URL in the environment, where `ps` does not show it.
+        os.execve(sys.executable, without_url(sys.orig_argv), os.environ | {"VRAMQ_URL": url})
+    # A closed terminal must not take a host offline, or leave the queue without a scheduler.
+    signal.signal(signal.SIGHUP, lambda *_: None)
+    log_to_stderr()
+    return settings
 
 
 @click.command()
@@ -28,8 +51,7 @@ def scheduler(**flags: Any) -> None:
     """
     from scheduler import beat
 
-    settings = current_settings(**flags)
-    log_to_stderr()
+    settings = _become_daemon(flags)
     beat.run(settings, open_store(settings))
 
 
@@ -45,8 +67,7 @@ def worker(**flags: Any) -> None:
     """
     from gpu_worker.agent import Agent
 
-    settings = current_settings(**flags)
-    log_to_stderr()
+    settings = _become_daemon(flags)
     Agent(settings, open_store(settings)).run()
 
 
@@ -66,8 +87,7 @@ def flower(**flags: Any) -> None:
     from vramq.commands.output import url_to_show
     from vramq.dashboard import server
 
-    settings = current_settings(**flags)
-    log_to_stderr()
+    settings = _become_daemon(flags)
     server.run(
         settings, open_store(settings), lambda url: click.echo(f"Flower: {url_to_show(url)}")
     )

@@ -1,6 +1,7 @@
 """`up`, `down`, and the keeper that `up` leaves behind."""
 
 import contextlib
+import shlex
 import socket
 from typing import Any
 
@@ -8,11 +9,12 @@ import click
 
 from broker.home import Home
 from broker.settings import load_settings
+from broker.store import durability
 from broker.store.connection import without_password
 from broker.text import count, printable
 from vramq.commands.context import current_settings
 from vramq.commands.options import strategy_option, url_option, worker_options
-from vramq.commands.output import url_to_show
+from vramq.commands.output import note, url_to_show
 from vramq.commands.roles import log_to_stderr
 from vramq.stack import keeper
 from vramq.stack.control import Stack
@@ -46,6 +48,8 @@ def up(
 
     with contextlib.closing(stack.store(layout)) as store:
         host = stack.host(store, layout)
+        for warning in durability.warnings(store.connection):
+            note(f"Warning: {warning}")
     _say(f"vramq is up. {host.inventory.describe() if host else 'This host runs no jobs'}.")
     if flower_url := url_to_show(stack.flower_url()):
         _say(f"Flower: {flower_url}")
@@ -81,7 +85,8 @@ def down(kill: bool) -> None:
     _say("vramq is down.")
     if going_on:
         url = f" --url {without_password(layout.url)}" if layout.url else ""
-        _say(f"{count(going_on, 'job')} still running. To pick up again: {layout.command()}{url}")
+        command = shlex.join(["vramq", "up", *layout.options()]) + url
+        _say(f"{count(going_on, 'job')} still running. To pick up again: {command}")
 
 
 @click.command(hidden=True)

@@ -8,14 +8,14 @@ import subprocess
 import time
 from collections.abc import Callable, Iterator, Sequence
 
-from broker.errors import BrokerError, Error, InputError, OutageError
+from broker.errors import Error, InputError, OutageError
 from broker.home import Home
 from broker.hosts import Host
 from broker.settings import Settings
 from broker.store import Store
 from broker.store.connection import without_password
 from broker.store.hosts import Seat
-from broker.store.leader import has_leader
+from broker.store.leader import leader_version
 from vramq.client.drafting import login
 from vramq.client.waiting import until_ended
 from vramq.stack import daemons
@@ -61,8 +61,9 @@ class Stack:
                 where = without_password(running.url or "a private Redis")
                 raise Error(f"vramq runs here on {where}. Use that, or run `vramq down` first.")
             layout = wanted or before or Layout()
-            place = {"url": self._settings.url, "hostname": socket.gethostname()}
-            layout = layout.model_copy(update=place | {"name": layout.name or self._settings.name})
+            name = running.name if running and not wanted else layout.flags.get("name")
+            place = {"url": self._settings.url, "name": name or self._settings.name}
+            layout = layout.model_copy(update=place)
             if layout.listen and layout.listen != (running and running.listen):
                 _check_can_listen(layout)
             if running and layout != running:
@@ -152,7 +153,7 @@ class Stack:
                 case "redis":
                     return bool(store.connection.open())
                 case "scheduler":
-                    return bool(self.home.daemon_pid(role)) and has_leader(store.connection)
+                    return bool(self.home.daemon_pid(role) and leader_version(store.connection))
                 case "agent":
                     return self.host(store, layout) is not None
                 case _:
@@ -168,13 +169,8 @@ class Stack:
         """One `up` or `down` at a time. Yields the saved layout."""
         with (self.home.folder("daemons") / "control.lock").open("w") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
-            layout = Layout.saved(self.home)
-            if layout and layout.hostname != socket.gethostname() and self.pids():
-                raise BrokerError(
-                    f"{self.home.path} is in use by the host {layout.hostname}. "
-                    "Give each host its own VRAMQ_HOME."
-                )
-            yield layout
+            self.home.make_ours()
+            yield Layout.saved(self.home)
 
 
 def _check_can_listen(layout: Layout) -> None:

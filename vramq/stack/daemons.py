@@ -9,6 +9,8 @@ import sys
 import time
 from collections.abc import Callable
 
+from broker import disk
+from broker.errors import Error
 from broker.home import Home
 from vramq.stack import redis_server
 from vramq.stack.layout import Layout
@@ -26,6 +28,8 @@ def start(
 ) -> subprocess.Popen[bytes] | None:
     """None if the daemon is running, or someone else is looking at it just now."""
     home.folder("daemons")
+    if disk.is_full(home.path) and not home.daemon_pid(role):
+        raise Error(f"The disk under {home.path} is full. Free some space; accepted jobs are kept.")
     with open(home.daemon_file(role, "pid"), "ab", buffering=0, opener=_private) as pid_file:
         try:
             fcntl.flock(pid_file, fcntl.LOCK_EX | fcntl.LOCK_NB)

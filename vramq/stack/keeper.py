@@ -34,6 +34,6 @@ def keep(home: Home, layout: Layout) -> None:
                 if child := daemons.start(home, layout, role, log.info):
                     log.warning("The %s was gone. Started it again as pid %d.", role, child.pid)
                     children.append(child)
-            except (Error, OSError) as error:
+            except (Error, OSError, subprocess.SubprocessError) as error:
                 log.error("Cannot start the %s: %s", role, error)
         time.sleep(_POLL_S)

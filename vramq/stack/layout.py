@@ -2,7 +2,6 @@
 
 import ipaddress
 import re
-import shlex
 import socket
 from typing import Any, Self
 
@@ -20,7 +19,6 @@ class Layout(Model):
     """Settings that were given as flags. The others are read afresh by each daemon."""
     url: str | None = None
     """A supplied Redis."""
-    hostname: str = ""
     name: str = ""
     """The name under which the agent registers."""
 
@@ -51,15 +49,14 @@ class Layout(Model):
             for key, value in settings.items()
         }
 
-    def command(self) -> str:
-        """The `up` that asks for this layout."""
-        words = ["vramq", "up"]
+    def options(self) -> list[str]:
+        """Those with which `up` asks for this layout."""
+        words = []
         for key, value in (self.flags | {"listen": self.listen}).items():
             flag = "--capability" if key == "capabilities" else f"--{key.replace('_', '-')}"
             for item in value if isinstance(value, list) else [value]:
                 words += [flag, str(item)] if item else []
-        words += ["--no-worker"] * (not self.worker) + ["--no-flower"] * (not self.flower)
-        return shlex.join(words)
+        return words + ["--no-worker"] * (not self.worker) + ["--no-flower"] * (not self.flower)
 
 
 def parse_address(text: str) -> tuple[str, int]:

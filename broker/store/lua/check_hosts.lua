@@ -5,16 +5,16 @@
 local MOST_CHANGES = 16
 
 if not leads(ARGV[1]) then return {} end
-local timing = read_hash(keys.META)
+local policy = read_hash(keys.META)
 local silent = redis.call(
-  'ZRANGEBYSCORE', keys.HEARTBEATS, '-inf', now - timing.degraded_after_ms, 'WITHSCORES')
+  'ZRANGEBYSCORE', keys.HEARTBEATS, '-inf', now - policy.degraded_after_ms, 'WITHSCORES')
 
 local changed = {}
 for i = 1, #silent, 2 do
   local host = silent[i]
   -- While no scheduler led, Redis may have been away, and the silence not the host's.
-  local silence = now - math.max(tonumber(silent[i + 1]), tonumber(timing.leading_since))
-  if silence > tonumber(timing.offline_after_ms) then
+  local silence = now - math.max(tonumber(silent[i + 1]), tonumber(policy.leading_since))
+  if silence > tonumber(policy.offline_after_ms) then
     set_status(host, 'offline', 'no heartbeat')
     redis.call('ZREM', keys.HEARTBEATS, host)
     withdraw_unclaimed(host)

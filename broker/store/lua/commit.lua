@@ -4,14 +4,22 @@
 -- ARGV: leader token, placements, random text for the tokens. Returns how many were applied.
 --#include attempts
 
+local function is_open_to(member)
+  local host = redis.call('HMGET', keys.HOST .. member.host, 'status', 'drained')
+  local drained = cjson.decode(host[2] or '{}')
+  for _, booking in ipairs(member.bookings) do
+    if drained[booking.uuid] then return false end
+  end
+  return host[1] == 'active' and not drained.host
+end
+
 local function still_holds(placement)
   if not redis.call('ZSCORE', keys.READY .. placement.ready_set, placement.job) then
     return false
   end
   local hosts = {}
   for _, member in ipairs(placement.members) do
-    local active = redis.call('HGET', keys.HOST .. member.host, 'status') == 'active'
-    if hosts[member.host] or not active or not has_capacity(member) then return false end
+    if hosts[member.host] or not is_open_to(member) or not has_capacity(member) then return false end
     hosts[member.host] = true
   end
   return true

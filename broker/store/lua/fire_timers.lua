@@ -1,9 +1,27 @@
--- Makes a batch of the jobs whose --begin has come ready.
+-- Acts on a batch of the timers that are due.
 -- ARGV: leader token.
---#include ready
+--#include hosts
+
+local actions = {}
+
+function actions.begin(id)
+  enqueue(load_job(id))
+end
+
+-- For a host that has been offline for as long as jobs are kept.
+function actions.forget(host)
+  if redis.call('EXISTS', keys.MEMBERS .. host) == 1 then return forget_later(host) end
+  for _, uuid in ipairs(redis.call('HKEYS', keys.CAPACITY .. host)) do
+    if redis.call('HGET', keys.CARDS, uuid) == host then redis.call('HDEL', keys.CARDS, uuid) end
+  end
+  redis.call('DEL', keys.HOST .. host, keys.CAPACITY .. host)
+  redis.call('SREM', keys.HOSTS, host)
+  redis.call('SADD', keys.CHANGED_HOSTS, host)
+end
 
 if not leads(ARGV[1]) then return end
 for _, timer in ipairs(redis.call('ZRANGEBYSCORE', keys.TIMERS, '-inf', now, 'LIMIT', 0, 250)) do
   redis.call('ZREM', keys.TIMERS, timer)
-  enqueue(load_job(string.match(timer, '^begin:(%d+)$')))
+  local action, subject = string.match(timer, '^(%a+):(.*)$')
+  actions[action](subject)
 end

@@ -1,4 +1,5 @@
--- Any status → active, unless the host has left. A host that is back gets its jobs back.
+-- Any status → active, or degraded if the reading names a problem; unless the host has left.
+-- A host that is back gets its jobs back.
 -- ARGV: host, identity, reading, 1 if the planner should see it, new VRAM peaks by token, pids.
 -- Returns the seconds between heartbeats ('' before any scheduler has led), or nil if unseated.
 --#include hosts
@@ -16,7 +17,13 @@ if not left then
       if member.abandoned then adopt(job, attempt, member) end
     end)
   end
-  if status ~= 'active' or replan == '1' then set_status(host, 'active') end
+  local problem = cjson.decode(reading).problem
+  if problem then
+    set_status(host, 'degraded', problem)
+    withdraw_unclaimed(host)
+  elseif status ~= 'active' or replan == '1' then
+    set_status(host, 'active')
+  end
 end
 for token, peak in pairs(cjson.decode(peaks)) do
   local job, attempt, member = load_member(host, token)

@@ -1,5 +1,5 @@
 -- Takes or renews the lease, and hands the leader a batch of what has changed.
--- ARGV: leader token, lease in ms, 1 to start afresh, timing settings, heads per ready set.
+-- ARGV: leader token, lease in ms, 1 to start afresh, the leader's settings, heads per ready set.
 -- Returns nil to a spare. Else: afresh, more, hosts, ready sets, ms to the next timer.
 --#include basics
 local token, lease_ms, heads = ARGV[1], tonumber(ARGV[2]), tonumber(ARGV[5])
@@ -14,9 +14,9 @@ if afresh or redis.call('PTTL', keys.LEASE) < 0.85 * lease_ms then
   redis.call('SET', keys.LEASE, token, 'PX', lease_ms)
 end
 if afresh then
-  local timing = cjson.decode(ARGV[4])
-  timing.leading_since = now
-  write_hash(keys.META, timing)
+  local policy = cjson.decode(ARGV[4])
+  policy.leading_since = now
+  write_hash(keys.META, policy)
   redis.call('SUNIONSTORE', keys.CHANGED_HOSTS, keys.HOSTS)
   redis.call('SUNIONSTORE', keys.CHANGED_SETS, keys.READY_SETS)
 end

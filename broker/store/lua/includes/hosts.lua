@@ -4,7 +4,14 @@ local function seated(host, identity)
   return redis.call('HGET', keys.HOST .. host, 'identity') == identity
 end
 
+local function forget_later(host)
+  -- At least a day, so that a short keep_for does not hide an outage.
+  local keep_ms = math.max(86400000, tonumber(redis.call('HGET', keys.META, 'keep_ms') or 0))
+  redis.call('ZADD', keys.TIMERS, now + keep_ms, 'forget:' .. host)
+end
+
 local function set_status(host, status, reason)
+  if status == 'offline' then forget_later(host) else redis.call('ZREM', keys.TIMERS, 'forget:' .. host) end
   write_hash(keys.HOST .. host, {status = status, reason = reason or false})
   redis.call('SADD', keys.CHANGED_HOSTS, host)
   wake_scheduler()

@@ -1,30 +1,23 @@
 """docker-compose.yml, without a Docker engine: parsed by Compose, and run as plain processes."""
 
-import asyncio
 import json
 import os
 import shutil
 import subprocess
 
 import pytest
-import rattler
 
+from tests.support import conda
 from tests.support.processes import free_port, until
 from tests.support.site import ROOT
 
-pytestmark = pytest.mark.packaging
-
-
-async def install_compose(prefix):
-    machine = rattler.VirtualPackage.detect()
-    records = await rattler.solve(["conda-forge"], ["docker-compose"], virtual_packages=machine)
-    await rattler.install(records, target_prefix=prefix, show_progress=False)
+pytestmark = pytest.mark.installs
 
 
 @pytest.fixture(scope="module")
 def services(tmp_path_factory):
     if not (program := shutil.which("docker-compose")):
-        asyncio.run(install_compose(prefix := tmp_path_factory.mktemp("compose")))
+        prefix = conda.install("docker-compose", tmp_path_factory.mktemp("compose"))
         program = next(path for path in prefix.rglob("docker-compose") if path.is_file())
     command = [program, "--profile", "*", "config", "--format", "json"]
     env = os.environ | {"REDIS_PASSWORD": "r3dis", "FLOWER_PASSWORD": "fl0wer", "PWD": str(ROOT)}

@@ -10,7 +10,7 @@ import pytest
 
 from tests.support.site import ROOT
 
-pytestmark = [pytest.mark.packaging, pytest.mark.timeout(900)]
+pytestmark = [pytest.mark.installs, pytest.mark.timeout(900)]
 
 
 def run(*command, **options):

@@ -1,0 +1,47 @@
+"""The jobs' log files on this host: serving them to other hosts, and removing the expired."""
+
+import itertools
+import os
+import time
+
+from broker.store import Store
+from broker.store.logs import CHUNK_BYTES
+from gpu_worker.workspace import Workspace, is_token
+
+_LONGEST_PAUSE_S = 3600
+_BATCH = 1000
+
+
+class LogKeeper:
+    def __init__(self, store: Store, workspace: Workspace) -> None:
+        self._store = store
+        self._workspace = workspace
+        self._expire_at = 0.0
+
+    def read(self, token: str, offset: int) -> bytes | None:
+        if not is_token(token):
+            return None
+        try:
+            with self._workspace.log(token).open("rb") as file:
+                file.seek(offset)
+                return file.read(CHUNK_BYTES)
+        except OSError:
+            return None
+
+    def expire(self) -> None:
+        """Removes the logs of jobs that the store has let go, if it is time to look."""
+        if time.monotonic() < self._expire_at or (keep_s := self._store.jobs.kept_for()) is None:
+            return
+        self._workspace.create()
+        with os.scandir(self._workspace.path / "logs") as entries:
+            tokens = (
+                entry.name.removesuffix(".log")
+                for entry in entries
+                if entry.stat().st_mtime < time.time() - keep_s
+            )
+            while batch := list(itertools.islice(filter(is_token, tokens), _BATCH)):
+                states = self._store.jobs.states([int(token.partition("-")[0]) for token in batch])
+                for token, state in zip(batch, states, strict=True):
+                    if state is None:
+                        self._workspace.log(token).unlink(missing_ok=True)
+        self._expire_at = time.monotonic() + min(keep_s / 2, _LONGEST_PAUSE_S)

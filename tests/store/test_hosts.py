@@ -1,0 +1,181 @@
+"""Hosts that fall silent, return, leave, or are drained."""
+
+import pytest
+
+from broker.errors import Error
+from broker.hosts import Reading
+from broker.store import keys
+from broker.store.hosts import Seat, UnseatedError
+from tests.support import builders
+
+
+def status(rig, name="a"):
+    return rig.store.hosts.find(name).status
+
+
+def test_registered_active_degraded_offline_active(rig):
+    rig.store.hosts.register(rig.seat("b"), builders.inventory("b"))
+    seen = [status(rig, "b")]
+    for step in (rig.beat, lambda b: rig.silence(b, 2000), rig.silence, rig.beat):
+        step("b")
+        seen.append(status(rig, "b"))
+    assert seen == ["registered", "active", "degraded", "offline", "active"]
+
+
+def test_a_degraded_host_keeps_its_jobs_but_not_those_it_never_claimed(rig):
+    running, _ = rig.run(vram="1G")
+    unclaimed = rig.submit(vram="1G")
+    rig.place()
+    rig.silence(seconds=2000)
+    assert (rig.job(running).state, rig.job(unclaimed).state) == ("running", "queued")
+    assert (rig.job(unclaimed).attempts, rig.plan()) == ([], [])
+
+
+def test_a_new_leader_waits_a_full_timeout(rig):
+    job_id, _ = rig.run()
+    rig.silence(seconds=90000, leading_s=3000)
+    assert (status(rig), rig.job(job_id).state) == ("degraded", "running")
+
+
+@pytest.mark.parametrize(
+    ("on_lost", "while_offline", "after_reboot"),
+    [("requeue", "queued", "queued"), ("wait", "running", "queued"), ("fail", "failed", "failed")],
+)
+def test_on_lost(rig, on_lost, while_offline, after_reboot):
+    job_id, member = rig.run(on_lost=on_lost)
+    rig.silence()
+    assert rig.job(job_id).state == while_offline
+    assert rig.store.hosts.find("a").booked["a0"]
+    rig.finish(member, "lost", None)
+    assert (rig.job(job_id).state, rig.store.hosts.find("a").booked) == (after_reboot, {})
+
+
+def test_a_job_is_requeued_three_times_at_most(rig):
+    job_id = rig.submit(vram="1G")
+    for name in "bcde":
+        rig.join(name)
+    for name in "abcd":
+        assert rig.start(job_id).host == name
+        rig.silence(name)
+    info = rig.job(job_id).info()
+    assert (info.state, info.attempts, info.reason) == ("failed", 4, "host d went offline")
+
+
+@pytest.mark.parametrize("placed_again", [False, True])
+@pytest.mark.parametrize("finishes_first", [False, True])
+def test_a_host_that_returns_keeps_what_nobody_claimed(rig, placed_again, finishes_first):
+    job_id, member = rig.run()
+    rig.silence()
+    if placed_again:
+        rig.join("b")
+        rig.place()
+        newer = rig.member(job_id)
+    if not finishes_first:
+        rig.beat()
+        assert rig.job(job_id).state == "running"
+    rig.finish(member, result=b"42")
+    info = rig.job(job_id).info()
+    assert (info.state, info.attempts, info.host) == ("complete", 1, "a")
+    assert rig.store.jobs.result(job_id) == 42
+    assert not placed_again or rig.claim(newer) is None
+
+
+def test_a_host_that_returns_too_late_must_stop_its_copy(rig):
+    job_id, older = rig.run()
+    rig.silence()
+    rig.join("b")
+    newer = rig.start(job_id)
+    rig.beat()
+    assert rig.member(job_id, 1).stop == "superseded"
+    rig.finish(older, result=b"1")
+    assert rig.job(job_id).state == "running"
+    rig.finish(newer, result=b"2")
+    assert (rig.job(job_id).info().host, rig.store.jobs.result(job_id)) == ("b", 2)
+
+
+@pytest.mark.parametrize("on_lost", ["requeue", "wait"])
+@pytest.mark.parametrize("cancel_first", [False, True])
+def test_a_cancel_takes_effect_though_the_host_is_offline(rig, on_lost, cancel_first):
+    job_id, _ = rig.run(on_lost=on_lost)
+    steps = [lambda: rig.cancel(job_id), rig.silence]
+    for step in steps if cancel_first else reversed(steps):
+        step()
+    assert rig.job(job_id).state == "cancelled"
+    rig.beat()
+    assert (rig.job(job_id).state, bool(rig.member(job_id).stop)) == ("cancelled", True)
+
+
+@pytest.mark.parametrize(("away", "state"), [(True, "running"), (False, "queued")])
+def test_only_an_away_host_keeps_its_jobs_for_good(rig, away, state):
+    job_id, _ = rig.run()
+    rig.store.hosts.leave(rig.seat(), away=away)
+    rig.beat()
+    rig.silence()
+    assert (status(rig), rig.job(job_id).state) == ("offline", state)
+
+
+def test_a_live_name_or_card_is_refused(rig):
+    rival = Seat("a", "another identity")
+    with pytest.raises(Error, match="A worker named a is live"):
+        rig.store.hosts.register(rival, builders.inventory("a"))
+    same_card = builders.inventory("a").model_copy(update={"name": "b"})
+    with pytest.raises(Error, match="GPU 0 is served by the live worker a"):
+        rig.store.hosts.register(rig.seat("b"), same_card)
+    rig.store.hosts.leave(rig.seat(), away=False)
+    rig.store.hosts.register(rig.seat("b"), same_card)
+
+
+def test_another_machine_takes_a_name_only_once_its_jobs_are_given_up(rig):
+    _, member = rig.run()
+    rival, other_machine = Seat("a", "another identity"), builders.inventory(boot_id="other")
+    rig.silence(seconds=2000)
+    with pytest.raises(Error, match="still has jobs"):
+        rig.store.hosts.register(rival, other_machine)
+    rig.silence()
+    rig.store.hosts.register(rival, other_machine)
+    for call in (rig.beat, lambda: rig.finish(member), lambda: rig.claim(member)):
+        with pytest.raises(UnseatedError):
+            call()
+
+
+def test_a_host_with_a_problem_gives_back_what_it_has_not_claimed(rig):
+    job_id = rig.submit()
+    rig.place()
+    rig.store.hosts.heartbeat(rig.seat(), Reading(problem="the disk is full"))
+    assert (status(rig), rig.job(job_id).state) == ("degraded", "queued")
+
+
+def test_drain_outlasts_a_restart_and_stale_plans(rig):
+    rig.join(cards=[24, 24])
+    hosts, job_id = rig.store.hosts, rig.submit()
+    stale = rig.plan()
+    hosts.drain("a", hosts.find("a").inventory.cards[0], "fan")
+    assert rig.leader.commit(stale) == 0
+    assert rig.start(job_id).bookings[0].index == 1
+    hosts.drain("a", None, "kernel")
+    rig.join(cards=[24, 24])
+    rig.submit(gpus=0)
+    rig.submit()
+    assert rig.plan() == []
+    hosts.resume("a", None)
+    assert rig.place() == 2
+
+
+def test_expiry_leaves_nothing_of_a_job_or_of_a_host_long_gone(rig):
+    rig.leader.look(afresh=True)
+    done, member = rig.run(key="k", group="g", vram="1G")
+    rig.finish(member, tail=b"output", result=b"1")
+    rig.run(on_lost="fail")
+    rig.silence()
+    assert not rig.leader.expire()
+    assert rig.job(done).state == "complete"
+
+    rig.command("HSET", keys.META, "keep_ms", -1)
+    rig.leader.expire()
+    rig.command("ZADD", keys.TIMERS, "XX", 0, "forget:a")
+    rig.leader.fire_timers()
+    rig.leader.look(afresh=False)
+    lasting = (keys.META, keys.LEASE, keys.WAKE, keys.EVENTS, keys.LAST, keys.RECEIPT, keys.CELERY)
+    assert [name for name in rig.command("KEYS", "*") if not name.startswith(lasting)] == []
+    with pytest.raises(Error, match="has expired"):
+        rig.job(done)

@@ -1,0 +1,276 @@
+"""A staged failure for each of the eight rules in docs/architecture.md.
+
+Store, spool, supervisors and jobs are real. The worker runs in this process, so that it can be
+made to crash at one exact point.
+"""
+
+import contextlib
+import os
+import shutil
+import signal
+import sys
+import threading
+
+import pytest
+
+from broker.errors import OutageError
+from broker.home import Home
+from gpu_worker import launch, spool, supervisor
+from gpu_worker.spool import Found
+from gpu_worker.supervisor_pool import Line, SupervisorPool
+from gpu_worker.worker import Worker
+from gpu_worker.workspace import Workspace
+from tests.support import builders
+from tests.support.processes import alive, kill, until
+from tests.support.site import JOBS, Gated
+
+
+class Crash(BaseException):
+    """Like kill -9, it leaves nothing of the worker's but closed files."""
+
+
+class Stage:
+    def __init__(self, rig, folder):
+        self.rig = rig
+        self.workspace = Workspace(Home(folder / "home"), "a", "store")
+        self.gated = Gated(folder / "gate")
+        self._workers = []
+
+    def place(self, command=None, **options):
+        self.job_id = self.rig.submit(command=command or self.gated.command, **options)
+        self.rig.place()
+        self.token = self.rig.member(self.job_id).token
+        self.file = self.workspace.spool(self.token)
+
+    def worker(self, queue="gpu0@a"):
+        url = self.rig.store.connection.url
+        self._workers.append(
+            Worker(url, self.rig.seat(), builders.inventory(), self.workspace, queue)
+        )
+        return self._workers[-1]
+
+    def knock(self, worker=None):
+        def tend():
+            with contextlib.suppress(Crash):
+                worker.tend(self.token)
+
+        worker = worker or self.worker()
+        thread = threading.Thread(target=tend, daemon=True)
+        thread.start()
+        return thread
+
+    def found(self):
+        with spool.opened(self.file) as file:
+            return file.found
+
+    def job(self):
+        return self.rig.job(self.job_id)
+
+    def ends_once_with(self, exit_code):
+        self.gated.exit(exit_code)
+        until(lambda: self.job().ended and not self.file.exists())
+        assert (self.job().exit_code, len(self.job().attempts)) == (exit_code, 1)
+        assert len(self.gated.starts()) == 1
+
+    def close(self):
+        self.gated.exit()
+        until(lambda: not any(worker._tenders for worker in self._workers))
+        for worker in self._workers:
+            worker.close()
+
+
+@pytest.fixture
+def stage(rig, tmp_path):
+    with contextlib.closing(Stage(rig, tmp_path)) as stage:
+        yield stage
+
+
+def intercept(monkeypatch, owner, name, instead):
+    """The next call goes to `instead(call)`, where `call()` makes the real one."""
+    real = getattr(owner, name)
+
+    def once(*args, **kwargs):
+        monkeypatch.setattr(owner, name, real)
+        return instead(lambda: real(*args, **kwargs))
+
+    monkeypatch.setattr(owner, name, once)
+
+
+def crash_before(call):
+    raise Crash
+
+
+def crash_after(call):
+    call()
+    raise Crash
+
+
+def lose_reply(call):
+    call()
+    raise OutageError("the reply was lost")
+
+
+@pytest.fixture
+def members(rig):
+    return type(rig.store.members)
+
+
+def test_1_the_lock_is_held_from_before_the_claim_until_the_supervisor_has_it(
+    stage, members, monkeypatch
+):
+    stage.place()
+    seen, frozen = [], Line()
+    # It will be sent its order, but cannot yet write the start mark.
+    frozen.process.send_signal(signal.SIGSTOP)
+    monkeypatch.setattr("gpu_worker.supervisor_pool.Line", lambda: frozen)
+    intercept(monkeypatch, members, "claim", lambda call: seen.append(stage.found()) or call())
+    intercept(monkeypatch, SupervisorPool, "hand_over", crash_after)
+    stage.knock().join()
+    frozen.socket.close()
+    assert (seen, stage.found(), stage.gated.starts()) == ([Found.HELD], Found.HELD, [])
+
+    stage.knock(), stage.knock()
+    frozen.process.send_signal(signal.SIGCONT)
+    stage.ends_once_with(5)
+    frozen.process.wait()
+
+
+def test_1_a_crash_between_claim_and_handover_costs_no_attempt(stage, monkeypatch):
+    stage.place()
+    intercept(monkeypatch, SupervisorPool, "hand_over", crash_before)
+    stage.knock().join()
+    assert (stage.job().state, stage.gated.starts()) == ("running", [])
+    stage.knock()
+    stage.ends_once_with(5)
+
+
+def test_2_nothing_is_spawned_without_a_start_mark(stage):
+    stage.place()
+    stage.file.touch()
+    claim = stage.rig.claim(stage.rig.member(stage.job_id))
+    line = Line()
+    with stage.file.open("rb") as unwritable:
+        order = launch.prepare(claim, builders.inventory().cards, stage.workspace)
+        supervisor.send_order(line.socket, order, unwritable.fileno())
+    line.process.wait()
+    line.socket.close()
+    assert not stage.workspace.log(stage.token).exists()
+
+
+def test_2_a_member_with_a_start_mark_is_lost_and_never_started_again(stage, tmp_path):
+    stage.place(["sh", "-c", f"echo started >> {tmp_path}/starts; kill -9 $PPID"])
+    stage.knock().join()
+    assert (stage.job().state, stage.job().attempts[0].cause) == ("queued", "lost")
+    stage.knock().join()
+    assert (tmp_path / "starts").read_text() == "started\n"
+
+
+@pytest.mark.parametrize("crash", [crash_before, crash_after])
+def test_3_the_spool_file_is_locked_and_kept_until_the_store_has_the_result(
+    stage, members, monkeypatch, crash
+):
+    stage.place()
+    stage.gated.exit(5)
+    seen = []
+    intercept(
+        monkeypatch, members, "finish", lambda call: seen.append(stage.found()) or crash(call)
+    )
+    stage.knock().join()
+    assert (seen, stage.found()) == ([Found.HELD], Found.EXITED)
+    stage.knock()
+    stage.ends_once_with(5)
+
+
+def test_4_scripts_that_ran_and_lost_their_replies_are_repeated_safely(stage, members, monkeypatch):
+    stage.place(retries=5)
+    stage.gated.exit(5)
+    intercept(monkeypatch, members, "claim", lose_reply)
+    intercept(monkeypatch, members, "finish", lose_reply)
+    stage.knock().join()
+    stage.rig.start(stage.job_id)
+    stage.knock().join()
+    assert [attempt.exit_code for attempt in stage.job().attempts] == [5, None]
+    assert (stage.job().state, len(stage.gated.starts())) == ("running", 1)
+
+
+def test_5_two_plans_from_one_view_cannot_overbook(rig):
+    first = rig.submit(vram="16G")
+    older_plan = rig.plan()
+    second = rig.submit(vram="16G", priority=5)
+    assert (rig.leader.commit(rig.plan()), rig.leader.commit(older_plan)) == (1, 0)
+    assert (rig.job(first).state, rig.job(second).state) == ("queued", "starting")
+
+
+def test_6_leftovers_are_gone_before_the_vram_is_released(stage, members, monkeypatch, tmp_path):
+    stage.place([sys.executable, JOBS / "family.py", tmp_path / "pids"], grace="0.5s")
+    tender = stage.knock()
+    until((tmp_path / "pids").exists)
+    pids, seen = [int(pid) for pid in (tmp_path / "pids").read_text().split()], []
+    intercept(monkeypatch, members, "finish", lambda call: seen.extend(map(alive, pids)) or call())
+    kill(spool.peek(stage.file)["supervisor"])
+    tender.join()
+    assert (seen, stage.job().state) == ([False] * 4, "queued")
+
+
+def test_6_a_reused_pid_is_not_taken_for_a_leftover(stage):
+    stage.place()
+    bystander = Line()
+    with spool.opened(stage.file) as file:
+        stage.rig.claim(stage.rig.member(stage.job_id), file.marks["id"])
+        supervisor.append_marks(file.fd, started=True, pid=bystander.process.pid, born=1)
+    stage.knock().join()
+    assert (stage.job().state, bystander.process.poll()) == ("queued", None)
+    bystander.socket.close()
+    bystander.process.wait()
+
+
+def test_7_a_wiped_spool_means_lost_not_unstarted(stage):
+    stage.place()
+    worker = stage.worker()
+    tender = stage.knock(worker)
+    pid = stage.gated.started()
+    worker.close()
+    tender.join()
+    shutil.rmtree(stage.workspace.path)
+    stage.knock().join()
+    assert (stage.job().attempts[0].cause, stage.gated.starts(), alive(pid)) == (
+        "lost",
+        [pid],
+        False,
+    )
+
+
+def test_7_after_a_power_cut_a_missing_start_mark_proves_nothing(stage, monkeypatch):
+    stage.place()
+    with monkeypatch.context() as earlier_boot:
+        earlier_boot.setattr(spool, "pid_space", lambda: "an earlier boot")
+        with spool.opened(stage.file) as file:
+            stage.rig.claim(stage.rig.member(stage.job_id), file.marks["id"])
+    stage.knock().join()
+    assert (stage.job().reason, stage.gated.starts()) == ("attempt 1: host a restarted", [])
+
+
+def test_8_the_sweep_makes_up_for_a_lost_knock(stage):
+    stage.place()
+    stage.worker().sweep()
+    stage.ends_once_with(5)
+
+
+def test_8_the_sweep_collects_a_spool_file_that_nothing_holds(stage, monkeypatch):
+    stage.place()
+    stage.gated.exit(5)
+    intercept(monkeypatch, Workspace, "clear", crash_before)
+    stage.knock().join()
+    assert stage.file.exists()
+    stage.worker("cpu@a").sweep()
+    stage.ends_once_with(5)
+
+
+def test_a_job_that_saves_and_exits_0_at_a_shutdown_is_lost_not_complete(stage, tmp_path):
+    script = f"trap 'exit 0' TERM; touch {tmp_path}/ready; while :; do sleep 0.05; done"
+    stage.place(["sh", "-c", script])
+    tender = stage.knock()
+    until((tmp_path / "ready").exists)
+    os.kill(spool.peek(stage.file)["supervisor"], signal.SIGTERM)
+    tender.join()
+    assert (stage.job().state, stage.job().attempts[0].cause) == ("queued", "lost")

@@ -1,0 +1,179 @@
+"""`doctor`."""
+
+import getpass
+import re
+import shutil
+import subprocess
+from collections.abc import Iterator
+from importlib import metadata
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+import click
+
+from broker import disk
+from broker.errors import Error
+from broker.hosts import Host
+from broker.settings import Settings
+from broker.store import Store, durability
+from broker.store.connection import without_password
+from broker.store.leader import leader_version
+from broker.text import count, printable
+from gpu_worker import probes
+from vramq.client.connecting import open_store
+from vramq.commands.cluster_views import health
+from vramq.commands.context import current_settings
+from vramq.commands.options import json_option, url_option
+from vramq.commands.output import print_json
+
+_NETWORK_FILE_SYSTEMS = ("nfs", "cifs", "smb", "lustre", "gpfs", "ceph", "beegfs", "fuse.sshfs")
+_OLDEST_REDIS = 7
+
+
+class Finding(NamedTuple):
+    check: str
+    verdict: Literal["ok", "warning", "problem"]
+    detail: str
+    """Unless it is ok, this ends with the fix."""
+
+
+@click.command()
+@json_option
+@url_option
+def doctor(as_json: bool) -> int:
+    """Check this host and the cluster, and name the fix for each fault. Exits with 1 on a problem.
+
+    \b
+    Example:
+      vramq doctor
+    """
+    settings = current_settings()
+    findings = [
+        check_driver(),
+        *check_cluster(settings),
+        check_state(settings.home),
+        check_logout(),
+    ]
+    if as_json:
+        print_json([finding._asdict() for finding in findings])
+    for finding in [] if as_json else findings:
+        print(f"{finding.verdict:8} {finding.check:10} {printable(finding.detail)}")
+    return int(any(finding.verdict == "problem" for finding in findings))
+
+
+def check_driver() -> Finding:
+    cards, driver, notes = probes.discover()
+    if not notes:
+        return Finding("driver", "ok", f"NVIDIA {driver}, with {count(len(cards), 'GPU')}.")
+    fix = "Make `nvidia-smi` work (after a driver upgrade, reboot), or try --fake-gpus."
+    return Finding("driver", "warning", f"{'; '.join(notes)}. {fix}")
+
+
+def check_cluster(settings: Settings) -> Iterator[Finding]:
+    try:
+        store = open_store(settings)
+        yield from _check_redis(store)
+        scheduler, hosts = leader_version(store.connection), store.hosts.all()
+    except Error as error:
+        yield Finding("redis", "problem", str(error))
+        return
+    if scheduler:
+        yield Finding("scheduler", "ok", "One is leading.")
+    else:
+        yield Finding("scheduler", "problem", "None runs. Run `vramq up` or `vramq scheduler`.")
+    yield from _check_workers(hosts)
+
+    ours = metadata.version("vramq")
+    versions = {h.name: h.inventory.metadata.get("vramq") for h in hosts if h.status != "offline"}
+    versions["the scheduler"] = scheduler or ours
+    if others := [
+        f"{name} runs {version}" for name, version in versions.items() if version != ours
+    ]:
+        fix = "On each: `vramq down`, upgrade, `vramq up`. Running jobs go on."
+        yield Finding("versions", "warning", f"This is {ours}, but {', '.join(others)}. {fix}")
+    else:
+        yield Finding("versions", "ok", f"vramq {ours} everywhere.")
+
+
+def _check_redis(store: Store) -> Iterator[Finding]:
+    version = str(store.connection.command("INFO")["redis_version"])
+    warnings = durability.warnings(store.connection)
+    if int(version.partition(".")[0]) < _OLDEST_REDIS:
+        warnings.append(f"Redis {version} is untested. Use {_OLDEST_REDIS} or later, or Valkey.")
+    store.connection.script("probe_write")
+    yield from (Finding("redis", "warning", warning) for warning in warnings)
+    if not warnings:
+        yield Finding("redis", "ok", f"{version} at {without_password(store.connection.url)}.")
+
+
+def _check_workers(hosts: list[Host]) -> Iterator[Finding]:
+    active = 0
+    for host in hosts:
+        status, reason = health(host)
+        active += status == "active"
+        if status in ("degraded", "offline"):
+            fix = "See its worker's log, or start it again with `vramq up` or `vramq worker`."
+            yield Finding("workers", "warning", f"{host.name} is {status}: {reason}. {fix}")
+        elif reason:
+            yield Finding("workers", "warning", f"{host.name}: {reason}. `vramq resume` ends that.")
+    if active:
+        yield Finding("workers", "ok", f"{count(active, 'host')} active.")
+    else:
+        yield Finding("workers", "problem", "No host is active. Run `vramq up` or `vramq worker`.")
+
+
+def check_state(home: Path, mounts: Path = Path("/proc/self/mounts")) -> Finding:
+    if disk.is_full(home):
+        return Finding("state", "problem", f"The disk under {home} is full. Free some space.")
+    kind = ""
+    depth = 0
+    for line in mounts.read_text(errors="replace").splitlines():
+        _, escaped, file_system, *_ = line.split()
+        point = Path(re.sub(r"\\([0-7]{3})", lambda code: chr(int(code[1], 8)), escaped))
+        if home.is_relative_to(point) and len(point.parts) >= depth:
+            kind, depth = file_system, len(point.parts)
+    fix = "Set VRAMQ_HOME to a folder on a local disk."
+    if kind.startswith(_NETWORK_FILE_SYSTEMS):
+        risk = "where synced writes are slow and an outage can take its locks"
+        return Finding("state", "warning", f"{home} is on {kind}, {risk}. {fix}")
+    if kind == "tmpfs":
+        return Finding("state", "warning", f"{home} is in memory, and a reboot empties it. {fix}")
+    return Finding("state", "ok", f"{home}, on {kind}.")
+
+
+def check_logout(root: Path = Path("/")) -> Finding:
+    user = getpass.getuser()
+    logind = _logind_settings(root)
+    only, spared = logind.get("KillOnlyUsers", ""), logind.get("KillExcludeUsers")
+    if spared is not None and user in spared.split():
+        kills = False
+    elif only:
+        kills = user in only.split()
+    else:
+        kills = logind.get("KillUserProcesses", "no").lower() in ("yes", "true", "on", "1")
+        kills = kills and not (spared is None and user == "root")
+    if not kills:
+        return Finding("logout", "ok", "Logging out ends nothing.")
+    return Finding(
+        "logout",
+        "warning",
+        "systemd-logind ends a login's processes at logout, and with them any jobs of a vramq "
+        "started there. Run it by `vramq service --install`, after `loginctl enable-linger`.",
+    )
+
+
+def _logind_settings(root: Path) -> dict[str, str]:
+    """As the files give them. For the default that the distribution built in, ask logind."""
+    settings = {}
+    if root == Path("/") and shutil.which("busctl"):
+        address = ["org.freedesktop.login1", "/org/freedesktop/login1"]
+        ask = ["busctl", "--timeout=2", "get-property", *address, "org.freedesktop.login1.Manager"]
+        answer = subprocess.run([*ask, "KillUserProcesses"], capture_output=True, text=True)
+        settings["KillUserProcesses"] = answer.stdout.removeprefix("b ").strip()
+    folders = [root / name / "systemd" for name in ("usr/lib", "run", "etc")]
+    drop_ins = {path.name: path for f in folders for path in f.glob("logind.conf.d/*.conf")}
+    for path in [*(f / "logind.conf" for f in folders), *(drop_ins[n] for n in sorted(drop_ins))]:
+        if path.is_file():
+            text = path.read_text(errors="replace")
+            settings |= dict(re.findall(r"(?m)^\s*(Kill\w+)[ \t]*=[ \t]*(.*?)\s*$", text))
+    return settings

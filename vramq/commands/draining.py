@@ -1,0 +1,63 @@
+"""`drain` and `resume`."""
+
+import click
+
+from broker.errors import InputError, suggestion
+from broker.hosts import Card, Host
+from broker.store import Store
+from broker.text import count, printable, quoted
+from vramq.client.drafting import login
+from vramq.commands.context import current_store
+from vramq.commands.options import url_option
+
+
+@click.command()
+@click.argument("place", metavar="HOST[:GPU]")
+@click.option("--reason", metavar="TEXT", help="Shown in `workers` and `gpus`.")
+@url_option
+def drain(place: str, reason: str | None) -> None:
+    """Keep new jobs off a host or a card, until it is resumed. Running jobs go on.
+
+    \b
+    Example:
+      vramq drain lab-a:1 --reason "fan is failing"
+    """
+    store = current_store()
+    host, card = _find(store, place)
+    why = f"drained by {login()}" + (f": {printable(reason, 200)}" if reason else "")
+    store.hosts.drain(host.name, card, why)
+    booked = host.booked_mb(card) if card else host.booked.get("jobs", 0)
+    running = "Its jobs go on." if card else f"{count(booked, 'job')} there will go on."
+    print(f"{place} takes no new jobs. {running if booked else 'It is idle.'}")
+
+
+@click.command()
+@click.argument("place", metavar="HOST[:GPU]")
+@url_option
+def resume(place: str) -> None:
+    """Let a drained card, or a host and all its cards, take jobs again.
+
+    \b
+    Example:
+      vramq resume lab-a
+    """
+    store = current_store()
+    host, card = _find(store, place)
+    store.hosts.resume(host.name, card)
+    if card and host.drain_reason(None):
+        print(f"{place} is resumed, but its host is still drained: vramq resume {host.name}")
+    else:
+        print(f"{place} takes jobs again.")
+
+
+def _find(store: Store, place: str) -> tuple[Host, Card | None]:
+    name, colon, index = place.partition(":")
+    host = store.hosts.find(name)
+    if host is None:
+        names = [inventory.name for inventory in store.hosts.inventories()]
+        fix = suggestion(name, names) if names else "No host has joined yet."
+        raise InputError(f"No host is named {quoted(name)}. {fix}")
+    cards = {str(card.index): card for card in host.inventory.cards}
+    if colon and index.removeprefix("gpu") not in cards:
+        raise InputError(f"{name} has no GPU {quoted(index)}. `vramq gpus` lists the cards.")
+    return host, cards.get(index.removeprefix("gpu"))

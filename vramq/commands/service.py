@@ -1,0 +1,61 @@
+"""`service`."""
+
+import os
+
+import click
+
+from broker.home import Home
+from broker.settings import Settings
+from vramq.commands import roles, stack
+from vramq.commands.context import current_settings
+from vramq.commands.options import url_option, without_url
+from vramq.commands.output import note
+from vramq.stack.layout import Layout
+from vramq.stack.systemd import Unit
+
+_ROLES = {
+    "up": stack.up,
+    "worker": roles.worker,
+    "scheduler": roles.scheduler,
+    "flower": roles.flower,
+}
+
+
+@click.command(context_settings={"ignore_unknown_options": True})
+@click.option("--install", is_flag=True, help="Write and enable the unit, instead of printing it.")
+@click.option("--system/--user", default=None, help="[default: --system for root, else --user]")
+@url_option
+@click.argument("words", metavar="[up|worker|scheduler|flower] [ITS OPTIONS]", nargs=-1)
+def service(words: tuple[str, ...], install: bool, system: bool | None) -> None:
+    """Print or install a systemd unit that starts a role at boot. Its restart spares running jobs.
+
+    Without a role, the unit runs `up` with the options that it last had. The URL and your other
+    VRAMQ_ settings are saved for the unit, in a file that only you can read.
+
+    \b
+    Example:
+      vramq service --install worker --devices 0,2
+    """
+    role, *options = words if words and words[0] in _ROLES else ("up", *words)
+    context = click.get_current_context()
+    # A mistake is better found now than at the next boot.
+    given = _ROLES[role].make_context(role, list(options), parent=context.parent).params
+    settings = current_settings(**{k: v for k, v in given.items() if k in Settings.model_fields})
+    home = Home(settings.home)
+    if not words and (layout := Layout.saved(home)):
+        options = layout.options()
+
+    unit = Unit(home, role, without_url(options), os.geteuid() == 0 if system is None else system)
+    names = [f"VRAMQ_{key.upper()}" for key in Settings.model_fields] + ["CUDA_VISIBLE_DEVICES"]
+    variables = {name: os.environ[name] for name in names if name in os.environ}
+    unit.save_variables(variables | ({"VRAMQ_URL": settings.url} if settings.url else {}))
+    if not install:
+        print(unit.text(), end="")
+        return
+    systemctl = "systemctl" if unit.system else "systemctl --user"
+    note(f"Installed and enabled {unit.install()}. To start it now:")
+    if role == "up" and home.daemon_pid("up"):
+        note("  vramq down")
+    note(f"  {systemctl} daemon-reload && {systemctl} start {unit.name}")
+    if not unit.system:
+        note("To have it start at boot and outlast your logout: loginctl enable-linger")

@@ -1,0 +1,102 @@
+"""systemd units that start vramq at boot, and leave running jobs alone when they stop."""
+
+import getpass
+import os
+import sys
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from broker.errors import Error
+from broker.home import Home, write_atomically
+from broker.settings import xdg_folder
+
+
+@dataclass(frozen=True)
+class Unit:
+    home: Home
+    role: str
+    """`up` for the whole stack."""
+    options: Sequence[str]
+    system: bool
+
+    @property
+    def name(self) -> str:
+        return "vramq.service" if self.role == "up" else f"vramq-{self.role}.service"
+
+    @property
+    def target(self) -> str:
+        return "multi-user.target" if self.system else "default.target"
+
+    @property
+    def variables_file(self) -> Path:
+        return self.home.path / "secrets" / f"{self.role}.env"
+
+    def text(self) -> str:
+        program = [sys.executable, "-P", "-m", "vramq"]
+        lines = ["[Unit]", f"Description=vramq {self.role}", "StartLimitIntervalSec=0"]
+        if self.system:
+            lines += ["Wants=network-online.target", "After=network-online.target remote-fs.target"]
+        lines += ["", "[Service]"]
+        if self.system:
+            lines.append(f"User={getpass.getuser()}")
+        lines += [
+            f"Environment={_quoted(f'VRAMQ_HOME={self.home.path}')}",
+            f"EnvironmentFile=-{_literal(self.variables_file)}",
+            f"ExecStart={_command([*program, self.role, *self.options])}",
+        ]
+        if self.role == "up":
+            lines += [
+                f"ExecStop={_command([*program, 'down'])}",
+                "Type=forking",
+                f"PIDFile={_literal(self.home.daemon_file('up', 'pid'))}",
+                "TimeoutStartSec=10min",
+            ]
+        lines += [
+            "Restart=on-failure",
+            "RestartSec=2",
+            "# The jobs stay in this unit's cgroup, and must outlive it.",
+            "KillMode=process",
+            "OOMPolicy=continue",
+            "TasksMax=infinity",
+            "",
+            "[Install]",
+            f"WantedBy={self.target}",
+        ]
+        return "\n".join(lines) + "\n"
+
+    def save_variables(self, variables: Mapping[str, str]) -> None:
+        """Not in the unit, which anyone may read, since the URL holds a password."""
+        self.home.folder("secrets")
+        special = str.maketrans({c: "\\" + c for c in '\\"`$'})
+        lines = (f'{name}="{value.translate(special)}"\n' for name, value in variables.items())
+        write_atomically(self.variables_file, "".join(lines))
+
+    def install(self) -> Path:
+        """Writes the unit and enables it, as `systemctl enable` would."""
+        user_folder = xdg_folder("CONFIG", ".config").with_name("systemd") / "user"
+        path = (Path("/etc/systemd/system") if self.system else user_folder) / self.name
+        link = path.parent / f"{self.target}.wants" / self.name
+        try:
+            link.parent.mkdir(parents=True, exist_ok=True)
+            path.write_text(self.text())
+            if not os.path.lexists(link):
+                link.symlink_to(path)
+        except PermissionError:
+            raise Error(
+                f"Cannot write {path}. Leave out --install, and pipe this into `sudo tee {path}`."
+            ) from None
+        return path
+
+
+def _literal(value: object) -> str:
+    return str(value).replace("%", "%%")
+
+
+def _quoted(word: str) -> str:
+    escaped = _literal(word).replace("\\", "\\\\").replace('"', '\\"').replace("\n", "\\n")
+    return f'"{escaped}"' if escaped != word or {" ", "'", ";"} & set(word) or not word else word
+
+
+def _command(words: Sequence[str]) -> str:
+    return " ".join(_quoted(word).replace("$", "$$") for word in words)
