@@ -7,9 +7,9 @@ export PATH := $(BIN):$(PATH)
 demo: .venv/.runtime
 	@sh examples/demo.sh
 
-# Three workers, since most tests wait on other processes.
+# More workers than cores, since most tests wait on other processes.
 test: .venv/.dev
-	$(BIN)/pytest -n 3 --dist loadfile -m "not installs"
+	$(BIN)/pytest -n 4 --dist loadfile -m "not installs"
 
 test-installs: .venv/.dev
 	$(BIN)/pytest -n 2 -m installs

@@ -46,7 +46,7 @@ _COMMANDS = {
     },
 }
 _LISTED = {name: module for group in _COMMANDS.values() for name, (module, _) in group.items()}
-_MODULES = _LISTED | {"keep": "stack"}
+_MODULES = _LISTED | {"keep": "stack", "revive": "stack"}
 
 
 class LazyGroup(click.Group):

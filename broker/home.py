@@ -40,15 +40,14 @@ class Home:
 
     def daemon_pid(self, role: str) -> int | None:
         """The pid of a live daemon, whose proof of life is the lock on its pid file."""
-        try:
-            with self.daemon_file(role, "pid").open() as file:
-                try:
-                    fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
-                except BlockingIOError:
-                    return int(file.read() or 0) or None
-        except (FileNotFoundError, NotADirectoryError):
-            pass
-        return None
+        return int(_read_if_locked(self.daemon_file(role, "pid")) or 0) or None
+
+    def agent_lock(self, name: str) -> Path:
+        """Held by the agent of that host name, whether or not `up` started it."""
+        return self.path / "hosts" / name / "agent.lock"
+
+    def has_agent(self, name: str) -> bool:
+        return _read_if_locked(self.agent_lock(name)) is not None
 
     def check_is_ours(self) -> None:
         """Refuses a folder, shared between hosts, in which another host's daemons are live."""
@@ -88,14 +87,18 @@ class Home:
         return _short_folder() / hashlib.sha256(bytes(self.path)).hexdigest()[:24]
 
     @property
-    def redis_password(self) -> str | None:
-        """The private Redis has one from the first time that it listens on TCP."""
-        return self.secret("redis") if os.path.exists(self.path / "secrets" / "redis") else None
-
-    @property
     def redis_url(self) -> str:
-        login = f":{self.redis_password}@" if self.redis_password else ""
-        return f"unix://{login}{self.redis_socket}"
+        # A password from the start, so that a later --listen locks no client out.
+        return f"unix://:{self.secret('redis')}@{self.redis_socket}"
+
+
+def _read_if_locked(path: Path) -> str | None:
+    with contextlib.suppress(FileNotFoundError, NotADirectoryError), path.open() as file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return file.read()
+    return None
 
 
 def _short_folder() -> Path:

@@ -1,5 +1,7 @@
 """Settings: a flag beats a VRAMQ_ variable, which beats the user's file, then the machine's."""
 
+import contextlib
+import json
 import os
 import re
 import socket
@@ -83,7 +85,10 @@ def _joined(value: object) -> str:
 
 
 def _split(value: object) -> object:
-    return value.split(",") if isinstance(value, str) else value
+    """A variable holds `K=V,K=V`, or a JSON list when a value has a comma."""
+    if not isinstance(value, str):
+        return value
+    return json.loads(value) if value.startswith("[") else value.split(",")
 
 
 def _default_name() -> str:
@@ -179,3 +184,16 @@ def load_settings(**flags: Any) -> Settings:
         return Settings(**given)
     except ValidationError as error:
         raise first_problem(error, Settings.model_fields, source) from None
+
+
+def home_only_settings() -> Settings:
+    """For stopping daemons, which a mistake in some other setting must not prevent."""
+    try:
+        return load_settings()
+    except InputError:
+        homes = [os.environ.get("VRAMQ_HOME")]
+        for path in settings_files():
+            with contextlib.suppress(InputError):
+                homes.append(_read(path).get("home"))
+        home = next(filter(None, homes), _default_home())
+        return Settings.model_construct(home=_home(Path(str(home))))

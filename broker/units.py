@@ -70,7 +70,7 @@ def parse_moment(value: object) -> datetime | timedelta:
         return timedelta()
     if isinstance(value, timedelta):
         return timedelta(seconds=parse_duration(value))
-    if re.fullmatch(r"[0-9]{1,2}:[0-9]{2}", text):
+    if re.fullmatch(r"[0-9]{1,2}(:[0-9]{2}){1,2}", text):
         raise InputError(f"{quoted(text)} is ambiguous. Add the date, or give a delay like 2h.")
     try:
         if re.match(r"[0-9]{4}-[0-9]{2}-", text):
@@ -96,3 +96,8 @@ def format_duration(seconds: float) -> str:
     if days:
         return f"{days}d{hours:02}h"
     return f"{hours}h{minutes:02}m" if hours else f"{minutes}m{seconds:02}s"
+
+
+def format_percent(fraction: float) -> str:
+    """Rounded down, so that 100% means done."""
+    return f"{int(round(fraction * 100, 6))}%"

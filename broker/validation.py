@@ -1,5 +1,6 @@
 """Field types for what users type, and one-line messages for what they get wrong."""
 
+import os
 import re
 from collections.abc import Callable, Iterable, Mapping
 from typing import Annotated, Any
@@ -72,6 +73,8 @@ def _pairs(value: object) -> dict[str, str]:
 
 
 def _pair_value(value: object) -> str:
+    if not isinstance(value, str | int | float | os.PathLike):
+        raise InputError(f"{quoted(value)} cannot be a value. Give text or a number.")
     # TOML's `true` must equal the `true` typed after --require.
     return str(value).lower() if isinstance(value, bool) else str(value)
 

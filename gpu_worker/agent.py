@@ -128,7 +128,8 @@ class Agent:
 
     @contextlib.contextmanager
     def _only_agent(self) -> Iterator[None]:
-        with (self._home.folder("hosts", self._seat.name) / "agent.lock").open("w") as lock:
+        self._home.folder("hosts", self._seat.name)
+        with self._home.agent_lock(self._seat.name).open("w") as lock:
             # The children of an agent that was just killed hold the lock a moment longer.
             give_up = time.monotonic() + _LOCK_TIMEOUT_S
             while True:

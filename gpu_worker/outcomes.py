@@ -31,6 +31,9 @@ def from_exit_mark(mark: Mapping[str, Any], host: str, exception: str = "") -> O
         status = mark["status"]
         exit_code = 128 - status if status < 0 else status
         reason = _why_ended(mark, host, exception)
+    if dropped := mark.get("dropped"):
+        lacking = f"its log lacks {dropped:,} bytes, since the disk on {host} was full"
+        reason = f"{reason}; {lacking}" if reason else lacking
     return Outcome(
         cause=cause,
         exit_code=exit_code,

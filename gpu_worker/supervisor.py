@@ -1,8 +1,8 @@
 """Runs members, one at a time, so that they outlive every daemon.
 
 It is started by path, in a session of its own, and uses only the standard library. A worker
-sends it an order with the member's locked spool file. It keeps the time limit, ends every
-descendant, and writes the exit status there. Holding that lock is its proof of life.
+sends it an order with the member's locked spool file. It keeps the log and the time limit, ends
+every descendant, and writes the exit status there. Holding that lock is its proof of life.
 """
 
 import contextlib
@@ -25,6 +25,9 @@ _LENGTH = struct.Struct("!I")
 _SPOOL_POLL_S = 0.5
 _KILL_POLL_S = 0.05
 _SHUTDOWN_SKEW_S = 1
+_PIPE_BYTES = 1 << 20
+_UNCHECKED_BYTES = 32 << 10
+_RESERVED_BYTES = 32 << 20
 
 
 class Order(TypedDict):
@@ -106,12 +109,64 @@ def _bytes(text: str) -> bytes:
     return text.encode(errors="surrogateescape")
 
 
+class Output:
+    """Copies a job's output to its log.
+
+    Were the log itself the job's stdout, `> /dev/stderr` would empty it, and a full disk would
+    end the job.
+    """
+
+    def __init__(self, path: str) -> None:
+        self._log = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
+        self.source, sink = os.pipe()
+        os.set_blocking(self.source, False)
+        # Open for reading too, so that our death sends the job no SIGPIPE in mid-checkpoint.
+        self.sink = os.open(f"/proc/self/fd/{sink}", os.O_RDWR)
+        os.close(sink)
+        self.dropped = 0
+        self._unannounced = self._unchecked = 0
+
+    def copy(self) -> None:
+        """Takes all that the pipe holds now."""
+        try:
+            data = os.read(self.source, _PIPE_BYTES)
+        except BlockingIOError:
+            return
+        written = 0
+        with contextlib.suppress(OSError):
+            if self._has_room(len(data)):
+                if self._unannounced:
+                    os.write(
+                        self._log, b"\n[vramq dropped %d bytes: disk full]\n" % self._unannounced
+                    )
+                    self._unannounced = 0
+                written = os.write(self._log, data)
+        self.dropped += len(data) - written
+        self._unannounced += len(data) - written
+
+    def close(self) -> None:
+        self.copy()
+        for fd in (self.source, self.sink, self._log):
+            os.close(fd)
+
+    def _has_room(self, size: int) -> bool:
+        """Leaves the last of the disk to the spool and to Redis."""
+        self._unchecked += size
+        if self._unchecked < _UNCHECKED_BYTES and not self._unannounced:
+            return True
+        self._unchecked = 0
+        disk = os.fstatvfs(self._log)
+        reserve = min(_RESERVED_BYTES, disk.f_blocks * disk.f_frsize // 100)
+        return disk.f_bavail * disk.f_frsize >= reserve or not disk.f_blocks
+
+
 class Supervisor:
     def __init__(self, line: socket.socket) -> None:
         self._line = line
         self._terminated = False
         self._leader = 0
         self._status: int | None = None
+        self._output: Output | None = None
         self._signals, wakeup = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         self._events = select.poll()
         self._events.register(self._signals, select.POLLIN)
@@ -160,6 +215,10 @@ class Supervisor:
             cause = self._await_leader(order["time_s"], spool)
             self._end_tree(order["grace_s"])
             ending = {"cause": cause, "status": self._status, "time_s": order["time_s"]}
+        if output := self._output:
+            self._events.unregister(output.source)
+            output.close()
+            self._output, ending["dropped"] = None, output.dropped
         self._write_exit(spool, ending | {"at": time.time()})
 
     def _write_exit(self, spool: int, ending: dict[str, object]) -> None:
@@ -173,20 +232,18 @@ class Supervisor:
                     os.write(spool, b"\n")
 
     def _spawn(self, order: Order) -> int:
-        log = os.open(order["log"], os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
-        try:
-            child = subprocess.Popen(
-                [_bytes(word) for word in order["command"]],
-                env={_bytes(name): _bytes(value) for name, value in order["env"].items()},
-                cwd=_bytes(order["cwd"]),
-                stdin=subprocess.DEVNULL,
-                stdout=log,
-                stderr=log,
-                start_new_session=True,
-                umask=order["umask"],
-            )
-        finally:
-            os.close(log)
+        self._output = Output(order["log"])
+        self._events.register(self._output.source, select.POLLIN)
+        child = subprocess.Popen(
+            [_bytes(word) for word in order["command"]],
+            env={_bytes(name): _bytes(value) for name, value in order["env"].items()},
+            cwd=_bytes(order["cwd"]),
+            stdin=subprocess.DEVNULL,
+            stdout=self._output.sink,
+            stderr=self._output.sink,
+            start_new_session=True,
+            umask=order["umask"],
+        )
         # Keeps Popen from reaping the child behind our back.
         child.returncode = 0
         return child.pid
@@ -240,13 +297,20 @@ class Supervisor:
         return True
 
     def _sleep(self, seconds: float) -> None:
-        """Until a signal comes, or for this long."""
-        for fd, _ in self._events.poll(min(max(seconds, 0), 3600) * 1000):
-            if fd == self._signals:
-                os.read(fd, 4096)
-            else:
-                # The worker is gone, and the job goes on.
-                self._events.unregister(fd)
+        """Until a signal comes, or for this long. Output is copied meanwhile."""
+        wake_at = time.monotonic() + min(max(seconds, 0), 3600)
+        while True:
+            for fd, _ in self._events.poll(max(0, wake_at - time.monotonic()) * 1000):
+                if fd == self._signals:
+                    os.read(fd, 4096)
+                    return
+                if self._output and fd == self._output.source:
+                    self._output.copy()
+                else:
+                    # The worker is gone, and the job goes on.
+                    self._events.unregister(fd)
+            if time.monotonic() >= wake_at:
+                return
 
     def _on_terminate(self, *_: object) -> None:
         self._terminated = True

@@ -112,6 +112,9 @@ class Tender:
             return True
 
     def _claim(self, file: SpoolFile) -> Claim | None:
+        # Left unclaimed, the job goes back to the queue with the next heartbeat.
+        if problem := self._site.workspace.disk_problem():
+            raise Error(problem)
         members, seat = self._site.store.members, self._site.seat
         while True:
             try:
@@ -157,8 +160,6 @@ class Tender:
         mark = file.marks["exit"]
         exception = result[:1000].decode(errors="replace") if mark.get("status") == 1 else ""
         outcome = outcomes.from_exit_mark(mark, self._site.seat.name, exception)
-        if outcome.reason and (problem := self._site.workspace.disk_problem()):
-            outcome = outcome.model_copy(update={"reason": f"{outcome.reason}; {problem}"})
         self._finish(outcome, result if outcome.exit_code == 0 else b"")
 
     def _lost(self, what_happened: str) -> Outcome:

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from broker.errors import Error
-from broker.hosts import WHOLE_HOST, Card, Host, Inventory, Reading
+from broker.hosts import WHOLE_HOST, Card, Host, Inventory, Reading, Status
 from broker.store import keys
 from broker.store.connection import Connection
 
@@ -72,9 +72,10 @@ class Hosts:
     def resume(self, name: str, card: Card | None) -> None:
         self.drain(name, card, reason="")
 
-    def inventories(self) -> list[Inventory]:
-        batch = [("HGET", keys.HOST + name, "inventory") for name in self._names()]
-        return [Inventory.loads(text) for text in self._connection.commands(batch) if text]
+    def inventories(self) -> list[tuple[Inventory, Status]]:
+        batch = [("HMGET", keys.HOST + name, "inventory", "status") for name in self._names()]
+        rows = self._connection.commands(batch)
+        return [(Inventory.loads(text), status) for text, status in rows if text]
 
     def all(self) -> list[Host]:
         return self._load(self._names())

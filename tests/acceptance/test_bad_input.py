@@ -49,6 +49,9 @@ def command(lab, monkeypatch, capsys):
         ("submit --varm 8G true", "--vram"),
         ("submit", "There is no command"),
         ("submit 'python train.py'", "Drop the quotes"),
+        ("submit A=1 python train.py", "put --env before it"),
+        ("submit --shell echo 'a  b'", "takes one string"),
+        ("submit --begin 18:00:00 true", "Add the date"),
         ("submit status", "Did you mean `vramq status`"),
         ("sumbit true", "Did you mean submit"),
         ("show 999999", "There is no job 999999"),
@@ -91,7 +94,7 @@ def test_a_wrong_password(command, new_redis):
 
 def test_looking_starts_nothing(site):
     assert "`vramq up`" in site.run("ls", status=1).stderr
-    assert not site.home.path.exists()
+    assert not site.home.daemon_pid("redis")
 
 
 def test_force_queues_what_no_card_holds(command):
@@ -108,3 +111,14 @@ def test_markup_and_escapes_stay_text(lab, command, monkeypatch):
         out = command("ls")[1]
         assert "[bold]a[/b] :x:" in out
         assert r"\x1b[2J[red]x" in out
+
+
+def test_long_names_do_not_crowd_out_the_rest_of_a_narrow_table(lab, command, monkeypatch):
+    script = "echo 0.996 >> $VRAMQ_PROGRESS; exit 3"
+    info = lab.submit("sh", "-c", script, name="resnet50-" * 9, owner="christopher" * 3).wait(60)
+    monkeypatch.setattr("sys.stdout.isatty", lambda: True)
+    monkeypatch.setenv("COLUMNS", "80")
+    monkeypatch.setenv("TERM", "unknown")
+    lines = command(f"ls --owner {info.owner}")[1].splitlines()
+    assert max(map(len, lines)) <= 80
+    assert {str(info.id), "failed", "lab:0*", "99%", "exited"} <= set(lines[1].split())

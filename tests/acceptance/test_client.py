@@ -58,6 +58,16 @@ def test_a_timeout_leaves_the_job_alone(lab):
     assert gated.job.wait(60).state == gated.job.wait(0).state == "complete"
 
 
+def test_a_slow_caller_is_not_told_that_an_ended_job_timed_out(lab):
+    first, second = lab.submit("true"), lab.gated()
+    first.wait("1m")
+    ended = lab.client.as_completed([first, second.job], timeout=0.2)
+    assert next(ended) == first
+    second.exit()
+    second.job.wait(60)
+    assert list(ended) == [second.job]
+
+
 def test_threads_share_a_client(lab):
     with ThreadPoolExecutor(40) as pool:
         infos = list(pool.map(lambda _: lab.submit("true").wait(60), range(40)))

@@ -43,6 +43,7 @@ def test_it_takes_the_next_free_port_and_wants_the_password(site, taken_port):
 def test_it_shows_each_true_state(site):
     waiting = site.submit("true", begin="1h", name="later")
     assert task(site, waiting, "PENDING")["name"] == "later"
+    assert "/worker/" not in site.flower(f"/task/{waiting.id}")
     waiting.cancel()
     task(site, waiting, "REVOKED")
     assert (
@@ -78,6 +79,14 @@ def test_it_lists_one_worker_for_each_card(site):
         return {row["hostname"] for row in site.flower("/workers?json=1")["data"] if row["status"]}
 
     until(lambda: online() == {"gpu0@lab", "gpu1@lab", "cpu@lab"})
+    until(lambda: set(site.flower("/api/workers")) == online())
+
+
+def test_a_second_flower_leaves_the_stacks_own_alone(site):
+    before = site.json("status")["flower_url"]
+    second = site.spawn("flower")
+    until(lambda: "Flower: http" in second.log.read_text())
+    assert site.json("status")["flower_url"] == before
 
 
 def test_after_a_restart_it_shows_the_live_jobs_again(site):

@@ -20,8 +20,11 @@ def test_a_full_log_disk_loses_no_job(new_site, new_redis, new_namespace, tmp_pa
     site.spawn("worker", "--fake-gpus", "1x24G")
     bystander = site.gated()
     bystander.started()
-    flood = site.submit("cat", "/dev/zero")
-    assert f"the disk under {disk}/home is full" in flood.wait(60).reason
+    flood = site.submit("head", "-c", "100M", "/dev/zero")
+    assert (flood.wait(60).state, "the disk on lab was full" in flood.info().reason) == (
+        "complete",
+        True,
+    )
 
     waiting = site.gated()
     bystander.exit(7)
@@ -39,6 +42,11 @@ def test_a_full_disk_under_the_private_redis_loses_no_job(new_site, new_namespac
     site = new_site(prefix=space.prefix, VRAMQ_HOME=disk / "home").up()
     try:
         site.run("submit", "--begin", "1h", "true")
+        redis = site.json("status")["processes"][1]
+        site.run("submit", "--wait", "head", "-c", "100M", "/dev/zero")
+        assert site.json("status")["processes"][1] == redis
+        space.run(f"rm {disk}/home/hosts/*/*/logs/*")
+
         space.run(f"cat /dev/zero > {disk}/filler 2> /dev/null || true")
         refused = site.run("submit", "--env", f"PADDING={'x' * 100_000}", "true", status=1)
         assert f"The disk under {disk}/home is full" in refused.stderr

@@ -131,6 +131,12 @@ time.sleep(600)"""
     assert len(set.union(*ports)) == 4
 
 
+def test_reopening_stderr_does_not_empty_the_log(lab):
+    job = lab.submit("sh", "-c", "echo first; echo second > /dev/stderr; echo third")
+    job.result(60)
+    assert job.logs() == "first\nsecond\nthird\n"
+
+
 def test_output_comes_back_unchanged(lab):
     job = lab.submit("printf", r"\200\000\r\377")
     assert job.wait(60).state == "complete"

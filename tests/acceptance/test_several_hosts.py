@@ -97,7 +97,7 @@ def test_drain_and_resume_a_card(lab):
 
 def test_no_password_shows_in_ps_or_logs(new_site):
     head = new_site().up("--listen", f"127.0.0.1:{free_port()}", "--no-worker", flower=True)
-    url, password = head.json("status")["url"], head.home.redis_password
+    url, password = head.json("status")["url"], head.home.secret("redis")
     worker = new_site().spawn("worker", "--url", url, "--fake-gpus", "1x8G")
     head.submit("true", no_env=True).result(60)
     for process in psutil.Process().children(recursive=True):

@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 from tests.support import invariants
-from tests.support.processes import alive, until
+from tests.support.processes import alive, free_port, until
 
 
 def pids(site):
@@ -51,7 +51,7 @@ def test_jobs_go_on_through_down_and_up(site):
     ends_meanwhile, goes_on = site.gated(vram="20G"), site.gated(vram="20G")
     waits = site.gated(vram="20G")
     first, second = ends_meanwhile.started(), goes_on.started()
-    assert "2 jobs still running. To pick up again: vramq up --fake-gpus" in site.run("down").stdout
+    assert "2 jobs still running" in site.run("down").stdout
     ends_meanwhile.exit(7)
     until(lambda: not alive(first))
     site.up()
@@ -84,6 +84,41 @@ def test_up_with_other_options_applies_them(site):
     job = site.submit("true")
     site.up(cards="1x8G")
     assert job.wait(60).state == "complete"
+
+
+def test_up_remembers_options_until_they_are_reset(site):
+    site.up("--capability", "models=llama,mistral")
+    waiter = site.client
+    site.barrier()
+    printed = site.run("up", "--no-flower", "--listen", f"127.0.0.1:{free_port()}").stdout
+    assert "Options in force: --" in printed
+    waiter.submit(["true"], require={"models": "llama,mistral"}).result(60)
+    site.run("up", "--reset", "--no-flower", env={"VRAMQ_FAKE_GPUS": "1x80G"})
+    [host] = site.store.hosts.all()
+    assert (len(host.inventory.cards), host.inventory.capabilities) == (1, {})
+
+
+def test_an_implicit_start_keeps_to_the_cards_of_the_last_up(site):
+    site.run("up", "--fake-gpus", "2x24G", "--no-flower", env={"CUDA_VISIBLE_DEVICES": "1"})
+    site.run("down")
+    assert site.run("submit", "--follow", "printenv", "CUDA_VISIBLE_DEVICES").stdout == "1\n"
+
+
+def test_no_change_of_options_strands_a_job(new_site, tmp_path):
+    site = new_site(XDG_CONFIG_HOME=tmp_path).up()
+    pid = site.gated().started()
+    assert "Give --name lab until" in site.run("up", "--name", "other", status=2).stderr
+    assert "back in force" in site.run("up", "--devices", 5, status=2).stderr
+    site.barrier()
+    site.up("--no-worker")
+    assert "No host that could run it is online" in site.run("submit", "true").stderr
+    site.run("down", "--kill")
+    assert not alive(pid)
+
+    site.up("--no-worker")
+    (tmp_path / "vramq").mkdir()
+    (tmp_path / "vramq" / "config.toml").write_text("typo = ")
+    assert "vramq is down" in site.run("down").stdout
 
 
 def test_a_failed_up_says_why_and_leaves_nothing(site):

@@ -16,7 +16,7 @@ from vramq.client.connecting import open_store
 from vramq.client.drafting import Drafter, login
 from vramq.client.logs import LogReader
 from vramq.client.owning import check_owner
-from vramq.client.waiting import until_ended
+from vramq.client.waiting import Timeout, until_ended
 
 _MOST_JOBS = 1_000_000
 
@@ -35,16 +35,17 @@ class Job:
         """The job as it is now."""
         return self._store.jobs.get(self.id).info()
 
-    def wait(self, timeout: float | None = None) -> JobInfo:
+    def wait(self, timeout: Timeout = None) -> JobInfo:
         """The job once it has ended, in any way. Raises TimeoutError after `timeout` seconds."""
         return next(until_ended(self._store, [self.id], timeout)).info()
 
-    def result(self, timeout: float | None = None) -> Any:
+    def result(self, timeout: Timeout = None) -> Any:
         """Waits, then gives what the function returned. Raises JobError unless it completed."""
         info = self.wait(timeout)
         if info.state != "complete":
+            reason = (info.reason or "").rstrip(".")
             raise JobError(
-                f"Job {self.id} ended as {info.state}: {info.reason}. See `vramq logs {self.id}`."
+                f"Job {self.id} ended as {info.state}: {reason}. See `vramq logs {self.id}`."
             )
         return self._store.jobs.result(self.id)
 
@@ -118,7 +119,7 @@ class Client:
         """A handle on an earlier job. To cancel another person's, name its `owner`."""
         return Job(self._store, self._store.jobs.get(_id(id)).id, owner or login())
 
-    def wait(self, jobs: Iterable[Job], timeout: float | None = None) -> list[JobInfo]:
+    def wait(self, jobs: Iterable[Job], timeout: Timeout = None) -> list[JobInfo]:
         """The jobs once all have ended, in the order given. Raises TimeoutError."""
         ids = [job.id for job in _handles(jobs)]
         ended: dict[int, JobRecord] = {
@@ -126,7 +127,7 @@ class Client:
         }
         return [ended[id].info() for id in ids]
 
-    def as_completed(self, jobs: Iterable[Job], timeout: float | None = None) -> Iterator[Job]:
+    def as_completed(self, jobs: Iterable[Job], timeout: Timeout = None) -> Iterator[Job]:
         """Yields each job as it ends, in whatever way. Raises TimeoutError."""
         handles = {job.id: job for job in _handles(jobs)}
         return (handles[job.id] for job in until_ended(self._store, handles, timeout))

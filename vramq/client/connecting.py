@@ -30,7 +30,7 @@ def ensure_started(settings: Settings) -> None:
     if settings.url or (home.daemon_pid("up") and home.daemon_pid("redis")):
         return
     # A process of its own, so that the daemons inherit nothing from the caller's threads.
-    command = [sys.executable, "-P", "-m", "vramq", "up", "--as-before", str(settings.home)]
+    command = [sys.executable, "-P", "-m", "vramq", "revive", str(settings.home)]
     with subprocess.Popen(
         command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True
     ) as starter:

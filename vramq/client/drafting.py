@@ -41,10 +41,12 @@ class Drafter:
         words = _words(command)
         cwd = options.cwd or self._cwd
         if options.shell:
+            if len(words) > 1 and any(re.search(r"""[\s'"]|^$""", word) for word in words):
+                raise InputError("--shell takes one string. Put quotes around the whole command.")
             name, kind = " ".join(words), " ".join(_what_runs(" ".join(words).split()))
             words = ["bash" if shutil.which("bash") else "sh", "-c", " ".join(words)]
         else:
-            _refuse_quoted_command(words[0], cwd)
+            _refuse_shell_syntax(words[0], cwd)
             name, kind = os.path.basename(_what_runs(words)[-1]), " ".join(_what_runs(words))
         _check_size(words)
         return self._job(options, name, kind, [_portable(word) for word in words], None)
@@ -171,11 +173,17 @@ def _check_size(words: list[str]) -> None:
         )
 
 
-def _refuse_quoted_command(program: str, cwd: str) -> None:
-    if len(program.split()) > 1 and not os.path.exists(os.path.join(cwd, program)):
+def _refuse_shell_syntax(program: str, cwd: str) -> None:
+    if os.path.exists(os.path.join(cwd, program)):
+        return
+    if len(program.split()) > 1:
         raise InputError(
             f"{quoted(program)} is one word, and no program has that name. "
             "Drop the quotes (in Python, pass a list), or add --shell."
+        )
+    if re.match(r"\w+=", program):
+        raise InputError(
+            f"{quoted(program)} is no program. To set a variable, put --env before it."
         )
 
 

@@ -1,6 +1,6 @@
 """Sends checked jobs to the broker."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from broker import fit
 from broker.errors import InputError
@@ -11,17 +11,29 @@ from broker.store.submissions import Receipt
 from vramq.client.connecting import ensure_started
 
 
-def submit(settings: Settings, store: Store, jobs: Sequence[NewJob]) -> list[Receipt]:
+def submit(
+    settings: Settings,
+    store: Store,
+    jobs: Sequence[NewJob],
+    warn: Callable[[str], None] = lambda text: None,
+) -> list[Receipt]:
     """All or none. With no host known yet, every request is taken on trust."""
     ensure_started(settings)
-    inventories = store.hosts.inventories()
-    checked = set()
+    known = store.hosts.inventories()
+    present = [inventory for inventory, status in known if status != "offline"]
+    checked, stranded = set(), False
     for position, job in enumerate(jobs):
         request = job.shape.request
-        if not inventories or job.force or (text := request.dumps()) in checked:
+        if job.force or (text := request.dumps()) in checked:
             continue
         checked.add(text)
-        if problem := fit.why_never(request, inventories):
+        if present and not fit.why_never(request, present):
+            continue
+        if known and (problem := fit.why_never(request, [inventory for inventory, _ in known])):
             which = f"jobs[{position}]: " if len(jobs) > 1 else ""
             raise InputError(f"{which}{problem}; --force queues it for a host that joins later.")
-    return store.submissions.submit(jobs)
+        stranded = True
+    receipts = store.submissions.submit(jobs)
+    if stranded:
+        warn("No host that could run it is online. It waits for one: see `vramq workers`.")
+    return receipts

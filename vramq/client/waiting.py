@@ -3,12 +3,17 @@
 import math
 import time
 from collections.abc import Callable, Iterable, Iterator
+from datetime import timedelta
 
 from broker.errors import OutageError
 from broker.jobs import FINAL_STATES, JobRecord
 from broker.store import Store
 from broker.store.events import Cursor
 from broker.text import count
+from broker.units import parse_duration
+
+Timeout = float | str | timedelta | None
+"""Seconds, or a duration."""
 
 _RETRY_S = 0.5
 
@@ -16,17 +21,19 @@ _RETRY_S = 0.5
 def until_ended(
     store: Store,
     ids: Iterable[int],
-    timeout: float | None = None,
+    timeout: Timeout = None,
     on_outage: Callable[[OutageError], None] | None = None,
 ) -> Iterator[JobRecord]:
     """Yields each job once, as it ends."""
+    if timeout is not None and not isinstance(timeout, int | float):
+        timeout = parse_duration(timeout)
     deadline = time.monotonic() + (math.inf if timeout is None else timeout)
     pending = set(ids)
     cursor: Cursor | None = None
     while pending:
         left = max(0, deadline - time.monotonic())
         try:
-            changes = cursor.read(left) if cursor else None
+            changes = cursor.read(left) if cursor and left else None
             # Made before the states are read, so that no change falls between the two.
             cursor = cursor or store.events.cursor()
             if changes is None:
@@ -44,6 +51,7 @@ def until_ended(
         for job in sorted(ended, key=lambda job: job.finished_at or 0):
             pending.remove(job.id)
             yield job
-        if pending and time.monotonic() >= deadline:
+        # Only after a last look at all of them, since the caller may have used up the time.
+        if pending and not left:
             which = f"Job {min(pending)}" if len(pending) == 1 else count(len(pending), "job")
             raise TimeoutError(f"{which} did not end within {timeout:g} s, and will go on.")

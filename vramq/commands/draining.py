@@ -54,7 +54,7 @@ def _find(store: Store, place: str) -> tuple[Host, Card | None]:
     name, colon, index = place.partition(":")
     host = store.hosts.find(name)
     if host is None:
-        names = [inventory.name for inventory in store.hosts.inventories()]
+        names = [inventory.name for inventory, _ in store.hosts.inventories()]
         fix = suggestion(name, names) if names else "No host has joined yet."
         raise InputError(f"No host is named {quoted(name)}. {fix}")
     cards = {str(card.index): card for card in host.inventory.cards}

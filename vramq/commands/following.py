@@ -112,7 +112,9 @@ def _live_table(store: Store, jobs: Sequence[JobRecord]) -> Iterator[None]:
         ended = sum(state not in order for state in states.values())
         caption = f"{ended} of {len(ids)} ended   {job_views.caption(shown)}"
         now = store.connection.now()
-        return table(job_views.HEADERS, (job_views.row(job, now) for job in shown), caption)
+        return table(
+            job_views.HEADERS, (job_views.row(job, now) for job in shown), caption, console.width
+        )
 
     def refresh() -> None:
         while True:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from broker.jobs import JobRecord, Member
-from broker.units import GIB, format_duration
+from broker.units import GIB, format_duration, format_percent
 from vramq.commands.output import SIMULATED_NOTE
 
 HEADERS = ("ID", "NAME", "OWNER", "PRI", "STATE", "WHERE", "VRAM", "TIME", "DONE", "NOTE")
@@ -22,7 +22,7 @@ def row(job: JobRecord, now: int) -> list[object]:
         where(attempt.members[0]) if attempt else None,
         _vram(job, info.vram_mb if attempt else None),
         None if seconds is None else format_duration(round(seconds)),
-        f"{info.progress:.0%}" if attempt and info.progress is not None else None,
+        format_percent(info.progress) if attempt and info.progress is not None else None,
         info.reason or info.progress_message or "",
     ]
 

@@ -10,7 +10,7 @@ from broker.jobs import ACTIVE_STATES, FINAL_STATES, STATES, Attempt, JobRecord,
 from broker.specs import Spec
 from broker.store import Store
 from broker.text import count, quoted
-from broker.units import format_duration, format_size
+from broker.units import format_duration, format_percent, format_size
 from vramq.client.drafting import login
 from vramq.commands import job_views
 from vramq.commands.context import current_store
@@ -50,6 +50,7 @@ def ls(
         jobs = _current(store)
     jobs = [job for job in jobs if job.state in wanted and owner in (None, job.owner)]
 
+    filtered = states or owner or group
     if as_json:
         print_json([job.info().model_dump(mode="json") for job in jobs])
     elif jobs:
@@ -57,9 +58,11 @@ def ls(
         rows = (job_views.row(job, now) for job in jobs)
         print_table(job_views.HEADERS, rows, job_views.caption(jobs))
     else:
-        print("No jobs. Queue one: submit --vram 8G -- python train.py")
-    filtered = everything or states or owner or group
-    if not filtered and (hidden := sum(store.jobs.counts().values()) - len(jobs)) > 0:
+        print("No job matches." if filtered else "No jobs. Queue one: submit -- python train.py")
+    if (
+        not (filtered or everything)
+        and (hidden := sum(store.jobs.counts().values()) - len(jobs)) > 0
+    ):
         note(f"{count(hidden, 'more job')}: vramq ls --all")
 
 
@@ -118,7 +121,9 @@ def _fields(job: JobRecord, spec: Spec, now: int) -> dict[str, Any]:
         request.time_s and f"at most {format_duration(request.time_s)}",
     ]
     progress = (
-        None if info.progress is None else f"{info.progress:.0%} {info.progress_message or ''}"
+        None
+        if info.progress is None
+        else f"{format_percent(info.progress)} {info.progress_message or ''}"
     )
     return {
         "Job": job.id,

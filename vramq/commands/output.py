@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import click
+from rich.cells import cell_len
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
@@ -24,29 +25,49 @@ _COLOURS = {
     "degraded": "yellow",
     "cancelled": "dim",
 }
+_NAME_COLUMNS = ("NAME", "OWNER", "WHERE", "GPU", "HOST", "MODEL")
+_NARROWEST_NAME = 6
+_LAST_COLUMN = 14
 SIMULATED_NOTE = "* simulated card"
 
 
-def table(headers: Sequence[str], rows: Iterable[Sequence[object]], caption: str = "") -> Table:
-    """For a terminal. The last column takes what width is left, and is cut to fit."""
-    result = Table(box=None, pad_edge=False, padding=(0, 1, 0, 0), expand=True)
-    for header in headers[:-1]:
-        result.add_column(header, no_wrap=True, max_width=24)
-    result.add_column(headers[-1], no_wrap=True, ratio=1)
-    for row in rows:
-        cells = zip(headers, map(_cell, row), strict=True)
-        result.add_row(
-            *(Text(c, _COLOURS.get(c, "") if h in ("STATE", "STATUS") else "") for h, c in cells)
-        )
-    result.caption, result.caption_justify = Text(caption, "dim") if caption else None, "left"
+def table(
+    headers: Sequence[str], rows: Iterable[Sequence[object]], caption: str, width: int
+) -> Table:
+    """For a terminal. Names are cut to fit, and the last column takes what width is left."""
+    lines = [[_cell(value) for value in row] for row in rows]
+    widths = [max(map(cell_len, column)) for column in zip(headers, *lines, strict=True)]
+    last = min(widths.pop(), _LAST_COLUMN)
+    names = [position for position, header in enumerate(headers) if header in _NAME_COLUMNS]
+    while names and sum(widths) + len(widths) + last > width:
+        widest = max(names, key=widths.__getitem__)
+        if widths[widest] <= _NARROWEST_NAME:
+            break
+        widths[widest] -= 1
+    widths.append(max(1, width - sum(widths) - len(widths)))
+
+    result = Table(box=None, pad_edge=False, padding=(0, 1, 0, 0), caption_justify="left")
+    for header, size in zip(headers, widths, strict=True):
+        result.add_column(header, no_wrap=True, width=size)
+    for line in lines:
+        result.add_row(*map(_text, headers, line, widths))
+    result.caption = Text(caption, "dim") if caption else None
     return result
+
+
+def _text(header: str, cell: str, width: int) -> Text:
+    # The end of a place is what tells it from its neighbours.
+    if header in ("WHERE", "GPU", "HOST") and len(cell) > width:
+        cell = "…" + cell[1 - width :]
+    return Text(cell, _COLOURS.get(cell, "") if header in ("STATE", "STATUS") else "")
 
 
 def print_table(
     headers: Sequence[str], rows: Iterable[Sequence[object]], caption: str = ""
 ) -> None:
     if sys.stdout.isatty():
-        Console().print(table(headers, rows, caption))
+        console = Console()
+        console.print(table(headers, rows, caption, console.width))
         return
     lines = [list(headers), *([_cell(value) for value in row] for row in rows)]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]

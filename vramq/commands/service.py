@@ -10,7 +10,7 @@ from vramq.commands import roles, stack
 from vramq.commands.context import current_settings
 from vramq.commands.options import url_option, without_url
 from vramq.commands.output import note
-from vramq.stack.layout import Layout
+from vramq.stack.layout import Layout, daemon_variables
 from vramq.stack.systemd import Unit
 
 _ROLES = {
@@ -42,12 +42,12 @@ def service(words: tuple[str, ...], install: bool, system: bool | None) -> None:
     given = _ROLES[role].make_context(role, list(options), parent=context.parent).params
     settings = current_settings(**{k: v for k, v in given.items() if k in Settings.model_fields})
     home = Home(settings.home)
-    if not words and (layout := Layout.saved(home)):
+    layout = None if words else Layout.saved(home)
+    if layout:
         options = layout.options()
 
     unit = Unit(home, role, without_url(options), os.geteuid() == 0 if system is None else system)
-    names = [f"VRAMQ_{key.upper()}" for key in Settings.model_fields] + ["CUDA_VISIBLE_DEVICES"]
-    variables = {name: os.environ[name] for name in names if name in os.environ}
+    variables = (layout.variables if layout else {}) | daemon_variables()
     unit.save_variables(variables | ({"VRAMQ_URL": settings.url} if settings.url else {}))
     if not install:
         print(unit.text(), end="")

@@ -1,16 +1,17 @@
 """`up`, `down`, and the keeper that `up` leaves behind."""
 
 import contextlib
+import os
 import shlex
 import socket
+import sys
 from typing import Any
 
 import click
 
 from broker.home import Home
-from broker.settings import load_settings
+from broker.settings import home_only_settings, load_settings
 from broker.store import durability
-from broker.store.connection import without_password
 from broker.text import count, printable
 from vramq.commands.context import current_settings
 from vramq.commands.options import strategy_option, url_option, worker_options
@@ -27,25 +28,37 @@ from vramq.stack.layout import Layout, parse_address
 @click.option("--no-worker", is_flag=True, help="Run no jobs on this host.")
 @click.option("--no-flower", is_flag=True, help="Run no web view.")
 @click.option("--listen", metavar="HOST:PORT", help="Let other hosts reach the private Redis.")
-@click.option("--as-before", "home", hidden=True, help="The implicit start of this state folder.")
+@click.option("--reset", is_flag=True, help="Forget the options of earlier runs.")
 @url_option
-def up(
-    no_worker: bool, no_flower: bool, listen: str | None, home: str | None, **given: Any
-) -> None:
+def up(no_worker: bool, no_flower: bool, listen: str | None, reset: bool, **given: Any) -> None:
     """Start Redis, the scheduler, the workers and Flower, and restart any that dies.
 
-    Safe to repeat. With other options than last time, it restarts the daemons; jobs go on.
+    Safe to repeat. Options are remembered; new ones restart the daemons, and jobs go on.
 
     \b
     Example:
       vramq up --fake-gpus 2x24G
     """
-    settings = current_settings(home=home, **given)
+    stack = Stack(current_settings(**given), _say)
     flags = {key: list(v) if isinstance(v, tuple) else v for key, v in given.items() if v}
-    wanted = Layout(worker=not no_worker, flower=not no_flower, listen=listen, flags=flags)
-    stack = Stack(settings, _say)
-    layout = stack.up(None if wanted == Layout() else wanted, as_before=home is not None)
+    asked = Layout(worker=not no_worker, flower=not no_flower, listen=listen, flags=flags)
+    layout = stack.up(asked, reset=reset)
+    _describe(stack, layout)
+    if sorted(layout.options()) != sorted(asked.options()):
+        _say(f"Options in force: {shlex.join(layout.options())}. `up --reset` forgets them.")
+    if layout.listen:
+        _say_how_to_join(stack.home, layout.listen)
 
+
+@click.command(hidden=True)
+@click.argument("home")
+def revive(home: str) -> None:
+    """The implicit start."""
+    stack = Stack(load_settings(home=home), _say)
+    _describe(stack, stack.revive())
+
+
+def _describe(stack: Stack, layout: Layout) -> None:
     with contextlib.closing(stack.store(layout)) as store:
         host = stack.host(store, layout)
         for warning in durability.warnings(store.connection):
@@ -53,8 +66,6 @@ def up(
     _say(f"vramq is up. {host.inventory.describe() if host else 'This host runs no jobs'}.")
     if flower_url := url_to_show(stack.flower_url()):
         _say(f"Flower: {flower_url}")
-    if layout.listen:
-        _say_how_to_join(stack.home, layout.listen)
 
 
 def _say_how_to_join(home: Home, listen: str) -> None:
@@ -62,8 +73,11 @@ def _say_how_to_join(home: Home, listen: str) -> None:
     if address in ("0.0.0.0", "::"):
         address = socket.getfqdn()
     host = f"[{address}]" if ":" in address else address
+    output = os.fstat(sys.stdout.fileno())
+    in_journal = os.environ.get("JOURNAL_STREAM") == f"{output.st_dev}:{output.st_ino}"
+    password = "PASSWORD" if in_journal else home.secret("redis")
     _say("Join another host with:")
-    _say(f"  VRAMQ_URL=redis://:{home.redis_password}@{host}:{port} vramq worker")
+    _say(f"  VRAMQ_URL=redis://:{password}@{host}:{port} vramq worker")
     _say("Whoever has that password can run commands as every worker's account.")
     _say("The traffic is not encrypted, so use a network that you trust.")
 
@@ -77,21 +91,18 @@ def down(kill: bool) -> None:
     Example:
       vramq down --kill
     """
-    stopped = Stack(load_settings(), _say).down(kill=kill)
-    if stopped is None:
+    going_on = Stack(home_only_settings(), _say).down(kill=kill)
+    if going_on is None:
         _say("vramq was not running on this host.")
         return
-    layout, going_on = stopped
     _say("vramq is down.")
     if going_on:
-        url = f" --url {without_password(layout.url)}" if layout.url else ""
-        command = shlex.join(["vramq", "up", *layout.options()]) + url
-        _say(f"{count(going_on, 'job')} still running. To pick up again: {command}")
+        _say(f"{count(going_on, 'job')} still running, for the next `vramq up` to pick up.")
 
 
 @click.command(hidden=True)
 def keep() -> None:
-    home = Home(load_settings().home)
+    home = Home(home_only_settings().home)
     log_to_stderr()
     if layout := Layout.saved(home):
         keeper.keep(home, layout)

@@ -72,6 +72,10 @@ def release(ids: tuple[str, ...], group: str | None, owner: str | None) -> int:
       vramq release --group sweep
     """
     store, jobs = _own_jobs(ids, group, owner, ("queued",))
+    for job in jobs if group is None else []:
+        if not job.held and not job.ended:
+            note(f"Job {job.id} was not held.")
+    jobs = [job for job in jobs if job.held or job.ended]
     return _tell("Released", jobs, store.steering.release(jobs), "`vramq retry` runs it again.")
 
 

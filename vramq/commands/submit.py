@@ -1,6 +1,7 @@
 """`submit`. What is heavy is imported only once there is a job to queue."""
 
 import shutil
+from datetime import datetime, timedelta
 from typing import Any
 
 import click
@@ -56,12 +57,12 @@ def submit(command: tuple[str, ...], parsable: bool, wait: bool, follow: bool, *
     job = Drafter().command(command, Options.parse(given))
     settings = current_settings()
     store = open_store(settings)
-    [receipt] = submitting.submit(settings, store, [job])
+    [receipt] = submitting.submit(settings, store, [job], lambda text: click.echo(text, err=True))
 
     if receipt.known:
         message = f"Job {receipt.id} already has that key, so nothing was queued."
     else:
-        message = f"Job {receipt.id} queued ({job.shape.request.describe()})."
+        message = f"Job {receipt.id} queued ({job.shape.request.describe()}{_start(job.begin)})."
     if not follow:
         message += f" Follow it: vramq logs -f {receipt.id}"
     click.echo(receipt.id if parsable else message, err=follow and not parsable)
@@ -74,6 +75,14 @@ def submit(command: tuple[str, ...], parsable: bool, wait: bool, follow: bool, *
     if follow:
         following.print_logs(store, jobs[0], follow=True)
     return following.wait_for(store, jobs, live=not follow)
+
+
+def _start(begin: datetime | timedelta | None) -> str:
+    if not begin:
+        return ""
+    now = datetime.now().astimezone()
+    start = begin if isinstance(begin, datetime) else now + begin
+    return f", from {start.astimezone():%Y-%m-%d %H:%M:%S}" + (", which has passed" * (start < now))
 
 
 def _refuse_subcommand(command: tuple[str, ...]) -> None:

@@ -14,12 +14,15 @@ from broker.errors import BrokerError
 from broker.jobs import ACTIVE_STATES, FINAL_STATES, JobRecord, State
 from broker.store import Store
 from broker.store.events import Cursor
+from broker.units import format_percent
 
 log = logging.getLogger(__name__)
 
 Event = dict[str, Any]
 NO_WORKER = "vramq"
 """Stands in for the worker of a job that has none."""
+PROGRESS = "progress"
+"""No event for Flower, which would drop its Terminate button: only the result changes."""
 MOST_JOBS = 10_000
 
 _REPLAYED_PER_STATE = 1000
@@ -65,6 +68,8 @@ class Relay:
         if before == now and job.ended:
             return
         kinds = [_KINDS[job.state]]
+        if before == now and job.state == "running":
+            kinds = [PROGRESS]
         if job.attempts and job.state != "queued" and (not before or before[0] == "queued"):
             # Flower counts a worker's tasks by this event.
             kinds = list(dict.fromkeys(["received", *kinds]))
@@ -77,7 +82,6 @@ class Relay:
             yield fields | {"type": f"task-{kind}", "clock": next(self._clock)}
 
 
-# Progress is one more `started`: under any other event, Flower drops its Terminate button.
 _KINDS: dict[State, str] = {
     "queued": "sent",
     "starting": "received",
@@ -94,7 +98,7 @@ def _fields(job: JobRecord) -> Event:
     info = job.info()
     attempt = job.attempts[-1] if job.attempts and job.state != "queued" else None
     started_at = attempt.started_at if attempt else None
-    progress = None if info.progress is None or not attempt else f"{info.progress:.0%}"
+    progress = None if info.progress is None or not attempt else format_percent(info.progress)
     summary = [
         None if job.state == "running" and progress else job.state,
         progress,

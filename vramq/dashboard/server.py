@@ -13,16 +13,18 @@ from flower.app import Flower
 from flower.options import options
 from flower.urls import settings as web_settings
 from tornado import web
+from tornado.ioloop import PeriodicCallback
 
 from broker.celery_app import create_app
 from broker.errors import BrokerError, Error, InputError
 from broker.home import Home, write_atomically
 from broker.settings import Settings
 from broker.store import Store
-from vramq.dashboard.relay import MOST_JOBS, NO_WORKER, Event, Relay
+from vramq.dashboard.relay import MOST_JOBS, NO_WORKER, PROGRESS, Event, Relay
 
 _USER = "vramq"
 _PORTS_TRIED = 100
+_MEET_MS = 3000
 
 
 class CancelHandler(BaseApiHandler):  # type: ignore[misc]
@@ -60,12 +62,8 @@ def run(settings: Settings, store: Store, on_listening: Callable[[str], None]) -
     app.add_handlers(".*", [(r"/api/task/revoke/([0-9]+)", CancelHandler, {"store": store})])
     port = _listen(app, settings.flower_port)
 
-    def show(events: list[Event]) -> None:
-        for event in events:
-            app.events.state.event(event)
-        app.events.state.workers.pop(NO_WORKER, None)
-
-    relay = Relay(store, lambda events: app.io_loop.add_callback(show, events))
+    relay = Relay(store, lambda events: app.io_loop.add_callback(_show, app, events))
+    app.io_loop.add_callback(PeriodicCallback(lambda: _meet_new_workers(app), _MEET_MS).start)
     threading.Thread(target=relay.run, daemon=True).start()
 
     address = settings.flower_address
@@ -73,12 +71,31 @@ def run(settings: Settings, store: Store, on_listening: Callable[[str], None]) -
         address, f"[{address}]" if ":" in address else address
     )
     url = f"http://{_USER}:{quote(password, safe='')}@{host}:{port}"
-    home.folder("daemons")
-    write_atomically(
-        home.daemon_file("flower", "json"), json.dumps({"pid": os.getpid(), "url": url})
-    )
+    # One that runs beside the stack's own Flower must not take its place.
+    if home.daemon_pid("flower") in (None, os.getpid()):
+        note = json.dumps({"pid": os.getpid(), "url": url})
+        write_atomically(home.folder("daemons") / "flower.json", note)
     on_listening(url)
     app.start()
+
+
+def _show(app: Flower, events: list[Event]) -> None:
+    state = app.events.state
+    for event in events:
+        if event["type"] != f"task-{PROGRESS}":
+            state.event(event)
+        if task := state.tasks.get(event["uuid"]):
+            task.result = event["result"]
+            if event["hostname"] == NO_WORKER:
+                task.worker = None
+    state.workers.pop(NO_WORKER, None)
+
+
+def _meet_new_workers(app: Flower) -> None:
+    """By itself, Flower asks only the workers that were there when it started."""
+    workers = app.events.state.workers.items()
+    if any(worker.alive and "stats" not in app.workers.get(name, {}) for name, worker in workers):
+        app.update_workers()
 
 
 def _listen(app: Flower, first: int) -> int:

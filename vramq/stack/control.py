@@ -52,41 +52,73 @@ class Stack:
         agent = self.home.daemon_pid("agent")
         return host if host and agent and host.processes.get("agent") == agent else None
 
-    def up(self, wanted: Layout | None, *, as_before: bool = False) -> Layout:
-        """Starts what is missing. With nothing `wanted`, a running stack keeps its layout."""
+    def up(self, given: Layout, *, reset: bool = False) -> Layout:
+        """Starts what is missing, and restarts the daemons if their options have changed."""
         with self._in_control() as saved:
-            running = saved if self.pids() else None
-            before = running or (saved if as_before and saved and not saved.url else None)
-            if running and running.url != self._settings.url:
-                where = without_password(running.url or "a private Redis")
-                raise Error(f"vramq runs here on {where}. Use that, or run `vramq down` first.")
-            layout = wanted or before or Layout()
-            name = running.name if running and not wanted else layout.flags.get("name")
-            place = {"url": self._settings.url, "name": name or self._settings.name}
-            layout = layout.model_copy(update=place)
+            running = self._running(saved)
+            earlier = saved if saved and not reset else Layout()
+            layout = given.after(earlier, self._settings, running=bool(running))
+            if saved and saved.name != layout.name and self._has_jobs(saved):
+                raise InputError(
+                    f"Jobs still run here under the host name {saved.name}. "
+                    f"Give --name {saved.name} until they have ended."
+                )
             if layout.listen and layout.listen != (running and running.listen):
                 _check_can_listen(layout)
             if running and layout != running:
-                self._say("Restarting the daemons with the new options. Running jobs go on.")
-                self._stop(running, keep_redis=layout.listen == running.listen)
-            self._start(layout, layout.roles())
-            layout.save(self.home)
-            while not self.home.daemon_pid("up"):
-                daemons.start(self.home, layout, "up", self._say)
+                self._change(running, layout)
+            else:
+                self._run(layout)
             return layout
 
-    def down(self, *, kill: bool) -> tuple[Layout, int] | None:
-        """Returns the layout and the number of jobs that go on, or None if nothing ran."""
+    def revive(self) -> Layout:
+        """Starts the private stack as it last was, whatever the caller's surroundings."""
+        with self._in_control() as saved:
+            layout = self._running(saved) or saved
+            if layout is None or layout.url:
+                layout = Layout().after(Layout(), self._settings, running=False)
+            self._run(layout)
+            return layout
+
+    def down(self, *, kill: bool) -> int | None:
+        """Returns the number of jobs that go on, or None if nothing ran."""
         with self._in_control() as layout:
-            jobs_remain = any(self.home.path.glob("hosts/*/*/spool/*"))
-            if layout is None or not (self.pids() or (kill and jobs_remain)):
+            # With a worker in the foreground, the jobs are that worker's.
+            untended = layout and self._has_jobs(layout) and not self.home.has_agent(layout.name)
+            if layout is None or not (self.pids() or (kill and untended)):
                 daemons.stop(self.home, *daemons.ROLES)
                 return None
             daemons.stop(self.home, "up", "scheduler")
-            if kill:
+            if kill and (layout.worker or untended):
+                layout = layout.model_copy(update={"worker": True})
                 self._start(layout, [role for role in layout.roles() if role in ("redis", "agent")])
                 self._cancel_jobs(layout)
-            return layout, self._stop(layout, keep_redis=False)
+            return self._stop(layout, keep_redis=False)
+
+    def _running(self, saved: Layout | None) -> Layout | None:
+        running = saved if self.pids() else None
+        if running and running.url != self._settings.url:
+            where = without_password(running.url or "a private Redis")
+            raise Error(f"vramq runs here on {where}. Use that, or run `vramq down` first.")
+        return running
+
+    def _has_jobs(self, layout: Layout) -> bool:
+        return any((self.home.path / "hosts" / layout.name).glob("*/spool/*"))
+
+    def _run(self, layout: Layout) -> None:
+        self._start(layout, layout.roles())
+        layout.save(self.home)
+        while not self.home.daemon_pid("up"):
+            daemons.start(self.home, layout, "up", self._say)
+
+    def _change(self, old: Layout, new: Layout) -> None:
+        self._say("Restarting the daemons with the new options. Running jobs go on.")
+        self._stop(old, keep_redis=new.listen == old.listen)
+        try:
+            self._run(new)
+        except Error as error:
+            self._run(old)
+            raise type(error)(f"{error} The earlier options are back in force.") from None
 
     def _cancel_jobs(self, layout: Layout) -> None:
         with contextlib.closing(self.store(layout)) as store:

@@ -13,7 +13,7 @@ from broker import disk
 from broker.errors import Error
 from broker.home import Home
 from vramq.stack import redis_server
-from vramq.stack.layout import Layout
+from vramq.stack.layout import DAEMON_VARIABLES, Layout
 
 ROLES = ("up", "redis", "scheduler", "agent", "flower")
 
@@ -80,11 +80,10 @@ def last_words(home: Home, role: str) -> str:
 
 
 def _environment(home: Home, layout: Layout) -> dict[str, str]:
-    inherited = dict(os.environ)
-    # When a job starts the stack, the daemons must not pass for its processes or keep its pinning.
-    if inherited.pop("VRAMQ_TOKEN", None):
-        inherited.pop("CUDA_VISIBLE_DEVICES", None)
-    return inherited | layout.variables() | {"VRAMQ_HOME": str(home.path)}
+    # Without the token, a stack that a job started cannot pass for that job's processes.
+    dropped = DAEMON_VARIABLES | {"VRAMQ_TOKEN"}
+    inherited = {name: value for name, value in os.environ.items() if name not in dropped}
+    return inherited | layout.environment() | {"VRAMQ_HOME": str(home.path)}
 
 
 def _private(path: str, flags: int) -> int:

@@ -1,14 +1,30 @@
-"""What `up` was asked to run, kept for the keeper and for the next implicit start."""
+"""What `up` was asked to run, kept for the keeper and for the next start."""
 
+import hashlib
 import ipaddress
+import json
+import os
 import re
 import socket
 from typing import Any, Self
 
 from broker.errors import InputError
 from broker.home import Home, write_atomically
+from broker.settings import Settings, settings_files
 from broker.specs import Model
 from broker.text import quoted
+
+DAEMON_VARIABLES = frozenset(
+    {f"VRAMQ_{key.upper()}" for key in Settings.model_fields.keys() - {"url", "home"}}
+    | {"CUDA_VISIBLE_DEVICES"}
+)
+
+
+def daemon_variables() -> dict[str, str]:
+    """What the caller's environment says to daemons."""
+    # A job's pinning is not meant for a stack that it starts.
+    names = DAEMON_VARIABLES - ({"CUDA_VISIBLE_DEVICES"} if "VRAMQ_TOKEN" in os.environ else set())
+    return {name: os.environ[name] for name in sorted(names) if name in os.environ}
 
 
 class Layout(Model):
@@ -16,7 +32,11 @@ class Layout(Model):
     flower: bool = True
     listen: str | None = None
     flags: dict[str, Any] = {}
-    """Settings that were given as flags. The others are read afresh by each daemon."""
+    """The settings that were given as flags."""
+
+    variables: dict[str, str] = {}
+    files: str = ""
+    """A digest of the settings files, which the daemons read themselves."""
     url: str | None = None
     """A supplied Redis."""
     name: str = ""
@@ -32,6 +52,29 @@ class Layout(Model):
     def save(self, home: Home) -> None:
         write_atomically(home.folder("daemons") / "layout.json", self.dumps())
 
+    def after(self, earlier: "Layout", settings: Settings, *, running: bool) -> Self:
+        """These options on top of the earlier ones, in the caller's surroundings.
+
+        Flags and --listen last until they are reset, so that adding one option drops no other.
+        Variables and left-out roles last while the stack runs.
+        """
+        flags = earlier.flags | self.flags
+        variables = (earlier.variables if running else {}) | daemon_variables()
+        roles_from = earlier if running and self == Layout() else self
+        texts = [path.read_bytes() for path in settings_files() if path.is_file()]
+        return self.model_copy(
+            update={
+                "worker": roles_from.worker,
+                "flower": roles_from.flower,
+                "listen": self.listen or (None if settings.url else earlier.listen),
+                "flags": flags,
+                "variables": variables,
+                "files": hashlib.sha256(b"\0".join(texts)).hexdigest(),
+                "url": settings.url,
+                "name": flags.get("name") or variables.get("VRAMQ_NAME") or settings.name,
+            }
+        )
+
     def roles(self) -> list[str]:
         wanted = {
             "redis": not self.url,
@@ -41,11 +84,11 @@ class Layout(Model):
         }
         return [role for role, is_wanted in wanted.items() if is_wanted]
 
-    def variables(self) -> dict[str, str]:
-        """The flags as the daemons get them, out of sight of `ps`."""
+    def environment(self) -> dict[str, str]:
+        """The options as the daemons get them, out of sight of `ps`."""
         settings = self.flags | {"url": self.url or "", "name": self.name}
-        return {
-            f"VRAMQ_{key.upper()}": ",".join(value) if isinstance(value, list) else str(value)
+        return self.variables | {
+            f"VRAMQ_{key.upper()}": json.dumps(value) if isinstance(value, list) else str(value)
             for key, value in settings.items()
         }
 

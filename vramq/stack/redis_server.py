@@ -55,6 +55,7 @@ def command(home: Home, listen: str | None, say: Callable[[str], None]) -> list[
     lines = [
         f"unixsocket {home.redis_socket}",
         "unixsocketperm 700",
+        f"requirepass {home.secret('redis')}",
         "dir ./",
         "appendonly yes",
         "appendfsync always",
@@ -66,10 +67,7 @@ def command(home: Home, listen: str | None, say: Callable[[str], None]) -> list[
     if listen:
         address, port = parse_address(listen)
         lines += [f"bind {address}", f"port {port}"]
-        home.secret("redis")
     else:
         lines.append("port 0")
-    if home.redis_password:
-        lines.append(f"requirepass {home.redis_password}")
     write_atomically(folder / "redis.conf", "\n".join(lines) + "\n")
     return [choice.read_text(), "redis.conf"]

@@ -1,0 +1,90 @@
+"""Records a store with a job in every state, and the spool files of those that run."""
+
+import contextlib
+import json
+import os
+import tempfile
+from dataclasses import replace
+from pathlib import Path
+
+from broker.jobs import Progress
+from broker.options import Options
+from broker.specs import Call
+from broker.store import Store, keys
+from broker.store.members import Report
+from gpu_worker import spool
+from gpu_worker.supervisor import append_marks
+from tests.support.redis_server import RedisServer
+from tests.support.rig import Rig
+from vramq.client.drafting import Drafter
+
+READERS = {
+    "string": lambda redis, key: redis.get(key),
+    "hash": lambda redis, key: redis.hgetall(key),
+    "set": lambda redis, key: sorted(redis.smembers(key)),
+    "zset": lambda redis, key: dict(redis.zrange(key, 0, -1, withscores=True)),
+    "list": lambda redis, key: redis.lrange(key, 0, -1),
+    "stream": lambda redis, key: redis.xrange(key),
+}
+
+
+def submit(rig, name, call=None, **options):
+    given = {"name": name, "owner": "ada", "cwd": "/", "vram": "1G"} | options
+    command = ["python3"] if call else ["sh", "-c", 'echo "$GREETING $1"', "sh", "\udc80"]
+    job = Drafter().command(command, Options.parse(given))
+    job = replace(job, spec=job.spec.model_copy(update={"call": call}))
+    return rig.store.submissions.submit([job])[0].id
+
+
+def run(rig, folder, name, **marks):
+    job_id = submit(rig, name)
+    rig.place()
+    with spool.opened(folder / "spool" / rig.member(job_id).token) as file:
+        rig.claim(rig.member(job_id), file.marks["id"])
+        append_marks(file.fd, started=True, supervisor=2, grace_s=30, **marks)
+    return job_id
+
+
+def stage(rig, folder):
+    rig.join(cards=[24, 24], capabilities={"zone": "east"})
+    call = Call(function="math:sqrt", args=[9], kwargs={}, import_path=[])
+    member = rig.start(submit(rig, "complete", call, key="k", group="g"))
+    report = Report(progress=Progress(fraction=1, message="done"))
+    rig.finish(member, report=report, tail=b"the end\n", result=b"3.0")
+    failing = submit(rig, "failed", retries=1)
+    for _ in range(2):
+        rig.finish(rig.start(failing), exit_code=3)
+    rig.finish(rig.start(submit(rig, "timed out", time="1h")), "time_limit", 143)
+    rig.cancel(submit(rig, "cancelled"))
+
+    ending = {"cause": "exited", "status": 7, "time_s": None, "dropped": 0, "at": 0}
+    run(rig, folder, "exited unrecorded", exit=ending)
+    run(rig, folder, "lost")
+    rig.cancel(run(rig, folder, "stopping"))
+    submit(rig, "starting")
+    rig.place()
+    submit(rig, "queued", priority=5, require={"zone": "east"})
+    rig.store.steering.hold([rig.job(submit(rig, "held"))])
+    submit(rig, "later", begin="2999-01-01T00:00Z")
+    rig.store.hosts.drain("a", rig.store.hosts.find("a").inventory.cards[1], "fan")
+    rig.store.hosts.leave(rig.seat(), away=True)
+
+
+def main():
+    folder = Path(__file__).with_name(str(keys.FORMAT))
+    (folder / "spool").mkdir(parents=True)
+    spool.pid_space = lambda: "an earlier boot"
+    with contextlib.closing(RedisServer()) as server, tempfile.TemporaryDirectory() as home:
+        os.environ.clear()
+        os.environ.update(HOME=home)
+        rig = Rig(Store(server.url))
+        os.environ.update(HOME="/", PATH="/usr/bin:/bin", GREETING="hello")
+        stage(rig, folder)
+        redis = server.client
+        lasting = (key for key in sorted(redis.keys()) if redis.ttl(key) == -1)
+        dump = {key: [kind := redis.type(key), READERS[kind](redis, key)] for key in lasting}
+    (folder / "store.json").write_text(json.dumps(dump, indent=1) + "\n")
+
+
+if __name__ == "__main__":
+    main()
