@@ -1,6 +1,7 @@
 """The `vramq` command. Each subcommand's module is loaded only when it is called."""
 
 import importlib
+import io
 import os
 import signal
 import sys
@@ -17,7 +18,8 @@ _COMMANDS = {
     "Jobs": {
         "submit": ("submit", "Queue a command"),
         "ls": ("listing", "List jobs"),
-        "show": ("listing", "Show one job in full"),
+        "show": ("show", "Show one job in full"),
+        "why": ("why", "Say why a job waits"),
         "logs": ("following", "Print or follow a job's output"),
         "wait": ("following", "Wait for jobs to end"),
     },
@@ -34,6 +36,7 @@ _COMMANDS = {
         "gpus": ("cluster", "List cards and their VRAM"),
         "drain": ("draining", "Keep new jobs off a host or a card"),
         "resume": ("draining", "Let it take jobs again"),
+        "give-up": ("draining", "Count a stopped host's jobs as lost"),
         "doctor": ("doctor", "Check the set-up, and name each fix"),
     },
     "Daemons": {
@@ -57,7 +60,7 @@ class LazyGroup(click.Group):
         if cmd_name not in _MODULES:
             raise InputError(f"{quoted(cmd_name)} is no command. {suggestion(cmd_name, _LISTED)}")
         module = importlib.import_module(f"vramq.commands.{_MODULES[cmd_name]}")
-        command: click.Command = getattr(module, cmd_name)
+        command: click.Command = getattr(module, cmd_name.replace("-", "_"))
         return command
 
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
@@ -81,6 +84,9 @@ def vramq() -> None:
 
 def main(arguments: list[str]) -> NoReturn:
     """Exits with 0 when done, 1 on failure, and 2 on bad usage or input."""
+    # A name that the terminal's encoding lacks must not end a listing.
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         status = vramq.main(arguments or ["--help"], prog_name="vramq", standalone_mode=False)
         sys.stdout.flush()

@@ -4,7 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 
-from broker.hosts import Card, Host, Inventory, Reading
+from broker.hosts import Card, CardReading, Host, Inventory, Reading
 from broker.specs import Request
 from broker.text import count, printable, quoted
 from broker.units import GIB, format_size
@@ -12,6 +12,9 @@ from broker.units import GIB, format_size
 # What a desktop holds. Higher lets a whole-card job land beside someone's notebook.
 DESKTOP_MB = 512
 FULL_RAM_PERCENT = 90
+_SATURATED_PERCENT = 90
+# Less than any CUDA context.
+_NO_CONTEXT_MB = 200
 
 _SOLD_GIB = (2, 3, 4, 5, 6, 8, 10, 11, 12, 16, 20, 24, 32, 40, 48, 64, 72, 80, 94, 96, 141, 180)
 # ECC takes a sixteenth of some cards, and the driver reserves a little more.
@@ -30,9 +33,12 @@ def booking_mb(request: Request, card: Card) -> int:
     """What the request would book on this card, which may be more than the card has."""
     if request.vram_mb is None:
         return card.capacity_mb
-    if request.vram_mb > card.capacity_mb and request.vram_mb == advertised_mb(card):
-        return card.capacity_mb
-    return request.vram_mb
+    if request.vram_mb <= card.capacity_mb:
+        return card.capacity_mb if card.exclusive else request.vram_mb
+    will_do = request.least_mb is not None and request.least_mb <= card.capacity_mb
+    return (
+        card.capacity_mb if will_do or request.vram_mb == advertised_mb(card) else request.vram_mb
+    )
 
 
 def free_mb(host: Host, card: Card) -> int:
@@ -41,11 +47,16 @@ def free_mb(host: Host, card: Card) -> int:
 
 
 def is_idle(host: Host, card: Card) -> bool:
-    return host.booked_mb(card) == 0 and free_mb(host, card) >= card.capacity_mb - DESKTOP_MB
+    tolerated_mb = _NO_CONTEXT_MB if card.exclusive else DESKTOP_MB
+    return host.booked_mb(card) == 0 and free_mb(host, card) >= card.capacity_mb - tolerated_mb
+
+
+def is_saturated(reading: CardReading) -> bool:
+    return (reading.busy_percent or 0) >= _SATURATED_PERCENT
 
 
 def card_has_room(request: Request, host: Host, card: Card) -> bool:
-    if host.card_reading(card).problem or host.drain_reason(card):
+    if not _is_in_service(host, card):
         return False
     wanted = booking_mb(request, card)
     return is_idle(host, card) if wanted == card.capacity_mb else wanted <= free_mb(host, card)
@@ -70,13 +81,39 @@ def host_has_room(request: Request, host: Host) -> bool:
     )
 
 
+def could_host(request: Request, inventory: Inventory) -> bool:
+    """Whether the host could take the job if it were idle, cards aside."""
+    return (
+        request.host in (None, inventory.name)
+        and _has_capabilities(request, inventory)
+        and request.millicores <= inventory.millicores
+        and request.mem_mb <= inventory.mem_mb
+    )
+
+
+def usable_cards(request: Request, host: Host) -> list[list[Card]]:
+    """The groups of cards that the job could get here, once those now on them have ended."""
+    if (
+        host.status != "active"
+        or host.drain_reason(None)
+        or not could_host(request, host.inventory)
+    ):
+        return []
+    return card_groups(request, (c for c in host.inventory.cards if _is_in_service(host, c)))
+
+
 def card_groups(request: Request, cards: Iterable[Card]) -> list[list[Card]]:
     """The groups of like cards that could hold the request if they were empty."""
     groups = defaultdict(list)
     for card in cards:
-        if _is_type(request, card) and booking_mb(request, card) <= card.capacity_mb:
+        large_enough = booking_mb(request, card) <= card.capacity_mb
+        if large_enough and card.uuid != request.avoid and _is_type(request, card):
             groups[card.model].append(card)
     return [group for group in groups.values() if len(group) >= request.gpus]
+
+
+def _is_in_service(host: Host, card: Card) -> bool:
+    return not (host.card_problem(card) or host.drain_reason(card))
 
 
 def _has_capabilities(request: Request, inventory: Inventory) -> bool:

@@ -13,9 +13,25 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from broker.errors import Error
+from broker.specs import Model
 
 # The kernel allows about 107 bytes, and Celery's URL parser only plain characters.
 _USABLE_SOCKET_PATH = re.compile(r"[A-Za-z0-9_./-]{1,100}")
+
+
+class AgentNote(Model):
+    """What `down` must know of an agent, however it was started."""
+
+    pid: int
+    hostname: str
+    url: str
+    name: str
+    identity: str
+    spool: str
+
+    def jobs(self) -> int:
+        """How many run, or have ended and are not yet recorded."""
+        return len(list(Path(self.spool).glob("*")))
 
 
 @dataclass(frozen=True)
@@ -48,6 +64,14 @@ class Home:
 
     def has_agent(self, name: str) -> bool:
         return _read_if_locked(self.agent_lock(name)) is not None
+
+    def leave_note(self, note: AgentNote) -> None:
+        write_atomically(self.agent_lock(note.name).with_suffix(".json"), note.dumps())
+
+    def agent_notes(self) -> dict[str, AgentNote]:
+        """Of the agents that run on this machine, or last did, by host name."""
+        notes = (AgentNote.loads(path.read_text()) for path in self.path.glob("hosts/*/agent.json"))
+        return {note.name: note for note in notes if note.hostname == socket.gethostname()}
 
     def check_is_ours(self) -> None:
         """Refuses a folder, shared between hosts, in which another host's daemons are live."""

@@ -20,6 +20,10 @@ class Card(Model):
     model: str
     capacity_mb: int
     simulated: bool = False
+    exclusive: bool = False
+    """Its compute mode allows one context, so it cannot be shared."""
+    unified: bool = False
+    """Its memory is the host's RAM."""
 
 
 class Inventory(Model):
@@ -34,6 +38,8 @@ class Inventory(Model):
     max_jobs: int
     capabilities: dict[str, str] = {}
     metadata: dict[str, str] = {}
+    broken: list[str] = []
+    """Cards that could not be read at all."""
 
     def queue(self, card: Card | None) -> str:
         """The Celery queue of a card's worker, or of the worker for CPU-only jobs."""
@@ -60,10 +66,21 @@ def amounts(member: Member) -> dict[str, int]:
     return {"jobs": 1, "millicores": member.millicores, "mem_mb": member.mem_mb} | cards
 
 
+class Outsider(Model):
+    pid: int
+    name: str
+    user: str
+    vram_mb: int
+
+    def describe(self) -> str:
+        return f"pid {self.pid}, {self.name}, user {self.user}"
+
+
 class CardReading(Model):
     used_mb: int = 0
     outside_mb: int = 0
-    """Held by processes that are not vramq's jobs."""
+    """Held by processes that are not vramq's jobs, at its highest in the last seconds."""
+    outsiders: list[Outsider] = []
     excess_mb: int = 0
     """Held by jobs beyond their bookings."""
     busy_percent: int | None = None
@@ -97,6 +114,8 @@ class Host:
     """The pid of the agent, and of each Celery worker by its queue."""
     drained: Mapping[str, str] = field(default_factory=dict)
     """Reasons, by card UUID or WHOLE_HOST."""
+    faults: Mapping[str, str] = field(default_factory=dict)
+    """Why cards were taken out, by UUID."""
 
     @property
     def name(self) -> str:
@@ -104,6 +123,9 @@ class Host:
 
     def card_reading(self, card: Card) -> CardReading:
         return self.reading.cards.get(card.uuid, _UNREAD)
+
+    def card_problem(self, card: Card) -> str | None:
+        return self.card_reading(card).problem or self.faults.get(card.uuid)
 
     def drain_reason(self, card: Card | None) -> str | None:
         return self.drained.get(card.uuid if card else WHOLE_HOST)

@@ -14,8 +14,20 @@ ACTIVE_STATES: tuple[State, ...] = get_args(ActiveState)
 FINAL_STATES: tuple[State, ...] = get_args(FinalState)
 STATES: tuple[State, ...] = get_args(State)
 
-Cause = Literal["exited", "unstartable", "time_limit", "stopped", "lost"]
+Cause = Literal[
+    "exited",
+    "unstartable",
+    "time_limit",
+    "stopped",
+    "lost",
+    "stalled",
+    "out_of_memory",
+    "crowded",
+    "bad_gpu",
+]
 """Why a member ended."""
+StopReason = Literal["bad_gpu", "over_booking", "stalled"]
+"""Why a host's agent wants a member stopped."""
 
 
 class Booking(Model):
@@ -26,7 +38,32 @@ class Booking(Model):
     vram_mb: int
 
 
-class Member(Model):
+class Observation(Model):
+    """What the last heartbeat saw of a running member."""
+
+    vram_mb: int | None = None
+    cpu_s: float
+    silent_s: int | None = None
+    """Since its last output."""
+    idle_s: int
+    """Since its last sign of work."""
+
+
+class Findings(Model):
+    """What the agent concludes about a member. They change rarely, and are kept on the member."""
+
+    peak_vram_mb: int | None = None
+    over: bool = False
+    """It holds more than its booking now."""
+    stalled: bool = False
+    crowded: bool = False
+    """Others lately held so much of its card that it could not have its booking."""
+    measured_after_exit: bool = False
+    stop: str | None = None
+    """Why it is to be stopped."""
+
+
+class Member(Findings):
     """One process tree on one host."""
 
     host: str
@@ -45,12 +82,10 @@ class Member(Model):
     port: int | None = None
     log: str | None = None
     pid: int | None = None
-    stop: str | None = None
-    """Why the store wants it stopped."""
     abandoned: bool = False
     """Its job went on without it while its host was offline."""
-    peak_vram_mb: int | None = None
     exit_code: int | None = None
+    cpu_s: float | None = None
 
 
 class Attempt(Model):
@@ -87,6 +122,11 @@ class Outcome(Model):
     cause: Cause
     exit_code: int | None = None
     reason: str | None = None
+    cpu_s: float | None = None
+    growth: tuple[int, int] | None = None
+    """Out of memory: the Growth with which to run again, if at all."""
+    needs_mb: int | None = None
+    """Out of memory: what to expect of its kind from now on."""
     ended_ago_ms: int = 0
     """An age, not a time, so that the host's clock need not agree with the broker's."""
 
@@ -109,6 +149,7 @@ class JobInfo(Model):
     peak_vram_mb: int | None
     progress: float | None
     progress_message: str | None
+    stalled: bool
     attempts: int
     submitted_at: datetime
     started_at: datetime | None
@@ -135,6 +176,10 @@ class JobRecord(Model):
     exit_code: int | None = None
     progress: float | None = None
     progress_message: str | None = None
+    progress_at: int | None = None
+    first_progress: float | None = None
+    first_progress_at: int | None = None
+    crowdings: int = 0
     attempts: list[Attempt] = []
 
     @property
@@ -161,6 +206,7 @@ class JobRecord(Model):
             peak_vram_mb=member.peak_vram_mb if member else None,
             progress=self.progress,
             progress_message=self.progress_message,
+            stalled=bool(member and member.stalled and self.state == "running"),
             attempts=len(self.attempts),
             submitted_at=moment(self.submitted_at),
             started_at=moment(attempt.started_at) if attempt and attempt.started_at else None,
@@ -172,6 +218,10 @@ class JobRecord(Model):
             return "held"
         if self.state == "queued" and self.begin_at:
             return f"begins at {moment(self.begin_at):%Y-%m-%d %H:%M:%S} UTC"
+        if self.state == "running":
+            member = self.attempts[-1].members[0]
+            flags = ["stalled"] * member.stalled + ["over its VRAM booking"] * member.over
+            return ", ".join(flags) or self.reason
         return self.reason
 
 

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Mapping
 from datetime import datetime, timedelta
-from typing import Annotated, Any, Self, get_args
+from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import (
     AfterValidator,
@@ -17,7 +17,7 @@ from pydantic import (
 from broker.errors import InputError
 from broker.specs import OnLost, Request
 from broker.text import quoted
-from broker.units import parse_moment
+from broker.units import parse_moment, parse_size
 from broker.validation import (
     Duration,
     Label,
@@ -48,6 +48,10 @@ def _folder(value: object) -> str:
     return os.path.abspath(os.path.expanduser(value))
 
 
+def _size_or_auto(value: object) -> int | str:
+    return "auto" if str(value).strip().lower() == "auto" else parse_size(value)
+
+
 def _above_zero(seconds: float) -> float:
     if seconds == 0:
         raise InputError("a limit of zero would end the job at once. Leave it out for no limit.")
@@ -58,7 +62,7 @@ class Options(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True)
 
     gpus: Annotated[int, whole_number(0, 64)] = 1
-    vram: Size | None = None
+    vram: Annotated[int | Literal["auto"], BeforeValidator(_size_or_auto)] | None = None
     cpus: Annotated[float, number(0.001, 100_000)] | None = None
     mem: Size | None = None
     gpu_type: Label | None = None
@@ -71,6 +75,9 @@ class Options(BaseModel):
     grace: Duration = 30
     retries: Annotated[int, whole_number(0, 1000)] = 0
     on_lost: Annotated[OnLost, one_of(*get_args(OnLost))] = "requeue"
+    retry_oom: bool | None = None
+    enforce: bool = False
+    stall: Annotated[Duration, AfterValidator(_above_zero)] | None = None
 
     name: Label | None = None
     owner: Label | None = None
@@ -103,7 +110,8 @@ class Options(BaseModel):
         cores = self.cpus or (1 if self.gpus == 0 else 0)
         return Request(
             gpus=self.gpus,
-            vram_mb=self.vram,
+            vram_mb=None if self.vram == "auto" else self.vram,
+            auto=self.vram == "auto",
             millicores=round(cores * 1000),
             mem_mb=self.mem or 0,
             gpu_type=self.gpu_type,

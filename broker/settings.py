@@ -115,7 +115,10 @@ class Settings(BaseSettings):
     offline_after_s: Annotated[float, number(0.2, 1e7)] = 120
     # Too short takes results away before anyone has looked; too long fills Redis and the disk.
     keep_for: Duration = Field(default=30 * 86400, validate_default=False)
+    enforce: bool = False
 
+    # Too short flags jobs that wait for their data; too long leaves a hung job unnoticed.
+    stall_after: Duration = Field(default=600, validate_default=False)
     name: Annotated[str, AfterValidator(_host_name)] = Field(default_factory=_default_name)
     devices: Annotated[str, BeforeValidator(_joined)] | None = None
     fake_gpus: Annotated[str, AfterValidator(_fake_gpus)] | None = None

@@ -35,6 +35,8 @@ class Request(Model):
     gpus: int = 1
     vram_mb: int | None = None
     """Per GPU. None is the whole card."""
+    auto: bool = False
+    """The size is learned from jobs of its kind."""
     millicores: int = 0
     mem_mb: int = 0
     gpu_type: str | None = None
@@ -42,9 +44,17 @@ class Request(Model):
     host: str | None = None
     time_s: float | None = None
 
+    # Set only for planning, and never stored.
+    least_mb: int | None = None
+    """A card too small for vram_mb will do, whole, if it has this much."""
+    avoid: str | None = None
+    """A card's UUID."""
+
     def describe(self) -> str:
         if self.gpus == 0:
             return "CPU only"
+        if self.auto and self.vram_mb is None:
+            return f"VRAM to be learned, on {count(self.gpus, 'GPU')}"
         if self.vram_mb is None:
             return count(self.gpus, "whole GPU")
         each = "each of " if self.gpus > 1 else ""
@@ -81,6 +91,9 @@ class Spec(Model):
     umask: int
     time_s: float | None = None
     grace_s: float
+    retry_oom: bool = False
+    spare_vram: bool = False
+    """Keep frameworks from taking VRAM that they do not use, even on a whole card."""
 
 
 @dataclass(frozen=True)
@@ -98,5 +111,7 @@ class NewJob:
     spec: Spec
     environment: str | None
     """The captured environment as JSON. None under --no-env."""
+    enforce: bool = False
+    stall_s: float | None = None
     force: bool = False
     """Queue it although no known host could run it."""

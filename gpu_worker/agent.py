@@ -11,8 +11,9 @@ from multiprocessing.connection import wait
 
 from broker import fit
 from broker.errors import BrokerError, Error, OutageError
-from broker.home import Home
+from broker.home import AgentNote, Home
 from broker.hosts import Reading
+from broker.jobs import Findings
 from broker.settings import Settings
 from broker.store import Store
 from broker.store.hosts import Seat, UnseatedError
@@ -26,6 +27,9 @@ from gpu_worker.workspace import Workspace
 log = logging.getLogger(__name__)
 
 _RETRY_S = 0.5
+# While jobs run. Longer misses more of their peaks, and lets an overrun do more harm.
+_MEASURE_INTERVAL_S = 0.5
+_FIRST_PATIENCE_S = 5.0
 _LOCK_TIMEOUT_S = 2
 
 
@@ -37,7 +41,8 @@ class Agent:
         self._seat = Seat(settings.name, self._home.secret("identity"))
         self._inventory = take_inventory(settings)
         self._planned_on: object = None
-        self._peaks: dict[str, int] = {}
+        self._findings: dict[str, Findings] = {}
+        self._beat_at = 0.0
         self._stopping = False
         self._condition = ""
         self._signals, self._wakeup = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
@@ -70,6 +75,14 @@ class Agent:
                 self._say(f"{error} Waiting for it.")
                 self._sleep(_RETRY_S)
             else:
+                note = AgentNote(
+                    pid=os.getpid(),
+                    hostname=self._inventory.hostname,
+                    url=self._store.connection.url,
+                    spool=str(workspace.path / "spool"),
+                    **self._seat._asdict(),
+                )
+                self._home.leave_note(note)
                 return workspace
         return None
 
@@ -82,37 +95,43 @@ class Agent:
         self._store.close()
         with (
             contextlib.closing(Crew(self._inventory.queues(), work)) as crew,
-            contextlib.closing(Meter(self._inventory, workspace)) as meter,
+            contextlib.closing(
+                Meter(self._inventory, workspace, self._settings.stall_after)
+            ) as meter,
         ):
-            patience_s = 5.0
+            # The first measurement waits for NVML to start. Later ones must not hold us up.
+            patience_s, self._beat_at = _FIRST_PATIENCE_S, 0.0
             while not self._stopping:
                 started = time.monotonic()
                 try:
-                    interval = self._heartbeat(meter, crew, patience_s)
+                    if started >= self._beat_at or workspace.spooled_tokens():
+                        self._measure(meter, crew, patience_s)
                     crew.replace_failed(broker_is_up=True)
                     self._say("Ready for jobs.")
                 except BrokerError as error:
                     crew.replace_failed(broker_is_up=False)
                     self._say(f"{error} Running jobs go on.")
-                    interval = _RETRY_S
-                # The first reading waits for NVML to start. Later ones must not hold us up.
-                patience_s = min(0.5, interval / 2)
-                self._sleep(started + interval - time.monotonic())
+                    self._beat_at = started + _RETRY_S
+                patience_s = _MEASURE_INTERVAL_S / 2
+                self._sleep(min(self._beat_at, started + _MEASURE_INTERVAL_S) - time.monotonic())
 
-    def _heartbeat(self, meter: Meter, crew: Crew, patience_s: float) -> float:
-        """Returns the seconds to the next."""
-        reading, held = meter.read(self._store.members.assigned(self._seat), patience_s)
-        peaks = {token: size for token, size in held.items() if size > self._peaks.get(token, 0)}
+    def _measure(self, meter: Meter, crew: Crew, patience_s: float) -> None:
+        """Sends a heartbeat when one is due, and at once when there is a new finding."""
+        started = time.monotonic()
+        seen = meter.measure(self._store.members.assigned(self._seat), patience_s)
+        news = {t: f for t, f in seen.findings.items() if f != self._findings.get(t, Findings())}
+        if not news and started < self._beat_at:
+            return
         interval = self._store.hosts.heartbeat(
             self._seat,
-            reading,
-            replan=_planning_facts(reading) != self._planned_on,
-            peaks=peaks,
+            seen.reading,
+            replan=_planning_facts(seen.reading) != self._planned_on,
+            findings=news,
+            observations=seen.observations,
             processes={"agent": os.getpid()} | crew.pids(),
         )
-        self._planned_on = _planning_facts(reading)
-        self._peaks = {token: self._peaks.get(token, 0) for token in held} | peaks
-        return interval or min(_RETRY_S, self._settings.heartbeat_s)
+        self._planned_on, self._findings = _planning_facts(seen.reading), seen.findings
+        self._beat_at = started + (interval or min(_RETRY_S, self._settings.heartbeat_s))
 
     def _sleep(self, seconds: float) -> None:
         if not self._stopping and wait([self._signals], max(0, seconds)):
@@ -148,5 +167,8 @@ class Agent:
 
 def _planning_facts(reading: Reading) -> object:
     """What the planner uses of a reading. While it stays the same, the scheduler sleeps on."""
-    cards = {u: (c.outside_mb, c.excess_mb, c.problem) for u, c in reading.cards.items()}
+    cards = {
+        u: (c.outside_mb, c.excess_mb, c.problem, fit.is_saturated(c))
+        for u, c in reading.cards.items()
+    }
     return cards, fit.ram_is_full(reading)

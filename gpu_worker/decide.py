@@ -27,7 +27,8 @@ def decide(found: Found, spool_id: str | None, member: Member | None) -> Operati
         case Found.ORPHANED:
             return Operation.RECORD_LOST
         case Found.HELD:
-            return Operation.WATCH if member and not member.stop else Operation.STOP
+            # Only a stored intent stops a job. A store that has lost writes must not end it.
+            return Operation.STOP if member and member.stop else Operation.WATCH
         case Found.FRESH:
             if member is None:
                 return Operation.CLEAN_UP

@@ -4,7 +4,6 @@ import os
 import platform
 import resource
 import socket
-from collections.abc import Sequence
 from importlib import metadata
 
 import psutil
@@ -14,7 +13,7 @@ from broker.hosts import Card, Inventory
 from broker.settings import Settings, fake_sizes
 from broker.text import count, quoted
 from broker.units import GIB
-from gpu_worker import probes, spool
+from gpu_worker import nvml, probes, spool
 
 # High enough that VRAM, not this, is what fills a card.
 _JOBS_PER_CARD = 32
@@ -25,23 +24,30 @@ _FILES_PER_JOB = 4
 def take_inventory(settings: Settings) -> Inventory:
     details = {"vramq": metadata.version("vramq"), "python": platform.python_version()}
     if settings.fake_gpus:
-        cards = [
-            _simulated(settings.name, *card) for card in enumerate(fake_sizes(settings.fake_gpus))
-        ]
-        notes: list[str] = []
+        sizes = enumerate(fake_sizes(settings.fake_gpus))
+        simulated = [_simulated(settings.name, *card) for card in sizes]
+        found = probes.Discovery(nvml.Driver(None, len(simulated)), simulated, {}, {})
     else:
-        cards, driver, notes = probes.discover()
-        if driver:
-            details["driver"] = driver
-    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+        found = probes.discover()
+    if found.driver.version:
+        details["driver"] = found.driver.version
+    everything = _indices(found)
+    chosen, notes = everything, []
     if settings.devices is not None:
-        cards = _named(settings.devices, cards)
-    elif visible is not None and cards:
+        chosen = _named(settings.devices, found)
+    elif (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
         # A variable that is meant for real cards need not fit the simulated ones.
-        chosen = _visible(visible, cards) or (cards if settings.fake_gpus else [])
-        if len(chosen) < len(cards):
+        chosen = _visible(visible, found) or (everything if settings.fake_gpus else set())
+        if chosen != everything:
             notes.append(f"CUDA_VISIBLE_DEVICES is {quoted(visible)}")
-        cards = chosen
+    cards = [card for card in found.cards if card.index in chosen]
+    found = found._replace(
+        left_out={index: why for index, why in found.left_out.items() if index in chosen},
+        broken={index: why for index, why in found.broken.items() if index in chosen},
+    )
+    notes += found.notes()
+    notes += [f"gpu{c.index} is in exclusive mode, and is not shared" for c in cards if c.exclusive]
+    notes += [f"gpu{card.index} shares the host's RAM" for card in cards if card.unified]
     cores = len(os.sched_getaffinity(0))
     wanted_jobs = settings.max_jobs or cores + _JOBS_PER_CARD * len(cards)
     if (max_jobs := _claim_files_for(wanted_jobs)) < wanted_jobs:
@@ -52,12 +58,13 @@ def take_inventory(settings: Settings) -> Inventory:
         name=settings.name,
         hostname=socket.gethostname(),
         boot_id=spool.boot_id(),
-        cards=sorted(cards, key=lambda card: card.index),
+        cards=cards,
         millicores=cores * 1000,
         mem_mb=psutil.virtual_memory().total >> 20,
         max_jobs=max_jobs,
         capabilities=settings.capabilities,
         metadata=details,
+        broken=[f"gpu{index}: {why}" for index, why in found.broken.items()],
     )
 
 
@@ -79,35 +86,37 @@ def _simulated(host: str, index: int, size: int) -> Card:
     )
 
 
-def _lookup(name: str, cards: Sequence[Card]) -> Card | None:
+def _indices(found: probes.Discovery) -> set[int]:
+    """Also of the cards that are left out, so that naming one of those is no mistake."""
+    return set(range(found.driver.card_count))
+
+
+def _lookup(name: str, found: probes.Discovery) -> int | None:
     """By index, or by the start of a UUID."""
     name = name.strip()
-    matches = [
-        card
-        for card in cards
-        if name == str(card.index) or (name.startswith("GPU-") and card.uuid.startswith(name))
-    ]
+    if name.startswith("GPU-"):
+        matches = [card.index for card in found.cards if card.uuid.startswith(name)]
+    else:
+        matches = [index for index in _indices(found) if name == str(index)]
     return matches[0] if len(matches) == 1 else None
 
 
-def _named(devices: str, cards: Sequence[Card]) -> list[Card]:
-    chosen = {}
+def _named(devices: str, found: probes.Discovery) -> set[int]:
+    chosen = set()
     for name in devices.split(","):
-        card = _lookup(name, cards)
-        if card is None:
-            indices = ", ".join(str(card.index) for card in cards)
-            fix = f"Use any of: {indices}" if cards else "It has no GPUs, so drop the option"
+        if (index := _lookup(name, found)) is None:
+            indices = ", ".join(map(str, sorted(_indices(found))))
+            fix = f"Use any of: {indices}" if indices else "It has no GPUs, so drop the option"
             raise InputError(f"devices: this host has no GPU {quoted(name)}. {fix}.")
-        chosen[card.uuid] = card
-    return list(chosen.values())
+        chosen.add(index)
+    return chosen
 
 
-def _visible(variable: str, cards: Sequence[Card]) -> list[Card]:
+def _visible(variable: str, found: probes.Discovery) -> set[int]:
     """As CUDA reads it: up to the first name that is no card."""
-    chosen = {}
+    chosen = set()
     for name in variable.split(","):
-        card = _lookup(name, cards)
-        if card is None:
+        if (index := _lookup(name, found)) is None:
             break
-        chosen[card.uuid] = card
-    return list(chosen.values())
+        chosen.add(index)
+    return chosen

@@ -3,7 +3,7 @@
 import os
 import random
 import socket
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from broker.hosts import Card
 from broker.store.members import Claim
@@ -13,6 +13,8 @@ from gpu_worker.workspace import Workspace
 
 TOKEN_VARIABLE = "VRAMQ_TOKEN"
 
+# What a CUDA context takes of a booking, outside any framework's pool.
+_CONTEXT_MB = 400
 _BASIC_VARIABLES = ("HOME", "LANG", "LOGNAME", "PATH", "SHELL", "USER")
 # Below the ports that Linux gives to outgoing connections, and below torchrun's 29400 and 29500.
 _PORTS = range(20000, 29000)
@@ -74,5 +76,19 @@ def _environment(claim: Claim, cards: Sequence[Card], workspace: Workspace) -> d
         "VRAMQ_PROGRESS": str(workspace.scratch(member.token, "progress")),
         TOKEN_VARIABLE: member.token,
     }
-    # Python would otherwise hold back its output, since a log is no terminal.
-    return {"PYTHONUNBUFFERED": "1"} | inherited | overridable | claim.spec.env | fixed
+    # Python would otherwise hold back its output, since a pipe is no terminal.
+    defaults = {"PYTHONUNBUFFERED": "1"}
+    if cards and (vram_mb < cards[0].capacity_mb or claim.spec.spare_vram):
+        defaults |= _framework_caps(vram_mb, cards[0], inherited | claim.spec.env)
+    return defaults | inherited | overridable | claim.spec.env | fixed
+
+
+def _framework_caps(vram_mb: int, card: Card, given: Mapping[str, str]) -> dict[str, str]:
+    """Left alone, JAX takes 75% of a card up front, and TensorFlow nearly all."""
+    pool_mb = vram_mb - min(_CONTEXT_MB, vram_mb // 4)
+    caps = {"TF_FORCE_GPU_ALLOW_GROWTH": "true", "CUPY_GPU_MEMORY_LIMIT": str(pool_mb << 20)}
+    # JAX has two spellings, and refuses to start with both.
+    if not any(name.startswith(("XLA_PYTHON_CLIENT_", "XLA_CLIENT_MEM")) for name in given):
+        caps["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
+        caps["XLA_PYTHON_CLIENT_MEM_FRACTION"] = f"{pool_mb / card.capacity_mb:.4f}"
+    return caps

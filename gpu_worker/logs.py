@@ -6,7 +6,7 @@ import time
 
 from broker.store import Store
 from broker.store.logs import CHUNK_BYTES
-from gpu_worker.workspace import Workspace, is_token
+from gpu_worker.workspace import Workspace, is_token, job_id_of
 
 _LONGEST_PAUSE_S = 3600
 _BATCH = 1000
@@ -40,7 +40,7 @@ class LogKeeper:
                 if entry.stat().st_mtime < time.time() - keep_s
             )
             while batch := list(itertools.islice(filter(is_token, tokens), _BATCH)):
-                states = self._store.jobs.states([int(token.partition("-")[0]) for token in batch])
+                states = self._store.jobs.states([job_id_of(token) for token in batch])
                 for token, state in zip(batch, states, strict=True):
                     if state is None:
                         self._workspace.log(token).unlink(missing_ok=True)

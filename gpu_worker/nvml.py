@@ -3,22 +3,32 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
+import psutil
 import pynvml
 
 from broker.hosts import Card
 
 # An old driver raises an error that is no NVMLError.
 ERRORS = (pynvml.NVMLError, pynvml.NVMLLibraryMismatchError)
+LOST = (pynvml.NVMLError_GpuIsLost,)
 _MIB = 1 << 20
+# The most that a driver is taken to reserve, where it does not say.
+_MOST_RESERVED_MB = 640
+# Of unified memory, the share that is left to the system.
+_SYSTEM_SHARE = 0.2
 
 T = TypeVar("T")
 
 
-class Discovery(NamedTuple):
-    cards: list[Card]
-    driver: str | None
-    notes: list[str]
-    """Why cards are missing."""
+class Driver(NamedTuple):
+    version: str | None
+    card_count: int
+    problem: str | None = None
+
+
+class Found(NamedTuple):
+    card: Card
+    bus: tuple[int, int, int]
 
 
 class Sample(NamedTuple):
@@ -28,35 +38,45 @@ class Sample(NamedTuple):
     busy_percent: int | None
 
 
-def discover() -> Discovery:
+def driver() -> Driver:
     try:
         pynvml.nvmlInit()
-        count = pynvml.nvmlDeviceGetCount()
+        return Driver(_optional(pynvml.nvmlSystemGetDriverVersion), pynvml.nvmlDeviceGetCount())
     except (pynvml.NVMLError_LibraryNotFound, pynvml.NVMLError_DriverNotLoaded):
-        return Discovery([], None, ["no NVIDIA driver was found"])
+        return Driver(None, 0, "no NVIDIA driver was found")
     except ERRORS as error:
-        return Discovery([], None, [f"the NVIDIA driver does not answer ({error})"])
-    found, notes = {}, []
-    for position in range(count):
-        try:
-            found[position] = _describe(pynvml.nvmlDeviceGetHandleByIndex(position))
-        except ERRORS as error:
-            notes.append(f"GPU {position} is left out ({error})")
-    # NVML's order need not be the bus order, which is how jobs are told to count.
-    in_bus_order = (card for _, card in sorted(found.values(), key=lambda entry: entry[0]))
-    cards = [
-        card.model_copy(update={"index": index})
-        for index, card in zip(found, in_bus_order, strict=True)
-    ]
-    return Discovery(cards, _optional(pynvml.nvmlSystemGetDriverVersion), notes)
+        return Driver(None, 0, f"the NVIDIA driver does not answer ({error})")
 
 
-def open_card(uuid: str) -> Any:
+def describe(position: int) -> Found | str:
+    """The card at this place in NVML's order, or why it is set up to take no jobs."""
     pynvml.nvmlInit()
-    return pynvml.nvmlDeviceGetHandleByUUID(uuid)
+    handle = pynvml.nvmlDeviceGetHandleByIndex(position)
+    # Asked first, since other queries on such a card need privileges.
+    if (mig := _optional(pynvml.nvmlDeviceGetMigMode, handle)) and mig[0]:
+        return "it is in MIG mode, which vramq does not use"
+    mode = _optional(pynvml.nvmlDeviceGetComputeMode, handle)
+    if mode == pynvml.NVML_COMPUTEMODE_PROHIBITED:
+        return "its compute mode is prohibited"
+    total_mb, reserved_mb, unified = _size(handle)
+    card = Card(
+        uuid=pynvml.nvmlDeviceGetUUID(handle),
+        index=position,
+        model=pynvml.nvmlDeviceGetName(handle),
+        capacity_mb=total_mb - reserved_mb,
+        exclusive=mode not in (None, pynvml.NVML_COMPUTEMODE_DEFAULT),
+        unified=unified,
+    )
+    bus = _optional(pynvml.nvmlDeviceGetPciInfo, handle)
+    return Found(card, (bus.domain, bus.bus, bus.device) if bus else (0, 0, position))
 
 
-def sample(handle: Any) -> Sample:
+def open_card(card: Card) -> Any:
+    pynvml.nvmlInit()
+    return pynvml.nvmlDeviceGetHandleByUUID(card.uuid)
+
+
+def sample(handle: Any, card: Card) -> Sample:
     processes = {}
     # The compute list leaves out graphics processes.
     for listing in (
@@ -67,27 +87,32 @@ def sample(handle: Any) -> Sample:
             # None under WSL2, and 0 in some containers.
             if process.usedGpuMemory:
                 processes[process.pid] = process.usedGpuMemory // _MIB
+    if card.unified:
+        free_mb = psutil.virtual_memory().available // _MIB
+        used_mb = max(sum(processes.values()), card.capacity_mb - free_mb)
+    elif memory := _memory_v2(handle):
+        used_mb = memory.used // _MIB
+    else:
+        used_mb = max(0, card.capacity_mb - pynvml.nvmlDeviceGetMemoryInfo(handle).free // _MIB)
     rates = _optional(pynvml.nvmlDeviceGetUtilizationRates, handle)
-    return Sample(_memory(handle)[1], processes, rates.gpu if rates else None)
+    return Sample(used_mb, processes, rates.gpu if rates else None)
 
 
-def _describe(handle: Any) -> tuple[tuple[int, int, int], Card]:
-    bus = pynvml.nvmlDeviceGetPciInfo(handle)
-    card = Card(
-        uuid=pynvml.nvmlDeviceGetUUID(handle),
-        index=0,
-        model=pynvml.nvmlDeviceGetName(handle),
-        capacity_mb=_memory(handle)[0],
-    )
-    return (bus.domain, bus.bus, bus.device), card
+def _size(handle: Any) -> tuple[int, int, bool]:
+    """Total and reserved MiB, and whether the memory is the host's own."""
+    if memory := _memory_v2(handle):
+        return memory.total // _MIB, -(-memory.reserved // _MIB), False
+    try:
+        memory = pynvml.nvmlDeviceGetMemoryInfo(handle)
+    except pynvml.NVMLError_NotSupported:
+        total_mb = psutil.virtual_memory().total // _MIB
+        return total_mb, round(total_mb * _SYSTEM_SHARE), True
+    # This version counts the driver's part as used, and no job could ever have the whole card.
+    return memory.total // _MIB, min(memory.used // _MIB, _MOST_RESERVED_MB), False
 
 
-def _memory(handle: Any) -> tuple[int, int]:
-    """Capacity and use, in MiB. Only version 2 of the call sets the driver's part aside."""
-    if memory := _optional(pynvml.nvmlDeviceGetMemoryInfo, handle, pynvml.nvmlMemory_v2):
-        return (memory.total - memory.reserved) // _MIB, memory.used // _MIB
-    memory = pynvml.nvmlDeviceGetMemoryInfo(handle)
-    return memory.total // _MIB, memory.used // _MIB
+def _memory_v2(handle: Any) -> Any:
+    return _optional(pynvml.nvmlDeviceGetMemoryInfo, handle, pynvml.nvmlMemory_v2)
 
 
 def _optional(call: Callable[..., T], *arguments: object) -> T | None:

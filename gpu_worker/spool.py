@@ -14,6 +14,8 @@ from broker.errors import Error
 from gpu_worker.supervisor import append_marks, read_marks
 
 FORMAT = 1
+# While a job over its booking saves its work, its neighbours may run out.
+_HURRIED_GRACE_S = 5
 
 
 class Found(enum.Enum):
@@ -66,9 +68,10 @@ class SpoolFile:
             return Found.ORPHANED
         return Found.FRESH
 
-    def ask_to_stop(self) -> None:
+    def ask_to_stop(self, why: str | None) -> None:
         if "stop" not in self.marks:
-            append_marks(self.fd, stop=True)
+            hurry = {"hurry_s": _HURRIED_GRACE_S} if why == "over_booking" else {}
+            append_marks(self.fd, stop=why, **hurry)
 
 
 @contextlib.contextmanager

@@ -45,6 +45,8 @@ class Process(NamedTuple):
     session: int
     born: int
     """Clock ticks since boot. With the pid, this names a process for good."""
+    cpu_ticks: int
+    """With those of the children that it has reaped."""
 
 
 def append_marks(spool: int, **marks: object) -> None:
@@ -80,7 +82,7 @@ def describe_process(pid: int) -> Process | None:
     # A zombie leader may have threads that still run.
     if not fields or (fields[0] == b"Z" and fields[17] == b"1"):
         return None
-    return Process(int(fields[1]), int(fields[3]), int(fields[19]))
+    return Process(int(fields[1]), int(fields[3]), int(fields[19]), sum(map(int, fields[11:15])))
 
 
 def process_table() -> dict[int, Process]:
@@ -103,6 +105,11 @@ def send_signal(pids: Iterable[int], number: signal.Signals) -> None:
             os.kill(pid, number)
             # A suspended process would sleep through its grace time.
             os.kill(pid, signal.SIGCONT)
+
+
+def _children_cpu_s() -> float:
+    times = os.times()
+    return times.children_user + times.children_system
 
 
 def _bytes(text: str) -> bytes:
@@ -202,6 +209,7 @@ class Supervisor:
         self._leader, self._status = -1, None
         ending: dict[str, object]
         append_marks(spool, started=True, supervisor=os.getpid(), grace_s=order["grace_s"])
+        cpu_before = _children_cpu_s()
         try:
             self._leader = self._spawn(order)
         except OSError as error:
@@ -213,8 +221,14 @@ class Supervisor:
                 if process := describe_process(self._leader):
                     append_marks(spool, pid=self._leader, born=process.born)
             cause = self._await_leader(order["time_s"], spool)
-            self._end_tree(order["grace_s"])
+            if cause == "exited" and self._reap():
+                # Ending what it left may take long, and its status must outlive us meanwhile.
+                with contextlib.suppress(OSError):
+                    known = {"cause": cause, "status": self._status, "at": time.time()}
+                    append_marks(spool, leader_exit=known)
+            self._end_tree(min(order["grace_s"], read_marks(spool).get("hurry_s", float("inf"))))
             ending = {"cause": cause, "status": self._status, "time_s": order["time_s"]}
+            ending["cpu_s"] = round(_children_cpu_s() - cpu_before, 2)
         if output := self._output:
             self._events.unregister(output.source)
             output.close()

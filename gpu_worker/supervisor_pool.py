@@ -1,5 +1,6 @@
 """A worker's supervisors. They are reused, since a fresh interpreter costs more than a tiny job."""
 
+import os
 import socket
 import subprocess
 import sys
@@ -25,7 +26,8 @@ class Line:
                 stdout=subprocess.DEVNULL,
                 stderr=subprocess.DEVNULL,
                 cwd="/",
-                env={},
+                # The interpreter may need this to start, and nothing else of ours.
+                env={"LD_LIBRARY_PATH": os.environ.get("LD_LIBRARY_PATH", "")},
                 start_new_session=True,
             )
         self.idle_since = time.monotonic()

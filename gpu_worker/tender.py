@@ -5,7 +5,9 @@ import os
 import select
 import threading
 import time
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 from broker.errors import Error
 from broker.hosts import Inventory
@@ -13,17 +15,18 @@ from broker.jobs import Member, Outcome
 from broker.store import Store
 from broker.store.hosts import Seat
 from broker.store.members import Claim, PortTakenError, Report
-from gpu_worker import launch, leftovers, outcomes, progress, runner, spool
+from gpu_worker import diagnosis, launch, leftovers, oom, outcomes, progress, runner, spool
 from gpu_worker.decide import Operation, decide
 from gpu_worker.spool import Found, SpoolFile
 from gpu_worker.supervisor_pool import Line, SupervisorPool
-from gpu_worker.workspace import Workspace, read_end
+from gpu_worker.workspace import Workspace, job_id_of, read_end
 
 log = logging.getLogger(__name__)
 
 _TICK_S = 0.5
 # A stop comes with a knock. This is for the knock that was lost.
 _ASK_INTERVAL_S = 3
+_MEASURE_TIMEOUT_S = 10
 _TAIL_INTERVAL_S = 30
 _TAIL_BYTES = 8 << 10
 
@@ -91,7 +94,7 @@ class Tender:
                 case Operation.WATCH:
                     return False
                 case Operation.STOP:
-                    file.ask_to_stop()
+                    file.ask_to_stop(member.stop if member else None)
                     return False
                 case Operation.START:
                     assert claim
@@ -99,14 +102,13 @@ class Tender:
                         return False
                     self._finish(self._lost("no longer has the card that was booked"))
                 case Operation.RECORD:
-                    self._record(file)
+                    self._record(file, file.marks["exit"])
                 case Operation.RECORD_UNSTARTED:
                     self._finish(Outcome(cause="stopped", reason="stopped before it started"))
                 case Operation.RECORD_LOST:
                     if not leftovers.end(self._token, file.marks, self._site.closing):
                         return False
-                    restarted = file.marks["pid_space"] != spool.pid_space()
-                    self._finish(self._lost("restarted" if restarted else "lost its supervisor"))
+                    self._record_orphan(file)
             # Only now, and under the lock: until the store has the result, this is its one copy.
             workspace.clear(self._token)
             return True
@@ -153,14 +155,55 @@ class Tender:
         claimed = progress.current(self._site.workspace.scratch(self._token, "progress"), self._log)
         return Report(progress=claimed or self._reported.progress)
 
-    def _record(self, file: SpoolFile) -> None:
+    def _record_orphan(self, file: SpoolFile) -> None:
+        if "leader_exit" in file.marks:
+            self._record(file, file.marks["leader_exit"])
+        elif file.marks["pid_space"] != spool.pid_space():
+            self._finish(self._lost("restarted"))
+        else:
+            self._finish(
+                self._lost(f"lost its {'supervisor' if 'started' in file.marks else 'spool'}")
+            )
+
+    def _record(self, file: SpoolFile, mark: Mapping[str, Any]) -> None:
         result = read_end(
             self._site.workspace.scratch(self._token, "result"), runner.LARGEST_RESULT
         )
-        mark = file.marks["exit"]
         exception = result[:1000].decode(errors="replace") if mark.get("status") == 1 else ""
         outcome = outcomes.from_exit_mark(mark, self._site.seat.name, exception)
+        if outcome.cause == "stopped" or (outcome.cause == "exited" and outcome.exit_code):
+            outcome = self._diagnose(outcome, file)
         self._finish(outcome, result if outcome.exit_code == 0 else b"")
+
+    def _diagnose(self, outcome: Outcome, file: SpoolFile) -> Outcome:
+        store = self._site.store
+        stopped_for = file.marks.get("stop") if outcome.cause == "stopped" else None
+        if stopped_for == "stalled":
+            return diagnosis.stalled(outcome)
+        member = self._measured_member(wait=outcome.cause == "exited")
+        if member is None or not member.bookings:
+            return outcome
+        if member.stop == "bad_gpu":
+            return diagnosis.on_bad_gpu(outcome, member)
+        ran_out = outcome.cause == "exited" and oom.ran_out(read_end(self._log, oom.WINDOW))
+        if not ran_out and stopped_for != "over_booking":
+            return outcome
+        job = store.jobs.get(job_id_of(self._token))
+        hosts = [host for host, status in store.hosts.inventories() if status != "offline"]
+        retry = store.jobs.spec(job.id).retry_oom
+        return diagnosis.out_of_vram(outcome, job, member, retry, hosts)
+
+    def _measured_member(self, *, wait: bool) -> Member | None:
+        """Waits for the agent to look at the cards, which may have failed or filled just now."""
+        give_up = time.monotonic() + (_MEASURE_TIMEOUT_S if wait else 0)
+        while True:
+            member = self._site.store.members.report(self._site.seat, self._token, Report())
+            if not member or not member.bookings or member.simulated or member.measured_after_exit:
+                return member
+            if time.monotonic() >= give_up:
+                return member
+            if self._site.closing.wait(_TICK_S / 5):
+                raise Error("the worker is stopping")
 
     def _lost(self, what_happened: str) -> Outcome:
         return Outcome(cause="lost", reason=f"host {self._site.seat.name} {what_happened}")
@@ -184,6 +227,7 @@ class Tender:
             elif self._line:
                 line, self._line = self._line, None
                 if not self._site.supervisors.take_back(line):
+                    log.warning("The supervisor of member %s died.", self._token)
                     # Supervisors that keep dying must not be started in a tight loop.
                     self._site.closing.wait(_TICK_S)
 

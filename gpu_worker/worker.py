@@ -90,7 +90,7 @@ class Worker:
         """Makes up for lost knocks, and picks up what an earlier worker left."""
         site = self._site
         site.supervisors.trim()
-        # Listed first: a file that the store then does not know is surely unwanted.
+        # Listed first: a file that the store then does not know is surely not ours to run.
         spooled = site.workspace.spooled_tokens() if self._card is None else set()
         assigned = site.store.members.assigned(site.seat)
         queues = site.inventory.queues()

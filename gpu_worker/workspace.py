@@ -17,6 +17,10 @@ def is_token(text: object) -> bool:
     return isinstance(text, str) and _TOKEN.fullmatch(text) is not None
 
 
+def job_id_of(token: str) -> int:
+    return int(token.partition("-")[0])
+
+
 class Workspace:
     """One for each host name and store, so that no store's word can end another store's jobs."""
 

@@ -6,9 +6,10 @@ import time
 
 from broker.errors import BrokerError
 from broker.hosts import Host
+from broker.ready import ReadySet
 from broker.settings import Settings
 from broker.store import Store, durability
-from broker.store.leader import Changes, Leader, ReadySet
+from broker.store.leader import Changes, Leader, dissent
 from scheduler import planner
 
 log = logging.getLogger(__name__)
@@ -34,7 +35,8 @@ class Loop:
         try:
             busy_again_in = self.run_pass()
             if busy_again_in is None:
-                self._say("Standing by: another scheduler leads.")
+                warnings = dissent(self._store.connection)
+                self._say(" ".join(["Standing by: another scheduler leads.", *warnings]))
                 time.sleep(_STANDBY_S)
             else:
                 self._say(f"Leading, with strategy {self._strategy}.")

@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 from broker import fit
 from broker.hosts import Host
 from broker.jobs import Booking, Member, Placement
+from broker.ready import ReadySet
 from broker.settings import Strategy
 from broker.specs import Request
-from broker.store.leader import ReadySet
 from broker.units import format_size
 from scheduler import strategies
 from scheduler.strategies import Cost, Spot
@@ -53,7 +53,7 @@ def _fill(hosts: dict[str, Host], ready_sets: Sequence[ReadySet], cost: Cost, la
     heapq.heapify(line)
     while line:
         rank, job, position, ready = heapq.heappop(line)
-        request = ready.shape.request
+        request = ready.request(hosts.values())
         spot = strategies.choose(request, result.hosts.values(), cost)
         if spot is None:
             # The jobs behind it have the same shape, and room only shrinks during a plan.

@@ -30,10 +30,10 @@ def worst_fit(request: Request, host: Host, card: Card) -> tuple[float, ...]:
 
 
 def spread(request: Request, host: Host, card: Card) -> tuple[float, ...]:
-    """An idle card, sparing large cards and empty hosts; failing that, the roomiest."""
+    """An idle card, sparing large cards and empty hosts; failing that, the roomiest quiet one."""
     if fit.is_idle(host, card):
         return 0, card.capacity_mb, _idle_cards(host)
-    return 1, -fit.free_mb(host, card), 0
+    return 1 + _is_busy(host, card), -fit.free_mb(host, card), 0
 
 
 def pack(wanted: Container[str]) -> Cost:
@@ -41,7 +41,7 @@ def pack(wanted: Container[str]) -> Cost:
 
     def cost(request: Request, host: Host, card: Card) -> tuple[float, ...]:
         spare = card.uuid not in wanted and fit.is_idle(host, card)
-        return not spare, *best_fit(request, host, card)
+        return not spare, _is_busy(host, card), *best_fit(request, host, card)
 
     return cost
 
@@ -62,6 +62,11 @@ def choose(request: Request, hosts: Iterable[Host], cost: Cost) -> Spot | None:
             if cheapest is None or total < cheapest[0]:
                 cheapest = total, Spot(host, sorted(cards, key=lambda card: card.index))
     return cheapest[1] if cheapest else None
+
+
+def _is_busy(host: Host, card: Card) -> bool:
+    # An idle card's reading may be from before its last job ended.
+    return fit.is_saturated(host.card_reading(card)) and not fit.is_idle(host, card)
 
 
 def _idle_cards(host: Host) -> int:

@@ -9,6 +9,7 @@ from hypothesis import settings
 from broker.store import Store
 from tests.support import invariants, processes
 from tests.support.namespaces import Namespace
+from tests.support.nvml import StandIn
 from tests.support.redis_server import RedisServer
 from tests.support.site import BIN, Site
 from vramq.stack.redis_server import find_program
@@ -102,3 +103,15 @@ def lab(_shared_lab):
 
 def pytest_addoption(parser):
     parser.addoption("--chaos", default="150,15,1", help="jobs, kills and seed of the chaos test")
+
+
+@pytest.fixture
+def nvml(tmp_path):
+    return StandIn(tmp_path / "nvml")
+
+
+@pytest.fixture
+def gate(tmp_path):
+    """A file that processes wait for. It appears at the end of the test, if not before."""
+    yield tmp_path / "gate"
+    (tmp_path / "gate").touch()

@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 
 from broker.errors import Error
 from broker.hosts import WHOLE_HOST, Card, Host, Inventory, Reading, Status
+from broker.jobs import Findings, Member, Observation
+from broker.specs import Model
 from broker.store import keys
 from broker.store.connection import Connection
 
@@ -38,11 +40,13 @@ class Hosts:
             case ["name"]:
                 raise Error(
                     f"A worker named {seat.name} is live, or still has jobs. "
-                    "Stop it, or give this one another --name."
+                    "Give this one another --name, "
+                    f"or stop that one and `vramq give-up {seat.name}`."
                 )
             case ["card", index, other]:
                 raise Error(
-                    f"GPU {index} is served by the live worker {other}. "
+                    f"GPU {index} is served by the worker {other}, "
+                    "which is live or has jobs on it. "
                     "Stop that one, or choose other cards with --devices."
                 )
 
@@ -52,11 +56,16 @@ class Hosts:
         reading: Reading,
         *,
         replan: bool = True,
-        peaks: Mapping[str, int] | None = None,
+        findings: Mapping[str, Findings] | None = None,
+        observations: Mapping[str, Observation] | None = None,
         processes: Mapping[str, int] | None = None,
     ) -> float | None:
         """Returns the seconds between heartbeats, once a scheduler has set them."""
-        details = json.dumps(peaks or {}), json.dumps(processes or {})
+        details = (
+            _by_token(findings or {}),
+            _by_token(observations or {}),
+            json.dumps(processes or {}),
+        )
         reply = self._connection.script("heartbeat", *seat, reading.dumps(), int(replan), *details)
         if reply is None:
             raise UnseatedError(seat)
@@ -65,6 +74,11 @@ class Hosts:
     def leave(self, seat: Seat, *, away: bool) -> None:
         """An away host keeps its jobs however long it stays away."""
         self._connection.script("leave", *seat, int(away))
+
+    def give_up(self, name: str) -> int | None:
+        """Returns the number of members on the host, or None if it is live."""
+        members: int | None = self._connection.script("give_up", name)
+        return members
 
     def drain(self, name: str, card: Card | None, reason: str) -> None:
         self._connection.script("drain", name, card.uuid if card else WHOLE_HOST, reason)
@@ -76,6 +90,11 @@ class Hosts:
         batch = [("HMGET", keys.HOST + name, "inventory", "status") for name in self._names()]
         rows = self._connection.commands(batch)
         return [(Inventory.loads(text), status) for text, status in rows if text]
+
+    def observation(self, member: Member) -> Observation | None:
+        text = self._connection.command("HGET", keys.HOST + member.host, "observations")
+        found = json.loads(text or "{}").get(member.token)
+        return Observation.model_validate(found) if found else None
 
     def all(self) -> list[Host]:
         return self._load(self._names())
@@ -101,6 +120,12 @@ class Hosts:
         return sorted(self._connection.command("SMEMBERS", keys.HOSTS))
 
 
+def _by_token(models: Mapping[str, Model]) -> str:
+    return json.dumps(
+        {token: model.model_dump(exclude_none=True) for token, model in models.items()}
+    )
+
+
 def parse_host(row: Mapping[str, Any], booked: Mapping[str, str]) -> Host:
     return Host(
         inventory=Inventory.loads(row["inventory"]),
@@ -112,4 +137,5 @@ def parse_host(row: Mapping[str, Any], booked: Mapping[str, str]) -> Host:
         last_heartbeat=int(row["last_heartbeat"]) if "last_heartbeat" in row else None,
         processes=json.loads(row.get("processes", "{}")),
         drained=json.loads(row.get("drained", "{}")),
+        faults=json.loads(row.get("faults", "{}")),
     )

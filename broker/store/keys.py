@@ -10,6 +10,7 @@ PREFIX = "vramq:"
 
 META = PREFIX + "meta"  # hash: format, uuid, last_id, and the leader's version and settings
 LEASE = PREFIX + "lease"  # string, expiring: the leading scheduler's token
+DISSENT = PREFIX + "dissent"  # string, expiring: the settings in which a spare differs
 WAKE = PREFIX + "wake"  # list: holds one item when the scheduler has work
 EVENTS = PREFIX + "events"  # stream: job, state
 CELERY = PREFIX + "celery:"  # queue name; list of knocks. Also the prefix of Celery's own keys
@@ -26,11 +27,14 @@ GROUP = PREFIX + "group:"  # owner, newline, group; sorted set of ids
 KEYED = PREFIX + "keyed"  # hash: owner, newline, --key → id
 LAST = PREFIX + "last"  # hash: owner → id
 
-READY = PREFIX + "ready:"  # priority, colon, shape digest; sorted set of ids that may start
+READY = PREFIX + "ready:"  # see ready.lua; sorted set of ids that may start
 READY_SETS = PREFIX + "ready-sets"  # set: the ready sets that hold a job
-TIMERS = PREFIX + "timers"  # sorted set: `begin:ID` and `forget:HOST`, by when they are due
+TIMERS = PREFIX + "timers"  # sorted set: `begin:ID`, `forgive:ID`, `forget:HOST`, by due time
 CHANGED_SETS = PREFIX + "changed-sets"  # set: ready sets that the leader must read again
 CHANGED_HOSTS = PREFIX + "changed-hosts"  # set: hosts that the leader must read again
+
+PEAKS = PREFIX + "peaks:"  # digest of a kind; list, expiring: its latest VRAM peaks
+FAILURES = PREFIX + "failures:"  # card UUID; hash, expiring: job → 1 once it completed elsewhere
 
 STAGED = PREFIX + "staged:"  # submission token; hash: chunk number → jobs. Expires uncommitted
 ADMITTING = PREFIX + "admitting"  # set: tokens of committed submissions with chunks left

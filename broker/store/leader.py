@@ -5,11 +5,12 @@ import secrets
 from collections.abc import Sequence
 from dataclasses import dataclass
 from importlib import metadata
-from typing import NamedTuple
 
 from broker.hosts import Host
 from broker.jobs import Placement
+from broker.ready import ReadySet
 from broker.settings import Settings
+from broker.sizing import Growth
 from broker.specs import Shape
 from broker.store import keys
 from broker.store.connection import Connection, as_dict
@@ -18,16 +19,6 @@ from broker.store.hosts import parse_host
 # Too short lets a slow disk depose a healthy leader; too long delays a spare's takeover.
 LEASE_MS = 5000
 _HEADS = 64
-
-
-class ReadySet(NamedTuple):
-    """The head of one sorted set of waiting jobs."""
-
-    id: str
-    priority: int
-    shape: Shape
-    heads: Sequence[int]
-    size: int
 
 
 @dataclass(frozen=True)
@@ -53,6 +44,8 @@ class Leader:
                 "degraded_after_ms": round(1000 * min(max(3 * beat, beat + 3), 0.75 * offline)),
                 "offline_after_ms": round(1000 * offline),
                 "keep_ms": round(1000 * settings.keep_for),
+                "enforce": int(settings.enforce),
+                "strategy": settings.strategy,
                 "version": metadata.version("vramq"),
             }
         )
@@ -71,12 +64,7 @@ class Leader:
                 name: parse_host(as_dict(row), as_dict(booked)) if row else None
                 for name, row, booked in hosts
             },
-            ready_sets={
-                id: ReadySet(id, int(id[0]), Shape.loads(shape), [*map(int, heads)], size)
-                if size
-                else None
-                for id, size, heads, shape in ready_sets
-            },
+            ready_sets={row[0]: _ready_set(*row) if row[1] else None for row in ready_sets},
             next_timer_s=None if next_timer_ms is None else next_timer_ms / 1000,
         )
 
@@ -110,3 +98,27 @@ def leader_version(connection: Connection) -> str | None:
     """The vramq version of the leading scheduler, or None if none leads."""
     leads, version = connection.commands([("EXISTS", keys.LEASE), ("HGET", keys.META, "version")])
     return version if leads else None
+
+
+def dissent(connection: Connection) -> list[str]:
+    """A warning, if a spare scheduler would lead with other settings."""
+    fields = (connection.command("GET", keys.DISSENT) or "").split()
+    names = {"keep_ms": "keep_for", "offline_after_ms": "offline_after_s"}
+    differing = sorted(names.get(field, field) for field in fields if field != "degraded_after_ms")
+    fix = "Only the leader's count, so give every scheduler the same."
+    return [f"The schedulers differ in {', '.join(differing)}. {fix}"] if differing else []
+
+
+def ready_set_of(connection: Connection, job_id: int) -> ReadySet | None:
+    """The set in which a queued job waits, or would were it not held."""
+    row = connection.script("describe_set", job_id)
+    return _ready_set(*row) if row else None
+
+
+def _ready_set(id: str, size: int, heads: list[str], shape: str, learned: int | None) -> ReadySet:
+    priority, _, vram_mb, least_mb, avoid = id.split(":", 4)
+    growth = Growth(int(vram_mb), int(least_mb)) if vram_mb else None
+    ids = [int(head) for head in heads]
+    return ReadySet(
+        id, int(priority), Shape.loads(shape), ids, size, learned, growth, avoid or None
+    )

@@ -23,6 +23,8 @@ class Assignment(Model):
     job: int
     queue: str
     bookings: Annotated[list[Booking], BeforeValidator(list)] = []
+    enforce: bool = False
+    stall_s: float | None = None
 
 
 @dataclass(frozen=True)
@@ -51,6 +53,11 @@ class Members:
         identity, rows = self._connection.commands(batch, atomic=True)
         if identity != seat.identity:
             raise UnseatedError(seat)
+        return {token: Assignment.loads(text) for token, text in rows.items()}
+
+    def on(self, host: str) -> dict[str, Assignment]:
+        """The same, for anyone who only looks."""
+        rows = self._connection.command("HGETALL", keys.MEMBERS + host)
         return {token: Assignment.loads(text) for token, text in rows.items()}
 
     def claim(self, seat: Seat, token: str, spool_id: str, port: int, log: str) -> Claim | None:

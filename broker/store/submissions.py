@@ -94,6 +94,8 @@ def _row(job: NewJob) -> dict[str, Any]:
         "priority": job.priority,
         "retries": job.retries,
         "on_lost": job.on_lost,
+        "enforce": 1 if job.enforce else None,
+        "stall_s": job.stall_s,
     }
     row: dict[str, Any] = {"spec": job.spec.dumps()}
     if isinstance(job.begin, datetime):

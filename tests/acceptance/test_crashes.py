@@ -141,9 +141,9 @@ def test_a_spare_scheduler_takes_over_from_a_paused_one(new_site, new_redis):
     site = new_site(VRAMQ_URL=new_redis().url)
     first = site.spawn("scheduler")
     until(lambda: leader_version(site.store.connection))
-    spare = site.spawn("scheduler")
+    spare = site.spawn("scheduler", "--strategy", "best-fit")
     site.spawn("worker", "--fake-gpus", "1x24G")
-    until(lambda: "Standing by" in spare.log.read_text())
+    until(lambda: "The schedulers differ in strategy" in spare.log.read_text())
     site.submit("true").result(60)
 
     psutil.Process(first.pid).suspend()
@@ -157,13 +157,15 @@ def test_a_spare_scheduler_takes_over_from_a_paused_one(new_site, new_redis):
     invariants.check(site.store)
 
 
-def test_a_redis_that_forgets_everything_ends_no_job(new_site, new_redis):
+@pytest.mark.parametrize("snapshot", [False, True])
+def test_a_redis_that_forgets_a_job_does_not_end_it(new_site, new_redis, snapshot):
     server = new_redis()
     site = new_site(VRAMQ_URL=server.url)
     assert "does not persist" in site.run("up", "--fake-gpus", "1x24G", "--no-flower").stderr
-    gated = site.gated()
-    pid = gated.started()
+    if snapshot:
+        server.client.save()
+    pid = site.gated().started()
     server.kill()
     server.start()
-    site.submit("true").result(60)
+    site.submit("sleep", 4).result(60)
     assert alive(pid)

@@ -114,6 +114,7 @@ def test_what_is_beyond_them_is_refused(lab):
     for action, message in [
         (lambda: lab.submit("echo", "x" * (128 << 10)), "over 128 KiB"),
         (lambda: lab.submit("echo", *["x" * 100_000] * 11), "over 1 MiB"),
+        (lambda: lab.submit("echo", *["x"] * 400_000), "over 1 MiB"),
         (lambda: lab.submit("true", env={f"V{n}": "x" * 100_000 for n in range(11)}), "over 1 MiB"),
         (lambda: lab.submit("true", env={"V": "x" * (128 << 10)}), "over 128 KiB"),
         (lambda: lab.client.call("builtins:len", ["x" * (16 << 20)]), "over 16 MiB"),

@@ -2,19 +2,7 @@
 
 import pytest
 
-from tests.support.nvml import StandIn
 from tests.support.processes import until
-
-
-@pytest.fixture
-def nvml(tmp_path):
-    return StandIn(tmp_path / "nvml")
-
-
-@pytest.fixture
-def gate(tmp_path):
-    yield tmp_path / "gate"
-    (tmp_path / "gate").touch()
 
 
 def card_reading(site, index=0):

@@ -86,6 +86,38 @@ def test_a_second_worker_under_a_live_name_is_refused(lab, new_site):
     lab.barrier()
 
 
+def test_down_on_a_further_host(new_site):
+    head = new_site(VRAMQ_OFFLINE_AFTER_S=3).up()
+    far = new_site(VRAMQ_URL=head.home.redis_url, VRAMQ_NAME="far")
+    worker = far.spawn("worker", "--fake-gpus", "1x8G")
+    gated = head.gated(host="far", force=True)
+    pid = gated.started()
+    assert "1 job still running" in far.run("down").stdout
+    assert (worker.wait(60), head.store.hosts.find("far").reason) == (0, "stopped by vramq down")
+
+    far.up(cards="1x8G")
+    head.run("down")
+    assert "may start a second time" in far.run("down").stdout
+    assert "Keep to that URL" in far.run("up", env={"VRAMQ_URL": ""}, status=2).stderr
+    head.up()
+    far.run("down", "--kill")
+    assert (gated.job.wait(60).state, alive(pid)) == ("cancelled", False)
+
+
+def test_down_kill_spares_a_job_that_has_moved_on(new_site):
+    head = new_site().up()
+    head.run("drain", "lab")
+    far = new_site(VRAMQ_URL=head.home.redis_url, VRAMQ_NAME="far").up()
+    gated = head.gated()
+    old_copy = gated.started()
+    far.run("down")
+    head.run("resume", "lab")
+    assert "1 job lost" in head.run("give-up", "far").stdout
+    new_copy = gated.started(2)
+    far.run("down", "--kill")
+    assert (alive(old_copy), alive(new_copy), gated.job.info().state) == (False, True, "running")
+
+
 def test_drain_and_resume_a_card(lab):
     lab.run("drain", "lab:0", "--reason", "fan")
     assert lab.submit("true").wait(60).gpus == [1]

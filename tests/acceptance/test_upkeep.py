@@ -37,6 +37,8 @@ def test_a_printed_unit_is_valid_and_holds_no_password(new_site, tmp_path, words
     assert (service_section(text)["KillMode"], "hunter2" in text) == ("process", False)
     [saved] = (tmp_path / "a home").glob("secrets/*.env")
     assert ("hunter2" in saved.read_text(), stat.S_IMODE(saved.stat().st_mode)) == (True, 0o600)
+    site.run("service", *words, env={"VRAMQ_URL": ""})
+    assert "hunter2" in saved.read_text()
     (tmp_path / "vramq.service").write_text(text)
     verify(tmp_path / "vramq.service")
 

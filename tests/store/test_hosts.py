@@ -119,7 +119,7 @@ def test_a_live_name_or_card_is_refused(rig):
     with pytest.raises(Error, match="A worker named a is live"):
         rig.store.hosts.register(rival, builders.inventory("a"))
     same_card = builders.inventory("a").model_copy(update={"name": "b"})
-    with pytest.raises(Error, match="GPU 0 is served by the live worker a"):
+    with pytest.raises(Error, match="GPU 0 is served by the worker a"):
         rig.store.hosts.register(rig.seat("b"), same_card)
     rig.store.hosts.leave(rig.seat(), away=False)
     rig.store.hosts.register(rig.seat("b"), same_card)
@@ -127,7 +127,7 @@ def test_a_live_name_or_card_is_refused(rig):
 
 def test_another_machine_takes_a_name_only_once_its_jobs_are_given_up(rig):
     _, member = rig.run()
-    rival, other_machine = Seat("a", "another identity"), builders.inventory(boot_id="other")
+    rival, other_machine = Seat("a", "another identity"), builders.inventory()
     rig.silence(seconds=2000)
     with pytest.raises(Error, match="still has jobs"):
         rig.store.hosts.register(rival, other_machine)
@@ -136,6 +136,17 @@ def test_another_machine_takes_a_name_only_once_its_jobs_are_given_up(rig):
     for call in (rig.beat, lambda: rig.finish(member), lambda: rig.claim(member)):
         with pytest.raises(UnseatedError):
             call()
+
+
+def test_an_away_host_keeps_its_name_cards_and_jobs_until_it_is_given_up(rig):
+    job_id, _ = rig.run(on_lost="wait")
+    hosts, renamed = rig.store.hosts, builders.inventory().model_copy(update={"name": "b"})
+    assert hosts.give_up("a") is None
+    hosts.leave(rig.seat(), away=True)
+    with pytest.raises(Error, match="has jobs on it"):
+        hosts.register(rig.seat("b"), renamed)
+    assert (hosts.give_up("a"), rig.job(job_id).state) == (1, "queued")
+    hosts.register(rig.seat("b"), renamed)
 
 
 def test_a_host_with_a_problem_gives_back_what_it_has_not_claimed(rig):

@@ -212,6 +212,16 @@ def test_6_leftovers_are_gone_before_the_vram_is_released(stage, members, monkey
     assert (seen, stage.job().state) == ([False] * 4, "queued")
 
 
+def test_6_an_exit_status_outlives_a_supervisor_killed_while_it_cleans_up(stage, tmp_path):
+    stage.place([sys.executable, JOBS / "family.py", tmp_path / "pids", "--leave"], grace="1h")
+    tender = stage.knock()
+    until(lambda: "leader_exit" in spool.peek(stage.file))
+    kill(spool.peek(stage.file)["supervisor"])
+    kill(int((tmp_path / "pids").read_text().split()[-1]))
+    tender.join()
+    assert (stage.job().state, len(stage.job().attempts)) == ("complete", 1)
+
+
 def test_6_a_reused_pid_is_not_taken_for_a_leftover(stage):
     stage.place()
     bystander = Line()

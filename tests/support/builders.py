@@ -1,9 +1,11 @@
 """Short ways to write hosts and jobs."""
 
+from itertools import zip_longest
+
 from broker.hosts import Card, CardReading, Host, Inventory, Reading
 from broker.options import Options
+from broker.ready import ReadySet
 from broker.specs import Shape
-from broker.store.leader import ReadySet
 from vramq.client.drafting import Drafter
 
 
@@ -22,10 +24,11 @@ def inventory(name="a", cards=(24,), **fields):
     )
 
 
-def host(name="a", cards=(24,), booked=(), outside=(), status="active", ram=0, **fields):
-    """`booked` and `outside` are GiB per card."""
+def host(name="a", cards=(24,), booked=(), outside=(), busy=(), status="active", ram=0, **fields):
+    """`booked` and `outside` are GiB per card, and `busy` is percent."""
     readings = {
-        f"{name}{i}": CardReading(outside_mb=round(g * 1024)) for i, g in enumerate(outside)
+        f"{name}{index}": CardReading(outside_mb=round(gib * 1024), busy_percent=percent)
+        for index, (gib, percent) in enumerate(zip_longest(outside, busy, fillvalue=0))
     }
     return Host(
         inventory=inventory(name, cards, **fields),

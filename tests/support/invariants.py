@@ -30,14 +30,15 @@ def _check_waiting(command, jobs, rows):
         if job.state == "queued" and not job.held and job.begin_at:
             timers.add(f"begin:{job.id}")
         elif job.state == "queued" and not job.held:
-            ready[f"{job.priority}:{rows[job.id]['shape']}"].append(str(job.id))
+            parts = ("priority", "shape", "grown_mb", "least_mb", "avoid")
+            ready[":".join(rows[job.id].get(part, "") for part in parts)].append(str(job.id))
     found = {
         key.removeprefix(keys.READY): command("ZRANGE", key, 0, -1)
         for key in command("KEYS", keys.READY + "*")
     }
     assert found == ready
     assert set(command("SMEMBERS", keys.READY_SETS)) == set(ready)
-    assert {t for t in command("ZRANGE", keys.TIMERS, 0, -1) if "forget:" not in t} == timers
+    assert {t for t in command("ZRANGE", keys.TIMERS, 0, -1) if t.startswith("begin:")} == timers
 
 
 def _check_bookings(store, jobs):

@@ -39,9 +39,9 @@ class StandIn:
         (self.folder / "draft").write_text("".join(lines))
         (self.folder / "draft").rename(self.folder / "cards")
 
-    def command(self, mib, gate):
-        """Holds this much on the first visible card until the file `gate` exists."""
-        return [sys.executable, str(JOBS / "allocate.py"), str(mib), str(gate)]
+    def command(self, mib, gate, *more):
+        """Holds this much on the first visible card, until a file exists or for so many seconds."""
+        return [sys.executable, "-S", str(JOBS / "allocate.py"), *map(str, [mib, gate, *more])]
 
     def outsider(self, mib, gate, card=0):
         pinning = {"CUDA_VISIBLE_DEVICES": str(card), "CUDA_DEVICE_ORDER": "PCI_BUS_ID"}

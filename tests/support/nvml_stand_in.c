@@ -140,14 +140,28 @@ int nvmlDeviceGetPciInfo_v3(uintptr_t handle, Pci *pci) {
 
 int nvmlDeviceGetMemoryInfo(uintptr_t handle, Memory *memory) {
     ASK(handle);
+    if (has(&card, "unified")) return NOT_SUPPORTED;
     uint64_t used = used_bytes(&card) + MIB(card.reserved);
     *memory = (Memory){MIB(card.total), MIB(card.total) - used, used};
     return OK;
 }
 
+int nvmlDeviceGetComputeMode(uintptr_t handle, int *mode) {
+    ASK(handle);
+    *mode = has(&card, "exclusive") ? 3 : 0;
+    return OK;
+}
+
 #ifndef OLD_DRIVER
+int nvmlDeviceGetMigMode(uintptr_t handle, unsigned *current, unsigned *pending) {
+    ASK(handle);
+    *current = *pending = has(&card, "mig");
+    return has(&card, "mig") ? OK : NOT_SUPPORTED;
+}
+
 int nvmlDeviceGetMemoryInfo_v2(uintptr_t handle, MemoryV2 *memory) {
     ASK(handle);
+    if (has(&card, "unified")) return NOT_SUPPORTED;
     uint64_t used = used_bytes(&card), total = MIB(card.total), reserved = MIB(card.reserved);
     *memory = (MemoryV2){memory->version, total, reserved, total - reserved - used, used};
     return OK;

@@ -19,7 +19,7 @@ CASES = {
     "duplicate, or adoption": (Found.HELD, member(), Operation.WATCH),
     "may yet be adopted": (Found.HELD, member(abandoned=True), Operation.WATCH),
     "cancelled while running": (Found.HELD, member(stop="x"), Operation.STOP),
-    "unknown to the store": (Found.HELD, None, Operation.STOP),
+    "unknown to the store": (Found.HELD, None, Operation.WATCH),
     "ended": (Found.EXITED, None, Operation.RECORD),
     "supervisor killed": (Found.ORPHANED, member(), Operation.RECORD_LOST),
 }

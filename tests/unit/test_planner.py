@@ -51,6 +51,43 @@ CASES = {
         [ready(1)],
         {1: "b1"},
     ),
+    "auto spares a saturated card": (
+        "auto",
+        [host(cards=[24, 24], booked=[4, 12], busy=[98, 30])],
+        [ready(1, vram="4G")],
+        {1: "a1"},
+    ),
+    "also when it packs": (
+        "auto",
+        [host(cards=[24, 24], booked=[12, 4], busy=[98, 30])],
+        [ready(1, vram="4G"), ready(2)],
+        {1: "a1"},
+    ),
+    "a kind not yet measured gets whole cards": (
+        "auto",
+        [host()],
+        [ready(1, 2, vram="auto")],
+        {1: "a0"},
+    ),
+    "a learned size goes where it fits": (
+        "auto",
+        [host(cards=[16, 24])],
+        [ready(1, vram="auto")._replace(learned_mb=23000)],
+        {1: "a1"},
+    ),
+    "a size learned on a card that is gone does not strand a job": (
+        "auto",
+        [host()],
+        [ready(1, vram="auto")._replace(learned_mb=70000)],
+        {1: "a0"},
+    ),
+    "a retry waits for another card than the one it failed on": (
+        "auto",
+        [host(cards=[24, 24], booked=[0, 24])],
+        [ready(1)._replace(avoid="a0")],
+        {},
+    ),
+    "unless there is no other": ("auto", [host()], [ready(1)._replace(avoid="a0")], {1: "a0"}),
     "priority goes first": (
         "auto",
         [host()],

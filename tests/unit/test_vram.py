@@ -28,10 +28,12 @@ CASES = {
         0,
     ),
     "no figures: never more than is used": (
-        [(0, 3000, {}, {}), (2, 1000, {}, {"job": 4000})],
+        [(0, 3000, {}, {}), (20, 1000, {}, {"job": 4000})],
         1000,
         0,
     ),
+    "a brief dip in outside use": ([(0, 9000, {9: 9000}, {}), (8, 0, {}, {})], 9000, 0),
+    "an outsider that has left": ([(0, 9000, {9: 9000}, {}), (11, 0, {}, {})], 0, 0),
     "pids of another namespace": ([(0, 4000, {77: 4000}, {"job": 4000})], 0, 0),
 }
 
@@ -40,5 +42,5 @@ CASES = {
 def test_split(steps, outside, excess):
     account = Account()
     for second, used, processes, booked in steps:
-        reading, _ = account.settle(Sample(used, processes, 0), OWNERS, booked, second)
+        reading = account.settle(Sample(used, processes, 0), OWNERS, booked, second).reading
     assert (reading.outside_mb, reading.excess_mb) == (outside, excess)

@@ -19,7 +19,7 @@ def open_store(settings: Settings) -> Store:
     def fix() -> str:
         if disk.is_full(home.path):
             return f"The disk under {home.path} is full. Free some space; accepted jobs are kept."
-        return "Start vramq on this host with `vramq up`."
+        return "Start vramq on this host with `vramq up`, or set VRAMQ_URL."
 
     return Store(home.redis_url, fix=fix)
 

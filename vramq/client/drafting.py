@@ -2,7 +2,6 @@
 
 import functools
 import getpass
-import itertools
 import json
 import os
 import pkgutil
@@ -17,14 +16,15 @@ from broker.errors import InputError
 from broker.options import Options
 from broker.specs import Call, NewJob, Shape, Spec
 from broker.text import printable, quoted
+from vramq.client import kinds
 
 # Linux refuses a longer argument, and about twice as much in all.
 _LONGEST_ARGUMENT = (128 << 10) - 1
+_ARGUMENT_OVERHEAD = 9
 _LARGEST_COMMAND = 1 << 20
 _LARGEST_ENVIRONMENT = 1 << 20
 _LARGEST_CALL = 16 << 20
 _LONGEST_NAME = 60
-_SCRIPT = re.compile(r"[^-\s][^\s=]*\.(py|sh|ipynb|jl|R|lua|pl|js)")
 
 
 def login() -> str:
@@ -43,13 +43,13 @@ class Drafter:
         if options.shell:
             if len(words) > 1 and any(re.search(r"""[\s'"]|^$""", word) for word in words):
                 raise InputError("--shell takes one string. Put quotes around the whole command.")
-            name, kind = " ".join(words), " ".join(_what_runs(" ".join(words).split()))
-            words = ["bash" if shutil.which("bash") else "sh", "-c", " ".join(words)]
+            name = " ".join(words)
+            words = ["bash" if shutil.which("bash") else "sh", "-c", name]
         else:
             _refuse_shell_syntax(words[0], cwd)
-            name, kind = os.path.basename(_what_runs(words)[-1]), " ".join(_what_runs(words))
+            name = os.path.basename(kinds.script(words) or words[0])
         _check_size(words)
-        return self._job(options, name, kind, [_portable(word) for word in words], None)
+        return self._job(options, name, kinds.of(words), [_portable(word) for word in words], None)
 
     def call(
         self,
@@ -88,6 +88,7 @@ class Drafter:
                 raise InputError(
                     f"env: {quoted(variable)} is over 128 KiB. Put the data in a file."
                 )
+        auto = options.vram == "auto"
         return NewJob(
             name=options.name or printable(name, _LONGEST_NAME) or "job",
             group=options.group,
@@ -109,8 +110,12 @@ class Drafter:
                 umask=self._umask,
                 time_s=options.time,
                 grace_s=options.grace,
+                retry_oom=auto if options.retry_oom is None else options.retry_oom,
+                spare_vram=auto,
             ),
             environment=environment,
+            enforce=options.enforce,
+            stall_s=options.stall,
             force=options.force,
         )
 
@@ -167,7 +172,10 @@ def _words(command: object) -> list[str]:
 
 def _check_size(words: list[str]) -> None:
     sizes = [len(word.encode(errors="replace")) for word in words]
-    if max(sizes) > _LONGEST_ARGUMENT or sum(sizes) > _LARGEST_COMMAND:
+    if (
+        max(sizes) > _LONGEST_ARGUMENT
+        or sum(sizes) + _ARGUMENT_OVERHEAD * len(sizes) > _LARGEST_COMMAND
+    ):
         raise InputError(
             "The command is over 1 MiB, or one argument over 128 KiB. Put the data in a file."
         )
@@ -185,14 +193,6 @@ def _refuse_shell_syntax(program: str, cwd: str) -> None:
         raise InputError(
             f"{quoted(program)} is no program. To set a variable, put --env before it."
         )
-
-
-def _what_runs(words: list[str]) -> list[str]:
-    """The program and, if it has one, its script or module."""
-    for before, word in itertools.pairwise(words):
-        if _SCRIPT.fullmatch(word) or (before == "-m" and "python" in words[0]):
-            return [words[0], word]
-    return words[:1]
 
 
 def _importable_name(function: object) -> str:

@@ -4,6 +4,7 @@ from typing import Any
 
 import click
 
+from broker.hosts import Outsider
 from broker.settings import Settings
 from broker.store import Store
 from broker.store.connection import without_password
@@ -140,8 +141,13 @@ def gpus(as_json: bool) -> None:
                 for part in ("capacity", "booked", "outside", "free")
             ),
             None if card["busy_percent"] is None else f"{card['busy_percent']}%",
-            card["problem"] or "",
+            card["problem"]
+            or (f"{format_size(card['excess_mb'])} over" if card["excess_mb"] else ""),
         ]
         for card in cards
     ]
     print_table(["GPU", "MODEL", "SIZE", "BOOKED", "OUTSIDE", "FREE", "BUSY", "NOTE"], rows)
+    for card in cards:
+        for outsider in map(Outsider.model_validate, card["outsiders"]):
+            size = format_size(outsider.vram_mb)
+            print(f"{card['host']}:{card['index']} has {size} outside: {outsider.describe()}")

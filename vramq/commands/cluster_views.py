@@ -12,8 +12,9 @@ from broker.jobs import FINAL_STATES, State, moment
 
 def health(host: Host) -> tuple[Status, str | None]:
     """A host with a bad card is degraded, though its other cards still take jobs."""
-    cards = {card.index: host.card_reading(card).problem for card in host.inventory.cards}
-    problems = "; ".join(f"gpu{index}: {problem}" for index, problem in cards.items() if problem)
+    cards = {card.index: host.card_problem(card) for card in host.inventory.cards}
+    bad = [f"gpu{index}: {problem}" for index, problem in cards.items() if problem]
+    problems = "; ".join(host.inventory.broken + bad)
     if host.status != "active":
         return host.status, host.reason
     if problems:
@@ -76,7 +77,12 @@ def gpu(host: Host, card: Card) -> dict[str, Any]:
         "outside_mb": reading.outside_mb,
         "free_mb": fit.free_mb(host, card),
         "busy_percent": reading.busy_percent,
-        "problem": reading.problem or host.drain_reason(card) or host.drain_reason(None) or absent,
+        "outsiders": [outsider.model_dump() for outsider in reading.outsiders],
+        "excess_mb": reading.excess_mb,
+        "problem": host.card_problem(card)
+        or host.drain_reason(card)
+        or host.drain_reason(None)
+        or absent,
     }
 
 

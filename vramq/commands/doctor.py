@@ -17,7 +17,7 @@ from broker.hosts import Host
 from broker.settings import Settings
 from broker.store import Store, durability
 from broker.store.connection import without_password
-from broker.store.leader import leader_version
+from broker.store.leader import dissent, leader_version
 from broker.text import count, printable
 from gpu_worker import probes
 from vramq.client.connecting import open_store
@@ -62,9 +62,10 @@ def doctor(as_json: bool) -> int:
 
 
 def check_driver() -> Finding:
-    cards, driver, notes = probes.discover()
-    if not notes:
-        return Finding("driver", "ok", f"NVIDIA {driver}, with {count(len(cards), 'GPU')}.")
+    found = probes.discover()
+    if not (notes := found.notes()):
+        cards = count(len(found.cards), "GPU")
+        return Finding("driver", "ok", f"NVIDIA {found.driver.version}, with {cards}.")
     fix = "Make `nvidia-smi` work (after a driver upgrade, reboot), or try --fake-gpus."
     return Finding("driver", "warning", f"{'; '.join(notes)}. {fix}")
 
@@ -81,6 +82,7 @@ def check_cluster(settings: Settings) -> Iterator[Finding]:
         yield Finding("scheduler", "ok", "One is leading.")
     else:
         yield Finding("scheduler", "problem", "None runs. Run `vramq up` or `vramq scheduler`.")
+    yield from (Finding("scheduler", "warning", text) for text in dissent(store.connection))
     yield from _check_workers(hosts)
 
     ours = metadata.version("vramq")

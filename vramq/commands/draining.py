@@ -1,4 +1,4 @@
-"""`drain` and `resume`."""
+"""`drain`, `resume` and `give-up`."""
 
 import click
 
@@ -48,6 +48,28 @@ def resume(place: str) -> None:
         print(f"{place} is resumed, but its host is still drained: vramq resume {host.name}")
     else:
         print(f"{place} takes jobs again.")
+
+
+@click.command("give-up")
+@click.argument("name", metavar="HOST")
+@url_option
+def give_up(name: str) -> None:
+    """Count the jobs of a stopped or silent host as lost, since it is not coming back.
+
+    If they do still run there, second copies may start.
+
+    \b
+    Example:
+      vramq give-up lab-b
+    """
+    store = current_store()
+    host, card = _find(store, name)
+    if card:
+        raise InputError(f"Only a whole host can be given up. For a card: vramq drain {name}")
+    members = store.hosts.give_up(host.name)
+    if members is None:
+        raise InputError(f"{name} is live. Drain it, or stop its worker first.")
+    print(f"{name} is offline, with {count(members, 'job')} lost.")
 
 
 def _find(store: Store, place: str) -> tuple[Host, Card | None]:

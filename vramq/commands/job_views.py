@@ -57,5 +57,7 @@ def _vram(job: JobRecord, booked_mb: int | None) -> str | None:
     if request.gpus == 0:
         return None
     size = booked_mb or request.vram_mb
+    if request.auto and not size:
+        return "auto"
     each = f"{round(size / GIB, 1):g}G" if size and size >= GIB else f"{size}M" if size else "all"
     return each if request.gpus == 1 else f"{request.gpus}x{each}"

@@ -48,7 +48,12 @@ def service(words: tuple[str, ...], install: bool, system: bool | None) -> None:
 
     unit = Unit(home, role, without_url(options), os.geteuid() == 0 if system is None else system)
     variables = (layout.variables if layout else {}) | daemon_variables()
-    unit.save_variables(variables | ({"VRAMQ_URL": settings.url} if settings.url else {}))
+    if url := settings.url or (layout and layout.url):
+        variables["VRAMQ_URL"] = url
+    if install or not unit.variables_file.exists():
+        unit.save_variables(variables)
+    else:
+        note(f"The unit's settings, in {unit.variables_file}, were left as they are.")
     if not install:
         print(unit.text(), end="")
         return

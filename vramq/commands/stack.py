@@ -12,6 +12,7 @@ import click
 from broker.home import Home
 from broker.settings import home_only_settings, load_settings
 from broker.store import durability
+from broker.store.leader import dissent
 from broker.text import count, printable
 from vramq.commands.context import current_settings
 from vramq.commands.options import strategy_option, url_option, worker_options
@@ -61,7 +62,7 @@ def revive(home: str) -> None:
 def _describe(stack: Stack, layout: Layout) -> None:
     with contextlib.closing(stack.store(layout)) as store:
         host = stack.host(store, layout)
-        for warning in durability.warnings(store.connection):
+        for warning in [*durability.warnings(store.connection), *dissent(store.connection)]:
             note(f"Warning: {warning}")
     _say(f"vramq is up. {host.inventory.describe() if host else 'This host runs no jobs'}.")
     if flower_url := url_to_show(stack.flower_url()):
@@ -85,7 +86,7 @@ def _say_how_to_join(home: Home, listen: str) -> None:
 @click.command()
 @click.option("--kill", is_flag=True, help="Cancel this host's running jobs first.")
 def down(kill: bool) -> None:
-    """Stop the daemons on this host. Running jobs go on, and the next `up` picks them up.
+    """Stop this host's daemons, or its `vramq worker`. Running jobs go on, and count as running.
 
     \b
     Example:
@@ -97,7 +98,7 @@ def down(kill: bool) -> None:
         return
     _say("vramq is down.")
     if going_on:
-        _say(f"{count(going_on, 'job')} still running, for the next `vramq up` to pick up.")
+        _say(f"{count(going_on, 'job')} still running, to be picked up at the next start.")
 
 
 @click.command(hidden=True)

@@ -11,7 +11,9 @@ from vramq.commands.options import url_option
 
 
 @click.command(context_settings={"allow_interspersed_args": False})
-@click.option("--vram", metavar="SIZE", help="Per GPU, like 8G.  [default: the whole card]")
+@click.option(
+    "--vram", metavar="SIZE", help="Per GPU, like 8G, or auto.  [default: the whole card]"
+)
 @click.option("--gpus", metavar="N", help="On one host; 0 for a CPU-only job.  [default: 1]")
 @click.option("--priority", metavar="1..5", help="5 is the most urgent.  [default: 3]")
 @click.option("--time", metavar="DURATION", help="Limit on run time, like 90s, 1h30m or 2d.")
@@ -25,6 +27,9 @@ from vramq.commands.options import url_option
 @click.option("--group", metavar="NAME", help="A label to list, wait for and cancel jobs by.")
 @click.option("--key", metavar="TEXT", help="The same key again returns the first job.")
 @click.option("--retries", metavar="N", help="Runs again after failing.  [default: 0]")
+@click.option("--retry-oom/--no-retry-oom", default=None, help="Out of VRAM, run again with more.")
+@click.option("--enforce", is_flag=True, help="Stop it when it passes its VRAM.")
+@click.option("--stall", metavar="DURATION", help="Stop it when it does nothing for so long.")
 @click.option("--on-lost", metavar="WHAT", help="If its host is lost: requeue, wait or fail.")
 @click.option("--begin", metavar="WHEN", help="Not before then, like 2h or 2030-01-31T18:00.")
 @click.option("--grace", metavar="DURATION", help="From SIGTERM to SIGKILL.  [default: 30s]")

@@ -2,6 +2,7 @@
 
 import contextlib
 import fcntl
+import functools
 import json
 import socket
 import subprocess
@@ -9,16 +10,13 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 
 from broker.errors import Error, InputError, OutageError
-from broker.home import Home
+from broker.home import AgentNote, Home
 from broker.hosts import Host
 from broker.settings import Settings
 from broker.store import Store
 from broker.store.connection import without_password
-from broker.store.hosts import Seat
 from broker.store.leader import leader_version
-from vramq.client.drafting import login
-from vramq.client.waiting import until_ended
-from vramq.stack import daemons
+from vramq.stack import daemons, leaving
 from vramq.stack.layout import Layout, parse_address
 
 _READY_TIMEOUT_S = 120
@@ -58,11 +56,7 @@ class Stack:
             running = self._running(saved)
             earlier = saved if saved and not reset else Layout()
             layout = given.after(earlier, self._settings, running=bool(running))
-            if saved and saved.name != layout.name and self._has_jobs(saved):
-                raise InputError(
-                    f"Jobs still run here under the host name {saved.name}. "
-                    f"Give --name {saved.name} until they have ended."
-                )
+            self._check_strands_nothing(saved, layout)
             if layout.listen and layout.listen != (running and running.listen):
                 _check_can_listen(layout)
             if running and layout != running:
@@ -77,23 +71,27 @@ class Stack:
             layout = self._running(saved) or saved
             if layout is None or layout.url:
                 layout = Layout().after(Layout(), self._settings, running=False)
+            self._check_strands_nothing(saved, layout)
             self._run(layout)
             return layout
 
     def down(self, *, kill: bool) -> int | None:
         """Returns the number of jobs that go on, or None if nothing ran."""
         with self._in_control() as layout:
-            # With a worker in the foreground, the jobs are that worker's.
-            untended = layout and self._has_jobs(layout) and not self.home.has_agent(layout.name)
-            if layout is None or not (self.pids() or (kill and untended)):
-                daemons.stop(self.home, *daemons.ROLES)
-                return None
-            daemons.stop(self.home, "up", "scheduler")
-            if kill and (layout.worker or untended):
-                layout = layout.model_copy(update={"worker": True})
-                self._start(layout, [role for role in layout.roles() if role in ("redis", "agent")])
-                self._cancel_jobs(layout)
-            return self._stop(layout, keep_redis=False)
+            notes, was_running = self.home.agent_notes(), bool(self.pids())
+            # Beside a stack, a worker in the foreground is its user's to stop.
+            foreground = [] if was_running else [n for n in notes.values() if self._live_pid(n)]
+            for note in foreground:
+                self._leave(note, kill=kill)
+                daemons.end(functools.partial(self._live_pid, note))
+            own = self._own_agent(layout)
+            had_jobs = bool(own and own.jobs())
+            if kill and had_jobs and layout and not self.home.has_agent(layout.name):
+                daemons.stop(self.home, "up", "scheduler")
+                self._start(layout, ["agent"] if layout.url else ["redis", "agent"])
+            self._stop(layout, keep_redis=False, kill=kill)
+            going_on = sum(note.jobs() for note in notes.values() if not self._live_pid(note))
+            return going_on if was_running or foreground or going_on or had_jobs else None
 
     def _running(self, saved: Layout | None) -> Layout | None:
         running = saved if self.pids() else None
@@ -102,8 +100,25 @@ class Stack:
             raise Error(f"vramq runs here on {where}. Use that, or run `vramq down` first.")
         return running
 
-    def _has_jobs(self, layout: Layout) -> bool:
-        return any((self.home.path / "hosts" / layout.name).glob("*/spool/*"))
+    def _live_pid(self, agent: AgentNote) -> int | None:
+        return agent.pid if self.home.has_agent(agent.name) else None
+
+    def _own_agent(self, layout: Layout | None) -> AgentNote | None:
+        """The stack's agent, live or not, unless a worker in the foreground has its name."""
+        note = self.home.agent_notes().get(layout.name) if layout else None
+        return note if note and self._live_pid(note) in (None, self.pids().get("agent")) else None
+
+    def _check_strands_nothing(self, saved: Layout | None, layout: Layout) -> None:
+        own = self._own_agent(saved)
+        if not own or not own.jobs():
+            return
+        if own.name != layout.name:
+            how = f"under the host name {own.name}. Give --name {own.name}"
+        elif own.url != (layout.url or self.home.redis_url):
+            how = f"for the broker at {without_password(own.url)}. Keep to that URL"
+        else:
+            return
+        raise InputError(f"Jobs still run here {how} until they have ended, or `down --kill`.")
 
     def _run(self, layout: Layout) -> None:
         self._start(layout, layout.roles())
@@ -120,30 +135,23 @@ class Stack:
             self._run(old)
             raise type(error)(f"{error} The earlier options are back in force.") from None
 
-    def _cancel_jobs(self, layout: Layout) -> None:
-        with contextlib.closing(self.store(layout)) as store:
-            if ids := self._leave(store, layout):
-                self._say("Cancelling the running jobs. Each gets its grace time.")
-                store.steering.cancel(store.jobs.get_all(ids), by=login())
-                list(until_ended(store, ids))
-
-    def _stop(self, layout: Layout, *, keep_redis: bool) -> int:
-        daemons.stop(self.home, "up")
-        going_on: list[int] = []
-        with contextlib.suppress(Error), contextlib.closing(self.store(layout)) as store:
-            going_on = self._leave(store, layout)
-        daemons.stop(self.home, "agent", "scheduler", "flower")
+    def _stop(self, layout: Layout | None, *, keep_redis: bool, kill: bool = False) -> None:
+        daemons.stop(self.home, "up", "scheduler")
+        if own := self._own_agent(layout):
+            self._leave(own, kill=kill and bool(self._live_pid(own)))
+        daemons.stop(self.home, "agent", "flower")
         if not keep_redis:
             daemons.stop(self.home, "redis")
-        return len(going_on)
 
-    def _leave(self, store: Store, layout: Layout) -> list[int]:
-        """Marks the host as away, and returns the jobs that run on it."""
-        if not layout.worker:
-            return []
-        seat = self._seat(layout)
-        store.hosts.leave(seat, away=True)
-        return sorted({assignment.job for assignment in store.members.assigned(seat).values()})
+    def _leave(self, agent: AgentNote, *, kill: bool) -> None:
+        if kill and agent.jobs():
+            self._say("Cancelling the running jobs. Each gets its grace time.")
+            leaving.cancel_jobs(agent)
+        elif not leaving.mark_away(agent) and agent.jobs() and agent.url != self.home.redis_url:
+            self._say(
+                "Warning: the broker cannot be told that this host is away. Unless vramq is back "
+                "here within offline_after_s of the broker, these jobs may start a second time."
+            )
 
     def _start(self, layout: Layout, roles: Sequence[str]) -> None:
         """Returns when all are ready. If one fails, those that were started here are stopped."""
@@ -192,9 +200,6 @@ class Stack:
                     return self.flower_url() is not None
         except OutageError:
             return False
-
-    def _seat(self, layout: Layout) -> Seat:
-        return Seat(layout.name, self.home.secret("identity"))
 
     @contextlib.contextmanager
     def _in_control(self) -> Iterator[Layout | None]:

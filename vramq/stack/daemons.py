@@ -2,6 +2,7 @@
 
 import contextlib
 import fcntl
+import functools
 import os
 import signal
 import subprocess
@@ -60,15 +61,18 @@ def start(
 
 
 def stop(home: Home, *roles: str) -> None:
-    """Returns once they are gone."""
+    end(*(functools.partial(home.daemon_pid, role) for role in roles))
+
+
+def end(*lookups: Callable[[], int | None]) -> None:
+    """Each lookup gives a pid while its process lives. Returns once they are gone."""
     for number in (signal.SIGTERM, signal.SIGKILL):
-        for role in roles:
-            if pid := home.daemon_pid(role):
-                with contextlib.suppress(ProcessLookupError):
-                    os.kill(pid, number)
-                    os.kill(pid, signal.SIGCONT)
+        for pid in filter(None, (lookup() for lookup in lookups)):
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(pid, number)
+                os.kill(pid, signal.SIGCONT)
         give_up = time.monotonic() + _STOP_TIMEOUT_S
-        while any(map(home.daemon_pid, roles)) and time.monotonic() < give_up:
+        while any(lookup() for lookup in lookups) and time.monotonic() < give_up:
             time.sleep(_POLL_S)
 
 

@@ -5,10 +5,10 @@
 --#include attempts
 
 local function is_open_to(member)
-  local host = redis.call('HMGET', keys.HOST .. member.host, 'status', 'drained')
-  local drained = cjson.decode(host[2] or '{}')
+  local host = redis.call('HMGET', keys.HOST .. member.host, 'status', 'drained', 'faults')
+  local drained, faults = cjson.decode(host[2] or '{}'), cjson.decode(host[3] or '{}')
   for _, booking in ipairs(member.bookings) do
-    if drained[booking.uuid] then return false end
+    if drained[booking.uuid] or faults[booking.uuid] then return false end
   end
   return host[1] == 'active' and not drained.host
 end

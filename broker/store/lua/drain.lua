@@ -1,15 +1,17 @@
 -- Keeps new jobs off a host or a card, or lets them on again. Running jobs stay.
--- ARGV: host, a card's UUID or 'host', the reason or '' to resume. Resuming a host resumes its cards.
+-- ARGV: host, a card's UUID or 'host', the reason or '' to resume.
+-- Resuming a host resumes its cards, also those that were taken out.
 --#include hosts
 local host, part, reason = unpack(ARGV)
 
 local record = read_hash(keys.HOST .. host)
 if not record.inventory then return end
-local drained = cjson.decode(record.drained or '{}')
-if reason == '' and part == 'host' then drained = {} end
+local drained, faults = cjson.decode(record.drained or '{}'), cjson.decode(record.faults or '{}')
+if reason == '' then faults[part] = nil end
+if reason == '' and part == 'host' then drained, faults = {}, {} end
 drained[part] = reason ~= '' and reason or nil
 
-redis.call('HSET', keys.HOST .. host, 'drained', cjson.encode(drained))
+redis.call('HSET', keys.HOST .. host, 'drained', cjson.encode(drained), 'faults', cjson.encode(faults))
 withdraw_unclaimed(host)
 redis.call('SADD', keys.CHANGED_HOSTS, host)
 wake_scheduler()

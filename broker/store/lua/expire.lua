@@ -6,7 +6,7 @@ local BATCH = 200
 local function remove(job)
   for number = 1, job.attempt do
     for _, member in ipairs(load_attempt(job, number).members) do
-      -- Its host never came back. If it does, it will find the member unwanted and end it.
+      -- Its host never came back. If it does, whatever still runs counts as outside use.
       if member.phase ~= 'ended' then unbook(member) end
     end
   end
@@ -18,6 +18,7 @@ local function remove(job)
   end
   if job.key then redis.call('HDEL', keys.KEYED, job.owner .. '\n' .. job.key) end
   if job.group then redis.call('ZREM', keys.GROUP .. job.owner .. '\n' .. job.group, job.id) end
+  redis.call('ZREM', keys.TIMERS, 'forgive:' .. job.id)
   redis.call('ZREM', keys.STATE .. job.state, job.id)
   redis.call('DEL', keys.JOB .. job.id, keys.SPEC .. job.id, keys.RESULT .. job.id, keys.TAIL .. job.id)
 end

@@ -4,6 +4,8 @@
 -- Returns 'unseated', or nil.
 --#include hosts
 --#include endings
+--#include learning
+--#include suspects
 local host, identity, token, outcome, report, tail, result = unpack(ARGV)
 outcome = cjson.decode(outcome)
 
@@ -13,7 +15,7 @@ if not job or member.phase ~= 'claimed' then return false end
 
 if member.abandoned and outcome.cause ~= 'lost' then adopt(job, attempt, member) end
 take_report(job, member, cjson.decode(report), tail)
-member.phase, member.exit_code = 'ended', outcome.exit_code
+member.phase, member.exit_code, member.cpu_s = 'ended', outcome.exit_code, outcome.cpu_s
 unbook(member)
 if attempt.finished_at then return save_attempt(job, attempt) end
 
@@ -28,4 +30,11 @@ for _, other in ipairs(attempt.members) do
 end
 if result ~= '' and succeeded(outcome) then redis.call('SET', keys.RESULT .. job.id, result) end
 if others then return save_attempt(job, attempt) end
-conclude(job, attempt, math.max(attempt.started_at, now - outcome.ended_ago_ms))
+
+if succeeded(attempt) then
+  note_success(job, attempt)
+elseif attempt.cause == 'exited' then
+  note_failure(job, attempt)
+end
+learn(job, succeeded(attempt) and member.peak_vram_mb or outcome.needs_mb)
+conclude(job, attempt, math.max(attempt.started_at, now - outcome.ended_ago_ms), outcome.growth)

@@ -1,11 +1,16 @@
 -- Acts on a batch of the timers that are due.
 -- ARGV: leader token.
 --#include hosts
+--#include suspects
 
 local actions = {}
 
 function actions.begin(id)
   enqueue(load_job(id))
+end
+
+function actions.forgive(id)
+  forgive(load_job(id))
 end
 
 -- For a host that has been offline for as long as jobs are kept.

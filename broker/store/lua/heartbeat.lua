@@ -1,15 +1,18 @@
 -- Any status → active, or degraded if the reading names a problem; unless the host has left.
 -- A host that is back gets its jobs back.
--- ARGV: host, identity, reading, 1 if the planner should see it, new VRAM peaks by token, pids.
+-- ARGV: host, identity, reading, 1 if the planner should see it, the findings that have changed,
+-- all observations, pids.
 -- Returns the seconds between heartbeats ('' before any scheduler has led), or nil if unseated.
 --#include hosts
 --#include endings
-local host, identity, reading, replan, peaks, processes = unpack(ARGV)
+local host, identity, reading, replan, findings, observations, processes = unpack(ARGV)
 
 if not seated(host, identity) then return false end
 local status, left = unpack(redis.call('HMGET', keys.HOST .. host, 'status', 'left'))
 
-write_hash(keys.HOST .. host, {reading = reading, processes = processes, last_heartbeat = now})
+write_hash(keys.HOST .. host, {
+  reading = reading, observations = observations, processes = processes, last_heartbeat = now,
+})
 if not left then
   redis.call('ZADD', keys.HEARTBEATS, now, host)
   if status ~= 'active' then
@@ -25,10 +28,16 @@ if not left then
     set_status(host, 'active')
   end
 end
-for token, peak in pairs(cjson.decode(peaks)) do
+for token, found in pairs(cjson.decode(findings)) do
   local job, attempt, member = load_member(host, token)
-  if job and peak > (member.peak_vram_mb or 0) then
-    member.peak_vram_mb = peak
+  if job then
+    if (found.peak_vram_mb or 0) > (member.peak_vram_mb or 0) then
+      member.peak_vram_mb = found.peak_vram_mb
+    end
+    if found.over ~= member.over or found.stalled ~= member.stalled then announce(job) end
+    member.over, member.stalled, member.crowded = found.over, found.stalled, found.crowded
+    member.measured_after_exit = found.measured_after_exit
+    if found.stop then ask_to_stop(job, member, found.stop) end
     save_attempt(job, attempt)
   end
 end

@@ -1,12 +1,21 @@
 -- Takes or renews the lease, and hands the leader a batch of what has changed.
 -- ARGV: leader token, lease in ms, 1 to start afresh, the leader's settings, heads per ready set.
 -- Returns nil to a spare. Else: afresh, more, hosts, ready sets, ms to the next timer.
---#include basics
+--#include ready_sets
 local token, lease_ms, heads = ARGV[1], tonumber(ARGV[2]), tonumber(ARGV[5])
 local BATCH = 200
 
 local holder = redis.call('GET', keys.LEASE)
-if holder and holder ~= token then return false end
+local policy = cjson.decode(ARGV[4])
+if holder and holder ~= token then
+  -- Settings go with the lease, so a spare that has others must not go unnoticed.
+  local meta, differing = read_hash(keys.META), {}
+  for name, value in pairs(policy) do
+    if name ~= 'version' and tostring(value) ~= meta[name] then differing[#differing + 1] = name end
+  end
+  if #differing > 0 then redis.call('SET', keys.DISSENT, table.concat(differing, ' '), 'PX', lease_ms) end
+  return false
+end
 local afresh = not holder or ARGV[3] == '1'
 
 -- Renewing on every pass would cost a synced write each time.
@@ -14,7 +23,6 @@ if afresh or redis.call('PTTL', keys.LEASE) < 0.85 * lease_ms then
   redis.call('SET', keys.LEASE, token, 'PX', lease_ms)
 end
 if afresh then
-  local policy = cjson.decode(ARGV[4])
   policy.leading_since = now
   write_hash(keys.META, policy)
   redis.call('SUNIONSTORE', keys.CHANGED_HOSTS, keys.HOSTS)
@@ -26,12 +34,7 @@ for i, name in ipairs(redis.call('SPOP', keys.CHANGED_HOSTS, BATCH)) do
   hosts[i] = {name, redis.call('HGETALL', keys.HOST .. name), redis.call('HGETALL', keys.BOOKED .. name)}
 end
 for i, set in ipairs(redis.call('SPOP', keys.CHANGED_SETS, BATCH)) do
-  sets[i] = {
-    set,
-    redis.call('ZCARD', keys.READY .. set),
-    redis.call('ZRANGE', keys.READY .. set, 0, heads - 1),
-    redis.call('GET', keys.BLOB .. string.match(set, ':(.*)')),
-  }
+  sets[i] = describe_set(set, string.match(set, ':(%x+):'), heads)
 end
 
 local more = redis.call('EXISTS', keys.CHANGED_HOSTS, keys.CHANGED_SETS)

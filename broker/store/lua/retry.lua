@@ -9,7 +9,8 @@ return steer_each(ARGV[1], function(job, target)
   if not number or not FINAL[job.state] then return job.state end
   requeue(job, {
     reopened = number, finished_at = false, exit_code = false, reason = false, cancel = false,
-    failures = false, losses = false, progress = false, progress_message = false,
+    failures = false, losses = false, bad_gpus = false, crowdings = false, growths = false,
+    progress = false, progress_message = false,
   })
   redis.call('DEL', keys.RESULT .. job.id)
 end)

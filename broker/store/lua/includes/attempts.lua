@@ -49,9 +49,14 @@ local function take_report(job, member, report, tail)
   member.pid = report.pid or member.pid
   if tail ~= '' then redis.call('HSET', keys.TAIL .. job.id, member.token, tail) end
   if report.progress and member.rank == 0 and not member.abandoned then
-    update_job(job, {
-      progress = report.progress.fraction, progress_message = report.progress.message or false,
-    })
+    local fraction = report.progress.fraction
+    local fields = {progress = fraction, progress_message = report.progress.message or false}
+    if fraction ~= tonumber(job.progress) then fields.progress_at = now end
+    -- The rate is measured from the first claim, or from where the claims last went back.
+    if not job.progress or fraction < tonumber(job.progress) then
+      fields.first_progress, fields.first_progress_at = fraction, now
+    end
+    update_job(job, fields)
     return true
   end
 end

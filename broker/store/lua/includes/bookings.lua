@@ -30,7 +30,10 @@ end
 
 local function book(job, member)
   add_to_booked(member, 1)
-  local assignment = {job = job.id, queue = member.queue, bookings = member.bookings}
+  local assignment = {
+    job = job.id, queue = member.queue, bookings = member.bookings, stall_s = job.stall_s,
+    enforce = job.enforce or redis.call('HGET', keys.META, 'enforce') or nil,
+  }
   redis.call('HSET', keys.MEMBERS .. member.host, member.token, cjson.encode(assignment))
 end
 

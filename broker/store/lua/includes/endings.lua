@@ -1,13 +1,20 @@
 --#include attempts
 
-local MOST_REQUEUES_AFTER_LOSS = 3
+-- Causes that are not the job's fault have budgets of their own: a counter, and its limit.
+local BUDGETS = {
+  lost = {'losses', 3},
+  bad_gpu = {'bad_gpus', 3},
+  crowded = {'crowdings', 3},
+  out_of_memory = {'growths', 10},
+}
 
 local function succeeded(outcome)
   return outcome.cause == 'exited' and outcome.exit_code == 0
 end
 
 -- Decides what follows the current attempt, whose cause is set. A cancel beats a requeue.
-local function conclude(job, attempt, finished_at)
+-- A job that ran out of memory runs again only with a `growth`.
+local function conclude(job, attempt, finished_at, growth)
   attempt.finished_at = finished_at
   save_attempt(job, attempt)
   local state, reason, budget, limit = 'failed', attempt.reason, 'failures', tonumber(job.retries)
@@ -17,11 +24,16 @@ local function conclude(job, attempt, finished_at)
     state, reason, limit = 'cancelled', job.cancel, 0
   elseif attempt.cause == 'time_limit' then
     state, limit = 'timed_out', 0
-  elseif attempt.cause == 'lost' then
-    budget, limit = 'losses', job.on_lost == 'fail' and 0 or MOST_REQUEUES_AFTER_LOSS
+  elseif attempt.cause == 'lost' and job.on_lost == 'fail' then
+    limit = 0
+  elseif attempt.cause == 'out_of_memory' and not growth then
+    limit = 0
+  elseif BUDGETS[attempt.cause] then
+    budget, limit = unpack(BUDGETS[attempt.cause])
   end
   local used = tonumber(job[budget] or 0)
   if used < limit then
+    if growth then update_job(job, {grown_mb = growth[1], least_mb = growth[2]}) end
     requeue(job, {[budget] = used + 1, reason = 'attempt ' .. attempt.number .. ': ' .. reason})
   else
     end_job(job, state, reason, attempt.exit_code, finished_at)

@@ -4,6 +4,12 @@ local function seated(host, identity)
   return redis.call('HGET', keys.HOST .. host, 'identity') == identity
 end
 
+local function is_live(host)
+  local last = redis.call('ZSCORE', keys.HEARTBEATS, host)
+  local limit = tonumber(redis.call('HGET', keys.META, 'degraded_after_ms') or 6000)
+  return last and now - last < limit and redis.call('HEXISTS', keys.HOST .. host, 'left') == 0
+end
+
 local function forget_later(host)
   -- At least a day, so that a short keep_for does not hide an outage.
   local keep_ms = math.max(86400000, tonumber(redis.call('HGET', keys.META, 'keep_ms') or 0))

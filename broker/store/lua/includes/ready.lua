@@ -1,7 +1,8 @@
 --#include jobs
 
+-- All that the planner knows of a job: also its size after running out, and a card to avoid.
 local function ready_set_of(job)
-  return job.priority .. ':' .. job.shape
+  return table.concat({job.priority, job.shape, job.grown_mb or '', job.least_mb or '', job.avoid or ''}, ':')
 end
 
 -- Puts a queued job where it waits: nowhere if held, else on a timer or in its ready set.

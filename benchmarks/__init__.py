@@ -1,0 +1,1 @@
+"""Measurements, which are no tests. Run each as `python -m benchmarks.NAME`."""

@@ -1,0 +1,14 @@
+-- A host that is not heartbeating → offline, and all its jobs lost, even if it was only away and
+-- even under --on-lost wait.
+-- ARGV: host. Returns the number of its members, or nil if it is live.
+--#include hosts
+--#include endings
+local host = ARGV[1]
+
+if is_live(host) then return false end
+redis.call('HDEL', keys.HOST .. host, 'away')
+redis.call('ZREM', keys.HEARTBEATS, host)
+set_status(host, 'offline', 'given up')
+withdraw_unclaimed(host)
+each_member(host, abandon)
+return redis.call('HLEN', keys.MEMBERS .. host)

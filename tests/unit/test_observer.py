@@ -1,0 +1,34 @@
+import pytest
+
+from broker.store.members import Assignment
+from gpu_worker.observer import Observer, Signs
+
+
+def findings_after(signs_at, seconds=700, **assignment):
+    observer = Observer(Assignment(job=1, queue="q", **assignment), stall_after_s=600, now=0)
+    return [observer.observe(signs_at(second), second) for second in range(seconds)][-1][1]
+
+
+@pytest.mark.parametrize(
+    ("signs_at", "stalled"),
+    [
+        (lambda t: Signs(vram_mb=4000), True),
+        (lambda t: Signs(cpu_s=t / 1000), True),
+        (lambda t: Signs(cpu_s=t / 10), False),
+        (lambda t: Signs(output_bytes=t // 500), False),
+        (lambda t: Signs(progress_bytes=t // 500), False),
+        (lambda t: Signs(own_busy_percent=80), False),
+        (lambda t: Signs(cpu_s=max(0, t - 690)), False),
+    ],
+    ids=["holds VRAM", "polls", "computes", "prints", "reports", "uses its card", "wakes up"],
+)
+def test_stalled(signs_at, stalled):
+    findings = findings_after(signs_at)
+    assert (findings.stalled, findings.stop) == (stalled, None)
+
+
+def test_only_an_option_or_a_lost_card_stops_a_job():
+    assert findings_after(lambda t: Signs(), 31, stall_s=30).stop == "stalled"
+    assert findings_after(lambda t: Signs(over=True), 1).stop is None
+    assert findings_after(lambda t: Signs(over=True), 1, enforce=True).stop == "over_booking"
+    assert findings_after(lambda t: Signs(card_lost=True), 1).stop == "bad_gpu"

@@ -1,0 +1,162 @@
+"""`show`."""
+
+import shlex
+from typing import Any
+
+import click
+
+from broker import sizing
+from broker.jobs import Attempt, JobRecord, Member, moment
+from broker.specs import Request, Spec
+from broker.store import Store
+from broker.units import format_duration, format_percent, format_size
+from vramq.commands import job_views
+from vramq.commands.context import current_store
+from vramq.commands.options import json_option, url_option
+from vramq.commands.output import print_fields, print_json
+from vramq.commands.selecting import select_one
+
+# A booking this many times what the peak calls for is worth a word.
+_FAR_APART = 1.5
+
+
+@click.command()
+@click.argument("id")
+@json_option
+@url_option
+def show(id: str, as_json: bool) -> None:
+    """Show one job: what it asked for and used, what it claims and what is observed.
+
+    \b
+    Example:
+      vramq show last
+    """
+    store = current_store()
+    job = select_one(store, id)
+    spec, now = store.jobs.spec(job.id), store.connection.now()
+    member = job.attempts[-1].members[0] if job.attempts else None
+    request, advice = job.shape.request, _better_size(job)
+    details = {
+        "command": None if spec.call else spec.command,
+        "cwd": spec.cwd,
+        "asked_vram_mb": request.vram_mb,
+        "suggested_vram_mb": advice,
+        **_pace(job, now),
+        "observed": _observed(store, member),
+    }
+    if as_json:
+        print_json(job.info().model_dump(mode="json") | details)
+    else:
+        print_fields(_fields(job, spec, member, details, now))
+
+
+def _better_size(job: JobRecord) -> int | None:
+    info = job.info()
+    if job.shape.request.auto or not info.peak_vram_mb or not info.vram_mb:
+        return None
+    better = sizing.with_margin(info.peak_vram_mb)
+    far_apart = info.peak_vram_mb > info.vram_mb or info.vram_mb > _FAR_APART * better
+    return better if far_apart else None
+
+
+def _pace(job: JobRecord, now: int) -> dict[str, float | None]:
+    """From the job's first claim to its latest."""
+    rate = eta = None
+    if job.state == "running" and job.progress is not None and job.progress_at:
+        fraction, since = job.first_progress or 0, job.first_progress_at or job.progress_at
+        if since == job.progress_at:
+            fraction, since = 0, job.attempts[-1].started_at or since
+        if job.progress > fraction and job.progress_at > since:
+            rate = (job.progress - fraction) / (job.progress_at - since) * 1000
+            eta = max(0, (1 - job.progress) / rate - (now - job.progress_at) / 1000)
+    return {"progress_per_s": rate, "eta_s": eta}
+
+
+def _observed(store: Store, member: Member | None) -> dict[str, Any] | None:
+    if member is None or member.phase != "claimed":
+        return None
+    observation, host = store.hosts.observation(member), store.hosts.find(member.host)
+    if observation is None or host is None:
+        return None
+    readings = (host.reading.cards.get(booking.uuid) for booking in member.bookings)
+    busy = [r.busy_percent for r in readings if r and r.busy_percent is not None]
+    return observation.model_dump() | {"busy_percent": max(busy, default=None)}
+
+
+def _fields(
+    job: JobRecord, spec: Spec, member: Member | None, details: dict[str, Any], now: int
+) -> dict[str, Any]:
+    info, seconds = job.info(), job_views.run_time(job, now)
+    advice = details["suggested_vram_mb"]
+    over = info.peak_vram_mb and info.vram_mb and info.peak_vram_mb > info.vram_mb
+    runs = {"Function": spec.call.function} if spec.call else {"Command": shlex.join(spec.command)}
+    return {
+        "Job": job.id,
+        "Name": job.name,
+        "State": job.state,
+        "Reason": info.reason,
+        "Exit code": job.exit_code,
+        "Claimed": _claimed(job, details),
+        "Observed": details["observed"] and _observed_text(details["observed"]),
+        "Owner": job.owner,
+        "Group": job.group,
+        "Priority": job.priority,
+        **runs,
+        "Folder": spec.cwd,
+        "Asked": _asked(job.shape.request),
+        "Booked": info.vram_mb and format_size(info.vram_mb) + " per GPU",
+        "Peak": info.peak_vram_mb
+        and format_size(info.peak_vram_mb) + (", over its booking" if over else ""),
+        "Advice": advice and f"{sizing.flag_for(advice)} would suit it better.",
+        "Submitted": _local(job.submitted_at),
+        "Run time": None if seconds is None else format_duration(seconds),
+        "CPU time": (member and member.cpu_s and format_duration(member.cpu_s)) or None,
+        "Finished": job.finished_at and _local(job.finished_at),
+        "Pid": member.pid if member and member.phase == "claimed" else None,
+        "Log": member and member.log,
+        "Placement": job.attempts[-1].rationale if job.attempts else None,
+    } | {f"Attempt {attempt.number}": _attempt(attempt) for attempt in job.attempts}
+
+
+def _asked(request: Request) -> str:
+    parts = [
+        request.describe(),
+        request.gpu_type and f"type {request.gpu_type}",
+        request.millicores and f"{request.millicores / 1000:g} CPU",
+        request.mem_mb and f"{format_size(request.mem_mb)} of RAM",
+        request.host and f"host {request.host}",
+        *(f"{key}={value}" for key, value in request.require.items()),
+        request.time_s and f"at most {format_duration(request.time_s)}",
+    ]
+    return ", ".join(str(part) for part in parts if part)
+
+
+def _claimed(job: JobRecord, details: dict[str, Any]) -> str | None:
+    if job.progress is None:
+        return None
+    text = f"{format_percent(job.progress)} {job.progress_message or ''}".strip()
+    if rate := details["progress_per_s"]:
+        text += f", at {rate * 6000:.3g}% a minute, ETA {format_duration(round(details['eta_s']))}"
+    return text
+
+
+def _observed_text(seen: dict[str, Any]) -> str:
+    silent_s = seen["silent_s"]
+    parts = [
+        seen["vram_mb"] and f"{format_size(seen['vram_mb'])} of VRAM",
+        seen["busy_percent"] is not None and f"GPU {seen['busy_percent']}% busy",
+        f"CPU time {format_duration(seen['cpu_s'])}",
+        "no output yet" if silent_s is None else f"last output {format_duration(silent_s)} ago",
+    ]
+    return ", ".join(part for part in parts if part)
+
+
+def _attempt(attempt: Attempt) -> str:
+    place = job_views.where(attempt.members[0]).replace("*", " (simulated)")
+    start = f", started {_local(attempt.started_at)}" if attempt.started_at else ""
+    end = f", {attempt.reason or 'completed'}" if attempt.finished_at else ""
+    return place + start + end
+
+
+def _local(ms: int) -> str:
+    return f"{moment(ms).astimezone():%Y-%m-%d %H:%M:%S %Z}"
