@@ -59,7 +59,12 @@ def card_has_room(request: Request, host: Host, card: Card) -> bool:
     if not _is_in_service(host, card):
         return False
     wanted = booking_mb(request, card)
-    return is_idle(host, card) if wanted == card.capacity_mb else wanted <= free_mb(host, card)
+    if is_idle(host, card):
+        return wanted <= card.capacity_mb
+    if request.auto and wanted == card.capacity_mb and not (card.exclusive or host.booked_mb(card)):
+        # It wants the card only to be measured, and an outsider may never leave.
+        wanted = max(request.least_mb or 0, card.capacity_mb // 2)
+    return wanted <= free_mb(host, card)
 
 
 def ram_is_full(reading: Reading) -> bool:

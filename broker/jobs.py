@@ -53,6 +53,8 @@ class Findings(Model):
     """What the agent concludes about a member. They change rarely, and are kept on the member."""
 
     peak_vram_mb: int | None = None
+    peak_is_partial: bool = False
+    """For a time, its use could not be told from its neighbours'."""
     over: bool = False
     """It holds more than its booking now."""
     stalled: bool = False

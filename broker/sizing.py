@@ -49,7 +49,8 @@ def sized(
     request: Request, learned_mb: int | None, growth: Growth | None, hosts: Iterable[Inventory]
 ) -> Request:
     """The request to plan with. An `auto` job of a kind not yet measured takes a whole card."""
-    if growth:
+    measured_since = request.auto and growth and (learned_mb or 0) >= growth.least_mb
+    if growth and not measured_since:
         return request.model_copy(update=growth._asdict())
     if request.auto and learned_mb:
         # What was learned on a card that the job cannot get must not keep it from running.

@@ -31,7 +31,12 @@ def out_of_vram(
     booked = format_size(booked_mb)
     if member.crowded and peak_mb <= booked_mb and job.crowdings < _MOST_CROWDINGS:
         reason = f"out of VRAM within its {booked}, because others filled the card"
-        return outcome.model_copy(update={"cause": "crowded", "reason": reason})
+        update = {"cause": "crowded", "reason": reason}
+        # An `auto` job may have been given a card that others were using. Next time it is not.
+        whole = request.auto and booked_mb in (c.capacity_mb for h in hosts for c in h.cards)
+        return outcome.model_copy(
+            update=update | {"growth": (booked_mb, booked_mb) if whole else None}
+        )
 
     reason = f"out of VRAM with {booked} booked"
     if outcome.cause == "stopped":
@@ -46,6 +51,6 @@ def out_of_vram(
             "cause": "out_of_memory",
             "reason": reason,
             "growth": growth if retry else None,
-            "needs_mb": max(peak_mb, 2 * booked_mb),
+            "needs_mb": max(peak_mb, 2 * booked_mb) if growth else None,
         }
     )

@@ -1,5 +1,7 @@
 """Turns a claim into a supervisor's order: the command, and the environment inside a job."""
 
+import contextlib
+import json
 import os
 import random
 import socket
@@ -13,8 +15,10 @@ from gpu_worker.workspace import Workspace
 
 TOKEN_VARIABLE = "VRAMQ_TOKEN"
 
-# What a CUDA context takes of a booking, outside any framework's pool.
-_CONTEXT_MB = 400
+# Lists the caps that we set, so that a job submitted from this one does not inherit them.
+_CAPS_VARIABLE = "VRAMQ_CAPS"
+# The most that a CUDA context takes of a booking, outside any framework's pool.
+_CONTEXT_MB = 640
 _BASIC_VARIABLES = ("HOME", "LANG", "LOGNAME", "PATH", "SHELL", "USER")
 # Below the ports that Linux gives to outgoing connections, and below torchrun's 29400 and 29500.
 _PORTS = range(20000, 29000)
@@ -56,6 +60,7 @@ def _environment(claim: Claim, cards: Sequence[Card], workspace: Workspace) -> d
     inherited = claim.environment
     if inherited is None:
         inherited = {name: os.environ[name] for name in _BASIC_VARIABLES if name in os.environ}
+    inherited = _without_caps(inherited)
     port = claim.spec.env.get("MASTER_PORT", str(member.port))
     overridable = {
         "PWD": claim.spec.cwd,
@@ -79,16 +84,29 @@ def _environment(claim: Claim, cards: Sequence[Card], workspace: Workspace) -> d
     # Python would otherwise hold back its output, since a pipe is no terminal.
     defaults = {"PYTHONUNBUFFERED": "1"}
     if cards and (vram_mb < cards[0].capacity_mb or claim.spec.spare_vram):
-        defaults |= _framework_caps(vram_mb, cards[0], inherited | claim.spec.env)
+        caps = _framework_caps(vram_mb, cards[0], inherited | claim.spec.env)
+        defaults |= caps | {_CAPS_VARIABLE: json.dumps(caps)}
     return defaults | inherited | overridable | claim.spec.env | fixed
 
 
 def _framework_caps(vram_mb: int, card: Card, given: Mapping[str, str]) -> dict[str, str]:
     """Left alone, JAX takes 75% of a card up front, and TensorFlow nearly all."""
     pool_mb = vram_mb - min(_CONTEXT_MB, vram_mb // 4)
-    caps = {"TF_FORCE_GPU_ALLOW_GROWTH": "true", "CUPY_GPU_MEMORY_LIMIT": str(pool_mb << 20)}
+    caps = {
+        "TF_FORCE_GPU_ALLOW_GROWTH": "true",
+        "CUPY_GPU_MEMORY_LIMIT": str(pool_mb << 20),
+        "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
+    }
     # JAX has two spellings, and refuses to start with both.
-    if not any(name.startswith(("XLA_PYTHON_CLIENT_", "XLA_CLIENT_MEM")) for name in given):
-        caps["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
+    if "XLA_CLIENT_MEM_FRACTION" not in given:
         caps["XLA_PYTHON_CLIENT_MEM_FRACTION"] = f"{pool_mb / card.capacity_mb:.4f}"
-    return caps
+    return {name: value for name, value in caps.items() if name not in given}
+
+
+def _without_caps(inherited: Mapping[str, str]) -> dict[str, str]:
+    kept = dict(inherited)
+    with contextlib.suppress(KeyError, ValueError, AttributeError):
+        for name, value in json.loads(kept.pop(_CAPS_VARIABLE)).items():
+            if kept.get(name) == value:
+                del kept[name]
+    return kept

@@ -114,6 +114,7 @@ class Meter:
             output_bytes=_size(self._workspace.log(token)),
             progress_bytes=_size(self._workspace.scratch(token, "progress")),
             card_lost=any(self._probes[booking.uuid].lost for booking in real),
+            card_unread=any(self._probes[booking.uuid].problem for booking in real),
             measured_after_exit="exit" in marks
             and answered.issuperset(b.uuid for b in real)
             and bool(real),
@@ -135,6 +136,8 @@ def _add_card(signs: Signs, token: str, booked_mb: int, card: Card, split: vram.
     busy = (split.reading.busy_percent or 0) if alone else 0
     return signs._replace(
         vram_mb=max(signs.vram_mb or 0, own_mb, split.inferred.get(token, 0)) or None,
+        exact=signs.exact or bool(own_mb),
+        blurred=signs.blurred or split.blurred,
         over=signs.over or own_mb > booked_mb,
         crowded=signs.crowded or others_mb > room_mb,
         own_busy_percent=max(signs.own_busy_percent or 0, busy),

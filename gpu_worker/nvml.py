@@ -27,7 +27,8 @@ class Driver(NamedTuple):
 
 
 class Found(NamedTuple):
-    card: Card
+    card: Card | str
+    """Or why it is set up to take no jobs."""
     bus: tuple[int, int, int]
 
 
@@ -48,16 +49,18 @@ def driver() -> Driver:
         return Driver(None, 0, f"the NVIDIA driver does not answer ({error})")
 
 
-def describe(position: int) -> Found | str:
-    """The card at this place in NVML's order, or why it is set up to take no jobs."""
+def describe(position: int) -> Found:
+    """The card at this place in NVML's order."""
     pynvml.nvmlInit()
     handle = pynvml.nvmlDeviceGetHandleByIndex(position)
-    # Asked first, since other queries on such a card need privileges.
+    pci = _optional(pynvml.nvmlDeviceGetPciInfo, handle)
+    bus = (pci.domain, pci.bus, pci.device) if pci else (0, 0, position)
+    # Asked early, since other queries on such a card need privileges.
     if (mig := _optional(pynvml.nvmlDeviceGetMigMode, handle)) and mig[0]:
-        return "it is in MIG mode, which vramq does not use"
+        return Found("it is in MIG mode, which vramq does not use", bus)
     mode = _optional(pynvml.nvmlDeviceGetComputeMode, handle)
     if mode == pynvml.NVML_COMPUTEMODE_PROHIBITED:
-        return "its compute mode is prohibited"
+        return Found("its compute mode is prohibited", bus)
     total_mb, reserved_mb, unified = _size(handle)
     card = Card(
         uuid=pynvml.nvmlDeviceGetUUID(handle),
@@ -67,8 +70,7 @@ def describe(position: int) -> Found | str:
         exclusive=mode not in (None, pynvml.NVML_COMPUTEMODE_DEFAULT),
         unified=unified,
     )
-    bus = _optional(pynvml.nvmlDeviceGetPciInfo, handle)
-    return Found(card, (bus.domain, bus.bus, bus.device) if bus else (0, 0, position))
+    return Found(card, bus)
 
 
 def open_card(card: Card) -> Any:

@@ -19,12 +19,16 @@ class Signs(NamedTuple):
     progress_bytes: int = 0
     vram_mb: int | None = None
     """The most on any one of its cards."""
+    exact: bool = False
+    """NVML has a figure for its processes."""
+    blurred: bool = False
     over: bool = False
     crowded: bool = False
     """Others hold so much of a card that it could not have its booking."""
     own_busy_percent: int | None = None
     """Of a card that it has to itself."""
     card_lost: bool = False
+    card_unread: bool = False
     measured_after_exit: bool = False
 
 
@@ -34,6 +38,7 @@ class Observer:
         self._stall_after_s = min(stall_after_s, assignment.stall_s or stall_after_s)
         self._last = Signs()
         self._peak_mb: int | None = None
+        self._exact = self._blurred = False
         self._cpu_s = 0.0
         self._cpu_mark = (now, 0.0)
         self._worked_at = now
@@ -51,6 +56,7 @@ class Observer:
             self._output_at = now
         if (
             computing
+            or signs.card_unread
             or self._output_at == now
             or (signs.progress_bytes, signs.vram_mb) != (last.progress_bytes, last.vram_mb)
             or (signs.own_busy_percent or 0) >= _WORKING_BUSY_PERCENT
@@ -60,6 +66,8 @@ class Observer:
             self._crowded_at = now
         if signs.vram_mb:
             self._peak_mb = max(self._peak_mb or 0, signs.vram_mb)
+        self._exact |= signs.exact
+        self._blurred |= signs.blurred
 
         idle_s = now - self._worked_at
         observation = Observation(
@@ -70,6 +78,7 @@ class Observer:
         )
         findings = Findings(
             peak_vram_mb=self._peak_mb,
+            peak_is_partial=self._blurred and not self._exact,
             over=signs.over,
             stalled=idle_s >= self._stall_after_s,
             crowded=now - self._crowded_at < _CROWDED_FOR_S,
@@ -79,7 +88,8 @@ class Observer:
         return observation, findings
 
     def _stop(self, signs: Signs, idle_s: float) -> StopReason | None:
-        if signs.card_lost:
+        # A dying card does not always say so. If its job fails just then, it gets the blame.
+        if signs.card_lost or (signs.card_unread and signs.measured_after_exit):
             return "bad_gpu"
         if signs.over and self._assignment.enforce:
             return "over_booking"

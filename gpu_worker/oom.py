@@ -9,13 +9,14 @@ _TEXTS = re.compile(
         [
             rb"CUDA out of memory|CUDA error: out of memory",  # PyTorch
             rb"RESOURCE_EXHAUSTED: Out of memory",  # JAX
-            rb"ResourceExhaustedError|OOM when allocating tensor",  # TensorFlow
+            rb"OOM when allocating tensor",  # TensorFlow, which uses the next one for files too
+            rb"ResourceExhaustedError(?!.*(?:No space left|Too many open|quota exceeded))",
             rb"Out of memory allocating",  # CuPy
             rb"CUDA_ERROR_OUT_OF_MEMORY|cudaErrorMemoryAllocation|CUBLAS_STATUS_ALLOC_FAILED",
         ]
     )
 )
-_TRACEBACK = b"Traceback (most recent call last)"
+_TRACEBACK = re.compile(rb"((?:Exception ignored [^\n]*\n)?Traceback \(most recent call last\))")
 _LAUNCHERS = re.compile(rb"ChildFailedError|CalledProcessError|ProcessExitedException")
 _CHAINED = re.compile(rb"During handling of the above|was the direct cause of the following")
 _LAST_WORDS = 8 << 10
@@ -23,13 +24,19 @@ _LAST_WORDS = 8 << 10
 
 def ran_out(log_end: bytes) -> bool:
     """Only the last failure counts: a job may run out, recover, and then fail of something else."""
-    parts = log_end.split(_TRACEBACK)
-    parts[0] = parts[0][-_LAST_WORDS:]
+    first, *rest = _TRACEBACK.split(log_end)
+    # Python prints what destructors raise on the way out, after the error that ended the job.
+    tracebacks = zip(rest[::2], rest[1::2], strict=True)
+    parts = [first, *(text for head, text in tracebacks if head.startswith(b"Traceback"))]
+    launched = False
     while parts:
         part = parts.pop()
-        if _TEXTS.search(part):
+        # Much output after an error means that the job went on, except for JAX's list of buffers.
+        went_on = len(part) > _LAST_WORDS and not (parts and b"RESOURCE_EXHAUSTED" in part)
+        if _TEXTS.search(part[-_LAST_WORDS:] if went_on else part):
             return True
-        # A launcher reports its child's failure, and a chained exception its cause, just above.
-        if not (_LAUNCHERS.search(part) or (parts and _CHAINED.search(parts[-1][-200:]))):
+        # Above a launcher's error are those of its children, of which any may have been the first.
+        launched = launched or bool(_LAUNCHERS.search(part))
+        if went_on or not (launched or (parts and _CHAINED.search(parts[-1][-200:]))):
             return False
     return False

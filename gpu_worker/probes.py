@@ -53,14 +53,12 @@ def discover() -> Discovery:
 
     found = {index: a for index, a in answers.items() if isinstance(a, nvml.Found)}
     # NVML's order need not be the bus order, which is how jobs are told to count.
-    by_bus = sorted(found.values(), key=lambda entry: entry.bus)
+    by_bus = (entry.card for entry in sorted(found.values(), key=lambda entry: entry.bus))
+    ranked = dict(zip(found, by_bus, strict=True))
     return Discovery(
         driver,
-        [
-            entry.card.model_copy(update={"index": i})
-            for i, entry in zip(found, by_bus, strict=True)
-        ],
-        {index: answer for index, answer in answers.items() if isinstance(answer, str)},
+        [c.model_copy(update={"index": i}) for i, c in ranked.items() if isinstance(c, Card)],
+        {index: why for index, why in ranked.items() if isinstance(why, str)},
         {index: answer.text for index, answer in answers.items() if isinstance(answer, Trouble)},
     )
 

@@ -25,6 +25,8 @@ class Split(NamedTuple):
     """MiB by member, from NVML's per-process figures."""
     inferred: dict[str, int]
     """Without such figures: MiB of a member that is alone on the card."""
+    blurred: bool
+    """Some of the memory may be that of any member without a figure."""
 
 
 class Account:
@@ -73,4 +75,4 @@ class Account:
             excess_mb=sum(max(0, size - booked[token]) for token, size in measured.items()),
             busy_percent=round(fmean(busy)) if busy else None,
         )
-        return Split(reading, measured, inferred)
+        return Split(reading, measured, inferred, blurred=rise > _NOISE_MB and not alone)

@@ -35,6 +35,7 @@ CHANGED_HOSTS = PREFIX + "changed-hosts"  # set: hosts that the leader must read
 
 PEAKS = PREFIX + "peaks:"  # digest of a kind; list, expiring: its latest VRAM peaks
 FAILURES = PREFIX + "failures:"  # card UUID; hash, expiring: job → 1 once it completed elsewhere
+WITNESS = PREFIX + "witness:"  # digest of a shape; hash, expiring: see suspects.lua
 
 STAGED = PREFIX + "staged:"  # submission token; hash: chunk number → jobs. Expires uncommitted
 ADMITTING = PREFIX + "admitting"  # set: tokens of committed submissions with chunks left

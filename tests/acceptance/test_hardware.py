@@ -108,3 +108,10 @@ def test_a_card_in_exclusive_mode_takes_one_job_at_a_time(new_site, nvml):
     assert "takes one job at a time" in site.run("why", second.job.id).stdout
     first.exit()
     second.started()
+
+
+def test_a_card_that_is_left_out_keeps_its_place_in_bus_order(new_site, nvml):
+    nvml.set_cards({"bus": 2}, {"bus": 1, "quirks": "mig"})
+    site = new_site(**nvml.variables).up(cards=None)
+    assert site.submit("true").wait(60).gpus == [1]
+    assert "gpu0 is left out: it is in MIG mode" in site.run("gpus").stdout

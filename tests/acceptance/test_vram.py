@@ -136,7 +136,15 @@ def test_frameworks_are_capped_on_a_shared_card_unless_the_user_did(lab):
     assert shared["TF_FORCE_GPU_ALLOW_GROWTH"] == "true"
     own = {"XLA_CLIENT_MEM_FRACTION": "0.1", "TF_FORCE_GPU_ALLOW_GROWTH": "false"}
     own["CUPY_GPU_MEMORY_LIMIT"] = "1"
-    assert (caps(vram="6G", env=own), caps(vram=None)) == (own, {})
+    assert caps(vram="6G", env=own) == own | {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
+    assert caps(vram=None) == {}
+
+
+def test_a_job_submitted_by_a_job_does_not_inherit_its_caps(lab):
+    inner = ["submit", "--follow", "--", "sh", "-c", "echo cap=$CUPY_GPU_MEMORY_LIMIT."]
+    outer = lab.submit(*inner, vram="2G", env=lab.variables)
+    outer.result(60)
+    assert "cap=." in outer.logs()
 
 
 def test_claims_stand_beside_what_is_observed(lab):

@@ -41,7 +41,7 @@ def test_one_success_clears_a_card(rig):
     assert faults(rig) == {}
 
 
-@pytest.mark.parametrize(("failures", "placed"), [(1, 1), (2, 0)])
+@pytest.mark.parametrize(("failures", "placed"), [(2, 1), (3, 0)])
 def test_a_retry_takes_the_same_card_after_a_while_unless_others_fail_there(rig, failures, placed):
     _, first = rig.run()
     rig.run()
@@ -53,3 +53,23 @@ def test_a_retry_takes_the_same_card_after_a_while_unless_others_fail_there(rig,
     rig.command("ZADD", keys.TIMERS, "XX", 0, f"forgive:{job_id}")
     rig.leader.fire_timers()
     assert rig.place() == placed
+
+
+def test_a_retry_by_hand_proves_nothing(rig):
+    for _ in range(3):
+        job_id, member = rig.run()
+        rig.finish(member, exit_code=1)
+        rig.store.steering.retry([rig.job(job_id)])
+        rig.finish(rig.start(job_id))
+        assert rig.job(job_id).info().gpus == [1]
+    assert faults(rig) == {}
+
+
+def test_jobs_that_fail_once_wherever_they_start_give_the_card_back(rig):
+    taken_out = []
+    for _ in range(8):
+        job_id, member = rig.run(retries=1)
+        rig.finish(member, exit_code=1)
+        rig.finish(rig.start(job_id))
+        taken_out.append(len(faults(rig)))
+    assert taken_out == [0, 0, 1, 0, 0, 0, 0, 0]

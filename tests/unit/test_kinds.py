@@ -18,6 +18,7 @@ def kind(line):
         ("./train.sh adam", "./train.sh sgd"),
         ("bash -c 'SEED=1 python train.py --opt a'", "bash -c 'SEED=2 python train.py --opt b'"),
         ("python -c 'train(lr=0.1)'", "python -c 'train(lr=3e-4)'"),
+        ("uv run python -m lab.train", "env A=1 nice -n 5 python -um lab.train"),
         ("llm serve --port 1", "llm serve --port 2"),
     ],
 )
@@ -32,6 +33,10 @@ def test_same_kind(first, second):
         ("python -m lab.train", "python -m lab.evaluate"),
         ("bash -c 'python train.py'", "bash -c 'python evaluate.py'"),
         ("python -c 'train()'", "python -c 'evaluate()'"),
+        ("uv run python -m lab.train", "uv run python -m lab.evaluate"),
+        ("conda run -n a python -um lab.train", "conda run -n a python -um lab.evaluate"),
+        ("python -u -c 'train()'", "python -u -c 'evaluate()'"),
+        ("env A=1 nice -n 5 ./train", "env A=1 nice -n 5 ./evaluate"),
         ("make train", "make evaluate"),
     ],
 )

@@ -19,8 +19,18 @@ def findings_after(signs_at, seconds=700, **assignment):
         (lambda t: Signs(progress_bytes=t // 500), False),
         (lambda t: Signs(own_busy_percent=80), False),
         (lambda t: Signs(cpu_s=max(0, t - 690)), False),
+        (lambda t: Signs(card_unread=True), False),
     ],
-    ids=["holds VRAM", "polls", "computes", "prints", "reports", "uses its card", "wakes up"],
+    ids=[
+        "holds VRAM",
+        "polls",
+        "computes",
+        "prints",
+        "reports",
+        "uses its card",
+        "wakes up",
+        "cannot be seen",
+    ],
 )
 def test_stalled(signs_at, stalled):
     findings = findings_after(signs_at)
@@ -32,3 +42,14 @@ def test_only_an_option_or_a_lost_card_stops_a_job():
     assert findings_after(lambda t: Signs(over=True), 1).stop is None
     assert findings_after(lambda t: Signs(over=True), 1, enforce=True).stop == "over_booking"
     assert findings_after(lambda t: Signs(card_lost=True), 1).stop == "bad_gpu"
+
+
+def test_an_unreadable_card_is_blamed_only_once_its_job_has_ended():
+    assert findings_after(lambda t: Signs(card_unread=True), 1).stop is None
+    ended = Signs(card_unread=True, measured_after_exit=True)
+    assert findings_after(lambda t: ended, 1).stop == "bad_gpu"
+
+
+def test_a_peak_is_partial_if_the_job_was_ever_lost_among_its_neighbours():
+    assert findings_after(lambda t: Signs(blurred=t == 3), 9).peak_is_partial
+    assert not findings_after(lambda t: Signs(blurred=t == 3, exact=t > 3), 9).peak_is_partial

@@ -13,10 +13,14 @@ RAN_OUT = {
     "CuPy": TRACE + "OutOfMemoryError: Out of memory allocating 8,000 bytes\n",
     "a C++ program": "step 1\ncudaErrorMemoryAllocation\n",
     "under torchrun": TORCH + TRACE + "torch.distributed.elastic.ChildFailedError:\n",
+    "then a destructor": TORCH + "Exception ignored in: <function f>\n" + TRACE + "TypeError\n",
+    "then other ranks": TORCH + (TRACE + "Connection closed\n") * 3 + TRACE + "ChildFailedError\n",
     "wrapped": TORCH + "\nDuring handling of the above exception:\n\n" + TRACE + "ValueError\n",
 }
 DID_NOT = {
     "another error": TRACE + "KeyError: 'lr'\n",
+    "a caught traceback long ago": TORCH + "step\n" * 5000,
+    "a full disk": TRACE + "ResourceExhaustedError: ckpt; No space left on device\n",
     "host RAM": TRACE + "MemoryError\n",
     "recovered, then another error": "CUDA out of memory, halving\n" + TRACE + "KeyError\n",
     "recovered long ago": "CUDA out of memory, halving\n" + "step\n" * 5000,

@@ -5,10 +5,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from broker import fit
+from broker.sizing import Growth
 from scheduler.planner import plan
 from tests.support.builders import host, ready
 
 THREE = [host(cards=[24, 24, 24], booked=[8, 16, 0])]
+GROWN = Growth(vram_mb=24576, least_mb=5757)
 
 # Description: strategy, hosts, ready sets, and the cards that each job must get.
 CASES = {
@@ -113,7 +115,36 @@ CASES = {
         [ready(1)],
         {1: "a0"},
     ),
-    "but not with a notebook": ("auto", [host(outside=[1.5])], [ready(1)], {}),
+    "as does one that asks for nearly all": (
+        "auto",
+        [host(outside=[0.3])],
+        [ready(1, vram="23.9G")],
+        {1: "a0"},
+    ),
+    "an `auto` job is measured beside an outsider": (
+        "auto",
+        [host(cards=[24, 24], outside=[13, 6])],
+        [ready(1, 2, vram="auto")],
+        {1: "a1"},
+    ),
+    "after running out it gets a whole card": (
+        "auto",
+        [host()],
+        [ready(1, 2, vram="auto")._replace(learned_mb=5000, growth=GROWN)],
+        {1: "a0"},
+    ),
+    "unless a larger peak has been measured since": (
+        "auto",
+        [host()],
+        [ready(1, 2, vram="auto")._replace(learned_mb=7000, growth=GROWN)],
+        {1: "a0", 2: "a0"},
+    ),
+    "a whole-card job does not put up with a notebook": (
+        "auto",
+        [host(outside=[1.5])],
+        [ready(1)],
+        {},
+    ),
     "outside use is not free": ("auto", [host(outside=[17])], [ready(1, vram="8G")], {}),
     "several GPUs are of one model": (
         "first-fit",

@@ -10,28 +10,59 @@ _SCRIPT = re.compile(r"[^-\s][^\s=]*\.(py|sh|ipynb|jl|R|lua|pl|js)")
 _SUBCOMMAND = re.compile(r"[A-Za-z][A-Za-z_-]*")
 _NUMBER = re.compile(r"[0-9.]*[0-9](?:e-?[0-9]+)?")
 _SHELLS = ("sh", "bash", "dash", "zsh")
+_WRAPPERS = ("env", "nice", "nohup", "time", "timeout", "stdbuf", "uv", "poetry", "pixi")
 
 
 def script(words: Sequence[str]) -> str | None:
     """The script or module that the program is given."""
+    words = _unwrapped(words)
     for before, word in itertools.pairwise(words):
-        launcher = re.search(r"python|torchrun|accelerate", words[0])
-        if _SCRIPT.fullmatch(word) or (before == "-m" and launcher):
+        takes_module = re.fullmatch(r"-[a-zA-Z]*m|--module", before) and _is_launcher(words[0])
+        if _SCRIPT.fullmatch(word) or takes_module:
             return word
     return None
 
 
 def of(words: Sequence[str]) -> str:
+    words = _unwrapped(words)
     program = os.path.basename(words[0])
-    if len(words) > 2 and re.fullmatch(r"-[a-z]*c", words[1]):
+    if code := _inline_code(words):
         # A shell line is known by its scripts, and other inline code by its text without numbers.
-        scripts = [word for word in re.split(r"[\s;&|()]+", words[2]) if _SCRIPT.fullmatch(word)]
+        scripts = [word for word in re.split(r"[\s;&|()]+", code) if _SCRIPT.fullmatch(word)]
         if program in _SHELLS and scripts:
             return " ".join([program, *scripts])
-        code = _NUMBER.sub("0", words[2]).encode(errors="replace")
-        return f"{program} -c {hashlib.sha256(code).hexdigest()[:12]}"
+        digest = hashlib.sha256(_NUMBER.sub("0", code).encode(errors="replace"))
+        return f"{program} -c {digest.hexdigest()[:12]}"
     if _SCRIPT.fullmatch(words[0]):
         return os.path.normpath(words[0])
     if found := script(words):
         return f"{program} {os.path.normpath(found)}"
     return " ".join([program, *itertools.takewhile(_SUBCOMMAND.fullmatch, words[1:3])])
+
+
+def _is_launcher(word: str) -> bool:
+    return bool(
+        re.fullmatch(r"python[0-9.]*|torchrun|accelerate|deepspeed", os.path.basename(word))
+    )
+
+
+def _unwrapped(words: Sequence[str]) -> Sequence[str]:
+    """From the interpreter on, if `uv run`, `env`, `nice` or the like comes before it."""
+    for position, word in enumerate(words):
+        if _is_launcher(word) or os.path.basename(word) in _SHELLS:
+            return words[position:]
+        if _SCRIPT.fullmatch(word):
+            break
+    if len(words) > 1 and os.path.basename(words[0]) in _WRAPPERS:
+        rest = [*itertools.dropwhile(re.compile(r"-.*|.*=.*|[0-9.]+\w?|run").fullmatch, words[1:])]
+        return _unwrapped(rest) if rest else words
+    return words
+
+
+def _inline_code(words: Sequence[str]) -> str | None:
+    for flag, code in itertools.pairwise(words[1:]):
+        if re.fullmatch(r"-[a-zA-Z]*c", flag):
+            return code
+        if not flag.startswith("-"):
+            break
+    return None

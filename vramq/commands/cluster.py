@@ -9,7 +9,7 @@ from broker.settings import Settings
 from broker.store import Store
 from broker.store.connection import without_password
 from broker.store.leader import leader_version
-from broker.text import count
+from broker.text import count, printable
 from broker.units import GIB, format_size
 from vramq.client.connecting import open_store
 from vramq.commands import cluster_views
@@ -129,8 +129,10 @@ def gpus(as_json: bool) -> None:
     if as_json:
         print_json(cards)
         return
+    notes = [f"{h.name}: {text}" for h in hosts if (text := h.inventory.metadata.get("note"))]
     if not cards:
-        print(f"No GPUs on {count(len(hosts), 'host')}. Try `vramq up --fake-gpus 2x24G`.")
+        notes.append(f"No GPUs on {count(len(hosts), 'host')}. Try `vramq up --fake-gpus 2x24G`.")
+        print(*map(printable, notes), sep="\n")
         return
     rows = [
         [
@@ -151,3 +153,5 @@ def gpus(as_json: bool) -> None:
         for outsider in map(Outsider.model_validate, card["outsiders"]):
             size = format_size(outsider.vram_mb)
             print(f"{card['host']}:{card['index']} has {size} outside: {outsider.describe()}")
+    for text in notes:
+        print(printable(text))

@@ -67,6 +67,8 @@ def check_driver() -> Finding:
         cards = count(len(found.cards), "GPU")
         return Finding("driver", "ok", f"NVIDIA {found.driver.version}, with {cards}.")
     fix = "Make `nvidia-smi` work (after a driver upgrade, reboot), or try --fake-gpus."
+    if not (found.driver.problem or found.broken):
+        fix = "To use such a card, change its mode with `nvidia-smi`, and restart the worker."
     return Finding("driver", "warning", f"{'; '.join(notes)}. {fix}")
 
 
@@ -112,9 +114,10 @@ def _check_workers(hosts: list[Host]) -> Iterator[Finding]:
     active = 0
     for host in hosts:
         status, reason = health(host)
-        active += status == "active"
+        active += host.status == "active"
         if status in ("degraded", "offline"):
             fix = "See its worker's log, or start it again with `vramq up` or `vramq worker`."
+            fix = "See `vramq gpus`." if host.status == "active" else fix
             yield Finding("workers", "warning", f"{host.name} is {status}: {reason}. {fix}")
         elif reason:
             yield Finding("workers", "warning", f"{host.name}: {reason}. `vramq resume` ends that.")

@@ -55,8 +55,16 @@ def _better_size(job: JobRecord) -> int | None:
     if job.shape.request.auto or not info.peak_vram_mb or not info.vram_mb:
         return None
     better = sizing.with_margin(info.peak_vram_mb)
-    far_apart = info.peak_vram_mb > info.vram_mb or info.vram_mb > _FAR_APART * better
+    # Only a whole run, seen throughout, shows that less would do.
+    known = job.state == "complete" and not job.attempts[-1].members[0].peak_is_partial
+    far_apart = info.peak_vram_mb > info.vram_mb or (known and info.vram_mb > _FAR_APART * better)
     return better if far_apart else None
+
+
+def _why_that_much(job: JobRecord) -> str:
+    if any(attempt.cause == "out_of_memory" for attempt in job.attempts[:-1]):
+        return ", since it ran out with less"
+    return ", by the peaks of its kind, or a whole card until one is known" * job.shape.request.auto
 
 
 def _pace(job: JobRecord, now: int) -> dict[str, float | None]:
@@ -104,7 +112,7 @@ def _fields(
         **runs,
         "Folder": spec.cwd,
         "Asked": _asked(job.shape.request),
-        "Booked": info.vram_mb and format_size(info.vram_mb) + " per GPU",
+        "Booked": info.vram_mb and f"{format_size(info.vram_mb)} per GPU{_why_that_much(job)}",
         "Peak": info.peak_vram_mb
         and format_size(info.peak_vram_mb) + (", over its booking" if over else ""),
         "Advice": advice and f"{sizing.flag_for(advice)} would suit it better.",

@@ -54,9 +54,12 @@ def _explain(store: Store, job: JobRecord) -> list[str]:
     request = ready.request(hosts)
     sentences = [f"Job {job.id} needs {request.describe()}."]
     if request.auto and not request.vram_mb:
-        sentences.append("No job of its kind has been measured yet.")
+        sentences.append("No job of its kind has been measured yet, so it gets a card to itself.")
     if request.avoid:
-        sentences.append("For now it keeps off the card on which it just failed.")
+        place = job_views.where(job.attempts[-1].members[0]).rstrip("*")
+        sentences.append(
+            f"It keeps off {place}, where it failed: for 15s, or 15m if others do too."
+        )
     if not leader_version(store.connection):
         sentences.append("No scheduler is running. Start one with `vramq up`.")
     if not hosts:

@@ -33,8 +33,9 @@ if others then return save_attempt(job, attempt) end
 
 if succeeded(attempt) then
   note_success(job, attempt)
+  if not member.peak_is_partial then learn(job, member.peak_vram_mb) end
 elseif attempt.cause == 'exited' then
   note_failure(job, attempt)
 end
-learn(job, succeeded(attempt) and member.peak_vram_mb or outcome.needs_mb)
+if outcome.needs_mb then learn(job, -outcome.needs_mb) end
 conclude(job, attempt, math.max(attempt.started_at, now - outcome.ended_ago_ms), outcome.growth)

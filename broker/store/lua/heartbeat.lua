@@ -36,7 +36,7 @@ for token, found in pairs(cjson.decode(findings)) do
     end
     if found.over ~= member.over or found.stalled ~= member.stalled then announce(job) end
     member.over, member.stalled, member.crowded = found.over, found.stalled, found.crowded
-    member.measured_after_exit = found.measured_after_exit
+    member.measured_after_exit, member.peak_is_partial = found.measured_after_exit, found.peak_is_partial
     if found.stop then ask_to_stop(job, member, found.stop) end
     save_attempt(job, attempt)
   end

@@ -8,7 +8,8 @@ return steer_each(ARGV[1], function(job, target)
   if number and number <= tonumber(job.reopened or 0) then return end
   if not number or not FINAL[job.state] then return job.state end
   requeue(job, {
-    reopened = number, finished_at = false, exit_code = false, reason = false, cancel = false,
+    reopened = number, reopened_after = job.attempt,
+    finished_at = false, exit_code = false, reason = false, cancel = false,
     failures = false, losses = false, bad_gpus = false, crowdings = false, growths = false,
     progress = false, progress_message = false,
   })

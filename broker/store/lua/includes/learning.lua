@@ -11,19 +11,23 @@ local function peaks_key(shape_text)
   return shape.request.auto and keys.PEAKS .. redis.sha1hex(shape.kind) or nil
 end
 
-local function learned_mb(key)
-  local peaks = key and redis.call('LRANGE', key, 0, -1) or {}
-  return #peaks > 0 and math.max(unpack(peaks))
+-- A negative entry is a guess, made when a job ran out.
+local function learned_mb(key, measured_only)
+  local most = 0
+  for _, peak in ipairs(key and redis.call('LRANGE', key, 0, -1) or {}) do
+    most = math.max(most, measured_only and peak or math.abs(peak))
+  end
+  return most > 0 and most
 end
 
 local function learn(job, peak_mb)
   local key = peak_mb and peaks_key(redis.call('GET', keys.BLOB .. job.shape))
   if not key then return end
-  local before = learned_mb(key)
+  local before, measured_before = learned_mb(key), learned_mb(key, true)
   redis.call('LPUSH', key, peak_mb)
   redis.call('LTRIM', key, 0, PEAKS_KEPT - 1)
   redis.call('EXPIRE', key, KIND_KEPT_S)
-  if learned_mb(key) ~= before then
+  if learned_mb(key) ~= before or learned_mb(key, true) ~= measured_before then
     redis.call('SUNIONSTORE', keys.CHANGED_SETS, keys.CHANGED_SETS, keys.READY_SETS)
   end
 end

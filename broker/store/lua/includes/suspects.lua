@@ -4,9 +4,10 @@
 
 local PROOFS_NEEDED = 3
 local MOST_SUSPICIONS = 1000
--- A retry keeps off the card that it failed on for a moment, or for longer while other jobs fail
--- there too. Else a bad card, being always free, would use up every job's retries.
-local AVOID_MS, LONGEST_AVOID_MS = 15000, 3600000
+local REMEMBERED_S = 86400
+-- A retry keeps off the card that it failed on for a moment, or for longer while that card is in
+-- doubt. Else a bad card, being always free, would use up every job's retries.
+local AVOID_MS, LONGEST_AVOID_MS = 15000, 900000
 
 -- Only an attempt on a single card points to a card.
 local function only_card(attempt)
@@ -14,36 +15,57 @@ local function only_card(attempt)
   return #attempt.members == 1 and #member.bookings == 1 and member.bookings[1].uuid, member.host
 end
 
+local function set_fault(host, uuid, reason)
+  if redis.call('EXISTS', keys.HOST .. host) == 0 then return end
+  local faults = cjson.decode(redis.call('HGET', keys.HOST .. host, 'faults') or '{}')
+  faults[uuid] = reason
+  redis.call('HSET', keys.HOST .. host, 'faults', cjson.encode(faults))
+  redis.call('SADD', keys.CHANGED_HOSTS, host)
+  redis.call('DEL', keys.FAILURES .. uuid)
+end
+
+-- Jobs that fail once on any card, and then complete, look just like a bad card's victims. So if
+-- the next of them fails elsewhere too, the card is put back and they are no longer believed.
+local function is_believed(job, uuid)
+  local witness = read_hash(keys.WITNESS .. job.shape)
+  if witness.card and witness.card ~= uuid then
+    set_fault(witness.host, witness.card, nil)
+    write_hash(keys.WITNESS .. job.shape, {flaky = 1, host = false, card = false})
+    return false
+  end
+  return not witness.flaky
+end
+
 local function note_failure(job, attempt)
   local uuid = only_card(attempt)
-  if not uuid then return end
+  if not uuid or not is_believed(job, uuid) then return end
   if redis.call('HLEN', keys.FAILURES .. uuid) < MOST_SUSPICIONS then
     redis.call('HSETNX', keys.FAILURES .. uuid, job.id, 0)
-    redis.call('EXPIRE', keys.FAILURES .. uuid, 86400)
+    redis.call('EXPIRE', keys.FAILURES .. uuid, REMEMBERED_S)
   end
   update_job(job, {avoid = uuid, avoid_since = now})
   redis.call('ZADD', keys.TIMERS, now + AVOID_MS, 'forgive:' .. job.id)
 end
 
+local function proofs_against(uuid)
+  local proofs = {}
+  for id, proven in pairs(read_hash(keys.FAILURES .. uuid)) do
+    if proven == '1' then proofs[#proofs + 1] = tonumber(id) end
+  end
+  table.sort(proofs)
+  return proofs
+end
+
 local function forgive(job)
   if not job or not job.avoid then return end
-  local suspect = redis.call('HLEN', keys.FAILURES .. job.avoid) > 1
-  if job.state == 'queued' and suspect and now - job.avoid_since < LONGEST_AVOID_MS then
+  local in_doubt = redis.call('HLEN', keys.FAILURES .. job.avoid) >= PROOFS_NEEDED
+    or #proofs_against(job.avoid) > 0
+  if job.state == 'queued' and in_doubt and now - job.avoid_since < LONGEST_AVOID_MS then
     return redis.call('ZADD', keys.TIMERS, now + AVOID_MS, 'forgive:' .. job.id)
   end
   if job.state == 'queued' then dequeue(job) end
   update_job(job, {avoid = false, avoid_since = false})
   if job.state == 'queued' then enqueue(job) end
-end
-
-local function take_out(host, uuid, proofs)
-  if redis.call('EXISTS', keys.HOST .. host) == 0 then return end
-  local faults = cjson.decode(redis.call('HGET', keys.HOST .. host, 'faults') or '{}')
-  faults[uuid] = faults[uuid] or 'taken out, since jobs ' .. table.concat(proofs, ', ')
-    .. ' failed on it and then completed elsewhere; `vramq resume` puts it back'
-  redis.call('HSET', keys.HOST .. host, 'faults', cjson.encode(faults))
-  redis.call('SADD', keys.CHANGED_HOSTS, host)
-  redis.call('DEL', keys.FAILURES .. uuid)
 end
 
 local function note_success(job, attempt)
@@ -52,16 +74,20 @@ local function note_success(job, attempt)
       redis.call('DEL', keys.FAILURES .. booking.uuid)
     end
   end
-  for number = 1, attempt.number - 1 do
+  -- What failed before a `retry` by hand may have been mended in between.
+  local first = (job.reopened_after or 0) + 1
+  if attempt.number == first then redis.call('DEL', keys.WITNESS .. job.shape) end
+  for number = first, attempt.number - 1 do
     local uuid, host = only_card(load_attempt(job, number))
     if uuid and redis.call('HEXISTS', keys.FAILURES .. uuid, job.id) == 1 then
       redis.call('HSET', keys.FAILURES .. uuid, job.id, 1)
-      local proofs = {}
-      for id, proven in pairs(read_hash(keys.FAILURES .. uuid)) do
-        if proven == '1' then proofs[#proofs + 1] = tonumber(id) end
+      local proofs = proofs_against(uuid)
+      if #proofs >= PROOFS_NEEDED then
+        set_fault(host, uuid, 'taken out, since jobs ' .. table.concat(proofs, ', ')
+          .. ' failed on it and then completed elsewhere; `vramq resume` puts it back')
+        write_hash(keys.WITNESS .. job.shape, {host = host, card = uuid})
+        redis.call('EXPIRE', keys.WITNESS .. job.shape, REMEMBERED_S)
       end
-      table.sort(proofs)
-      if #proofs >= PROOFS_NEEDED then take_out(host, uuid, proofs) end
     end
   end
 end
