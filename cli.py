@@ -29,6 +29,7 @@ _COMMANDS = {
         "hold": ("steering", "Keep queued jobs from starting"),
         "release": ("steering", "Let held jobs start"),
         "update": ("steering", "Change jobs' priority"),
+        "place": ("placing", "Start a queued job on a card of your choice"),
     },
     "Cluster": {
         "status": ("cluster", "Show totals, and the daemons on this host"),
@@ -38,6 +39,10 @@ _COMMANDS = {
         "resume": ("draining", "Let it take jobs again"),
         "give-up": ("draining", "Count a stopped host's jobs as lost"),
         "doctor": ("doctor", "Check the set-up, and name each fix"),
+    },
+    "Simulation": {
+        "simulate": ("simulating", "Replay a workload through the planner"),
+        "scenarios": ("scenarios", "Score or serve the place/defer environment"),
     },
     "Daemons": {
         "up": ("stack", "Start everything on this host, in the background"),

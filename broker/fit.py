@@ -1,5 +1,6 @@
 """The rule for what fits a card and a host, now or ever."""
 
+import math
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
@@ -67,6 +68,23 @@ def card_has_room(request: Request, host: Host, card: Card) -> bool:
     return wanted <= free_mb(host, card)
 
 
+def rooms(host: Host) -> tuple[float, ...]:
+    """Free MiB per card, largest first, and infinite for an idle one. A quick first test."""
+    found: tuple[float, ...] | None = host.memo.get("rooms")
+    if found is None:
+        cards = (c for c in host.inventory.cards if host.takes_jobs and _is_in_service(host, c))
+        sizes = (math.inf if is_idle(host, card) else free_mb(host, card) for card in cards)
+        found = host.memo["rooms"] = tuple(sorted(sizes, reverse=True))
+    return found
+
+
+def may_hold(request: Request, rooms: Sequence[float]) -> bool:
+    """False only if cards with these `rooms` cannot take the request."""
+    gpus = request.gpus
+    least_mb = (request.least_mb or 1) if request.auto else request.vram_mb or math.inf
+    return not gpus or (gpus <= len(rooms) and rooms[gpus - 1] >= least_mb)
+
+
 def ram_is_full(reading: Reading) -> bool:
     return reading.memory_percent > FULL_RAM_PERCENT
 
@@ -75,8 +93,7 @@ def host_has_room(request: Request, host: Host) -> bool:
     """Whether the host could take the job now, VRAM aside."""
     inventory, booked = host.inventory, host.booked
     return (
-        host.status == "active"
-        and not host.drain_reason(None)
+        host.takes_jobs
         and booked.get("jobs", 0) < inventory.max_jobs
         and booked.get("millicores", 0) + request.millicores <= inventory.millicores
         and booked.get("mem_mb", 0) + request.mem_mb <= inventory.mem_mb
@@ -98,11 +115,7 @@ def could_host(request: Request, inventory: Inventory) -> bool:
 
 def usable_cards(request: Request, host: Host) -> list[list[Card]]:
     """The groups of cards that the job could get here, once those now on them have ended."""
-    if (
-        host.status != "active"
-        or host.drain_reason(None)
-        or not could_host(request, host.inventory)
-    ):
+    if not host.takes_jobs or not could_host(request, host.inventory):
         return []
     return card_groups(request, (c for c in host.inventory.cards if _is_in_service(host, c)))
 

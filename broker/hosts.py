@@ -1,11 +1,13 @@
 """What a host has, what its heartbeats say, and what is booked on it."""
 
+import math
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Literal, Self
+from functools import cached_property
+from typing import Any, Literal, NamedTuple, Self
 
-from broker.jobs import Member
+from broker.jobs import Assignment, Member, Placement
 from broker.specs import Model
 from broker.units import format_size
 
@@ -60,7 +62,7 @@ class Inventory(Model):
         return {"jobs": self.max_jobs, "millicores": self.millicores, "mem_mb": self.mem_mb} | cards
 
 
-def amounts(member: Member) -> dict[str, int]:
+def amounts(member: Member | Assignment) -> dict[str, int]:
     """What a member books. bookings.lua keeps the running sums under the same keys."""
     cards = {booking.uuid: booking.vram_mb for booking in member.bookings}
     return {"jobs": 1, "millicores": member.millicores, "mem_mb": member.mem_mb} | cards
@@ -98,7 +100,57 @@ class Reading(Model):
     """Why the host cannot start jobs."""
 
 
+class Running(NamedTuple):
+    """A member that holds bookings, as the planner sees it. Times are seconds."""
+
+    token: str
+    job: int
+    owner: str
+    priority: int
+    amounts: Mapping[str, int]
+    vram_mb: int
+    since: float
+    ends_by: float
+    """Infinite without a time limit."""
+    estimate_s: float | None = None
+    preemptible: bool = False
+    stopping: bool = False
+
+    @classmethod
+    def starting(cls, placement: Placement, owner: str, priority: int, now: float) -> Self:
+        member = placement.members[0]
+        return cls(
+            token=str(placement.job),
+            job=placement.job,
+            owner=owner,
+            priority=priority,
+            amounts=amounts(member),
+            vram_mb=sum(booking.vram_mb for booking in member.bookings),
+            since=now,
+            ends_by=now + (placement.time_s or math.inf),
+            estimate_s=placement.estimate_s,
+        )
+
+    @classmethod
+    def of(cls, token: str, assignment: Assignment) -> Self:
+        since = assignment.since / 1000
+        return cls(
+            token=token,
+            job=assignment.job,
+            owner=assignment.owner,
+            priority=assignment.priority,
+            amounts=amounts(assignment),
+            since=since,
+            ends_by=since + (assignment.time_s or math.inf),
+            estimate_s=assignment.estimate_s,
+            preemptible=assignment.preemptible,
+            stopping=assignment.stopping,
+            vram_mb=sum(booking.vram_mb for booking in assignment.bookings),
+        )
+
+
 _UNREAD = CardReading()
+_MOST_REMEMBERED = 512
 
 
 @dataclass(frozen=True)
@@ -116,10 +168,53 @@ class Host:
     """Reasons, by card UUID or WHOLE_HOST."""
     faults: Mapping[str, str] = field(default_factory=dict)
     """Why cards were taken out, by UUID."""
+    running: tuple[Running, ...] = ()
 
-    @property
+    # A host never changes, and most of them last through many plans.
+    @cached_property
     def name(self) -> str:
         return self.inventory.name
+
+    @cached_property
+    def takes_jobs(self) -> bool:
+        return self.status == "active" and not self.drain_reason(None)
+
+    @cached_property
+    def largest_card_mb(self) -> int:
+        return max((card.capacity_mb for card in self.inventory.cards), default=0)
+
+    @cached_property
+    def lowest_preemptible(self) -> float:
+        """The lowest priority among its preemptible jobs."""
+        return min((each.priority for each in self.running if each.preemptible), default=math.inf)
+
+    @cached_property
+    def outline(self) -> str:
+        """Equal for hosts on which the same requests fit in the same way, unless they name one."""
+        inventory, booked = self.inventory, self.booked
+        cards = [
+            (
+                (card.index, card.model, card.capacity_mb, card.exclusive, self.booked_mb(card)),
+                (seen.outside_mb + seen.excess_mb, seen.busy_percent),
+                bool(self.card_problem(card) or self.drain_reason(card)),
+            )
+            for card in inventory.cards
+            for seen in [self.card_reading(card)]
+        ]
+        is_open = self.takes_jobs and booked.get("jobs", 0) < inventory.max_jobs
+        cores = inventory.millicores - booked.get("millicores", 0)
+        ram = inventory.mem_mb - booked.get("mem_mb", 0), self.reading.memory_percent
+        return repr(is_open and (cards, cores, ram, inventory.capabilities))
+
+    @cached_property
+    def memo(self) -> dict[Hashable, Any]:
+        """What the planner has worked out about it."""
+        return {}
+
+    def remember(self, key: Hashable, value: object) -> None:
+        if len(self.memo) >= _MOST_REMEMBERED:
+            self.memo.clear()
+        self.memo[key] = value
 
     def card_reading(self, card: Card) -> CardReading:
         return self.reading.cards.get(card.uuid, _UNREAD)
@@ -137,5 +232,25 @@ class Host:
         """A simulated card holds what is booked on it."""
         return self.booked_mb(card) if card.simulated else self.card_reading(card).used_mb
 
-    def with_member(self, member: Member) -> Self:
-        return replace(self, booked=Counter(self.booked) + Counter(amounts(member)))
+    def plus(self, amounts: Mapping[str, int]) -> Self:
+        """The same host for the same amounts, so that what is known of it is kept."""
+        if (key := tuple(amounts.items())) not in self.memo:
+            self.remember(key, replace(self, booked=self._booked_after(amounts, 1)))
+        found: Self = self.memo[key]
+        return found
+
+    def with_running(self, running: Running) -> Self:
+        booked = self._booked_after(running.amounts, 1)
+        return replace(self, booked=booked, running=(*self.running, running))
+
+    def without(self, running: Running) -> Self:
+        if (key := (running.token, running.since)) not in self.memo:
+            others = tuple([each for each in self.running if each is not running])
+            booked = self._booked_after(running.amounts, -1)
+            self.remember(key, replace(self, booked=booked, running=others))
+        found: Self = self.memo[key]
+        return found
+
+    def _booked_after(self, amounts: Mapping[str, int], sign: int) -> dict[str, int]:
+        booked = self.booked
+        return {**booked, **{key: booked.get(key, 0) + sign * n for key, n in amounts.items()}}

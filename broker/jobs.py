@@ -24,6 +24,7 @@ Cause = Literal[
     "out_of_memory",
     "crowded",
     "bad_gpu",
+    "preempted",
 ]
 """Why a member ended."""
 StopReason = Literal["bad_gpu", "over_booking", "stalled"]
@@ -90,6 +91,26 @@ class Member(Findings):
     cpu_s: float | None = None
 
 
+class Assignment(Model):
+    """A member as its host's list shows it, to the workers there and to the planner."""
+
+    job: int
+    queue: str
+    bookings: Annotated[list[Booking], BeforeValidator(list)] = []
+    millicores: int = 0
+    mem_mb: int = 0
+    enforce: bool = False
+    stall_s: float | None = None
+
+    owner: str = ""
+    priority: int = 3
+    preemptible: bool = False
+    stopping: bool = False
+    since: int = 0
+    time_s: float | None = None
+    estimate_s: float | None = None
+
+
 class Attempt(Model):
     number: int
     members: list[Member]
@@ -109,6 +130,8 @@ class Placement(Model):
     ready_set: str
     members: list[Member]
     rationale: str
+    time_s: float | None = None
+    estimate_s: float | None = None
 
 
 class Progress(Model):
@@ -156,6 +179,7 @@ class JobInfo(Model):
     submitted_at: datetime
     started_at: datetime | None
     finished_at: datetime | None
+    deadline: datetime | None
 
 
 class JobRecord(Model):
@@ -173,6 +197,8 @@ class JobRecord(Model):
     reopened: int = 0
     """How often `retry` was used on it."""
     begin_at: int | None = None
+    deadline: int | None = None
+    preemptible: bool = False
     submitted_at: int
     finished_at: int | None = None
     exit_code: int | None = None
@@ -213,7 +239,24 @@ class JobRecord(Model):
             submitted_at=moment(self.submitted_at),
             started_at=moment(attempt.started_at) if attempt and attempt.started_at else None,
             finished_at=moment(self.finished_at) if self.finished_at else None,
+            deadline=moment(self.deadline) if self.deadline else None,
         )
+
+    def pace(self) -> float | None:
+        """Claimed progress per second, from a running job's first claim to its latest."""
+        if self.state != "running" or self.progress is None or not self.progress_at:
+            return None
+        fraction, since = self.first_progress or 0, self.first_progress_at or self.progress_at
+        if since == self.progress_at:
+            fraction, since = 0, self.attempts[-1].started_at or since
+        if self.progress <= fraction or self.progress_at <= since:
+            return None
+        return (self.progress - fraction) / (self.progress_at - since) * 1000
+
+    def eta_s(self, now: int) -> float | None:
+        if not (pace := self.pace()):
+            return None
+        return max(0, (1 - (self.progress or 0)) / pace - (now - (self.progress_at or now)) / 1000)
 
     def _reason(self) -> str | None:
         if self.state == "queued" and self.held:

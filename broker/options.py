@@ -72,6 +72,8 @@ class Options(BaseModel):
     priority: Priority = 3
     time: Annotated[Duration, AfterValidator(_above_zero)] | None = None
     begin: Annotated[datetime | timedelta, BeforeValidator(parse_moment)] | None = None
+    deadline: Annotated[datetime | timedelta, BeforeValidator(parse_moment)] | None = None
+    preemptible: bool = False
     grace: Duration = 30
     retries: Annotated[int, whole_number(0, 1000)] = 0
     on_lost: Annotated[OnLost, one_of(*get_args(OnLost))] = "requeue"

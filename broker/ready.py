@@ -7,18 +7,40 @@ from broker import fit, sizing
 from broker.hosts import Host
 from broker.specs import Request, Shape
 
+HEADS = 32
+"""How many of a set's jobs the planner sees at once."""
+RUN_TIME_WEIGHT = 0.2
+"""Of the latest run, in the estimate for its kind. learning.lua has the same."""
+
+
+class Head(NamedTuple):
+    id: int
+    since: float
+    """When it was submitted, in seconds."""
+
 
 class ReadySet(NamedTuple):
     id: str
     priority: int
     shape: Shape
-    heads: Sequence[int]
+    heads: Sequence[Head]
     """The first of its jobs, in order."""
     size: int
     learned_mb: int | None = None
     growth: sizing.Growth | None = None
     avoid: str | None = None
     """The card on which its jobs just failed."""
+    run_time_s: float | None = None
+    """What jobs of its kind have lately taken."""
+    deadline: float | None = None
+
+    @property
+    def estimate_s(self) -> float | None:
+        return self.shape.request.time_s or self.run_time_s
+
+    @property
+    def expected_s(self) -> float | None:
+        return min(filter(None, [self.shape.request.time_s, self.run_time_s]), default=None)
 
     def request(self, hosts: Iterable[Host]) -> Request:
         """What to find room for."""

@@ -7,7 +7,7 @@ import re
 import socket
 import tomllib
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self, get_args
+from typing import Annotated, Any, Self, get_args
 
 from pydantic import (
     AfterValidator,
@@ -26,11 +26,11 @@ from pydantic_settings import (
 )
 
 from broker.errors import InputError
+from broker.policy import Order, Policy, Strategy
 from broker.text import quoted
 from broker.units import parse_size
-from broker.validation import Duration, Pairs, first_problem, number, one_of, whole_number
+from broker.validation import Duration, Pairs, Size, first_problem, number, one_of, whole_number
 
-Strategy = Literal["auto", "first-fit", "best-fit", "worst-fit"]
 MACHINE_FILE = Path("/etc/vramq.toml")
 _MOST_FAKE_GPUS = 64
 
@@ -109,6 +109,9 @@ class Settings(BaseSettings):
     home: Annotated[Path, AfterValidator(_home)] = Field(default_factory=_default_home)
 
     strategy: Annotated[Strategy, one_of(*get_args(Strategy))] = "auto"
+    order: Annotated[Order, one_of(*get_args(Order))] = "smart"
+    max_gpus_per_owner: Annotated[float, number(0.01, 1e6)] | None = None
+    max_vram_per_owner: Size | None = None
     # Too low loads Redis; too high leaves outside use of a card unseen for longer.
     heartbeat_s: Annotated[float, number(0.05, 3600)] = 2
     # Too low starts second copies after a network hiccup; too high delays recovery.
@@ -128,6 +131,9 @@ class Settings(BaseSettings):
     flower_address: str = "127.0.0.1"
     flower_port: Annotated[int, whole_number(0, 65535)] = 5555
     flower_password: str | None = Field(default=None, repr=False)
+
+    def policy(self) -> Policy:
+        return Policy(**{name: getattr(self, name) for name in Policy.model_fields})
 
     @field_validator("keep_for")
     @classmethod

@@ -111,7 +111,14 @@ class NewJob:
     spec: Spec
     environment: str | None
     """The captured environment as JSON. None under --no-env."""
+    deadline: datetime | timedelta | None = None
+    preemptible: bool = False
     enforce: bool = False
     stall_s: float | None = None
     force: bool = False
     """Queue it although no known host could run it."""
+
+    def deadline_at(self, now: float) -> float | None:
+        if isinstance(self.deadline, timedelta):
+            return now + self.deadline.total_seconds()
+        return self.deadline.timestamp() if self.deadline else None

@@ -19,7 +19,7 @@ def end(token: str, marks: Mapping[str, Any], closing: threading.Event) -> bool:
     """SIGTERM, then SIGKILL after the job's grace time. True once none is left."""
     known: dict[int, int] = {}
     if "pid" in marks and marks.get("pid_space") == spool.pid_space():
-        known[marks["pid"]] = marks["born"]
+        known = {marks["pid"]: marks["born"]} | dict(marks.get("left", []))
     kill_at = time.monotonic() + marks.get("grace_s", 0)
     warned = False
     while known := _find(token, known):

@@ -11,8 +11,7 @@ import psutil
 
 from broker import fit
 from broker.hosts import Card, CardReading, Inventory, Outsider, Reading
-from broker.jobs import Findings, Observation
-from broker.store.members import Assignment
+from broker.jobs import Assignment, Findings, Observation
 from broker.text import printable
 from gpu_worker import spool, vram
 from gpu_worker.nvml import Sample

@@ -2,8 +2,7 @@
 
 from typing import NamedTuple
 
-from broker.jobs import Findings, Observation, StopReason
-from broker.store.members import Assignment
+from broker.jobs import Assignment, Findings, Observation, StopReason
 
 # A process that only sleeps and polls stays below a hundredth of a core.
 _WORKING_CPU_S = 0.1

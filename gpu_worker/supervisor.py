@@ -225,7 +225,7 @@ class Supervisor:
                 # Ending what it left may take long, and its status must outlive us meanwhile.
                 with contextlib.suppress(OSError):
                     known = {"cause": cause, "status": self._status, "at": time.time()}
-                    append_marks(spool, leader_exit=known)
+                    append_marks(spool, leader_exit=known, left=self._births())
             self._end_tree(min(order["grace_s"], read_marks(spool).get("hurry_s", float("inf"))))
             ending = {"cause": cause, "status": self._status, "time_s": order["time_s"]}
             ending["cpu_s"] = round(_children_cpu_s() - cpu_before, 2)
@@ -299,6 +299,11 @@ class Supervisor:
 
     def _tree(self) -> set[int]:
         return descendants(process_table(), [os.getpid()])
+
+    def _births(self) -> list[tuple[int, int]]:
+        """Of some descendants. Without their leader, nothing else may show whose they are."""
+        table = process_table()
+        return [(pid, table[pid].born) for pid in descendants(table, [os.getpid()])][:500]
 
     def _reap(self) -> bool:
         """True while any descendant lives."""

@@ -1,17 +1,117 @@
-"""Why a request finds no room now, host by host, by the rules that the planner goes by."""
+"""Why a job waits, in the planner's own terms."""
 
-from collections.abc import Iterator, Mapping, Sequence
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
 
 from broker import fit
 from broker.hosts import Card, Host
+from broker.ready import ReadySet
+from broker.situation import Reservation, Situation, Standing
 from broker.specs import Request
 from broker.text import count
-from broker.units import GIB, format_size
+from broker.units import GIB, format_duration, format_size
+from scheduler import forecasting, planner, reserving
+from scheduler.forecasting import Start
+from scheduler.ordering import Ranker
 
 _JOBS_NAMED = 5
 
 
-def obstacles(request: Request, host: Host, jobs_by_card: Mapping[str, Sequence[int]]) -> list[str]:
+class Explanation(NamedTuple):
+    request: Request
+    reasons: list[str]
+    """About the job and the queue."""
+    obstacles: list[str]
+    """About hosts and cards."""
+    feasible: list[str]
+    """The cards that could hold it, as HOST:GPU."""
+    suggested: list[str]
+    start: Start | None
+
+
+def explain(situation: Situation, job: int, ready: ReadySet, ahead: int) -> Explanation:
+    """`ready` is the job's set in the situation, where `ahead` jobs come before it."""
+    request = ready.request(situation.hosts)
+    found = Explanation(request, [], [], [], [], None)
+    if request.auto and not request.vram_mb:
+        found.reasons.append("No job of its kind has been measured, so it gets a card to itself.")
+    if not situation.hosts:
+        found.reasons.append("No host has joined. Start one with `vramq up` or `vramq worker`.")
+        return found
+    if never := fit.why_never(request, [host.inventory for host in situation.hosts]):
+        found.reasons.append(f"{never}.")
+        return found
+
+    plan = planner.plan(situation)
+    found.reasons.extend(_reasons(situation, plan, job, ready, ahead))
+    binding = plan.ledger.binding(job, ready.priority, situation.now + (request.time_s or math.inf))
+    for host in situation.hosts:
+        if fit.why_never(request, [host.inventory]):
+            continue
+        groups = fit.usable_cards(request, host) if request.gpus else []
+        found.feasible.extend(f"{host.name}:{card.index}" for group in groups for card in group)
+        found.obstacles.extend(obstacles(request, host) or _kept(plan, binding, host))
+    start = forecasting.starts(situation, {job: Standing(ready.id, ahead)}).get(job)
+    if start:
+        member = start.placement.members[0]
+        found.suggested.extend(f"{member.host}:{booking.index}" for booking in member.bookings)
+    elif opening := reserving.opening(request, situation.hosts, _reservation(plan, job)):
+        host, cards = opening.spot
+        found.suggested.extend(f"{host.name}:{card.index}" for card in cards)
+    return found._replace(start=start)
+
+
+def _reasons(
+    situation: Situation, plan: planner.Plan, job: int, ready: ReadySet, ahead: int
+) -> Iterator[str]:
+    ranker = Ranker(situation)
+    own = ranker.rank(ready, ready.heads[min(ahead, len(ready.heads) - 1)])
+    before = [
+        s for s in situation.ready_sets if s.id != ready.id and ranker.rank(s, s.heads[0]) < own
+    ]
+    urgent = sum(each.size for each in before if each.priority > ready.priority)
+    parts = [
+        urgent and f"{urgent:,} of higher priority",
+        (others := sum(each.size for each in before) - urgent)
+        and f"{others:,} ahead by size, age, deadline or fair share",
+        ahead and f"{ahead:,} just like it",
+    ]
+    if total := urgent + others + ahead:
+        yield f"It comes after {count(total, 'job')}: {'; '.join(str(p) for p in parts if p)}."
+    if ranker.is_pressed(ready):
+        yield "It has moved up for its deadline."
+    if ready.id in plan.capped:
+        yield f"It waits on a cap: {plan.capped[ready.id]}."
+    if victims := [each.job for each in plan.preemptions if each.for_job == job]:
+        yield f"It displaces {_jobs(victims)}."
+    if job in plan.ledger.holds:
+        yield f"Room on {plan.ledger.holds[job].member.host} is being kept for it."
+
+
+def _reservation(plan: planner.Plan, job: int) -> Reservation | None:
+    return next((each for each in plan.reservations if each.job == job), None)
+
+
+def _kept(plan: planner.Plan, binding: tuple[int, ...], host: Host) -> list[str]:
+    for other in binding:
+        if (hold := plan.ledger.holds[other]).member.host == host.name:
+            left_s = hold.by - plan.ledger.now
+            way_in = (
+                f" A --time under {format_duration(left_s)} would let it in."
+                if 1 < left_s < math.inf
+                else ""
+            )
+            return [f"{host.name} has room, but is keeping some for job {other}.{way_in}"]
+    return [f"{host.name} has room."]
+
+
+def _jobs(ids: list[int]) -> str:
+    named = ", ".join(map(str, sorted(ids)[:_JOBS_NAMED])) + ", …" * (len(ids) > _JOBS_NAMED)
+    return f"job{'s' * (len(ids) > 1)} {named}"
+
+
+def obstacles(request: Request, host: Host) -> list[str]:
     """Sentences, for a host that could run the request if it were idle."""
     found = [f"{host.name} {obstacle}." for obstacle in _host_obstacles(request, host)]
     groups = fit.card_groups(request, host.inventory.cards) if request.gpus else []
@@ -19,7 +119,7 @@ def obstacles(request: Request, host: Host, jobs_by_card: Mapping[str, Sequence[
     roomy = [card for card in cards if fit.card_has_room(request, host, card)]
     if not fit.card_groups(request, roomy):
         blocked = sorted((c for c in cards if c not in roomy), key=lambda c: -fit.free_mb(host, c))
-        found += [_card_obstacle(host, card, jobs_by_card.get(card.uuid, [])) for card in blocked]
+        found += [_card_obstacle(host, card) for card in blocked]
     return found
 
 
@@ -39,14 +139,14 @@ def _host_obstacles(request: Request, host: Host) -> Iterator[str]:
         yield f"has {format_size(ram)} of RAM free, and the job needs {format_size(request.mem_mb)}"
 
 
-def _card_obstacle(host: Host, card: Card, jobs: Sequence[int]) -> str:
+def _card_obstacle(host: Host, card: Card) -> str:
     place, reading = f"{host.name} gpu{card.index}", host.card_reading(card)
     if problem := host.card_problem(card) or host.drain_reason(card):
         return f"{place} takes no jobs: {problem}."
     uses = []
     if booked := host.booked_mb(card):
-        ids = ", ".join(map(str, jobs[:_JOBS_NAMED])) + (", …" if len(jobs) > _JOBS_NAMED else "")
-        uses.append(f"{booked / GIB:.1f} booked by job{'s' if len(jobs) > 1 else ''} {ids}")
+        jobs = [each.job for each in host.running if card.uuid in each.amounts]
+        uses.append(f"{booked / GIB:.1f} booked by {_jobs(jobs)}")
     if reading.excess_mb:
         uses.append(f"{reading.excess_mb / GIB:.1f} used beyond that")
     if reading.outside_mb:

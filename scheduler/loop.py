@@ -8,6 +8,7 @@ from broker.errors import BrokerError
 from broker.hosts import Host
 from broker.ready import ReadySet
 from broker.settings import Settings
+from broker.situation import Situation
 from broker.store import Store, durability
 from broker.store.leader import Changes, Leader, dissent
 from scheduler import planner
@@ -22,10 +23,11 @@ class Loop:
     def __init__(self, store: Store, settings: Settings) -> None:
         self._store = store
         self._leader = Leader(store.connection, settings)
-        self._strategy = settings.strategy
+        self._policy = settings.policy()
         self._hosts: dict[str, Host] = {}
         self._ready_sets: dict[str, ReadySet] = {}
         self._view_is_whole = False
+        self._plan_due = False
         self._chores_due = 0.0
         self._condition = ""
         self._warnings: list[str] = []
@@ -39,7 +41,7 @@ class Loop:
                 self._say(" ".join(["Standing by: another scheduler leads.", *warnings]))
                 time.sleep(_STANDBY_S)
             else:
-                self._say(f"Leading, with strategy {self._strategy}.")
+                self._say(f"Leading, with strategy {self._policy.strategy}.")
                 if busy_again_in > 0:
                     self._leader.sleep(busy_again_in)
         except BrokerError as error:
@@ -53,15 +55,15 @@ class Loop:
         changes = self._look()
         if changes is None:
             return None
-        busy = False
-        if changes.hosts or changes.ready_sets:
-            plan = planner.plan(self._hosts.values(), [*self._ready_sets.values()], self._strategy)
-            if plan.placements:
-                self._leader.commit(plan.placements)
-            busy = plan.partial
+        # Before the plan, which must not start a job that is past its deadline.
         if changes.next_timer_s is not None and changes.next_timer_s <= 0:
             self._leader.fire_timers()
-        if time.monotonic() >= self._chores_due:
+            return 0
+        chores_are_due, busy = time.monotonic() >= self._chores_due, False
+        # Time alone can make a job overdue, or bring its deadline near.
+        if self._plan_due or chores_are_due:
+            busy = self._plan_due = self._plan(changes)
+        if chores_are_due:
             unfinished = self._do_chores()
             self._chores_due = time.monotonic() + (0 if unfinished else _CHORE_INTERVAL_S)
         until_chores = self._chores_due - time.monotonic()
@@ -88,9 +90,20 @@ class Loop:
                 self._ready_sets.pop(set_id, None)
                 if ready:
                     self._ready_sets[set_id] = ready
+            self._plan_due |= bool(changes.hosts or changes.ready_sets)
             if not changes.more:
                 return changes
         return None
+
+    def _plan(self, changes: Changes) -> bool:
+        """True if another plan should follow at once."""
+        hosts, sets = [*self._hosts.values()], [*self._ready_sets.values()]
+        situation = Situation(hosts, sets, policy=self._policy, **changes.cluster)
+        plan = planner.plan(situation)
+        reservations = None if plan.reservations == situation.reservations else plan.reservations
+        if plan.placements or plan.preemptions or reservations is not None:
+            self._leader.commit(plan.placements, plan.preemptions, reservations)
+        return plan.partial
 
     def _do_chores(self) -> bool:
         """True if some are left."""

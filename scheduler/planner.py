@@ -1,17 +1,25 @@
-"""The planner: hosts and waiting jobs in, placements out. It does no I/O and reads no clock."""
+"""The planner: a situation in, a plan out. It does no I/O and reads no clock.
 
+The scheduler, `why`, `--dry-run` and the simulator all call `plan`.
+"""
+
+import functools
 import heapq
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+import math
+from dataclasses import dataclass, field, replace
+from operator import attrgetter
 
 from broker import fit
-from broker.hosts import Host
-from broker.jobs import Booking, Member, Placement
+from broker.hosts import Host, amounts
+from broker.jobs import Placement
+from broker.policy import Strategy
 from broker.ready import ReadySet
-from broker.settings import Strategy
+from broker.situation import Preemption, Reservation, Situation
 from broker.specs import Request
 from broker.units import format_size
-from scheduler import strategies
+from scheduler import preempting, reserving, strategies
+from scheduler.ledger import Hold, Ledger, member_for
+from scheduler.ordering import Rank, Ranker
 from scheduler.strategies import Cost, Spot
 
 # Keeps the commit script short.
@@ -26,81 +34,164 @@ _COSTS: dict[Strategy, Cost] = {
 
 @dataclass
 class Plan:
-    hosts: dict[str, Host]
-    """The hosts as they would be afterwards."""
+    ledger: Ledger
     placements: list[Placement] = field(default_factory=list)
+    preemptions: list[Preemption] = field(default_factory=list)
+    reservations: list[Reservation] = field(default_factory=list)
     waiting: list[Request] = field(default_factory=list)
     """One request for each ready set that found no room."""
+    capped: dict[str, str] = field(default_factory=dict)
+    """Which cap holds a ready set back, by its id."""
     partial: bool = False
     """It stopped short of the queue's end, so another plan should follow at once."""
 
 
-def plan(hosts: Iterable[Host], ready_sets: Sequence[ReadySet], strategy: Strategy) -> Plan:
-    """Places jobs by priority, then by age. A job that does not fit lets later ones pass."""
-    by_name = {host.name: host for host in sorted(hosts, key=lambda host: host.name)}
-    first = _fill(by_name, ready_sets, _COSTS[strategy], strategy)
-    if strategy != "auto" or not first.placements:
-        return first
-    # Sharing a card slows its jobs, so `auto` packs only where that makes room for someone.
-    if wanted := _wanted_cards(first):
-        return _fill(by_name, ready_sets, strategies.pack(wanted), "auto, packing for the queue")
+def plan(situation: Situation) -> Plan:
+    situation = replace(situation, hosts=sorted(situation.hosts, key=attrgetter("name")))
+    strategy = situation.policy.strategy
+    first = _Pass(situation, _COSTS[strategy], strategy).run()
+    # Sharing a card slows its jobs, so `auto` packs only where that lets more of them start.
+    if strategy == "auto" and _leaves_part_of_a_card(first) and (wanted := _wanted_cards(first)):
+        packed = _Pass(situation, strategies.pack(wanted), "auto, packing for the queue").run()
+        if {each.job for each in packed.placements} > {each.job for each in first.placements}:
+            return packed
     return first
 
 
-def _fill(hosts: dict[str, Host], ready_sets: Sequence[ReadySet], cost: Cost, label: str) -> Plan:
-    result = Plan(dict(hosts))
-    line = [(-ready.priority, ready.heads[0], 0, ready) for ready in ready_sets]
-    heapq.heapify(line)
-    while line:
-        rank, job, position, ready = heapq.heappop(line)
-        request = ready.request(hosts.values())
-        spot = strategies.choose(request, result.hosts.values(), cost)
+class _Pass:
+    """Goes through the queue once, in order. A job that does not fit lets later ones pass."""
+
+    def __init__(self, situation: Situation, cost: Cost, label: str) -> None:
+        self._situation = situation
+        self._cost, self._label = cost, label
+        self._ledger = Ledger(situation)
+        self._ranker = Ranker(situation)
+        self._plan = Plan(self._ledger)
+        # With one set there is nothing to rank, and a quick test for room saves nothing.
+        self._alone = len(situation.ready_sets) == 1
+        self._future: dict[str, Host] = {}
+
+    def run(self) -> Plan:
+        line = self._line_up()
+        while line and not self._plan.partial:
+            rank, position, ready, request = heapq.heappop(line)
+            # Its owner may have started jobs since it was ranked.
+            if self._plan.placements and (again := self._rank(ready, position)) > rank:
+                heapq.heappush(line, (again, position, ready, request))
+            elif self._serve(ready, request, position) and (position := position + 1) < ready.size:
+                heapq.heappush(line, (self._rank(ready, position), position, ready, request))
+        placed = {placement.job for placement in self._plan.placements}
+        self._plan.reservations = [r for r in self._plan.reservations if r.job not in placed]
+        return self._plan
+
+    def _rank(self, ready: ReadySet, position: int) -> Rank:
+        if self._alone:
+            return 0, 0, 0, 0
+        return self._ranker.rank(ready, ready.heads[min(position, len(ready.heads) - 1)])
+
+    def _line_up(self) -> list[tuple[Rank, int, ReadySet, Request]]:
+        """The sets that stand a chance, with cards first kept for those that have waited long."""
+        situation, market, line = self._situation, self._ledger.market(), []
+        for ready in situation.ready_sets:
+            request = ready.request(situation.hosts)
+            if self._alone or market.may_fit(request) or ready.priority > self._lowest_preemptible:
+                line.append((self._rank(ready, 0), 0, ready, request))
+            else:
+                self._plan.waiting.append(request)
+        if line:
+            self._plan.reservations = reserving.reserve(situation, self._ledger, self._ranker)
+        elif situation.ready_sets:
+            self._plan.reservations = list(situation.reservations)
+        heapq.heapify(line)
+        return line
+
+    def _serve(self, ready: ReadySet, request: Request, position: int) -> bool:
+        """Places a job, or makes room for it. If neither, the jobs behind it must wait too."""
+        result, ledger, known = self._plan, self._ledger, position < len(ready.heads)
+        job = ready.heads[position].id if known else 0
+        ends_by = self._situation.now + (request.time_s or math.inf)
+        market, spot = ledger.market(ledger.binding(job, ready.priority, ends_by)), None
+        if self._alone or market.may_fit(request):
+            spot = market.choose(request, self._cost)
         if spot is None:
-            # The jobs behind it have the same shape, and room only shrinks during a plan.
             result.waiting.append(request)
-            continue
+            return known and self._preempt(ready, request, job)
+        if cap := ledger.over_cap(ready.shape.owner, request, spot):
+            result.capped[ready.id] = cap
+            return False
         # Past the heads lie jobs that may be next in line, and whose ids are not known.
-        if position == len(ready.heads) or len(result.placements) == _MOST_PLACEMENTS:
+        if not known or len(result.placements) == _MOST_PLACEMENTS:
             result.partial = True
             result.waiting.append(request)
-            break
-        member = _member(request, spot)
-        rationale = f"{label}: {_describe(spot)}"
-        result.placements.append(
-            Placement(job=job, ready_set=ready.id, members=[member], rationale=rationale)
+            return False
+        member = member_for(request, spot)
+        placement = Placement(
+            job=job,
+            ready_set=ready.id,
+            members=[member],
+            rationale=f"{self._label}: {_describe(spot)}{self._why_now(ready, job)}",
+            time_s=request.time_s,
+            estimate_s=ready.expected_s,
         )
-        result.hosts[member.host] = spot.host.with_member(member)
-        if (position := position + 1) < ready.size:
-            following = ready.heads[min(position, len(ready.heads) - 1)]
-            heapq.heappush(line, (rank, following, position, ready))
-    return result
+        result.placements.append(placement)
+        ledger.book(job, ready.shape.owner, member, spot)
+        self._ranker.note_start(ready)
+        if self._future:
+            self._future[member.host] = self._future[member.host].plus(amounts(member))
+        return True
+
+    def _why_now(self, ready: ReadySet, job: int) -> str:
+        if self._ranker.is_pressed(ready):
+            return "; moved up for its deadline"
+        return "; cards were kept for it" * any(r.job == job for r in self._situation.reservations)
+
+    def _preempt(self, ready: ReadySet, request: Request, job: int) -> bool:
+        if ready.priority <= self._lowest_preemptible:
+            return False
+        # Jobs that were already told to stop are as good as gone.
+        self._future = self._future or {
+            name: functools.reduce(Host.without, (r for r in host.running if r.stopping), host)
+            for name, host in self._ledger.hosts.items()
+        }
+        found = preempting.cheapest(request, ready.priority, self._future.values())
+        if not found or self._ledger.over_cap(ready.shape.owner, request, found.spot):
+            return False
+        member = member_for(request, found.spot)
+        self._future[member.host] = found.spot.host.plus(amounts(member))
+        self._ledger.hold(job, Hold(member, ready.priority, -math.inf, True))
+        self._plan.preemptions += [
+            Preemption(member.host, v.token, v.job, job) for v in found.victims
+        ]
+        return True
+
+    @functools.cached_property
+    def _lowest_preemptible(self) -> float:
+        return min([host.lowest_preemptible for host in self._situation.hosts], default=math.inf)
+
+
+def _leaves_part_of_a_card(first: Plan) -> bool:
+    return bool(first.waiting) and any(
+        booking.vram_mb < first.ledger.hosts[member.host].largest_card_mb
+        for placement in first.placements
+        for member in placement.members
+        for booking in member.bookings
+    )
 
 
 def _wanted_cards(after: Plan) -> set[str]:
     """The cards on which more free VRAM could let a waiting job start."""
-    return {
-        card.uuid
-        for request in after.waiting
-        if request.gpus
-        for host in after.hosts.values()
-        if fit.host_has_room(request, host)
-        for group in fit.card_groups(request, host.inventory.cards)
-        for card in group
-    }
-
-
-def _member(request: Request, spot: Spot) -> Member:
-    return Member(
-        host=spot.host.name,
-        queue=spot.host.inventory.queue(spot.cards[0] if spot.cards else None),
-        bookings=[
-            Booking(uuid=card.uuid, index=card.index, vram_mb=fit.booking_mb(request, card))
-            for card in spot.cards
-        ],
-        millicores=request.millicores,
-        mem_mb=request.mem_mb,
-        simulated=any(card.simulated for card in spot.cards),
-    )
+    requests = {strategies.fit_key(r): r for r in after.waiting if r.gpus}.values()
+    wanted: set[str] = set()
+    for host in after.ledger.hosts.values():
+        left = {card.uuid for card in host.inventory.cards}
+        for request in requests:
+            if not left:
+                break
+            if fit.host_has_room(request, host):
+                groups = fit.card_groups(request, host.inventory.cards)
+                uuids = {card.uuid for group in groups for card in group}
+                wanted, left = wanted | uuids, left - uuids
+    return wanted
 
 
 def _describe(spot: Spot) -> str:

@@ -1,6 +1,10 @@
 """Which cards a job gets, among those that have room."""
 
-from collections.abc import Callable, Container, Iterable
+import functools
+import math
+from collections.abc import Callable, Collection, Container, Hashable, Sequence
+from itertools import zip_longest
+from operator import attrgetter
 from typing import NamedTuple
 
 from broker import fit
@@ -10,10 +14,60 @@ from broker.specs import Request
 Cost = Callable[[Request, Host, Card], tuple[float, ...]]
 """The cheapest cards win. Ties go to the first host by name, and the first card."""
 
+_Offer = tuple[list[float], list[int]]
+"""A host's total cost, and the indices of the cards."""
+_MOST_OUTLINES = 8192
+
 
 class Spot(NamedTuple):
     host: Host
     cards: list[Card]
+
+
+class Market:
+    """Hosts to choose among, in order of name. Like hosts are priced once, and prices are kept."""
+
+    def __init__(self, hosts: Collection[Host]) -> None:
+        self.hosts = hosts
+
+    def choose(self, request: Request, cost: Cost) -> Spot | None:
+        offers: Sequence[tuple[_Offer | None, Host]]
+        if cost in _LASTING and not (request.host or request.avoid):
+            (seen, made), hosts = _offers(cost, fit_key(request)), self._by_outline
+            if len(seen) > _MOST_OUTLINES:
+                seen.clear()
+                made.clear()
+            for outline in self._outlines - seen:
+                if offer := _offer(request, hosts[outline], cost):
+                    made[outline] = offer
+                seen.add(outline)
+            offers = [(made[outline], hosts[outline]) for outline in made.keys() & self._outlines]
+        else:
+            offers = [(_offer(request, host, cost), host) for host in self.hosts]
+        priced = [(offer[0], host.name, offer[1], host) for offer, host in offers if offer]
+        if not priced:
+            return None
+        _, _, indices, host = min(priced)
+        return Spot(host, [card for card in host.inventory.cards if card.index in indices])
+
+    def may_fit(self, request: Request) -> bool:
+        """A quick first test."""
+        return fit.may_hold(request, self._most_room)
+
+    @functools.cached_property
+    def _by_outline(self) -> dict[str, Host]:
+        hosts = [*self.hosts][::-1]
+        return dict(zip(map(attrgetter("outline"), hosts), hosts, strict=True))
+
+    @functools.cached_property
+    def _outlines(self) -> set[str]:
+        return set(self._by_outline)
+
+    @functools.cached_property
+    def _most_room(self) -> list[float]:
+        """At N, the most VRAM that N + 1 cards of one host each have free."""
+        rooms = {fit.rooms(host) for host in self._by_outline.values()}
+        return [max(column) for column in zip_longest(*rooms, fillvalue=0)]
 
 
 def first_fit(request: Request, host: Host, card: Card) -> tuple[float, ...]:
@@ -46,22 +100,48 @@ def pack(wanted: Container[str]) -> Cost:
     return cost
 
 
-def choose(request: Request, hosts: Iterable[Host], cost: Cost) -> Spot | None:
-    hosts = (host for host in hosts if fit.host_has_room(request, host))
-    if request.gpus == 0:
-        host = min(hosts, key=_cost_without_gpus, default=None)
-        return Spot(host, []) if host else None
+# These depend on nothing but a host's outline.
+_LASTING = (first_fit, best_fit, worst_fit, spread)
 
-    cheapest: tuple[list[float], Spot] | None = None
-    for host in hosts:
-        roomy = (card for card in host.inventory.cards if fit.card_has_room(request, host, card))
-        for group in fit.card_groups(request, roomy):
-            priced = sorted((cost(request, host, card), card.index, card) for card in group)
-            costs, _, cards = zip(*priced[: request.gpus], strict=True)
-            total = [sum(column) for column in zip(*costs, strict=True)]
-            if cheapest is None or total < cheapest[0]:
-                cheapest = total, Spot(host, sorted(cards, key=lambda card: card.index))
-    return cheapest[1] if cheapest else None
+
+@functools.lru_cache(maxsize=256)
+def _offers(cost: Cost, key: Hashable) -> tuple[set[str], dict[str, _Offer]]:
+    """The outlines that were asked, and the offers that they made."""
+    return set(), {}
+
+
+def fit_key(request: Request) -> Hashable:
+    """Equal for requests that fit the same places."""
+    sizes = request.gpus, request.vram_mb, request.least_mb, request.millicores, request.mem_mb
+    return (
+        *sizes,
+        request.auto,
+        request.gpu_type,
+        request.host,
+        request.avoid,
+        *request.require.items(),
+    )
+
+
+def _offer(request: Request, host: Host, cost: Cost) -> _Offer | None:
+    gpus = request.gpus
+    if not (fit.may_hold(request, fit.rooms(host)) and fit.host_has_room(request, host)):
+        return None
+    if not gpus:
+        # Leaves the cores beside cards to the jobs that use those cards.
+        cores = host.inventory.millicores - host.booked.get("millicores", 0)
+        return [
+            bool(host.inventory.cards),
+            _idle_cards(host) if cost is best_fit else 0,
+            -cores,
+        ], []
+    offers = []
+    roomy = (card for card in host.inventory.cards if fit.card_has_room(request, host, card))
+    for group in fit.card_groups(request, roomy):
+        priced = sorted([(cost(request, host, card), card.index) for card in group])[:gpus]
+        total = [sum(column) for column in zip(*(costs for costs, _ in priced), strict=True)]
+        offers.append((total, [index for _, index in priced]))
+    return min(offers, key=lambda offer: offer[0], default=None)
 
 
 def _is_busy(host: Host, card: Card) -> bool:
@@ -70,10 +150,4 @@ def _is_busy(host: Host, card: Card) -> bool:
 
 
 def _idle_cards(host: Host) -> int:
-    return sum(host.booked_mb(card) == 0 for card in host.inventory.cards)
-
-
-def _cost_without_gpus(host: Host) -> tuple[bool, int]:
-    """Leaves the cores beside cards to the jobs that use those cards."""
-    free = host.inventory.millicores - host.booked.get("millicores", 0)
-    return bool(host.inventory.cards), -free
+    return fit.rooms(host).count(math.inf)

@@ -16,9 +16,20 @@ from vramq._in_job import progress
 if TYPE_CHECKING:
     from broker.errors import BrokerError, Error, InputError, JobError
     from broker.jobs import JobInfo
+    from scheduler.environment.episode import SchedulingEnv
     from vramq.client.api import Client, Job
 
-__all__ = ["BrokerError", "Client", "Error", "InputError", "Job", "JobError", "JobInfo", "progress"]
+__all__ = [
+    "BrokerError",
+    "Client",
+    "Error",
+    "InputError",
+    "Job",
+    "JobError",
+    "JobInfo",
+    "SchedulingEnv",
+    "progress",
+]
 
 # Loaded on first use, so that a job which only reports progress pays for none of it.
 _MODULES = {
@@ -29,13 +40,15 @@ _MODULES = {
     "Job": "vramq.client.api",
     "JobError": "broker.errors",
     "JobInfo": "broker.jobs",
+    "SchedulingEnv": "scheduler.environment.episode",
 }
 
 
 def __getattr__(name: str) -> Any:
     if name not in _MODULES:
         raise AttributeError(f"module 'vramq' has no attribute {name!r}")
-    _check_broker_is_ours()
+    for package in {"broker", _MODULES[name].partition(".")[0]} - {"vramq"}:
+        _check_is_ours(package, name)
     return getattr(importlib.import_module(_MODULES[name]), name)
 
 
@@ -43,13 +56,13 @@ def __dir__() -> list[str]:
     return __all__
 
 
-def _check_broker_is_ours() -> None:
+def _check_is_ours(package: str, wanted: str) -> None:
     from importlib.util import find_spec
 
-    ours = os.path.join(os.path.dirname(os.path.dirname(__file__)), "broker", "__init__.py")
-    found = getattr(sys.modules.get("broker"), "__spec__", None) or find_spec("broker")
+    ours = os.path.join(os.path.dirname(os.path.dirname(__file__)), package, "__init__.py")
+    found = getattr(sys.modules.get(package), "__spec__", None) or find_spec(package)
     if found and found.origin and os.path.realpath(found.origin) != os.path.realpath(ours):
         raise ImportError(
-            f"{found.origin} hides vramq's own `broker` package. Rename it to use vramq.Client; "
-            "the `submit` command works as it is."
+            f"{found.origin} hides vramq's own `{package}` package. "
+            f"Rename it to use vramq.{wanted}; the commands work as they are."
         )

@@ -13,6 +13,7 @@ from broker.store.hosts import Hosts
 from broker.store.jobs import Jobs
 from broker.store.logs import Logs
 from broker.store.members import Members
+from broker.store.situations import Situations
 from broker.store.steering import Steering
 from broker.store.submissions import Submissions
 
@@ -30,6 +31,7 @@ class Store:
         self.jobs = Jobs(self.connection)
         self.logs = Logs(self.connection)
         self.members = Members(self.connection)
+        self.situations = Situations(self.connection)
         self.steering = Steering(self.connection)
         self.submissions = Submissions(self.connection)
 

@@ -1,13 +1,14 @@
 """Hosts registering, heartbeating and leaving, and the reading of their records."""
 
+import functools
 import json
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 from broker.errors import Error
-from broker.hosts import WHOLE_HOST, Card, Host, Inventory, Reading, Status
-from broker.jobs import Findings, Member, Observation
+from broker.hosts import WHOLE_HOST, Card, Host, Inventory, Reading, Running, Status
+from broker.jobs import Assignment, Findings, Member, Observation
 from broker.specs import Model
 from broker.store import keys
 from broker.store.connection import Connection
@@ -103,9 +104,13 @@ class Hosts:
         return next(iter(self._load([name])), None)
 
     def _load(self, names: list[str]) -> list[Host]:
-        batch = [("HGETALL", key + name) for name in names for key in (keys.HOST, keys.BOOKED)]
+        batch = [
+            ("HGETALL", key + name)
+            for name in names
+            for key in (keys.HOST, keys.BOOKED, keys.MEMBERS)
+        ]
         rows = self._connection.commands(batch)
-        hosts = [parse_host(*pair) for pair in zip(rows[::2], rows[1::2], strict=True) if pair[0]]
+        hosts = [parse_host(*rows[at : at + 3]) for at in range(0, len(rows), 3) if rows[at]]
         limit = self._connection.command("HGET", keys.META, "degraded_after_ms")
         silent_since = self._connection.now() - int(limit or _DEFAULT_DEGRADED_AFTER_MS)
         # The scheduler records silence, but there may be no scheduler.
@@ -126,7 +131,9 @@ def _by_token(models: Mapping[str, Model]) -> str:
     )
 
 
-def parse_host(row: Mapping[str, Any], booked: Mapping[str, str]) -> Host:
+def parse_host(
+    row: Mapping[str, Any], booked: Mapping[str, str], members: Mapping[str, str]
+) -> Host:
     return Host(
         inventory=Inventory.loads(row["inventory"]),
         status=row["status"],
@@ -138,4 +145,11 @@ def parse_host(row: Mapping[str, Any], booked: Mapping[str, str]) -> Host:
         processes=json.loads(row.get("processes", "{}")),
         drained=json.loads(row.get("drained", "{}")),
         faults=json.loads(row.get("faults", "{}")),
+        running=tuple(_running(*member) for member in sorted(members.items())),
     )
+
+
+# A host is read again whenever one of its members changes, and most of them have not.
+@functools.lru_cache(maxsize=16384)
+def _running(token: str, text: str) -> Running:
+    return Running.of(token, Assignment.loads(text))

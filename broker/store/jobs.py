@@ -84,6 +84,15 @@ class Jobs:
         batch = [("ZCARD", keys.STATE + state) for state in STATES]
         return dict(zip(STATES, self._connection.commands(batch, atomic=True), strict=True))
 
+    def with_deadline(self) -> list[int]:
+        """Those that have not ended."""
+        return sorted(map(int, self._connection.command("SMEMBERS", keys.DATED + "live")))
+
+    def deadline_hit_rate(self) -> float | None:
+        batch = [("SCARD", keys.DATED + verdict) for verdict in ("met", "missed")]
+        met, missed = self._connection.commands(batch, atomic=True)
+        return met / (met + missed) if met or missed else None
+
     def unknown(self, job_id: int) -> InputError:
         if 0 < job_id <= self.last_id():
             return InputError(f"Job {job_id} has expired. `vramq ls --all` lists those kept.")

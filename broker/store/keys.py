@@ -8,7 +8,7 @@ FORMAT = 1
 
 PREFIX = "vramq:"
 
-META = PREFIX + "meta"  # hash: format, uuid, last_id, and the leader's version and settings
+META = PREFIX + "meta"  # hash: format, uuid, last_id, reservations, the leader's settings
 LEASE = PREFIX + "lease"  # string, expiring: the leading scheduler's token
 DISSENT = PREFIX + "dissent"  # string, expiring: the settings in which a spare differs
 WAKE = PREFIX + "wake"  # list: holds one item when the scheduler has work
@@ -24,16 +24,19 @@ BLOB_USERS = PREFIX + "blob-users"  # hash: digest → number of jobs
 
 STATE = PREFIX + "state:"  # state; sorted set of ids, by id, or by end time once final
 GROUP = PREFIX + "group:"  # owner, newline, group; sorted set of ids
+DATED = PREFIX + "dated:"  # live, met or missed; set of the ids that have a deadline
 KEYED = PREFIX + "keyed"  # hash: owner, newline, --key → id
 LAST = PREFIX + "last"  # hash: owner → id
 
 READY = PREFIX + "ready:"  # see ready.lua; sorted set of ids that may start
 READY_SETS = PREFIX + "ready-sets"  # set: the ready sets that hold a job
-TIMERS = PREFIX + "timers"  # sorted set: `begin:ID`, `forgive:ID`, `forget:HOST`, by due time
+TIMERS = PREFIX + "timers"  # sorted set: see fire_timers.lua; by due time
 CHANGED_SETS = PREFIX + "changed-sets"  # set: ready sets that the leader must read again
 CHANGED_HOSTS = PREFIX + "changed-hosts"  # set: hosts that the leader must read again
 
 PEAKS = PREFIX + "peaks:"  # digest of a kind; list, expiring: its latest VRAM peaks
+RUN_TIME = PREFIX + "run-time:"  # digest of a kind, or `all`; hash, expiring: see learning.lua
+STARTS = PREFIX + "starts"  # hash: owner → its recent starts, and when they were counted
 FAILURES = PREFIX + "failures:"  # card UUID; hash, expiring: job → 1 once it completed elsewhere
 WITNESS = PREFIX + "witness:"  # digest of a shape; hash, expiring: see suspects.lua
 
@@ -47,6 +50,6 @@ HEARTBEATS = PREFIX + "heartbeats"  # sorted set: hosts that are not offline, by
 CARDS = PREFIX + "cards"  # hash: card UUID → the host that last registered it
 CAPACITY = PREFIX + "capacity:"  # name; hash: card UUID, jobs, millicores, mem_mb → amount
 BOOKED = PREFIX + "booked:"  # name; hash: the same amounts as booked, and `port:N`
-MEMBERS = PREFIX + "members:"  # name; hash: token → queue and bookings, until the member ends
+MEMBERS = PREFIX + "members:"  # name; hash: token → Assignment, until the member ends
 
 LOGS = PREFIX + "logs:"  # store UUID, colon, host or reader; a channel, not a key

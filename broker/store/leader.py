@@ -5,20 +5,20 @@ import secrets
 from collections.abc import Sequence
 from dataclasses import dataclass
 from importlib import metadata
+from typing import Any
 
 from broker.hosts import Host
 from broker.jobs import Placement
-from broker.ready import ReadySet
+from broker.ready import HEADS, ReadySet
 from broker.settings import Settings
-from broker.sizing import Growth
-from broker.specs import Shape
+from broker.situation import Preemption, Reservation
 from broker.store import keys
 from broker.store.connection import Connection, as_dict
 from broker.store.hosts import parse_host
+from broker.store.situations import parse_cluster, parse_ready_set
 
 # Too short lets a slow disk depose a healthy leader; too long delays a spare's takeover.
 LEASE_MS = 5000
-_HEADS = 64
 
 
 @dataclass(frozen=True)
@@ -28,6 +28,8 @@ class Changes:
     afresh: bool
     """The changes start from nothing."""
     more: bool
+    cluster: dict[str, Any]
+    """The other fields of a Situation, as they are now."""
     hosts: dict[str, Host | None]
     ready_sets: dict[str, ReadySet | None]
     next_timer_s: float | None
@@ -45,33 +47,39 @@ class Leader:
                 "offline_after_ms": round(1000 * offline),
                 "keep_ms": round(1000 * settings.keep_for),
                 "enforce": int(settings.enforce),
-                "strategy": settings.strategy,
+                **{name: str(value or "") for name, value in settings.policy()},
                 "version": metadata.version("vramq"),
             }
         )
 
     def look(self, *, afresh: bool) -> Changes | None:
         """Takes or renews the lease. None if another scheduler holds it."""
-        arguments = (self._token, LEASE_MS, int(afresh), self._policy, _HEADS)
+        arguments = (self._token, LEASE_MS, int(afresh), self._policy, HEADS)
         reply = self._connection.script("lead", *arguments)
         if reply is None:
             return None
-        afresh, more, hosts, ready_sets, next_timer_ms = reply
+        afresh, more, cluster, hosts, ready_sets, next_timer_ms = reply
         return Changes(
             afresh=bool(afresh),
             more=bool(more),
+            cluster=parse_cluster(*cluster),
             hosts={
-                name: parse_host(as_dict(row), as_dict(booked)) if row else None
-                for name, row, booked in hosts
+                name: parse_host(*map(as_dict, rows)) if rows[0] else None for name, *rows in hosts
             },
-            ready_sets={row[0]: _ready_set(*row) if row[1] else None for row in ready_sets},
+            ready_sets={row[0]: parse_ready_set(*row) if row[1] else None for row in ready_sets},
             next_timer_s=None if next_timer_ms is None else next_timer_ms / 1000,
         )
 
-    def commit(self, placements: Sequence[Placement]) -> int:
+    def commit(
+        self,
+        placements: Sequence[Placement],
+        preemptions: Sequence[Preemption] = (),
+        reservations: Sequence[Reservation] | None = None,
+    ) -> int:
         """Applies placements in order, up to the first that no longer holds. Returns how many."""
-        plan = f"[{','.join(placement.dumps() for placement in placements)}]"
-        return int(self._connection.script("commit", self._token, plan, secrets.token_hex(8)))
+        kept = "" if reservations is None else _listed(reservations)
+        plan = (_listed(placements), json.dumps(preemptions), kept)
+        return int(self._connection.script("commit", self._token, *plan, secrets.token_hex(8)))
 
     def fire_timers(self) -> None:
         self._connection.script("fire_timers", self._token)
@@ -109,16 +117,5 @@ def dissent(connection: Connection) -> list[str]:
     return [f"The schedulers differ in {', '.join(differing)}. {fix}"] if differing else []
 
 
-def ready_set_of(connection: Connection, job_id: int) -> ReadySet | None:
-    """The set in which a queued job waits, or would were it not held."""
-    row = connection.script("describe_set", job_id)
-    return _ready_set(*row) if row else None
-
-
-def _ready_set(id: str, size: int, heads: list[str], shape: str, learned: int | None) -> ReadySet:
-    priority, _, vram_mb, least_mb, avoid = id.split(":", 4)
-    growth = Growth(int(vram_mb), int(least_mb)) if vram_mb else None
-    ids = [int(head) for head in heads]
-    return ReadySet(
-        id, int(priority), Shape.loads(shape), ids, size, learned, growth, avoid or None
-    )
+def _listed(models: Sequence[Placement | Reservation]) -> str:
+    return f"[{','.join(model.dumps() for model in models)}]"

@@ -2,11 +2,9 @@
 
 import json
 from dataclasses import dataclass
-from typing import Annotated, Any
+from typing import Any
 
-from pydantic import BeforeValidator
-
-from broker.jobs import Booking, Member, Outcome, Progress
+from broker.jobs import Assignment, Member, Outcome, Progress
 from broker.specs import Model, Spec
 from broker.store import keys
 from broker.store.connection import Connection
@@ -15,16 +13,6 @@ from broker.store.hosts import Seat, UnseatedError
 
 class PortTakenError(Exception):
     """Another member on this host holds the port."""
-
-
-class Assignment(Model):
-    """A member as its host's list shows it."""
-
-    job: int
-    queue: str
-    bookings: Annotated[list[Booking], BeforeValidator(list)] = []
-    enforce: bool = False
-    stall_s: float | None = None
 
 
 @dataclass(frozen=True)
@@ -53,11 +41,6 @@ class Members:
         identity, rows = self._connection.commands(batch, atomic=True)
         if identity != seat.identity:
             raise UnseatedError(seat)
-        return {token: Assignment.loads(text) for token, text in rows.items()}
-
-    def on(self, host: str) -> dict[str, Assignment]:
-        """The same, for anyone who only looks."""
-        rows = self._connection.command("HGETALL", keys.MEMBERS + host)
         return {token: Assignment.loads(text) for token, text in rows.items()}
 
     def claim(self, seat: Seat, token: str, spool_id: str, port: int, log: str) -> Claim | None:

@@ -1,9 +1,10 @@
 """What users do to jobs that exist. Each method returns why it refused, or None, per job."""
 
 import json
+import secrets
 from collections.abc import Sequence
 
-from broker.jobs import JobRecord
+from broker.jobs import JobRecord, Placement
 from broker.store.connection import Connection
 
 _BATCH = 250
@@ -30,6 +31,13 @@ class Steering:
 
     def retry(self, jobs: Sequence[JobRecord]) -> Refusals:
         return self._apply("retry", [(job.id, job.ended and job.reopened + 1) for job in jobs])
+
+    def place(self, placement: Placement) -> str | None:
+        """It may also refuse with `full`."""
+        refusal: str | None = self._connection.script(
+            "place", placement.dumps(), secrets.token_hex(8)
+        )
+        return refusal
 
     def _apply(self, script: str, targets: Sequence[object], *arguments: str | int) -> Refusals:
         refusals: Refusals = []

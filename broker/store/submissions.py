@@ -95,13 +95,15 @@ def _row(job: NewJob) -> dict[str, Any]:
         "retries": job.retries,
         "on_lost": job.on_lost,
         "enforce": 1 if job.enforce else None,
+        "preemptible": 1 if job.preemptible else None,
         "stall_s": job.stall_s,
     }
     row: dict[str, Any] = {"spec": job.spec.dumps()}
-    if isinstance(job.begin, datetime):
-        row["begin_at"] = round(job.begin.timestamp() * 1000)
-    elif job.begin:
-        row["begin_in"] = round(job.begin.total_seconds() * 1000)
+    for name, when in (("begin", job.begin), ("deadline", job.deadline)):
+        if isinstance(when, datetime):
+            row[f"{name}_at"] = max(1, round(when.timestamp() * 1000))
+        elif when is not None:
+            row[f"{name}_in"] = round(when.total_seconds() * 1000)
     return row | {"fields": {key: value for key, value in fields.items() if value is not None}}
 
 

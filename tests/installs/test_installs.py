@@ -68,3 +68,20 @@ def test_make_demo(clone, fresh_machine):
         run(clone / ".venv" / "bin" / "vramq", "down", "--kill", env=fresh_machine)
     assert output.count(" complete ") == 12
     assert "submit --vram 8G" in output
+
+
+def test_the_environment_is_served_to_openenvs_own_client(clone, fresh_machine, tmp_path):
+    venv.create(tmp_path / "venv", with_pip=True)
+    bin = tmp_path / "venv" / "bin"
+    run(bin / "pip", "install", "--no-compile", f"{clone}[openenv]")
+    serve = [bin / "vramq", "scenarios", "--serve", "--port", "0"]
+    with subprocess.Popen(serve, stdout=subprocess.PIPE, text=True, env=fresh_machine) as server:
+        try:
+            url = server.stdout.readline().split()[-1]
+            assert url.startswith("http://127.0.0.1:")
+            agent = [bin / "python", clone / "examples" / "agent.py"]
+            served = run(*agent, url, env=fresh_machine | {"NO_PROXY": "127.0.0.1"})
+        finally:
+            server.terminate()
+    assert served.startswith("Score 0.")
+    assert served == run(*agent)

@@ -6,6 +6,7 @@ from broker.jobs import Progress
 from broker.store import keys
 from broker.store.leader import Leader
 from broker.store.members import PortTakenError, Report
+from scheduler import planner
 
 
 def test_a_job_from_queue_to_end(rig):
@@ -169,3 +170,31 @@ def test_a_reader_learns_when_events_were_dropped(rig):
     rig.submit()
     rig.command("XTRIM", keys.EVENTS, "MAXLEN", 1)
     assert cursor.read() is None
+
+
+def test_a_cancel_beats_a_preemption(rig):
+    victim, member = rig.run(preemptible=True)
+    rig.submit(priority=5)
+    rig.place()
+    assert (rig.job(victim).state, rig.member(victim).stop) == ("stopping", "preempted")
+    rig.cancel(victim)
+    rig.finish(member, "stopped", 143)
+    assert rig.job(victim).state == "cancelled"
+
+
+def test_a_stale_plan_preempts_for_nobody(rig):
+    victim, _ = rig.run(preemptible=True)
+    urgent = rig.submit(priority=5)
+    plan = rig.whole_plan()
+    rig.cancel(urgent)
+    rig.leader.commit([], plan.preemptions)
+    assert (len(plan.preemptions), rig.job(victim).state) == (1, "running")
+
+
+def test_a_reservation_outlives_its_leader(rig):
+    rig.run(vram="8G")
+    large = rig.submit(deadline="1m", time="1h")
+    rig.submit(vram="8G")
+    plan = planner.plan(rig.store.situations.current())
+    rig.leader.commit(plan.placements, reservations=plan.reservations)
+    assert [each.job for each in rig.store.situations.current().reservations] == [large]

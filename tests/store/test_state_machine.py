@@ -25,6 +25,9 @@ JOBS = st.fixed_dictionaries(
         "vram": st.sampled_from(["8G", "16G", None]),
         "retries": st.integers(0, 1),
         "on_lost": st.sampled_from(["requeue", "requeue", "wait", "fail"]),
+        "priority": st.sampled_from([3, 3, 5]),
+        "preemptible": st.booleans(),
+        "deadline": st.sampled_from([None, "2h"]),
         "begin": st.sampled_from([None, None, None, "1h"]),
     }
 )
@@ -60,11 +63,12 @@ class Transitions(RuleBasedStateMachine):
 
     @rule()
     def plan(self):
-        self.plans.append(self.rig.plan())
+        self.plans.append(self.rig.whole_plan())
 
     @rule(age=AGES)
     def commit(self, age):
-        self.rig.leader.commit(pick(self.plans, age))
+        plan = pick(self.plans, age)
+        self.rig.leader.commit(plan.placements, plan.preemptions)
         for job in self.jobs():
             if job.state == "starting" and job.attempts[-1].members[0] not in self.members:
                 self.members.append(job.attempts[-1].members[0])
@@ -125,6 +129,10 @@ class Transitions(RuleBasedStateMachine):
         before = self.jobs()
         self.rig.store.steering.retry([pick(self.views, age)])
         assert self.jobs() == before
+
+    @rule(age=AGES)
+    def pass_deadline(self, age):
+        self.rig.fire(f"deadline:{pick(self.ids, age)}")
 
     @rule(name=HOSTS, seconds=st.sampled_from([2000, 4000, 4000]))
     def silence(self, name, seconds):

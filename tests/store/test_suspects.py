@@ -2,8 +2,6 @@
 
 import pytest
 
-from broker.store import keys
-
 
 @pytest.fixture
 def rig(rig):
@@ -50,8 +48,7 @@ def test_a_retry_takes_the_same_card_after_a_while_unless_others_fail_there(rig,
         job_id, member = rig.run(retries=1)
         rig.finish(member, exit_code=1)
     assert rig.plan() == []
-    rig.command("ZADD", keys.TIMERS, "XX", 0, f"forgive:{job_id}")
-    rig.leader.fire_timers()
+    rig.fire(f"forgive:{job_id}")
     assert rig.place() == placed
 
 

@@ -1,10 +1,14 @@
 """Short ways to write hosts and jobs."""
 
+import functools
+import math
 from itertools import zip_longest
 
-from broker.hosts import Card, CardReading, Host, Inventory, Reading
+from broker.hosts import Card, CardReading, Host, Inventory, Reading, Running
 from broker.options import Options
-from broker.ready import ReadySet
+from broker.policy import Policy
+from broker.ready import Head, ReadySet
+from broker.situation import Situation
 from broker.specs import Shape
 from vramq.client.drafting import Drafter
 
@@ -42,9 +46,27 @@ def request(**options):
     return Options.parse(options).request()
 
 
-def ready(*ids, priority=3, size=None, **options):
-    shape = Shape(owner="ada", kind="train", request=request(**options))
-    return ReadySet(f"{priority}:{ids[0]}", priority, shape, ids, size or len(ids))
+def ready(*ids, priority=3, size=None, owner="ada", since=0, took=None, due=None, **options):
+    """`took` is the run time of its kind, and `due` its deadline, in seconds."""
+    shape = Shape(owner=owner, kind="train", request=request(**options))
+    heads = [Head(id, since) for id in ids]
+    found = ReadySet(f"{priority}:{ids[0]}", priority, shape, heads, size or len(ids))
+    return found._replace(run_time_s=took, deadline=due)
+
+
+def running(job, gib, *, priority=3, owner="ada", since=0, ends_by=math.inf, **fields):
+    """`gib` is by card UUID."""
+    sizes = {uuid: size * 1024 for uuid, size in gib.items()}
+    amounts, vram_mb = {"jobs": 1} | sizes, sum(sizes.values())
+    return Running(str(job), job, owner, priority, amounts, vram_mb, since, ends_by, **fields)
+
+
+def busy_host(*jobs, name="a", cards=(24,)):
+    return functools.reduce(Host.with_running, jobs, host(name, cards))
+
+
+def situation(hosts, sets, strategy="auto", policy=(), **fields):
+    return Situation(hosts, sets, policy=Policy(strategy=strategy, **dict(policy)), **fields)
 
 
 def new_job(command=("true",), **options):

@@ -19,6 +19,7 @@ def check(store):
         assert store.jobs.in_states([state]) == [job.id for job in jobs if job.state == state]
     _check_waiting(command, jobs, rows)
     _check_bookings(store, jobs)
+    _check_deadlines(command, jobs, rows)
     users = Counter(row[f] for row in rows.values() for f in ("shape", "environment") if f in row)
     assert {digest: int(n) for digest, n in command("HGETALL", keys.BLOB_USERS).items()} == users
     assert set(command("KEYS", keys.BLOB + "*")) == {keys.BLOB + digest for digest in users}
@@ -30,7 +31,7 @@ def _check_waiting(command, jobs, rows):
         if job.state == "queued" and not job.held and job.begin_at:
             timers.add(f"begin:{job.id}")
         elif job.state == "queued" and not job.held:
-            parts = ("priority", "shape", "grown_mb", "least_mb", "avoid")
+            parts = ("priority", "shape", "grown_mb", "least_mb", "deadline", "avoid")
             ready[":".join(rows[job.id].get(part, "") for part in parts)].append(str(job.id))
     found = {
         key.removeprefix(keys.READY): command("ZRANGE", key, 0, -1)
@@ -60,3 +61,20 @@ def _check_bookings(store, jobs):
             assert host.booked.get(what, 0) <= capacity
         listed = store.connection.command("HGETALL", keys.MEMBERS + host.name)
         assert {t: json.loads(text)["job"] for t, text in listed.items()} == assigned[host.name]
+        for running in host.running:
+            job = next(job for job in jobs if job.id == running.job)
+            [member] = [m for a in job.attempts for m in a.members if m.token == running.token]
+            assert running.stopping == bool(member.stop)
+            assert running.priority == job.priority or member.abandoned
+
+
+def _check_deadlines(command, jobs, rows):
+    dated, timers = defaultdict(set), set()
+    for job in (job for job in jobs if job.deadline):
+        met = job.state == "complete" and job.finished_at <= job.deadline
+        dated["met" if met else "missed" if job.ended else "live"].add(str(job.id))
+        if not job.ended and "cancel" not in rows[job.id]:
+            timers.add(f"deadline:{job.id}")
+    for verdict in ("live", "met", "missed"):
+        assert set(command("SMEMBERS", keys.DATED + verdict)) == dated[verdict]
+    assert {t for t in command("ZRANGE", keys.TIMERS, 0, -1) if t.startswith("dead")} == timers

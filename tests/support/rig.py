@@ -1,9 +1,11 @@
 """Drives the store by hand, in the parts of scheduler and worker."""
 
 import itertools
+from dataclasses import replace
 
 from broker.hosts import Reading
 from broker.jobs import Outcome
+from broker.policy import Policy
 from broker.settings import load_settings
 from broker.store import keys
 from broker.store.hosts import Seat
@@ -33,13 +35,22 @@ class Rig:
     def submit(self, **options):
         return self.store.submissions.submit([builders.new_job(**options)])[0].id
 
+    def whole_plan(self):
+        self.leader.look(afresh=True)
+        situation = self.store.situations.current()
+        return planner.plan(replace(situation, policy=Policy(strategy="first-fit", order="fifo")))
+
     def plan(self):
-        changes = self.leader.look(afresh=True)
-        sets = [*changes.ready_sets.values()]
-        return planner.plan(changes.hosts.values(), sets, "first-fit").placements
+        return self.whole_plan().placements
 
     def place(self):
-        return self.leader.commit(self.plan())
+        plan = self.whole_plan()
+        return self.leader.commit(plan.placements, plan.preemptions, plan.reservations)
+
+    def fire(self, timer):
+        self.leader.look(afresh=True)
+        self.command("ZADD", keys.TIMERS, "XX", 0, timer)
+        self.leader.fire_timers()
 
     def job(self, job_id):
         return self.store.jobs.get(job_id)

@@ -1,6 +1,6 @@
 import pytest
 
-from broker.store.members import Assignment
+from broker.jobs import Assignment
 from gpu_worker.observer import Observer, Signs
 
 

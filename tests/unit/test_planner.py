@@ -6,8 +6,8 @@ from hypothesis import strategies as st
 
 from broker import fit
 from broker.sizing import Growth
-from scheduler.planner import plan
-from tests.support.builders import host, ready
+from scheduler import planner
+from tests.support.builders import host, ready, situation
 
 THREE = [host(cards=[24, 24, 24], booked=[8, 16, 0])]
 GROWN = Growth(vram_mb=24576, least_mb=5757)
@@ -96,10 +96,10 @@ CASES = {
         [ready(1, vram="16G"), ready(2, vram="16G", priority=5)],
         {2: "a0"},
     ),
-    "within a priority, the oldest goes first": (
+    "among like jobs, the oldest goes first": (
         "auto",
         [host()],
-        [ready(1, 4, vram="8G"), ready(2, 3, vram="7G")],
+        [ready(1, 4, vram="8G"), ready(2, 3, vram="8G")],
         {1: "a0", 2: "a0", 3: "a0"},
     ),
     "a job that does not fit hides none that does": (
@@ -108,7 +108,12 @@ CASES = {
         [ready(1, vram="20G", priority=5, size=100_000), ready(2, vram="4G", priority=1)],
         {2: "a0"},
     ),
-    "a whole card is never shared": ("auto", [host()], [ready(1), ready(2, vram="1M")], {1: "a0"}),
+    "a whole card is never shared": (
+        "auto",
+        [host()],
+        [ready(1, priority=4), ready(2, vram="1M")],
+        {1: "a0"},
+    ),
     "a whole-card job puts up with a desktop": (
         "auto",
         [host(outside=[0.3])],
@@ -172,6 +177,10 @@ CASES = {
 }
 
 
+def plan(hosts, sets, strategy):
+    return planner.plan(situation(hosts, sets, strategy))
+
+
 def cards_by_job(result):
     return {
         placement.job: " ".join(booking.uuid for booking in placement.members[0].bookings)
@@ -221,7 +230,7 @@ def test_no_card_is_overbooked_and_no_job_that_fits_is_left(cards, jobs, strateg
         bookings = placement.members[0].bookings
         assert len({booking.uuid for booking in bookings}) == jobs[placement.job][0]
         booked += {booking.uuid: booking.vram_mb for booking in bookings}
-    for after in result.hosts.values():
+    for after in result.ledger.hosts.values():
         assert all(booked[card.uuid] <= card.capacity_mb for card in after.inventory.cards)
         for request in result.waiting:
             roomy = [c for c in after.inventory.cards if fit.card_has_room(request, after, c)]

@@ -114,6 +114,8 @@ class Drafter:
                 spare_vram=auto,
             ),
             environment=environment,
+            deadline=options.deadline,
+            preemptible=options.preemptible,
             enforce=options.enforce,
             stall_s=options.stall,
             force=options.force,

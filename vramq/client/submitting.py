@@ -17,8 +17,17 @@ def submit(
     jobs: Sequence[NewJob],
     warn: Callable[[str], None] = lambda text: None,
 ) -> list[Receipt]:
-    """All or none. With no host known yet, every request is taken on trust."""
+    """All or none."""
     ensure_started(settings)
+    stranded = check(store, jobs)
+    receipts = store.submissions.submit(jobs)
+    if stranded:
+        warn("No host that could run it is online. It waits for one: see `vramq workers`.")
+    return receipts
+
+
+def check(store: Store, jobs: Sequence[NewJob]) -> bool:
+    """Refuses what no known host could run. True if some must wait for a host to be online."""
     known = store.hosts.inventories()
     present = [inventory for inventory, status in known if status != "offline"]
     checked, stranded = set(), False
@@ -33,7 +42,4 @@ def submit(
             which = f"jobs[{position}]: " if len(jobs) > 1 else ""
             raise InputError(f"{which}{problem}; --force queues it for a host that joins later.")
         stranded = True
-    receipts = store.submissions.submit(jobs)
-    if stranded:
-        warn("No host that could run it is online. It waits for one: see `vramq workers`.")
-    return receipts
+    return stranded

@@ -12,7 +12,7 @@ from broker.store.leader import leader_version
 from broker.text import count, printable
 from broker.units import GIB, format_size
 from vramq.client.connecting import open_store
-from vramq.commands import cluster_views
+from vramq.commands import cluster_views, deadlines
 from vramq.commands.context import current_settings, current_store
 from vramq.commands.options import json_option, url_option
 from vramq.commands.output import (
@@ -43,6 +43,9 @@ def status(as_json: bool) -> None:
     store = open_store(settings)
     jobs = store.jobs.counts()
     totals = cluster_views.totals(store.hosts.all(), jobs, store.connection.now())
+    risky = sorted(deadlines.at_risk(store, store.jobs.find(store.jobs.with_deadline())))
+    hit_rate = store.jobs.deadline_hit_rate()
+    totals |= {"deadline_hit_rate": hit_rate, "deadlines_at_risk": risky}
     leading, stack = bool(leader_version(store.connection)), _stack(settings, store)
     if as_json:
         print_json(totals | {"scheduler_running": leading} | stack)
@@ -56,6 +59,10 @@ def status(as_json: bool) -> None:
             "GPUs": f"{totals['total_gpus']}{simulated}",
             "VRAM": f"{format_size(used)} of {format_size(total)} in use" if total else None,
             "Jobs": ", ".join(f"{n:,} {state}" for state, n in jobs.items() if n) or "none",
+            "At risk": f"{count(len(risky), 'job')} may miss a deadline: see `vramq ls`"
+            if risky
+            else None,
+            "Deadlines": None if hit_rate is None else f"{hit_rate:.0%} met",
             "Scheduler": "running" if leading else "none, so no job will start. Run `vramq up`.",
             "Redis": without_password(store.connection.url),
             "Flower": url_to_show(stack.get("flower_url")),

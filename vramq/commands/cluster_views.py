@@ -105,8 +105,6 @@ def totals(hosts: Sequence[Host], jobs: Mapping[State, int], now: int) -> dict[s
         "average_load_factor": round(fmean([row["load_factor"] for row in present] or [0]), 4),
         "queue_length": jobs["queued"],
         "completion_rate": jobs["complete"] / ended if ended else None,
-        # No job can have a deadline, so there is no rate.
-        "deadline_hit_rate": None,
     }
 
 

@@ -2,13 +2,14 @@
 
 import click
 
-from broker.errors import InputError, suggestion
+from broker.errors import InputError
 from broker.hosts import Card, Host
 from broker.store import Store
 from broker.text import count, printable, quoted
 from vramq.client.drafting import login
 from vramq.commands.context import current_store
 from vramq.commands.options import url_option
+from vramq.commands.selecting import select_cards
 
 
 @click.command()
@@ -73,13 +74,7 @@ def give_up(name: str) -> None:
 
 
 def _find(store: Store, place: str) -> tuple[Host, Card | None]:
-    name, colon, index = place.partition(":")
-    host = store.hosts.find(name)
-    if host is None:
-        names = [inventory.name for inventory, _ in store.hosts.inventories()]
-        fix = suggestion(name, names) if names else "No host has joined yet."
-        raise InputError(f"No host is named {quoted(name)}. {fix}")
-    cards = {str(card.index): card for card in host.inventory.cards}
-    if colon and index.removeprefix("gpu") not in cards:
-        raise InputError(f"{name} has no GPU {quoted(index)}. `vramq gpus` lists the cards.")
-    return host, cards.get(index.removeprefix("gpu"))
+    host, cards = select_cards(store, place)
+    if len(cards) > 1:
+        raise InputError(f"{quoted(place)} is several cards. Name one, or the whole host.")
+    return host, next(iter(cards), None)

@@ -9,7 +9,7 @@ from vramq.commands.output import SIMULATED_NOTE
 HEADERS = ("ID", "NAME", "OWNER", "PRI", "STATE", "WHERE", "VRAM", "TIME", "DONE", "NOTE")
 
 
-def row(job: JobRecord, now: int) -> list[object]:
+def row(job: JobRecord, now: int, *, at_risk: bool = False) -> list[object]:
     info = job.info()
     attempt = job.attempts[-1] if job.attempts and job.state != "queued" else None
     seconds = run_time(job, now)
@@ -23,7 +23,9 @@ def row(job: JobRecord, now: int) -> list[object]:
         _vram(job, info.vram_mb if attempt else None),
         None if seconds is None else format_duration(round(seconds)),
         format_percent(info.progress) if attempt and info.progress is not None else None,
-        info.reason or info.progress_message or "",
+        "; ".join(
+            filter(None, ["deadline at risk" * at_risk, info.reason or info.progress_message])
+        ),
     ]
 
 

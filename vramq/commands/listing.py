@@ -7,7 +7,7 @@ from broker.jobs import ACTIVE_STATES, FINAL_STATES, STATES, JobRecord, State
 from broker.store import Store
 from broker.text import count, quoted
 from vramq.client.drafting import login
-from vramq.commands import job_views
+from vramq.commands import deadlines, job_views
 from vramq.commands.context import current_store
 from vramq.commands.options import json_option, url_option
 from vramq.commands.output import note, print_json, print_table
@@ -44,12 +44,14 @@ def ls(
         jobs = _current(store)
     jobs = [job for job in jobs if job.state in wanted and owner in (None, job.owner)]
 
-    filtered = states or owner or group
+    filtered, risky = states or owner or group, deadlines.at_risk(store, jobs)
     if as_json:
-        print_json([job.info().model_dump(mode="json") for job in jobs])
+        print_json(
+            [job.info().model_dump(mode="json") | {"at_risk": job.id in risky} for job in jobs]
+        )
     elif jobs:
         now = store.connection.now()
-        rows = (job_views.row(job, now) for job in jobs)
+        rows = (job_views.row(job, now, at_risk=job.id in risky) for job in jobs)
         print_table(job_views.HEADERS, rows, job_views.caption(jobs))
     else:
         print("No job matches." if filtered else "No jobs. Queue one: submit -- python train.py")

@@ -1,9 +1,10 @@
-"""From `7`, `3,5-8`, `last` or `--group NAME` to jobs."""
+"""From `7`, `3,5-8`, `last` or `--group NAME` to jobs, and from `HOST:GPU` to cards."""
 
 import re
 from collections.abc import Sequence
 
-from broker.errors import InputError
+from broker.errors import InputError, suggestion
+from broker.hosts import Card, Host
 from broker.jobs import JobRecord
 from broker.store import Store
 from broker.text import quoted
@@ -32,6 +33,21 @@ def select_one(store: Store, word: str) -> JobRecord:
     if len(jobs) > 1:
         raise InputError(f"{quoted(word)} is {len(jobs)} jobs. Give one id.")
     return jobs[0]
+
+
+def select_cards(store: Store, place: str) -> tuple[Host, list[Card]]:
+    """From `HOST`, which names no card, `HOST:0` or `HOST:0,1`."""
+    name, colon, indices = place.partition(":")
+    host = store.hosts.find(name)
+    if host is None:
+        names = [inventory.name for inventory, _ in store.hosts.inventories()]
+        fix = suggestion(name, names) if names else "No host has joined yet."
+        raise InputError(f"No host is named {quoted(name)}. {fix}")
+    cards = {str(card.index): card for card in host.inventory.cards}
+    wanted = {index.removeprefix("gpu") for index in indices.split(",")} if colon else set()
+    for index in wanted.difference(cards):
+        raise InputError(f"{name} has no GPU {quoted(index)}. `vramq gpus` lists the cards.")
+    return host, [card for index, card in cards.items() if index in wanted]
 
 
 def _ids(store: Store, word: str, owner: str) -> range:

@@ -10,7 +10,7 @@ from broker.jobs import Attempt, JobRecord, Member, moment
 from broker.specs import Request, Spec
 from broker.store import Store
 from broker.units import format_duration, format_percent, format_size
-from vramq.commands import job_views
+from vramq.commands import deadlines, job_views
 from vramq.commands.context import current_store
 from vramq.commands.options import json_option, url_option
 from vramq.commands.output import print_fields, print_json
@@ -41,7 +41,10 @@ def show(id: str, as_json: bool) -> None:
         "cwd": spec.cwd,
         "asked_vram_mb": request.vram_mb,
         "suggested_vram_mb": advice,
-        **_pace(job, now),
+        "progress_per_s": job.pace(),
+        "eta_s": job.eta_s(now),
+        "at_risk": bool(deadlines.at_risk(store, [job])),
+        "rationale": job.attempts[-1].rationale if job.attempts else None,
         "observed": _observed(store, member),
     }
     if as_json:
@@ -65,19 +68,6 @@ def _why_that_much(job: JobRecord) -> str:
     if any(attempt.cause == "out_of_memory" for attempt in job.attempts[:-1]):
         return ", since it ran out with less"
     return ", by the peaks of its kind, or a whole card until one is known" * job.shape.request.auto
-
-
-def _pace(job: JobRecord, now: int) -> dict[str, float | None]:
-    """From the job's first claim to its latest."""
-    rate = eta = None
-    if job.state == "running" and job.progress is not None and job.progress_at:
-        fraction, since = job.first_progress or 0, job.first_progress_at or job.progress_at
-        if since == job.progress_at:
-            fraction, since = 0, job.attempts[-1].started_at or since
-        if job.progress > fraction and job.progress_at > since:
-            rate = (job.progress - fraction) / (job.progress_at - since) * 1000
-            eta = max(0, (1 - job.progress) / rate - (now - job.progress_at) / 1000)
-    return {"progress_per_s": rate, "eta_s": eta}
 
 
 def _observed(store: Store, member: Member | None) -> dict[str, Any] | None:
@@ -108,7 +98,8 @@ def _fields(
         "Observed": details["observed"] and _observed_text(details["observed"]),
         "Owner": job.owner,
         "Group": job.group,
-        "Priority": job.priority,
+        "Priority": f"{job.priority}{', preemptible' * job.preemptible}",
+        "Deadline": job.deadline and _local(job.deadline) + ", at risk" * details["at_risk"],
         **runs,
         "Folder": spec.cwd,
         "Asked": _asked(job.shape.request),
@@ -122,7 +113,7 @@ def _fields(
         "Finished": job.finished_at and _local(job.finished_at),
         "Pid": member.pid if member and member.phase == "claimed" else None,
         "Log": member and member.log,
-        "Placement": job.attempts[-1].rationale if job.attempts else None,
+        "Placement": details["rationale"],
     } | {f"Attempt {attempt.number}": _attempt(attempt) for attempt in job.attempts}
 
 

@@ -7,6 +7,7 @@ from typing import Any
 import click
 
 from broker.errors import InputError
+from broker.text import printable
 from vramq.commands.options import url_option
 
 
@@ -17,6 +18,8 @@ from vramq.commands.options import url_option
 @click.option("--gpus", metavar="N", help="On one host; 0 for a CPU-only job.  [default: 1]")
 @click.option("--priority", metavar="1..5", help="5 is the most urgent.  [default: 3]")
 @click.option("--time", metavar="DURATION", help="Limit on run time, like 90s, 1h30m or 2d.")
+@click.option("--deadline", metavar="WHEN", help="It must have ended by then, like 8h.")
+@click.option("--preemptible", is_flag=True, help="It may be stopped and requeued for urgent work.")
 @click.option("--cpus", metavar="N", help="Cores to book.")
 @click.option("--mem", metavar="SIZE", help="RAM to book.")
 @click.option("--gpu-type", metavar="MODEL", help="Only on such cards, like A100.")
@@ -38,12 +41,15 @@ from vramq.commands.options import url_option
 @click.option("--cwd", metavar="DIR", help="Run there.  [default: here]")
 @click.option("--shell", is_flag=True, help="Run one string through the shell.")
 @click.option("--force", is_flag=True, help="Queue it although no known host could run it.")
+@click.option("--dry-run", is_flag=True, help="Say where it would run, and queue nothing.")
 @click.option("--parsable", is_flag=True, help="Print only the id.")
 @click.option("--wait", is_flag=True, help="Wait, and exit with the job's code.")
 @click.option("--follow", is_flag=True, help="The same, with the job's output.")
 @url_option
 @click.argument("command", nargs=-1, type=click.UNPROCESSED)
-def submit(command: tuple[str, ...], parsable: bool, wait: bool, follow: bool, **given: Any) -> int:
+def submit(
+    command: tuple[str, ...], parsable: bool, wait: bool, follow: bool, dry_run: bool, **given: Any
+) -> int:
     """Queue COMMAND, to run with your environment and in your folder.
 
     Starts a private broker if none is set up.
@@ -62,6 +68,12 @@ def submit(command: tuple[str, ...], parsable: bool, wait: bool, follow: bool, *
     job = Drafter().command(command, Options.parse(given))
     settings = current_settings()
     store = open_store(settings)
+    if dry_run:
+        from vramq.commands import why
+
+        submitting.check(store, [job])
+        print(*map(printable, why.preview(store, job)), "Nothing was queued.", sep="\n")
+        return 0
     [receipt] = submitting.submit(settings, store, [job], lambda text: click.echo(text, err=True))
 
     if receipt.known:
@@ -71,6 +83,10 @@ def submit(command: tuple[str, ...], parsable: bool, wait: bool, follow: bool, *
     if not follow:
         message += f" Follow it: vramq logs -f {receipt.id}"
     click.echo(receipt.id if parsable else message, err=follow and not parsable)
+    if job.deadline is not None:
+        from vramq.commands import deadlines
+
+        deadlines.warn(store, receipt.id)
     if not (wait or follow):
         return 0
 

@@ -1,81 +1,115 @@
-"""`why`."""
+"""`why`, and the same account for a job that is only being considered."""
 
-from collections import defaultdict
+from dataclasses import replace
+from typing import Any
 
 import click
 
-from broker import fit
-from broker.hosts import Host
-from broker.jobs import JobRecord
+from broker.jobs import JobRecord, moment
+from broker.ready import Head
+from broker.specs import NewJob
 from broker.store import Store
-from broker.store.leader import leader_version, ready_set_of
+from broker.store.leader import leader_version
 from broker.text import count, printable
+from broker.units import format_duration
 from scheduler import explaining
+from scheduler.explaining import Explanation
 from vramq.commands import job_views
 from vramq.commands.context import current_store
-from vramq.commands.options import url_option
+from vramq.commands.options import json_option, url_option
+from vramq.commands.output import print_json
 from vramq.commands.selecting import select_one
 
-_MOST_SENTENCES = 12
+_MOST_OBSTACLES = 10
+_MOST_CARDS = 12
 
 
 @click.command()
 @click.argument("id")
+@json_option
 @url_option
-def why(id: str) -> None:
-    """Say why a job waits, or why it runs where it does.
+def why(id: str, as_json: bool) -> None:
+    """Say why a job waits and when it should start, or why it runs where it does.
 
     \b
     Example:
       vramq why last
     """
     store = current_store()
-    sentences = _explain(store, select_one(store, id))
-    for sentence in sentences[:_MOST_SENTENCES]:
-        print(printable(sentence))
-    if len(sentences) > _MOST_SENTENCES:
-        print(f"And {count(len(sentences) - _MOST_SENTENCES, 'more reason')}: see `vramq gpus`.")
+    job = select_one(store, id)
+    situation = store.situations.current()
+    standing = store.situations.standings([job.id]).get(job.id)
+    sets = {ready.id: ready for ready in situation.ready_sets}
+    if not standing or job.held or job.begin_at or standing.ready_set not in sets:
+        sentences, found = [_not_waiting(store.jobs.get(job.id))], None
+    else:
+        found = explaining.explain(situation, job.id, sets[standing.ready_set], standing.ahead)
+        sentences = [f"Job {job.id} needs {found.request.describe()}."]
+        if found.request.avoid:
+            place = job_views.where(job.attempts[-1].members[0]).rstrip("*")
+            sentences.append(f"It keeps off {place}, where it failed, for 15s to 15m.")
+        sentences += _sentences(store, found, situation.now)
+    if as_json:
+        print_json({"id": job.id, "reasons": sentences} | _details(found))
+    else:
+        print(*map(printable, sentences), sep="\n")
 
 
-def _explain(store: Store, job: JobRecord) -> list[str]:
-    ready = ready_set_of(store.connection, job.id)
-    if ready is None:
-        job = store.jobs.get(job.id)
-        if job.ended:
-            return [job_views.ending(job)]
-        placed = f" Placed by {job.attempts[-1].rationale}." if job.attempts else ""
-        return [f"Job {job.id} is {job.state}.{placed}"]
+def preview(store: Store, job: NewJob) -> list[str]:
+    """What would become of the job, were it submitted now."""
+    situation, job_id = store.situations.current(), store.jobs.last_id() + 1
+    deadline = job.deadline_at(situation.now)
+    ready = store.situations.ready_set_for(job)
+    ready = ready._replace(heads=[Head(job_id, situation.now)], size=1, deadline=deadline)
+    situation = replace(situation, ready_sets=[*situation.ready_sets, ready])
+    found = explaining.explain(situation, job_id, ready, 0)
+    needs = found.request.describe()
+    if found.start and found.start.at == situation.now and not job.begin:
+        place = f"{job_views.where(found.start.placement.members[0])}".replace("*", " (simulated)")
+        return [f"It would start now on {place} ({needs}), by {found.start.placement.rationale}."]
+    later = ["Were its --begin now:"] if job.begin else []
+    return [f"It would wait ({needs}).", *later, *_sentences(store, found, situation.now)]
+
+
+def _not_waiting(job: JobRecord) -> str:
+    if job.ended:
+        return job_views.ending(job)
     if job.held:
-        return [f"Job {job.id} is held. To let it start: vramq release {job.id}"]
+        return f"Job {job.id} is held. To let it start: vramq release {job.id}"
     if job.begin_at:
-        return [f"Job {job.id} {job.info().reason}."]
+        return f"Job {job.id} {job.info().reason}."
+    placed = f" Placed by {job.attempts[-1].rationale}." if job.state != "queued" else ""
+    return f"Job {job.id} is {job.state}{f': {job.reason}' if job.reason else ''}.{placed}"
 
-    hosts = store.hosts.all()
-    request = ready.request(hosts)
-    sentences = [f"Job {job.id} needs {request.describe()}."]
-    if request.auto and not request.vram_mb:
-        sentences.append("No job of its kind has been measured yet, so it gets a card to itself.")
-    if request.avoid:
-        place = job_views.where(job.attempts[-1].members[0]).rstrip("*")
-        sentences.append(
-            f"It keeps off {place}, where it failed: for 15s, or 15m if others do too."
+
+def _sentences(store: Store, found: Explanation, now: float) -> list[str]:
+    sentences = found.reasons + found.obstacles[:_MOST_OBSTACLES]
+    if (more := len(found.obstacles) - _MOST_OBSTACLES) > 0:
+        sentences.append(f"And {count(more, 'more reason')}: see `vramq gpus`.")
+    if found.feasible:
+        rest = len(found.feasible) - _MOST_CARDS
+        cards = ", ".join(found.feasible[:_MOST_CARDS]) + (
+            f" and {rest:,} more" if rest > 0 else ""
         )
+        suggested = f" Suggested: {', '.join(found.suggested)}." if found.suggested else ""
+        sentences.append(f"Feasible cards: {cards}.{suggested}")
     if not leader_version(store.connection):
         sentences.append("No scheduler is running. Start one with `vramq up`.")
-    if not hosts:
-        return [*sentences, "No host has joined. Start one with `vramq up` or `vramq worker`."]
-    if never := fit.why_never(request, [host.inventory for host in hosts]):
-        return [*sentences, f"{never}."]
-    for host in hosts:
-        if not fit.why_never(request, [host.inventory]):
-            obstacles = explaining.obstacles(request, host, _jobs_by_card(store, host))
-            sentences += obstacles or [f"{host.name} has room."]
+    elif found.start:
+        clock = moment(round(found.start.at * 1000)).astimezone()
+        wait = format_duration(round(found.start.at - now))
+        sentences.append(
+            f"Estimated start: in {wait}, at {clock:%Y-%m-%d %H:%M}, if no more jobs come."
+        )
+    elif found.suggested:
+        sentences.append("No start can be estimated: jobs ahead have no --time, or are too many.")
     return sentences
 
 
-def _jobs_by_card(store: Store, host: Host) -> dict[str, list[int]]:
-    jobs = defaultdict(list)
-    for assignment in sorted(store.members.on(host.name).values(), key=lambda each: each.job):
-        for booking in assignment.bookings:
-            jobs[booking.uuid].append(assignment.job)
-    return jobs
+def _details(found: Explanation | None) -> dict[str, Any]:
+    start = found and found.start
+    return {
+        "feasible": found.feasible if found else [],
+        "suggested": found.suggested if found else [],
+        "estimated_start": moment(round(start.at * 1000)).isoformat() if start else None,
+    }

@@ -18,6 +18,7 @@ local function remove(job)
   end
   if job.key then redis.call('HDEL', keys.KEYED, job.owner .. '\n' .. job.key) end
   if job.group then redis.call('ZREM', keys.GROUP .. job.owner .. '\n' .. job.group, job.id) end
+  if job.deadline then redis.call('SREM', dated_set(job), job.id) end
   redis.call('ZREM', keys.TIMERS, 'forgive:' .. job.id)
   redis.call('ZREM', keys.STATE .. job.state, job.id)
   redis.call('DEL', keys.JOB .. job.id, keys.SPEC .. job.id, keys.RESULT .. job.id, keys.TAIL .. job.id)

@@ -1,12 +1,17 @@
--- Acts on a batch of the timers that are due.
+-- Acts on a batch of the timers that are due. Each is named ACTION:SUBJECT.
 -- ARGV: leader token.
 --#include hosts
+--#include endings
 --#include suspects
 
 local actions = {}
 
 function actions.begin(id)
   enqueue(load_job(id))
+end
+
+function actions.deadline(id)
+  call_off(load_job(id), 'timed_out', 'passed its deadline')
 end
 
 function actions.forgive(id)

@@ -1,6 +1,6 @@
 -- Takes or renews the lease, and hands the leader a batch of what has changed.
 -- ARGV: leader token, lease in ms, 1 to start afresh, the leader's settings, heads per ready set.
--- Returns nil to a spare. Else: afresh, more, hosts, ready sets, ms to the next timer.
+-- Returns nil to a spare. Else: afresh, more, cluster, hosts, ready sets, ms to the next timer.
 --#include ready_sets
 local token, lease_ms, heads = ARGV[1], tonumber(ARGV[2]), tonumber(ARGV[5])
 local BATCH = 200
@@ -31,12 +31,15 @@ end
 
 local hosts, sets = {}, {}
 for i, name in ipairs(redis.call('SPOP', keys.CHANGED_HOSTS, BATCH)) do
-  hosts[i] = {name, redis.call('HGETALL', keys.HOST .. name), redis.call('HGETALL', keys.BOOKED .. name)}
+  hosts[i] = {
+    name, redis.call('HGETALL', keys.HOST .. name), redis.call('HGETALL', keys.BOOKED .. name),
+    redis.call('HGETALL', keys.MEMBERS .. name),
+  }
 end
 for i, set in ipairs(redis.call('SPOP', keys.CHANGED_SETS, BATCH)) do
-  sets[i] = describe_set(set, string.match(set, ':(%x+):'), heads)
+  sets[i] = describe_set(set, heads)
 end
 
 local more = redis.call('EXISTS', keys.CHANGED_HOSTS, keys.CHANGED_SETS)
 local due = redis.call('ZRANGE', keys.TIMERS, 0, 0, 'WITHSCORES')[2]
-return {afresh, more, hosts, sets, due and due - now or false}
+return {afresh, more, describe_cluster(), hosts, sets, due and due - now or false}

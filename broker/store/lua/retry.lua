@@ -1,4 +1,5 @@
--- A final state → queued, under the same id and with fresh retry budgets.
+-- A final state → queued, under the same id and with fresh retry budgets. A deadline that has
+-- passed is dropped.
 -- ARGV: pairs of an id and the number that this reopening gets, so that a repeat does nothing;
 -- false for a job that the caller saw live. Returns, per job, the state that refused, or nil.
 --#include ready
@@ -11,7 +12,8 @@ return steer_each(ARGV[1], function(job, target)
     reopened = number, reopened_after = job.attempt,
     finished_at = false, exit_code = false, reason = false, cancel = false,
     failures = false, losses = false, bad_gpus = false, crowdings = false, growths = false,
-    progress = false, progress_message = false,
+    progress = false, progress_message = false, waiting_since = now, ends_as = false,
+    deadline = job.deadline and tonumber(job.deadline) > now and job.deadline or false,
   })
   redis.call('DEL', keys.RESULT .. job.id)
 end)

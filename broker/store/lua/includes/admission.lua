@@ -21,6 +21,7 @@ local function create_job(row, blobs)
   end
   fields.submitted_at, fields.attempt = now, 0
   fields.begin_at = row.begin_at or row.begin_in and now + row.begin_in
+  fields.deadline = row.deadline_at or row.deadline_in and now + row.deadline_in
   requeue(job, fields)
   return job.id
 end

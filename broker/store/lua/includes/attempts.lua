@@ -33,6 +33,7 @@ end
 local function ask_to_stop(job, member, why)
   if member.phase ~= 'ended' and not member.stop then
     member.stop = why
+    amend_assignment(member, 'stopping', true)
     knock(job, member)
   end
 end

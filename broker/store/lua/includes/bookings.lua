@@ -28,13 +28,26 @@ local function add_to_booked(member, sign)
   redis.call('SADD', keys.CHANGED_HOSTS, member.host)
 end
 
-local function book(job, member)
+-- `placement` says how long the job may run, and is expected to.
+local function book(job, member, placement)
   add_to_booked(member, 1)
   local assignment = {
     job = job.id, queue = member.queue, bookings = member.bookings, stall_s = job.stall_s,
     enforce = job.enforce or redis.call('HGET', keys.META, 'enforce') or nil,
+    millicores = member.millicores, mem_mb = member.mem_mb,
+    owner = job.owner, priority = job.priority, preemptible = job.preemptible,
+    since = now, time_s = placement.time_s, estimate_s = placement.estimate_s,
   }
   redis.call('HSET', keys.MEMBERS .. member.host, member.token, cjson.encode(assignment))
+end
+
+local function amend_assignment(member, field, value)
+  local text = redis.call('HGET', keys.MEMBERS .. member.host, member.token)
+  if not text then return end
+  local assignment = cjson.decode(text)
+  assignment[field] = value
+  redis.call('HSET', keys.MEMBERS .. member.host, member.token, cjson.encode(assignment))
+  redis.call('SADD', keys.CHANGED_HOSTS, member.host)
 end
 
 local function unbook(member)

@@ -6,6 +6,7 @@ local BUDGETS = {
   bad_gpu = {'bad_gpus', 3},
   crowded = {'crowdings', 3},
   out_of_memory = {'growths', 10},
+  preempted = {'preemptions', math.huge},
 }
 
 local function succeeded(outcome)
@@ -21,7 +22,7 @@ local function conclude(job, attempt, finished_at, growth)
   if succeeded(attempt) then
     state, limit = 'complete', 0
   elseif job.cancel then
-    state, reason, limit = 'cancelled', job.cancel, 0
+    state, reason, limit = job.ends_as or 'cancelled', job.cancel, 0
   elseif attempt.cause == 'time_limit' then
     state, limit = 'timed_out', 0
   elseif attempt.cause == 'lost' and job.on_lost == 'fail' then
@@ -46,6 +47,33 @@ local function abandon(job, attempt, member)
   if attempt.finished_at then return save_attempt(job, attempt) end
   attempt.cause, attempt.reason = 'lost', 'host ' .. member.host .. ' went offline'
   conclude(job, attempt, now)
+end
+
+local function stop_members(job, why)
+  local attempt = load_attempt(job)
+  for _, member in ipairs(attempt.members) do
+    ask_to_stop(job, member, why)
+  end
+  save_attempt(job, attempt)
+  return attempt
+end
+
+-- Ends a live job as `state`: at once, or when its last member is gone.
+local function call_off(job, state, reason)
+  if job.state == 'queued' or job.state == 'starting' then
+    if job.state == 'starting' then withdraw(job) else dequeue(job) end
+    end_job(job, state, reason)
+  elseif not job.cancel then
+    set_state(job, 'stopping', {cancel = reason, ends_as = state, reason = reason})
+    local attempt = stop_members(job, state)
+    for _, member in ipairs(attempt.members) do
+      local host = redis.call('HMGET', keys.HOST .. member.host, 'status', 'away')
+      -- Under --on-lost wait, nothing else would ever end the job.
+      if member.phase ~= 'ended' and host[1] == 'offline' and not host[2] then
+        abandon(job, attempt, member)
+      end
+    end
+  end
 end
 
 -- An abandoned member's host is back. Its job takes it again, unless that has ended or a newer

@@ -21,11 +21,26 @@ local function announce(job)
   redis.call('XADD', keys.EVENTS, 'MAXLEN', '~', KEPT_EVENTS, '*', 'job', job.id, 'state', job.state)
 end
 
+local function dated_set(job)
+  if not FINAL[job.state] then return keys.DATED .. 'live' end
+  local met = job.state == 'complete' and tonumber(job.finished_at) <= tonumber(job.deadline)
+  return keys.DATED .. (met and 'met' or 'missed')
+end
+
 local function set_state(job, state, fields)
   if job.state then redis.call('ZREM', keys.STATE .. job.state, job.id) end
+  if job.deadline then redis.call('SREM', dated_set(job), job.id) end
   fields.state = state
   update_job(job, fields)
   redis.call('ZADD', keys.STATE .. state, FINAL[state] and job.finished_at or job.id, job.id)
+  if job.deadline then
+    redis.call('SADD', dated_set(job), job.id)
+    if FINAL[state] or job.cancel then
+      redis.call('ZREM', keys.TIMERS, 'deadline:' .. job.id)
+    else
+      redis.call('ZADD', keys.TIMERS, job.deadline, 'deadline:' .. job.id)
+    end
+  end
   announce(job)
 end
 

@@ -1,33 +1,54 @@
+-- What is known of each kind of job: the VRAM that it needs, and how long it runs.
 --#include basics
 
 -- The size of a kind is the largest of its latest peaks, so that it can also come down.
 local PEAKS_KEPT = 20
+-- The same as in ready.py.
+local RUN_TIME_WEIGHT = 0.2
 local KIND_KEPT_S = 90 * 86400
 
--- Nil unless jobs of this shape are sized by `--vram auto`.
-local function peaks_key(shape_text)
-  if not string.find(shape_text, '"auto":true', 1, true) then return nil end
+-- Returns the digest of the shape's kind, and whether it is sized by `--vram auto`.
+local function kind_of(shape_text)
   local shape = cjson.decode(shape_text)
-  return shape.request.auto and keys.PEAKS .. redis.sha1hex(shape.kind) or nil
+  return redis.sha1hex(shape.kind), shape.request.auto
+end
+
+local function tell_leader()
+  redis.call('SUNIONSTORE', keys.CHANGED_SETS, keys.CHANGED_SETS, keys.READY_SETS)
 end
 
 -- A negative entry is a guess, made when a job ran out.
-local function learned_mb(key, measured_only)
+local function learned_mb(kind, measured_only)
   local most = 0
-  for _, peak in ipairs(key and redis.call('LRANGE', key, 0, -1) or {}) do
+  for _, peak in ipairs(redis.call('LRANGE', keys.PEAKS .. kind, 0, -1)) do
     most = math.max(most, measured_only and peak or math.abs(peak))
   end
   return most > 0 and most
 end
 
-local function learn(job, peak_mb)
-  local key = peak_mb and peaks_key(redis.call('GET', keys.BLOB .. job.shape))
-  if not key then return end
-  local before, measured_before = learned_mb(key), learned_mb(key, true)
-  redis.call('LPUSH', key, peak_mb)
-  redis.call('LTRIM', key, 0, PEAKS_KEPT - 1)
+local function learn_peak(job, peak_mb)
+  if not peak_mb then return end
+  local kind, auto = kind_of(redis.call('GET', keys.BLOB .. job.shape))
+  if not auto then return end
+  local before, measured_before = learned_mb(kind), learned_mb(kind, true)
+  redis.call('LPUSH', keys.PEAKS .. kind, peak_mb)
+  redis.call('LTRIM', keys.PEAKS .. kind, 0, PEAKS_KEPT - 1)
+  redis.call('EXPIRE', keys.PEAKS .. kind, KIND_KEPT_S)
+  if learned_mb(kind) ~= before or learned_mb(kind, true) ~= measured_before then tell_leader() end
+end
+
+-- Keeps a moving mean. Returns true if that has moved far from what the leader last read.
+local function add_run_time(key, ms)
+  local mean, told = unpack(redis.call('HMGET', key, 'mean_ms', 'told_ms'))
+  mean = math.ceil((mean or ms) * (1 - RUN_TIME_WEIGHT) + ms * RUN_TIME_WEIGHT)
+  local news = not told or math.abs(mean - told) > 500 + told / 10
+  write_hash(key, {mean_ms = mean, told_ms = news and mean or told})
   redis.call('EXPIRE', key, KIND_KEPT_S)
-  if learned_mb(key) ~= before or learned_mb(key, true) ~= measured_before then
-    redis.call('SUNIONSTORE', keys.CHANGED_SETS, keys.CHANGED_SETS, keys.READY_SETS)
-  end
+  return news
+end
+
+local function learn_run_time(job, ms)
+  add_run_time(keys.RUN_TIME .. 'all', ms)
+  local kind = kind_of(redis.call('GET', keys.BLOB .. job.shape))
+  if add_run_time(keys.RUN_TIME .. kind, ms) then tell_leader() end
 end

@@ -1,15 +1,28 @@
+-- Reads what the planner is given. situations.py parses it.
 --#include ready
 --#include learning
 
--- Returns id, size, first job ids, shape, and the size learned for its kind.
-local function describe_set(set, shape_digest, heads)
-  local shape = redis.call('GET', keys.BLOB .. shape_digest)
+-- Returns id, size, the first jobs with the start of their wait, shape, learned size, run time.
+local function describe_set(set, most_heads, shape)
+  shape = shape or redis.call('GET', keys.BLOB .. string.match(set, ':(%x*):'))
+  if not shape then return {set, 0} end
+  local heads = {}
+  for i, id in ipairs(redis.call('ZRANGE', keys.READY .. set, 0, most_heads - 1)) do
+    local times = redis.call('HMGET', keys.JOB .. id, 'waiting_since', 'submitted_at')
+    heads[i] = {id, times[1] or times[2]}
+  end
+  local kind, auto = kind_of(shape)
   local grown = string.match(set, '^%d:%x+:%d')
   return {
-    set,
-    redis.call('ZCARD', keys.READY .. set),
-    redis.call('ZRANGE', keys.READY .. set, 0, heads - 1),
-    shape,
-    shape and learned_mb(peaks_key(shape), grown),
+    set, redis.call('ZCARD', keys.READY .. set), heads, shape, auto and learned_mb(kind, grown),
+    redis.call('HGET', keys.RUN_TIME .. kind, 'mean_ms'),
+  }
+end
+
+-- Returns the time, the usual run time, each owner's recent starts, and the reservations.
+local function describe_cluster()
+  return {
+    now, redis.call('HGET', keys.RUN_TIME .. 'all', 'mean_ms'), redis.call('HGETALL', keys.STARTS),
+    redis.call('HGET', keys.META, 'reservations'),
   }
 end

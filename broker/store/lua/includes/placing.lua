@@ -1,0 +1,47 @@
+--#include attempts
+
+-- The same as in situation.py.
+local STARTS_HALF_LIFE_MS = 3600000
+
+local function is_open_to(member)
+  local host = redis.call('HMGET', keys.HOST .. member.host, 'status', 'drained', 'faults')
+  local drained, faults = cjson.decode(host[2] or '{}'), cjson.decode(host[3] or '{}')
+  for _, booking in ipairs(member.bookings) do
+    if drained[booking.uuid] or faults[booking.uuid] then return false end
+  end
+  return host[1] == 'active' and not drained.host
+end
+
+local function has_room(placement)
+  local hosts = {}
+  for _, member in ipairs(placement.members) do
+    if hosts[member.host] or not is_open_to(member) or not has_capacity(member) then return false end
+    hosts[member.host] = true
+  end
+  return true
+end
+
+local function count_start(owner)
+  local number, at = string.match(redis.call('HGET', keys.STARTS, owner) or '0 0', '(.+) (.+)')
+  number = number * 0.5 ^ (math.max(0, now - at) / STARTS_HALF_LIFE_MS)
+  redis.call('HSET', keys.STARTS, owner, string.format('%.3f %d', number + 1, now))
+end
+
+-- Books a queued job's members and knocks. `salt` makes their tokens unguessable.
+local function place(job, placement, salt)
+  local attempt = {
+    number = job.attempt + 1, members = placement.members, rationale = placement.rationale,
+    placed_at = now,
+  }
+  dequeue(job)
+  for i, member in ipairs(attempt.members) do
+    member.rank = i - 1
+    member.token = table.concat({job.id, attempt.number, member.rank, salt}, '-')
+    book(job, member, placement)
+    knock(job, member)
+  end
+  count_start(job.owner)
+  set_state(job, 'starting', {
+    attempt = attempt.number, ['attempt:' .. attempt.number] = cjson.encode(attempt),
+  })
+end

@@ -1,0 +1,16 @@
+-- queued → starting, where a person says, also for a job that is held or has yet to begin.
+-- ARGV: placement, random text. Returns nil, the state that refused, or 'full'.
+--#include placing
+local placement = cjson.decode(ARGV[1])
+
+local job = load_job(placement.job)
+if not job then return 'expired' end
+if job.state ~= 'queued' then
+  -- A repeat, after a lost reply.
+  local repeated = job.attempt > 0 and string.find(job['attempt:' .. job.attempt], ARGV[2], 1, true)
+  return not repeated and job.state
+end
+if not has_room(placement) then return 'full' end
+place(job, placement, ARGV[2])
+update_job(job, {held = false, begin_at = false})
+wake_scheduler()

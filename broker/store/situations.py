@@ -1,0 +1,91 @@
+"""Reads what the planner is given: whole for anyone who asks why, and in parts for the leader."""
+
+import json
+from collections.abc import Sequence
+from typing import Any
+
+from broker.policy import Policy
+from broker.ready import HEADS, Head, ReadySet
+from broker.situation import Reservation, Situation, Standing, Starts
+from broker.sizing import Growth
+from broker.specs import NewJob, Shape
+from broker.store import keys
+from broker.store.connection import Connection, as_dict
+from broker.store.hosts import Hosts
+
+_BATCH = 200
+
+
+class Situations:
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
+
+    def current(self) -> Situation:
+        """It is read in parts, so a job that starts meanwhile may be in it twice, or not at all."""
+        names, stored = self._connection.commands(
+            [("SMEMBERS", keys.READY_SETS), ("HMGET", keys.META, *Policy.model_fields)]
+        )
+        wanted, rows = [[name] for name in names], []
+        for start in range(0, len(wanted) + 1, _BATCH):
+            cluster, some = self._describe(wanted[start : start + _BATCH])
+            rows += some
+        given = zip(Policy.model_fields, stored, strict=True)
+        return Situation(
+            hosts=Hosts(self._connection).all(),
+            ready_sets=[parse_ready_set(*row) for row in rows if row[1]],
+            policy=Policy.model_validate({name: value for name, value in given if value}),
+            **parse_cluster(*cluster),
+        )
+
+    def standings(self, ids: Sequence[int]) -> dict[int, Standing]:
+        """Of those that are queued."""
+        rows = []
+        for start in range(0, len(ids), _BATCH):
+            rows += self._connection.script("find_in_sets", json.dumps(ids[start : start + _BATCH]))
+        return {id: Standing(*row) for id, row in zip(ids, rows, strict=True) if row}
+
+    def ready_set(self, standing: Standing, shape: Shape) -> ReadySet:
+        """It is empty if its only jobs are held."""
+        return parse_ready_set(*self._describe([[standing.ready_set, shape.dumps()]])[1][0])
+
+    def ready_set_for(self, job: NewJob) -> ReadySet:
+        """An empty one, with what is known of the job's kind."""
+        return self.ready_set(Standing(f"{job.priority}:::::", 0), job.shape)
+
+    def _describe(self, wanted: Sequence[Sequence[str]]) -> Any:
+        return self._connection.script("describe_sets", HEADS, json.dumps(wanted))
+
+
+def parse_cluster(
+    now: int, usual_ms: str | None, starts: list[str], reservations: str | None
+) -> dict[str, Any]:
+    """The fields of a Situation that are neither hosts, sets nor policy."""
+    counted = {owner: text.split() for owner, text in as_dict(starts).items()}
+    return {
+        "now": now / 1000,
+        "usual_run_s": _seconds(usual_ms),
+        "starts": {owner: Starts(float(n), int(at) / 1000) for owner, (n, at) in counted.items()},
+        "reservations": [Reservation(**each) for each in json.loads(reservations or "[]")],
+    }
+
+
+def parse_ready_set(
+    id: str, size: int, heads: list[list[str]], shape: str, learned: int | None, run_ms: str | None
+) -> ReadySet:
+    priority, _, vram_mb, least_mb, deadline, avoid = id.split(":", 5)
+    return ReadySet(
+        id=id,
+        priority=int(priority),
+        shape=Shape.loads(shape),
+        heads=[Head(int(job), int(since) / 1000) for job, since in heads],
+        size=size,
+        learned_mb=learned,
+        growth=Growth(int(vram_mb), int(least_mb)) if vram_mb else None,
+        avoid=avoid or None,
+        run_time_s=_seconds(run_ms),
+        deadline=_seconds(deadline),
+    )
+
+
+def _seconds(ms: str | None) -> float | None:
+    return int(ms) / 1000 if ms else None

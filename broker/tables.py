@@ -1,0 +1,137 @@
+"""Reads CSV and TSV as people really save them, naming the line of each mistake; writes CSV."""
+
+import codecs
+import csv
+import difflib
+import io
+import math
+import re
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from broker.errors import InputError, suggestion
+from broker.text import quoted
+
+_DELIMITERS = ",;\t|"
+_MOST_LINES_ABOVE_HEADER = 20
+
+
+@dataclass(frozen=True)
+class Row:
+    where: str
+    cells: dict[str, str]
+    decimal_comma: bool
+
+    def text(self, column: str) -> str | None:
+        return self.cells.get(column) or None
+
+    def number(self, column: str, lowest: float = 0, highest: float = 1e15) -> float | None:
+        if (text := self.text(column)) is None:
+            return None
+        # 1,500 where the decimal mark is a point, or 1.500 where it is a comma.
+        mark, decimal = (".", ",") if self.decimal_comma else (",", ".")
+        grouped = re.fullmatch(rf"[1-9][0-9]{{0,2}}[{mark}][0-9]{{3}}", text)
+        if grouped and int(text.replace(mark, "")) <= highest:
+            fix = f"Write {text.replace(mark, '')} or {text.replace(mark, decimal)}."
+            raise self.error(f"{column} {quoted(text)} is ambiguous. {fix}")
+        try:
+            value = float(text.replace(",", "."))
+        except ValueError:
+            value = math.nan
+        if not lowest <= value <= highest:
+            limits = f"from {lowest:g}" + (f" to {highest:g}" if highest < 1e15 else " up")
+            raise self.error(f"{column} is {quoted(text)}. Give a plain number {limits}.")
+        return value
+
+    def whole(self, column: str, lowest: int = 0, highest: float = 1e15) -> int | None:
+        value = self.number(column, lowest, highest)
+        if value is not None and not value.is_integer():
+            raise self.error(f"{column} is {quoted(self.cells[column])}. Give a whole number.")
+        return None if value is None else int(value)
+
+    def error(self, problem: str) -> InputError:
+        return InputError(f"{self.where}: {problem}")
+
+
+def read(path: Path, required: Collection[str], optional: Collection[str]) -> Iterator[Row]:
+    """Rows in which every required cell is filled. A column that is nearly a known one is a slip."""
+    text, known = _decode(path), {*required, *optional}
+    delimiter, header_line = _find_header(text, known)
+    reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True)
+    columns: list[str] = []
+    try:
+        for cells in reader:
+            where, cells = f"{path} line {reader.line_num}", [cell.strip() for cell in cells]
+            if reader.line_num < header_line or not any(cells):
+                continue
+            if not columns:
+                columns = _check_header(where, [*map(_column, cells)], required, known)
+                continue
+            if len(cells) < len([*filter(None, columns)]) or any(cells[len(columns) :]):
+                raise InputError(
+                    f"{where}: it has {len(cells)} cells, and the header {len(columns)}. "
+                    f"Give each column a cell, and quote any that holds {quoted(delimiter)}."
+                )
+            row = Row(where, dict(zip(columns, cells, strict=False)), delimiter == ";")
+            for column in required:
+                if row.text(column) is None:
+                    raise row.error(f"{column} is empty. Fill it in.")
+            yield row
+    except csv.Error as error:
+        raise InputError(f"{path} line {reader.line_num}: {error}. Check its quotes.") from None
+    if not columns:
+        raise InputError(f"{path} is empty. Give it a header: {','.join(required)}")
+
+
+def write(path: Path, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    with path.open("w", encoding="utf-8", newline="") as file:
+        writer = csv.writer(file, lineterminator="\n")
+        writer.writerow(header)
+        writer.writerows([_as_text(c) if isinstance(c, str) else c for c in row] for row in rows)
+
+
+def _as_text(cell: str) -> str:
+    """A cell that no spreadsheet will take for a formula."""
+    return "'" + cell if cell.startswith(("=", "+", "-", "@", "\t", "\r")) else cell
+
+
+def _decode(path: Path) -> str:
+    try:
+        data = path.read_bytes()
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}. Check the name.") from None
+    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return data.decode("utf-16", "replace")
+    if b"\0" in data:
+        raise InputError(f"{path} is not a text table. Save it as CSV.")
+    try:
+        return data.decode("utf-8-sig")
+    except UnicodeDecodeError:
+        return data.decode("cp1252", "replace")
+
+
+def _column(cell: str) -> str:
+    return re.sub(r"[\s-]+", "_", cell.strip().strip('"').strip().lower())
+
+
+def _find_header(text: str, known: set[str]) -> tuple[str, int]:
+    """The delimiter and line that give the most known names. A title may stand above."""
+    lines = re.split(r"\r\n|\r|\n", text[:100_000])[:_MOST_LINES_ABOVE_HEADER]
+    choices = [(d, number) for number in range(1, len(lines) + 1) for d in _DELIMITERS]
+    return max(choices, key=lambda c: len(known & {*map(_column, lines[c[1] - 1].split(c[0]))}))
+
+
+def _check_header(
+    where: str, columns: list[str], required: Collection[str], known: set[str]
+) -> list[str]:
+    for column in filter(None, columns):
+        if column not in known and difflib.get_close_matches(column, known, cutoff=0.7):
+            raise InputError(
+                f"{where}: no column is named {quoted(column)}. {suggestion(column, known)}"
+            )
+        if columns.count(column) > 1:
+            raise InputError(f"{where}: {column} is there twice. Remove one.")
+    if missing := [column for column in required if column not in columns]:
+        raise InputError(f"{where}: the header lacks {', '.join(missing)}. Add that.")
+    return columns

@@ -1,0 +1,1 @@
+"""The place/defer environment, for training and testing scheduling agents."""

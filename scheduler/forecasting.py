@@ -1,0 +1,108 @@
+"""When waiting jobs will start: the planner, run ahead on the estimates, with no new arrivals."""
+
+import math
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from typing import NamedTuple
+
+from broker.hosts import Host, Running
+from broker.jobs import JobRecord, Placement
+from broker.ready import HEADS, Head, ReadySet
+from broker.situation import Situation, Standing
+from scheduler import planner
+
+# Bounds the work to about a second. A start that lies further ahead is not estimated.
+_MOST_PLANS = 400
+_MOST_WORK = 100_000
+
+
+class Start(NamedTuple):
+    at: float
+    placement: Placement
+
+
+def starts(situation: Situation, wanted: Mapping[int, Standing]) -> dict[int, Start]:
+    """Of the wanted jobs, those for which it can be told. A job with no estimate never ends."""
+    names = {standing: job for job, standing in wanted.items()}
+    sets = {ready.id: ready for ready in situation.ready_sets}
+    hosts = {host.name: host for host in situation.hosts}
+    placed: Counter[str] = Counter()
+    found: dict[int, Start] = {}
+    today = situation.now
+    for _ in range(min(_MOST_PLANS, 1 + _MOST_WORK // (1 + len(sets) + len(hosts)))):
+        plan = planner.plan(situation)
+        for placement in plan.placements:
+            ready, member = sets[placement.ready_set], placement.members[0]
+            if job := names.get(Standing(ready.id, placed[ready.id])):
+                found[job] = Start(situation.now, placement)
+            placed[ready.id] += 1
+            running = Running.starting(placement, ready.shape.owner, ready.priority, situation.now)
+            hosts[member.host] = hosts[member.host].with_running(running)
+        if len(found) == len(wanted):
+            break
+        ends = {r.token: _end(r, today) for host in hosts.values() for r in host.running}
+        ends |= {preemption.token: situation.now for preemption in plan.preemptions}
+        now = situation.now if plan.partial else min(ends.values(), default=math.inf)
+        if now == math.inf:
+            break
+        hosts = {name: _after(host, ends, now) for name, host in hosts.items()}
+        left = [_rest(ready, placed[id]) for id, ready in sets.items() if placed[id] < ready.size]
+        situation = replace(
+            situation,
+            hosts=[*hosts.values()],
+            ready_sets=left,
+            now=now,
+            reservations=plan.reservations,
+        )
+    return found
+
+
+def at_risk(
+    situation: Situation, jobs: Iterable[JobRecord], queued: Mapping[int, Standing]
+) -> set[int]:
+    """Of these live jobs with a deadline, those that are expected to miss it."""
+    sets = {ready.id: ready for ready in situation.ready_sets}
+    running = {each.job: each for host in situation.hosts for each in host.running}
+    jobs, now, risky = list(jobs), situation.now, set()
+    waiting = {job.id for job in jobs if job.id in queued and not (job.held or job.begin_at)}
+    known = starts(situation, {id: queued[id] for id in waiting}) if waiting else {}
+    for job in jobs:
+        deadline, ready = (job.deadline or math.inf) / 1000, sets.get(queued.get(job.id, [""])[0])
+        needs_s = (ready.expected_s if ready else job.shape.request.time_s) or 0
+        if (eta_s := job.eta_s(round(now * 1000))) is not None:
+            end = now + eta_s
+        elif job.id in running:
+            end = running[job.id].since + (running[job.id].estimate_s or 0)
+        elif job.id in known or job.begin_at:
+            end = needs_s + (job.begin_at / 1000 if job.begin_at else known[job.id].at)
+        else:
+            # With nothing to go by, expect it to wait as long again.
+            end = 2 * now - job.submitted_at / 1000 + needs_s
+        if end > deadline:
+            risky.add(job.id)
+    return risky
+
+
+def _end(running: Running, today: float) -> float:
+    if running.stopping:
+        return today
+    expected = running.since + (running.estimate_s or math.inf)
+    return max(today, min(running.ends_by, expected if expected >= today else math.inf))
+
+
+def _after(host: Host, ends: Mapping[str, float], now: float) -> Host:
+    for running in host.running:
+        if ends[running.token] <= now:
+            host = host.without(running)
+    return host
+
+
+def _rest(ready: ReadySet, placed: int) -> ReadySet:
+    """Jobs beyond the heads get ids that no real job has."""
+    last = ready.heads[-1]
+    heads = [
+        ready.heads[n] if n < len(ready.heads) else Head((last.id << 32) + n, last.since)
+        for n in range(placed, min(ready.size, placed + HEADS))
+    ]
+    return ready._replace(heads=heads, size=ready.size - placed)

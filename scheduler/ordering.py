@@ -1,0 +1,91 @@
+"""Which waiting job goes first."""
+
+import functools
+import math
+from collections import Counter
+
+from broker.ready import Head, ReadySet
+from broker.situation import Situation, Starts
+
+DAY_S = 86400
+# Waiting this long counts as much as being half the size, and twice as long a sixteenth. Shorter
+# evens out the waits, and lengthens their mean.
+AGEING_S = 6 * DAY_S
+# An owner with twice the jobs running counts this power of twice the size.
+FAIR_SHARE = 0.25
+# To an owner with nothing running, so many starts by others count as being half the size.
+STARTS_PER_HALVING = 2
+
+_CPU_ONLY_SHARE = 1 / 16
+
+Rank = tuple[int, int, float, int]
+"""The lowest goes first."""
+
+
+class Ranker:
+    """Priority is strict. Within it come deadlines at risk, then small, short and long-waiting."""
+
+    def __init__(self, situation: Situation) -> None:
+        self._situation = situation
+        self._started: Counter[str] = Counter()
+        self._handicaps: dict[str, float] = {}
+
+    def rank(self, ready: ReadySet, head: Head) -> Rank:
+        situation, owner = self._situation, ready.shape.owner
+        if situation.policy.order == "fifo":
+            return -ready.priority, 1, 0, head.id
+        if ready.deadline is not None and self.is_pressed(ready):
+            return -ready.priority, 0, ready.deadline, head.id
+        if owner not in self._handicaps:
+            self._handicaps[owner] = self._handicap(owner)
+        cost = math.log2(self._work(ready)) + self._handicaps[owner]
+        return (
+            -ready.priority,
+            1,
+            cost - (max(0, situation.now - head.since) / AGEING_S) ** 2,
+            head.id,
+        )
+
+    def note_start(self, ready: ReadySet) -> None:
+        self._started[ready.shape.owner] += 1
+        self._handicaps.pop(ready.shape.owner, None)
+
+    def is_pressed(self, ready: ReadySet) -> bool:
+        """Whether its deadline leaves too little time to let the rest of the queue go first."""
+        situation = self._situation
+        if ready.deadline is None or situation.policy.order == "fifo":
+            return False
+        return ready.deadline - situation.now - situation.run_time(ready) < self._backlog_s
+
+    def _handicap(self, owner: str) -> float:
+        if running := self._running[owner] + self._started[owner]:
+            return FAIR_SHARE * math.log2(1 + running)
+        own = self._situation.starts.get(owner, Starts()).faded(self._situation.now)
+        return (own - self._most_starts) / STARTS_PER_HALVING
+
+    def _work(self, ready: ReadySet) -> float:
+        """Card-seconds."""
+        request = ready.shape.request
+        size_mb = ready.growth.vram_mb if ready.growth else request.vram_mb or ready.learned_mb
+        share = min(1, size_mb / self._card_mb) if size_mb else 1
+        return max(self._situation.run_time(ready), 1) * (request.gpus * share or _CPU_ONLY_SHARE)
+
+    @functools.cached_property
+    def _running(self) -> Counter[str]:
+        return Counter([each.owner for host in self._situation.hosts for each in host.running])
+
+    @functools.cached_property
+    def _most_starts(self) -> float:
+        situation = self._situation
+        return max((starts.faded(situation.now) for starts in situation.starts.values()), default=0)
+
+    @functools.cached_property
+    def _card_mb(self) -> int:
+        return max([host.largest_card_mb for host in self._situation.hosts], default=0) or 1
+
+    @functools.cached_property
+    def _backlog_s(self) -> float:
+        situation = self._situation
+        cards = sum(len(host.inventory.cards) for host in situation.hosts) or 1
+        work = sum(self._work(ready) * ready.size for ready in situation.ready_sets)
+        return work / cards + max(map(situation.run_time, situation.ready_sets))

@@ -1,0 +1,1 @@
+"""Replays workloads through the real planner, with no Redis."""

@@ -1,0 +1,163 @@
+"""Workloads and clusters, and their files. docs/simulator.md has the formats."""
+
+import math
+import random
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from broker import tables
+from broker.errors import InputError
+from broker.hosts import Card, Inventory
+from broker.specs import Request
+from broker.text import quoted
+from broker.units import GIB
+
+_JOB_COLUMNS = ["job_id", "submit_s", "duration_s", "gpus", "vram_mb", "cpus", "ram_mb"]
+_JOB_COLUMNS += ["priority", "owner", "time_limit_s", "deadline_s", "preemptible", "kind"]
+_HOST_COLUMNS = ("host", "gpus", "vram_mb", "cpus", "ram_mb", "gpu_name")
+_PLENTY = 1 << 40
+_YES_NO = {"1": True, "true": True, "yes": True, "0": False, "false": False, "no": False}
+
+
+@dataclass(frozen=True)
+class Task:
+    """One job of a workload. Times are seconds from its start."""
+
+    name: str
+    submit_s: float
+    duration_s: float
+    """Alone on its cards. The planner never sees this."""
+    request: Request
+    priority: int = 3
+    owner: str = "someone"
+    deadline_s: float | None = None
+    preemptible: bool = False
+    kind: str | None = None
+
+
+def read_jobs(path: Path) -> list[Task]:
+    tasks: dict[str, Task] = {}
+    for row in tables.read(path, _JOB_COLUMNS[:3], _JOB_COLUMNS[3:]):
+        name, submit_s = row.cells["job_id"], row.number("submit_s") or 0
+        gpus, deadline_s = row.whole("gpus", 0, 64), row.number("deadline_s")
+        preemptible = (row.text("preemptible") or "no").lower()
+        if name in tasks:
+            raise row.error(f"job_id {quoted(name)} is used twice. Give each job its own.")
+        if deadline_s is not None and deadline_s < submit_s:
+            raise row.error("deadline_s is before submit_s. Count both from the workload's start.")
+        if preemptible not in _YES_NO:
+            raise row.error(f"preemptible is {quoted(preemptible)}. Give yes or no.")
+        request = Request(
+            gpus=1 if gpus is None else gpus,
+            vram_mb=None if gpus == 0 else math.ceil(row.number("vram_mb", 1) or 0) or None,
+            millicores=round(1000 * (row.number("cpus", 0, 2048) or gpus == 0)),
+            mem_mb=math.ceil(row.number("ram_mb") or 0),
+            time_s=row.number("time_limit_s") or None,
+        )
+        tasks[name] = Task(
+            name=name,
+            submit_s=submit_s,
+            duration_s=row.number("duration_s") or 0,
+            request=request,
+            priority=row.whole("priority", 1, 5) or 3,
+            owner=row.text("owner") or Task.owner,
+            deadline_s=deadline_s,
+            preemptible=_YES_NO[preemptible],
+            kind=row.text("kind"),
+        )
+    if not tasks:
+        raise InputError(f"{path} has no jobs. Add a row for each.")
+    return list(tasks.values())
+
+
+def read_cluster(path: Path) -> list[Inventory]:
+    hosts: dict[str, Inventory] = {}
+    for row in tables.read(path, _HOST_COLUMNS[:2], _HOST_COLUMNS[2:]):
+        name, gpus = row.cells["host"], row.whole("gpus", 0, 1024) or 0
+        vram_mb = row.whole("vram_mb") or 0
+        if name in hosts:
+            raise row.error(f"host {quoted(name)} is there twice. Give each its own name.")
+        if gpus and not vram_mb:
+            raise row.error("vram_mb is missing. Give the MiB of one card.")
+        cpus, ram_mb = row.number("cpus", 0, 2048), row.whole("ram_mb")
+        hosts[name] = host(name, [vram_mb] * gpus, cpus, ram_mb, row.text("gpu_name"))
+    if not hosts:
+        raise InputError(f"{path} has no hosts. Add a row for each.")
+    return list(hosts.values())
+
+
+def host(
+    name: str,
+    cards_mb: Sequence[int],
+    cpus: float | None = None,
+    ram_mb: int | None = None,
+    model: str | None = None,
+) -> Inventory:
+    """Cores and RAM that are not given are plenty."""
+    return Inventory(
+        name=name,
+        hostname=name,
+        boot_id="",
+        cards=[
+            Card(uuid=f"{name}:{n}", index=n, model=model or f"{size} MiB", capacity_mb=size)
+            for n, size in enumerate(cards_mb)
+        ],
+        millicores=_PLENTY if cpus is None else round(cpus * 1000),
+        mem_mb=_PLENTY if ram_mb is None else ram_mb,
+        max_jobs=_PLENTY,
+    )
+
+
+def write_jobs(tasks: Iterable[Task], path: Path) -> None:
+    def row(task: Task) -> list[object]:
+        request = task.request
+        sizes = (request.gpus, request.vram_mb, request.millicores / 1000, request.mem_mb)
+        terms = (task.priority, task.owner, request.time_s, task.deadline_s, int(task.preemptible))
+        return [task.name, task.submit_s, task.duration_s, *sizes, *terms, task.kind]
+
+    tables.write(path, _JOB_COLUMNS, map(row, tasks))
+
+
+def write_cluster(inventories: Iterable[Inventory], path: Path) -> None:
+    """The format has one size of card per row, so a mixed host becomes a row for each."""
+    rows = []
+    for each in inventories:
+        cards = [(card.capacity_mb, card.model) for card in each.cards]
+        cpus = None if each.millicores == _PLENTY else each.millicores / 1000
+        ram_mb = None if each.mem_mb == _PLENTY else each.mem_mb
+        for position, (size, model) in enumerate([*dict.fromkeys(cards)] or [(0, "")]):
+            name = f"{each.name}+{position}" if position else each.name
+            rows.append([name, cards.count((size, model)), size, cpus, ram_mb, model])
+    tables.write(path, _HOST_COLUMNS, rows)
+
+
+def generate(number: int, seed: int, cluster: Sequence[Inventory], load: float = 1.0) -> list[Task]:
+    """Jobs that fit the cluster and ask for about `load` of it: mostly short, a few very long."""
+    rng = random.Random(seed)
+    cards = [card.capacity_mb for each in cluster for card in each.cards]
+    if not cards:
+        raise InputError("The cluster has no GPUs to make a workload for. Give it some.")
+    widest, card_mb = max(len(each.cards) for each in cluster), min(cards)
+    drafts = []
+    for _ in range(number):
+        share = rng.choices([1 / 8, 1 / 4, 1 / 2, 3 / 4, 1], [2, 3, 2, 1, 3])[0]
+        gpus = min(widest, rng.choices([1, 2, 4], [6, 3, 1])[0]) if share == 1 else 1
+        drafts.append((gpus, share, round(min(2 * 86400, 10 + rng.lognormvariate(7, 1.3)))))
+    work = sum(gpus * share * duration for gpus, share, duration in drafts)
+    gap_s, now, tasks = work * card_mb / sum(cards) / load / number, 0.0, []
+    for position, (gpus, share, duration) in enumerate(drafts, 1):
+        limit = round(duration * rng.uniform(1.5, 5))
+        request = Request(
+            gpus=gpus,
+            vram_mb=None if share == 1 else int(card_mb * share) // GIB * GIB or card_mb,
+            time_s=limit if rng.random() < 0.7 else None,
+        )
+        deadline_s = round(now + limit + rng.uniform(600, 14400)) if rng.random() < 0.2 else None
+        priority = rng.choices([1, 2, 3, 4, 5], [1, 2, 10, 2, 1])[0]
+        owner = f"owner-{rng.choices([1, 2, 3, 4], [8, 4, 2, 1])[0]}"
+        tasks.append(
+            Task(str(position), round(now), duration, request, priority, owner, deadline_s)
+        )
+        now += rng.expovariate(1 / gap_s)
+    return tasks
