@@ -22,6 +22,7 @@ _COMMANDS = {
         "why": ("why", "Say why a job waits"),
         "logs": ("following", "Print or follow a job's output"),
         "wait": ("following", "Wait for jobs to end"),
+        "results": ("results", "List a sweep's parameters and figures"),
     },
     "Steering": {
         "cancel": ("steering", "Cancel jobs, ending all their processes"),

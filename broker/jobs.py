@@ -1,11 +1,13 @@
 """What becomes of a job: job → attempts → members → bookings. Times are the broker's, in ms."""
 
+import json
 from datetime import UTC, datetime
-from typing import Annotated, Literal, get_args
+from typing import Annotated, Any, Literal, NamedTuple, get_args
 
 from pydantic import BeforeValidator
 
 from broker.specs import Model, Shape
+from broker.text import count
 
 ActiveState = Literal["starting", "running", "stopping"]
 FinalState = Literal["complete", "failed", "timed_out", "cancelled"]
@@ -199,6 +201,17 @@ class JobRecord(Model):
     begin_at: int | None = None
     deadline: int | None = None
     preemptible: bool = False
+    after: str | None = None
+    """The digest of its Dependencies."""
+    gate: str | None = None
+    """Set while it waits for them."""
+    max_running: int | None = None
+    throttled: bool = False
+    params: Annotated[dict[str, str], BeforeValidator(json.loads)] | None = None
+    """Only the jobs of a sweep have them."""
+    figures: Annotated[dict[str, Any], BeforeValidator(json.loads)] | None = None
+    changed_code: str | None = None
+    """Files that, when it started, were no longer as at submission."""
     submitted_at: int
     finished_at: int | None = None
     exit_code: int | None = None
@@ -213,6 +226,13 @@ class JobRecord(Model):
     @property
     def ended(self) -> bool:
         return self.state in FINAL_STATES
+
+    @property
+    def is_ready(self) -> bool:
+        """Whether it waits only for room."""
+        return self.state == "queued" and not (
+            self.held or self.begin_at or self.gate or self.throttled
+        )
 
     def info(self) -> JobInfo:
         attempt = self.attempts[-1] if self.attempts else None
@@ -261,6 +281,10 @@ class JobRecord(Model):
     def _reason(self) -> str | None:
         if self.state == "queued" and self.held:
             return "held"
+        if self.state == "queued" and self.gate:
+            return "waits for other jobs"
+        if self.state == "queued" and self.throttled:
+            return f"waits for one of its group's {count(self.max_running or 0, 'slot')}"
         if self.state == "queued" and self.begin_at:
             return f"begins at {moment(self.begin_at):%Y-%m-%d %H:%M:%S} UTC"
         if self.state == "running":
@@ -268,6 +292,12 @@ class JobRecord(Model):
             flags = ["stalled"] * member.stalled + ["over its VRAM booking"] * member.over
             return ", ".join(flags) or self.reason
         return self.reason
+
+
+class Sweep(NamedTuple):
+    first: JobRecord
+    last_id: int
+    counts: dict[State, int]
 
 
 def moment(ms: int) -> datetime:

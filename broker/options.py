@@ -1,7 +1,7 @@
 """The options of a job. One name serves as flag and as Python keyword."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from datetime import datetime, timedelta
 from typing import Annotated, Any, Literal, Self, get_args
 
@@ -52,6 +52,12 @@ def _size_or_auto(value: object) -> int | str:
     return "auto" if str(value).strip().lower() == "auto" else parse_size(value)
 
 
+def _job_words(value: object) -> tuple[str, ...]:
+    """From an id, a Job, a group's name, or several of those."""
+    items = value if isinstance(value, Iterable) and not isinstance(value, str) else [value]
+    return tuple(str(getattr(item, "id", item)) for item in items)
+
+
 def _above_zero(seconds: float) -> float:
     if seconds == 0:
         raise InputError("a limit of zero would end the job at once. Leave it out for no limit.")
@@ -81,6 +87,10 @@ class Options(BaseModel):
     enforce: bool = False
     stall: Annotated[Duration, AfterValidator(_above_zero)] | None = None
 
+    after: Annotated[tuple[str, ...], BeforeValidator(_job_words)] = ()
+    after_any: Annotated[tuple[str, ...], BeforeValidator(_job_words)] = ()
+    max_running: Annotated[int, whole_number(1, 1_000_000)] | None = None
+
     name: Label | None = None
     owner: Label | None = None
     group: Label | None = None
@@ -89,6 +99,7 @@ class Options(BaseModel):
     env: Annotated[Pairs, AfterValidator(_variables)] = {}
     no_env: bool = False
     cwd: Annotated[str, BeforeValidator(_folder)] | None = None
+    snapshot: bool = False
     shell: bool = False
     force: bool = False
 
@@ -97,6 +108,8 @@ class Options(BaseModel):
         if self.gpus == 0 and (self.vram or self.gpu_type):
             option = "--vram" if self.vram else "--gpu-type"
             raise InputError(f"A job with --gpus 0 sees no GPU. Drop {option}, or ask for a GPU.")
+        if self.max_running and not self.group:
+            raise InputError("--max-running caps a group. Give --group, or make a sweep.")
         return self
 
     @classmethod

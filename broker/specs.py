@@ -1,6 +1,7 @@
 """What a submitter asks for. None of it changes after submission."""
 
 import json
+from collections.abc import Mapping
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 from typing import Any, Literal, Self
@@ -91,9 +92,16 @@ class Spec(Model):
     umask: int
     time_s: float | None = None
     grace_s: float
+    root: str | None = None
+    """The folder that its sources or snapshot were taken from."""
     retry_oom: bool = False
     spare_vram: bool = False
     """Keep frameworks from taking VRAM that they do not use, even on a whole card."""
+
+
+class Dependencies(Model):
+    after: list[int] = []
+    after_any: list[int] = []
 
 
 @dataclass(frozen=True)
@@ -115,6 +123,18 @@ class NewJob:
     preemptible: bool = False
     enforce: bool = False
     stall_s: float | None = None
+    after: tuple[str, ...] = ()
+    after_any: tuple[str, ...] = ()
+    """Ids and groups as given, which become `dependencies` once the store is in reach."""
+    dependencies: Dependencies | None = None
+    params: Mapping[str, str] | None = None
+    max_running: int | None = None
+    sources: str | None = None
+    """JSON: the digest of each file of code."""
+    snapshot: str | None = None
+    """A zip file, in base64."""
+    origin: str = ""
+    """For errors: the line or item that it came from."""
     force: bool = False
     """Queue it although no known host could run it."""
 

@@ -9,6 +9,7 @@ import re
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TextIO
 
 from broker.errors import InputError, suggestion
 from broker.text import quoted
@@ -29,12 +30,7 @@ class Row:
     def number(self, column: str, lowest: float = 0, highest: float = 1e15) -> float | None:
         if (text := self.text(column)) is None:
             return None
-        # 1,500 where the decimal mark is a point, or 1.500 where it is a comma.
-        mark, decimal = (".", ",") if self.decimal_comma else (",", ".")
-        grouped = re.fullmatch(rf"[1-9][0-9]{{0,2}}[{mark}][0-9]{{3}}", text)
-        if grouped and int(text.replace(mark, "")) <= highest:
-            fix = f"Write {text.replace(mark, '')} or {text.replace(mark, decimal)}."
-            raise self.error(f"{column} {quoted(text)} is ambiguous. {fix}")
+        self.refuse_grouping(column, highest)
         try:
             value = float(text.replace(",", "."))
         except ValueError:
@@ -43,6 +39,15 @@ class Row:
             limits = f"from {lowest:g}" + (f" to {highest:g}" if highest < 1e15 else " up")
             raise self.error(f"{column} is {quoted(text)}. Give a plain number {limits}.")
         return value
+
+    def refuse_grouping(self, column: str, highest: float = math.inf) -> None:
+        """1,500 where the decimal mark is a point, or 1.500 where it is a comma."""
+        text = self.cells[column]
+        mark, decimal = (".", ",") if self.decimal_comma else (",", ".")
+        grouped = re.match(rf"[1-9][0-9]{{0,2}}[{mark}][0-9]{{3}}(?![0-9eE])", text)
+        if grouped and int(grouped[0].replace(mark, "")) <= highest:
+            fix = f"Write {text.replace(mark, '')} or {text.replace(mark, decimal)}."
+            raise self.error(f"{column} {quoted(text)} is ambiguous. {fix}")
 
     def whole(self, column: str, lowest: int = 0, highest: float = 1e15) -> int | None:
         value = self.number(column, lowest, highest)
@@ -55,8 +60,19 @@ class Row:
 
 
 def read(path: Path, required: Collection[str], optional: Collection[str]) -> Iterator[Row]:
-    """Rows in which every required cell is filled. A column that is nearly a known one is a slip."""
-    text, known = _decode(path), {*required, *optional}
+    return rows(path, decode(path), required, optional)
+
+
+def rows(
+    path: Path,
+    text: str,
+    required: Collection[str],
+    optional: Collection[str],
+    *,
+    strict: bool = True,
+) -> Iterator[Row]:
+    """Each has its required cells filled. If `strict`, a column that is nearly known is a slip."""
+    known = {*required, *optional}
     delimiter, header_line = _find_header(text, known)
     reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True)
     columns: list[str] = []
@@ -66,7 +82,9 @@ def read(path: Path, required: Collection[str], optional: Collection[str]) -> It
             if reader.line_num < header_line or not any(cells):
                 continue
             if not columns:
-                columns = _check_header(where, [*map(_column, cells)], required, known)
+                columns = _check_header(
+                    where, [*map(column_name, cells)], required, known if strict else set()
+                )
                 continue
             if len(cells) < len([*filter(None, columns)]) or any(cells[len(columns) :]):
                 raise InputError(
@@ -81,22 +99,28 @@ def read(path: Path, required: Collection[str], optional: Collection[str]) -> It
     except csv.Error as error:
         raise InputError(f"{path} line {reader.line_num}: {error}. Check its quotes.") from None
     if not columns:
-        raise InputError(f"{path} is empty. Give it a header: {','.join(required)}")
+        raise InputError(f"{path} is empty. Give it a header, and rows below that.")
 
 
 def write(path: Path, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    with path.open("w", encoding="utf-8", newline="") as file:
-        writer = csv.writer(file, lineterminator="\n")
-        writer.writerow(header)
-        writer.writerows([_as_text(c) if isinstance(c, str) else c for c in row] for row in rows)
+    with path.open("w", encoding="utf-8", errors="replace", newline="") as file:
+        write_to(file, header, rows)
+
+
+def write_to(file: TextIO, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    cells = ([_as_text(c) if isinstance(c, str) else c for c in row] for row in (header, *rows))
+    csv.writer(file, lineterminator="\n").writerows(cells)
 
 
 def _as_text(cell: str) -> str:
     """A cell that no spreadsheet will take for a formula."""
-    return "'" + cell if cell.startswith(("=", "+", "-", "@", "\t", "\r")) else cell
+    is_number = re.fullmatch(r"[-+][0-9.]+(e[-+]?[0-9]+)?", cell)
+    return (
+        "'" + cell if cell.startswith(("=", "+", "-", "@", "\t", "\r")) and not is_number else cell
+    )
 
 
-def _decode(path: Path) -> str:
+def decode(path: Path) -> str:
     try:
         data = path.read_bytes()
     except OSError as error:
@@ -104,22 +128,27 @@ def _decode(path: Path) -> str:
     if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
         return data.decode("utf-16", "replace")
     if b"\0" in data:
-        raise InputError(f"{path} is not a text table. Save it as CSV.")
+        raise InputError(f"{path} is not text. Save it as CSV or plain text.")
     try:
         return data.decode("utf-8-sig")
     except UnicodeDecodeError:
         return data.decode("cp1252", "replace")
 
 
-def _column(cell: str) -> str:
-    return re.sub(r"[\s-]+", "_", cell.strip().strip('"').strip().lower())
+def column_name(cell: str) -> str:
+    return re.sub(r"[\s-]+", "_", cell.strip().strip('"').strip().lstrip("-").lower())
+
+
+def has_column(text: str, name: str) -> bool:
+    delimiter, number = _find_header(text, {name})
+    return name in map(column_name, re.split(r"\r\n|\r|\n", text)[number - 1].split(delimiter))
 
 
 def _find_header(text: str, known: set[str]) -> tuple[str, int]:
     """The delimiter and line that give the most known names. A title may stand above."""
     lines = re.split(r"\r\n|\r|\n", text[:100_000])[:_MOST_LINES_ABOVE_HEADER]
     choices = [(d, number) for number in range(1, len(lines) + 1) for d in _DELIMITERS]
-    return max(choices, key=lambda c: len(known & {*map(_column, lines[c[1] - 1].split(c[0]))}))
+    return max(choices, key=lambda c: len(known & {*map(column_name, lines[c[1] - 1].split(c[0]))}))
 
 
 def _check_header(

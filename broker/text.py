@@ -1,5 +1,8 @@
 """Keeps users' text harmless wherever it is shown."""
 
+import itertools
+from collections.abc import Iterable
+
 
 def printable(text: str, limit: int | None = None) -> str:
     """One line with control characters and stray bytes spelled out, cut to `limit`."""
@@ -17,3 +20,10 @@ def quoted(value: object) -> str:
 
 def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}" if number == 1 else f"{number:,} {noun}s"
+
+
+def id_ranges(ids: Iterable[int], limit: int = 100) -> str:
+    """As in `3,5-8`."""
+    runs = itertools.groupby(enumerate(sorted(ids)), key=lambda pair: pair[1] - pair[0])
+    spans = ([id for _, id in run] for _, run in runs)
+    return printable(",".join(f"{s[0]}-{s[-1]}" if s[1:] else str(s[0]) for s in spans), limit)

@@ -24,4 +24,5 @@ for epoch in range(1, options.epochs + 1):
     loss = sum(error**2 for error, _ in errors) / len(points)
     print(f"epoch {epoch}: loss {loss:.4f}")
     vramq.progress(epoch / options.epochs, f"loss {loss:.3f}")
+    vramq.report(loss=loss, slope=slope)
     time.sleep(0.2)  # Slow enough to watch.

@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import random
+import re
 import socket
 from collections.abc import Mapping, Sequence
 
@@ -17,6 +18,8 @@ TOKEN_VARIABLE = "VRAMQ_TOKEN"
 
 # Lists the caps that we set, so that a job submitted from this one does not inherit them.
 _CAPS_VARIABLE = "VRAMQ_CAPS"
+# Nor does it inherit what describes the job that it was submitted from.
+_PER_JOB = re.compile(r"VRAMQ_(ARRAY_INDEX|PARAM_.*|ROOT|SNAPSHOT|SCRIPT)")
 # The most that a CUDA context takes of a booking, outside any framework's pool.
 _CONTEXT_MB = 640
 _BASIC_VARIABLES = ("HOME", "LANG", "LOGNAME", "PATH", "SHELL", "USER")
@@ -60,7 +63,7 @@ def _environment(claim: Claim, cards: Sequence[Card], workspace: Workspace) -> d
     inherited = claim.environment
     if inherited is None:
         inherited = {name: os.environ[name] for name in _BASIC_VARIABLES if name in os.environ}
-    inherited = _without_caps(inherited)
+    inherited = {k: v for k, v in _without_caps(inherited).items() if not _PER_JOB.fullmatch(k)}
     port = claim.spec.env.get("MASTER_PORT", str(member.port))
     overridable = {
         "PWD": claim.spec.cwd,
@@ -79,6 +82,7 @@ def _environment(claim: Claim, cards: Sequence[Card], workspace: Workspace) -> d
         "VRAMQ_VRAM_MB": str(vram_mb),
         "VRAMQ_VRAM_FRACTION": str(vram_mb * 10000 // cards[0].capacity_mb / 10000 if cards else 0),
         "VRAMQ_PROGRESS": str(workspace.scratch(member.token, "progress")),
+        "VRAMQ_REPORT": str(workspace.scratch(member.token, "report")),
         TOKEN_VARIABLE: member.token,
     }
     # Python would otherwise hold back its output, since a pipe is no terminal.

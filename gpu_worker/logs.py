@@ -6,6 +6,7 @@ import time
 
 from broker.store import Store
 from broker.store.logs import CHUNK_BYTES
+from gpu_worker import snapshots
 from gpu_worker.workspace import Workspace, is_token, job_id_of
 
 _LONGEST_PAUSE_S = 3600
@@ -44,4 +45,5 @@ class LogKeeper:
                 for token, state in zip(batch, states, strict=True):
                     if state is None:
                         self._workspace.log(token).unlink(missing_ok=True)
+        snapshots.expire(self._store, self._workspace)
         self._expire_at = time.monotonic() + min(keep_s / 2, _LONGEST_PAUSE_S)

@@ -9,14 +9,27 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from broker import sources
 from broker.errors import Error
 from broker.hosts import Inventory
 from broker.jobs import Member, Outcome
 from broker.store import Store
 from broker.store.hosts import Seat
 from broker.store.members import Claim, PortTakenError, Report
-from gpu_worker import diagnosis, launch, leftovers, oom, outcomes, progress, runner, spool
+from broker.text import printable
+from gpu_worker import (
+    diagnosis,
+    launch,
+    leftovers,
+    oom,
+    outcomes,
+    progress,
+    runner,
+    snapshots,
+    spool,
+)
 from gpu_worker.decide import Operation, decide
+from gpu_worker.figures import Figures
 from gpu_worker.spool import Found, SpoolFile
 from gpu_worker.supervisor_pool import Line, SupervisorPool
 from gpu_worker.workspace import Workspace, job_id_of, read_end
@@ -52,6 +65,8 @@ class Tender:
         self._line: Line | None = None
         self._member: Member | None = None
         self._reported = Report()
+        self._figures = Figures(site.workspace.scratch(token, "report"))
+        self._changed_code: str | None = None
         self._tail = b""
         self._ask_at = self._tail_at = 0.0
         self._trouble = ""
@@ -131,6 +146,13 @@ class Tender:
             return False
         booked = [cards[booking.uuid] for booking in claim.member.bookings]
         order = launch.prepare(claim, booked, self._site.workspace)
+        store, root = self._site.store, claim.spec.root or ""
+        if claim.snapshot:
+            copy = snapshots.unpacked(store, self._site.workspace, claim.snapshot)
+            order = snapshots.redirect(order, root, copy)
+        elif claim.sources:
+            changed = sources.changed(root, store.jobs.blob(claim.sources) or "{}")
+            self._changed_code = printable(", ".join(changed), 200) or None
         if self._line:
             self._site.supervisors.dismiss(self._line)
         self._line = self._site.supervisors.hand_over(order, file.fd)
@@ -139,7 +161,7 @@ class Tender:
     def _report(self, file: SpoolFile) -> Member | None:
         """The store's record, which is asked for when there is news or the last answer is old."""
         now = time.monotonic()
-        report = Report(pid=file.marks.get("pid"), progress=self._news().progress)
+        report = self._news().model_copy(update={"pid": file.marks.get("pid")})
         tail = read_end(self._log, _TAIL_BYTES) if now >= self._tail_at else self._tail
         if report != self._reported or tail != self._tail or now >= self._ask_at:
             news = report if report != self._reported else Report()
@@ -153,7 +175,11 @@ class Tender:
 
     def _news(self) -> Report:
         claimed = progress.current(self._site.workspace.scratch(self._token, "progress"), self._log)
-        return Report(progress=claimed or self._reported.progress)
+        return Report(
+            progress=claimed or self._reported.progress,
+            figures=self._figures.current(),
+            changed_code=self._changed_code,
+        )
 
     def _record_orphan(self, file: SpoolFile) -> None:
         if "leader_exit" in file.marks:

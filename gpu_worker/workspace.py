@@ -9,7 +9,7 @@ from broker import disk
 from broker.home import Home
 
 _TOKEN = re.compile(r"[0-9]+-[0-9]+-[0-9]+-[0-9a-f]+")
-_SCRATCH_KINDS = ("progress", "call", "result")
+_SCRATCH_KINDS = ("progress", "report", "call", "result")
 
 
 def is_token(text: object) -> bool:

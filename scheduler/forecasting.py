@@ -65,7 +65,7 @@ def at_risk(
     sets = {ready.id: ready for ready in situation.ready_sets}
     running = {each.job: each for host in situation.hosts for each in host.running}
     jobs, now, risky = list(jobs), situation.now, set()
-    waiting = {job.id for job in jobs if job.id in queued and not (job.held or job.begin_at)}
+    waiting = {job.id for job in jobs if job.id in queued and job.is_ready}
     known = starts(situation, {id: queued[id] for id in waiting}) if waiting else {}
     for job in jobs:
         deadline, ready = (job.deadline or math.inf) / 1000, sets.get(queued.get(job.id, [""])[0])

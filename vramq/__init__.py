@@ -11,7 +11,7 @@ import os
 import sys
 from typing import TYPE_CHECKING, Any
 
-from vramq._in_job import progress
+from vramq._in_job import progress, report
 
 if TYPE_CHECKING:
     from broker.errors import BrokerError, Error, InputError, JobError
@@ -29,6 +29,7 @@ __all__ = [
     "JobInfo",
     "SchedulingEnv",
     "progress",
+    "report",
 ]
 
 # Loaded on first use, so that a job which only reports progress pays for none of it.

@@ -1,16 +1,31 @@
 """What a job may call. It uses only the standard library."""
 
 import contextlib
+import json
 import math
 import os
 
 
 def progress(fraction: float, message: str = "") -> None:
     """Reports how far the job is, from 0 to 1. Does nothing outside a job."""
-    path = os.environ.get("VRAMQ_PROGRESS")
-    if not path or math.isnan(fraction):
-        return
-    line = f"{min(max(float(fraction), 0), 1):.6f} {' '.join(str(message).split())[:1000]}\n"
-    # A week of training must not end over a progress report.
-    with contextlib.suppress(OSError), open(path, "ab", buffering=0) as file:
-        file.write(line.encode(errors="replace"))
+    if not math.isnan(fraction):
+        share = min(max(float(fraction), 0), 1)
+        _append("VRAMQ_PROGRESS", f"{share:.6f} {' '.join(str(message).split())[:1000]}")
+
+
+def report(**figures: object) -> None:
+    """Records figures for `vramq results`, as in report(loss=0.31). Does nothing outside a job."""
+    _append("VRAMQ_REPORT", json.dumps(figures, default=_plain))
+
+
+def _plain(value: object) -> object:
+    """Tensors and NumPy's numbers."""
+    with contextlib.suppress(Exception):
+        return value.item()  # type: ignore[attr-defined]
+    return str(value)
+
+
+def _append(variable: str, line: str) -> None:
+    # A week of training must not end over a report.
+    with contextlib.suppress(OSError, KeyError), open(os.environ[variable], "ab", 0) as file:
+        file.write(line.encode(errors="replace") + b"\n")

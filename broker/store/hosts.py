@@ -150,6 +150,6 @@ def parse_host(
 
 
 # A host is read again whenever one of its members changes, and most of them have not.
-@functools.lru_cache(maxsize=16384)
+@functools.lru_cache(maxsize=4096)
 def _running(token: str, text: str) -> Running:
     return Running.of(token, Assignment.loads(text))

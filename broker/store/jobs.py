@@ -5,8 +5,8 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from broker.errors import InputError
-from broker.jobs import FINAL_STATES, STATES, JobRecord, State
-from broker.specs import Shape, Spec
+from broker.jobs import FINAL_STATES, STATES, JobRecord, State, Sweep
+from broker.specs import Dependencies, Shape, Spec
 from broker.store import keys
 from broker.store.connection import Connection
 
@@ -50,15 +50,33 @@ class Jobs:
             raise self.unknown(job_id)
         return Spec.loads(text)
 
+    def blob(self, digest: str) -> str | None:
+        text: str | None = self._connection.command("GET", keys.BLOB + digest)
+        return text
+
+    def has_blob(self, digest: str) -> bool:
+        return bool(self._connection.command("EXISTS", keys.BLOB + digest))
+
+    def dependencies(self, job: JobRecord) -> Dependencies:
+        return Dependencies.loads((job.after and self.blob(job.after)) or "{}")
+
+    def awaited(self, job: JobRecord) -> list[int]:
+        """The dependencies that have yet to end."""
+        fields = self._connection.command("HKEYS", f"{keys.GATE}{job.gate}")
+        return sorted(int(field) for field in fields if field.isdigit())
+
     def result(self, job_id: int) -> Any:
         """What a completed call returned. None for a command."""
         return json.loads(self._connection.command("GET", f"{keys.RESULT}{job_id}") or "null")
 
-    def in_states(self, states: Iterable[State], limit: int | None = None) -> list[int]:
+    def in_states(
+        self, states: Iterable[State], limit: int | None = None, *, singles: bool = False
+    ) -> list[int]:
         """Per state, up to `limit` of the oldest live jobs, or of the last to end."""
+        index = keys.SINGLES if singles else keys.STATE
         stop = -1 if limit is None else limit - 1
         batch = [
-            ("ZREVRANGE" if state in FINAL_STATES else "ZRANGE", keys.STATE + state, 0, stop)
+            ("ZREVRANGE" if state in FINAL_STATES else "ZRANGE", index + state, 0, stop)
             for state in states
         ]
         return sorted(
@@ -68,6 +86,24 @@ class Jobs:
     def in_group(self, owner: str, group: str) -> list[int]:
         ids = self._connection.command("ZRANGE", f"{keys.GROUP}{owner}\n{group}", 0, -1)
         return [int(id) for id in ids]
+
+    def sweeps(self, most_ended: int | None = None) -> list[Sweep]:
+        """The live ones, and the last to end."""
+        live = self._connection.command("ZCOUNT", keys.SWEEPS, "+inf", "+inf")
+        stop = -1 if most_ended is None else live + most_ended - 1
+        names = self._connection.command("ZREVRANGE", keys.SWEEPS, 0, stop)
+        return [sweep for name in names if (sweep := self.sweep(*name.split("\n")))]
+
+    def sweep(self, owner: str, group: str) -> Sweep | None:
+        name = f"{owner}\n{group}"
+        ends = [("ZRANGE", keys.GROUP + name, at, at) for at in (0, -1)]
+        counts, first, last = self._connection.commands(
+            [("HGETALL", keys.SWEEP + name), *ends], atomic=True
+        )
+        jobs = self.find([int(id) for id in first]) if counts else []
+        return (
+            Sweep(jobs[0], int(last[0]), {s: int(n) for s, n in counts.items()}) if jobs else None
+        )
 
     def last_of(self, owner: str) -> int | None:
         return int(self._connection.command("HGET", keys.LAST, owner) or 0) or None

@@ -19,17 +19,25 @@ JOB = PREFIX + "job:"  # id; hash: all that changes, with `attempt:N` as JSON
 SPEC = PREFIX + "spec:"  # id; string: the Spec
 RESULT = PREFIX + "result:"  # id; string: what a call returned
 TAIL = PREFIX + "tail:"  # id; hash: member token → the end of its log
-BLOB = PREFIX + "blob:"  # digest; string: a Shape or an environment, shared by many jobs
+BLOB = PREFIX + "blob:"  # digest; string: what many jobs share. See BLOB_FIELDS in Lua
 BLOB_USERS = PREFIX + "blob-users"  # hash: digest → number of jobs
 
 STATE = PREFIX + "state:"  # state; sorted set of ids, by id, or by end time once final
+SINGLES = PREFIX + "singles:"  # state; the same, less the jobs of sweeps
 GROUP = PREFIX + "group:"  # owner, newline, group; sorted set of ids
+SWEEP = PREFIX + "sweep:"  # owner, newline, group; hash: state → number of jobs
+SWEEPS = PREFIX + "sweeps"  # sorted set: owner, newline, group, by end time, or infinity if live
 DATED = PREFIX + "dated:"  # live, met or missed; set of the ids that have a deadline
 KEYED = PREFIX + "keyed"  # hash: owner, newline, --key → id
 LAST = PREFIX + "last"  # hash: owner → id
 
 READY = PREFIX + "ready:"  # see ready.lua; sorted set of ids that may start
 READY_SETS = PREFIX + "ready-sets"  # set: the ready sets that hold a job
+SLOTS = PREFIX + "slots:"  # owner, newline, group; set of the ids let through under --max-running
+THROTTLED = PREFIX + "throttled:"  # owner, newline, group; sorted set of ids that wait for a slot
+GATE = PREFIX + "gate:"  # token; hash: see gates.lua
+GATED = PREFIX + "gated:"  # token of a gate; sorted set of the ids that wait at it
+WATCHERS = PREFIX + "watchers:"  # id, or a cascade's name; set: gates that wait for the job to end
 TIMERS = PREFIX + "timers"  # sorted set: see fire_timers.lua; by due time
 CHANGED_SETS = PREFIX + "changed-sets"  # set: ready sets that the leader must read again
 CHANGED_HOSTS = PREFIX + "changed-hosts"  # set: hosts that the leader must read again
@@ -41,6 +49,7 @@ FAILURES = PREFIX + "failures:"  # card UUID; hash, expiring: job → 1 once it 
 WITNESS = PREFIX + "witness:"  # digest of a shape; hash, expiring: see suspects.lua
 
 STAGED = PREFIX + "staged:"  # submission token; hash: chunk number → jobs. Expires uncommitted
+UPLOAD = PREFIX + "upload:"  # submission token, digest; string, expiring: a large blob
 ADMITTING = PREFIX + "admitting"  # set: tokens of committed submissions with chunks left
 RECEIPT = PREFIX + "receipt:"  # submission token; hash, expiring: chunk number → ids
 

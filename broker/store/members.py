@@ -22,6 +22,9 @@ class Claim:
     member: Member
     spec: Spec
     environment: dict[str, str] | None
+    sources: str | None = None
+    snapshot: str | None = None
+    """Digests of blobs."""
 
 
 class Report(Model):
@@ -29,6 +32,9 @@ class Report(Model):
 
     pid: int | None = None
     progress: Progress | None = None
+    figures: str | None = None
+    """As JSON, which Lua leaves alone."""
+    changed_code: str | None = None
 
 
 class Members:
@@ -50,9 +56,9 @@ class Members:
             raise PortTakenError
         if reply is None:
             return None
-        job, attempt, member, spec, environment = reply
+        job, attempt, member, spec, environment, *digests = reply
         captured = json.loads(environment) if environment else None
-        return Claim(job, attempt, Member.loads(member), Spec.loads(spec), captured)
+        return Claim(job, attempt, Member.loads(member), Spec.loads(spec), captured, *digests)
 
     def report(self, seat: Seat, token: str, report: Report, tail: bytes = b"") -> Member | None:
         """Returns the member as the store has it, or None if it is not wanted."""

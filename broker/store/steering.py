@@ -1,11 +1,14 @@
 """What users do to jobs that exist. Each method returns why it refused, or None, per job."""
 
+import itertools
 import json
 import secrets
 from collections.abc import Sequence
 
 from broker.jobs import JobRecord, Placement
+from broker.store import gates
 from broker.store.connection import Connection
+from broker.store.jobs import Jobs
 
 _BATCH = 250
 
@@ -30,7 +33,17 @@ class Steering:
         return self._apply("set_priority", [job.id for job in jobs], priority)
 
     def retry(self, jobs: Sequence[JobRecord]) -> Refusals:
-        return self._apply("retry", [(job.id, job.ended and job.reopened + 1) for job in jobs])
+        """A job waits for its dependencies again, so those are retried before its gate is made."""
+        refusals: dict[int, str | None] = {}
+        in_order = sorted(jobs, key=lambda job: job.id)
+        for after, like in itertools.groupby(in_order, key=lambda job: job.after):
+            batch = list(like)
+            gate = after and gates.build(
+                self._connection, Jobs(self._connection).dependencies(batch[0])
+            )
+            targets = [(job.id, job.ended and job.reopened + 1, gate or False) for job in batch]
+            refusals |= zip((job.id for job in batch), self._apply("retry", targets), strict=True)
+        return [refusals[job.id] for job in jobs]
 
     def place(self, placement: Placement) -> str | None:
         """It may also refuse with `full`."""

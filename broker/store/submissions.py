@@ -1,5 +1,6 @@
 """Puts jobs into the store, all or none."""
 
+import contextlib
 import functools
 import hashlib
 import json
@@ -10,12 +11,14 @@ from typing import Any, NamedTuple
 
 from broker.errors import BrokerError, OutageError, RefusalError
 from broker.specs import NewJob
-from broker.store import keys
+from broker.store import gates, keys
 from broker.store.connection import Connection, patiently
 
 # These keep each script short, so that heartbeats and claims get their turn.
 _CHUNK_JOBS = 250
 _CHUNK_BYTES = 2 << 20
+_LARGEST_INLINE_BLOB = 128 << 10
+_UPLOAD_KEPT_S = 3600
 _PATIENCE_S = 10
 
 
@@ -36,7 +39,12 @@ class Submissions:
         # While nothing has been sent, a failure is certain and needs no patience.
         self._connection.command("PING")
         token = secrets.token_hex(16)
-        first, *rest = _chunks(jobs)
+        uploads: dict[str, str] = {}
+        first, *rest = self._chunks(jobs, uploads)
+        for digest, text in uploads.items():
+            self._connection.command(
+                "SET", keys.UPLOAD + token + digest, text, "EX", _UPLOAD_KEPT_S
+            )
         for number, chunk in enumerate(rest, 2):
             self._script("stage", token, number, chunk)
         receipts = []
@@ -51,6 +59,9 @@ class Submissions:
             raise OutageError(
                 f"{error} The submission may have been accepted: check `vramq ls`."
             ) from error
+        if uploads:
+            with contextlib.suppress(BrokerError):
+                self._connection.command("UNLINK", *(keys.UPLOAD + token + d for d in uploads))
         return [Receipt(*pair) for receipt in receipts for pair in json.loads(receipt)]
 
     def admit_leftovers(self) -> bool:
@@ -65,27 +76,38 @@ class Submissions:
     def _script(self, name: str, *arguments: str | int) -> Any:
         return patiently(lambda: self._connection.script(name, *arguments), _PATIENCE_S)
 
+    def _chunks(self, jobs: Sequence[NewJob], uploads: dict[str, str]) -> Iterator[str]:
+        """Blobs that are too large to repeat in each chunk are put in `uploads`."""
+        digest = functools.cache(_digest)
+        gated: dict[int, tuple[str, str]] = {}
+        rows: list[dict[str, Any]] = []
+        blobs: dict[str, str] = {}
+        size = 0
+        for position, job in enumerate(jobs, 1):
+            row, after = job_row(job), None
+            if needs := job.dependencies:
+                if id(needs) not in gated:
+                    gated[id(needs)] = needs.dumps(), gates.build(self._connection, needs)
+                after, row["fields"]["gate"] = gated[id(needs)]
+            size += len(row["spec"])
+            for field, text in (job_blobs(job) | {"after": after}).items():
+                if text is not None:
+                    name = row["fields"][field] = digest(text)
+                    home = blobs if len(text) <= _LARGEST_INLINE_BLOB else uploads
+                    size += len(text) if home is blobs and name not in blobs else 0
+                    home[name] = text
+            rows.append(row)
+            if len(rows) == _CHUNK_JOBS or size >= _CHUNK_BYTES or position == len(jobs):
+                yield json.dumps({"blobs": blobs, "jobs": rows})
+                rows, blobs, size = [], {}, 0
 
-def _chunks(jobs: Sequence[NewJob]) -> Iterator[str]:
-    digest = functools.cache(_digest)
-    rows: list[dict[str, Any]] = []
-    blobs: dict[str, str] = {}
-    size = 0
-    for position, job in enumerate(jobs, 1):
-        row = _row(job)
-        size += len(row["spec"])
-        for field, text in (("shape", job.shape.dumps()), ("environment", job.environment)):
-            if text is not None:
-                row["fields"][field] = digest(text)
-                size += 0 if digest(text) in blobs else len(text)
-                blobs[digest(text)] = text
-        rows.append(row)
-        if len(rows) == _CHUNK_JOBS or size >= _CHUNK_BYTES or position == len(jobs):
-            yield json.dumps({"blobs": blobs, "jobs": rows})
-            rows, blobs, size = [], {}, 0
+
+def job_blobs(job: NewJob) -> dict[str, str | None]:
+    texts = {"environment": job.environment, "sources": job.sources, "snapshot": job.snapshot}
+    return {"shape": job.shape.dumps()} | texts
 
 
-def _row(job: NewJob) -> dict[str, Any]:
+def job_row(job: NewJob) -> dict[str, Any]:
     fields = {
         "name": job.name,
         "owner": job.shape.owner,
@@ -96,6 +118,8 @@ def _row(job: NewJob) -> dict[str, Any]:
         "on_lost": job.on_lost,
         "enforce": 1 if job.enforce else None,
         "preemptible": 1 if job.preemptible else None,
+        "params": None if job.params is None else json.dumps(job.params),
+        "max_running": job.max_running,
         "stall_s": job.stall_s,
     }
     row: dict[str, Any] = {"spec": job.spec.dumps()}

@@ -7,6 +7,8 @@ from broker.hosts import amounts
 from broker.jobs import ACTIVE_STATES, STATES
 from broker.store import keys
 
+BLOB_FIELDS = ("shape", "environment", "after", "sources", "snapshot")
+
 
 def check(store):
     """Call it only while nothing else writes."""
@@ -17,10 +19,13 @@ def check(store):
     rows = dict(zip(ids, hashes, strict=True))
     for state in STATES:
         assert store.jobs.in_states([state]) == [job.id for job in jobs if job.state == state]
+        singles = [job.id for job in jobs if job.state == state and job.params is None]
+        assert store.jobs.in_states([state], singles=True) == singles
+    _check_groups(store, jobs)
     _check_waiting(command, jobs, rows)
     _check_bookings(store, jobs)
     _check_deadlines(command, jobs, rows)
-    users = Counter(row[f] for row in rows.values() for f in ("shape", "environment") if f in row)
+    users = Counter(row[f] for row in rows.values() for f in BLOB_FIELDS if f in row)
     assert {digest: int(n) for digest, n in command("HGETALL", keys.BLOB_USERS).items()} == users
     assert set(command("KEYS", keys.BLOB + "*")) == {keys.BLOB + digest for digest in users}
 
@@ -28,9 +33,9 @@ def check(store):
 def _check_waiting(command, jobs, rows):
     ready, timers = defaultdict(list), set()
     for job in jobs:
-        if job.state == "queued" and not job.held and job.begin_at:
+        if job.state == "queued" and not (job.held or job.gate) and job.begin_at:
             timers.add(f"begin:{job.id}")
-        elif job.state == "queued" and not job.held:
+        elif job.is_ready:
             parts = ("priority", "shape", "grown_mb", "least_mb", "deadline", "avoid")
             ready[":".join(rows[job.id].get(part, "") for part in parts)].append(str(job.id))
     found = {
@@ -78,3 +83,23 @@ def _check_deadlines(command, jobs, rows):
     for verdict in ("live", "met", "missed"):
         assert set(command("SMEMBERS", keys.DATED + verdict)) == dated[verdict]
     assert {t for t in command("ZRANGE", keys.TIMERS, 0, -1) if t.startswith("dead")} == timers
+
+
+def _check_groups(store, jobs):
+    command, sweeps, waiting = store.connection.command, defaultdict(Counter), defaultdict(list)
+    for job in jobs:
+        group = f"{job.owner}\n{job.group}"
+        if job.params is not None:
+            sweeps[job.owner, job.group][job.state] += 1
+        if job.gate or job.throttled:
+            assert job.state == "queued"
+            waiting[keys.GATED + job.gate if job.gate else keys.THROTTLED + group].append(
+                str(job.id)
+            )
+        if job.max_running:
+            slots = command("SMEMBERS", keys.SLOTS + group)
+            assert not job.throttled or len(slots) >= job.max_running
+            assert not (job.ended and str(job.id) in slots)
+    assert {(s.first.owner, s.first.group): s.counts for s in store.jobs.sweeps()} == sweeps
+    names = command("KEYS", keys.GATED + "*") + command("KEYS", keys.THROTTLED + "*")
+    assert {name: command("ZRANGE", name, 0, -1) for name in names} == waiting

@@ -9,7 +9,13 @@ from tests.support.site import ROOT
 
 
 @pytest.mark.parametrize(
-    "path", ["gpu_worker/supervisor.py", "gpu_worker/runner.py", "vramq/_in_job.py"]
+    "path",
+    [
+        "gpu_worker/supervisor.py",
+        "gpu_worker/runner.py",
+        "gpu_worker/shim/sitecustomize.py",
+        "vramq/_in_job.py",
+    ],
 )
 def test_what_runs_beside_a_job_uses_only_the_standard_library(path):
     nodes = list(ast.walk(ast.parse((ROOT / path).read_text())))

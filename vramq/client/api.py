@@ -2,8 +2,9 @@
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from os import PathLike
-from typing import Any, Self
+from typing import Any, Self, overload
 
 from broker.errors import InputError, JobError
 from broker.jobs import JobInfo, JobRecord
@@ -11,14 +12,12 @@ from broker.options import Options
 from broker.settings import load_settings
 from broker.specs import NewJob
 from broker.store import Store
-from vramq.client import submitting
+from vramq.client import submitting, sweeping
 from vramq.client.connecting import open_store
 from vramq.client.drafting import Drafter, login
 from vramq.client.logs import LogReader
 from vramq.client.owning import check_owner
 from vramq.client.waiting import Timeout, until_ended
-
-_MOST_JOBS = 1_000_000
 
 Command = str | PathLike[str] | Sequence[str | bytes | PathLike[str] | float]
 
@@ -83,24 +82,39 @@ class Client:
         self._settings = load_settings(url=url)
         self._store = open_store(self._settings)
 
-    def submit(self, command: Command, **options: Any) -> Job:
-        """Queues a command. The options are those of `submit`, as in vram="8G"."""
-        return self._submit([Drafter().command(command, Options.parse(options))])[0]
+    @overload
+    def submit(
+        self, command: Command | None = None, *, file: str | PathLike[str], **options: Any
+    ) -> list[Job]: ...
+    @overload
+    def submit(self, command: Command, *, array: object, **options: Any) -> list[Job]: ...
+    @overload
+    def submit(self, command: Command, *, param: object, **options: Any) -> list[Job]: ...
+    @overload
+    def submit(self, command: Command, **options: Any) -> Job: ...
+    def submit(self, command: Command | None = None, **options: Any) -> Any:
+        """Queues a command. The options are those of `submit`, as in vram="8G".
+
+        Returns a Job, or with `array`, `param` or `file` a list of them.
+        """
+        jobs = self._submit(sweeping.draft(Drafter(), command, options))
+        return jobs if sweeping.is_sweep(options) else jobs[0]
 
     def submit_many(self, jobs: Iterable[Mapping[str, Any]]) -> list[Job]:
         """Queues all of the jobs or none. Each is a dict of "command" and options."""
-        given = list(itertools.islice(jobs, _MOST_JOBS + 1))
-        if len(given) > _MOST_JOBS:
-            raise InputError(f"That is over {_MOST_JOBS:,} jobs. Submit them in parts.")
-        drafter, drafts = Drafter(), []
+        drafter, drafts = Drafter(), list[NewJob]()
+        given = list(itertools.islice(jobs, sweeping.MOST_JOBS + 1))
         for position, job in enumerate(given):
+            if max(len(given), len(drafts)) > sweeping.MOST_JOBS:
+                raise InputError(f"That is over {sweeping.MOST_JOBS:,} jobs. Submit them in parts.")
             try:
-                if not isinstance(job, Mapping) or "command" not in job:
+                if not isinstance(job, Mapping) or not ("command" in job or "file" in job):
                     raise InputError('it needs a command, as in {"command": ["true"]}.')
-                options = Options.parse({key: job[key] for key in job if key != "command"})
-                drafts.append(drafter.command(job["command"], options))
+                options = {key: job[key] for key in job if key != "command"}
+                made = sweeping.draft(drafter, job.get("command"), options)
             except InputError as error:
                 raise InputError(f"jobs[{position}]: {error}") from None
+            drafts += [replace(each, origin=f"jobs[{position}]") for each in made]
         return self._submit(drafts)
 
     def call(

@@ -9,9 +9,11 @@ import re
 import shutil
 import sys
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from broker import sources
 from broker.errors import InputError
 from broker.options import Options
 from broker.specs import Call, NewJob, Shape, Spec
@@ -37,8 +39,19 @@ def login() -> str:
 class Drafter:
     """Captures the submitter's surroundings once, for all the jobs of one submission."""
 
+    def __init__(self) -> None:
+        self._snapshot = functools.cache(sources.snapshot)
+        self._digests = functools.cache(sources.digests)
+
+    def watching_code(self, job: NewJob) -> NewJob:
+        """The same job, which as it starts will note whether its code has changed."""
+        if job.snapshot:
+            return job
+        root, digests = self._digests(job.spec.cwd)
+        return replace(job, sources=digests, spec=job.spec.model_copy(update={"root": root}))
+
     def command(self, command: object, options: Options) -> NewJob:
-        words = _words(command)
+        words = as_words(command)
         cwd = options.cwd or self._cwd
         if options.shell:
             if len(words) > 1 and any(re.search(r"""[\s'"]|^$""", word) for word in words):
@@ -88,6 +101,7 @@ class Drafter:
                 raise InputError(
                     f"env: {quoted(variable)} is over 128 KiB. Put the data in a file."
                 )
+        root, snapshot = self._snapshot(cwd) if options.snapshot else (None, None)
         auto = options.vram == "auto"
         return NewJob(
             name=options.name or printable(name, _LONGEST_NAME) or "job",
@@ -107,6 +121,7 @@ class Drafter:
                 call=call,
                 cwd=_portable(cwd),
                 env={_portable(key): _portable(value) for key, value in options.env.items()},
+                root=root,
                 umask=self._umask,
                 time_s=options.time,
                 grace_s=options.grace,
@@ -116,6 +131,10 @@ class Drafter:
             environment=environment,
             deadline=options.deadline,
             preemptible=options.preemptible,
+            after=options.after,
+            after_any=options.after_any,
+            max_running=options.max_running,
+            snapshot=snapshot,
             enforce=options.enforce,
             stall_s=options.stall,
             force=options.force,
@@ -152,8 +171,8 @@ def _portable(text: str) -> str:
         raise InputError(f"{quoted(text)} cannot be encoded in this locale. Use UTF-8.") from None
 
 
-def _words(command: object) -> list[str]:
-    parts = command if isinstance(command, list | tuple) else [command]
+def as_words(command: object) -> list[str]:
+    parts = command if isinstance(command, list | tuple) else [] if command is None else [command]
     words = []
     for part in parts:
         if isinstance(part, str | bytes | os.PathLike):

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 _SCRIPT = re.compile(r"[^-\s][^\s=]*\.(py|sh|ipynb|jl|R|lua|pl|js)")
 _SUBCOMMAND = re.compile(r"[A-Za-z][A-Za-z_-]*")
 _NUMBER = re.compile(r"[0-9.]*[0-9](?:e-?[0-9]+)?")
-_SHELLS = ("sh", "bash", "dash", "zsh")
+SHELLS = ("sh", "bash", "dash", "zsh")
 _WRAPPERS = ("env", "nice", "nohup", "time", "timeout", "stdbuf", "uv", "poetry", "pixi")
 
 
@@ -29,7 +29,7 @@ def of(words: Sequence[str]) -> str:
     if code := _inline_code(words):
         # A shell line is known by its scripts, and other inline code by its text without numbers.
         scripts = [word for word in re.split(r"[\s;&|()]+", code) if _SCRIPT.fullmatch(word)]
-        if program in _SHELLS and scripts:
+        if program in SHELLS and scripts:
             return " ".join([program, *scripts])
         digest = hashlib.sha256(_NUMBER.sub("0", code).encode(errors="replace"))
         return f"{program} -c {digest.hexdigest()[:12]}"
@@ -49,7 +49,7 @@ def _is_launcher(word: str) -> bool:
 def _unwrapped(words: Sequence[str]) -> Sequence[str]:
     """From the interpreter on, if `uv run`, `env`, `nice` or the like comes before it."""
     for position, word in enumerate(words):
-        if _is_launcher(word) or os.path.basename(word) in _SHELLS:
+        if _is_launcher(word) or os.path.basename(word) in SHELLS:
             return words[position:]
         if _SCRIPT.fullmatch(word):
             break

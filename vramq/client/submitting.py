@@ -1,6 +1,8 @@
 """Sends checked jobs to the broker."""
 
+import functools
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 from broker import fit
 from broker.errors import InputError
@@ -8,6 +10,7 @@ from broker.settings import Settings
 from broker.specs import NewJob
 from broker.store import Store
 from broker.store.submissions import Receipt
+from vramq.client import naming
 from vramq.client.connecting import ensure_started
 
 
@@ -20,7 +23,7 @@ def submit(
     """All or none."""
     ensure_started(settings)
     stranded = check(store, jobs)
-    receipts = store.submissions.submit(jobs)
+    receipts = store.submissions.submit(_with_dependencies(store, jobs))
     if stranded:
         warn("No host that could run it is online. It waits for one: see `vramq workers`.")
     return receipts
@@ -31,7 +34,7 @@ def check(store: Store, jobs: Sequence[NewJob]) -> bool:
     known = store.hosts.inventories()
     present = [inventory for inventory, status in known if status != "offline"]
     checked, stranded = set(), False
-    for position, job in enumerate(jobs):
+    for job in jobs:
         request = job.shape.request
         if job.force or (text := request.dumps()) in checked:
             continue
@@ -39,7 +42,17 @@ def check(store: Store, jobs: Sequence[NewJob]) -> bool:
         if present and not fit.why_never(request, present):
             continue
         if known and (problem := fit.why_never(request, [inventory for inventory, _ in known])):
-            which = f"jobs[{position}]: " if len(jobs) > 1 else ""
+            which = f"{job.origin}: " if job.origin else ""
             raise InputError(f"{which}{problem}; --force queues it for a host that joins later.")
         stranded = True
     return stranded
+
+
+def _with_dependencies(store: Store, jobs: Sequence[NewJob]) -> list[NewJob]:
+    resolve = functools.cache(functools.partial(naming.dependencies, store))
+    return [
+        replace(job, dependencies=resolve(job.after, job.after_any, job.shape.owner))
+        if job.after or job.after_any
+        else job
+        for job in jobs
+    ]

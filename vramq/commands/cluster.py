@@ -12,7 +12,7 @@ from broker.store.leader import leader_version
 from broker.text import count, printable
 from broker.units import GIB, format_size
 from vramq.client.connecting import open_store
-from vramq.commands import cluster_views, deadlines
+from vramq.commands import cluster_views, deadlines, job_views
 from vramq.commands.context import current_settings, current_store
 from vramq.commands.options import json_option, url_option
 from vramq.commands.output import (
@@ -58,7 +58,7 @@ def status(as_json: bool) -> None:
             "Hosts": ", ".join(f"{n} {name}" for name, n in hosts.items() if n) or _NO_HOSTS,
             "GPUs": f"{totals['total_gpus']}{simulated}",
             "VRAM": f"{format_size(used)} of {format_size(total)} in use" if total else None,
-            "Jobs": ", ".join(f"{n:,} {state}" for state, n in jobs.items() if n) or "none",
+            "Jobs": job_views.tally(jobs) or "none",
             "At risk": f"{count(len(risky), 'job')} may miss a deadline: see `vramq ls`"
             if risky
             else None,

@@ -1,9 +1,10 @@
 """Which jobs are expected to miss their deadlines."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from broker.jobs import JobRecord
 from broker.store import Store
+from broker.text import id_ranges
 from scheduler import forecasting
 from vramq.commands.output import note
 
@@ -16,12 +17,12 @@ def at_risk(store: Store, jobs: Iterable[JobRecord]) -> set[int]:
     return forecasting.at_risk(store.situations.current(), dated, standings)
 
 
-def warn(store: Store, job_id: int) -> None:
-    job = store.jobs.get(job_id)
-    if job.deadline and job.deadline <= job.submitted_at:
-        note(f"Warning: job {job.id} cannot meet its deadline, which has passed. It times out.")
-    elif at_risk(store, [job]):
+def warn(store: Store, ids: Sequence[int]) -> None:
+    jobs = store.jobs.get_all(ids)
+    if late := [job.id for job in jobs if job.deadline and job.deadline <= job.submitted_at]:
+        note(f"Warning: the deadline of job {id_ranges(late)} has passed, so it cannot be met.")
+    if risky := at_risk(store, jobs).difference(late):
         note(
-            f"Warning: job {job.id} is not expected to meet its deadline, and would then be "
-            f"stopped. See `vramq why {job.id}`, or give it more time or priority."
+            f"Warning: job {id_ranges(risky)} is not expected to meet its deadline, and would then "
+            f"be stopped. See `vramq why {min(risky)}`, or give it more time or priority."
         )

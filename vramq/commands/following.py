@@ -3,42 +3,49 @@
 import contextlib
 import sys
 import threading
+from collections import Counter
 from collections.abc import Iterator, Sequence
 
 import click
 from rich.console import Console, RenderableType
 from rich.live import Live
+from rich.progress_bar import ProgressBar
+from rich.table import Table
+from rich.text import Text
 
 from broker.errors import BrokerError, Error, InputError
-from broker.jobs import JobRecord
+from broker.jobs import FINAL_STATES, JobRecord
 from broker.store import Store
-from broker.text import count
-from broker.units import parse_duration
+from broker.text import count, printable
+from broker.units import format_percent, parse_duration
 from vramq.client.logs import LogReader
 from vramq.client.waiting import until_ended
 from vramq.commands import job_views
 from vramq.commands.context import current_store
-from vramq.commands.options import selection_options, url_option
+from vramq.commands.options import selection_options
 from vramq.commands.output import note, table
-from vramq.commands.selecting import select, select_one
+from vramq.commands.selecting import select
 
 _REFRESH_S = 0.5
 
 
 @click.command()
-@click.argument("id")
+@selection_options
 @click.option("-f", "--follow", is_flag=True, help="Go on until the job has ended.")
 @click.option("--attempt", type=click.IntRange(min=1), metavar="N", help="Only this attempt's.")
-@url_option
-def logs(id: str, follow: bool, attempt: int | None) -> None:
-    """Print a job's output, byte for byte, with stdout and stderr together.
+def logs(
+    ids: tuple[str, ...], group: str | None, owner: str | None, follow: bool, attempt: int | None
+) -> None:
+    """Print the output of a job, or of several in turn, with stdout and stderr together.
 
     \b
     Example:
       vramq logs -f last
     """
     store = current_store()
-    job = select_one(store, id)
+    job, *others = select(store, ids, group, owner)
+    if others or group:
+        return print_all_logs(store, [job, *others], follow=follow, attempt=attempt)
     if attempt and attempt > len(job.attempts):
         raise InputError(
             f"Job {job.id} has had {count(len(job.attempts), 'attempt')}. Ask for one."
@@ -48,6 +55,17 @@ def logs(id: str, follow: bool, attempt: int | None) -> None:
     job = print_logs(store, job, follow=follow, attempt=attempt)
     if job.ended and job.state != "complete" and not attempt:
         note(job_views.ending(job))
+    return None
+
+
+def print_all_logs(
+    store: Store, jobs: Sequence[JobRecord], *, follow: bool, attempt: int | None = None
+) -> None:
+    for job in jobs:
+        if len(jobs) > 1:
+            params = "".join(f" {name}={value}" for name, value in (job.params or {}).items())
+            print(printable(f"==> job {job.id}{params} <=="), flush=True)
+        print_logs(store, store.jobs.get(job.id), follow=follow, attempt=attempt)
 
 
 def print_logs(
@@ -104,7 +122,12 @@ def _live_table(store: Store, jobs: Sequence[JobRecord]) -> Iterator[None]:
     console, done = Console(stderr=True), threading.Event()
     ids = [job.id for job in jobs]
 
+    first = jobs[0]
+    is_sweep = len(jobs) > 1 and all(j.params is not None and j.group == first.group for j in jobs)
+
     def render() -> RenderableType:
+        if is_sweep:
+            return _bar(store, first.group or "", ids)
         states = dict(zip(ids, store.jobs.states(ids), strict=True))
         order = {"running": 0, "stopping": 0, "starting": 0, "queued": 1}
         busiest = sorted(ids, key=lambda id: order.get(states[id] or "", 2))
@@ -132,6 +155,22 @@ def _live_table(store: Store, jobs: Sequence[JobRecord]) -> Iterator[None]:
         finally:
             done.set()
             refresher.join()
+
+
+def _bar(store: Store, group: str, ids: Sequence[int]) -> RenderableType:
+    """Running jobs count by the progress that they claim."""
+    states = dict(zip(ids, store.jobs.states(ids), strict=True))
+    running = store.jobs.find([id for id in ids if states[id] == "running"])
+    counts = Counter(state for state in states.values() if state)
+    done = sum(counts[state] for state in FINAL_STATES) + sum(job.progress or 0 for job in running)
+    line = Table.grid(padding=(0, 1))
+    line.add_row(
+        Text(group),
+        ProgressBar(len(ids), done, width=24),
+        format_percent(done / len(ids)),
+        job_views.tally(counts),
+    )
+    return line
 
 
 @contextlib.contextmanager

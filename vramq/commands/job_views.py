@@ -1,8 +1,8 @@
 """How a job reads in a table, and in a sentence."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
-from broker.jobs import JobRecord, Member
+from broker.jobs import FINAL_STATES, STATES, JobRecord, Member, State, Sweep
 from broker.units import GIB, format_duration, format_percent
 from vramq.commands.output import SIMULATED_NOTE
 
@@ -27,6 +27,37 @@ def row(job: JobRecord, now: int, *, at_risk: bool = False) -> list[object]:
             filter(None, ["deadline at risk" * at_risk, info.reason or info.progress_message])
         ),
     ]
+
+
+def sweep_row(sweep: Sweep, *, at_risk: bool = False) -> list[object]:
+    job, counts = sweep.first, sweep.counts
+    order: list[State] = [
+        "running",
+        "starting",
+        "stopping",
+        "queued",
+        "failed",
+        "timed_out",
+        "cancelled",
+        "complete",
+    ]
+    ended = sum(counts.get(state, 0) for state in FINAL_STATES)
+    return [
+        f"{job.id}-{sweep.last_id}",
+        job.group,
+        job.owner,
+        job.priority,
+        next(state for state in order if state in counts),
+        None,
+        _vram(job, None),
+        None,
+        f"{ended}/{sum(counts.values())}",
+        "deadline at risk; " * at_risk + tally(counts),
+    ]
+
+
+def tally(counts: Mapping[State, int]) -> str:
+    return ", ".join(f"{counts[state]:,} {state}" for state in STATES if counts.get(state))
 
 
 def caption(jobs: Sequence[JobRecord]) -> str:

@@ -14,6 +14,7 @@ from vramq.commands.output import note, print_json, print_table
 
 _QUEUED_SHOWN = 100
 _ENDED_SHOWN = 20
+_ENDED_SWEEPS_SHOWN = 5
 
 
 @click.command()
@@ -28,7 +29,7 @@ def ls(
 ) -> None:
     """List the running jobs, the first queued ones, and the last to end.
 
-    With a filter, list all that match.
+    With a filter, list all that match. A sweep is one line; --group lists its jobs.
 
     \b
     Example:
@@ -36,29 +37,36 @@ def ls(
     """
     wanted = _states(states)
     store = current_store()
+    brief, folded = not (everything or states or owner or group), not (as_json or states or group)
     if group is not None:
         jobs = store.jobs.find(store.jobs.in_group(owner or login(), group))
-    elif everything or states or owner:
-        jobs = store.jobs.find(store.jobs.in_states(wanted))
+    elif brief:
+        jobs = _current(store, singles=folded)
     else:
-        jobs = _current(store)
+        jobs = store.jobs.find(store.jobs.in_states(wanted, singles=folded))
     jobs = [job for job in jobs if job.state in wanted and owner in (None, job.owner)]
+    sweeps = store.jobs.sweeps(_ENDED_SWEEPS_SHOWN if brief else None) if folded else []
+    sweeps = [sweep for sweep in sweeps if owner in (None, sweep.first.owner)]
 
-    filtered, risky = states or owner or group, deadlines.at_risk(store, jobs)
+    dated = store.jobs.find(store.jobs.with_deadline()) if sweeps else jobs
+    risky = deadlines.at_risk(store, dated)
     if as_json:
-        print_json(
-            [job.info().model_dump(mode="json") | {"at_risk": job.id in risky} for job in jobs]
-        )
-    elif jobs:
-        now = store.connection.now()
-        rows = (job_views.row(job, now, at_risk=job.id in risky) for job in jobs)
-        print_table(job_views.HEADERS, rows, job_views.caption(jobs))
+        print_json([j.info().model_dump(mode="json") | {"at_risk": j.id in risky} for j in jobs])
+    elif jobs or sweeps:
+        now, groups = store.connection.now(), {(j.owner, j.group) for j in dated if j.id in risky}
+        rows: dict[float, list[object]] = {
+            job.id: job_views.row(job, now, at_risk=job.id in risky) for job in jobs
+        }
+        for sweep in sweeps:
+            at_risk = (sweep.first.owner, sweep.first.group) in groups
+            rows[sweep.first.id + 0.5] = job_views.sweep_row(sweep, at_risk=at_risk)
+        print_table(job_views.HEADERS, (rows[id] for id in sorted(rows)), job_views.caption(jobs))
+    elif states or owner or group:
+        print("No job matches.")
     else:
-        print("No job matches." if filtered else "No jobs. Queue one: submit -- python train.py")
-    if (
-        not (filtered or everything)
-        and (hidden := sum(store.jobs.counts().values()) - len(jobs)) > 0
-    ):
+        print("No jobs. Queue one: submit -- python train.py")
+    shown = len(jobs) + sum(sum(sweep.counts.values()) for sweep in sweeps)
+    if brief and (hidden := sum(store.jobs.counts().values()) - shown) > 0:
         note(f"{count(hidden, 'more job')}: vramq ls --all")
 
 
@@ -69,12 +77,12 @@ def _states(words: tuple[str, ...]) -> list[State]:
     return [state for state in STATES if state in names or not names]
 
 
-def _current(store: Store) -> list[JobRecord]:
+def _current(store: Store, *, singles: bool) -> list[JobRecord]:
     # Read in the order that jobs move in, so that none slips between two reads.
     ids = {
-        *store.jobs.in_states(["queued"], _QUEUED_SHOWN),
-        *store.jobs.in_states(ACTIVE_STATES),
-        *store.jobs.in_states(FINAL_STATES, _ENDED_SHOWN),
+        *store.jobs.in_states(["queued"], _QUEUED_SHOWN, singles=singles),
+        *store.jobs.in_states(ACTIVE_STATES, singles=singles),
+        *store.jobs.in_states(FINAL_STATES, _ENDED_SHOWN, singles=singles),
     }
     jobs = store.jobs.find(sorted(ids))
     ended = sorted((job for job in jobs if job.ended), key=lambda job: job.finished_at or 0)

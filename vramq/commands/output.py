@@ -68,7 +68,14 @@ def print_table(
     if sys.stdout.isatty():
         console = Console()
         console.print(table(headers, rows, caption, console.width))
-        return
+    else:
+        print_plain_table(headers, rows, caption)
+
+
+def print_plain_table(
+    headers: Sequence[str], rows: Iterable[Sequence[object]], caption: str = ""
+) -> None:
+    """Nothing is cut."""
     lines = [list(headers), *([_cell(value) for value in row] for row in rows)]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     for line in lines:

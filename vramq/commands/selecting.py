@@ -1,6 +1,5 @@
 """From `7`, `3,5-8`, `last` or `--group NAME` to jobs, and from `HOST:GPU` to cards."""
 
-import re
 from collections.abc import Sequence
 
 from broker.errors import InputError, suggestion
@@ -8,6 +7,7 @@ from broker.hosts import Card, Host
 from broker.jobs import JobRecord
 from broker.store import Store
 from broker.text import quoted
+from vramq.client import naming
 from vramq.client.drafting import login
 
 
@@ -18,13 +18,9 @@ def select(
     owner = owner or login()
     if not words and group is None:
         raise InputError("Say which jobs: 7, 3,5-8, last, or --group NAME.")
-    ids = [id for word in words for part in word.split(",") for id in _ids(store, part, owner)]
+    ids = [id for word in words for id in naming.ids(store, word, owner)]
     if group is not None:
-        if not (members := store.jobs.in_group(owner, group)):
-            raise InputError(
-                f"{quoted(owner)} has no group {quoted(group)}. Check the name, or give --owner."
-            )
-        ids += members
+        ids += naming.group(store, group, owner)
     return store.jobs.get_all(list(dict.fromkeys(ids)))
 
 
@@ -48,18 +44,3 @@ def select_cards(store: Store, place: str) -> tuple[Host, list[Card]]:
     for index in wanted.difference(cards):
         raise InputError(f"{name} has no GPU {quoted(index)}. `vramq gpus` lists the cards.")
     return host, [card for index, card in cards.items() if index in wanted]
-
-
-def _ids(store: Store, word: str, owner: str) -> range:
-    if word == "last":
-        if (last := store.jobs.last_of(owner)) is None:
-            raise InputError(f"{quoted(owner)} has no last job. Give an id from `vramq ls --all`.")
-        return range(last, last + 1)
-    match = re.fullmatch(r"([0-9]{1,15})(?:-([0-9]{1,15}))?", word.strip())
-    if not match or int(match[1]) > int(match[2] or match[1]):
-        raise InputError(f"{quoted(word)} is no job id. Write it like 7, 3,5-8 or last.")
-    first, last = int(match[1]), int(match[2] or match[1])
-    # Checked before a range of billions is spelled out.
-    if match[2] and last > store.jobs.last_id():
-        raise store.jobs.unknown(last)
-    return range(first, last + 1)

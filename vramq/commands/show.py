@@ -9,6 +9,7 @@ from broker import sizing
 from broker.jobs import Attempt, JobRecord, Member, moment
 from broker.specs import Request, Spec
 from broker.store import Store
+from broker.text import id_ranges
 from broker.units import format_duration, format_percent, format_size
 from vramq.commands import deadlines, job_views
 from vramq.commands.context import current_store
@@ -39,6 +40,9 @@ def show(id: str, as_json: bool) -> None:
     details = {
         "command": None if spec.call else spec.command,
         "cwd": spec.cwd,
+        "params": job.params or {},
+        "figures": job.figures or {},
+        **store.jobs.dependencies(job).model_dump(),
         "asked_vram_mb": request.vram_mb,
         "suggested_vram_mb": advice,
         "progress_per_s": job.pace(),
@@ -101,6 +105,10 @@ def _fields(
         "Priority": f"{job.priority}{', preemptible' * job.preemptible}",
         "Deadline": job.deadline and _local(job.deadline) + ", at risk" * details["at_risk"],
         **runs,
+        "Parameters": _pairs(details["params"]),
+        "Figures": _pairs(details["figures"]),
+        "After": id_ranges(details["after"]),
+        "After any": id_ranges(details["after_any"]),
         "Folder": spec.cwd,
         "Asked": _asked(job.shape.request),
         "Booked": info.vram_mb and f"{format_size(info.vram_mb)} per GPU{_why_that_much(job)}",
@@ -115,6 +123,10 @@ def _fields(
         "Log": member and member.log,
         "Placement": details["rationale"],
     } | {f"Attempt {attempt.number}": _attempt(attempt) for attempt in job.attempts}
+
+
+def _pairs(values: dict[str, Any]) -> str:
+    return " ".join(f"{name}={value}" for name, value in values.items())
 
 
 def _asked(request: Request) -> str:

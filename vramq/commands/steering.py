@@ -31,7 +31,7 @@ def cancel(ids: tuple[str, ...], group: str | None, owner: str | None) -> int:
     """
     store, jobs = _own_jobs(ids, group, owner, _LIVE)
     # The queued ones first, or they would start in the room that the others leave.
-    jobs.sort(key=lambda job: job.state != "queued")
+    jobs.sort(key=lambda job: (job.state != "queued", -job.id))
     _tell("Cancelled", jobs, store.steering.cancel(jobs, by=login()), "It had already ended.")
     return 0
 
@@ -39,13 +39,13 @@ def cancel(ids: tuple[str, ...], group: str | None, owner: str | None) -> int:
 @click.command()
 @selection_options
 def retry(ids: tuple[str, ...], group: str | None, owner: str | None) -> int:
-    """Queue ended jobs again, under the same ids. Of a group, those that did not complete.
+    """Queue ended jobs again, under the same ids. Of a group, those that failed or timed out.
 
     \b
     Example:
       vramq retry last
     """
-    store, jobs = _own_jobs(ids, group, owner, ("failed", "timed_out", "cancelled"))
+    store, jobs = _own_jobs(ids, group, owner, ("failed", "timed_out"))
     return _tell("Queued again:", jobs, store.steering.retry(jobs), "Wait for it, or cancel it.")
 
 

@@ -1,14 +1,19 @@
 """`submit`. What is heavy is imported only once there is a job to queue."""
 
+import shlex
 import shutil
 from datetime import datetime, timedelta
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from broker.errors import InputError
-from broker.text import printable
+from broker.text import count, id_ranges, printable
 from vramq.commands.options import url_option
+
+if TYPE_CHECKING:
+    from broker.specs import NewJob
+    from broker.store.submissions import Receipt
 
 
 @click.command(context_settings={"allow_interspersed_args": False})
@@ -35,6 +40,13 @@ from vramq.commands.options import url_option
 @click.option("--stall", metavar="DURATION", help="Stop it when it does nothing for so long.")
 @click.option("--on-lost", metavar="WHAT", help="If its host is lost: requeue, wait or fail.")
 @click.option("--begin", metavar="WHEN", help="Not before then, like 2h or 2030-01-31T18:00.")
+@click.option("--after", metavar="IDS", multiple=True, help="Once those, or a group, completed.")
+@click.option("--after-any", metavar="IDS", multiple=True, help="Once those have ended in any way.")
+@click.option("--array", metavar="0-15%4", help="A job for each {index}; 4 run at once.")
+@click.option("--param", metavar="lr=1,2", multiple=True, help="A job for each value of {lr}.")
+@click.option("--file", metavar="FILE", help="A job for each row of a table, or each line.")
+@click.option("--max-running", metavar="N", help="Of its group or sweep, at once.")
+@click.option("--snapshot", is_flag=True, help="Run the code as it is now.")
 @click.option("--grace", metavar="DURATION", help="From SIGTERM to SIGKILL.  [default: 30s]")
 @click.option("--env", metavar="K=V", multiple=True, help="Set a variable for the job.")
 @click.option("--no-env", is_flag=True, help="Do not pass on your environment.")
@@ -42,7 +54,7 @@ from vramq.commands.options import url_option
 @click.option("--shell", is_flag=True, help="Run one string through the shell.")
 @click.option("--force", is_flag=True, help="Queue it although no known host could run it.")
 @click.option("--dry-run", is_flag=True, help="Say where it would run, and queue nothing.")
-@click.option("--parsable", is_flag=True, help="Print only the id.")
+@click.option("--parsable", is_flag=True, help="Print only the ids.")
 @click.option("--wait", is_flag=True, help="Wait, and exit with the job's code.")
 @click.option("--follow", is_flag=True, help="The same, with the job's output.")
 @url_option
@@ -58,44 +70,57 @@ def submit(
     Example:
       submit --vram 8G -- python train.py --lr 3e-4
     """
-    from broker.options import Options
-    from vramq.client import submitting
+    from vramq.client import submitting, sweeping
     from vramq.client.connecting import open_store
     from vramq.client.drafting import Drafter
     from vramq.commands.context import current_settings
 
     _refuse_subcommand(command)
-    job = Drafter().command(command, Options.parse(given))
+    drafts = sweeping.draft(Drafter(), command, given)
     settings = current_settings()
     store = open_store(settings)
     if dry_run:
         from vramq.commands import why
 
-        submitting.check(store, [job])
-        print(*map(printable, why.preview(store, job)), "Nothing was queued.", sep="\n")
+        submitting.check(store, drafts)
+        print(*map(printable, why.preview(store, drafts)), "Nothing was queued.", sep="\n")
         return 0
-    [receipt] = submitting.submit(settings, store, [job], lambda text: click.echo(text, err=True))
-
-    if receipt.known:
-        message = f"Job {receipt.id} already has that key, so nothing was queued."
-    else:
-        message = f"Job {receipt.id} queued ({job.shape.request.describe()}{_start(job.begin)})."
-    if not follow:
-        message += f" Follow it: vramq logs -f {receipt.id}"
-    click.echo(receipt.id if parsable else message, err=follow and not parsable)
-    if job.deadline is not None:
+    receipts = submitting.submit(settings, store, drafts, lambda text: click.echo(text, err=True))
+    ids = [receipt.id for receipt in receipts]
+    message = "\n".join(map(str, ids)) if parsable else _message(drafts, receipts, follow)
+    click.echo(message, err=follow and not parsable)
+    if dated := [id for id, job in zip(ids, drafts, strict=True) if job.deadline is not None]:
         from vramq.commands import deadlines
 
-        deadlines.warn(store, receipt.id)
+        deadlines.warn(store, dated)
     if not (wait or follow):
         return 0
 
     from vramq.commands import following
 
-    jobs = [store.jobs.get(receipt.id)]
+    jobs = store.jobs.get_all(ids)
     if follow:
-        following.print_logs(store, jobs[0], follow=True)
+        following.print_all_logs(store, jobs, follow=True)
     return following.wait_for(store, jobs, live=not follow)
+
+
+def _message(drafts: "list[NewJob]", receipts: "list[Receipt]", follow: bool) -> str:
+    job, new = drafts[0], [receipt.id for receipt in receipts if not receipt.known]
+    alike = all(each.shape.request == job.shape.request for each in drafts)
+    terms = f" ({job.shape.request.describe()}{_start(job.begin)})" * alike
+    if job.params is None:
+        hint = f" Follow it: vramq logs -f {receipts[0].id}" * (not follow)
+        if not new:
+            return f"Job {receipts[0].id} already has that key, so nothing was queued.{hint}"
+        return f"Job {new[0]} queued{terms}.{hint}"
+    groups = {each.group or "" for each in drafts}
+    hint = (
+        f" Follow them: vramq wait --group {shlex.quote(groups.pop())}" if len(groups) == 1 else ""
+    )
+    known = f" {len(receipts) - len(new):,} already had their keys." * (len(new) < len(receipts))
+    return (
+        f"{count(len(new), 'job')} queued{f': {id_ranges(new)}' * bool(new)}{terms}.{known}{hint}"
+    )
 
 
 def _start(begin: datetime | timedelta | None) -> str:

@@ -1,5 +1,7 @@
 """`why`, and the same account for a job that is only being considered."""
 
+import shlex
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -10,7 +12,7 @@ from broker.ready import Head
 from broker.specs import NewJob
 from broker.store import Store
 from broker.store.leader import leader_version
-from broker.text import count, printable
+from broker.text import count, id_ranges, printable
 from broker.units import format_duration
 from scheduler import explaining
 from scheduler.explaining import Explanation
@@ -22,6 +24,7 @@ from vramq.commands.selecting import select_one
 
 _MOST_OBSTACLES = 10
 _MOST_CARDS = 12
+_MOST_COMMANDS = 20
 
 
 @click.command()
@@ -40,8 +43,8 @@ def why(id: str, as_json: bool) -> None:
     situation = store.situations.current()
     standing = store.situations.standings([job.id]).get(job.id)
     sets = {ready.id: ready for ready in situation.ready_sets}
-    if not standing or job.held or job.begin_at or standing.ready_set not in sets:
-        sentences, found = [_not_waiting(store.jobs.get(job.id))], None
+    if not standing or not job.is_ready or standing.ready_set not in sets:
+        sentences, found = [_not_waiting(store, store.jobs.get(job.id))], None
     else:
         found = explaining.explain(situation, job.id, sets[standing.ready_set], standing.ahead)
         sentences = [f"Job {job.id} needs {found.request.describe()}."]
@@ -55,28 +58,44 @@ def why(id: str, as_json: bool) -> None:
         print(*map(printable, sentences), sep="\n")
 
 
-def preview(store: Store, job: NewJob) -> list[str]:
-    """What would become of the job, were it submitted now."""
+def preview(store: Store, jobs: Sequence[NewJob]) -> list[str]:
+    """What would become of the first job, were it submitted now, and what the others would be."""
+    if jobs[0].params is None:
+        return _preview(store, jobs[0])
+    commands = [f"  {shlex.join(job.spec.command)}" for job in jobs[:_MOST_COMMANDS]]
+    rest = ["  …"] * (len(jobs) > _MOST_COMMANDS)
+    return [
+        f"{count(len(jobs), 'job')}:",
+        *commands,
+        *rest,
+        "Of the first:",
+        *_preview(store, jobs[0]),
+    ]
+
+
+def _preview(store: Store, job: NewJob) -> list[str]:
     situation, job_id = store.situations.current(), store.jobs.last_id() + 1
     deadline = job.deadline_at(situation.now)
     ready = store.situations.ready_set_for(job)
     ready = ready._replace(heads=[Head(job_id, situation.now)], size=1, deadline=deadline)
     situation = replace(situation, ready_sets=[*situation.ready_sets, ready])
     found = explaining.explain(situation, job_id, ready, 0)
-    needs = found.request.describe()
-    if found.start and found.start.at == situation.now and not job.begin:
+    needs, delayed = found.request.describe(), job.begin or job.after or job.after_any
+    if found.start and found.start.at == situation.now and not delayed:
         place = f"{job_views.where(found.start.placement.members[0])}".replace("*", " (simulated)")
         return [f"It would start now on {place} ({needs}), by {found.start.placement.rationale}."]
-    later = ["Were its --begin now:"] if job.begin else []
+    later = ["Were it free to start now:"] if delayed else []
     return [f"It would wait ({needs}).", *later, *_sentences(store, found, situation.now)]
 
 
-def _not_waiting(job: JobRecord) -> str:
+def _not_waiting(store: Store, job: JobRecord) -> str:
     if job.ended:
         return job_views.ending(job)
     if job.held:
         return f"Job {job.id} is held. To let it start: vramq release {job.id}"
-    if job.begin_at:
+    if job.gate and (awaited := store.jobs.awaited(job)):
+        return f"Job {job.id} waits for {count(len(awaited), 'job')} to end: {id_ranges(awaited)}."
+    if job.begin_at or job.throttled:
         return f"Job {job.id} {job.info().reason}."
     placed = f" Placed by {job.attempts[-1].rationale}." if job.state != "queued" else ""
     return f"Job {job.id} is {job.state}{f': {job.reason}' if job.reason else ''}.{placed}"

@@ -1,7 +1,7 @@
 -- starting → running. A member is claimed once; a later call learns of that first claim.
 -- ARGV: host, identity, member token, spool id, a free port, the log's path.
--- Returns job id, attempt number, member, spec and environment; nil if the member is not
--- wanted; 'port taken'; or 'unseated'.
+-- Returns job id, attempt number, member, spec, environment, and the digests of its sources and
+-- snapshot; nil if the member is not wanted; 'port taken'; or 'unseated'.
 --#include hosts
 local host, identity, token, spool_id, port, log = unpack(ARGV)
 
@@ -15,11 +15,14 @@ if member.phase == 'placed' then
   attempt.started_at = attempt.started_at or now
   save_attempt(job, attempt)
   if job.state == 'starting' then
-    set_state(job, 'running', {reason = false, progress = false, progress_message = false})
+    set_state(job, 'running', {
+      reason = false, progress = false, progress_message = false, figures = false, changed_code = false,
+    })
   end
 end
 
 return {
   job.id, attempt.number, cjson.encode(member), redis.call('GET', keys.SPEC .. job.id),
   job.environment and redis.call('GET', keys.BLOB .. job.environment) or false,
+  job.sources or false, job.snapshot or false,
 }

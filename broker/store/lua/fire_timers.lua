@@ -4,7 +4,33 @@
 --#include endings
 --#include suspects
 
-local actions = {}
+local actions, budget = {}, 250
+
+-- Tells the gates that watched a job how it ended.
+function actions.cascade(name)
+  local id, state = string.match(name, '^(%d+) (%S+)')
+  for _, gate in ipairs(redis.call('SPOP', keys.WATCHERS .. name, budget)) do
+    local key = keys.GATE .. gate
+    if redis.call('HGET', key, id) == '1' and state ~= 'complete' then break_gate(gate, id, state) end
+    redis.call('HDEL', key, id)
+    if redis.call('EXISTS', key) == 0 or redis.call('HEXISTS', key, 'broken') == 1 then soon('gate', gate) end
+    budget = budget - 1
+  end
+  if redis.call('EXISTS', keys.WATCHERS .. name) == 1 then soon('cascade', name) end
+end
+
+-- Lets jobs through a gate that has opened, or cancels those at one that is broken.
+function actions.gate(gate)
+  local broken = redis.call('HGET', keys.GATE .. gate, 'broken')
+  if not broken and redis.call('EXISTS', keys.GATE .. gate) == 1 then return end
+  for _, id in ipairs(redis.call('ZRANGE', keys.GATED .. gate, 0, budget - 1)) do
+    local job = load_job(id)
+    redis.call('ZREM', keys.GATED .. gate, id)
+    if broken then end_job(job, 'cancelled', broken) else enqueue(job) end
+    budget = budget - 1
+  end
+  if redis.call('EXISTS', keys.GATED .. gate) == 1 then soon('gate', gate) end
+end
 
 function actions.begin(id)
   enqueue(load_job(id))
@@ -30,8 +56,11 @@ function actions.forget(host)
 end
 
 if not leads(ARGV[1]) then return end
-for _, timer in ipairs(redis.call('ZRANGEBYSCORE', keys.TIMERS, '-inf', now, 'LIMIT', 0, 250)) do
+while budget > 0 do
+  local timer = redis.call('ZRANGEBYSCORE', keys.TIMERS, '-inf', now, 'LIMIT', 0, 1)[1]
+  if not timer then break end
   redis.call('ZREM', keys.TIMERS, timer)
   local action, subject = string.match(timer, '^(%a+):(.*)$')
   actions[action](subject)
+  budget = budget - 1
 end

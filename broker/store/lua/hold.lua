@@ -5,5 +5,6 @@
 return steer_each(ARGV[1], function(job)
   if job.state ~= 'queued' and job.state ~= 'starting' then return job.state end
   if job.state == 'starting' then withdraw(job) else dequeue(job) end
-  set_state(job, 'queued', {held = 1})
+  requeue(job, {held = 1})
+  pass_on_slot(job)
 end)

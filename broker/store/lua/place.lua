@@ -1,4 +1,4 @@
--- queued → starting, where a person says, also for a job that is held or has yet to begin.
+-- queued → starting, where a person says, also for a job that waits outside the ready sets.
 -- ARGV: placement, random text. Returns nil, the state that refused, or 'full'.
 --#include placing
 local placement = cjson.decode(ARGV[1])
@@ -12,5 +12,5 @@ if job.state ~= 'queued' then
 end
 if not has_room(placement) then return 'full' end
 place(job, placement, ARGV[2])
-update_job(job, {held = false, begin_at = false})
+update_job(job, {held = false, begin_at = false, gate = false})
 wake_scheduler()

@@ -1,7 +1,8 @@
 -- A final state → queued, under the same id and with fresh retry budgets. A deadline that has
 -- passed is dropped.
--- ARGV: pairs of an id and the number that this reopening gets, so that a repeat does nothing;
--- false for a job that the caller saw live. Returns, per job, the state that refused, or nil.
+-- ARGV: triples of an id; the number that this reopening gets, so that a repeat does nothing, or
+-- false for a job that the caller saw live; and its new gate, or false.
+-- Returns, per job, the state that refused, or nil.
 --#include ready
 
 return steer_each(ARGV[1], function(job, target)
@@ -9,7 +10,7 @@ return steer_each(ARGV[1], function(job, target)
   if number and number <= tonumber(job.reopened or 0) then return end
   if not number or not FINAL[job.state] then return job.state end
   requeue(job, {
-    reopened = number, reopened_after = job.attempt,
+    reopened = number, reopened_after = job.attempt, gate = target[3],
     finished_at = false, exit_code = false, reason = false, cancel = false,
     failures = false, losses = false, bad_gpus = false, crowdings = false, growths = false,
     progress = false, progress_message = false, waiting_since = now, ends_as = false,

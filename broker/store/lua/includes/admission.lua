@@ -3,12 +3,19 @@
 -- Long enough for a submitter to repeat a call whose reply was lost.
 local RECEIPT_MS = 600000
 
-local function create_job(row, blobs)
+-- A blob that is not among `blobs` was uploaded under the submission's token.
+local function create_job(row, blobs, token)
   local fields = row.fields
   local job = {id = redis.call('HINCRBY', keys.META, 'last_id', 1)}
-  for _, digest in ipairs({fields.shape, fields.environment}) do
-    if redis.call('HINCRBY', keys.BLOB_USERS, digest, 1) == 1 then
-      redis.call('SET', keys.BLOB .. digest, blobs[digest])
+  for _, field in ipairs(BLOB_FIELDS) do
+    local digest = fields[field]
+    if digest and redis.call('HINCRBY', keys.BLOB_USERS, digest, 1) == 1 then
+      if blobs[digest] then
+        redis.call('SET', keys.BLOB .. digest, blobs[digest])
+      else
+        redis.call('COPY', keys.UPLOAD .. token .. digest, keys.BLOB .. digest)
+        redis.call('PERSIST', keys.BLOB .. digest)
+      end
     end
   end
   redis.call('SET', keys.SPEC .. job.id, row.spec)
@@ -17,7 +24,7 @@ local function create_job(row, blobs)
     redis.call('HSET', keys.KEYED, fields.owner .. '\n' .. fields.key, job.id)
   end
   if fields.group then
-    redis.call('ZADD', keys.GROUP .. fields.owner .. '\n' .. fields.group, job.id, job.id)
+    redis.call('ZADD', keys.GROUP .. group_of(fields), job.id, job.id)
   end
   fields.submitted_at, fields.attempt = now, 0
   fields.begin_at = row.begin_at or row.begin_in and now + row.begin_in
@@ -32,7 +39,7 @@ local function admit(token, number, text)
   for i, row in ipairs(chunk.jobs) do
     local key = row.fields.key
     local known = key and redis.call('HGET', keys.KEYED, row.fields.owner .. '\n' .. key)
-    receipt[i] = known and {tonumber(known), true} or {create_job(row, chunk.blobs), false}
+    receipt[i] = known and {tonumber(known), true} or {create_job(row, chunk.blobs, token), false}
   end
   receipt = cjson.encode(receipt)
   redis.call('HSET', keys.RECEIPT .. token, number, receipt)

@@ -49,6 +49,9 @@ end
 local function take_report(job, member, report, tail)
   member.pid = report.pid or member.pid
   if tail ~= '' then redis.call('HSET', keys.TAIL .. job.id, member.token, tail) end
+  if member.rank == 0 and not member.abandoned then
+    update_job(job, {figures = report.figures, changed_code = report.changed_code})
+  end
   if report.progress and member.rank == 0 and not member.abandoned then
     local fraction = report.progress.fraction
     local fields = {progress = fraction, progress_message = report.progress.message or false}

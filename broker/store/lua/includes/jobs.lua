@@ -2,6 +2,8 @@
 
 local FINAL = {complete = true, failed = true, timed_out = true, cancelled = true}
 local KEPT_EVENTS = 10000
+-- Fields of a job that hold the digest of a blob.
+local BLOB_FIELDS = {'shape', 'environment', 'after', 'sources', 'snapshot'}
 
 local function load_job(id)
   local job = read_hash(keys.JOB .. id)
@@ -27,28 +29,49 @@ local function dated_set(job)
   return keys.DATED .. (met and 'met' or 'missed')
 end
 
-local function set_state(job, state, fields)
-  if job.state then redis.call('ZREM', keys.STATE .. job.state, job.id) end
-  if job.deadline then redis.call('SREM', dated_set(job), job.id) end
-  fields.state = state
-  update_job(job, fields)
-  redis.call('ZADD', keys.STATE .. state, FINAL[state] and job.finished_at or job.id, job.id)
-  if job.deadline then
-    redis.call('SADD', dated_set(job), job.id)
-    if FINAL[state] or job.cancel then
-      redis.call('ZREM', keys.TIMERS, 'deadline:' .. job.id)
-    else
-      redis.call('ZADD', keys.TIMERS, job.deadline, 'deadline:' .. job.id)
-    end
-  end
-  announce(job)
+local function group_of(job)
+  return job.owner .. '\n' .. job.group
 end
 
-local function end_job(job, state, reason, exit_code, finished_at)
-  set_state(job, state, {
-    reason = reason or false, exit_code = exit_code or false, finished_at = finished_at or now,
-    held = false, begin_at = false,
-  })
+local function count_in_sweep(job, change)
+  local key = keys.SWEEP .. group_of(job)
+  if redis.call('HINCRBY', key, job.state, change) == 0 then redis.call('HDEL', key, job.state) end
+  local score = false
+  for _, state in ipairs(redis.call('HKEYS', key)) do
+    score = not FINAL[state] and '+inf' or score or now
+  end
+  if not score then
+    redis.call('ZREM', keys.SWEEPS, group_of(job))
+  elseif change > 0 then
+    redis.call('ZADD', keys.SWEEPS, score, group_of(job))
+  end
+end
+
+local function unindex(job)
+  redis.call('ZREM', keys.STATE .. job.state, job.id)
+  if job.params then count_in_sweep(job, -1) else redis.call('ZREM', keys.SINGLES .. job.state, job.id) end
+  if job.deadline then redis.call('SREM', dated_set(job), job.id) end
+end
+
+local function index(job)
+  local score = FINAL[job.state] and job.finished_at or job.id
+  redis.call('ZADD', keys.STATE .. job.state, score, job.id)
+  if job.params then count_in_sweep(job, 1) else redis.call('ZADD', keys.SINGLES .. job.state, score, job.id) end
+  if not job.deadline then return end
+  redis.call('SADD', dated_set(job), job.id)
+  if FINAL[job.state] or job.cancel then
+    redis.call('ZREM', keys.TIMERS, 'deadline:' .. job.id)
+  else
+    redis.call('ZADD', keys.TIMERS, job.deadline, 'deadline:' .. job.id)
+  end
+end
+
+local function set_state(job, state, fields)
+  if job.state then unindex(job) end
+  fields.state = state
+  update_job(job, fields)
+  index(job)
+  announce(job)
 end
 
 -- Calls steer(job, target) for each target that exists, and collects what it refuses.

@@ -1,4 +1,4 @@
---#include jobs
+--#include gates
 
 -- All that the planner knows of a job: also its size after running out, and a card to avoid.
 local function ready_set_of(job)
@@ -7,13 +7,30 @@ local function ready_set_of(job)
   }, ':')
 end
 
--- Puts a queued job where it waits: nowhere if held, else on a timer or in its ready set.
+-- True if the job now waits for one of its group's slots.
+local function is_throttled(job)
+  if not job.max_running then return false end
+  local slots = keys.SLOTS .. group_of(job)
+  if redis.call('SISMEMBER', slots, job.id) == 1 then return false end
+  if redis.call('SCARD', slots) < tonumber(job.max_running) then
+    redis.call('SADD', slots, job.id)
+    if job.throttled then update_job(job, {throttled = false, waiting_since = now}) end
+    return false
+  end
+  redis.call('ZADD', keys.THROTTLED .. group_of(job), job.id, job.id)
+  update_job(job, {throttled = 1})
+  return true
+end
+
+-- Puts a queued job where it waits: at a gate, nowhere if held, on a timer, for a slot, or in its
+-- ready set.
 local function enqueue(job)
-  if job.held then return end
+  if is_gated(job) or job.held then return end
   if job.begin_at and tonumber(job.begin_at) > now then
     redis.call('ZADD', keys.TIMERS, job.begin_at, 'begin:' .. job.id)
   else
     if job.begin_at then update_job(job, {begin_at = false, waiting_since = now}) end
+    if is_throttled(job) then return end
     local set = ready_set_of(job)
     redis.call('ZADD', keys.READY .. set, job.id, job.id)
     redis.call('SADD', keys.READY_SETS, set)
@@ -29,6 +46,11 @@ local function dequeue(job)
     if redis.call('EXISTS', keys.READY .. set) == 0 then
       redis.call('SREM', keys.READY_SETS, set)
     end
+  elseif job.gate then
+    redis.call('ZREM', keys.GATED .. job.gate, job.id)
+  elseif job.throttled then
+    redis.call('ZREM', keys.THROTTLED .. group_of(job), job.id)
+    update_job(job, {throttled = false})
   else
     redis.call('ZREM', keys.TIMERS, 'begin:' .. job.id)
   end
@@ -37,4 +59,19 @@ end
 local function requeue(job, fields)
   set_state(job, 'queued', fields)
   enqueue(job)
+end
+
+local function pass_on_slot(job)
+  if not job.max_running or redis.call('SREM', keys.SLOTS .. group_of(job), job.id) == 0 then return end
+  local next_id = redis.call('ZPOPMIN', keys.THROTTLED .. group_of(job))[1]
+  if next_id then enqueue(load_job(next_id)) end
+end
+
+local function end_job(job, state, reason, exit_code, finished_at)
+  set_state(job, state, {
+    reason = reason or false, exit_code = exit_code or false, finished_at = finished_at or now,
+    held = false, begin_at = false, gate = false,
+  })
+  pass_on_slot(job)
+  tell_watchers(job)
 end

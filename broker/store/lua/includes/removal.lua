@@ -1,0 +1,23 @@
+--#include attempts
+
+-- Removes an ended job, and all that is its alone.
+local function remove(job)
+  for number = 1, job.attempt do
+    for _, member in ipairs(load_attempt(job, number).members) do
+      -- Its host never came back. If it does, whatever still runs counts as outside use.
+      if member.phase ~= 'ended' then unbook(member) end
+    end
+  end
+  for _, field in ipairs(BLOB_FIELDS) do
+    local digest = job[field]
+    if digest and redis.call('HINCRBY', keys.BLOB_USERS, digest, -1) == 0 then
+      redis.call('HDEL', keys.BLOB_USERS, digest)
+      redis.call('DEL', keys.BLOB .. digest)
+    end
+  end
+  if job.key then redis.call('HDEL', keys.KEYED, job.owner .. '\n' .. job.key) end
+  if job.group then redis.call('ZREM', keys.GROUP .. group_of(job), job.id) end
+  redis.call('ZREM', keys.TIMERS, 'forgive:' .. job.id)
+  unindex(job)
+  redis.call('DEL', keys.JOB .. job.id, keys.SPEC .. job.id, keys.RESULT .. job.id, keys.TAIL .. job.id)
+end

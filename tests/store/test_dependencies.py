@@ -1,0 +1,82 @@
+"""Gates and slots."""
+
+from dataclasses import replace
+
+import pytest
+
+from broker.specs import Dependencies
+from broker.store import keys
+from tests.support import builders
+
+
+def submit(rig, number=1, after=(), after_any=(), **options):
+    needs = Dependencies(after=after, after_any=after_any) if after or after_any else None
+    job = replace(builders.new_job(vram="1G", **options), dependencies=needs)
+    return [receipt.id for receipt in rig.store.submissions.submit([job] * number)]
+
+
+def settle(rig):
+    rig.leader.look(afresh=True)
+    while rig.command("ZCOUNT", keys.TIMERS, "-inf", rig.store.connection.now()):
+        rig.leader.fire_timers()
+
+
+def ready(rig, ids):
+    return [job.id for job in rig.store.jobs.get_all(ids) if job.is_ready]
+
+
+@pytest.mark.parametrize(("code", "strict_state"), [(0, "queued"), (1, "cancelled")])
+def test_after_needs_success_and_after_any_only_an_end(rig, code, strict_state):
+    first, member = rig.run()
+    [strict], [loose] = submit(rig, after=[first]), submit(rig, after_any=[first])
+    assert ready(rig, [strict, loose]) == []
+    rig.finish(member, exit_code=code)
+    [late] = submit(rig, after=[first])
+    settle(rig)
+    assert [rig.job(id).state for id in (strict, late)] == [strict_state] * 2
+    assert ready(rig, [strict, loose, late]) == ([loose] if code else [strict, loose, late])
+
+
+def test_one_failure_cancels_a_whole_chain_at_once_and_retry_mends_it(rig):
+    slow, failing = submit(rig, 2)
+    [second] = submit(rig, after=[slow, failing])
+    third = submit(rig, 600, after=[second])
+    rig.store.steering.hold([rig.job(third[0])])
+    rig.cancel(failing)
+    settle(rig)
+    assert rig.store.jobs.counts()["cancelled"] == 602
+    assert rig.job(second).reason == f"job {failing}, which it needs, ended as cancelled"
+
+    rig.store.steering.retry(rig.store.jobs.get_all([*third, second, failing]))
+    settle(rig)
+    assert (rig.store.jobs.counts()["cancelled"], ready(rig, [failing, second, *third])) == (
+        0,
+        [failing],
+    )
+
+
+def test_thousands_wait_for_thousands_at_one_gate(rig):
+    first = submit(rig, 3000)
+    second = submit(rig, 2000, after_any=first)
+    assert len(rig.command("KEYS", keys.GATE + "*")) == 1
+    rig.store.steering.cancel(rig.store.jobs.get_all(first[1:]), by="ada")
+    settle(rig)
+    assert ready(rig, second) == []
+    rig.cancel(first[0])
+    settle(rig)
+    assert ready(rig, second) == second
+    assert [
+        key for name in (keys.GATE, keys.WATCHERS) for key in rig.command("KEYS", name + "*")
+    ] == []
+
+
+def test_a_slot_passes_on_when_its_job_ends_or_is_held(rig):
+    ids = submit(rig, 5, group="g", max_running=2, retries=1)
+    assert (ready(rig, ids), rig.place()) == (ids[:2], 2)
+    rig.claim(rig.member(ids[0]))
+    rig.finish(rig.member(ids[0]), exit_code=1)
+    assert ready(rig, ids) == ids[:1]
+    rig.cancel(ids[1])
+    rig.store.steering.hold([rig.job(ids[0])])
+    rig.store.steering.release([rig.job(ids[0])])
+    assert ready(rig, ids) == ids[2:4]

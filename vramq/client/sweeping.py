@@ -1,0 +1,152 @@
+"""Multiplies one submission into many by `array`, `param` and `file`."""
+
+import hashlib
+import itertools
+import math
+import os
+import re
+import secrets
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from broker.errors import InputError
+from broker.options import Options
+from broker.specs import NewJob
+from broker.text import printable, quoted
+from vramq.client import filling, job_files, kinds
+from vramq.client.drafting import Drafter, as_words
+from vramq.client.job_files import Entry
+
+MOST_JOBS = 1_000_000
+_SWEEP_OPTIONS = ("array", "param", "file")
+_RANGE = re.compile(r"([0-9]{1,9})(?:-([0-9]{1,9})(?::([1-9][0-9]{0,8}))?)?")
+
+
+def is_sweep(given: Mapping[str, Any]) -> bool:
+    return any(given.get(name) not in (None, ()) for name in _SWEEP_OPTIONS)
+
+
+def draft(drafter: Drafter, command: object, given: Mapping[str, Any]) -> list[NewJob]:
+    """One job, or those of a sweep, which are then one group."""
+    options = {name: value for name, value in given.items() if name not in _SWEEP_OPTIONS}
+    if not is_sweep(given):
+        return [drafter.command(command, Options.parse(options))]
+    words = as_words(command) if command not in (None, (), []) else []
+    shared = dict(given) | {"group": given.get("group") or _group_name(words, given)}
+    entries = [Entry("", words, shared, {})]
+    if (path := shared.pop("file", None)) is not None:
+        entries = job_files.read(Path(path), entries[0])
+    jobs: list[NewJob] = []
+    for entry in entries:
+        try:
+            for values, options in _grid(entry, MOST_JOBS - len(jobs)):
+                job = drafter.watching_code(_job(drafter, entry.words, options, values, len(jobs)))
+                jobs.append(replace(job, params=values, origin=entry.where))
+        except InputError as error:
+            raise InputError(f"{entry.where}: {error}" if entry.where else str(error)) from None
+    return jobs
+
+
+def _group_name(words: list[str], given: Mapping[str, Any]) -> str:
+    stem = Path(kinds.script(words) or words[0] if words else given.get("file") or "").stem
+    # The same key must lead to the same group.
+    salt = str(given.get("key") or secrets.token_hex())
+    tag = hashlib.sha256(salt.encode(errors="replace")).hexdigest()[:5]
+    return f"{re.sub(r'[^A-Za-z0-9_]+', '-', printable(stem, 20)).strip('-') or 'sweep'}-{tag}"
+
+
+def _grid(entry: Entry, room: int) -> Iterator[tuple[dict[str, str], dict[str, Any]]]:
+    options = dict(entry.options)
+    axes = _axes(options.pop("param", None) or ())
+    if (array := options.pop("array", None)) is not None:
+        indices, cap = _array(array)
+        options["max_running"] = options.get("max_running") or cap
+        axes = _joined(axes, {"index": indices})
+    axes = _joined({name: [value] for name, value in entry.values.items()}, axes)
+    if math.prod(map(len, axes.values())) > room:
+        raise InputError(f"That is over {MOST_JOBS:,} jobs. Submit them in parts.")
+    for values in itertools.product(*axes.values()):
+        yield dict(zip(axes, values, strict=True)), options
+
+
+def _joined(first: dict[str, list[str]], second: dict[str, list[str]]) -> dict[str, list[str]]:
+    for name in first.keys() & second.keys():
+        raise InputError(f"{{{name}}} is given twice. List all its values in one place.")
+    return first | second
+
+
+def _axes(param: object) -> dict[str, list[str]]:
+    """From `lr=1e-3,1e-4`, several of those, or a dict of lists."""
+    pairs: list[tuple[object, object]] = []
+    if isinstance(param, Mapping):
+        pairs += param.items()
+    for item in [] if pairs else param if isinstance(param, list | tuple) else [param]:
+        name, _, text = str(item).partition("=")
+        pairs.append((name.strip(), text.split(",") if text else []))
+    axes: dict[str, list[str]] = {}
+    for key, given in pairs:
+        several = given if isinstance(given, Iterable) and not isinstance(given, str) else [given]
+        values = [str(value) for value in itertools.islice(several, MOST_JOBS + 1)]
+        if not re.fullmatch(r"[A-Za-z_]\w*", str(key), re.ASCII) or not values or "" in values:
+            raise InputError(
+                f"param: {quoted(key)} needs a name and values. Write it like lr=1e-3,1e-4."
+            )
+        axes = _joined(axes, {str(key): values})
+    return axes
+
+
+def _array(array: object) -> tuple[list[str], str | None]:
+    """The indices in `0-15%4`, `1,3,10-20:5` or a range, and the cap."""
+    text = ",".join(map(str, array)) if isinstance(array, range | list | tuple) else str(array)
+    spans, percent, cap = text.replace(" ", "").partition("%")
+    ranges = [
+        range(int(match[1]), int(match[2] or match[1]) + 1, int(match[3] or 1))
+        if match
+        else range(0)
+        for match in map(_RANGE.fullmatch, spans.split(","))
+    ]
+    if not all(ranges) or (percent and not cap):
+        raise InputError(f"array: {quoted(text)} is no list of indices. Write it like 0-15%4.")
+    indices = itertools.islice(itertools.chain(*ranges), MOST_JOBS + 1)
+    return [*dict.fromkeys(map(str, indices))], cap or None
+
+
+def _job(
+    drafter: Drafter, words: list[str], given: dict[str, Any], values: dict[str, str], position: int
+) -> NewJob:
+    filled = {name: _filled(value, values) for name, value in given.items()}
+    if given.get("prepare"):
+        filled["prepare"] = filling.fill_script(str(given["prepare"]), values)
+    if given.get("key") and filled["key"] == given["key"]:
+        filled["key"] = f"{given['key']}#{position}"
+    options = Options.parse(filled)
+    variables = {filling.VARIABLE_PREFIX + name: value for name, value in values.items()}
+    if "index" in values:
+        variables["VRAMQ_ARRAY_INDEX"] = values["index"]
+    command = [
+        (filling.fill_script if options.shell or _is_script(words, at) else filling.fill)(
+            word, values
+        )
+        for at, word in enumerate(words)
+    ]
+    if options.shell and len(words) > 1 and not any(re.search(r"""[\s'"]|^$""", w) for w in words):
+        command = [filling.fill_script(" ".join(words), values)]
+    if any("\0" in value for value in values.values()):
+        raise InputError("A value holds a NUL character, which no program can take. Remove it.")
+    return drafter.command(command, options.model_copy(update={"env": variables | options.env}))
+
+
+def _is_script(words: list[str], at: int) -> bool:
+    """Whether the word follows the -c of a shell."""
+    after_flag = at > 1 and re.fullmatch(r"-[a-z]*c", words[at - 1])
+    return bool(after_flag) and any(os.path.basename(word) in kinds.SHELLS for word in words[:at])
+
+
+def _filled(value: Any, values: Mapping[str, str]) -> Any:
+    if isinstance(value, Mapping):
+        return {key: _filled(item, values) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_filled(item, values) for item in value]
+    return filling.fill(value, values) if isinstance(value, str) else value
