@@ -2,17 +2,20 @@ PYTHON ?= python3
 BIN := $(CURDIR)/.venv/bin
 export PATH := $(BIN):$(PATH)
 
-.PHONY: demo test test-installs chaos lint
+.PHONY: demo test test-installs test-torch chaos lint
 
 demo: .venv/.runtime
 	@sh examples/demo.sh
 
 # More workers than cores, since most tests wait on other processes.
 test: .venv/.dev
-	$(BIN)/pytest -n 4 --dist loadfile -m "not installs"
+	$(BIN)/pytest -n 4 --dist loadfile -m "not installs and not torch"
 
 test-installs: .venv/.dev
 	$(BIN)/pytest -n 2 -m installs
+
+test-torch: .venv/.examples
+	$(BIN)/pytest -m torch
 
 SEED ?= 1
 chaos: .venv/.dev
@@ -31,4 +34,8 @@ lint: .venv/.dev
 
 .venv/.dev: .venv/.runtime
 	$(BIN)/pip install --quiet --disable-pip-version-check --editable '.[dev]'
+	@touch $@
+
+.venv/.examples: .venv/.dev
+	$(BIN)/pip install --quiet --disable-pip-version-check --editable '.[examples]'
 	@touch $@

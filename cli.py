@@ -17,6 +17,7 @@ from vramq.commands.options import url_option
 _COMMANDS = {
     "Jobs": {
         "submit": ("submit", "Queue a command"),
+        "run": ("running", "Book a card, and run a command in this terminal"),
         "ls": ("listing", "List jobs"),
         "show": ("show", "Show one job in full"),
         "why": ("why", "Say why a job waits"),

@@ -6,12 +6,15 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 
 from broker.hosts import Card, CardReading, Host, Inventory, Reading
+from broker.policy import Policy
 from broker.specs import Request
 from broker.text import count, printable, quoted
 from broker.units import GIB, format_size
 
 # What a desktop holds. Higher lets a whole-card job land beside someone's notebook.
 DESKTOP_MB = 512
+# For a shard's CUDA context and activations.
+SHARD_OVERHEAD_MB = GIB
 FULL_RAM_PERCENT = 90
 _SATURATED_PERCENT = 90
 # Less than any CUDA context.
@@ -82,7 +85,11 @@ def may_hold(request: Request, rooms: Sequence[float]) -> bool:
     """False only if cards with these `rooms` cannot take the request."""
     gpus = request.gpus
     least_mb = (request.least_mb or 1) if request.auto else request.vram_mb or math.inf
-    return not gpus or (gpus <= len(rooms) and rooms[gpus - 1] >= least_mb)
+    return (
+        not gpus
+        or bool(request.shard_layers)
+        or (gpus <= len(rooms) and rooms[gpus - 1] >= least_mb)
+    )
 
 
 def ram_is_full(reading: Reading) -> bool:
@@ -125,7 +132,7 @@ def card_groups(request: Request, cards: Iterable[Card]) -> list[list[Card]]:
     groups = defaultdict(list)
     for card in cards:
         large_enough = booking_mb(request, card) <= card.capacity_mb
-        if large_enough and card.uuid != request.avoid and _is_type(request, card):
+        if large_enough and card.uuid not in (request.avoid or ()) and _is_type(request, card):
             groups[card.model].append(card)
     return [group for group in groups.values() if len(group) >= request.gpus]
 
@@ -148,7 +155,50 @@ def _is_type(request: Request, card: Card) -> bool:
 
 
 def why_never(request: Request, inventories: Sequence[Inventory]) -> str | None:
-    """Why none of these hosts could run the job even when idle, or None if one could."""
+    """Why none of these hosts could run the job even when idle, or None if they could."""
+    if (problem := why_no_member(request, inventories)) or not request.is_gang:
+        return problem
+    able = [host for host in inventories if not why_no_member(request, [host])]
+    if len(able) < (request.nodes or 0):
+        return f"Only {count(len(able), 'host')} could take a member. Ask for fewer --nodes"
+    if layers := request.shard_layers:
+        cards = [
+            card for host in able for group in card_groups(request, host.cards) for card in group
+        ]
+        if (most := sum(layers_held(request, card.capacity_mb) for card in cards)) < layers:
+            return (
+                f"The cards together hold {most} of its {layers} layers, "
+                f"with {format_size(SHARD_OVERHEAD_MB)} of overhead each. Use a smaller model"
+            )
+    return None
+
+
+def layers_held(request: Request, room_mb: int) -> int:
+    layers, size_mb = request.shard_layers or 0, request.model_size_mb or 1
+    return max(0, (room_mb - SHARD_OVERHEAD_MB) * layers // size_mb)
+
+
+def why_over_cap(request: Request, policy: Policy, inventories: Iterable[Inventory]) -> str | None:
+    """Why the job would pass its owner's cap even if it ran alone."""
+    if not (request.gpus and (policy.max_gpus_per_owner or policy.max_vram_per_owner)):
+        return None
+    cards = [
+        card for host in inventories for group in card_groups(request, host.cards) for card in group
+    ]
+    number = request.gpus * (request.nodes or 1)
+    sizes = [
+        (request.model_size_mb or number * booking_mb(request, c), c.capacity_mb) for c in cards
+    ]
+    problems = [policy.cap_passed(size_mb / card_mb, size_mb) for size_mb, card_mb in sizes]
+    return (
+        f"Even alone it would hold {problems[0]}. Ask for less"
+        if problems and all(problems)
+        else None
+    )
+
+
+def why_no_member(request: Request, inventories: Sequence[Inventory]) -> str | None:
+    """Why none of these hosts could run even one member of the job."""
 
     def most(measure: Callable[[Inventory], int]) -> int:
         return max(map(measure, hosts))

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Literal, NamedTuple, Self
@@ -33,6 +33,8 @@ class Inventory(Model):
 
     name: str
     hostname: str
+    address: str | None = None
+    """By which other hosts reach it, if not by its hostname."""
     boot_id: str
     cards: list[Card] = []
     millicores: int
@@ -115,12 +117,20 @@ class Running(NamedTuple):
     estimate_s: float | None = None
     preemptible: bool = False
     stopping: bool = False
+    pool: str | None = None
+
+    @property
+    def yields_above(self) -> float:
+        """The priority above which a job may displace it. A warm process yields to its equals."""
+        return self.priority - bool(self.pool) if self.preemptible else math.inf
 
     @classmethod
-    def starting(cls, placement: Placement, owner: str, priority: int, now: float) -> Self:
-        member = placement.members[0]
+    def starting(
+        cls, placement: Placement, rank: int, owner: str, priority: int, now: float
+    ) -> Self:
+        member = placement.members[rank]
         return cls(
-            token=str(placement.job),
+            token=f"{placement.job}-{rank}",
             job=placement.job,
             owner=owner,
             priority=priority,
@@ -145,6 +155,7 @@ class Running(NamedTuple):
             estimate_s=assignment.estimate_s,
             preemptible=assignment.preemptible,
             stopping=assignment.stopping,
+            pool=assignment.pool,
             vram_mb=sum(booking.vram_mb for booking in assignment.bookings),
         )
 
@@ -169,6 +180,7 @@ class Host:
     faults: Mapping[str, str] = field(default_factory=dict)
     """Why cards were taken out, by UUID."""
     running: tuple[Running, ...] = ()
+    models: Sequence[str] = ()
 
     # A host never changes, and most of them last through many plans.
     @cached_property
@@ -184,9 +196,8 @@ class Host:
         return max((card.capacity_mb for card in self.inventory.cards), default=0)
 
     @cached_property
-    def lowest_preemptible(self) -> float:
-        """The lowest priority among its preemptible jobs."""
-        return min((each.priority for each in self.running if each.preemptible), default=math.inf)
+    def yields_above(self) -> float:
+        return min((each.yields_above for each in self.running), default=math.inf)
 
     @cached_property
     def outline(self) -> str:
@@ -215,6 +226,13 @@ class Host:
         if len(self.memo) >= _MOST_REMEMBERED:
             self.memo.clear()
         self.memo[key] = value
+
+    def holds_model(self, name: str) -> bool:
+        """With or without its publisher, in any case."""
+        wanted = name.lower()
+        return any(
+            wanted in (each.lower(), each.lower().rpartition("/")[2]) for each in self.models
+        )
 
     def card_reading(self, card: Card) -> CardReading:
         return self.reading.cards.get(card.uuid, _UNREAD)

@@ -79,10 +79,17 @@ class Member(Findings):
     millicores: int = 0
     mem_mb: int = 0
     simulated: bool = False
+    layers: tuple[int, int] | None = None
+    """Of a shard: its first layer, and the one after its last."""
+    master_address: str | None = None
+    """Of a gang: where rank 0 is reached."""
 
     token: str = ""
     rank: int = 0
     phase: Literal["placed", "claimed", "ended"] = "placed"
+    prepared: bool = False
+    master_port: int | None = None
+    """Set once its whole gang is prepared, which lets it start."""
     spool_id: str | None = None
     port: int | None = None
     log: str | None = None
@@ -107,6 +114,7 @@ class Assignment(Model):
     owner: str = ""
     priority: int = 3
     preemptible: bool = False
+    pool: str | None = None
     stopping: bool = False
     since: int = 0
     time_s: float | None = None
@@ -201,6 +209,7 @@ class JobRecord(Model):
     begin_at: int | None = None
     deadline: int | None = None
     preemptible: bool = False
+    prepares: bool = False
     after: str | None = None
     """The digest of its Dependencies."""
     gate: str | None = None
@@ -237,7 +246,10 @@ class JobRecord(Model):
     def info(self) -> JobInfo:
         attempt = self.attempts[-1] if self.attempts else None
         member = attempt.members[0] if attempt else None
-        bookings = member.bookings if member else []
+        beside = (
+            [m for m in attempt.members if m.host == attempt.members[0].host] if attempt else []
+        )
+        bookings = [booking for each in beside for booking in each.bookings]
         return JobInfo(
             id=self.id,
             name=self.name,
@@ -288,7 +300,10 @@ class JobRecord(Model):
         if self.state == "queued" and self.begin_at:
             return f"begins at {moment(self.begin_at):%Y-%m-%d %H:%M:%S} UTC"
         if self.state == "running":
-            member = self.attempts[-1].members[0]
+            members = self.attempts[-1].members
+            if self.prepares and not all(each.prepared for each in members):
+                return "preparing"
+            member = members[0]
             flags = ["stalled"] * member.stalled + ["over its VRAM booking"] * member.over
             return ", ".join(flags) or self.reason
         return self.reason

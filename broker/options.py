@@ -65,7 +65,7 @@ def _above_zero(seconds: float) -> float:
 
 
 class Options(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True)
+    model_config = ConfigDict(extra="forbid", frozen=True, protected_namespaces=())
 
     gpus: Annotated[int, whole_number(0, 64)] = 1
     vram: Annotated[int | Literal["auto"], BeforeValidator(_size_or_auto)] | None = None
@@ -74,6 +74,10 @@ class Options(BaseModel):
     gpu_type: Label | None = None
     require: Pairs = {}
     host: Label | None = None
+    nodes: Annotated[int, whole_number(1, 512)] = 1
+    shard_layers: Annotated[int, whole_number(1, 100_000)] | None = None
+    model_size: Size | None = None
+    model: Label | None = None
 
     priority: Priority = 3
     time: Annotated[Duration, AfterValidator(_above_zero)] | None = None
@@ -100,6 +104,7 @@ class Options(BaseModel):
     no_env: bool = False
     cwd: Annotated[str, BeforeValidator(_folder)] | None = None
     snapshot: bool = False
+    prepare: str | None = None
     shell: bool = False
     force: bool = False
 
@@ -110,6 +115,18 @@ class Options(BaseModel):
             raise InputError(f"A job with --gpus 0 sees no GPU. Drop {option}, or ask for a GPU.")
         if self.max_running and not self.group:
             raise InputError("--max-running caps a group. Give --group, or make a sweep.")
+        return self
+
+    @model_validator(mode="after")
+    def _gangs_make_sense(self) -> Self:
+        if bool(self.shard_layers) != bool(self.model_size):
+            raise InputError("--shard-layers and --model-size go together. Give both.")
+        if self.shard_layers and (self.vram or self.gpus != 1 or self.nodes != 1):
+            raise InputError(
+                "Shards get the cards that they need. Drop --vram, --gpus and --nodes."
+            )
+        if self.nodes > 1 and self.host:
+            raise InputError("--host names one host, and --nodes needs several. Use --require.")
         return self
 
     @classmethod
@@ -133,4 +150,8 @@ class Options(BaseModel):
             require=self.require,
             host=self.host,
             time_s=self.time,
+            nodes=self.nodes if self.nodes > 1 else None,
+            shard_layers=self.shard_layers,
+            model_size_mb=self.model_size,
+            model=self.model,
         )

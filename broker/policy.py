@@ -3,6 +3,7 @@
 from typing import Literal
 
 from broker.specs import Model
+from broker.units import format_size
 
 Strategy = Literal["auto", "first-fit", "best-fit", "worst-fit"]
 Order = Literal["smart", "fifo"]
@@ -14,3 +15,11 @@ class Policy(Model):
     max_gpus_per_owner: float | None = None
     """A shared card counts by the share that is booked."""
     max_vram_per_owner: int | None = None
+
+    def cap_passed(self, gpus: float, vram_mb: float) -> str | None:
+        if self.max_gpus_per_owner and round(gpus, 6) > self.max_gpus_per_owner:
+            return f"{gpus:.3g} GPUs, over the cap of {self.max_gpus_per_owner:g}"
+        if self.max_vram_per_owner and vram_mb > self.max_vram_per_owner:
+            cap = format_size(self.max_vram_per_owner)
+            return f"{format_size(int(vram_mb))}, over the cap of {cap}"
+        return None

@@ -45,14 +45,19 @@ class ReadySet(NamedTuple):
     def request(self, hosts: Iterable[Host]) -> Request:
         """What to find room for."""
         request = self.shape.request
-        if not (self.learned_mb or self.growth or self.avoid):
+        if not (self.learned_mb or self.growth or self.avoid or request.pool):
             return request
         present = [host for host in hosts if host.status != "offline"]
         request = sizing.sized(
             request, self.learned_mb, self.growth, (h.inventory for h in present)
         )
+        if request.pool:
+            # A function's model is loaded once on a card.
+            siblings = [r for host in present for r in host.running if r.pool == request.pool]
+            taken = sorted({key for each in siblings for key in each.amounts})
+            return request.model_copy(update={"avoid": tuple(taken) or None})
         if self.avoid:
-            elsewhere = request.model_copy(update={"avoid": self.avoid})
+            elsewhere = request.model_copy(update={"avoid": (self.avoid,)})
             if any(fit.usable_cards(elsewhere, host) for host in present):
                 return elsewhere
         return request

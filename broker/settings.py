@@ -80,6 +80,12 @@ def _host_name(text: str) -> str:
     return text
 
 
+def _address(text: str) -> str:
+    if not re.fullmatch(r"[A-Za-z0-9._:-]{1,253}", text):
+        raise InputError(f"{quoted(text)} is no address. Give this host's IP address or DNS name.")
+    return text
+
+
 def _joined(value: object) -> str:
     return ",".join(map(str, value)) if isinstance(value, list) else str(value)
 
@@ -123,6 +129,8 @@ class Settings(BaseSettings):
     # Too short flags jobs that wait for their data; too long leaves a hung job unnoticed.
     stall_after: Duration = Field(default=600, validate_default=False)
     name: Annotated[str, AfterValidator(_host_name)] = Field(default_factory=_default_name)
+    address: Annotated[str, AfterValidator(_address)] | None = None
+    models: Annotated[list[str], BeforeValidator(_split), NoDecode] = []
     devices: Annotated[str, BeforeValidator(_joined)] | None = None
     fake_gpus: Annotated[str, AfterValidator(_fake_gpus)] | None = None
     max_jobs: Annotated[int, whole_number(1, 4096)] | None = None

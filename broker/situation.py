@@ -18,16 +18,16 @@ class Reservation(Model):
     """Cards kept for a waiting job."""
 
     job: int
-    host: str
+    hosts: list[str]
     cards: list[str]
     overdue: bool = False
     """Whether it also binds jobs of the same priority."""
 
 
 class Preemption(NamedTuple):
-    host: str
-    token: str
     job: int
+    token: str
+    """Of one of its members, which tells the attempt."""
     for_job: int
 
 

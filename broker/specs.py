@@ -44,14 +44,31 @@ class Request(Model):
     require: dict[str, str] = {}
     host: str | None = None
     time_s: float | None = None
+    nodes: int | None = None
+    """Hosts, each of which gets all of the above."""
+    shard_layers: int | None = None
+    model_size_mb: int | None = None
+    model: str | None = None
+    """Hosts that hold it are preferred."""
+    pool: str | None = None
+    """Set for a warm process."""
 
     # Set only for planning, and never stored.
     least_mb: int | None = None
     """A card too small for vram_mb will do, whole, if it has this much."""
-    avoid: str | None = None
-    """A card's UUID."""
+    avoid: tuple[str, ...] | None = None
+    """The UUIDs of cards."""
+
+    @property
+    def is_gang(self) -> bool:
+        return bool(self.nodes or self.shard_layers)
 
     def describe(self) -> str:
+        if self.shard_layers:
+            return f"{format_size(self.model_size_mb or 0)} in {count(self.shard_layers, 'layer')}"
+        return self._per_host() + (f", on each of {self.nodes} hosts" if self.nodes else "")
+
+    def _per_host(self) -> str:
         if self.gpus == 0:
             return "CPU only"
         if self.auto and self.vram_mb is None:
@@ -80,18 +97,37 @@ class Call(Model):
     import_path: list[str]
 
 
+class Caller(Model):
+    """The `vramq run` that runs an interactive job's command itself."""
+
+    pid: int
+    socket: str
+    secret: str
+
+
+class Warm(Model):
+    """How a warm process serves its function's calls."""
+
+    pool: str
+    idle_s: float
+    call_time_s: float | None = None
+
+
 class Spec(Model):
     """What a host needs to start the job."""
 
     command: list[str]
     """For a call, only the submitter's interpreter."""
     call: Call | None = None
+    warm: Warm | None = None
+    caller: Caller | None = None
     cwd: str
     env: dict[str, str] = {}
     """Given with --env. The captured environment is stored apart, once per distinct value."""
     umask: int
     time_s: float | None = None
     grace_s: float
+    prepare: list[str] | None = None
     root: str | None = None
     """The folder that its sources or snapshot were taken from."""
     retry_oom: bool = False

@@ -155,7 +155,9 @@ def _check_header(
     where: str, columns: list[str], required: Collection[str], known: set[str]
 ) -> list[str]:
     for column in filter(None, columns):
-        if column not in known and difflib.get_close_matches(column, known, cutoff=0.7):
+        if column not in known and difflib.get_close_matches(
+            column, known - {*columns}, cutoff=0.7
+        ):
             raise InputError(
                 f"{where}: no column is named {quoted(column)}. {suggestion(column, known)}"
             )

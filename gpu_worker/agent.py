@@ -17,7 +17,7 @@ from broker.jobs import Findings
 from broker.settings import Settings
 from broker.store import Store
 from broker.store.hosts import Seat, UnseatedError
-from gpu_worker import spool
+from gpu_worker import models, spool
 from gpu_worker.crew import Crew
 from gpu_worker.inventory import take_inventory
 from gpu_worker.meter import Meter
@@ -30,6 +30,7 @@ _RETRY_S = 0.5
 # While jobs run. Longer misses more of their peaks, and lets an overrun do more harm.
 _MEASURE_INTERVAL_S = 0.5
 _FIRST_PATIENCE_S = 5.0
+_MODELS_INTERVAL_S = 5
 _LOCK_TIMEOUT_S = 2
 
 
@@ -42,7 +43,8 @@ class Agent:
         self._inventory = take_inventory(settings)
         self._planned_on: object = None
         self._findings: dict[str, Findings] = {}
-        self._beat_at = 0.0
+        self._models: list[str] | None = None
+        self._beat_at = self._models_due = 0.0
         self._stopping = False
         self._condition = ""
         self._signals, self._wakeup = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
@@ -101,6 +103,7 @@ class Agent:
         ):
             # The first measurement waits for NVML to start. Later ones must not hold us up.
             patience_s, self._beat_at = _FIRST_PATIENCE_S, 0.0
+            self._models = None
             while not self._stopping:
                 started = time.monotonic()
                 try:
@@ -122,6 +125,12 @@ class Agent:
         news = {t: f for t, f in seen.findings.items() if f != self._findings.get(t, Findings())}
         if not news and started < self._beat_at:
             return
+        held = self._models
+        if held is None or started >= self._models_due:
+            held, self._models_due = (
+                models.held(self._settings.models),
+                started + _MODELS_INTERVAL_S,
+            )
         interval = self._store.hosts.heartbeat(
             self._seat,
             seen.reading,
@@ -129,7 +138,9 @@ class Agent:
             findings=news,
             observations=seen.observations,
             processes={"agent": os.getpid()} | crew.pids(),
+            models=None if held == self._models else held,
         )
+        self._models = held
         self._planned_on, self._findings = _planning_facts(seen.reading), seen.findings
         self._beat_at = started + (interval or min(_RETRY_S, self._settings.heartbeat_s))
 

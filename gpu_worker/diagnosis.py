@@ -42,7 +42,9 @@ def out_of_vram(
     if outcome.cause == "stopped":
         reason = f"stopped at {format_size(peak_mb)} of VRAM, over the {booked} booked"
     growth = sizing.grown(request, booked_mb, peak_mb, sizing.largest_card_mb(request, hosts))
-    if growth is None:
+    if member.layers:
+        growth, reason = None, f"{reason}. Give a larger --model-size"
+    elif growth is None:
         reason += ", and no card has more. Use a smaller batch or model, or more --gpus"
     elif not retry:
         reason += f". Ask for {sizing.flag_for(growth.vram_mb)}, or add --retry-oom"

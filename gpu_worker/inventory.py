@@ -57,6 +57,7 @@ def take_inventory(settings: Settings) -> Inventory:
     return Inventory(
         name=settings.name,
         hostname=socket.gethostname(),
+        address=settings.address,
         boot_id=spool.boot_id(),
         cards=cards,
         millicores=cores * 1000,

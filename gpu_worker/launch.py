@@ -6,11 +6,12 @@ import os
 import random
 import re
 import socket
+import sys
 from collections.abc import Mapping, Sequence
 
 from broker.hosts import Card
 from broker.store.members import Claim
-from gpu_worker import runner
+from gpu_worker import runner, stand_in
 from gpu_worker.supervisor import Order
 from gpu_worker.workspace import Workspace
 
@@ -19,7 +20,10 @@ TOKEN_VARIABLE = "VRAMQ_TOKEN"
 # Lists the caps that we set, so that a job submitted from this one does not inherit them.
 _CAPS_VARIABLE = "VRAMQ_CAPS"
 # Nor does it inherit what describes the job that it was submitted from.
-_PER_JOB = re.compile(r"VRAMQ_(ARRAY_INDEX|PARAM_.*|ROOT|SNAPSHOT|SCRIPT)")
+_PER_JOB = re.compile(
+    r"VRAMQ_(ARRAY_INDEX|PARAM_.*|ROOT|SNAPSHOT|SCRIPT|RANK|WORLD_SIZE|LAYER_.*|N_LAYERS)"
+    r"|PET_(NNODES|NODE_RANK|MASTER_ADDR)"
+)
 # The most that a CUDA context takes of a booking, outside any framework's pool.
 _CONTEXT_MB = 640
 _BASIC_VARIABLES = ("HOME", "LANG", "LOGNAME", "PATH", "SHELL", "USER")
@@ -47,15 +51,26 @@ def prepare(claim: Claim, cards: Sequence[Card], workspace: Workspace) -> Order:
         call_file.write_text(spec.call.dumps())
         result_file = workspace.scratch(token, "result")
         command = [*command, "-P", runner.__file__, str(call_file), str(result_file)]
+    elif spec.caller:
+        command = [sys.executable, "-I", "-S", stand_in.__file__, spec.caller.socket]
     return Order(
         command=command,
         env=_environment(claim, cards, workspace),
-        cwd=spec.cwd,
+        # The caller's folder need not be open to the worker's account.
+        cwd="/" if spec.caller else spec.cwd,
         umask=spec.umask,
         log=str(workspace.log(token)),
         time_s=spec.time_s,
         grace_s=spec.grace_s,
+        prepare=spec.prepare,
+        gang=claim.world_size > 1,
+        caller=spec.caller.pid if spec.caller else None,
     )
+
+
+def rendezvous(port: object) -> dict[str, str]:
+    # torchrun reads the defaults of its options from PET_ variables.
+    return {"MASTER_PORT": str(port), "PET_MASTER_PORT": str(port)}
 
 
 def _environment(claim: Claim, cards: Sequence[Card], workspace: Workspace) -> dict[str, str]:
@@ -64,14 +79,10 @@ def _environment(claim: Claim, cards: Sequence[Card], workspace: Workspace) -> d
     if inherited is None:
         inherited = {name: os.environ[name] for name in _BASIC_VARIABLES if name in os.environ}
     inherited = {k: v for k, v in _without_caps(inherited).items() if not _PER_JOB.fullmatch(k)}
-    port = claim.spec.env.get("MASTER_PORT", str(member.port))
-    overridable = {
-        "PWD": claim.spec.cwd,
-        "MASTER_PORT": port,
-        # torchrun reads the defaults of its options from these.
-        "PET_MASTER_PORT": port,
-        "PET_NPROC_PER_NODE": str(len(cards) or 1),
-    }
+    overridable = rendezvous(claim.spec.env.get("MASTER_PORT", member.port)) | _of_gang(claim)
+    overridable |= {"PWD": claim.spec.cwd, "PET_NPROC_PER_NODE": str(len(cards) or 1)}
+    if claim.spec.caller:
+        overridable[stand_in.SECRET_VARIABLE] = claim.spec.caller.secret
     vram_mb = member.bookings[0].vram_mb if cards else 0
     fixed = {
         # Indices, since some frameworks crash on UUIDs here.
@@ -91,6 +102,24 @@ def _environment(claim: Claim, cards: Sequence[Card], workspace: Workspace) -> d
         caps = _framework_caps(vram_mb, cards[0], inherited | claim.spec.env)
         defaults |= caps | {_CAPS_VARIABLE: json.dumps(caps)}
     return defaults | inherited | overridable | claim.spec.env | fixed
+
+
+def _of_gang(claim: Claim) -> dict[str, str]:
+    member = claim.member
+    if member.master_address is None:
+        return {}
+    values = {
+        **dict.fromkeys(["MASTER_ADDR", "PET_MASTER_ADDR"], member.master_address),
+        **dict.fromkeys(["VRAMQ_RANK", "PET_NODE_RANK"], member.rank),
+        **dict.fromkeys(["VRAMQ_WORLD_SIZE", "PET_NNODES"], claim.world_size),
+    }
+    if len(member.bookings) <= 1:
+        # With these, torch.distributed needs no torchrun.
+        values |= {"RANK": member.rank, "WORLD_SIZE": claim.world_size, "LOCAL_RANK": 0}
+    if member.layers:
+        names = ("VRAMQ_LAYER_START", "VRAMQ_LAYER_END", "VRAMQ_N_LAYERS")
+        values |= zip(names, (*member.layers, claim.layers or 0), strict=True)
+    return {name: str(value) for name, value in values.items()}
 
 
 def _framework_caps(vram_mb: int, card: Card, given: Mapping[str, str]) -> dict[str, str]:

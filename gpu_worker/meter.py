@@ -48,7 +48,12 @@ class Meter:
         # Read first, so that an exit seen here came before the samples.
         marks = {token: spool.peek(self._workspace.spool(token)) for token in assigned}
         marks = {token: found for token, found in marks.items() if "supervisor" in found}
-        supervisors = {m["supervisor"]: token for token, m in marks.items() if "exit" not in m}
+        supervisors = {
+            found[role]: token
+            for token, found in marks.items()
+            for role in ("supervisor", "caller")
+            if found.get(role) and "exit" not in found
+        }
         answered = self._read_cards(assigned, supervisors, patience_s)
         now = time.monotonic()
         if supervisors and now >= self._cpu_due:
@@ -113,6 +118,7 @@ class Meter:
             output_bytes=_size(self._workspace.log(token)),
             progress_bytes=_size(self._workspace.scratch(token, "progress")),
             card_lost=any(self._probes[booking.uuid].lost for booking in real),
+            awaits_gang=marks.get("awaits_gang", False) and "go" not in marks,
             card_unread=any(self._probes[booking.uuid].problem for booking in real),
             measured_after_exit="exit" in marks
             and answered.issuperset(b.uuid for b in real)

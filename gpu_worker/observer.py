@@ -26,6 +26,7 @@ class Signs(NamedTuple):
     """Others hold so much of a card that it could not have its booking."""
     own_busy_percent: int | None = None
     """Of a card that it has to itself."""
+    awaits_gang: bool = False
     card_lost: bool = False
     card_unread: bool = False
     measured_after_exit: bool = False
@@ -56,6 +57,7 @@ class Observer:
         if (
             computing
             or signs.card_unread
+            or signs.awaits_gang
             or self._output_at == now
             or (signs.progress_bytes, signs.vram_mb) != (last.progress_bytes, last.vram_mb)
             or (signs.own_busy_percent or 0) >= _WORKING_BUSY_PERCENT

@@ -31,6 +31,7 @@ def from_exit_mark(mark: Mapping[str, Any], host: str, exception: str = "") -> O
         status = mark["status"]
         exit_code = 128 - status if status < 0 else status
         reason = _why_ended(mark, host, exception)
+        reason = f"--prepare: {reason}" if mark.get("preparing") else reason
     if dropped := mark.get("dropped"):
         lacking = f"its log lacks {dropped:,} bytes, since the disk on {host} was full"
         reason = f"{reason}; {lacking}" if reason else lacking

@@ -68,6 +68,10 @@ class SpoolFile:
             return Found.ORPHANED
         return Found.FRESH
 
+    def let_go(self, variables: dict[str, str]) -> None:
+        if "go" not in self.marks:
+            append_marks(self.fd, go=variables)
+
     def ask_to_stop(self, why: str | None) -> None:
         if "stop" not in self.marks:
             hurry = {"hurry_s": _HURRIED_GRACE_S} if why == "over_booking" else {}

@@ -38,6 +38,11 @@ class Order(TypedDict):
     log: str
     time_s: float | None
     grace_s: float
+    prepare: list[str] | None
+    gang: bool
+    """The command waits for a `go` mark, which holds more of its environment."""
+    caller: int | None
+    """A process whose descendants count as the member's too."""
 
 
 class Process(NamedTuple):
@@ -172,6 +177,7 @@ class Supervisor:
         self._line = line
         self._terminated = False
         self._leader = 0
+        self._deadline = 0.0
         self._status: int | None = None
         self._output: Output | None = None
         self._signals, wakeup = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
@@ -206,34 +212,57 @@ class Supervisor:
         return (json.loads(body), fds[0]) if len(body) == length else None
 
     def _run(self, order: Order, spool: int) -> None:
-        self._leader, self._status = -1, None
+        self._leader, self._deadline = -1, time.monotonic() + (order["time_s"] or float("inf"))
         ending: dict[str, object]
-        append_marks(spool, started=True, supervisor=os.getpid(), grace_s=order["grace_s"])
+        marks = {"supervisor": os.getpid(), "grace_s": order["grace_s"], "caller": order["caller"]}
+        append_marks(spool, started=True, **marks)
         cpu_before = _children_cpu_s()
         try:
-            self._leader = self._spawn(order)
+            self._output = Output(order["log"])
+            self._events.register(self._output.source, select.POLLIN)
+            ending = self._prepare(order, spool) or self._execute(order["command"], order, spool)
+            ending |= {"time_s": order["time_s"], "cpu_s": round(_children_cpu_s() - cpu_before, 2)}
         except OSError as error:
-            culprit = os.fsdecode(error.filename or "")
+            culprit = os.fsdecode(error.filename or order["log"])
             ending = {"cause": "unstartable", "errno": error.errno, "path": culprit}
             ending["about"] = {order["cwd"]: "folder", order["log"]: "log"}.get(culprit, "program")
-        else:
-            with contextlib.suppress(OSError):
-                if process := describe_process(self._leader):
-                    append_marks(spool, pid=self._leader, born=process.born)
-            cause = self._await_leader(order["time_s"], spool)
-            if cause == "exited" and self._reap():
-                # Ending what it left may take long, and its status must outlive us meanwhile.
-                with contextlib.suppress(OSError):
-                    known = {"cause": cause, "status": self._status, "at": time.time()}
-                    append_marks(spool, leader_exit=known, left=self._births())
-            self._end_tree(min(order["grace_s"], read_marks(spool).get("hurry_s", float("inf"))))
-            ending = {"cause": cause, "status": self._status, "time_s": order["time_s"]}
-            ending["cpu_s"] = round(_children_cpu_s() - cpu_before, 2)
         if output := self._output:
             self._events.unregister(output.source)
             output.close()
             self._output, ending["dropped"] = None, output.dropped
         self._write_exit(spool, ending | {"at": time.time()})
+
+    def _prepare(self, order: Order, spool: int) -> dict[str, object] | None:
+        """Returns an ending, unless the command may start."""
+        if order["prepare"]:
+            ending = self._execute(order["prepare"], order, spool)
+            if ending != {"cause": "exited", "status": 0}:
+                return ending | {"preparing": True}
+            with contextlib.suppress(OSError, KeyError):
+                os.unlink(order["env"]["VRAMQ_PROGRESS"])
+        if order["prepare"] or order["gang"]:
+            self._sleep(0)
+            append_marks(spool, prepared=os.stat(order["log"]).st_size, awaits_gang=order["gang"])
+        while order["gang"] and "go" not in (marks := read_marks(spool)):
+            if cause := self._interruption(marks):
+                return {"cause": cause, "status": -signal.SIGTERM}
+            self._sleep(_KILL_POLL_S)
+        return None
+
+    def _execute(self, command: list[str], order: Order, spool: int) -> dict[str, object]:
+        added = read_marks(spool).get("go", {}) if order["gang"] else {}
+        self._status, self._leader = None, self._spawn(command, order["env"] | added, order)
+        with contextlib.suppress(OSError):
+            if process := describe_process(self._leader):
+                append_marks(spool, pid=self._leader, born=process.born)
+        cause = self._await_leader(spool)
+        if cause == "exited" and command is order["command"] and self._reap():
+            # Ending what it left may take long, and its status must outlive us meanwhile.
+            with contextlib.suppress(OSError):
+                known = {"cause": cause, "status": self._status, "at": time.time()}
+                append_marks(spool, leader_exit=known, left=self._births())
+        self._end_tree(min(order["grace_s"], read_marks(spool).get("hurry_s", float("inf"))))
+        return {"cause": cause, "status": self._status}
 
     def _write_exit(self, spool: int, ending: dict[str, object]) -> None:
         """Outwaits a full disk, since this is the only copy of the exit status."""
@@ -245,12 +274,11 @@ class Supervisor:
                 with contextlib.suppress(OSError):
                     os.write(spool, b"\n")
 
-    def _spawn(self, order: Order) -> int:
-        self._output = Output(order["log"])
-        self._events.register(self._output.source, select.POLLIN)
+    def _spawn(self, command: list[str], env: dict[str, str], order: Order) -> int:
+        assert self._output
         child = subprocess.Popen(
-            [_bytes(word) for word in order["command"]],
-            env={_bytes(name): _bytes(value) for name, value in order["env"].items()},
+            [_bytes(word) for word in command],
+            env={_bytes(name): _bytes(value) for name, value in env.items()},
             cwd=_bytes(order["cwd"]),
             stdin=subprocess.DEVNULL,
             stdout=self._output.sink,
@@ -262,23 +290,25 @@ class Supervisor:
         child.returncode = 0
         return child.pid
 
-    def _await_leader(self, time_s: float | None, spool: int) -> str:
-        deadline = time.monotonic() + (time_s or float("inf"))
+    def _await_leader(self, spool: int) -> str:
         while True:
-            self._sleep(min(_SPOOL_POLL_S, deadline - time.monotonic()))
+            self._sleep(min(_SPOOL_POLL_S, self._deadline - time.monotonic()))
             self._reap()
             # A host that shuts down signals us and the job, in either order. However the job
             # then exits, its work is not done, and that is no fault of its own.
             if self._status in (-signal.SIGTERM, 128 + signal.SIGTERM):
                 self._await_own_signal()
-            if self._terminated:
-                return "lost"
-            if self._status is not None:
+            if self._status is not None and not self._terminated:
                 return "exited"
-            if "stop" in read_marks(spool):
-                return "stopped"
-            if time.monotonic() >= deadline:
-                return "time_limit"
+            if cause := self._interruption(read_marks(spool)):
+                return cause
+
+    def _interruption(self, marks: dict[str, Any]) -> str | None:
+        if self._terminated:
+            return "lost"
+        if "stop" in marks:
+            return "stopped"
+        return "time_limit" if time.monotonic() >= self._deadline else None
 
     def _await_own_signal(self) -> None:
         give_up = time.monotonic() + _SHUTDOWN_SKEW_S

@@ -24,6 +24,7 @@ from gpu_worker import (
     oom,
     outcomes,
     progress,
+    resident,
     runner,
     snapshots,
     spool,
@@ -67,6 +68,8 @@ class Tender:
         self._reported = Report()
         self._figures = Figures(site.workspace.scratch(token, "report"))
         self._changed_code: str | None = None
+        self._prepared_at: int | None = None
+        """How long the log was when --prepare had ended."""
         self._tail = b""
         self._ask_at = self._tail_at = 0.0
         self._trouble = ""
@@ -101,12 +104,15 @@ class Tender:
         if not workspace.spool(self._token).parent.exists():
             workspace.create()
         with spool.opened(workspace.spool(self._token)) as file:
+            self._prepared_at = file.marks.get("prepared")
             claim = self._claim(file) if file.found is Found.FRESH else None
             member = claim.member if claim else None
             if file.found is Found.HELD:
                 member = self._report(file)
             match decide(file.found, file.marks.get("id"), member):
                 case Operation.WATCH:
+                    if member and member.master_port:
+                        file.let_go(launch.rendezvous(member.master_port))
                     return False
                 case Operation.STOP:
                     file.ask_to_stop(member.stop if member else None)
@@ -141,21 +147,30 @@ class Tender:
                 continue
 
     def _start(self, claim: Claim, file: SpoolFile) -> bool:
-        cards = {card.uuid: card for card in self._site.inventory.cards}
+        site = self._site
+        cards = {card.uuid: card for card in site.inventory.cards}
         if any(booking.uuid not in cards for booking in claim.member.bookings):
             return False
         booked = [cards[booking.uuid] for booking in claim.member.bookings]
-        order = launch.prepare(claim, booked, self._site.workspace)
-        store, root = self._site.store, claim.spec.root or ""
+        order, root = launch.prepare(claim, booked, site.workspace), claim.spec.root or ""
         if claim.snapshot:
-            copy = snapshots.unpacked(store, self._site.workspace, claim.snapshot)
+            copy = snapshots.unpacked(site.store, site.workspace, claim.snapshot)
             order = snapshots.redirect(order, root, copy)
         elif claim.sources:
-            changed = sources.changed(root, store.jobs.blob(claim.sources) or "{}")
+            changed = sources.changed(root, site.store.jobs.blob(claim.sources) or "{}")
             self._changed_code = printable(", ".join(changed), 200) or None
+        if claim.spec.warm:
+            brief = resident.Brief(
+                url=site.store.connection.url,
+                seat=site.seat,
+                token=self._token,
+                command=order["command"],
+                warm=claim.spec.warm,
+            )
+            order["command"] = brief.command_for(site.workspace.scratch(self._token, "resident"))
         if self._line:
-            self._site.supervisors.dismiss(self._line)
-        self._line = self._site.supervisors.hand_over(order, file.fd)
+            site.supervisors.dismiss(self._line)
+        self._line = site.supervisors.hand_over(order, file.fd)
         return True
 
     def _report(self, file: SpoolFile) -> Member | None:
@@ -174,9 +189,12 @@ class Tender:
         return self._member
 
     def _news(self) -> Report:
-        claimed = progress.current(self._site.workspace.scratch(self._token, "progress"), self._log)
+        prepared, before = self._prepared_at is not None or None, self._reported
+        progress_file = self._site.workspace.scratch(self._token, "progress")
+        claimed = progress.current(progress_file, self._log, self._prepared_at or 0)
         return Report(
-            progress=claimed or self._reported.progress,
+            prepared=prepared,
+            progress=claimed or (before.progress if prepared == before.prepared else None),
             figures=self._figures.current(),
             changed_code=self._changed_code,
         )

@@ -9,7 +9,7 @@ from broker import disk
 from broker.home import Home
 
 _TOKEN = re.compile(r"[0-9]+-[0-9]+-[0-9]+-[0-9a-f]+")
-_SCRATCH_KINDS = ("progress", "report", "call", "result")
+_SCRATCH_KINDS = ("progress", "report", "call", "result", "resident")
 
 
 def is_token(text: object) -> bool:
@@ -59,11 +59,11 @@ class Workspace:
                 path.unlink()
 
 
-def read_end(path: Path, size: int) -> bytes:
-    """The last `size` bytes of a file that need not exist."""
+def read_end(path: Path, size: int, start: int = 0) -> bytes:
+    """The last `size` bytes of a file that need not exist, but none before `start`."""
     try:
         with path.open("rb") as file:
-            file.seek(max(0, os.fstat(file.fileno()).st_size - size))
+            file.seek(max(start, os.fstat(file.fileno()).st_size - size))
             return file.read(size)
     except OSError:
         return b""

@@ -11,7 +11,7 @@ from broker.situation import Reservation, Situation, Standing
 from broker.specs import Request
 from broker.text import count
 from broker.units import GIB, format_duration, format_size
-from scheduler import forecasting, planner, reserving
+from scheduler import forecasting, gangs, planner, reserving
 from scheduler.forecasting import Start
 from scheduler.ordering import Ranker
 
@@ -39,7 +39,10 @@ def explain(situation: Situation, job: int, ready: ReadySet, ahead: int) -> Expl
     if not situation.hosts:
         found.reasons.append("No host has joined. Start one with `vramq up` or `vramq worker`.")
         return found
-    if never := fit.why_never(request, [host.inventory for host in situation.hosts]):
+    inventories = [host.inventory for host in situation.hosts]
+    if never := fit.why_never(request, inventories) or fit.why_over_cap(
+        request, situation.policy, inventories
+    ):
         found.reasons.append(f"{never}.")
         return found
 
@@ -47,18 +50,22 @@ def explain(situation: Situation, job: int, ready: ReadySet, ahead: int) -> Expl
     found.reasons.extend(_reasons(situation, plan, job, ready, ahead))
     binding = plan.ledger.binding(job, ready.priority, situation.now + (request.time_s or math.inf))
     for host in situation.hosts:
-        if fit.why_never(request, [host.inventory]):
+        if fit.why_no_member(request, [host.inventory]):
             continue
         groups = fit.usable_cards(request, host) if request.gpus else []
         found.feasible.extend(f"{host.name}:{card.index}" for group in groups for card in group)
         found.obstacles.extend(obstacles(request, host) or _kept(plan, binding, host))
     start = forecasting.starts(situation, {job: Standing(ready.id, ahead)}).get(job)
-    if start:
-        member = start.placement.members[0]
-        found.suggested.extend(f"{member.host}:{booking.index}" for booking in member.bookings)
-    elif opening := reserving.opening(request, situation.hosts, _reservation(plan, job)):
-        host, cards = opening.spot
-        found.suggested.extend(f"{host.name}:{card.index}" for card in cards)
+    members = start.placement.members if start else []
+    if not start and (
+        opening := reserving.opening(request, situation.hosts, _reservation(plan, job))
+    ):
+        members = gangs.members_for(request, opening.spots)
+    found.suggested.extend(f"{m.host}:{booking.index}" for m in members for booking in m.bookings)
+    end = (start.at if start else situation.now) + (ready.expected_s or 0)
+    if ready.deadline is not None and end > ready.deadline:
+        late = format_duration(round(end - ready.deadline))
+        found.reasons.append(f"It is expected to miss its deadline, by {late} or more.")
     return found._replace(start=start)
 
 
@@ -86,7 +93,8 @@ def _reasons(
     if victims := [each.job for each in plan.preemptions if each.for_job == job]:
         yield f"It displaces {_jobs(victims)}."
     if job in plan.ledger.holds:
-        yield f"Room on {plan.ledger.holds[job].member.host} is being kept for it."
+        hosts = dict.fromkeys(member.host for member in plan.ledger.holds[job].members)
+        yield f"Room on {', '.join(hosts)} is being kept for it."
 
 
 def _reservation(plan: planner.Plan, job: int) -> Reservation | None:
@@ -95,7 +103,8 @@ def _reservation(plan: planner.Plan, job: int) -> Reservation | None:
 
 def _kept(plan: planner.Plan, binding: tuple[int, ...], host: Host) -> list[str]:
     for other in binding:
-        if (hold := plan.ledger.holds[other]).member.host == host.name:
+        hold = plan.ledger.holds[other]
+        if any(member.host == host.name for member in hold.members):
             left_s = hold.by - plan.ledger.now
             way_in = (
                 f" A --time under {format_duration(left_s)} would let it in."
@@ -117,7 +126,9 @@ def obstacles(request: Request, host: Host) -> list[str]:
     groups = fit.card_groups(request, host.inventory.cards) if request.gpus else []
     cards = [card for group in groups for card in group]
     roomy = [card for card in cards if fit.card_has_room(request, host, card)]
-    if not fit.card_groups(request, roomy):
+    if request.shard_layers:
+        found += [_card_obstacle(host, card) for card in cards if card not in roomy]
+    elif not fit.card_groups(request, roomy):
         blocked = sorted((c for c in cards if c not in roomy), key=lambda c: -fit.free_mb(host, c))
         found += [_card_obstacle(host, card) for card in blocked]
     return found

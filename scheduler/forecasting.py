@@ -6,15 +6,15 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
-from broker.hosts import Host, Running
+from broker.hosts import Running
 from broker.jobs import JobRecord, Placement
 from broker.ready import HEADS, Head, ReadySet
 from broker.situation import Situation, Standing
-from scheduler import planner
+from scheduler import planner, preempting
 
 # Bounds the work to about a second. A start that lies further ahead is not estimated.
 _MOST_PLANS = 400
-_MOST_WORK = 100_000
+_MOST_WORK = 12_000
 
 
 class Start(NamedTuple):
@@ -33,20 +33,24 @@ def starts(situation: Situation, wanted: Mapping[int, Standing]) -> dict[int, St
     for _ in range(min(_MOST_PLANS, 1 + _MOST_WORK // (1 + len(sets) + len(hosts)))):
         plan = planner.plan(situation)
         for placement in plan.placements:
-            ready, member = sets[placement.ready_set], placement.members[0]
+            ready = sets[placement.ready_set]
             if job := names.get(Standing(ready.id, placed[ready.id])):
                 found[job] = Start(situation.now, placement)
             placed[ready.id] += 1
-            running = Running.starting(placement, ready.shape.owner, ready.priority, situation.now)
-            hosts[member.host] = hosts[member.host].with_running(running)
+            for rank, member in enumerate(placement.members):
+                running = Running.starting(
+                    placement, rank, ready.shape.owner, ready.priority, situation.now
+                )
+                hosts[member.host] = hosts[member.host].with_running(running)
         if len(found) == len(wanted):
             break
-        ends = {r.token: _end(r, today) for host in hosts.values() for r in host.running}
-        ends |= {preemption.token: situation.now for preemption in plan.preemptions}
+        ends = {r.job: _end(r, today) for host in hosts.values() for r in host.running}
+        ends |= {preemption.job: situation.now for preemption in plan.preemptions}
         now = situation.now if plan.partial else min(ends.values(), default=math.inf)
         if now == math.inf:
             break
-        hosts = {name: _after(host, ends, now) for name, host in hosts.items()}
+        ended = {job for job, end in ends.items() if end <= now}
+        hosts = {name: preempting.without(host, ended) for name, host in hosts.items()}
         left = [_rest(ready, placed[id]) for id, ready in sets.items() if placed[id] < ready.size]
         situation = replace(
             situation,
@@ -89,13 +93,6 @@ def _end(running: Running, today: float) -> float:
         return today
     expected = running.since + (running.estimate_s or math.inf)
     return max(today, min(running.ends_by, expected if expected >= today else math.inf))
-
-
-def _after(host: Host, ends: Mapping[str, float], now: float) -> Host:
-    for running in host.running:
-        if ends[running.token] <= now:
-            host = host.without(running)
-    return host
 
 
 def _rest(ready: ReadySet, placed: int) -> ReadySet:

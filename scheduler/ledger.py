@@ -2,23 +2,22 @@
 
 import functools
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping, Sequence
 from operator import attrgetter
 from typing import NamedTuple
 
-from broker import fit
-from broker.hosts import amounts
-from broker.jobs import Booking, Member
+from broker.hosts import Host, amounts
+from broker.jobs import Member
+from broker.ready import ReadySet
 from broker.situation import Situation
-from broker.specs import Request
-from broker.units import format_size
-from scheduler.strategies import Market, Spot
+from scheduler.strategies import Market
 
 
 class Hold(NamedTuple):
     """A reservation at work."""
 
-    member: Member
+    members: Sequence[Member]
     priority: int
     by: float
     """Work that is sure to end by then does not delay the job."""
@@ -30,19 +29,21 @@ class Hold(NamedTuple):
 
 class Ledger:
     def __init__(self, situation: Situation) -> None:
-        self.hosts = dict(
-            zip(map(attrgetter("name"), situation.hosts), situation.hosts, strict=True)
-        )
+        names = map(attrgetter("name"), situation.hosts)
+        self.hosts: dict[str, Host] = dict(zip(names, situation.hosts, strict=True))
         self.holds: dict[int, Hold] = {}
         """By the job that each is for."""
+        self.cap_holds: dict[str, tuple[int, Hold]] = {}
+        """By owner: the job for which room under the cap is kept."""
         self.now = situation.now
         self._situation = situation
-        self._booked: list[tuple[str, Member, Spot]] = []
+        self._has_caps = situation.policy.max_gpus_per_owner or situation.policy.max_vram_per_owner
         self._markets: dict[tuple[int, ...], Market] = {}
 
-    def book(self, job: int, owner: str, member: Member, spot: Spot) -> None:
-        self.hosts[member.host] = self.hosts[member.host].plus(amounts(member))
-        self._booked.append((owner, member, spot))
+    def book(self, job: int, owner: str, members: Sequence[Member]) -> None:
+        _add(self.hosts, members)
+        if self._has_caps:
+            self._held[owner].update(self._charge((m.host, amounts(m)) for m in members))
         self.holds.pop(job, None)
         self._markets.clear()
 
@@ -53,60 +54,47 @@ class Ledger:
     def binding(self, job: int, priority: int, ends_by: float) -> tuple[int, ...]:
         """The jobs whose holds this one must respect."""
         holds = self.holds.items()
-        return tuple(
-            [other for other, hold in holds if other != job and hold.binds(priority, ends_by)]
-        )
+        return tuple([id for id, hold in holds if id != job and hold.binds(priority, ends_by)])
 
     def market(self, binding: tuple[int, ...] = ()) -> Market:
         """The hosts, less what is kept for these jobs."""
         if binding not in self._markets:
             hosts = dict(self.hosts) if binding else self.hosts
             for other in binding:
-                member = self.holds[other].member
-                hosts[member.host] = hosts[member.host].plus(amounts(member))
+                _add(hosts, self.holds[other].members)
             self._markets[binding] = Market(hosts.values())
         return self._markets[binding]
 
-    def over_cap(self, owner: str, request: Request, spot: Spot) -> str | None:
-        """Which of the owner's caps the job would pass."""
-        policy = self._situation.policy
-        if not request.gpus or not (policy.max_gpus_per_owner or policy.max_vram_per_owner):
+    def over_cap(self, ready: ReadySet, job: int, members: Sequence[Member]) -> str | None:
+        """How its owner's caps stand in the job's way."""
+        owner = ready.shape.owner
+        if not self._has_caps or not members[0].bookings:
             return None
-        gpus, vram_mb = (held[owner] for held in self._held)
-        mine = [(m, s) for who, m, s in self._booked if who == owner]
-        for member, place in [*mine, (member_for(request, spot), spot)]:
-            for booking, card in zip(member.bookings, place.cards, strict=True):
-                gpus, vram_mb = gpus + booking.vram_mb / card.capacity_mb, vram_mb + booking.vram_mb
-        if policy.max_gpus_per_owner and round(gpus, 6) > policy.max_gpus_per_owner:
-            return (
-                f"{owner} would hold {gpus:.3g} GPUs, over the cap of {policy.max_gpus_per_owner:g}"
-            )
-        if policy.max_vram_per_owner and vram_mb > policy.max_vram_per_owner:
-            cap = format_size(policy.max_vram_per_owner)
-            return f"{owner} would hold {format_size(int(vram_mb))}, over the cap of {cap}"
-        return None
+        kept_for, hold = self.cap_holds.get(owner, (job, None))
+        if hold and kept_for != job and hold.binds(ready.priority, math.inf):
+            return f"what room {owner} has under it is kept for job {kept_for}"
+        total = self._held[owner] + self._charge((m.host, amounts(m)) for m in members)
+        passed = self._situation.policy.cap_passed(total["ppm"] / 1e6, total["vram_mb"])
+        return passed and f"{owner} would hold {passed}"
+
+    def _charge(self, booked: Iterable[tuple[str, Mapping[str, int]]]) -> Counter[str]:
+        """In MiB, and in millionths of a card."""
+        total: Counter[str] = Counter()
+        for host, sizes in booked:
+            for card in self.hosts[host].inventory.cards:
+                size_mb = sizes.get(card.uuid, 0)
+                total.update(vram_mb=size_mb, ppm=1_000_000 * size_mb // card.capacity_mb)
+        return total
 
     @functools.cached_property
-    def _held(self) -> tuple[dict[str, float], dict[str, float]]:
-        gpus: dict[str, float] = defaultdict(float)
-        vram_mb: dict[str, float] = defaultdict(float)
+    def _held(self) -> dict[str, Counter[str]]:
+        held: dict[str, Counter[str]] = defaultdict(Counter)
         for host in self._situation.hosts:
             for running in host.running if host.status != "offline" else ():
-                for card in host.inventory.cards:
-                    gpus[running.owner] += running.amounts.get(card.uuid, 0) / card.capacity_mb
-                vram_mb[running.owner] += running.vram_mb
-        return gpus, vram_mb
+                held[running.owner].update(self._charge([(host.name, running.amounts)]))
+        return held
 
 
-def member_for(request: Request, spot: Spot) -> Member:
-    return Member(
-        host=spot.host.name,
-        queue=spot.host.inventory.queue(spot.cards[0] if spot.cards else None),
-        bookings=[
-            Booking(uuid=card.uuid, index=card.index, vram_mb=fit.booking_mb(request, card))
-            for card in spot.cards
-        ],
-        millicores=request.millicores,
-        mem_mb=request.mem_mb,
-        simulated=any(card.simulated for card in spot.cards),
-    )
+def _add(hosts: dict[str, Host], members: Iterable[Member]) -> None:
+    for member in members:
+        hosts[member.host] = hosts[member.host].plus(amounts(member))

@@ -35,7 +35,7 @@ class Ranker:
         if situation.policy.order == "fifo":
             return -ready.priority, 1, 0, head.id
         if ready.deadline is not None and self.is_pressed(ready):
-            return -ready.priority, 0, ready.deadline, head.id
+            return -ready.priority, -self.is_in_time(ready), ready.deadline, head.id
         if owner not in self._handicaps:
             self._handicaps[owner] = self._handicap(owner)
         cost = math.log2(self._work(ready)) + self._handicaps[owner]
@@ -57,6 +57,10 @@ class Ranker:
             return False
         return ready.deadline - situation.now - situation.run_time(ready) < self._backlog_s
 
+    def is_in_time(self, ready: ReadySet) -> bool:
+        """Whether it could meet its deadline by starting now."""
+        return self._situation.now + (ready.expected_s or 0) <= (ready.deadline or math.inf)
+
     def _handicap(self, owner: str) -> float:
         if running := self._running[owner] + self._started[owner]:
             return FAIR_SHARE * math.log2(1 + running)
@@ -68,7 +72,9 @@ class Ranker:
         request = ready.shape.request
         size_mb = ready.growth.vram_mb if ready.growth else request.vram_mb or ready.learned_mb
         share = min(1, size_mb / self._card_mb) if size_mb else 1
-        return max(self._situation.run_time(ready), 1) * (request.gpus * share or _CPU_ONLY_SHARE)
+        cards = (request.model_size_mb or 0) / self._card_mb or request.gpus * share
+        seconds = max(self._situation.run_time(ready), 1)
+        return seconds * (cards or _CPU_ONLY_SHARE) * (request.nodes or 1)
 
     @functools.cached_property
     def _running(self) -> Counter[str]:

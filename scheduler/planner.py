@@ -6,21 +6,23 @@ The scheduler, `why`, `--dry-run` and the simulator all call `plan`.
 import functools
 import heapq
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from operator import attrgetter
 
 from broker import fit
-from broker.hosts import Host, amounts
+from broker.hosts import Card, Host
 from broker.jobs import Placement
 from broker.policy import Strategy
 from broker.ready import ReadySet
 from broker.situation import Preemption, Reservation, Situation
 from broker.specs import Request
+from broker.text import printable
 from broker.units import format_size
-from scheduler import preempting, reserving, strategies
-from scheduler.ledger import Hold, Ledger, member_for
+from scheduler import gangs, preempting, reserving, strategies
+from scheduler.ledger import Hold, Ledger
 from scheduler.ordering import Rank, Ranker
-from scheduler.strategies import Cost, Spot
+from scheduler.strategies import Cost, Market, Spot
 
 # Keeps the commit script short.
 _MOST_PLACEMENTS = 128
@@ -50,10 +52,12 @@ def plan(situation: Situation) -> Plan:
     situation = replace(situation, hosts=sorted(situation.hosts, key=attrgetter("name")))
     strategy = situation.policy.strategy
     first = _Pass(situation, _COSTS[strategy], strategy).run()
-    # Sharing a card slows its jobs, so `auto` packs only where that lets more of them start.
+    # Sharing a card slows its jobs, so `auto` packs only to let more of them start, or to keep a
+    # card whole for one that waits.
     if strategy == "auto" and _leaves_part_of_a_card(first) and (wanted := _wanted_cards(first)):
         packed = _Pass(situation, strategies.pack(wanted), "auto, packing for the queue").run()
-        if {each.job for each in packed.placements} > {each.job for each in first.placements}:
+        before, after = ({each.job for each in some.placements} for some in (first, packed))
+        if after > before or (after == before and _idle_cards(packed) > _idle_cards(first)):
             return packed
     return first
 
@@ -69,7 +73,6 @@ class _Pass:
         self._plan = Plan(self._ledger)
         # With one set there is nothing to rank, and a quick test for room saves nothing.
         self._alone = len(situation.ready_sets) == 1
-        self._future: dict[str, Host] = {}
 
     def run(self) -> Plan:
         line = self._line_up()
@@ -94,7 +97,7 @@ class _Pass:
         situation, market, line = self._situation, self._ledger.market(), []
         for ready in situation.ready_sets:
             request = ready.request(situation.hosts)
-            if self._alone or market.may_fit(request) or ready.priority > self._lowest_preemptible:
+            if self._alone or market.may_fit(request) or ready.priority > self._yields_above:
                 line.append((self._rank(ready, 0), 0, ready, request))
             else:
                 self._plan.waiting.append(request)
@@ -110,34 +113,35 @@ class _Pass:
         result, ledger, known = self._plan, self._ledger, position < len(ready.heads)
         job = ready.heads[position].id if known else 0
         ends_by = self._situation.now + (request.time_s or math.inf)
-        market, spot = ledger.market(ledger.binding(job, ready.priority, ends_by)), None
+        market, spots = ledger.market(ledger.binding(job, ready.priority, ends_by)), None
         if self._alone or market.may_fit(request):
-            spot = market.choose(request, self._cost)
-        if spot is None:
+            spots = gangs.choose(request, market, self._cost)
+        if spots is None:
             result.waiting.append(request)
-            return known and self._preempt(ready, request, job)
-        if cap := ledger.over_cap(ready.shape.owner, request, spot):
-            result.capped[ready.id] = cap
-            return False
+            return known and self._preempt(ready, request, job, market)
+        members = gangs.members_for(request, spots)
+        if ledger.over_cap(ready, job, members):
+            spots = gangs.choose(request, market, strategies.least_share) or spots
+            members = gangs.members_for(request, spots)
+            if cap := ledger.over_cap(ready, job, members):
+                result.capped[ready.id] = cap
+                return False
         # Past the heads lie jobs that may be next in line, and whose ids are not known.
         if not known or len(result.placements) == _MOST_PLACEMENTS:
             result.partial = True
             result.waiting.append(request)
             return False
-        member = member_for(request, spot)
         placement = Placement(
             job=job,
             ready_set=ready.id,
-            members=[member],
-            rationale=f"{self._label}: {_describe(spot)}{self._why_now(ready, job)}",
+            members=members,
+            rationale=f"{self._label}: {_describe(request, spots)}{self._why_now(ready, job)}",
             time_s=request.time_s,
             estimate_s=ready.expected_s,
         )
         result.placements.append(placement)
-        ledger.book(job, ready.shape.owner, member, spot)
+        ledger.book(job, ready.shape.owner, members)
         self._ranker.note_start(ready)
-        if self._future:
-            self._future[member.host] = self._future[member.host].plus(amounts(member))
         return True
 
     def _why_now(self, ready: ReadySet, job: int) -> str:
@@ -145,28 +149,26 @@ class _Pass:
             return "; moved up for its deadline"
         return "; cards were kept for it" * any(r.job == job for r in self._situation.reservations)
 
-    def _preempt(self, ready: ReadySet, request: Request, job: int) -> bool:
-        if ready.priority <= self._lowest_preemptible:
+    def _preempt(self, ready: ReadySet, request: Request, job: int, market: Market) -> bool:
+        # A function that has a warm process already takes only cards that are free.
+        if ready.priority <= self._yields_above or (request.pool and request.avoid):
             return False
         # Jobs that were already told to stop are as good as gone.
-        self._future = self._future or {
-            name: functools.reduce(Host.without, (r for r in host.running if r.stopping), host)
-            for name, host in self._ledger.hosts.items()
-        }
-        found = preempting.cheapest(request, ready.priority, self._future.values())
-        if not found or self._ledger.over_cap(ready.shape.owner, request, found.spot):
+        leaving = {each.job for host in market.hosts for each in host.running if each.stopping}
+        leaving |= {each.job for each in self._plan.preemptions}
+        hosts = [preempting.without(host, leaving) for host in market.hosts]
+        if not (found := preempting.cheapest(request, ready.priority, hosts)):
             return False
-        member = member_for(request, found.spot)
-        self._future[member.host] = found.spot.host.plus(amounts(member))
-        self._ledger.hold(job, Hold(member, ready.priority, -math.inf, True))
-        self._plan.preemptions += [
-            Preemption(member.host, v.token, v.job, job) for v in found.victims
-        ]
+        members = gangs.members_for(request, found.spots)
+        if self._ledger.over_cap(ready, job, members):
+            return False
+        self._ledger.hold(job, Hold(members, ready.priority, -math.inf, True))
+        self._plan.preemptions += [Preemption(each.job, each.token, job) for each in found.victims]
         return True
 
     @functools.cached_property
-    def _lowest_preemptible(self) -> float:
-        return min([host.lowest_preemptible for host in self._situation.hosts], default=math.inf)
+    def _yields_above(self) -> float:
+        return min([host.yields_above for host in self._situation.hosts], default=math.inf)
 
 
 def _leaves_part_of_a_card(first: Plan) -> bool:
@@ -194,9 +196,14 @@ def _wanted_cards(after: Plan) -> set[str]:
     return wanted
 
 
-def _describe(spot: Spot) -> str:
-    cards = ", ".join(
-        f"gpu{card.index} had {format_size(fit.free_mb(spot.host, card))} free"
-        for card in spot.cards
-    )
-    return f"{spot.host.name} {cards or 'had cores free'}"
+def _idle_cards(plan: Plan) -> int:
+    return sum(fit.rooms(host).count(math.inf) for host in plan.ledger.hosts.values())
+
+
+def _describe(request: Request, spots: Sequence[Spot]) -> str:
+    def one(host: Host, cards: list[Card]) -> str:
+        rooms = [f"gpu{c.index} had {format_size(fit.free_mb(host, c))} free" for c in cards]
+        holds = [f"holds {request.model}"] * bool(request.model and host.holds_model(request.model))
+        return f"{host.name} {', '.join((rooms or ['had cores free']) + holds)}"
+
+    return printable("; ".join(one(spot.host, spot.cards) for spot in spots), 400)

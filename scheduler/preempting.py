@@ -1,49 +1,57 @@
-"""Finds the fewest --preemptible jobs whose room would let a more urgent one start."""
+"""Finds the fewest preemptible jobs whose room would let a more urgent one start."""
 
 import functools
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Container, Sequence
 from typing import NamedTuple
 
 from broker.hosts import Host, Running
 from broker.specs import Request
-from scheduler import strategies
-from scheduler.strategies import Spot
+from scheduler import gangs, strategies
+from scheduler.strategies import Market, Spot
 
-# Beyond so many combinations on one host, a set from which none can be spared will do.
+# Beyond so many combinations, a set from which none can be spared will do.
 _MOST_TRIED = 500
 
 
 class Eviction(NamedTuple):
-    spot: Spot
-    """Its host is as it will be without the victims."""
+    spots: list[Spot]
     victims: Sequence[Running]
+    """A member of each job."""
 
 
-def cheapest(request: Request, priority: int, hosts: Iterable[Host]) -> Eviction | None:
+def cheapest(request: Request, priority: int, hosts: Collection[Host]) -> Eviction | None:
     """The fewest victims; then the least urgent; then those that lose the least work."""
-    options = (_on_host(request, priority, host) for host in hosts)
+    choices = [hosts] if request.is_gang else [[host] for host in hosts]
+    options = (_among(request, priority, each) for each in choices)
     return min(filter(None, options), key=_cost, default=None)
 
 
-def _on_host(request: Request, priority: int, host: Host) -> Eviction | None:
-    def evict(victims: Sequence[Running]) -> Eviction | None:
-        after = functools.reduce(Host.without, victims, host)
-        spot = strategies.Market([after]).choose(request, strategies.best_fit)
-        return Eviction(spot, victims) if spot else None
+def without(host: Host, jobs: Container[int]) -> Host:
+    return functools.reduce(Host.without, (r for r in host.running if r.job in jobs), host)
 
-    candidates = [each for each in host.running if each.preemptible and each.priority < priority]
-    candidates.sort(key=lambda each: (each.priority, -each.since))
+
+def _among(request: Request, priority: int, hosts: Collection[Host]) -> Eviction | None:
+    def evict(victims: Sequence[Running]) -> Eviction | None:
+        jobs = {each.job for each in victims}
+        after = Market([without(host, jobs) for host in hosts])
+        spots = gangs.choose(request, after, strategies.best_fit)
+        return Eviction(spots, victims) if spots else None
+
+    by_job = {r.job: r for host in hosts for r in host.running if r.yields_above < priority}
+    candidates = sorted(by_job.values(), key=lambda each: (each.yields_above, -each.since))
     if not (best := evict(candidates)):
         return None
     # The smallest are spared first, which on one card leaves the fewest.
-    for spared in sorted(candidates, key=lambda each: (each.vram_mb, -each.priority, each.since)):
+    for spared in sorted(
+        candidates, key=lambda each: (each.vram_mb, -each.yields_above, each.since)
+    ):
         best = evict([each for each in best.victims if each is not spared]) or best
     sizes = range(len(best.victims))
     fewer = itertools.chain.from_iterable(itertools.combinations(candidates, n) for n in sizes)
-    return next(filter(None, map(evict, itertools.islice(fewer, _MOST_TRIED))), best)
+    return next(filter(None, map(evict, itertools.islice(fewer, _MOST_TRIED // len(hosts)))), best)
 
 
-def _cost(eviction: Eviction) -> tuple[int, int, float]:
+def _cost(eviction: Eviction) -> tuple[int, float, float]:
     victims = eviction.victims
-    return len(victims), sum(each.priority for each in victims), -sum(v.since for v in victims)
+    return len(victims), sum(each.yields_above for each in victims), -sum(v.since for v in victims)

@@ -1,6 +1,8 @@
 """Keeps cards for a job that has waited long enough, so that smaller ones cannot starve it."""
 
+import bisect
 import math
+from collections import Counter
 from collections.abc import Hashable, Iterable, Iterator, Mapping
 from typing import NamedTuple
 
@@ -9,12 +11,14 @@ from broker.hosts import Card, Host
 from broker.ready import ReadySet
 from broker.situation import Reservation, Situation
 from broker.specs import Request
-from scheduler.ledger import Hold, Ledger, member_for
+from scheduler import gangs
+from scheduler.ledger import Hold, Ledger
 from scheduler.ordering import DAY_S, Rank, Ranker
-from scheduler.strategies import Spot, fit_key
+from scheduler.preempting import without
+from scheduler.strategies import Market, Spot, fit_key, spread
 
 # A job first lets its equals pass for some multiple of the usual run time: a low one while few
-# wait, since kept cards then cost little. Lower lengthens the mean wait; higher, large jobs' waits.
+# wait, apart from one other owner's flood. Lower lengthens the mean wait; higher, the longest.
 RUNS_PER_WAITING_JOB = 2
 MOST_RUNS = 500
 SHORTEST_PATIENCE_S = 30
@@ -30,7 +34,7 @@ class Opening(NamedTuple):
     in_the_way: int
     since: float
     """When the first of them started."""
-    spot: Spot
+    spots: list[Spot]
 
 
 class _Candidate(NamedTuple):
@@ -42,52 +46,83 @@ class _Candidate(NamedTuple):
 
 
 def reserve(situation: Situation, ledger: Ledger, ranker: Ranker) -> list[Reservation]:
-    """Puts holds in the ledger for the most urgent of the jobs that are due, a host each."""
+    """Puts holds in the ledger for the most urgent of the jobs that are due, on separate hosts."""
     kept = {reservation.job: reservation for reservation in situation.reservations}
-    free, reservations = dict(ledger.hosts), []
+    free, reservations, served = dict(ledger.hosts), [], []
     most = 1 + len(free) // HOSTS_PER_RESERVATION
     openings: dict[Hashable, Opening | None] = {}
     for _, _, waited, overdue, ready in sorted(_candidates(situation, ranker, kept)):
         job, request = ready.heads[0].id, ready.request(situation.hosts)
         if (key := (fit_key(request), job in kept and job)) not in openings:
             openings[key] = opening(request, free.values(), kept.get(job))
-        if not (found := openings[key]) or ledger.over_cap(ready.shape.owner, request, found.spot):
+        if not (found := openings[key]):
             continue
         # Kept cards idle while they empty, which may take as long again as their jobs have run.
         emptying_s = min(found.by - situation.now, situation.now - found.since)
         if job not in kept and waited < min(emptying_s, LONGEST_PATIENCE_S):
             continue
-        member, cards = member_for(request, found.spot), [card.uuid for card in found.spot.cards]
-        ledger.hold(job, Hold(member, ready.priority, found.by, overdue))
-        reservations.append(Reservation(job=job, host=member.host, cards=cards, overdue=overdue))
-        if len(reservations) == most:
-            break
-        del free[member.host]
+        hold = Hold(gangs.members_for(request, found.spots), ready.priority, found.by, overdue)
+        if ledger.over_cap(ready, job, hold.members):
+            if not fit.why_over_cap(
+                request, situation.policy, (h.inventory for h in situation.hosts)
+            ):
+                ledger.cap_holds.setdefault(ready.shape.owner, (job, hold))
+            continue
+        ledger.hold(job, hold)
+        hosts = sorted({spot.host.name for spot in found.spots})
+        cards = [card.uuid for spot in found.spots for card in spot.cards]
+        reservations.append(Reservation(job=job, hosts=hosts, cards=cards, overdue=overdue))
+        served.append(request)
+        # Past the limit, only hosts that are of no use to these jobs are left to others.
+        wanted = served if len(reservations) >= most else []
+        free = {n: h for n, h in free.items() if n not in hosts and not _suits_any(h, wanted)}
         openings.clear()
+        if not free:
+            break
     return reservations
+
+
+def _suits_any(host: Host, requests: Iterable[Request]) -> bool:
+    for request in requests:
+        if (key := ("suits", fit_key(request))) not in host.memo:
+            host.remember(key, not fit.why_no_member(request, [host.inventory]))
+        if host.memo[key]:
+            return True
+    return False
 
 
 def _candidates(
     situation: Situation, ranker: Ranker, kept: Mapping[int, Reservation]
 ) -> Iterator[_Candidate]:
     """Heads of sets that have waited too long, or that less urgent jobs may be passing."""
-    lowest = min([ready.priority for ready in situation.ready_sets])
-    runs = min(RUNS_PER_WAITING_JOB * sum([each.size for each in situation.ready_sets]), MOST_RUNS)
-    patience_s = min(runs * (situation.usual_run_s or math.inf), LONGEST_PATIENCE_S)
+    lowest, queued = min([ready.priority for ready in situation.ready_sets]), Counter[str]()
+    for ready in situation.ready_sets:
+        queued[ready.shape.owner] += ready.size
+    floods, total = queued.most_common(2), queued.total()
+    usual_s = situation.usual_run_s or math.inf
     for ready in situation.ready_sets:
         head = ready.heads[0]
-        pressed = ready.deadline is not None and ranker.is_pressed(ready)
+        pressed = (
+            ready.deadline is not None and ranker.is_pressed(ready) and ranker.is_in_time(ready)
+        )
         waited = math.inf if pressed else situation.now - head.since
-        overdue = waited >= patience_s or (head.id in kept and kept[head.id].overdue)
+        flood = next((number for owner, number in floods if owner != ready.shape.owner), 0)
+        runs = min(RUNS_PER_WAITING_JOB * (total - flood), MOST_RUNS)
+        overdue = waited >= min(runs * usual_s, LONGEST_PATIENCE_S)
+        overdue = overdue or (head.id in kept and kept[head.id].overdue)
         if waited >= SHORTEST_PATIENCE_S and (overdue or ready.priority > lowest):
             place = (-ready.priority, not pressed, not overdue, head.id not in kept)
-            yield _Candidate(place, ranker.rank(ready, head), waited, overdue, ready)
+            if not (ready.shape.request.pool and ready.request(situation.hosts).avoid):
+                yield _Candidate(place, ranker.rank(ready, head), waited, overdue, ready)
 
 
 def opening(request: Request, hosts: Iterable[Host], kept: Reservation | None) -> Opening | None:
     """On the cards already kept for the job, or else where it will fit soonest."""
     hosts = [host for host in hosts if host.takes_jobs]
-    for host in (host for host in hosts if kept and host.name == kept.host):
+    before = [host for host in hosts if kept and host.name in kept.hosts]
+    if request.is_gang:
+        return _gang_opening(request, before) or _gang_opening(request, hosts)
+    for host in before:
         cards = [card for card in host.inventory.cards if kept and card.uuid in kept.cards]
         if found := _opening_on(request, host, cards):
             return found
@@ -97,6 +132,24 @@ def opening(request: Request, hosts: Iterable[Host], kept: Reservation | None) -
             host.remember(key, _opening_on(request, host, host.inventory.cards))
         options.append(host.memo[key])
     return min(filter(None, options), key=lambda each: each[:2], default=None)
+
+
+def _gang_opening(request: Request, hosts: list[Host]) -> Opening | None:
+    """Lets the jobs of all these hosts end in turn until the whole gang fits."""
+    leaving = sorted((r for h in hosts for r in h.running), key=lambda r: (r.ends_by, -r.since))
+
+    def spots_after(ended: int) -> list[Spot] | None:
+        gone = {each.job for each in leaving[:ended]}
+        return gangs.choose(request, Market([without(host, gone) for host in hosts]), spread)
+
+    ended = bisect.bisect(range(len(leaving)), False, key=lambda n: bool(spots_after(n)))
+    if not (spots := spots_after(ended)):
+        return None
+    used = {spot.host.name for spot in spots}
+    tokens = {each.token for host in hosts if host.name in used for each in host.running}
+    gone = [each for each in leaving[:ended] if each.token in tokens]
+    by = leaving[ended - 1].ends_by if ended else -math.inf
+    return Opening(by, len(gone), min((each.since for each in gone), default=math.inf), spots)
 
 
 def _opening_on(request: Request, host: Host, cards: list[Card]) -> Opening | None:
@@ -115,7 +168,7 @@ def _opening_on(request: Request, host: Host, cards: list[Card]) -> Opening | No
     ]
     by = leaving[ended - 1].ends_by if ended else -math.inf
     since = min((each.since for each in gone), default=math.inf)
-    return Opening(by, len(gone), since, Spot(host, chosen))
+    return Opening(by, len(gone), since, [Spot(host, chosen)])
 
 
 def _emptiest(request: Request, now: Host, later: Host, cards: list[Card]) -> list[Card] | None:

@@ -20,8 +20,11 @@ _MOST_OUTLINES = 8192
 
 
 class Spot(NamedTuple):
+    """Where one member goes."""
+
     host: Host
     cards: list[Card]
+    layers: tuple[int, int] | None = None
 
 
 class Market:
@@ -100,6 +103,12 @@ def pack(wanted: Container[str]) -> Cost:
     return cost
 
 
+def least_share(request: Request, host: Host, card: Card) -> tuple[float, ...]:
+    """What counts least against an owner's cap."""
+    booking_mb = fit.booking_mb(request, card)
+    return booking_mb / card.capacity_mb, booking_mb
+
+
 # These depend on nothing but a host's outline.
 _LASTING = (first_fit, best_fit, worst_fit, spread)
 
@@ -113,14 +122,9 @@ def _offers(cost: Cost, key: Hashable) -> tuple[set[str], dict[str, _Offer]]:
 def fit_key(request: Request) -> Hashable:
     """Equal for requests that fit the same places."""
     sizes = request.gpus, request.vram_mb, request.least_mb, request.millicores, request.mem_mb
-    return (
-        *sizes,
-        request.auto,
-        request.gpu_type,
-        request.host,
-        request.avoid,
-        *request.require.items(),
-    )
+    gang = request.nodes, request.shard_layers, request.model_size_mb
+    places = request.gpu_type, request.host, request.avoid, *request.require.items()
+    return request.auto, *sizes, *gang, *places
 
 
 def _offer(request: Request, host: Host, cost: Cost) -> _Offer | None:

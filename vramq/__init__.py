@@ -11,16 +11,20 @@ import os
 import sys
 from typing import TYPE_CHECKING, Any
 
-from vramq._in_job import progress, report
+from vramq._in_job import progress, report, warm
 
 if TYPE_CHECKING:
     from broker.errors import BrokerError, Error, InputError, JobError
     from broker.jobs import JobInfo
     from scheduler.environment.episode import SchedulingEnv
     from vramq.client.api import Client, Job
+    from vramq.client.asynchronous import AsyncClient
+    from vramq.client.calls import Call
 
 __all__ = [
+    "AsyncClient",
     "BrokerError",
+    "Call",
     "Client",
     "Error",
     "InputError",
@@ -30,10 +34,13 @@ __all__ = [
     "SchedulingEnv",
     "progress",
     "report",
+    "warm",
 ]
 
 # Loaded on first use, so that a job which only reports progress pays for none of it.
 _MODULES = {
+    "AsyncClient": "vramq.client.asynchronous",
+    "Call": "vramq.client.calls",
     "BrokerError": "broker.errors",
     "Client": "vramq.client.api",
     "Error": "broker.errors",

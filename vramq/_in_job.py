@@ -1,9 +1,14 @@
 """What a job may call. It uses only the standard library."""
 
 import contextlib
+import functools
 import json
 import math
 import os
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+T = TypeVar("T")
 
 
 def progress(fraction: float, message: str = "") -> None:
@@ -29,3 +34,22 @@ def _append(variable: str, line: str) -> None:
     # A week of training must not end over a report.
     with contextlib.suppress(OSError, KeyError), open(os.environ[variable], "ab", 0) as file:
         file.write(line.encode(errors="replace") + b"\n")
+
+
+def warm(*, setup: Callable[[], Any]) -> Callable[[Callable[..., T]], Callable[..., T]]:
+    """Declares a function whose calls reuse a resident process.
+
+    `setup` runs once in that process, and what it returns is the function's first argument.
+    """
+
+    def declare(function: Callable[..., T]) -> Callable[..., T]:
+        once = functools.cache(setup)
+
+        @functools.wraps(function)
+        def with_setup(*args: Any, **kwargs: Any) -> T:
+            return function(once(), *args, **kwargs)
+
+        with_setup.vramq_setup = once  # type: ignore[attr-defined]
+        return with_setup
+
+    return declare

@@ -7,6 +7,7 @@ and its reply be lost.
 
 from collections.abc import Callable
 
+from broker.store.calls import Calls
 from broker.store.connection import Connection
 from broker.store.events import Events
 from broker.store.hosts import Hosts
@@ -26,6 +27,7 @@ class Store:
     ) -> None:
         """`fix` gives what an error tells the user to do when Redis cannot be reached."""
         self.connection = Connection(url, fix, most_connections)
+        self.calls = Calls(self.connection)
         self.events = Events(self.connection)
         self.hosts = Hosts(self.connection)
         self.jobs = Jobs(self.connection)

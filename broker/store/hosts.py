@@ -2,7 +2,7 @@
 
 import functools
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -60,12 +60,14 @@ class Hosts:
         findings: Mapping[str, Findings] | None = None,
         observations: Mapping[str, Observation] | None = None,
         processes: Mapping[str, int] | None = None,
+        models: Sequence[str] | None = None,
     ) -> float | None:
         """Returns the seconds between heartbeats, once a scheduler has set them."""
         details = (
             _by_token(findings or {}),
             _by_token(observations or {}),
             json.dumps(processes or {}),
+            "" if models is None else json.dumps(models),
         )
         reply = self._connection.script("heartbeat", *seat, reading.dumps(), int(replan), *details)
         if reply is None:
@@ -145,6 +147,7 @@ def parse_host(
         processes=json.loads(row.get("processes", "{}")),
         drained=json.loads(row.get("drained", "{}")),
         faults=json.loads(row.get("faults", "{}")),
+        models=json.loads(row.get("models", "[]")),
         running=tuple(_running(*member) for member in sorted(members.items())),
     )
 

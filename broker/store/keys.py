@@ -53,6 +53,14 @@ UPLOAD = PREFIX + "upload:"  # submission token, digest; string, expiring: a lar
 ADMITTING = PREFIX + "admitting"  # set: tokens of committed submissions with chunks left
 RECEIPT = PREFIX + "receipt:"  # submission token; hash, expiring: chunk number → ids
 
+POOL = PREFIX + "pool:"  # digest of a warm function's job; hash: see pools.lua
+RESIDENTS = PREFIX + "residents:"  # pool; hash: job id → the call that it is on, or ''
+CALLS = PREFIX + "calls:"  # pool; list of the ids of the calls that wait
+CALL = (
+    PREFIX + "call:"
+)  # client token, dash, number; hash: its pool, and until its end its arguments
+REPLIES = PREFIX + "replies:"  # client token; stream, expiring: call, outcome
+
 HOSTS = PREFIX + "hosts"  # set of names
 HOST = PREFIX + "host:"  # name; hash: inventory, reading, status, identity, times
 HEARTBEATS = PREFIX + "heartbeats"  # sorted set: hosts that are not offline, by last sign of life

@@ -22,6 +22,9 @@ class Claim:
     member: Member
     spec: Spec
     environment: dict[str, str] | None
+    world_size: int = 1
+    layers: int | None = None
+    """Of the whole model."""
     sources: str | None = None
     snapshot: str | None = None
     """Digests of blobs."""
@@ -31,6 +34,7 @@ class Report(Model):
     """What is new about a running member."""
 
     pid: int | None = None
+    prepared: bool | None = None
     progress: Progress | None = None
     figures: str | None = None
     """As JSON, which Lua leaves alone."""
@@ -56,9 +60,9 @@ class Members:
             raise PortTakenError
         if reply is None:
             return None
-        job, attempt, member, spec, environment, *digests = reply
+        job, attempt, member, spec, environment, *rest = reply
         captured = json.loads(environment) if environment else None
-        return Claim(job, attempt, Member.loads(member), Spec.loads(spec), captured, *digests)
+        return Claim(job, attempt, Member.loads(member), Spec.loads(spec), captured, *rest)
 
     def report(self, seat: Seat, token: str, report: Report, tail: bytes = b"") -> Member | None:
         """Returns the member as the store has it, or None if it is not wanted."""

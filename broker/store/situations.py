@@ -22,20 +22,23 @@ class Situations:
 
     def current(self) -> Situation:
         """It is read in parts, so a job that starts meanwhile may be in it twice, or not at all."""
-        names, stored = self._connection.commands(
-            [("SMEMBERS", keys.READY_SETS), ("HMGET", keys.META, *Policy.model_fields)]
-        )
+        names = self._connection.command("SMEMBERS", keys.READY_SETS)
         wanted, rows = [[name] for name in names], []
         for start in range(0, len(wanted) + 1, _BATCH):
             cluster, some = self._describe(wanted[start : start + _BATCH])
             rows += some
-        given = zip(Policy.model_fields, stored, strict=True)
         return Situation(
             hosts=Hosts(self._connection).all(),
             ready_sets=[parse_ready_set(*row) for row in rows if row[1]],
-            policy=Policy.model_validate({name: value for name, value in given if value}),
+            policy=self.policy(),
             **parse_cluster(*cluster),
         )
+
+    def policy(self) -> Policy:
+        """The leader's."""
+        stored = self._connection.command("HMGET", keys.META, *Policy.model_fields)
+        given = zip(Policy.model_fields, stored, strict=True)
+        return Policy.model_validate({name: value for name, value in given if value})
 
     def standings(self, ids: Sequence[int]) -> dict[int, Standing]:
         """Of those that are queued."""

@@ -78,7 +78,7 @@ class Submissions:
 
     def _chunks(self, jobs: Sequence[NewJob], uploads: dict[str, str]) -> Iterator[str]:
         """Blobs that are too large to repeat in each chunk are put in `uploads`."""
-        digest = functools.cache(_digest)
+        digest = functools.cache(digest_of)
         gated: dict[int, tuple[str, str]] = {}
         rows: list[dict[str, Any]] = []
         blobs: dict[str, str] = {}
@@ -120,6 +120,9 @@ def job_row(job: NewJob) -> dict[str, Any]:
         "preemptible": 1 if job.preemptible else None,
         "params": None if job.params is None else json.dumps(job.params),
         "max_running": job.max_running,
+        "prepares": 1 if job.spec.prepare else None,
+        "pool": job.shape.request.pool,
+        "once": 1 if job.spec.caller or job.shape.request.pool else None,
         "stall_s": job.stall_s,
     }
     row: dict[str, Any] = {"spec": job.spec.dumps()}
@@ -131,5 +134,5 @@ def job_row(job: NewJob) -> dict[str, Any]:
     return row | {"fields": {key: value for key, value in fields.items() if value is not None}}
 
 
-def _digest(text: str) -> str:
+def digest_of(text: str) -> str:
     return hashlib.sha256(text.encode()).hexdigest()[:32]

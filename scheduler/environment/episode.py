@@ -10,7 +10,7 @@ from broker.jobs import Placement
 from broker.text import quoted
 from scheduler.environment import observing
 from scheduler.environment.scenarios import SCENARIOS, TICK_S
-from scheduler.ledger import member_for
+from scheduler.gangs import members_for
 from scheduler.simulator.engine import Simulation
 from scheduler.strategies import Spot
 
@@ -113,7 +113,7 @@ class SchedulingEnv:
         return Placement(
             job=job_id,
             ready_set="",
-            members=[member_for(request, Spot(host, [card]))],
+            members=members_for(request, [Spot(host, [card])]),
             rationale=action["rationale"],
             time_s=request.time_s,
         )

@@ -41,7 +41,7 @@ def observe(simulation: Simulation, liars: Container[str]) -> dict[str, Any]:
                 "host": host.name,
                 "online": host.takes_jobs,
                 "capacity_mb": card.capacity_mb,
-                "free_mb": fit.free_mb(host, card),
+                "free_mb": fit.free_mb(host, card) if host.takes_jobs else 0,
                 "jobs": [each.job for each in host.running if card.uuid in each.amounts],
             }
             for host, card in cards
@@ -102,7 +102,9 @@ def _alerts(simulation: Simulation, pending: list[Job]) -> Iterator[str]:
         spare = (
             (task.deadline_s or math.inf) - simulation.now - (task.request.time_s or 0)
         ) / TICK_S
-        if spare <= 2:
+        if spare < 0:
+            yield f"Job {job.id} is expected to miss its deadline, even if it starts now."
+        elif spare <= 2:
             yield f"Job {job.id} has {spare:g} ticks to spare before its deadline."
         elif task.priority >= _URGENT:
             waited = _ticks(simulation.now - task.submit_s)
@@ -115,7 +117,8 @@ def _metrics(simulation: Simulation, seen: dict[str, Any]) -> dict[str, float | 
     ]
     met = sum(job["deadline"] is not None for job in seen["completed"])
     completed, missed = len(seen["completed"]), len(seen["missed"])
-    free_mb, capacity_mb = (sum(gpu[k] for gpu in seen["gpus"]) for k in ("free_mb", "capacity_mb"))
+    online = [gpu for gpu in seen["gpus"] if gpu["online"]]
+    free_mb, capacity_mb = (sum(gpu[key] for gpu in online) for key in ("free_mb", "capacity_mb"))
     return {
         "mean_wait": _ticks(fmean(waits)) if waits else None,
         "vram_utilisation": 1 - free_mb / capacity_mb,

@@ -135,7 +135,7 @@ class Simulation:
         self._dequeue(job)
         job.state = "running"
         job.runs.append(Run(member, self.now, task.duration_s, self.now))
-        running = Running.starting(placement, task.owner, task.priority, self.now)
+        running = Running.starting(placement, 0, task.owner, task.priority, self.now)
         running = running._replace(preemptible=task.preemptible)
         self.hosts[member.host] = self.hosts[member.host].with_running(running)
         lately = self._starts.get(task.owner, Starts()).faded(self.now)

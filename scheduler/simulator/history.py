@@ -3,23 +3,28 @@
 from collections.abc import Iterable
 
 from broker.errors import InputError
-from broker.jobs import JobRecord
+from broker.jobs import JobRecord, Member
 from broker.specs import Request
 from scheduler.simulator.workload import Task
 
 
 def as_workload(jobs: Iterable[JobRecord]) -> list[Task]:
-    """The ended jobs that ran, each for as long as its last attempt, and free to run anywhere."""
-    ran = [job for job in jobs if job.ended and job.attempts and job.attempts[-1].started_at]
+    """Of these ended jobs, those that ran their course: just as long, but on any host."""
+    ran = [
+        job
+        for job in jobs
+        if job.state != "cancelled" and job.attempts and job.attempts[-1].started_at
+    ]
     if not ran:
         raise InputError("No job has run to its end yet, so there is no history. Try --generate.")
     origin = min(job.submitted_at for job in ran)
-    return [_task(job, origin) for job in ran]
+    return [_task(job, member, origin) for job in ran for member in job.attempts[-1].members]
 
 
-def _task(job: JobRecord, origin: int) -> Task:
+def _task(job: JobRecord, member: Member, origin: int) -> Task:
+    """A workload has no gangs, so each member becomes a job."""
     asked, attempt = job.shape.request, job.attempts[-1]
-    booked_mb = job.info().vram_mb if asked.auto or asked.vram_mb else None
+    booked_mb = member.bookings[0].vram_mb if asked.auto or asked.vram_mb or member.layers else None
     request = Request(
         gpus=asked.gpus,
         vram_mb=booked_mb,
@@ -28,7 +33,7 @@ def _task(job: JobRecord, origin: int) -> Task:
         time_s=asked.time_s,
     )
     return Task(
-        name=str(job.id),
+        name=f"{job.id}.{member.rank}" if asked.is_gang else str(job.id),
         submit_s=(job.submitted_at - origin) / 1000,
         duration_s=((attempt.finished_at or 0) - (attempt.started_at or 0)) / 1000,
         request=request,

@@ -39,6 +39,7 @@ def test_fifo_and_caps_are_settings_that_why_knows(new_site):
     first.started()
     jobs = [site.submit("true", vram=None, time=time) for time in ("9h", "1h")]
     assert site.submit("true", owner="other").wait(60).state == "complete"
+    assert "Even alone" in site.run("submit", "--gpus", 2, "true", status=2).stderr
     assert "would hold 2 GPUs, over the cap of 1" in site.run("why", jobs[0].id).stdout
     first.exit()
     assert start_order(site, jobs) == [0, 1]

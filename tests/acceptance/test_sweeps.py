@@ -8,6 +8,7 @@ import sys
 import pytest
 
 from tests.support.processes import until
+from tests.support.site import ROOT
 
 TRIAL = "import sys, vramq; lr = float(sys.argv[1]); vramq.report(loss=1 / lr, note='=x')"
 TRIAL += "; print('lr', lr)"
@@ -138,3 +139,9 @@ def test_a_pipeline_over_jobs_and_groups(lab):
     assert "which it needs, ended as failed" in lab.run("wait", strict.id, status=1).stderr
     assert "no group 'stgae'" in lab.run("submit", "--after", "stgae", "true", status=2).stderr
     assert "no job 99999" in lab.run("submit", "--after", "99999", "true", status=2).stderr
+
+
+def test_the_pipeline_example(lab):
+    script = ["sh", ROOT / "examples" / "pipeline.sh"]
+    output = subprocess.check_output(script, env=os.environ | lab.variables, text=True)
+    assert [line.split()[2] for line in output.splitlines()[-4:]] == ["lr", "0.3", "0.1", "0.01"]

@@ -193,7 +193,7 @@ def test_a_stale_plan_preempts_for_nobody(rig):
 
 def test_a_reservation_outlives_its_leader(rig):
     rig.run(vram="8G")
-    large = rig.submit(deadline="1m", time="1h")
+    large = rig.submit(deadline="90m", time="1h")
     rig.submit(vram="8G")
     plan = planner.plan(rig.store.situations.current())
     rig.leader.commit(plan.placements, reservations=plan.reservations)

@@ -28,6 +28,9 @@ JOBS = st.fixed_dictionaries(
         "priority": st.sampled_from([3, 3, 5]),
         "preemptible": st.booleans(),
         "deadline": st.sampled_from([None, "2h"]),
+        "nodes": st.sampled_from([1, 1, 2]),
+        "max_running": st.sampled_from([None, 2]),
+        "group": st.just("g"),
         "begin": st.sampled_from([None, None, None, "1h"]),
     }
 )
@@ -71,7 +74,7 @@ class Transitions(RuleBasedStateMachine):
         self.rig.leader.commit(plan.placements, plan.preemptions)
         for job in self.jobs():
             if job.state == "starting" and job.attempts[-1].members[0] not in self.members:
-                self.members.append(job.attempts[-1].members[0])
+                self.members += job.attempts[-1].members
 
     @rule(claim=st.booleans())
     def schedule(self, claim):
@@ -86,8 +89,10 @@ class Transitions(RuleBasedStateMachine):
     def claim(self, age, spool):
         member = pick(self.members, age)
         if claim := self.rig.claim(member, spool):
-            # An attempt has one claim, however often and by whomever it is asked for.
-            first = self.spools.setdefault((claim.job, claim.attempt), (member.token, spool))
+            # A member has one claim, however often and by whomever it is asked for.
+            first = self.spools.setdefault(
+                (claim.job, claim.attempt, member.rank), (member.token, spool)
+            )
             assert (member.token, claim.member.spool_id) == first
 
     @precondition(lambda self: self.members)
@@ -168,7 +173,7 @@ class Transitions(RuleBasedStateMachine):
                 assert members[-1].token in self.successes
             assert sum(m.phase != "ended" and not m.abandoned for m in members) <= 1
             # What was claimed is never taken back.
-            assert len(members) >= max([n for id, n in self.spools if id == job.id], default=0)
+            assert len(members) >= max([n for id, n, _ in self.spools if id == job.id], default=0)
 
     def teardown(self):
         """Once every member has reported and all has expired, nothing is left."""

@@ -13,6 +13,7 @@ from tests.support.site import ROOT
     [
         "gpu_worker/supervisor.py",
         "gpu_worker/runner.py",
+        "gpu_worker/stand_in.py",
         "gpu_worker/shim/sitecustomize.py",
         "vramq/_in_job.py",
     ],

@@ -37,6 +37,11 @@ ORDER = {
         2,
     ),
     "a distant one does not": ([ready(1, time="1h"), ready(2, time="2h", due=9 * DAY)], {}, 1),
+    "one that cannot make it spoils no other's chance": (
+        [ready(1, time="2h", due=HOUR), ready(2, time="1h", due=1.5 * HOUR)],
+        {},
+        2,
+    ),
     "the nearest deadline first": (
         [ready(1, time="1h", due=3 * HOUR), ready(2, time="2h", due=2.5 * HOUR)],
         {},
@@ -91,7 +96,7 @@ def test_a_young_job_gets_no_reservation_and_an_old_reservation_stays_put():
     hosts = [busy_host(running(9, {f"{n}0": 24}), name=n, cards=[24, 24]) for n in "ab"]
     sets = [ready(1, gpus=2), ready(2, 3)]
     assert placed(plan(situation(hosts, sets, now=60, usual_run_s=HOUR))) == [2, 3]
-    kept = [Reservation(job=1, host="b", cards=["b0", "b1"], overdue=True)]
+    kept = [Reservation(job=1, hosts=["b"], cards=["b0", "b1"], overdue=True)]
     result = plan(situation(hosts, sets, now=60, usual_run_s=HOUR, reservations=kept))
     assert ([p.members[0].host for p in result.placements], result.reservations) == (["a"], kept)
 
@@ -142,3 +147,30 @@ def test_a_job_kept_off_a_free_card_is_told_for_whom():
     ]
     assert (found.feasible, found.start.at) == (["a:0", "a:1"], 13 * HOUR)
     assert "Room on a is being kept for it." in explaining.explain(now, 1, large, 0).reasons
+
+
+def test_nobody_is_preempted_for_room_that_is_kept_for_another():
+    jobs = [yielding(1, 24, priority=1, ends_by=60), running(2, {"a1": 24}, ends_by=70)]
+    sets = [ready(3, gpus=2, priority=5), ready(4, time="1h", since=40), ready(5, gpus=0)]
+    assert plan(situation([busy_host(*jobs, cards=[24, 24])], sets, now=40)).preemptions == []
+
+
+def test_a_job_stuck_on_one_host_does_not_use_up_the_reservation_of_another():
+    hosts = [
+        busy_host(running(8, {"a0": 80}), cards=[80]),
+        busy_host(running(9, {"b0": 24}), name="b", cards=[24, 24]),
+    ]
+    sets = [ready(1, vram="70G"), ready(2, gpus=2), ready(3, since=5 * DAY)]
+    result = plan(situation(hosts, sets, now=5 * DAY))
+    assert ([each.job for each in result.reservations], placed(result)) == ([1, 2], [])
+
+
+def test_room_under_a_cap_is_kept_for_the_owners_urgent_job():
+    hosts, cap = [busy_host(running(9, {"a0": 24}), cards=[24] * 8)], {"max_gpus_per_owner": 2}
+    sets = [ready(1, gpus=2, priority=5), ready(2), ready(3, owner="bo")]
+    assert placed(plan(situation(hosts, sets, policy=cap, now=60))) == [3]
+
+
+def test_a_cap_takes_the_card_on_which_the_job_counts_least():
+    hosts, cap = [host(cards=[24, 80])], {"max_gpus_per_owner": 0.5}
+    assert placed(plan(situation(hosts, [ready(1, vram="20G")], policy=cap))) == [1]

@@ -137,3 +137,9 @@ def test_any_workload(tasks, cards, strategy, order):
             like = (job.task.owner, job.task.priority, request.dumps())
             assert job.runs[0].start_s >= first_starts.get(like, 0)
             first_starts[like] = job.runs[0].start_s
+
+
+def test_nor_a_job_of_several_gpus():
+    tasks = [Task(str(n), 0, 600 + n % 7 * 50, Request(), owner="flood") for n in range(2000)]
+    tasks.append(Task("one", 1, 600, Request(gpus=4), owner="other"))
+    assert spans(replay(tasks, [workload.host("a", [24576] * 4)], until=9000))["one"][0][0] < 3600

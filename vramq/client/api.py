@@ -1,20 +1,23 @@
 """`vramq.Client` and `vramq.Job`."""
 
+import contextlib
 import itertools
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from os import PathLike
 from typing import Any, Self, overload
 
-from broker.errors import InputError, JobError
+from broker.errors import Error, InputError, JobError
 from broker.jobs import JobInfo, JobRecord
 from broker.options import Options
 from broker.settings import load_settings
 from broker.specs import NewJob
 from broker.store import Store
-from vramq.client import submitting, sweeping
-from vramq.client.connecting import open_store
-from vramq.client.drafting import Drafter, login
+from vramq.client import submitting, sweeping, warming
+from vramq.client.calls import Call, Exchange
+from vramq.client.connecting import ensure_started, open_store
+from vramq.client.drafting import Drafter, encoded_arguments, login
 from vramq.client.logs import LogReader
 from vramq.client.owning import check_owner
 from vramq.client.waiting import Timeout, until_ended
@@ -81,6 +84,7 @@ class Client:
     def __init__(self, url: str | None = None) -> None:
         self._settings = load_settings(url=url)
         self._store = open_store(self._settings)
+        self._exchange = Exchange(self._store)
 
     @overload
     def submit(
@@ -123,11 +127,24 @@ class Client:
         args: Iterable[Any] = (),
         kwargs: Mapping[str, Any] | None = None,
         **options: Any,
-    ) -> Job:
-        """Queues an importable function, or "module:name". Arguments and result are JSON."""
-        return self._submit([Drafter().call(function, args, kwargs or {}, Options.parse(options))])[
-            0
-        ]
+    ) -> Job | Call:
+        """Queues an importable function, or "module:name". Arguments and result are JSON.
+
+        Returns a Job, or for a warm function a Call. Both have `result` and `cancel`.
+        """
+        return self._calls(function, [(args, kwargs or {})], options)[0]
+
+    def map(
+        self, function: Callable[..., Any] | str, *iterables: Iterable[Any], **options: Any
+    ) -> Iterator[Any]:
+        """Queues a call for each item now, and yields their results in order.
+
+        If one fails, or the iterator is closed, the rest are cancelled.
+        """
+        calls = self._calls(
+            function, [(args, {}) for args in zip(*iterables, strict=False)], options
+        )
+        return _results(deque(calls))
 
     def job(self, id: int, *, owner: str | None = None) -> Job:
         """A handle on an earlier job. To cancel another person's, name its `owner`."""
@@ -156,12 +173,48 @@ class Client:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
+    def _calls(
+        self,
+        function: Callable[..., Any] | str,
+        arguments: Sequence[tuple[Iterable[Any], Mapping[str, Any]]],
+        given: Mapping[str, Any],
+    ) -> Sequence[Job | Call]:
+        if not warming.is_warm(function):
+            for name in given.keys() & {"idle", "queue_timeout"}:
+                raise InputError(f"{name} is for warm functions. Declare it with @vramq.warm.")
+            drafter, options = Drafter(), Options.parse(given)
+            if options.key and len(arguments) > 1:
+                raise InputError("One key would make all of the calls one job. Leave it out.")
+            return self._submit([drafter.call(function, *each, options) for each in arguments])
+        resident, timeout_s = warming.resident(function, given)
+        encoded = [encoded_arguments(*each) for each in arguments]
+        ensure_started(self._settings)
+        if not self._store.calls.has_pool(resident.shape.request.pool or ""):
+            submitting.check(self._store, [resident])
+        return self._exchange.queue(resident, encoded, timeout_s)
+
     def _submit(self, drafts: Sequence[NewJob]) -> list[Job]:
         receipts = submitting.submit(self._settings, self._store, drafts) if drafts else []
         return [
             Job(self._store, receipt.id, draft.shape.owner)
             for receipt, draft in zip(receipts, drafts, strict=True)
         ]
+
+
+def _results(calls: deque[Job | Call]) -> Iterator[Any]:
+    try:
+        while calls:
+            yield calls[0].result()
+            calls.popleft()
+    finally:
+        cancel_all(calls)
+
+
+def cancel_all(calls: Sequence[Job | Call]) -> None:
+    """The last first, or each would start in the room that the one before it leaves."""
+    for call in reversed(calls):
+        with contextlib.suppress(Error):
+            call.cancel()
 
 
 def _id(value: object) -> int:
@@ -173,5 +226,8 @@ def _id(value: object) -> int:
 def _handles(jobs: object) -> list[Job]:
     handles = list(jobs) if isinstance(jobs, Iterable) else None
     if handles is None or not all(isinstance(job, Job) for job in handles):
-        raise InputError("Give a list of jobs. client.job(id) turns an id into one.")
+        raise InputError(
+            "Give a list of jobs. client.job(id) turns an id into one; "
+            "for warm calls, use concurrent.futures.wait or as_completed."
+        )
     return handles

@@ -57,7 +57,7 @@ class Drafter:
             if len(words) > 1 and any(re.search(r"""[\s'"]|^$""", word) for word in words):
                 raise InputError("--shell takes one string. Put quotes around the whole command.")
             name = " ".join(words)
-            words = ["bash" if shutil.which("bash") else "sh", "-c", name]
+            words = _in_shell(name)
         else:
             _refuse_shell_syntax(words[0], cwd)
             name = os.path.basename(kinds.script(words) or words[0])
@@ -71,19 +71,10 @@ class Drafter:
         kwargs: Mapping[str, Any],
         options: Options,
     ) -> NewJob:
-        name = _importable_name(function)
+        name = importable_name(function)
         if options.shell:
             raise InputError("shell is for commands. Leave it out of a call.")
-        if isinstance(args, str | bytes | Mapping) or not isinstance(args, Iterable):
-            raise InputError(
-                "args holds the function's arguments. Wrap it in a list: args=[value]."
-            )
-        try:
-            text = json.dumps([list(args), dict(kwargs)])
-        except (TypeError, ValueError) as error:
-            raise InputError(f"Arguments must be JSON: {error}. Pass lists and dicts.") from None
-        if len(text) > _LARGEST_CALL:
-            raise InputError("The arguments are over 16 MiB. Pass the path of a file instead.")
+        text = encoded_arguments(args, kwargs)
         plain_args, plain_kwargs = json.loads(text)
         import_path = [os.path.abspath(entry) for entry in sys.path]
         call = Call(function=name, args=plain_args, kwargs=plain_kwargs, import_path=import_path)
@@ -121,6 +112,7 @@ class Drafter:
                 call=call,
                 cwd=_portable(cwd),
                 env={_portable(key): _portable(value) for key, value in options.env.items()},
+                prepare=_in_shell(_portable(options.prepare)) if options.prepare else None,
                 root=root,
                 umask=self._umask,
                 time_s=options.time,
@@ -161,6 +153,24 @@ class Drafter:
         # os.umask() can only read it by setting it, under the feet of other threads.
         found = re.search(rb"Umask:\s*(\d+)", Path("/proc/self/status").read_bytes())
         return int(found[1], 8) if found else 0o022
+
+
+def encoded_arguments(args: Iterable[Any], kwargs: Mapping[str, Any]) -> str:
+    if isinstance(args, str | bytes | Mapping) or not isinstance(args, Iterable):
+        raise InputError("args holds the function's arguments. Wrap it in a list: args=[value].")
+    try:
+        text = json.dumps([list(args), dict(kwargs)])
+    except (TypeError, ValueError) as error:
+        raise InputError(f"Arguments must be JSON: {error}. Pass lists and dicts.") from None
+    if len(text) > _LARGEST_CALL:
+        raise InputError("The arguments are over 16 MiB. Pass the path of a file instead.")
+    return text
+
+
+def _in_shell(script: str) -> list[str]:
+    if "\0" in script:
+        raise InputError("The command holds a NUL character, which no program can take. Remove it.")
+    return ["bash" if shutil.which("bash") else "sh", "-c", script]
 
 
 def _portable(text: str) -> str:
@@ -216,7 +226,7 @@ def _refuse_shell_syntax(program: str, cwd: str) -> None:
         )
 
 
-def _importable_name(function: object) -> str:
+def importable_name(function: object) -> str:
     if isinstance(function, str):
         if not re.fullmatch(r"[^\W\d][\w.]*:[^\W\d][\w.]*", function):
             raise InputError(f"{quoted(function)} names no function. Write it as module:name.")

@@ -19,6 +19,8 @@ class LogReader:
         self._note = note
         self._offsets: dict[str, int] = {}
         self._done: set[str] = set()
+        self._announced: set[int] = set()
+        self._unfinished: dict[str, bytes] = {}
 
     def read(self, *, follow: bool, attempt: int | None = None) -> Iterator[bytes]:
         """The output of one attempt, or of each in turn."""
@@ -42,16 +44,33 @@ class LogReader:
         for member in attempt.members:
             if member.log is None or member.token in self._done:
                 continue
-            if member.token not in self._offsets and len(self._job.attempts) > 1:
-                self._note(f"Attempt {attempt.number}, on {member.host}:")
-            self._offsets.setdefault(member.token, 0)
-            while chunk := self._chunk(member):
-                self._offsets[member.token] += len(chunk)
-                yield chunk
-            if last_call or attempt.finished_at:
-                self._done.add(member.token)
-                if chunk is None:
-                    yield from self._tail(member)
+            if attempt.number not in self._announced and len(self._job.attempts) > 1:
+                hosts = dict.fromkeys(each.host for each in attempt.members)
+                self._note(f"Attempt {attempt.number}, on {', '.join(hosts)}:")
+            self._announced.add(attempt.number)
+            chunks = self._read_member(member, last_call=last_call or bool(attempt.finished_at))
+            yield from self._labelled(member, chunks) if len(attempt.members) > 1 else chunks
+
+    def _read_member(self, member: Member, *, last_call: bool) -> Iterator[bytes]:
+        self._offsets.setdefault(member.token, 0)
+        while chunk := self._chunk(member):
+            self._offsets[member.token] += len(chunk)
+            yield chunk
+        if last_call:
+            self._done.add(member.token)
+            if chunk is None:
+                yield from self._tail(member)
+
+    def _labelled(self, member: Member, chunks: Iterator[bytes]) -> Iterator[bytes]:
+        """In whole lines, so that those of several ranks do not run together."""
+        label, token = b"[rank %d] " % member.rank, member.token
+        for chunk in chunks:
+            lines = (self._unfinished.pop(token, b"") + chunk).splitlines(keepends=True)
+            if not lines[-1].endswith((b"\n", b"\r")) and len(lines[-1]) < CHUNK_BYTES:
+                self._unfinished[token] = lines.pop()
+            yield b"".join(label + line for line in lines)
+        if token in self._done and token in self._unfinished:
+            yield label + self._unfinished.pop(token) + b"\n"
 
     def _chunk(self, member: Member) -> bytes | None:
         offset = self._offsets[member.token]

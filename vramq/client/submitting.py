@@ -33,16 +33,18 @@ def check(store: Store, jobs: Sequence[NewJob]) -> bool:
     """Refuses what no known host could run. True if some must wait for a host to be online."""
     known = store.hosts.inventories()
     present = [inventory for inventory, status in known if status != "offline"]
-    checked, stranded = set(), False
+    checked, stranded, policy = set(), False, store.situations.policy()
     for job in jobs:
         request = job.shape.request
         if job.force or (text := request.dumps()) in checked:
             continue
         checked.add(text)
+        which = f"{job.origin}: " if job.origin else ""
+        if problem := fit.why_over_cap(request, policy, present):
+            raise InputError(f"{which}{problem}; --force queues it until the cap is raised.")
         if present and not fit.why_never(request, present):
             continue
         if known and (problem := fit.why_never(request, [inventory for inventory, _ in known])):
-            which = f"{job.origin}: " if job.origin else ""
             raise InputError(f"{which}{problem}; --force queues it for a host that joins later.")
         stranded = True
     return stranded

@@ -18,6 +18,12 @@ Timeout = float | str | timedelta | None
 _RETRY_S = 0.5
 
 
+def seconds(timeout: Timeout) -> float | None:
+    if timeout is None or isinstance(timeout, int | float):
+        return timeout
+    return parse_duration(timeout)
+
+
 def until_ended(
     store: Store,
     ids: Iterable[int],
@@ -25,8 +31,7 @@ def until_ended(
     on_outage: Callable[[OutageError], None] | None = None,
 ) -> Iterator[JobRecord]:
     """Yields each job once, as it ends."""
-    if timeout is not None and not isinstance(timeout, int | float):
-        timeout = parse_duration(timeout)
+    timeout = seconds(timeout)
     deadline = time.monotonic() + (math.inf if timeout is None else timeout)
     pending = set(ids)
     cursor: Cursor | None = None

@@ -46,6 +46,7 @@ def worker(host: Host, now: int) -> dict[str, Any]:
         "max_concurrent_jobs": inventory.max_jobs,
         "load_factor": round(jobs / inventory.max_jobs, 4),
         "capabilities": inventory.capabilities,
+        "models": list(host.models),
         "worker_metadata": inventory.metadata,
         "cpu_percent": host.reading.cpu_percent,
         "memory_percent": host.reading.memory_percent,

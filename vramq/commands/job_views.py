@@ -19,7 +19,7 @@ def row(job: JobRecord, now: int, *, at_risk: bool = False) -> list[object]:
         job.owner,
         job.priority,
         job.state,
-        where(attempt.members[0]) if attempt else None,
+        where(*attempt.members) if attempt else None,
         _vram(job, info.vram_mb if attempt else None),
         None if seconds is None else format_duration(round(seconds)),
         format_percent(info.progress) if attempt and info.progress is not None else None,
@@ -65,9 +65,12 @@ def caption(jobs: Sequence[JobRecord]) -> str:
     return SIMULATED_NOTE if any(job.attempts[-1].members[0].simulated for job in placed) else ""
 
 
-def where(member: Member) -> str:
-    cards = ",".join(str(booking.index) for booking in member.bookings)
-    return f"{member.host}:{cards or 'cpu'}{'*' if member.simulated else ''}"
+def where(*members: Member) -> str:
+    cards: dict[str, list[str]] = {member.host: [] for member in members}
+    for member in members:
+        cards[member.host] += [str(booking.index) for booking in member.bookings]
+    places = "+".join(f"{host}:{','.join(indices) or 'cpu'}" for host, indices in cards.items())
+    return places + "*" * any(member.simulated for member in members)
 
 
 def run_time(job: JobRecord, now: int) -> float | None:
@@ -89,8 +92,9 @@ def _vram(job: JobRecord, booked_mb: int | None) -> str | None:
     request = job.shape.request
     if request.gpus == 0:
         return None
-    size = booked_mb or request.vram_mb
+    size = request.model_size_mb or booked_mb or request.vram_mb
     if request.auto and not size:
         return "auto"
     each = f"{round(size / GIB, 1):g}G" if size and size >= GIB else f"{size}M" if size else "all"
-    return each if request.gpus == 1 else f"{request.gpus}x{each}"
+    cards = request.gpus * (request.nodes or 1)
+    return each if cards == 1 else f"{cards}x{each}"

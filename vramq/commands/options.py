@@ -69,3 +69,18 @@ def worker_options(command: F) -> F:
             "--capability", "capabilities", metavar="K=V", multiple=True, help="Offer to --require."
         ),
     )(command)
+
+
+def resource_options(command: F) -> F:
+    return together(
+        click.option(
+            "--vram", metavar="SIZE", help="Per GPU, like 8G, or auto.  [default: the whole card]"
+        ),
+        click.option(
+            "--gpus", metavar="N", help="On one host; 0 for a CPU-only job.  [default: 1]"
+        ),
+        click.option("--priority", metavar="1..5", help="5 is the most urgent.  [default: 3]"),
+        click.option("--cpus", metavar="N", help="Cores to book."),
+        click.option("--mem", metavar="SIZE", help="RAM to book."),
+        click.option("--gpu-type", metavar="MODEL", help="Only on such cards, like A100."),
+    )(command)

@@ -8,8 +8,7 @@ from broker import fit
 from broker.errors import Error, InputError
 from broker.jobs import Placement
 from broker.text import count
-from scheduler import explaining
-from scheduler.ledger import member_for
+from scheduler import explaining, gangs
 from scheduler.strategies import Market, spread
 from vramq.client.drafting import login
 from vramq.client.owning import check_owner
@@ -39,6 +38,8 @@ def place(id: str, where: str, owner: str | None) -> None:
         raise Error(f"Job {job.id} is {job.state}. Only a queued job can be placed.")
     ready = store.situations.ready_set(standing, job.shape)._replace(avoid=None)
     request = ready.request([host])
+    if request.is_gang:
+        raise InputError(f"Job {job.id} has several members. Raise its priority instead.")
     if cards and len(cards) != request.gpus:
         raise InputError(f"Job {job.id} needs {count(request.gpus, 'GPU')}. Name that many.")
 
@@ -51,7 +52,7 @@ def place(id: str, where: str, owner: str | None) -> None:
         raise Error(
             f"Job {job.id} needs {request.describe()}, and does not fit {where}. {' '.join(why)}"
         )
-    member = member_for(request, spot)
+    [member] = gangs.members_for(request, [spot])
     placement = Placement(
         job=job.id,
         ready_set=ready.id,

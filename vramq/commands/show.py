@@ -49,6 +49,7 @@ def show(id: str, as_json: bool) -> None:
         "eta_s": job.eta_s(now),
         "at_risk": bool(deadlines.at_risk(store, [job])),
         "rationale": job.attempts[-1].rationale if job.attempts else None,
+        "members": [_member(each) for each in job.attempts[-1].members] if job.attempts else [],
         "observed": _observed(store, member),
     }
     if as_json:
@@ -59,7 +60,12 @@ def show(id: str, as_json: bool) -> None:
 
 def _better_size(job: JobRecord) -> int | None:
     info = job.info()
-    if job.shape.request.auto or not info.peak_vram_mb or not info.vram_mb:
+    if (
+        job.shape.request.auto
+        or job.shape.request.shard_layers
+        or not info.peak_vram_mb
+        or not info.vram_mb
+    ):
         return None
     better = sizing.with_margin(info.peak_vram_mb)
     # Only a whole run, seen throughout, shows that less would do.
@@ -72,6 +78,23 @@ def _why_that_much(job: JobRecord) -> str:
     if any(attempt.cause == "out_of_memory" for attempt in job.attempts[:-1]):
         return ", since it ran out with less"
     return ", by the peaks of its kind, or a whole card until one is known" * job.shape.request.auto
+
+
+def _member(member: Member) -> dict[str, Any]:
+    return member.model_dump(include={"rank", "host", "layers", "exit_code", "peak_vram_mb"}) | {
+        "gpus": [booking.index for booking in member.bookings],
+        "vram_mb": max((booking.vram_mb for booking in member.bookings), default=None),
+    }
+
+
+def _ranks(job: JobRecord) -> dict[str, str]:
+    def describe(member: Member) -> str:
+        sizes = [format_size(booking.vram_mb) for booking in member.bookings[:1]]
+        layers = [f"layers {member.layers[0]} to {member.layers[1] - 1}"] if member.layers else []
+        return ", ".join([job_views.where(member).rstrip("*"), *sizes, *layers])
+
+    members = job.attempts[-1].members if job.attempts and job.shape.request.is_gang else []
+    return {f"Rank {member.rank}": describe(member) for member in members}
 
 
 def _observed(store: Store, member: Member | None) -> dict[str, Any] | None:
@@ -122,6 +145,7 @@ def _fields(
         "Pid": member.pid if member and member.phase == "claimed" else None,
         "Log": member and member.log,
         "Placement": details["rationale"],
+        **_ranks(job),
     } | {f"Attempt {attempt.number}": _attempt(attempt) for attempt in job.attempts}
 
 
@@ -163,7 +187,7 @@ def _observed_text(seen: dict[str, Any]) -> str:
 
 
 def _attempt(attempt: Attempt) -> str:
-    place = job_views.where(attempt.members[0]).replace("*", " (simulated)")
+    place = job_views.where(*attempt.members).replace("*", " (simulated)")
     start = f", started {_local(attempt.started_at)}" if attempt.started_at else ""
     end = f", {attempt.reason or 'completed'}" if attempt.finished_at else ""
     return place + start + end

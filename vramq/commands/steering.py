@@ -46,7 +46,12 @@ def retry(ids: tuple[str, ...], group: str | None, owner: str | None) -> int:
       vramq retry last
     """
     store, jobs = _own_jobs(ids, group, owner, ("failed", "timed_out"))
-    return _tell("Queued again:", jobs, store.steering.retry(jobs), "Wait for it, or cancel it.")
+    return _tell(
+        "Queued again:",
+        jobs,
+        store.steering.retry(jobs),
+        "Only a submitted job that has ended can run again.",
+    )
 
 
 @click.command()

@@ -9,7 +9,7 @@ import click
 
 from broker.errors import InputError
 from broker.text import count, id_ranges, printable
-from vramq.commands.options import url_option
+from vramq.commands.options import resource_options, url_option
 
 if TYPE_CHECKING:
     from broker.specs import NewJob
@@ -17,17 +17,10 @@ if TYPE_CHECKING:
 
 
 @click.command(context_settings={"allow_interspersed_args": False})
-@click.option(
-    "--vram", metavar="SIZE", help="Per GPU, like 8G, or auto.  [default: the whole card]"
-)
-@click.option("--gpus", metavar="N", help="On one host; 0 for a CPU-only job.  [default: 1]")
-@click.option("--priority", metavar="1..5", help="5 is the most urgent.  [default: 3]")
+@resource_options
 @click.option("--time", metavar="DURATION", help="Limit on run time, like 90s, 1h30m or 2d.")
 @click.option("--deadline", metavar="WHEN", help="It must have ended by then, like 8h.")
 @click.option("--preemptible", is_flag=True, help="It may be stopped and requeued for urgent work.")
-@click.option("--cpus", metavar="N", help="Cores to book.")
-@click.option("--mem", metavar="SIZE", help="RAM to book.")
-@click.option("--gpu-type", metavar="MODEL", help="Only on such cards, like A100.")
 @click.option("--require", metavar="K=V", multiple=True, help="Only on hosts that offer this.")
 @click.option("--host", metavar="NAME", help="Only on this host.")
 @click.option("--name", metavar="TEXT", help="[default: from the command]")
@@ -46,6 +39,11 @@ if TYPE_CHECKING:
 @click.option("--param", metavar="lr=1,2", multiple=True, help="A job for each value of {lr}.")
 @click.option("--file", metavar="FILE", help="A job for each row of a table, or each line.")
 @click.option("--max-running", metavar="N", help="Of its group or sweep, at once.")
+@click.option("--nodes", metavar="N", help="A gang: the same on each of N hosts, all or nothing.")
+@click.option("--shard-layers", metavar="N", help="Split a model of N layers over cards.")
+@click.option("--model-size", metavar="SIZE", help="The VRAM that all its layers take.")
+@click.option("--model", metavar="NAME", help="Prefer hosts that hold this model.")
+@click.option("--prepare", metavar="COMMAND", help="Run this first, on every host of the job.")
 @click.option("--snapshot", is_flag=True, help="Run the code as it is now.")
 @click.option("--grace", metavar="DURATION", help="From SIGTERM to SIGKILL.  [default: 30s]")
 @click.option("--env", metavar="K=V", multiple=True, help="Set a variable for the job.")

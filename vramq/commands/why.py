@@ -48,7 +48,7 @@ def why(id: str, as_json: bool) -> None:
     else:
         found = explaining.explain(situation, job.id, sets[standing.ready_set], standing.ahead)
         sentences = [f"Job {job.id} needs {found.request.describe()}."]
-        if found.request.avoid:
+        if found.request.avoid and not found.request.pool:
             place = job_views.where(job.attempts[-1].members[0]).rstrip("*")
             sentences.append(f"It keeps off {place}, where it failed, for 15s to 15m.")
         sentences += _sentences(store, found, situation.now)
@@ -82,8 +82,14 @@ def _preview(store: Store, job: NewJob) -> list[str]:
     found = explaining.explain(situation, job_id, ready, 0)
     needs, delayed = found.request.describe(), job.begin or job.after or job.after_any
     if found.start and found.start.at == situation.now and not delayed:
-        place = f"{job_views.where(found.start.placement.members[0])}".replace("*", " (simulated)")
-        return [f"It would start now on {place} ({needs}), by {found.start.placement.rationale}."]
+        placement = found.start.placement
+        place = job_views.where(*placement.members).replace("*", " (simulated)")
+        if any(reason.startswith("It displaces") for reason in found.reasons):
+            return [f"It would start on {place} ({needs}), after a grace time.", *found.reasons]
+        return [
+            f"It would start now on {place} ({needs}), by {placement.rationale}.",
+            *found.reasons,
+        ]
     later = ["Were it free to start now:"] if delayed else []
     return [f"It would wait ({needs}).", *later, *_sentences(store, found, situation.now)]
 

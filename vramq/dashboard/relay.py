@@ -45,8 +45,11 @@ class Relay:
                 if changes is None:
                     cursor = self._store.events.cursor()
                 jobs = self._store.jobs.find(self._current() if changes is None else [*changes])
-                if jobs:
-                    self._deliver([event for job in jobs for event in self._events(job)])
+                gone = set(changes or ()).difference(job.id for job in jobs)
+                events = [event for job in jobs for event in self._events(job)]
+                events += self._withdrawn(gone)
+                if events:
+                    self._deliver(events)
             except BrokerError as error:
                 if cursor:
                     log.warning("%s", error)
@@ -59,6 +62,13 @@ class Relay:
         shown_live = [id for id, (state, _) in self._told.items() if state not in FINAL_STATES]
         others = jobs.in_states(["queued", *FINAL_STATES], _REPLAYED_PER_STATE)
         return sorted({*shown_live, *others, *jobs.in_states(ACTIVE_STATES)})
+
+    def _withdrawn(self, ids: set[int]) -> Iterator[Event]:
+        """A warm process that is no longer needed before it starts leaves no record."""
+        for id in ids.intersection(self._told):
+            del self._told[id]
+            times = {"timestamp": time.time(), "local_received": None, "clock": next(self._clock)}
+            yield {"type": "task-revoked", "uuid": str(id), "hostname": NO_WORKER} | times
 
     def _events(self, job: JobRecord) -> Iterator[Event]:
         before = self._told.pop(job.id, None)

@@ -6,11 +6,11 @@
 --#include placing
 --#include endings
 
-local function preempt(host, token, _, for_job)
-  local job, attempt = load_member(host, token)
-  local urgent = load_job(for_job)
-  if not job or attempt.finished_at or not urgent or urgent.state ~= 'queued' or urgent.held
-      or urgent.priority <= job.priority then
+local function preempt(id, token, for_job)
+  local job, urgent = load_job(id), load_job(for_job)
+  local current = job and string.find(job['attempt:' .. job.attempt] or '', string.match(token, '%x+$'), 1, true)
+  if not current or not urgent or urgent.state ~= 'queued' or urgent.held
+      or tonumber(urgent.priority) <= job.priority - (job.pool and 1 or 0) then
     return
   elseif job.state == 'starting' then
     withdraw(job)

@@ -22,25 +22,18 @@ if attempt.finished_at then return save_attempt(job, attempt) end
 if member.stop == 'preempted' and outcome.cause == 'stopped' then
   outcome.cause, outcome.reason = 'preempted', job.reason
 end
--- The first member to go wrong speaks for the attempt, and takes the others with it.
-if not attempt.cause or succeeded(attempt) then
-  attempt.cause, attempt.exit_code, attempt.reason = outcome.cause, outcome.exit_code, outcome.reason
+if result ~= '' and succeeded(outcome) and member.rank == 0 then
+  redis.call('SET', keys.RESULT .. job.id, result)
 end
-local others = false
-for _, other in ipairs(attempt.members) do
-  others = others or other.phase ~= 'ended'
-  if not succeeded(attempt) then ask_to_stop(job, other, 'another member ended') end
-end
-if result ~= '' and succeeded(outcome) then redis.call('SET', keys.RESULT .. job.id, result) end
-if others then return save_attempt(job, attempt) end
+if outcome.needs_mb then learn_peak(job, -outcome.needs_mb) end
+if not take_outcome(job, attempt, member, outcome) then return end
 
 local finished_at = math.max(attempt.started_at, now - outcome.ended_ago_ms)
 if succeeded(attempt) then
   note_success(job, attempt)
-  learn_run_time(job, finished_at - attempt.started_at)
+  if not job.pool then learn_run_time(job, finished_at - attempt.started_at) end
   if not member.peak_is_partial then learn_peak(job, member.peak_vram_mb) end
 elseif attempt.cause == 'exited' then
   note_failure(job, attempt)
 end
-if outcome.needs_mb then learn_peak(job, -outcome.needs_mb) end
-conclude(job, attempt, finished_at, outcome.growth)
+conclude(job, attempt, finished_at)

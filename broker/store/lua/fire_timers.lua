@@ -2,6 +2,7 @@
 -- ARGV: leader token.
 --#include hosts
 --#include endings
+--#include pools
 --#include suspects
 
 local actions, budget = {}, 250
@@ -38,6 +39,14 @@ end
 
 function actions.deadline(id)
   call_off(load_job(id), 'timed_out', 'passed its deadline')
+end
+
+function actions.call(id)
+  withdraw_call(id, cjson.encode({timed_out = true}))
+end
+
+function actions.resident(subject)
+  lose_resident(string.match(subject, '^(%d+) (.*)$'))
 end
 
 function actions.forgive(id)

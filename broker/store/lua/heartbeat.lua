@@ -1,11 +1,11 @@
 -- Any status → active, or degraded if the reading names a problem; unless the host has left.
 -- A host that is back gets its jobs back.
 -- ARGV: host, identity, reading, 1 if the planner should see it, the findings that have changed,
--- all observations, pids.
+-- all observations, pids, its models ('' if unchanged).
 -- Returns the seconds between heartbeats ('' before any scheduler has led), or nil if unseated.
 --#include hosts
 --#include endings
-local host, identity, reading, replan, findings, observations, processes = unpack(ARGV)
+local host, identity, reading, replan, findings, observations, processes, models = unpack(ARGV)
 
 if not seated(host, identity) then return false end
 local status, left = unpack(redis.call('HMGET', keys.HOST .. host, 'status', 'left'))
@@ -13,6 +13,10 @@ local status, left = unpack(redis.call('HMGET', keys.HOST .. host, 'status', 'le
 write_hash(keys.HOST .. host, {
   reading = reading, observations = observations, processes = processes, last_heartbeat = now,
 })
+if models ~= '' then
+  redis.call('HSET', keys.HOST .. host, 'models', models)
+  redis.call('SADD', keys.CHANGED_HOSTS, host)
+end
 if not left then
   redis.call('ZADD', keys.HEARTBEATS, now, host)
   if status ~= 'active' then

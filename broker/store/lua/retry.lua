@@ -9,6 +9,7 @@ return steer_each(ARGV[1], function(job, target)
   local number = target[2]
   if number and number <= tonumber(job.reopened or 0) then return end
   if not number or not FINAL[job.state] then return job.state end
+  if job.once then return job.pool and 'a warm process' or 'interactive' end
   requeue(job, {
     reopened = number, reopened_after = job.attempt, gate = target[3],
     finished_at = false, exit_code = false, reason = false, cancel = false,

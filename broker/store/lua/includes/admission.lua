@@ -19,7 +19,7 @@ local function create_job(row, blobs, token)
     end
   end
   redis.call('SET', keys.SPEC .. job.id, row.spec)
-  redis.call('HSET', keys.LAST, fields.owner, job.id)
+  if not fields.pool then redis.call('HSET', keys.LAST, fields.owner, job.id) end
   if fields.key then
     redis.call('HSET', keys.KEYED, fields.owner .. '\n' .. fields.key, job.id)
   end

@@ -9,11 +9,16 @@ local function amounts(member)
   return wanted
 end
 
-local function has_capacity(member)
-  for what, amount in pairs(amounts(member)) do
-    local capacity = tonumber(redis.call('HGET', keys.CAPACITY .. member.host, what) or 0)
-    local booked = tonumber(redis.call('HGET', keys.BOOKED .. member.host, what) or 0)
-    if booked + amount > capacity then return false end
+local function has_capacity(members)
+  local wanted = {}
+  for _, member in ipairs(members) do
+    for what, amount in pairs(amounts(member)) do
+      local key = member.host .. '\n' .. what
+      wanted[key] = (wanted[key] or redis.call('HGET', keys.BOOKED .. member.host, what) or 0) + amount
+      if wanted[key] > tonumber(redis.call('HGET', keys.CAPACITY .. member.host, what) or 0) then
+        return false
+      end
+    end
   end
   return true
 end
@@ -35,7 +40,7 @@ local function book(job, member, placement)
     job = job.id, queue = member.queue, bookings = member.bookings, stall_s = job.stall_s,
     enforce = job.enforce or redis.call('HGET', keys.META, 'enforce') or nil,
     millicores = member.millicores, mem_mb = member.mem_mb,
-    owner = job.owner, priority = job.priority, preemptible = job.preemptible,
+    owner = job.owner, priority = job.priority, preemptible = job.preemptible, pool = job.pool,
     since = now, time_s = placement.time_s, estimate_s = placement.estimate_s,
   }
   redis.call('HSET', keys.MEMBERS .. member.host, member.token, cjson.encode(assignment))

@@ -15,17 +15,18 @@ end
 
 -- Decides what follows the current attempt, whose cause is set. A cancel beats a requeue.
 -- A job that ran out of memory runs again only with a `growth`.
-local function conclude(job, attempt, finished_at, growth)
+local function conclude(job, attempt, finished_at)
+  local growth = attempt.growth
   attempt.finished_at = finished_at
   save_attempt(job, attempt)
   local state, reason, budget, limit = 'failed', attempt.reason, 'failures', tonumber(job.retries)
-  if succeeded(attempt) then
+  if succeeded(attempt) or job.pool and attempt.cause == 'preempted' then
     state, limit = 'complete', 0
   elseif job.cancel then
     state, reason, limit = job.ends_as or 'cancelled', job.cancel, 0
   elseif attempt.cause == 'time_limit' then
     state, limit = 'timed_out', 0
-  elseif attempt.cause == 'lost' and job.on_lost == 'fail' then
+  elseif job.once or attempt.cause == 'lost' and job.on_lost == 'fail' then
     limit = 0
   elseif attempt.cause == 'out_of_memory' and not growth then
     limit = 0
@@ -41,12 +42,34 @@ local function conclude(job, attempt, finished_at, growth)
   end
 end
 
+-- Takes in how one member ended. The first to go wrong speaks for the attempt, and takes the others
+-- with it; but an exit code gives way to a cause that explains it. True once none is left to end.
+local function take_outcome(job, attempt, member, outcome)
+  local explains = attempt.cause == 'exited' and BUDGETS[outcome.cause]
+  if not attempt.cause or succeeded(attempt) or explains then
+    local rank = #attempt.members > 1 and 'rank ' .. member.rank .. ': ' or ''
+    attempt.cause, attempt.exit_code, attempt.growth = outcome.cause, outcome.exit_code, outcome.growth
+    attempt.reason = outcome.reason and rank .. outcome.reason
+  end
+  local over = true
+  for _, other in ipairs(attempt.members) do
+    over = over and (other.phase == 'ended' or other.abandoned)
+    if #attempt.members > 1 and not succeeded(attempt) then ask_to_stop(job, other, 'another member ended') end
+  end
+  if not over then save_attempt(job, attempt) end
+  return over
+end
+
+local function lose(job, attempt, member, what_happened)
+  if attempt.finished_at then return save_attempt(job, attempt) end
+  local outcome = {cause = 'lost', reason = 'host ' .. member.host .. ' ' .. what_happened}
+  if take_outcome(job, attempt, member, outcome) then conclude(job, attempt, now) end
+end
+
 -- Lets the job go on without a member whose host is offline. Its bookings stay.
 local function abandon(job, attempt, member)
   member.abandoned = true
-  if attempt.finished_at then return save_attempt(job, attempt) end
-  attempt.cause, attempt.reason = 'lost', 'host ' .. member.host .. ' went offline'
-  conclude(job, attempt, now)
+  lose(job, attempt, member, 'went offline')
 end
 
 local function stop_members(job, why)

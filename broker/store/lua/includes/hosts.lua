@@ -1,4 +1,4 @@
---#include attempts
+--#include endings
 
 local function seated(host, identity)
   return redis.call('HGET', keys.HOST .. host, 'identity') == identity
@@ -32,10 +32,15 @@ end
 
 -- Frees the jobs that were placed on a host which is not going to claim them.
 local function withdraw_unclaimed(host)
-  each_member(host, function(job, attempt)
+  each_member(host, function(job, attempt, member)
     if job.state == 'starting' and attempt.number == job.attempt then
       withdraw(job)
       requeue(job, {})
+    elseif member.phase == 'placed' then
+      -- The rest of its gang has been claimed.
+      member.phase = 'ended'
+      unbook(member)
+      lose(job, attempt, member, 'did not start its member')
     end
   end)
 end

@@ -13,12 +13,10 @@ local function is_open_to(member)
 end
 
 local function has_room(placement)
-  local hosts = {}
   for _, member in ipairs(placement.members) do
-    if hosts[member.host] or not is_open_to(member) or not has_capacity(member) then return false end
-    hosts[member.host] = true
+    if not is_open_to(member) then return false end
   end
-  return true
+  return has_capacity(placement.members)
 end
 
 local function count_start(owner)

@@ -74,4 +74,5 @@ local function end_job(job, state, reason, exit_code, finished_at)
   })
   pass_on_slot(job)
   tell_watchers(job)
+  if job.pool then soon('resident', job.id .. ' ' .. job.pool) end
 end

@@ -1,0 +1,78 @@
+"""The calls of warm functions. They never pass the planner; includes/pools.lua says how."""
+
+import json
+from collections.abc import Sequence
+from typing import Literal
+
+from broker.specs import NewJob
+from broker.store import keys
+from broker.store.connection import Connection, patiently
+from broker.store.submissions import digest_of, job_blobs, job_row
+
+_BATCH = 250
+_BATCH_BYTES = 2 << 20
+_PATIENCE_S = 10
+
+
+class Calls:
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
+
+    def has_pool(self, pool: str) -> bool:
+        return bool(self._connection.command("EXISTS", keys.POOL + pool))
+
+    def queue(
+        self, resident: NewJob, calls: Sequence[tuple[str, str]], timeout_s: float | None
+    ) -> None:
+        """Each call is its id and its arguments. `resident` is the job of a process for them."""
+        pool = resident.shape.request.pool or ""
+        patience_ms = 0 if timeout_s is None else max(1, round(timeout_s * 1000))
+        batch, size = list[str](), 0
+        for position, call in enumerate(calls, 1):
+            batch += call
+            size += len(call[1])
+            if len(batch) >= 2 * _BATCH or size >= _BATCH_BYTES or position == len(calls):
+                if not self._send(pool, "", patience_ms, *batch):
+                    self._send(pool, _template(resident), patience_ms, *batch)
+                batch, size = [], 0
+
+    def cancel(self, call: str) -> None:
+        self._connection.script("cancel_call", call)
+
+    def replies(self, client: str, after: str, block_s: float) -> tuple[str, dict[str, str]]:
+        """The next position, and outcomes by call."""
+        key = keys.REPLIES + client
+        found = self._connection.command(
+            "XREAD", "COUNT", 1000, "BLOCK", round(block_s * 1000), "STREAMS", key, after
+        )
+        entries = found[0][1] if found else []
+        outcomes = {entry["call"]: entry["outcome"] for _, entry in entries}
+        return entries[-1][0] if entries else after, outcomes
+
+    def drop_replies(self, client: str, before: str) -> None:
+        self._connection.command("XTRIM", keys.REPLIES + client, "MINID", before)
+
+    def are_live(self, calls: Sequence[str]) -> list[bool]:
+        return self._connection.commands([("HEXISTS", keys.CALL + id, "arguments") for id in calls])
+
+    def take(
+        self, pool: str, job: int, step: Literal["join", "take", "leave"], call: str, outcome: str
+    ) -> list[str] | int:
+        reply: list[str] | int = self._connection.script(
+            "take_call", pool, job, step, call, outcome
+        )
+        return reply
+
+    def await_one(self, pool: str, seconds: float) -> None:
+        """Until a call waits. Moving it to where it is takes nothing, so nothing can be lost."""
+        key = keys.CALLS + pool
+        self._connection.command("BLMOVE", key, key, "LEFT", "LEFT", f"{max(seconds, 0.01):.3f}")
+
+    def _send(self, *arguments: str | int) -> bool:
+        return bool(patiently(lambda: self._connection.script("call", *arguments), _PATIENCE_S))
+
+
+def _template(job: NewJob) -> str:
+    row, texts = job_row(job), {field: text for field, text in job_blobs(job).items() if text}
+    row["fields"] |= {field: digest_of(text) for field, text in texts.items()}
+    return json.dumps({"row": row, "blobs": {digest_of(text): text for text in texts.values()}})

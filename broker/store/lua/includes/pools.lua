@@ -1,0 +1,81 @@
+-- A pool is the warm processes of one function, its residents, and the calls that wait for them.
+-- Its hash holds `template`, the job of a resident; `spare`, such a job that has yet to join;
+-- `stunted`, if one could not load while others run; and `failure`, the outcome of that.
+--#include admission
+--#include endings
+--#include removal
+
+local REPLIES_KEPT_S = 600
+-- Long enough for a caller to repeat a request whose reply was lost.
+local ENDED_CALL_KEPT_S = 60
+
+local function failure(message)
+  return cjson.encode({error = message})
+end
+
+-- Does nothing to a call that has ended.
+local function end_call(id, outcome)
+  if redis.call('HDEL', keys.CALL .. id, 'arguments') == 0 then return end
+  redis.call('EXPIRE', keys.CALL .. id, ENDED_CALL_KEPT_S)
+  redis.call('ZREM', keys.TIMERS, 'call:' .. id)
+  local replies = keys.REPLIES .. string.match(id, '^%x+')
+  redis.call('XADD', replies, '*', 'call', id, 'outcome', outcome)
+  redis.call('EXPIRE', replies, REPLIES_KEPT_S)
+end
+
+-- Queues one more resident while calls outnumber the free ones, and drops it once none waits.
+local function resize(pool)
+  local key, waiting = keys.POOL .. pool, redis.call('LLEN', keys.CALLS .. pool)
+  local spare, stunted = unpack(redis.call('HMGET', key, 'spare', 'stunted'))
+  local residents, free = redis.call('HVALS', keys.RESIDENTS .. pool), 0
+  for _, call in ipairs(residents) do
+    if call == '' then free = free + 1 end
+  end
+  local job = spare and waiting == 0 and load_job(spare)
+  if job and job.state == 'queued' then
+    call_off(job, 'cancelled', 'no call waits')
+    remove(job)
+    redis.call('HDEL', key, 'spare')
+  elseif waiting > free and not spare and not (stunted and #residents > 0) then
+    local template = cjson.decode(redis.call('HGET', key, 'template'))
+    write_hash(key, {spare = create_job(template.row, template.blobs), stunted = false})
+  elseif waiting == 0 and #residents == 0 and not spare then
+    redis.call('DEL', key)
+  end
+end
+
+local function withdraw_call(id, outcome)
+  local pool = redis.call('HGET', keys.CALL .. id, 'pool')
+  if not pool then return end
+  end_call(id, outcome)
+  if redis.call('LREM', keys.CALLS .. pool, 1, id) == 1 then resize(pool) end
+end
+
+-- After a resident's job has ended. One that could not load would fail again and again.
+local function lose_resident(id, pool)
+  local key, job = keys.POOL .. pool, load_job(id)
+  local call = redis.call('HGET', keys.RESIDENTS .. pool, id)
+  redis.call('HDEL', keys.RESIDENTS .. pool, id)
+  if redis.call('HGET', key, 'spare') == id then redis.call('HDEL', key, 'spare') end
+  local cause = job and job.attempt > 0 and load_attempt(job).cause
+  local why = 'its warm process, job ' .. id .. ', ended: ' .. (job and job.reason or 'no reason is known')
+
+  if call and call ~= '' and cause == 'preempted' then
+    redis.call('LPUSH', keys.CALLS .. pool, call)
+  elseif call and call ~= '' then
+    end_call(call, failure(why))
+  end
+  local load_failure = redis.call('HGET', key, 'failure')
+  redis.call('HDEL', key, 'failure')
+  if load_failure or job and job.state ~= 'complete' and not job.loaded and cause ~= 'lost' then
+    if redis.call('EXISTS', keys.RESIDENTS .. pool) == 1 then
+      redis.call('HSET', key, 'stunted', 1)
+    else
+      for _, waiting in ipairs(redis.call('LRANGE', keys.CALLS .. pool, 0, -1)) do
+        end_call(waiting, load_failure or failure(why))
+      end
+      redis.call('DEL', keys.CALLS .. pool)
+    end
+  end
+  resize(pool)
+end

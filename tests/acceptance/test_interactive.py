@@ -1,0 +1,90 @@
+"""`vramq run`."""
+
+import os
+import pty
+import select
+import signal
+import sys
+
+import psutil
+import pytest
+
+from tests.support.processes import alive, until
+from tests.support.site import JOBS
+
+
+class Terminal:
+    def __init__(self, lab, *words):
+        self.master, theirs = pty.openpty()
+        self.text = ""
+        ends = dict.fromkeys(["stdin", "stdout", "stderr"], theirs)
+        self.process = lab.spawn("run", *words, **ends, preexec_fn=lambda: os.login_tty(0))
+        self._theirs = theirs
+
+    def type(self, keys):
+        os.write(self.master, keys.encode())
+
+    def shows(self, text):
+        def has_it():
+            if select.select([self.master], [], [], 0)[0]:
+                self.text += os.read(self.master, 65536).decode()
+            return text in self.text
+
+        return until(has_it)
+
+
+def last(lab):
+    return lab.client.job(lab.store.jobs.last_id())
+
+
+def test_a_shell_gets_its_card_the_terminal_and_ctrl_c(lab):
+    terminal = Terminal(lab, "--vram", "10G", "--", "bash", "--norc")
+    terminal.shows("for up to 8h00m")
+    terminal.type("echo $CUDA_VISIBLE_DEVICES/$VRAMQ_VRAM_MB; python -c 'breakpoint()'\n")
+    terminal.shows("0/10240")
+    terminal.shows("(Pdb)")
+    terminal.type("import time; print(6 * 7); time.sleep(600)\n")
+    terminal.shows("42")
+    terminal.type("\x03")
+    terminal.shows("KeyboardInterrupt")
+    assert last(lab).info().state == "running"
+    terminal.type("c\nexit 3\n")
+    assert (terminal.process.wait(60), last(lab).wait(60).exit_code) == (3, 3)
+    assert "interactive" in lab.run("retry", last(lab).id, status=1).stderr
+
+
+def test_it_waits_its_turn_and_ctrl_c_cancels_that(lab):
+    lab.gated(gpus=2, vram=None).started()
+    terminal = Terminal(lab, "true")
+    terminal.shows("waits its turn")
+    terminal.type("\x03")
+    assert (terminal.process.wait(60), last(lab).wait(60).state) == (130, "cancelled")
+
+
+@pytest.mark.parametrize("ending", ["the caller", "its twin", "cancel", "time"])
+def test_nothing_outlives_the_booking(lab, tmp_path, ending):
+    options = ["--grace", "0.5s", "--time", "4s" if ending == "time" else "1h"]
+    caller = lab.spawn("run", *options, "--", sys.executable, JOBS / "family.py", tmp_path / "pids")
+    until((tmp_path / "pids").exists)
+    if ending == "cancel":
+        last(lab).cancel()
+    elif ending != "time":
+        twin = psutil.Process(caller.pid).children()[0].pid
+        os.kill(twin if ending == "its twin" else caller.pid, signal.SIGKILL)
+    info = last(lab).wait(60)
+    assert (info.state, info.attempts) == (
+        {"cancel": "cancelled", "time": "timed_out"}.get(ending, "failed"),
+        1,
+    )
+    assert caller.wait(60) != 0
+    until(lambda: not any(alive(int(pid)) for pid in (tmp_path / "pids").read_text().split()))
+
+
+def test_its_vram_counts_as_its_own(new_site, nvml, gate):
+    nvml.set_cards({})
+    site = new_site(**nvml.variables).up(cards=None)
+    caller = site.spawn("run", "--vram", "8G", "--", *nvml.command(5000, gate))
+    until(lambda: site.store.jobs.last_id() and last(site).info().peak_vram_mb == 5000)
+    assert site.json("gpus")[0]["outside_mb"] == 0
+    gate.touch()
+    assert (caller.wait(60), last(site).info().state) == (0, "complete")

@@ -1,0 +1,123 @@
+"""Runs an interactive job's command in this terminal, and lets nothing outlive its booking."""
+
+import contextlib
+import ctypes
+import json
+import os
+import re
+import secrets
+import signal
+import socket
+import subprocess
+import time
+from collections.abc import Callable, Sequence
+from multiprocessing.connection import wait
+
+from broker.specs import Caller
+from gpu_worker import stand_in
+from gpu_worker.supervisor import descendants, process_table, send_signal
+from vramq.client.kinds import SHELLS
+from vramq.commands.output import note
+
+_PR_SET_CHILD_SUBREAPER = 36
+_POLL_S = 0.05
+# For what the command leaves behind, and when the caller is gone.
+_SHORT_GRACE_S = 2
+_TAKEN = re.compile(r"CUDA_.*|VRAMQ_.*|PET_.*|MASTER_PORT|XLA_.*|TF_FORCE_.*|CUPY_.*")
+
+
+def twinned(work: Callable[[int], int]) -> int:
+    """Runs `work` in a child, with a descriptor that turns readable if we die.
+
+    Whichever of the two is killed, the other ends all that the command started.
+    """
+    _adopt_orphans()
+    lifeline, held = os.pipe()
+    if not (child := os.fork()):
+        os.close(held)
+        _adopt_orphans()
+        return work(lifeline)
+    for number in (signal.SIGINT, signal.SIGQUIT):
+        signal.signal(number, signal.SIG_IGN)
+    status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+    _end_descendants()
+    return 128 - status if status < 0 else status
+
+
+class Session:
+    """Our end of the line to gpu_worker/stand_in.py."""
+
+    def __init__(self, lifeline: int) -> None:
+        self._lifeline = lifeline
+        name = f"vramq-run-{secrets.token_hex(8)}"
+        self.caller = Caller(pid=os.getppid(), socket=name, secret=secrets.token_hex(16))
+        # Abstract, so that a worker under another account can reach it.
+        self._listener = socket.socket(socket.AF_UNIX)
+        self._listener.bind(f"\0{name}")
+        self._listener.listen()
+        self._line = socket.socket(socket.AF_UNIX)
+        self.was_stopped = False
+
+    def await_turn(self, seconds: float) -> dict[str, str] | None:
+        """The job's variables, once it has started."""
+        readable = wait([self._listener, self._lifeline], seconds)
+        if self._lifeline in readable:
+            raise KeyboardInterrupt
+        if not readable:
+            return None
+        self._line = self._listener.accept()[0]
+        self._line.settimeout(5)
+        with contextlib.suppress(OSError, ValueError, KeyError, TypeError, AttributeError):
+            variables = json.loads(self._line.makefile("rb", 0).readline(1 << 20))
+            if secrets.compare_digest(variables.pop(stand_in.SECRET_VARIABLE), self.caller.secret):
+                return {name: text for name, text in variables.items() if _TAKEN.fullmatch(name)}
+        return None
+
+    def run(self, command: Sequence[str], cwd: str, env: dict[str, str]) -> int:
+        # Handlers, since the command would inherit an ignored signal. It gets these from the
+        # terminal itself.
+        for number in (signal.SIGINT, signal.SIGQUIT, signal.SIGHUP):
+            signal.signal(number, lambda *_: None)
+        try:
+            status = self._watch(subprocess.Popen(command, cwd=cwd, env=env), command[0])
+        except OSError as error:
+            note(f"Cannot start {command[0]}: {error.strerror}. Check its name, and PATH.")
+            status = 127
+        _end_descendants()
+        with contextlib.suppress(OSError):
+            self._line.sendall(b"%d\n" % status)
+        return status
+
+    def _watch(self, child: subprocess.Popen[bytes], program: str) -> int:
+        while child.poll() is None:
+            readable = wait([self._line, self._lifeline], _POLL_S)
+            if self._lifeline in readable:
+                _end_descendants()
+            elif readable:
+                self.was_stopped = True
+                # At the end of its grace time the stand-in is killed, which closes the line.
+                asked = self._line.recv(len(stand_in.STOP))
+                send_signal(_descendants(), signal.SIGTERM if asked else signal.SIGKILL)
+                if os.path.basename(program) in (*SHELLS, "fish"):
+                    # An interactive shell ignores SIGTERM.
+                    child.send_signal(signal.SIGHUP)
+        return 128 - child.returncode if child.returncode < 0 else child.returncode
+
+
+def _adopt_orphans() -> None:
+    ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+
+
+def _descendants() -> set[int]:
+    return descendants(process_table(), [os.getpid()])
+
+
+def _end_descendants() -> None:
+    kill_at = time.monotonic() + _SHORT_GRACE_S
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        send_signal(_descendants(), number)
+    # One that runs as another account, as under sudo, cannot be ended.
+    while (left := _descendants()) and time.monotonic() < kill_at + _SHORT_GRACE_S:
+        if time.monotonic() >= kill_at:
+            send_signal(left, signal.SIGKILL)
+        time.sleep(_POLL_S)
