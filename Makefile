@@ -1,6 +1,8 @@
 PYTHON ?= python3
 BIN := $(CURDIR)/.venv/bin
 export PATH := $(BIN):$(PATH)
+# The tests start thousands of processes, which would each compile our modules again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-installs test-torch chaos lint
 

@@ -21,7 +21,7 @@ TOKEN_VARIABLE = "VRAMQ_TOKEN"
 _CAPS_VARIABLE = "VRAMQ_CAPS"
 # Nor does it inherit what describes the job that it was submitted from.
 _PER_JOB = re.compile(
-    r"VRAMQ_(ARRAY_INDEX|PARAM_.*|ROOT|SNAPSHOT|SCRIPT|RANK|WORLD_SIZE|LAYER_.*|N_LAYERS)"
+    r"VRAMQ_(ARRAY_INDEX|PARAM_.*|ROOT|SNAPSHOT|SCRIPT|BASH_ENV|RANK|WORLD_SIZE|LAYER_.*|N_LAYERS)"
     r"|PET_(NNODES|NODE_RANK|MASTER_ADDR)"
 )
 # The most that a CUDA context takes of a booking, outside any framework's pool.

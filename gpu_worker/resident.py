@@ -6,6 +6,7 @@ the daemons, and it waits out Redis.
 
 import contextlib
 import json
+import os
 import select
 import signal
 import socket
@@ -23,6 +24,7 @@ from broker.store.hosts import Seat
 from broker.store.members import Report
 from broker.units import format_duration
 from gpu_worker import runner
+from gpu_worker.supervisor import adopt_orphans, descendants, process_table, send_signal
 from gpu_worker.workspace import job_id_of
 
 _TICK_S = 0.25
@@ -85,6 +87,11 @@ class Runner:
             self.process.wait(_INTERRUPT_S)
         self.process.kill()
         status = self.process.wait()
+        # What it started may hold VRAM, which its successor will need.
+        with contextlib.suppress(ChildProcessError):
+            while True:
+                send_signal(descendants(process_table(), [os.getpid()]), signal.SIGKILL)
+                os.wait()
         return f"killed by signal {-status}" if status < 0 else f"exited with code {status}"
 
 
@@ -97,6 +104,7 @@ class Resident:
         self._stay_until = 0.0
 
     def run(self) -> int:
+        adopt_orphans()
         signal.signal(signal.SIGTERM, self._on_terminate)
         try:
             if self._step("join") not in (0, -1):

@@ -14,8 +14,8 @@ import socket
 import sys
 import traceback
 from collections.abc import Callable, Coroutine
-from importlib.machinery import SourceFileLoader
-from types import CodeType
+from importlib.machinery import ExtensionFileLoader, SourceFileLoader
+from types import CodeType, ModuleType
 from typing import Any
 
 LARGEST_RESULT = 16 << 20
@@ -35,7 +35,7 @@ class Watch:
         self._installed = (*self._packages, os.path.dirname(os.__file__))
         # An install or an upgrade changes the folder itself.
         self._seen = {folder: _stamp(folder) for folder in self._packages}
-        cached = SourceFileLoader.get_code
+        cached, initialise = SourceFileLoader.get_code, ExtensionFileLoader.exec_module
 
         # Bytecode is dated by the second, and would hide a quick edit.
         def get_code(loader: SourceFileLoader, name: str) -> CodeType | None:
@@ -44,7 +44,13 @@ class Watch:
             self._seen[loader.path] = _stamp(loader.path)
             return loader.source_to_code(loader.get_data(loader.path), loader.path)
 
-        setattr(SourceFileLoader, "get_code", get_code)  # noqa: B010
+        def exec_module(loader: ExtensionFileLoader, module: ModuleType) -> None:
+            if not loader.path.startswith(self._installed):
+                self._seen[loader.path] = _stamp(loader.path)
+            initialise(loader, module)
+
+        SourceFileLoader.get_code = get_code  # type: ignore[assignment, method-assign]
+        ExtensionFileLoader.exec_module = exec_module  # type: ignore[assignment, method-assign]
 
     def is_stale(self) -> bool:
         return any(_stamp(path) != stamp for path, stamp in list(self._seen.items()))
@@ -88,6 +94,10 @@ def run_once(call_file: str, result_file: str) -> int:
     """Leaves the result in the file, or else the exception's last line."""
     try:
         function, call = _load(call_file)
+        if hasattr(function, "vramq_setup"):
+            raise TypeError(
+                "It is warm, but its name did not show that. Name the module that defines it."
+            )
         text, status = _apply(function, call["args"], call["kwargs"]), 0
     except Exception as error:
         traceback.print_exc()

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import re
+import shlex
 import shutil
 import tempfile
 from pathlib import Path
@@ -13,10 +14,10 @@ from gpu_worker.supervisor import Order
 from gpu_worker.workspace import Workspace
 
 _SHIM = Path(__file__).with_name("shim")
-_SHELL = re.compile(r"(?:\S*/)?(?:ba|da|z)?sh")
-_SHELL_SCRIPT = re.compile(rb"#! ?(?:/usr/bin/env +)?(\S*sh)\b")
-# Other arguments may be data or outputs, which stay in the submitter's folder.
-_READ_ONLY = re.compile(r"(.*=)?([^=]+\.(?:sh|yaml|yml|toml|gin|cfg|ini|jl|R|lua|pl|js))")
+_SHELL_SCRIPT = re.compile(rb"#! ?(?:/usr/bin/env +(?:-S +)?)?(\S*\b(?:ba|da|z)?sh)\b *(-\w+)?")
+_OTHER_SHELL = re.compile(r"(?:\S*/)?(?:da|z)?sh")
+_OTHER_SCRIPT = re.compile(r".+\.(?:jl|R|lua|pl|js)")
+_OWN_PATH = re.compile(rb"\$(?:\{BASH_SOURCE(?:\[0\])?\}|BASH_SOURCE\b)")
 
 
 def unpacked(store: Store, workspace: Workspace, digest: str) -> Path:
@@ -26,6 +27,11 @@ def unpacked(store: Store, workspace: Workspace, digest: str) -> Path:
         with tempfile.TemporaryDirectory(dir=folder.parent, prefix=".") as draft:
             Path(draft, "code").mkdir()
             sources.unpack(snapshot, Path(draft, "code"))
+            for path in Path(draft, "code").rglob("*"):
+                if path.is_file() and (
+                    path.suffix == ".sh" or _SHELL_SCRIPT.match(_first_line(path))
+                ):
+                    _adapt(path)
             # Another job may have got there first.
             with contextlib.suppress(OSError):
                 Path(draft, "code").rename(folder)
@@ -39,34 +45,56 @@ def expire(store: Store, workspace: Workspace) -> None:
 
 
 def redirect(order: Order, root: str, copy: Path) -> Order:
-    """Python finds its way there through the shim. Other scripts are named outright."""
+    """Python and bash find their way there through the shims. Other scripts are named outright."""
 
     def copied(word: str) -> str | None:
-        path = Path(os.path.realpath(order["cwd"]), word)
-        inside = Path(os.path.normpath(path))
+        path = Path(os.path.normpath(Path(os.path.realpath(order["cwd"]), word)))
         with contextlib.suppress(ValueError, OSError):
-            if (found := copy / inside.relative_to(root)).is_file():
+            if (found := copy / path.relative_to(root)).is_file():
                 return str(found)
         return None
 
-    def argument(word: str) -> str:
-        match = _READ_ONLY.fullmatch(word)
-        found = match and copied(match[2])
-        return (match[1] or "") + found if match and found else word
-
-    words = order["command"]
+    words, script = [_keeping_shim(word) for word in order["command"]], ""
     if "/" in words[0] and (program := copied(words[0])):
-        with open(program, "rb") as file:
-            first = file.readline(200)
+        first = _first_line(Path(program))
         if shell := _SHELL_SCRIPT.match(first):
-            words = [os.fsdecode(shell[1]), *words]
+            words = [*map(os.fsdecode, filter(None, shell.groups())), *words]
         elif b"python" not in first:
-            words = [program, *words[1:]]
-    if len(words) > 1 and _SHELL.fullmatch(words[0]) and (script := copied(words[1])):
-        # Sourced, so that `dirname $0` still leads to the submitter's folder.
-        command = [words[0], "-c", '. "$VRAMQ_SCRIPT"', words[1], *map(argument, words[2:])]
-    else:
-        script, command = "", [words[0], *map(argument, words[1:])]
-    path = os.pathsep.join(filter(None, [str(_SHIM), order["env"].get("PYTHONPATH")]))
-    ours = {"VRAMQ_ROOT": root, "VRAMQ_SNAPSHOT": str(copy), "VRAMQ_SCRIPT": script or ""}
-    return order | {"command": command, "env": order["env"] | ours | {"PYTHONPATH": path}}
+            words[0] = program
+    at = next((n for n, word in enumerate(words[1:], 1) if not word.startswith("-")), 0)
+    if at and (found := copied(words[at])):
+        if _OTHER_SHELL.fullmatch(words[0]) and "-c" not in words[:at]:
+            # Sourced, so that `dirname $0` still leads to the submitter's folder.
+            script, words[at:at] = found, ["-c", '. "$VRAMQ_SCRIPT"']
+        elif _OTHER_SCRIPT.fullmatch(found):
+            words[at] = found
+    env = order["env"]
+    ours = {
+        "VRAMQ_ROOT": root,
+        "VRAMQ_SNAPSHOT": str(copy),
+        "VRAMQ_SCRIPT": script,
+        "VRAMQ_BASH_ENV": "" if str(_SHIM) in env.get("BASH_ENV", "") else env.get("BASH_ENV", ""),
+        "BASH_ENV": str(_SHIM / "bash_env.sh"),
+        "PYTHONPATH": os.pathsep.join(filter(None, [str(_SHIM), env.get("PYTHONPATH")])),
+    }
+    return order | {"command": words, "env": env | ours}
+
+
+def _adapt(script: Path) -> None:
+    """It will be sourced under its usual name, which only $0 can have."""
+    mode, text = script.stat().st_mode, _OWN_PATH.sub(b"${0}", script.read_bytes())
+    script.unlink()
+    script.write_bytes(os.fsencode(_keeping_shim(os.fsdecode(text))))
+    script.chmod(mode)
+
+
+def _keeping_shim(text: str) -> str:
+    """Launch scripts often set PYTHONPATH afresh."""
+    return re.sub(
+        r"(?<![\w{])PYTHONPATH=", lambda match: f"{match[0]}{shlex.quote(str(_SHIM))}:", text
+    )
+
+
+def _first_line(path: Path) -> bytes:
+    with path.open("rb") as file:
+        return file.readline(200)

@@ -112,6 +112,11 @@ def send_signal(pids: Iterable[int], number: signal.Signals) -> None:
             os.kill(pid, signal.SIGCONT)
 
 
+def adopt_orphans() -> None:
+    """They become our children, so none of our descendants can slip away."""
+    ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+
+
 def _children_cpu_s() -> float:
     times = os.times()
     return times.children_user + times.children_system
@@ -189,8 +194,7 @@ class Supervisor:
         for number in (signal.SIGCHLD, signal.SIGHUP, signal.SIGINT, signal.SIGQUIT):
             signal.signal(number, lambda *_: None)
         signal.signal(signal.SIGTERM, self._on_terminate)
-        # Orphans become our children, so none of a job's descendants can slip away.
-        ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+        adopt_orphans()
 
     def serve(self) -> None:
         """Until the worker hangs up."""

@@ -99,6 +99,7 @@ def _candidates(
     for ready in situation.ready_sets:
         queued[ready.shape.owner] += ready.size
     floods, total = queued.most_common(2), queued.total()
+    latest = dict(sorted([(r.priority, r.since) for h in situation.hosts for r in h.running]))
     usual_s = situation.usual_run_s or math.inf
     for ready in situation.ready_sets:
         head = ready.heads[0]
@@ -107,6 +108,9 @@ def _candidates(
         )
         waited = math.inf if pressed else situation.now - head.since
         flood = next((number for owner, number in floods if owner != ready.shape.owner), 0)
+        # While more urgent jobs keep coming, they would only take what was kept.
+        if any(level > ready.priority and at > head.since for level, at in latest.items()):
+            flood = 0
         runs = min(RUNS_PER_WAITING_JOB * (total - flood), MOST_RUNS)
         overdue = waited >= min(runs * usual_s, LONGEST_PATIENCE_S)
         overdue = overdue or (head.id in kept and kept[head.id].overdue)

@@ -9,6 +9,8 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 T = TypeVar("T")
+# As in `inspect`, which is slow to import.
+_IS_COROUTINE = 0x80
 
 
 def progress(fraction: float, message: str = "") -> None:
@@ -41,6 +43,9 @@ def warm(*, setup: Callable[[], Any]) -> Callable[[Callable[..., T]], Callable[.
 
     `setup` runs once in that process, and what it returns is the function's first argument.
     """
+
+    if getattr(getattr(setup, "__code__", None), "co_flags", 0) & _IS_COROUTINE:
+        raise TypeError("setup cannot be async. Wrap it: lambda: asyncio.run(load()).")
 
     def declare(function: Callable[..., T]) -> Callable[..., T]:
         once = functools.cache(setup)

@@ -7,14 +7,20 @@ under the job's interpreter, so it uses only the standard library, as of Python 
 
 from __future__ import annotations
 
+import builtins
 import io
 import os
 import sys
 from importlib import machinery, util
-from types import ModuleType
+from types import CodeType, ModuleType
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
 
 _ROOT, _COPY = os.environ.get("VRAMQ_ROOT", ""), os.environ.get("VRAMQ_SNAPSHOT", "")
 _HERE = os.path.dirname(__file__)
+_READ_FROM_COPY = (".py", ".yaml", ".yml", ".toml", ".gin", ".cfg", ".ini")
 _LOADERS = (
     (machinery.ExtensionFileLoader, machinery.EXTENSION_SUFFIXES),
     (machinery.SourceFileLoader, machinery.SOURCE_SUFFIXES),
@@ -65,7 +71,29 @@ def run_script() -> None:
     runpy.run_path(script, run_name="__main__")
 
 
+def _redirect_reads() -> None:
+    """Of configuration, and of source, which tracebacks and JIT compilers read for themselves."""
+    real_open, get_code, written = io.open, machinery.SourceFileLoader.get_code, set()
+
+    def redirected_open(file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
+        path = os.fspath(file) if isinstance(file, os.PathLike) else file
+        if isinstance(path, str) and path.endswith(_READ_FROM_COPY) and (copy := _copied(path)):
+            if set(mode) & set("wax+"):
+                written.add(copy)
+            elif copy not in written:
+                file = copy
+        return real_open(file, mode, *args, **kwargs)
+
+    def redirected_code(loader: machinery.SourceFileLoader, name: str) -> CodeType | None:
+        copy = _copied(loader.path)
+        return get_code(machinery.SourceFileLoader(loader.name, copy) if copy else loader, name)
+
+    builtins.open = io.open = redirected_open
+    machinery.SourceFileLoader.get_code = redirected_code  # type: ignore[assignment, method-assign]
+
+
 def _install() -> None:
+    _redirect_reads()
     sys.path_hooks.insert(0, _Finder)
     sys.path_importer_cache.clear()
     # runpy reads scripts through this, also for multiprocessing's children.

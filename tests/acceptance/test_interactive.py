@@ -88,3 +88,16 @@ def test_its_vram_counts_as_its_own(new_site, nvml, gate):
     assert site.json("gpus")[0]["outside_mb"] == 0
     gate.touch()
     assert (caller.wait(60), last(site).info().state) == (0, "complete")
+
+
+def test_a_suspended_command_is_still_ended_with_its_job(lab, tmp_path):
+    caller = lab.spawn(
+        "run", "--shell", f"echo $$ > {tmp_path}/pid; exec sleep 600", process_group=0
+    )
+    pid = int(until(lambda: (tmp_path / "pid").exists() and (tmp_path / "pid").read_text()))
+    os.killpg(caller.pid, signal.SIGTSTP)
+    until(lambda: psutil.Process(pid).status() == psutil.STATUS_STOPPED)
+    last(lab).cancel()
+    until(lambda: not alive(pid))
+    caller.send_signal(signal.SIGCONT)
+    assert caller.wait(60) == 128 + signal.SIGTERM

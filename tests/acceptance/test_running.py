@@ -97,7 +97,8 @@ def test_the_job_has_the_submitters_umask_and_no_ignored_signal(lab):
     finally:
         os.umask(before)
     job.result(60)
-    assert [int(line.split()[1]) for line in job.logs().splitlines()] == [2, 0, 0]
+    # Signals from 32 up are the C library's own, and `make` leaves one of them ignored.
+    assert [int(line.split()[1], 16) % (1 << 31) for line in job.logs().splitlines()] == [2, 0, 0]
 
 
 @pytest.mark.parametrize(

@@ -95,7 +95,8 @@ def test_ranges_and_groups(lab):
     states = [job["state"][0] for job in lab.json("ls", "--group", "later")]
     assert states == ["c", "q", "c", "c", "q"]
     assert lab.run("cancel", "--group", "later").stdout == "Cancelled 2 jobs.\n"
-    lab.run("retry", "--group", "later")
+    assert "cancelled ones by id" in lab.run("retry", "--group", "later").stderr
+    lab.run("retry", f"{ids[0]}-{ids[4]}")
     lab.run("wait", "--group", "later")
 
 

@@ -66,13 +66,22 @@ def project(tmp_path):
         "pkg/model.py": "WORD = 'old'",
         "config.yaml": "old",
         "run.sh": '#!/bin/sh\ncd "$(dirname "$0")" && python train.py "$@" # old\n',
+        "guarded.sh": """#!/bin/bash -e
+export PYTHONPATH=.
+main() { cd "$(dirname "${BASH_SOURCE[0]}")"; python train.py "$@"; }
+if [[ "${BASH_SOURCE[0]}" == "$0" ]]; then main "$@"; fi
+[[ $- == *e* ]]
+""",
+        "metrics.yaml": "",
         "train.py": """
-import multiprocessing, pathlib, sys
+import inspect, multiprocessing, pathlib, sys
 from pkg import model
 def word(): return 'old' + model.WORD
 if __name__ == '__main__':
     with multiprocessing.get_context('spawn').Pool(1) as pool:
         text = pool.apply(word) + open(sys.argv[2]).read() + open('data.txt').read()
+    assert 'WORD' in inspect.getsource(model)
+    pathlib.Path('metrics.yaml').write_text('written')
     pathlib.Path(sys.argv[1]).write_text(text)
     (pathlib.Path(__file__).parent / (sys.argv[1] + '-too')).touch()
 """,
@@ -80,7 +89,8 @@ if __name__ == '__main__':
     for name, text in files.items():
         (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).write_text(text)
-    (tmp_path / "run.sh").chmod(0o755)
+    for script in tmp_path.glob("*.sh"):
+        script.chmod(0o755)
     subprocess.run(["git", "init", "-q"], cwd=tmp_path, check=True)
     return tmp_path
 
@@ -88,9 +98,10 @@ if __name__ == '__main__':
 def test_a_snapshot_runs_the_old_code_on_the_real_data(lab, project):
     blocker = lab.gated()
     starts = [["python", "-u", "train.py"], [sys.executable, "-m", "train"], ["./run.sh"]]
+    starts += [["./guarded.sh"], ["sh", "-c", 'bash -e guarded.sh "$@"', "sh"]]
     there = {"cwd": project, "snapshot": True, "after": blocker.job}
     jobs = [lab.submit(*s, f"out{n}", "config.yaml", **there) for n, s in enumerate(starts)]
-    for name in ("pkg/model.py", "config.yaml", "run.sh", "train.py"):
+    for name in ("pkg/model.py", "config.yaml", "run.sh", "guarded.sh", "train.py"):
         (project / name).write_text("broken (")
     (project / "data.txt").write_text("new")
     blocker.exit()
@@ -98,6 +109,7 @@ def test_a_snapshot_runs_the_old_code_on_the_real_data(lab, project):
         assert (job.wait(60).state, job.logs()) == ("complete", "")
         assert (project / f"out{number}").read_text() == "oldoldoldnew"
         assert (project / f"out{number}-too").exists()
+    assert (project / "metrics.yaml").read_text() == "written"
 
 
 def test_a_snapshot_has_a_size_limit(lab, project):
@@ -113,7 +125,9 @@ def test_without_a_snapshot_results_tells_of_changed_code(lab, project):
     script = "touch out.py; [ {index} = 1 ] && echo 1 >> pkg/model.py; true"
     jobs = lab.submit(script, shell=True, array="0-2%1", group="edited", cwd=project)
     lab.client.wait(jobs, 60)
-    assert f"(pkg/model.py), before job {jobs[2].id} started" in lab.run("results", "edited").stderr
+    assert (
+        f"(pkg/model.py), before the start of {jobs[2].id}." in lab.run("results", "edited").stderr
+    )
 
 
 def test_a_pipeline_over_jobs_and_groups(lab):
@@ -132,12 +146,19 @@ def test_a_pipeline_over_jobs_and_groups(lab):
         "=",
         "0",
     )
-    strict, loose = lab.submit("true", after="stage"), lab.submit("true", after_any="stage")
+    strict, loose = (
+        lab.submit("true", after="stage", group="next"),
+        lab.submit("true", after_any="stage"),
+    )
     assert "waits for 2 jobs to end" in lab.run("why", strict.id).stdout
     first.exit()
     assert loose.wait(60).state == "complete"
     assert "which it needs, ended as failed" in lab.run("wait", strict.id, status=1).stderr
-    assert "no group 'stgae'" in lab.run("submit", "--after", "stgae", "true", status=2).stderr
+    assert f"again: job {strict.id}" in lab.run("retry", "--group", "next").stdout
+    assert (
+        "no group 'stgae'"
+        in lab.run("submit", "--dry-run", "--after", "stgae", "true", status=2).stderr
+    )
     assert "no job 99999" in lab.run("submit", "--after", "99999", "true", status=2).stderr
 
 

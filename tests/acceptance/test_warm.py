@@ -56,7 +56,7 @@ def test_more_start_while_calls_queue_but_only_one_on_a_card(lab, call, here):
     assert (loads(here), [job.state for job in live(lab)]) == (["0", "1"], ["running"] * 2)
 
 
-def test_an_exception_or_a_crash_fails_only_its_own_call(lab, call):
+def test_an_exception_or_a_crash_fails_only_its_own_call(lab, call, here):
     calls = [call(what, gpus=2) for what in ("raise", "word", "crash", "word")]
     with pytest.raises(
         vramq.JobError, match=r'(?s)ValueError: bad input.*warm_functions.py", line'
@@ -65,6 +65,7 @@ def test_an_exception_or_a_crash_fails_only_its_own_call(lab, call):
     with pytest.raises(vramq.JobError, match="exited with code 9"):
         calls[2].result(60)
     assert [calls[1].result(60), calls[3].result(60)] == ["old", "old"]
+    assert not alive(int((here / "child").read_text()))
 
 
 def test_so_does_the_loss_of_the_whole_job(lab, call, here):

@@ -1,6 +1,7 @@
 """Warm functions. Each load is noted in the file `loads`, in the job's folder."""
 
 import os
+import subprocess
 import time
 from pathlib import Path
 
@@ -20,6 +21,7 @@ def load():
 @vramq.warm(setup=load)
 def work(pid, what="pid"):
     if what == "crash":
+        Path("child").write_text(str(subprocess.Popen(["sleep", "600"]).pid))
         os._exit(9)
     if what == "raise":
         raise ValueError("bad input")

@@ -44,6 +44,7 @@ def test_they_multiply_into_one_group_and_fill_only_their_own_names():
         ({"array": "0-999999999"}, "over 1,000,000 jobs"),
         ({"param": "lr"}, "like lr=1e-3,1e-4"),
         ({"param": ["a=1", "a=2"]}, "given twice"),
+        ({"param": "lr=1", "name": "{LR}"}, "Did you mean {lr}"),
         ({"max_running": 2}, "caps a group"),
     ],
 )
@@ -86,7 +87,7 @@ def test_a_file_as_people_save_it(name):
 
 
 def test_one_command_a_line_takes_the_flags_as_defaults():
-    lines = "\ufeff# first\r\necho 'a, b'\r\n\r\nls\r\n"
+    lines = "\ufeff# first\r\necho 'a, b'\r\n\r\nls # it's last\r\n"
     assert from_file("jobs", lines, vram="1G") == [(["echo", "a, b"], 1024, 3), (["ls"], 1024, 3)]
 
 
@@ -102,9 +103,10 @@ def test_columns_fill_the_placeholders_of_a_command():
         ("j.csv", "command,vram\nls,8G\nls,lots\n", "line 3: vram: 'lots' is not a size"),
         ("j.csv", "command,vram\n,8G\n", "line 2: There is no command"),
         ("j.csv", "command;vram\nls;1.500M\n", "line 2: vram '1.500M' is ambiguous"),
+        ("j.csv", "comand,vram\nls,1G\n", "Is the column 'comand' meant"),
         ("j.csv", "command\n", "has no jobs"),
         ("j.txt", "ls\necho 'a\n", "line 2: .* Check its quotes"),
-        ("j.txt", "ls > out\n", "line 1: .* Add --shell"),
+        ("j.txt", "ls >out\n", "line 1: .* Add --shell"),
         ("j.jsonl", '{"command": "ls"}\n{oops\n', "line 2: this is no JSON object"),
         ("j.jsonl", '{"command": "ls", "gpu": 2}\n', "Did you mean gpus"),
     ],
@@ -112,3 +114,8 @@ def test_columns_fill_the_placeholders_of_a_command():
 def test_a_bad_file_names_its_line(name, text, message):
     with pytest.raises(InputError, match=message):
         from_file(name, text)
+
+
+def test_a_comma_can_be_part_of_a_value():
+    jobs = draft(["true"], param="h=[1,2],a\\,b,c")
+    assert [job.params["h"] for job in jobs] == ["[1,2]", "a,b", "c"]

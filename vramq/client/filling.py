@@ -3,6 +3,9 @@
 import re
 from collections.abc import Mapping
 
+from broker.errors import InputError
+from broker.text import quoted
+
 VARIABLE_PREFIX = "VRAMQ_PARAM_"
 
 _PLACEHOLDER = re.compile(r"\{(\w+)\}")
@@ -11,7 +14,7 @@ _PLAIN = re.compile(r"[\w@%+=:,./-]+", re.ASCII)
 
 
 def names_in(text: str) -> set[str]:
-    return set(_PLACEHOLDER.findall(text))
+    return set(re.findall(r"(?<!\$)\{(\w+)\}", text))
 
 
 def fill(text: str, values: Mapping[str, str]) -> str:
@@ -27,6 +30,11 @@ def fill_script(script: str, values: Mapping[str, str]) -> str:
         if name in values:
             if _PLAIN.fullmatch(values[name]):
                 return values[name]
+            if re.search(r"(?<!<)<<(?!<)", script):
+                raise InputError(
+                    f"A here-document cannot take {quoted(values[name])} safely. "
+                    f"Write ${VARIABLE_PREFIX}{name} for {token}."
+                )
             variable = f"${{{VARIABLE_PREFIX}{name}}}"
             return {'"': variable, "'": f"'\"{variable}\"'"}.get(quote, f'"{variable}"')
         if (quote == "'" and token.endswith("'")) or token == quote or (quote, token) == ("(", ")"):
@@ -35,4 +43,10 @@ def fill_script(script: str, values: Mapping[str, str]) -> str:
             inside.append(token[-1])
         return token
 
-    return _SHELL_TOKEN.sub(replace, script)
+    # An apostrophe in a comment opens no quote.
+    return "".join(
+        line
+        if not inside[-1] and line.lstrip().startswith("#")
+        else _SHELL_TOKEN.sub(replace, line)
+        for line in script.splitlines(keepends=True)
+    )

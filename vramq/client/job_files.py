@@ -1,5 +1,6 @@
 """Reads a file of jobs: a table, JSON Lines, or one command a line."""
 
+import difflib
 import json
 import re
 import shlex
@@ -67,10 +68,14 @@ def _entry(where: str, cells: dict[str, Any], defaults: Entry) -> Entry:
         if isinstance(options[name], list) and isinstance(defaults.options.get(name), tuple | list):
             options[name] = [*defaults.options[name], *options[name]]
     command = given.get("command", defaults.words)
+    for name in (
+        difflib.get_close_matches("command", cells.keys() - {"command"}, 1) if not command else []
+    ):
+        raise InputError(
+            f"there is no command. Is the column {quoted(name)} meant to be `command`?"
+        )
     if isinstance(command, str) and not Options.parse({"shell": options.get("shell")}).shell:
-        if re.search(r"(^|\s)(&&?|\|\|?|[12]?>>?|<|;)(\s|$)|;\s", _QUOTED.sub("x", command)):
-            raise InputError("the command uses |, >, ; or &&, which need a shell. Add --shell.")
-        command = _split(command)
+        command = _command_words(command)
     entry = Entry(where, as_words(command), options, {})
     for name in sorted(_placeholders(entry)):
         if (column := tables.column_name(name)) in cells:
@@ -79,6 +84,16 @@ def _entry(where: str, cells: dict[str, Any], defaults: Entry) -> Entry:
             value = given[column]
             entry.values[name] = value if isinstance(value, str) else json.dumps(value)
     return entry
+
+
+def _command_words(line: str) -> list[str]:
+    bare = _QUOTED.sub(lambda match: "x" * len(match[0]), line)
+    end = comment.start() if (comment := re.search(r"\s#", bare)) else len(line)
+    if operator := re.search(r"[|&;<>`]|\$\(", bare[:end]):
+        raise InputError(
+            f"{quoted(operator[0])} means something only to a shell. Add --shell, or quote it."
+        )
+    return _split(line[:end])
 
 
 def _placeholders(entry: Entry) -> set[str]:

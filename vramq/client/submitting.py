@@ -23,7 +23,7 @@ def submit(
     """All or none."""
     ensure_started(settings)
     stranded = check(store, jobs)
-    receipts = store.submissions.submit(_with_dependencies(store, jobs))
+    receipts = store.submissions.submit(with_dependencies(store, jobs))
     if stranded:
         warn("No host that could run it is online. It waits for one: see `vramq workers`.")
     return receipts
@@ -50,7 +50,7 @@ def check(store: Store, jobs: Sequence[NewJob]) -> bool:
     return stranded
 
 
-def _with_dependencies(store: Store, jobs: Sequence[NewJob]) -> list[NewJob]:
+def with_dependencies(store: Store, jobs: Sequence[NewJob]) -> list[NewJob]:
     resolve = functools.cache(functools.partial(naming.dependencies, store))
     return [
         replace(job, dependencies=resolve(job.after, job.after_any, job.shape.owner))

@@ -1,12 +1,13 @@
 """Multiplies one submission into many by `array`, `param` and `file`."""
 
+import difflib
 import hashlib
 import itertools
 import math
 import os
 import re
 import secrets
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -65,6 +66,7 @@ def _grid(entry: Entry, room: int) -> Iterator[tuple[dict[str, str], dict[str, A
         options["max_running"] = options.get("max_running") or cap
         axes = _joined(axes, {"index": indices})
     axes = _joined({name: [value] for name, value in entry.values.items()}, axes)
+    _refuse_slips(entry, axes)
     if math.prod(map(len, axes.values())) > room:
         raise InputError(f"That is over {MOST_JOBS:,} jobs. Submit them in parts.")
     for values in itertools.product(*axes.values()):
@@ -84,7 +86,7 @@ def _axes(param: object) -> dict[str, list[str]]:
         pairs += param.items()
     for item in [] if pairs else param if isinstance(param, list | tuple) else [param]:
         name, _, text = str(item).partition("=")
-        pairs.append((name.strip(), text.split(",") if text else []))
+        pairs.append((name.strip(), _values(text) if text else []))
     axes: dict[str, list[str]] = {}
     for key, given in pairs:
         several = given if isinstance(given, Iterable) and not isinstance(given, str) else [given]
@@ -95,6 +97,27 @@ def _axes(param: object) -> dict[str, list[str]]:
             )
         axes = _joined(axes, {str(key): values})
     return axes
+
+
+def _values(text: str) -> list[str]:
+    """Split at commas, but for those in brackets or after a backslash."""
+    values, depth = [""], 0
+    for piece in re.findall(r"\\,|.", text, re.DOTALL):
+        depth = max(0, depth + (piece in "([{") - (piece in ")]}"))
+        if piece == "," and not depth:
+            values.append("")
+        else:
+            values[-1] += piece[-1]
+    return values
+
+
+def _refuse_slips(entry: Entry, names: Collection[str]) -> None:
+    """Braces around anything else are left alone, since JSON and shells use them."""
+    written = filling.names_in(repr([entry.words, entry.options]))
+    for name in set(names) - written:
+        for other in written.difference(names):
+            if difflib.get_close_matches(other.lower(), [name.lower()], cutoff=0.75):
+                raise InputError(f"{{{other}}} would not be filled. Did you mean {{{name}}}?")
 
 
 def _array(array: object) -> tuple[list[str], str | None]:

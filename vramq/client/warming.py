@@ -4,6 +4,8 @@ import ast
 import contextlib
 import functools
 import os
+import re
+import sys
 from collections.abc import Mapping
 from dataclasses import replace
 from importlib.machinery import PathFinder
@@ -27,6 +29,8 @@ def is_warm(function: object) -> bool:
     if not isinstance(function, str):
         return hasattr(function, "vramq_setup")
     module, _, name = function.partition(":")
+    if module in sys.modules:
+        return hasattr(getattr(sys.modules[module], name, None), "vramq_setup")
     spec = None
     for part in module.split("."):
         folders = [*(spec.submodule_search_locations or [])] if spec else None
@@ -44,9 +48,7 @@ def _warm_names(path: str, _modified: int) -> set[str]:
         node.name
         for node in ast.parse(Path(path).read_bytes()).body
         if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef)
-        and any(
-            ast.unparse(each).startswith(("warm(", "vramq.warm(")) for each in node.decorator_list
-        )
+        and any(re.match(r"(\w+\.)?warm\(setup=", ast.unparse(d)) for d in node.decorator_list)
     }
 
 

@@ -1,6 +1,7 @@
 """`results`."""
 
 import math
+import shlex
 import sys
 from collections.abc import Sequence
 from typing import Any
@@ -36,7 +37,16 @@ def results(
     """
     if as_csv and as_json:
         raise InputError("--csv and --json are two forms. Choose one.")
-    jobs = select(current_store(), [], group, owner)
+    store = current_store()
+    jobs = select(store, [], group, owner)
+    if not any(job.params for job in jobs):
+        # Only their commands tell them apart.
+        specs = [store.jobs.spec(job.id) for job in jobs]
+        commands = [spec.call.function if spec.call else shlex.join(spec.command) for spec in specs]
+        jobs = [
+            j.model_copy(update={"params": {"command": c}})
+            for j, c in zip(jobs, commands, strict=True)
+        ]
     params = _columns([job.params for job in jobs], ["id", "state"], "param")
     figures = _columns([job.figures for job in jobs], ["id", "state", *params], "figure")
     rows: list[dict[str, Any]] = [
@@ -82,6 +92,6 @@ def _sort_key(value: Any, desc: bool) -> tuple[int, float, str]:
 def _warn_of_changes(jobs: Sequence[JobRecord]) -> None:
     if changed := [job for job in jobs if job.changed_code]:
         note(
-            f"Warning: the code changed during the sweep ({changed[-1].changed_code}), before job "
-            f"{id_ranges(job.id for job in changed)} started. --snapshot prevents that."
+            f"Warning: the code changed during the sweep ({changed[-1].changed_code}), before the "
+            f"start of {id_ranges(job.id for job in changed)}. --snapshot prevents that."
         )

@@ -37,6 +37,7 @@ _RECORD_TIMEOUT_S = 5
 @click.option("--name", metavar="TEXT", help="[default: from the command]")
 @click.option("--owner", metavar="NAME", help="[default: your login]")
 @click.option("--grace", metavar="DURATION", help="From SIGTERM to SIGKILL.  [default: 30s]")
+@click.option("--force", is_flag=True, help="Wait although this host could not run it.")
 @click.option("--shell", is_flag=True, help="Run one string through the shell.")
 @url_option
 @click.argument("command", nargs=-1, type=click.UNPROCESSED)

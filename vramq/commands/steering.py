@@ -45,7 +45,12 @@ def retry(ids: tuple[str, ...], group: str | None, owner: str | None) -> int:
     Example:
       vramq retry last
     """
-    store, jobs = _own_jobs(ids, group, owner, ("failed", "timed_out"))
+    store, jobs = _own_jobs(ids, group, owner, ("failed", "timed_out", "cancelled"))
+    if not ids:
+        # Those that a failed dependency took with it count as failed.
+        jobs = [job for job in jobs if not (job.reason or "").startswith("cancelled by")]
+        if not jobs:
+            note("No job of that group has failed. Retry cancelled ones by id.")
     return _tell(
         "Queued again:",
         jobs,

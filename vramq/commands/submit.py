@@ -80,7 +80,7 @@ def submit(
     if dry_run:
         from vramq.commands import why
 
-        submitting.check(store, drafts)
+        submitting.check(store, submitting.with_dependencies(store, drafts))
         print(*map(printable, why.preview(store, drafts)), "Nothing was queued.", sep="\n")
         return 0
     receipts = submitting.submit(settings, store, drafts, lambda text: click.echo(text, err=True))
@@ -112,9 +112,7 @@ def _message(drafts: "list[NewJob]", receipts: "list[Receipt]", follow: bool) ->
             return f"Job {receipts[0].id} already has that key, so nothing was queued.{hint}"
         return f"Job {new[0]} queued{terms}.{hint}"
     groups = {each.group or "" for each in drafts}
-    hint = (
-        f" Follow them: vramq wait --group {shlex.quote(groups.pop())}" if len(groups) == 1 else ""
-    )
+    hint = f" To follow: vramq wait --group {shlex.quote(groups.pop())}" if len(groups) == 1 else ""
     known = f" {len(receipts) - len(new):,} already had their keys." * (len(new) < len(receipts))
     return (
         f"{count(len(new), 'job')} queued{f': {id_ranges(new)}' * bool(new)}{terms}.{known}{hint}"

@@ -1,7 +1,6 @@
 """Runs an interactive job's command in this terminal, and lets nothing outlive its booking."""
 
 import contextlib
-import ctypes
 import json
 import os
 import re
@@ -15,11 +14,10 @@ from multiprocessing.connection import wait
 
 from broker.specs import Caller
 from gpu_worker import stand_in
-from gpu_worker.supervisor import descendants, process_table, send_signal
+from gpu_worker.supervisor import adopt_orphans, descendants, process_table, send_signal
 from vramq.client.kinds import SHELLS
 from vramq.commands.output import note
 
-_PR_SET_CHILD_SUBREAPER = 36
 _POLL_S = 0.05
 # For what the command leaves behind, and when the caller is gone.
 _SHORT_GRACE_S = 2
@@ -31,11 +29,14 @@ def twinned(work: Callable[[int], int]) -> int:
 
     Whichever of the two is killed, the other ends all that the command started.
     """
-    _adopt_orphans()
+    adopt_orphans()
     lifeline, held = os.pipe()
     if not (child := os.fork()):
         os.close(held)
-        _adopt_orphans()
+        # After Ctrl-Z this one stays awake, to keep the time limit.
+        for number in (signal.SIGTSTP, signal.SIGTTIN):
+            signal.signal(number, lambda *_: None)
+        adopt_orphans()
         return work(lifeline)
     for number in (signal.SIGINT, signal.SIGQUIT):
         signal.signal(number, signal.SIG_IGN)
@@ -102,10 +103,6 @@ class Session:
                     # An interactive shell ignores SIGTERM.
                     child.send_signal(signal.SIGHUP)
         return 128 - child.returncode if child.returncode < 0 else child.returncode
-
-
-def _adopt_orphans() -> None:
-    ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
 
 
 def _descendants() -> set[int]:
