@@ -4,7 +4,7 @@ export PATH := $(BIN):$(PATH)
 # The tests start thousands of processes, which would each compile our modules again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-installs test-torch chaos lint
+.PHONY: demo test test-installs test-torch chaos bench lint
 
 demo: .venv/.runtime
 	@sh examples/demo.sh
@@ -22,6 +22,11 @@ test-torch: .venv/.examples
 SEED ?= 1
 chaos: .venv/.dev
 	$(BIN)/pytest -s --timeout 3600 --chaos 1000,100,$(SEED) tests/acceptance/test_chaos.py
+
+bench: .venv/.dev
+	$(BIN)/python -m benchmarks.speed
+	$(BIN)/python -m benchmarks.long_queue
+	$(BIN)/python -m benchmarks.fleet
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

@@ -327,7 +327,9 @@ class Supervisor:
                 send_signal(self._tree(), signal.SIGKILL)
             elif not warned or self._status is not None:
                 # What the job starts in order to save its work is spared, until the job is gone.
-                send_signal(fresh := self._tree() - warned, signal.SIGTERM)
+                fresh = self._tree() - warned
+                # The leader first, or it might see a child die and exit before it can save.
+                send_signal(sorted(fresh, key=lambda pid: pid != self._leader), signal.SIGTERM)
                 warned |= fresh
             self._sleep(left if left > 0 else _KILL_POLL_S)
 

@@ -1,6 +1,7 @@
 import contextlib
 import itertools
 import os
+import signal
 from pathlib import Path
 
 import pytest
@@ -22,6 +23,10 @@ settings.load_profile("steady")
 def _surroundings(tmp_path_factory):
     """A real Redis on PATH, and nothing of the developer's own vramq in reach."""
     processes.adopt_orphans()
+    # Under nohup or `&` these are ignored, and all that we start would inherit that.
+    for number in (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT):
+        if signal.getsignal(number) == signal.SIG_IGN:
+            signal.signal(number, lambda *_: None)
     with pytest.MonkeyPatch.context() as patch:
         redis_folder = Path(find_program(print)).parent
         patch.setenv("PATH", f"{BIN}:{redis_folder}:{os.environ['PATH']}")

@@ -1,0 +1,78 @@
+"""The real scheduler and Redis, under heartbeats from made-up hosts of eight cards."""
+
+import itertools
+import multiprocessing
+import random
+import time
+from statistics import median
+
+from benchmarks import stack
+from benchmarks.stack import row
+from broker.hosts import CardReading, Reading
+from broker.store import Store
+from broker.store.hosts import Seat
+from tests.support import builders
+from tests.support.processes import until
+
+HEARTBEAT_S, SUBMISSIONS = 2, 300
+
+
+def beat(url, hosts):
+    """Each card is half full of others' work. As with an agent, a change there asks for a plan."""
+    store, seats = Store(url), [Seat(f"h{n}", f"h{n}") for n in range(hosts)]
+    for seat in seats:
+        store.hosts.register(seat, builders.inventory(seat.name, [24] * 8))
+    start = time.monotonic()
+    for count, seat in enumerate(itertools.cycle(seats)):
+        time.sleep(max(0, start + count * HEARTBEAT_S / hosts - time.monotonic()))
+        cards = {
+            f"{seat.name}{n}": CardReading(outside_mb=random.randrange(12_000), busy_percent=50)
+            for n in range(8)
+        }
+        reading = Reading(cards=cards, memory_percent=random.uniform(10, 80))
+        store.hosts.heartbeat(seat, reading, replan=random.random() < 0.1)
+
+
+def placement_delay_ms(site):
+    time.sleep(0.05)
+    cursor, start = site.store.events.cursor(), time.perf_counter()
+    job = site.client.submit(["true"], vram="8G")
+    while (cursor.read() or {}).get(job.id) != "starting":
+        pass
+    delay = time.perf_counter() - start
+    job.cancel()
+    return 1000 * delay
+
+
+def measure(hosts):
+    with stack.running(cards=None) as site:
+        site.run("up", "--no-worker", "--no-flower")
+        command = site.store.connection.command
+        command("CONFIG SET", "slowlog-log-slower-than", 1000, "slowlog-max-len", 100_000)
+        beating = multiprocessing.Process(target=beat, args=(site.home.redis_url, hosts))
+        beating.start()
+        try:
+            until(lambda: sum(host.status == "active" for host in site.store.hosts.all()) == hosts)
+            delay = median(placement_delay_ms(site) for _ in range(SUBMISSIONS))
+            site.run("status")
+        finally:
+            beating.kill()
+        slowest = max((entry["duration"] for entry in command("SLOWLOG GET", -1)), default=1000)
+        doubted = site.home.daemon_file("scheduler", "log").read_text().count("no heartbeat")
+    return delay, slowest / 1000, doubted
+
+
+if __name__ == "__main__":
+    alone = measure(1)[0]
+    for hosts in (51, 512):
+        delay, slowest_ms, doubted = measure(hosts)
+        row(
+            f"Submit to placement, {hosts} hosts",
+            f"{delay:.1f} against {alone:.1f} ms: {delay / alone:.2f}x",
+            "at most 5x",
+        )
+        row(
+            "  Slowest script; hosts falsely doubted",
+            f"{slowest_ms:.1f} ms; {doubted}",
+            "under 50 ms; 0",
+        )

@@ -1,0 +1,8 @@
+"""A warm function that does nothing."""
+
+import vramq
+
+
+@vramq.warm(setup=dict)
+def no_op(_, number):
+    return number

@@ -1,0 +1,108 @@
+"""vramq, syncing every write, against plain Celery. Each figure is the median of pairs in turn."""
+
+import subprocess
+import sys
+import time
+from statistics import median
+
+import psutil
+
+from benchmarks import plain_celery, stack
+from benchmarks.no_op import no_op
+from benchmarks.stack import CLOCK, row, seconds
+
+PAIRS, JOBS, BATCH = 5, 1000, 10_000
+
+
+def compare(measure, unit, target, ours, theirs):
+    pairs = [(ours(), theirs()) for _ in range(PAIRS)]
+    mine, plain = (median(column) for column in zip(*pairs, strict=True))
+    ratio = median(first / second for first, second in pairs)
+    row(measure, f"{mine:,.1f} against {plain:,.1f} {unit}: {ratio:.2f}x", target)
+
+
+def run_all(site, command, number):
+    infos = site.client.wait(site.client.submit_many([{"command": command}] * number))
+    assert {info.state for info in infos} == {"complete"}
+
+
+def idle(site, plain):
+    ours = stack.processes(site)
+    theirs = [psutil.Process(pid) for pid in plain.pids()]
+    compare(
+        "Idle memory", "MiB", "at most 0.7x", *(lambda p=p: stack.pss_mb(p) for p in (ours, theirs))
+    )
+    before = sum(sum(each.cpu_times()[:2]) for each in ours)
+    time.sleep(20)
+    share = (sum(sum(each.cpu_times()[:2]) for each in ours) - before) / 20
+    row("Idle CPU", f"{share:.1%} of a core", "under 2%")
+
+
+def throughput(site, plain):
+    compare(
+        "1,000 `true` jobs",
+        "a second",
+        "at least 0.8x",
+        lambda: JOBS / seconds(lambda: run_all(site, ["true"], JOBS)),
+        lambda: JOBS / seconds(lambda: plain.run(["true"], JOBS)),
+    )
+
+
+def latency(site, plain):
+    compare(
+        "Submit to start",
+        "ms",
+        "at most 2x",
+        lambda: stack.start_delay_ms(lambda: stack.clock_on(site)),
+        lambda: stack.start_delay_ms(lambda: plain.run(CLOCK, 1)[0]),
+    )
+
+
+def occupancy(site, plain):
+    ideal_s = 200 * 0.5 / plain_celery.WORKERS
+    busy = median(
+        ideal_s / seconds(lambda: run_all(site, ["sleep", "0.5"], 200)) for _ in range(PAIRS)
+    )
+    row("200 jobs of 0.5 s", f"slots {busy:.1%} busy", "at least 97%")
+
+
+def warm(site, plain):
+    def calls():
+        assert list(site.client.map(no_op, range(JOBS), vram="1G", idle="20s")) == [*range(JOBS)]
+
+    for _ in range(10):
+        calls()
+    compare(
+        "Warm no-op calls",
+        "a second",
+        "at least 1.5x",
+        lambda: JOBS / seconds(calls),
+        lambda: JOBS / seconds(lambda: plain.run(None, JOBS)),
+    )
+
+
+def submitting(site, plain):
+    site.run("drain", "lab")
+    compare(
+        "submit_many of 10,000",
+        "a second",
+        "at least 10x",
+        lambda: BATCH / seconds(lambda: site.client.submit_many([{"command": ["true"]}] * BATCH)),
+        lambda: BATCH / seconds(lambda: plain.send(["true"], BATCH, queue="nobody")),
+    )
+    call = [*plain.celery, "call", "run", "--args", '[["true"]]', "--queue", "nobody"]
+    compare(
+        "One `submit` command",
+        "ms",
+        "at most 0.7x",
+        lambda: 1000 * seconds(lambda: site.run("submit", "true")),
+        lambda: 1000 * seconds(lambda: subprocess.check_output(call, env=plain.env)),
+    )
+
+
+if __name__ == "__main__":
+    with stack.running("8x24G") as site, plain_celery.running() as plain:
+        run_all(site, ["true"], plain_celery.WORKERS)
+        for measure in (idle, throughput, latency, occupancy, warm, submitting):
+            if measure.__name__ in sys.argv or not sys.argv[1:]:
+                measure(site, plain)
