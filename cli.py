@@ -56,7 +56,7 @@ _COMMANDS = {
     },
 }
 _LISTED = {name: module for group in _COMMANDS.values() for name, (module, _) in group.items()}
-_MODULES = _LISTED | {"keep": "stack", "revive": "stack"}
+_MODULES = _LISTED | {"keep": "keeping", "revive": "stack"}
 
 
 class LazyGroup(click.Group):

@@ -11,7 +11,7 @@ from benchmarks import plain_celery, stack
 from benchmarks.no_op import no_op
 from benchmarks.stack import CLOCK, row, seconds
 
-PAIRS, JOBS, BATCH = 5, 1000, 10_000
+PAIRS, JOBS, BATCH = 2, 1000, 10_000
 
 
 def compare(measure, unit, target, ours, theirs):

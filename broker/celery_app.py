@@ -31,6 +31,8 @@ def create_app(url: str) -> Celery:
             "global_keyprefix": keys.CELERY,
             # With emulated acks, a worker that loses Redis can stay alive but deaf.
             "ack_emulation": False,
+            # How long each wait for a message lasts. One that comes ends it at once.
+            "polling_interval": 5,
         },
         broker_connection_retry_on_startup=True,
         broker_connection_max_retries=None,

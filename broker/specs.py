@@ -1,5 +1,6 @@
 """What a submitter asks for. None of it changes after submission."""
 
+import functools
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -12,6 +13,7 @@ from broker.text import count
 from broker.units import format_size
 
 OnLost = Literal["requeue", "wait", "fail"]
+_ENCODER = json.JSONEncoder(sort_keys=True, separators=(",", ":"))
 
 
 class Model(BaseModel):
@@ -23,7 +25,7 @@ class Model(BaseModel):
     # The json module, unlike pydantic's own codec, carries the bytes of arguments that are not
     # UTF-8. None is left out because Lua reads null as true.
     def dumps(self) -> str:
-        return json.dumps(self.model_dump(exclude_none=True), sort_keys=True, separators=(",", ":"))
+        return _ENCODER.encode(self.model_dump(exclude_none=True))
 
     @classmethod
     def loads(cls, text: str) -> Self:
@@ -86,6 +88,14 @@ class Shape(Model):
     kind: str
     """What the job runs, apart from the values passed to it."""
     request: Request
+
+    @functools.cached_property
+    def text(self) -> str:
+        """The jobs of a submission mostly share one."""
+        return self.dumps()
+
+
+load_shape = functools.lru_cache(maxsize=4096)(Shape.loads)
 
 
 class Call(Model):

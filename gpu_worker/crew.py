@@ -3,21 +3,25 @@
 import contextlib
 import functools
 import gc
+import importlib
 import logging
 import time
 from collections.abc import Callable, Iterable
 from multiprocessing.connection import Connection
 
-# Imported before the fork, so that the workers share them.
-import celery.apps.worker
-import celery.concurrency.thread
-import celery.worker.consumer  # noqa: F401
-import kombu.transport.redis  # noqa: F401
-
+from broker.jobs import Assignment, Member, Outcome
+from broker.specs import Spec
+from broker.store.members import Report
 from gpu_worker.children import Child
 
 log = logging.getLogger(__name__)
 
+# What Celery would load in each worker. Loaded before the fork, they are shared.
+_PRELOADED = """
+celery.app.amqp celery.app.control celery.app.events celery.app.log celery.apps.worker
+celery.backends.base celery.concurrency.thread celery.events.dispatcher celery.worker.autoscale
+celery.worker.components celery.worker.consumer celery.worker.strategy kombu.transport.redis
+"""
 _START_TIMEOUT_S = 20
 _STOP_TIMEOUT_S = 2
 # A worker can be alive and yet deaf. Its consumer pulses every two seconds while it is not.
@@ -30,6 +34,10 @@ Work = Callable[[str, Callable[[], None]], None]
 class Crew:
     def __init__(self, queues: Iterable[str], work: Work) -> None:
         self._work = work
+        for name in _PRELOADED.split():
+            importlib.import_module(name)
+        for model in (Assignment, Member, Outcome, Report, Spec):
+            model.model_rebuild()
         self._workers = {queue: self._fork(queue) for queue in queues}
         ready_by = time.monotonic() + _START_TIMEOUT_S
         for worker in self._workers.values():

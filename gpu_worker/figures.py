@@ -3,7 +3,6 @@
 import contextlib
 import json
 import math
-from pathlib import Path
 
 from broker.text import printable
 
@@ -13,14 +12,14 @@ _LONGEST_LINE = 1 << 20
 
 
 class Figures:
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: str) -> None:
         self._path = path
         self._offset = 0
         self._values: dict[str, object] = {}
 
     def current(self) -> str | None:
         """As JSON."""
-        with contextlib.suppress(OSError), self._path.open("rb") as file:
+        with contextlib.suppress(OSError), open(self._path, "rb") as file:
             file.seek(self._offset)
             while line := file.readline(_LONGEST_LINE):
                 self._take(line)

@@ -8,6 +8,7 @@ import re
 import socket
 import sys
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 
 from broker.hosts import Card
 from broker.store.members import Claim
@@ -48,9 +49,9 @@ def prepare(claim: Claim, cards: Sequence[Card], workspace: Workspace) -> Order:
     command = spec.command
     if spec.call:
         call_file = workspace.scratch(token, "call")
-        call_file.write_text(spec.call.dumps())
+        Path(call_file).write_text(spec.call.dumps())
         result_file = workspace.scratch(token, "result")
-        command = [*command, "-P", runner.__file__, str(call_file), str(result_file)]
+        command = [*command, "-P", runner.__file__, call_file, result_file]
     elif spec.caller:
         command = [sys.executable, "-I", "-S", stand_in.__file__, spec.caller.socket]
     return Order(
@@ -78,7 +79,8 @@ def _environment(claim: Claim, cards: Sequence[Card], workspace: Workspace) -> d
     inherited = claim.environment
     if inherited is None:
         inherited = {name: os.environ[name] for name in _BASIC_VARIABLES if name in os.environ}
-    inherited = {k: v for k, v in _without_caps(inherited).items() if not _PER_JOB.fullmatch(k)}
+    if TOKEN_VARIABLE in inherited:
+        inherited = {k: v for k, v in _without_caps(inherited).items() if not _PER_JOB.fullmatch(k)}
     overridable = rendezvous(claim.spec.env.get("MASTER_PORT", member.port)) | _of_gang(claim)
     overridable |= {"PWD": claim.spec.cwd, "PET_NPROC_PER_NODE": str(len(cards) or 1)}
     if claim.spec.caller:
@@ -92,16 +94,16 @@ def _environment(claim: Claim, cards: Sequence[Card], workspace: Workspace) -> d
         "VRAMQ_ATTEMPT": str(claim.attempt),
         "VRAMQ_VRAM_MB": str(vram_mb),
         "VRAMQ_VRAM_FRACTION": str(vram_mb * 10000 // cards[0].capacity_mb / 10000 if cards else 0),
-        "VRAMQ_PROGRESS": str(workspace.scratch(member.token, "progress")),
-        "VRAMQ_REPORT": str(workspace.scratch(member.token, "report")),
+        "VRAMQ_PROGRESS": workspace.scratch(member.token, "progress"),
+        "VRAMQ_REPORT": workspace.scratch(member.token, "report"),
         TOKEN_VARIABLE: member.token,
     }
     # Python would otherwise hold back its output, since a pipe is no terminal.
     defaults = {"PYTHONUNBUFFERED": "1"}
     if cards and (vram_mb < cards[0].capacity_mb or claim.spec.spare_vram):
-        caps = _framework_caps(vram_mb, cards[0], inherited | claim.spec.env)
+        caps = _framework_caps(vram_mb, cards[0], {**inherited, **claim.spec.env})
         defaults |= caps | {_CAPS_VARIABLE: json.dumps(caps)}
-    return defaults | inherited | overridable | claim.spec.env | fixed
+    return {**defaults, **inherited, **overridable, **claim.spec.env, **fixed}
 
 
 def _of_gang(claim: Claim) -> dict[str, str]:

@@ -180,8 +180,8 @@ def _name_outsiders(sample: Sample, pids: list[int]) -> list[Outsider]:
     return outsiders
 
 
-def _size(path: Path) -> int:
+def _size(path: str | Path) -> int:
     try:
-        return path.stat().st_size
+        return os.stat(path).st_size
     except OSError:
         return 0

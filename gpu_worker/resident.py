@@ -41,11 +41,11 @@ class Brief(Model):
     command: list[str]
     warm: Warm
 
-    def command_for(self, path: Path) -> list[str]:
+    def command_for(self, path: str) -> list[str]:
         """It goes by a file, since the URL must stay out of the job's environment."""
-        path.write_text(self.dumps())
+        Path(path).write_text(self.dumps())
         ours = str(Path(__file__).parents[1])
-        return [sys.executable, "-I", "-c", _START, str(path), ours, *filter(None, sys.path)]
+        return [sys.executable, "-I", "-c", _START, path, ours, *filter(None, sys.path)]
 
 
 class LoadError(Exception):

@@ -71,11 +71,9 @@ class SupervisorPool:
             self._dismissed.append(line)
 
     def trim(self) -> None:
-        """Dismisses those that were long idle, but for one, and reaps those that have exited."""
+        """Dismisses those that were long idle, and reaps those that have exited."""
         with self._lock:
-            stale = [
-                line for line in self._idle[:-1] if line.idle_since < time.monotonic() - _IDLE_S
-            ]
+            stale = [line for line in self._idle if line.idle_since < time.monotonic() - _IDLE_S]
             del self._idle[: len(stale)]
             self._dismissed = [line for line in self._dismissed if line.process.poll() is None]
         for line in stale:

@@ -61,6 +61,7 @@ class Tender:
     def __init__(self, site: Site, token: str) -> None:
         self._site = site
         self._token = token
+        self._spool = site.workspace.spool(token)
         self._log = site.workspace.log(token)
         self._nudges = os.eventfd(0, os.EFD_CLOEXEC)
         self._line: Line | None = None
@@ -101,9 +102,9 @@ class Tender:
     def _step(self) -> bool:
         """True when the member needs no more tending."""
         workspace = self._site.workspace
-        if not workspace.spool(self._token).parent.exists():
+        if not workspace.spools.exists():
             workspace.create()
-        with spool.opened(workspace.spool(self._token)) as file:
+        with spool.opened(self._spool) as file:
             self._prepared_at = file.marks.get("prepared")
             claim = self._claim(file) if file.found is Found.FRESH else None
             member = claim.member if claim else None

@@ -28,6 +28,8 @@ class Workspace:
         self._home = home
         self._parts = ("hosts", host, store_uuid[:12])
         self.path = home.path.joinpath(*self._parts)
+        self.spools = self.path / "spool"
+        self._logs = self.path / "logs"
         self.create()
 
     def create(self) -> None:
@@ -35,34 +37,38 @@ class Workspace:
             self._home.folder(*self._parts, name)
 
     def spool(self, token: str) -> Path:
-        return self.path / "spool" / token
+        return self.spools / token
 
     def log(self, token: str) -> Path:
-        return self.path / "logs" / f"{token}.log"
+        return self._logs / f"{token}.log"
 
-    def scratch(self, token: str, kind: str) -> Path:
-        return self.path / "scratch" / f"{token}.{kind}"
+    def scratch(self, token: str, kind: str) -> str:
+        """Not a Path, since every job names a dozen, and those are slow to make."""
+        return f"{self.path}/scratch/{token}.{kind}"
 
     def disk_problem(self) -> str | None:
         return f"the disk under {self._home.path} is full" if disk.is_full(self.path) else None
 
     def spooled_tokens(self) -> set[str]:
         try:
-            return {name for name in os.listdir(self.path / "spool") if is_token(name)}
+            return {name for name in os.listdir(self.spools) if is_token(name)}
         except FileNotFoundError:
             return set()
 
     def clear(self, token: str) -> None:
         """Removes all but the log. The spool file goes last, since it is what gets us called."""
-        for path in (*(self.scratch(token, kind) for kind in _SCRATCH_KINDS), self.spool(token)):
+        for path in (
+            *(self.scratch(token, kind) for kind in _SCRATCH_KINDS),
+            str(self.spool(token)),
+        ):
             with contextlib.suppress(FileNotFoundError):
-                path.unlink()
+                os.unlink(path)
 
 
-def read_end(path: Path, size: int, start: int = 0) -> bytes:
+def read_end(path: str | Path, size: int, start: int = 0) -> bytes:
     """The last `size` bytes of a file that need not exist, but none before `start`."""
     try:
-        with path.open("rb") as file:
+        with open(path, "rb", buffering=0) as file:
             file.seek(max(start, os.fstat(file.fileno()).st_size - size))
             return file.read(size)
     except OSError:

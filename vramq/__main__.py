@@ -1,14 +1,20 @@
 """The way into the `vramq` and `submit` commands."""
 
+import gc
 import os
 import sys
 
 
 def main(*leading: str) -> None:
     _put_our_modules_first()
+    # Collecting during imports, and again at exit, takes a sixth of a short command's time.
+    gc.set_threshold(50_000)
     import cli
 
-    cli.main([*leading, *sys.argv[1:]])
+    try:
+        cli.main([*leading, *sys.argv[1:]])
+    finally:
+        gc.freeze()
 
 
 def submit() -> None:

@@ -14,6 +14,7 @@ from redis.retry import Retry
 
 from broker.errors import BrokerError, InputError, OutageError, RefusalError
 from broker.store import keys, scripts
+from broker.store.lines import Lines
 
 LONGEST_BLOCK_S = 2
 """Blocking reads stay well below the socket timeout."""
@@ -72,6 +73,9 @@ class Connection:
                 "Write it like redis://:PASSWORD@HOST:6379/0."
             ) from None
         self._redis: Any = redis.Redis.from_pool(pool)
+        self._lines = Lines(
+            lambda: pool.connection_class(**pool.connection_kwargs), most_connections
+        )
 
     def open(self) -> str:
         """Checks the store's format, creating the store if there is none, and returns its UUID."""
@@ -89,6 +93,12 @@ class Connection:
         self._open_once()
         with self.translating():
             return self._redis.execute_command(*words)
+
+    def raw(self, *words: object) -> Any:
+        """Quicker than `command`, with the reply just as Redis sent it."""
+        self._open_once()
+        with self.translating():
+            return self._lines.call(*words)
 
     def commands(self, batch: Sequence[Sequence[object]], *, atomic: bool = False) -> list[Any]:
         self._open_once()
@@ -114,6 +124,7 @@ class Connection:
             yield listener
 
     def close(self) -> None:
+        self._lines.close()
         self._redis.close()
 
     def _open_once(self) -> None:
@@ -124,9 +135,9 @@ class Connection:
         script = scripts.load(name)
         with self.translating():
             try:
-                return self._redis.evalsha(script.sha, 0, *arguments)
+                return self._lines.call("EVALSHA", script.sha, 0, *arguments)
             except redis.exceptions.NoScriptError:
-                return self._redis.eval(script.source, 0, *arguments)
+                return self._lines.call("EVAL", script.source, 0, *arguments)
 
     @contextlib.contextmanager
     def translating(self) -> Iterator[None]:

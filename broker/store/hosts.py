@@ -90,9 +90,8 @@ class Hosts:
         self.drain(name, card, reason="")
 
     def inventories(self) -> list[tuple[Inventory, Status]]:
-        batch = [("HMGET", keys.HOST + name, "inventory", "status") for name in self._names()]
-        rows = self._connection.commands(batch)
-        return [(Inventory.loads(text), status) for text, status in rows if text]
+        rows = self._connection.script("inventories")
+        return [(_inventory(text), status) for text, status in rows if text]
 
     def observation(self, member: Member) -> Observation | None:
         text = self._connection.command("HGET", keys.HOST + member.host, "observations")
@@ -137,10 +136,10 @@ def parse_host(
     row: Mapping[str, Any], booked: Mapping[str, str], members: Mapping[str, str]
 ) -> Host:
     return Host(
-        inventory=Inventory.loads(row["inventory"]),
+        inventory=_inventory(row["inventory"]),
         status=row["status"],
         reason=row.get("reason"),
-        reading=Reading.loads(row.get("reading", "{}")),
+        reading=_reading(row.get("reading", "{}")),
         booked={key: int(amount) for key, amount in booked.items()},
         registered_at=int(row["registered_at"]),
         last_heartbeat=int(row["last_heartbeat"]) if "last_heartbeat" in row else None,
@@ -152,7 +151,11 @@ def parse_host(
     )
 
 
-# A host is read again whenever one of its members changes, and most of them have not.
+# A host is read again whenever one of its members changes, and most of it has not.
+_inventory = functools.lru_cache(maxsize=4096)(Inventory.loads)
+_reading = functools.lru_cache(maxsize=64)(Reading.loads)
+
+
 @functools.lru_cache(maxsize=4096)
 def _running(token: str, text: str) -> Running:
     return Running.of(token, Assignment.loads(text))

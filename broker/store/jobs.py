@@ -6,7 +6,7 @@ from typing import Any
 
 from broker.errors import InputError
 from broker.jobs import FINAL_STATES, STATES, JobRecord, State, Sweep
-from broker.specs import Dependencies, Shape, Spec
+from broker.specs import Dependencies, Shape, Spec, load_shape
 from broker.store import keys
 from broker.store.connection import Connection
 
@@ -35,7 +35,7 @@ class Jobs:
             rows = self._connection.commands([("HGETALL", f"{keys.JOB}{id}") for id in batch])
             if digests := list({row["shape"] for row in rows if row}.difference(shapes)):
                 texts = self._connection.command("MGET", *(keys.BLOB + d for d in digests))
-                shapes |= {d: Shape.loads(t) for d, t in zip(digests, texts, strict=True) if t}
+                shapes |= {d: load_shape(t) for d, t in zip(digests, texts, strict=True) if t}
             for job_id, row in zip(batch, rows, strict=True):
                 if row and row["shape"] in shapes:
                     jobs.append(_record(job_id, row, shapes[row["shape"]]))

@@ -96,7 +96,7 @@ class Leader:
 
     def sleep(self, seconds: float) -> None:
         """Until a wake-up, or for this long."""
-        self._connection.command("BLPOP", keys.WAKE, f"{max(seconds, 0.01):.3f}")
+        self._connection.raw("BLPOP", keys.WAKE, f"{max(seconds, 0.01):.3f}")
 
     def resign(self) -> None:
         self._connection.script("resign", self._token)

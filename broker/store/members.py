@@ -1,13 +1,14 @@
 """What a worker asks of the store about the members on its host."""
 
+import functools
 import json
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from broker.jobs import Assignment, Member, Outcome, Progress
 from broker.specs import Model, Spec
-from broker.store import keys
-from broker.store.connection import Connection
+from broker.store.connection import Connection, as_dict
 from broker.store.hosts import Seat, UnseatedError
 
 
@@ -21,7 +22,7 @@ class Claim:
     attempt: int
     member: Member
     spec: Spec
-    environment: dict[str, str] | None
+    environment: Mapping[str, str] | None
     world_size: int = 1
     layers: int | None = None
     """Of the whole model."""
@@ -47,11 +48,8 @@ class Members:
 
     def assigned(self, seat: Seat) -> dict[str, Assignment]:
         """The members that hold bookings on this host, by token."""
-        batch = [("HGET", keys.HOST + seat.name, "identity"), ("HGETALL", keys.MEMBERS + seat.name)]
-        identity, rows = self._connection.commands(batch, atomic=True)
-        if identity != seat.identity:
-            raise UnseatedError(seat)
-        return {token: Assignment.loads(text) for token, text in rows.items()}
+        rows = as_dict(self._script("assigned", seat))
+        return {token: _assignment(text) for token, text in rows.items()}
 
     def claim(self, seat: Seat, token: str, spool_id: str, port: int, log: str) -> Claim | None:
         """None if the member is not wanted. An earlier claim stands, and is what comes back."""
@@ -61,7 +59,7 @@ class Members:
         if reply is None:
             return None
         job, attempt, member, spec, environment, *rest = reply
-        captured = json.loads(environment) if environment else None
+        captured = _variables(environment) if environment else None
         return Claim(job, attempt, Member.loads(member), Spec.loads(spec), captured, *rest)
 
     def report(self, seat: Seat, token: str, report: Report, tail: bytes = b"") -> Member | None:
@@ -88,3 +86,8 @@ class Members:
         if reply == "unseated":
             raise UnseatedError(seat)
         return reply
+
+
+# Every worker reads all of its host's members each second, and like jobs share an environment.
+_assignment = functools.lru_cache(maxsize=512)(Assignment.loads)
+_variables = functools.lru_cache(maxsize=1)(json.loads)

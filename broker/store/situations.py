@@ -8,7 +8,7 @@ from broker.policy import Policy
 from broker.ready import HEADS, Head, ReadySet
 from broker.situation import Reservation, Situation, Standing, Starts
 from broker.sizing import Growth
-from broker.specs import NewJob, Shape
+from broker.specs import NewJob, Shape, load_shape
 from broker.store import keys
 from broker.store.connection import Connection, as_dict
 from broker.store.hosts import Hosts
@@ -36,7 +36,7 @@ class Situations:
 
     def policy(self) -> Policy:
         """The leader's."""
-        stored = self._connection.command("HMGET", keys.META, *Policy.model_fields)
+        stored = self._connection.raw("HMGET", keys.META, *Policy.model_fields)
         given = zip(Policy.model_fields, stored, strict=True)
         return Policy.model_validate({name: value for name, value in given if value})
 
@@ -79,7 +79,7 @@ def parse_ready_set(
     return ReadySet(
         id=id,
         priority=int(priority),
-        shape=Shape.loads(shape),
+        shape=load_shape(shape),
         heads=[Head(int(job), int(since) / 1000) for job, since in heads],
         size=size,
         learned_mb=learned,

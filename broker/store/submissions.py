@@ -37,7 +37,7 @@ class Submissions:
         if not jobs:
             return []
         # While nothing has been sent, a failure is certain and needs no patience.
-        self._connection.command("PING")
+        self._connection.raw("PING")
         token = secrets.token_hex(16)
         uploads: dict[str, str] = {}
         first, *rest = self._chunks(jobs, uploads)
@@ -104,7 +104,7 @@ class Submissions:
 
 def job_blobs(job: NewJob) -> dict[str, str | None]:
     texts = {"environment": job.environment, "sources": job.sources, "snapshot": job.snapshot}
-    return {"shape": job.shape.dumps()} | texts
+    return {"shape": job.shape.text} | texts
 
 
 def job_row(job: NewJob) -> dict[str, Any]:

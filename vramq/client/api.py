@@ -4,7 +4,6 @@ import contextlib
 import itertools
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import replace
 from os import PathLike
 from typing import Any, Self, overload
 
@@ -115,10 +114,9 @@ class Client:
                 if not isinstance(job, Mapping) or not ("command" in job or "file" in job):
                     raise InputError('it needs a command, as in {"command": ["true"]}.')
                 options = {key: job[key] for key in job if key != "command"}
-                made = sweeping.draft(drafter, job.get("command"), options)
+                drafts += sweeping.draft(drafter, job.get("command"), options, f"jobs[{position}]")
             except InputError as error:
                 raise InputError(f"jobs[{position}]: {error}") from None
-            drafts += [replace(each, origin=f"jobs[{position}]") for each in made]
         return self._submit(drafts)
 
     def call(

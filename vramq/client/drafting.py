@@ -42,6 +42,16 @@ class Drafter:
     def __init__(self) -> None:
         self._snapshot = functools.cache(sources.snapshot)
         self._digests = functools.cache(sources.digests)
+        self._options: dict[str, Options] = {}
+        self._shapes: dict[tuple[int, str], tuple[Options, Shape]] = {}
+
+    def options(self, given: Mapping[str, Any]) -> Options:
+        """Like jobs are checked once."""
+        if not all(isinstance(value, str | int | float | None) for value in given.values()):
+            return Options.parse(given)
+        if (key := repr(given)) not in self._options:
+            self._options[key] = Options.parse(given)
+        return self._options[key]
 
     def watching_code(self, job: NewJob) -> NewJob:
         """The same job, which as it starts will note whether its code has changed."""
@@ -50,7 +60,7 @@ class Drafter:
         root, digests = self._digests(job.spec.cwd)
         return replace(job, sources=digests, spec=job.spec.model_copy(update={"root": root}))
 
-    def command(self, command: object, options: Options) -> NewJob:
+    def command(self, command: object, options: Options, origin: str = "") -> NewJob:
         words = as_words(command)
         cwd = options.cwd or self._cwd
         if options.shell:
@@ -62,7 +72,9 @@ class Drafter:
             _refuse_shell_syntax(words[0], cwd)
             name = os.path.basename(kinds.script(words) or words[0])
         _check_size(words)
-        return self._job(options, name, kinds.of(words), [_portable(word) for word in words], None)
+        return self._job(
+            options, name, kinds.of(words), [_portable(word) for word in words], None, origin
+        )
 
     def call(
         self,
@@ -81,7 +93,13 @@ class Drafter:
         return self._job(options, name.partition(":")[2], name, [sys.executable], call)
 
     def _job(
-        self, options: Options, name: str, kind: str, command: list[str], call: Call | None
+        self,
+        options: Options,
+        name: str,
+        kind: str,
+        command: list[str],
+        call: Call | None,
+        origin: str = "",
     ) -> NewJob:
         cwd = options.cwd or self._cwd
         environment = None if options.no_env else self._environment
@@ -102,11 +120,7 @@ class Drafter:
             retries=options.retries,
             on_lost=options.on_lost,
             begin=options.begin,
-            shape=Shape(
-                owner=options.owner or self._login,
-                kind=printable(f"{cwd}: {kind}", 1000),
-                request=options.request(),
-            ),
+            shape=self._shape(options, f"{cwd}: {kind}"),
             spec=Spec(
                 command=command,
                 call=call,
@@ -129,8 +143,17 @@ class Drafter:
             snapshot=snapshot,
             enforce=options.enforce,
             stall_s=options.stall,
+            origin=origin,
             force=options.force,
         )
+
+    def _shape(self, options: Options, kind: str) -> Shape:
+        if (key := (id(options), kind)) not in self._shapes:
+            owner = options.owner or self._login
+            shape = Shape(owner=owner, kind=printable(kind, 1000), request=options.request())
+            # The options are kept too, so that no others get their id.
+            self._shapes[key] = options, shape
+        return self._shapes[key][1]
 
     @functools.cached_property
     def _login(self) -> str:
@@ -175,6 +198,8 @@ def _in_shell(script: str) -> list[str]:
 
 def _portable(text: str) -> str:
     """The same bytes on any host, whatever the submitter's locale."""
+    if text.isascii():
+        return text
     try:
         return os.fsencode(text).decode(errors="surrogateescape")
     except UnicodeEncodeError:
@@ -213,7 +238,7 @@ def _check_size(words: list[str]) -> None:
 
 
 def _refuse_shell_syntax(program: str, cwd: str) -> None:
-    if os.path.exists(os.path.join(cwd, program)):
+    if not re.search(r"[\s=]", program) or os.path.exists(os.path.join(cwd, program)):
         return
     if len(program.split()) > 1:
         raise InputError(

@@ -7,6 +7,8 @@ import re
 from collections.abc import Sequence
 
 _SCRIPT = re.compile(r"[^-\s][^\s=]*\.(py|sh|ipynb|jl|R|lua|pl|js)")
+_LAUNCHER = re.compile(r"(.*/)?(python[0-9.]*|torchrun|accelerate|deepspeed)")
+_INTERPRETER = re.compile(rf"{_LAUNCHER.pattern}|(.*/)?(ba|da|z)?sh")
 _SUBCOMMAND = re.compile(r"[A-Za-z][A-Za-z_-]*")
 _NUMBER = re.compile(r"[0-9.]*[0-9](?:e-?[0-9]+)?")
 SHELLS = ("sh", "bash", "dash", "zsh")
@@ -17,15 +19,15 @@ def script(words: Sequence[str]) -> str | None:
     """The script or module that the program is given."""
     words = _unwrapped(words)
     for before, word in itertools.pairwise(words):
-        takes_module = re.fullmatch(r"-[a-zA-Z]*m|--module", before) and _is_launcher(words[0])
-        if _SCRIPT.fullmatch(word) or takes_module:
+        takes_module = before[:1] == "-" and re.fullmatch(r"-[a-zA-Z]*m|--module", before)
+        if _SCRIPT.fullmatch(word) or (takes_module and _LAUNCHER.fullmatch(words[0])):
             return word
     return None
 
 
 def of(words: Sequence[str]) -> str:
     words = _unwrapped(words)
-    program = os.path.basename(words[0])
+    program = words[0].rpartition("/")[2]
     if code := _inline_code(words):
         # A shell line is known by its scripts, and other inline code by its text without numbers.
         scripts = [word for word in re.split(r"[\s;&|()]+", code) if _SCRIPT.fullmatch(word)]
@@ -40,20 +42,14 @@ def of(words: Sequence[str]) -> str:
     return " ".join([program, *itertools.takewhile(_SUBCOMMAND.fullmatch, words[1:3])])
 
 
-def _is_launcher(word: str) -> bool:
-    return bool(
-        re.fullmatch(r"python[0-9.]*|torchrun|accelerate|deepspeed", os.path.basename(word))
-    )
-
-
 def _unwrapped(words: Sequence[str]) -> Sequence[str]:
     """From the interpreter on, if `uv run`, `env`, `nice` or the like comes before it."""
     for position, word in enumerate(words):
-        if _is_launcher(word) or os.path.basename(word) in SHELLS:
+        if _INTERPRETER.fullmatch(word):
             return words[position:]
         if _SCRIPT.fullmatch(word):
             break
-    if len(words) > 1 and os.path.basename(words[0]) in _WRAPPERS:
+    if len(words) > 1 and words[0].rpartition("/")[2] in _WRAPPERS:
         rest = [*itertools.dropwhile(re.compile(r"-.*|.*=.*|[0-9.]+\w?|run").fullmatch, words[1:])]
         return _unwrapped(rest) if rest else words
     return words

@@ -36,7 +36,7 @@ def check(store: Store, jobs: Sequence[NewJob]) -> bool:
     checked, stranded, policy = set(), False, store.situations.policy()
     for job in jobs:
         request = job.shape.request
-        if job.force or (text := request.dumps()) in checked:
+        if job.force or (text := job.shape.text) in checked:
             continue
         checked.add(text)
         which = f"{job.origin}: " if job.origin else ""

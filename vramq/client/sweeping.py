@@ -29,11 +29,13 @@ def is_sweep(given: Mapping[str, Any]) -> bool:
     return any(given.get(name) not in (None, ()) for name in _SWEEP_OPTIONS)
 
 
-def draft(drafter: Drafter, command: object, given: Mapping[str, Any]) -> list[NewJob]:
+def draft(
+    drafter: Drafter, command: object, given: Mapping[str, Any], origin: str = ""
+) -> list[NewJob]:
     """One job, or those of a sweep, which are then one group."""
     options = {name: value for name, value in given.items() if name not in _SWEEP_OPTIONS}
     if not is_sweep(given):
-        return [drafter.command(command, Options.parse(options))]
+        return [drafter.command(command, drafter.options(options), origin)]
     words = as_words(command) if command not in (None, (), []) else []
     shared = dict(given) | {"group": given.get("group") or _group_name(words, given)}
     entries = [Entry("", words, shared, {})]
@@ -44,7 +46,7 @@ def draft(drafter: Drafter, command: object, given: Mapping[str, Any]) -> list[N
         try:
             for values, options in _grid(entry, MOST_JOBS - len(jobs)):
                 job = drafter.watching_code(_job(drafter, entry.words, options, values, len(jobs)))
-                jobs.append(replace(job, params=values, origin=entry.where))
+                jobs.append(replace(job, params=values, origin=entry.where or origin))
         except InputError as error:
             raise InputError(f"{entry.where}: {error}" if entry.where else str(error)) from None
     return jobs

@@ -16,6 +16,7 @@ Timeout = float | str | timedelta | None
 """Seconds, or a duration."""
 
 _RETRY_S = 0.5
+_MANY, _BATCHING_S = 32, 0.05
 
 
 def seconds(timeout: Timeout) -> float | None:
@@ -38,6 +39,9 @@ def until_ended(
     while pending:
         left = max(0, deadline - time.monotonic())
         try:
+            if cursor and len(pending) > _MANY:
+                # Ends are then fetched in batches, at a fraction of the cost.
+                time.sleep(min(left, _BATCHING_S))
             changes = cursor.read(left) if cursor and left else None
             # Made before the states are read, so that no change falls between the two.
             cursor = cursor or store.events.cursor()

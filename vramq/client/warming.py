@@ -14,7 +14,7 @@ from typing import Any
 
 from broker.errors import InputError
 from broker.options import Options
-from broker.specs import NewJob, Warm
+from broker.specs import NewJob, Shape, Warm
 from broker.store.submissions import digest_of
 from broker.units import parse_duration
 from vramq.client.drafting import Drafter
@@ -76,7 +76,7 @@ def resident(function: Any, given: Mapping[str, Any]) -> tuple[NewJob, float | N
         job,
         name=f"{job.name} (warm)",
         preemptible=True,
-        shape=job.shape.model_copy(update={"request": request}),
+        shape=Shape(owner=job.shape.owner, kind=job.shape.kind, request=request),
         spec=job.spec.model_copy(update={"warm": warm}),
     )
     return job, None if timeout is None else _seconds("queue_timeout", timeout)

@@ -1,5 +1,6 @@
 """`scheduler`, `worker` and `flower`: one role in the foreground. Each loads only its own code."""
 
+import gc
 import logging
 import os
 import signal
@@ -21,7 +22,7 @@ from vramq.commands.options import (
 )
 
 
-def log_to_stderr() -> None:
+def _log_to_stderr() -> None:
     logging.basicConfig(level=logging.WARNING, format="%(asctime)s %(message)s")
     for package in ("gpu_worker", "scheduler", "vramq"):
         logging.getLogger(package).setLevel(logging.INFO)
@@ -35,7 +36,8 @@ def _become_daemon(flags: dict[str, Any]) -> Settings:
         os.execve(sys.executable, without_url(sys.orig_argv), os.environ | {"VRAMQ_URL": url})
     # A closed terminal must not take a host offline, or leave the queue without a scheduler.
     signal.signal(signal.SIGHUP, lambda *_: None)
-    log_to_stderr()
+    _log_to_stderr()
+    gc.set_threshold(2000)
     return settings
 
 

@@ -1,4 +1,4 @@
-"""`up`, `down`, and the keeper that `up` leaves behind."""
+"""`up` and `down`."""
 
 import contextlib
 import os
@@ -17,8 +17,6 @@ from broker.text import count, printable
 from vramq.commands.context import current_settings
 from vramq.commands.options import strategy_option, url_option, worker_options
 from vramq.commands.output import note, url_to_show
-from vramq.commands.roles import log_to_stderr
-from vramq.stack import keeper
 from vramq.stack.control import Stack
 from vramq.stack.layout import Layout, parse_address
 
@@ -99,14 +97,6 @@ def down(kill: bool) -> None:
     _say("vramq is down.")
     if going_on:
         _say(f"{count(going_on, 'job')} still running, to be picked up at the next start.")
-
-
-@click.command(hidden=True)
-def keep() -> None:
-    home = Home(home_only_settings().home)
-    log_to_stderr()
-    if layout := Layout.saved(home):
-        keeper.keep(home, layout)
 
 
 def _say(text: str) -> None:

@@ -22,6 +22,9 @@ local function is_throttled(job)
   return true
 end
 
+-- Spares a submission of like jobs two writes for each.
+local last_filled
+
 -- Puts a queued job where it waits: at a gate, nowhere if held, on a timer, for a slot, or in its
 -- ready set.
 local function enqueue(job)
@@ -33,8 +36,11 @@ local function enqueue(job)
     if is_throttled(job) then return end
     local set = ready_set_of(job)
     redis.call('ZADD', keys.READY .. set, job.id, job.id)
-    redis.call('SADD', keys.READY_SETS, set)
-    redis.call('SADD', keys.CHANGED_SETS, set)
+    if set ~= last_filled then
+      redis.call('SADD', keys.READY_SETS, set)
+      redis.call('SADD', keys.CHANGED_SETS, set)
+      last_filled = set
+    end
   end
   wake_scheduler()
 end
@@ -45,6 +51,7 @@ local function dequeue(job)
     redis.call('SADD', keys.CHANGED_SETS, set)
     if redis.call('EXISTS', keys.READY .. set) == 0 then
       redis.call('SREM', keys.READY_SETS, set)
+      last_filled = nil
     end
   elseif job.gate then
     redis.call('ZREM', keys.GATED .. job.gate, job.id)

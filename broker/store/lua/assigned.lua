@@ -1,0 +1,3 @@
+-- ARGV: host, identity. Returns the host's members as a flat hash, or 'unseated'.
+if redis.call('HGET', keys.HOST .. ARGV[1], 'identity') ~= ARGV[2] then return 'unseated' end
+return redis.call('HGETALL', keys.MEMBERS .. ARGV[1])

@@ -1,0 +1,7 @@
+-- Returns each host's inventory and status, by name.
+local names, rows = redis.call('SMEMBERS', keys.HOSTS), {}
+table.sort(names)
+for i, name in ipairs(names) do
+  rows[i] = redis.call('HMGET', keys.HOST .. name, 'inventory', 'status')
+end
+return rows
