@@ -47,8 +47,8 @@ def placement_delay_ms(site):
 def measure(hosts):
     with stack.running(cards=None) as site:
         site.run("up", "--no-worker", "--no-flower")
-        command = site.store.connection.command
-        command("CONFIG SET", "slowlog-log-slower-than", 1000, "slowlog-max-len", 100_000)
+        command = site.store.connection.raw
+        command("CONFIG", "SET", "slowlog-log-slower-than", 1000, "slowlog-max-len", 100_000)
         beating = multiprocessing.Process(target=beat, args=(site.home.redis_url, hosts))
         beating.start()
         try:
@@ -57,7 +57,7 @@ def measure(hosts):
             site.run("status")
         finally:
             beating.kill()
-        slowest = max((entry["duration"] for entry in command("SLOWLOG GET", -1)), default=1000)
+        slowest = max((entry[2] for entry in command("SLOWLOG", "GET", -1)), default=1000)
         doubted = site.home.daemon_file("scheduler", "log").read_text().count("no heartbeat")
     return delay, slowest / 1000, doubted
 

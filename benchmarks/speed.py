@@ -10,8 +10,9 @@ import psutil
 from benchmarks import plain_celery, stack
 from benchmarks.no_op import no_op
 from benchmarks.stack import CLOCK, row, seconds
+from tests.support.processes import until
 
-PAIRS, JOBS, BATCH = 2, 1000, 10_000
+PAIRS, JOBS, BATCH = 5, 1000, 10_000
 
 
 def compare(measure, unit, target, ours, theirs):
@@ -27,6 +28,9 @@ def run_all(site, command, number):
 
 
 def idle(site, plain):
+    """Once the supervisors of the last jobs have left, which takes a minute."""
+    daemons = len(site.json("status")["processes"])
+    until(lambda: time.sleep(5) or len(stack.processes(site)) == daemons, timeout=120)
     ours = stack.processes(site)
     theirs = [psutil.Process(pid) for pid in plain.pids()]
     compare(
@@ -83,11 +87,12 @@ def warm(site, plain):
 
 def submitting(site, plain):
     site.run("drain", "lab")
+    jobs = [{"command": ["true", number]} for number in range(BATCH)]
     compare(
         "submit_many of 10,000",
         "a second",
         "at least 10x",
-        lambda: BATCH / seconds(lambda: site.client.submit_many([{"command": ["true"]}] * BATCH)),
+        lambda: BATCH / seconds(lambda: site.client.submit_many(jobs)),
         lambda: BATCH / seconds(lambda: plain.send(["true"], BATCH, queue="nobody")),
     )
     call = [*plain.celery, "call", "run", "--args", '[["true"]]', "--queue", "nobody"]

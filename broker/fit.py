@@ -180,7 +180,7 @@ def layers_held(request: Request, room_mb: int) -> int:
 
 def why_over_cap(request: Request, policy: Policy, inventories: Iterable[Inventory]) -> str | None:
     """Why the job would pass its owner's cap even if it ran alone."""
-    if not (request.gpus and (policy.max_gpus_per_owner or policy.max_vram_per_owner)):
+    if not (request.gpus and policy.has_caps):
         return None
     cards = [
         card for host in inventories for group in card_groups(request, host.cards) for card in group

@@ -161,7 +161,7 @@ class Running(NamedTuple):
 
 
 _UNREAD = CardReading()
-_MOST_REMEMBERED = 512
+_MOST_REMEMBERED = 4096
 
 
 @dataclass(frozen=True)

@@ -16,6 +16,10 @@ class Policy(Model):
     """A shared card counts by the share that is booked."""
     max_vram_per_owner: int | None = None
 
+    @property
+    def has_caps(self) -> bool:
+        return bool(self.max_gpus_per_owner or self.max_vram_per_owner)
+
     def cap_passed(self, gpus: float, vram_mb: float) -> str | None:
         if self.max_gpus_per_owner and round(gpus, 6) > self.max_gpus_per_owner:
             return f"{gpus:.3g} GPUs, over the cap of {self.max_gpus_per_owner:g}"

@@ -125,6 +125,8 @@ class Settings(BaseSettings):
     # Too short takes results away before anyone has looked; too long fills Redis and the disk.
     keep_for: Duration = Field(default=30 * 86400, validate_default=False)
     enforce: bool = False
+    # everysec is quicker on a slow disk, but a power cut may take the last second of jobs.
+    appendfsync: Annotated[str, one_of("always", "everysec")] = "always"
 
     # Too short flags jobs that wait for their data; too long leaves a hung job unnoticed.
     stall_after: Duration = Field(default=600, validate_default=False)

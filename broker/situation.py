@@ -60,6 +60,8 @@ class Situation:
     starts: Mapping[str, Starts] = field(default_factory=dict)
     usual_run_s: float | None = None
     """What jobs of all kinds have lately taken."""
+    may_reserve: bool = True
+    """Whether to look for more jobs to keep cards for, which on a long queue is dear."""
 
     def run_time(self, ready: ReadySet) -> float:
         return ready.estimate_s or self.usual_run_s or _UNKNOWN_RUN_S

@@ -24,7 +24,7 @@ celery.worker.components celery.worker.consumer celery.worker.strategy kombu.tra
 """
 _START_TIMEOUT_S = 20
 _STOP_TIMEOUT_S = 2
-# A worker can be alive and yet deaf. Its consumer pulses every two seconds while it is not.
+# A worker can be alive and yet deaf. Its consumer pulses every five seconds while it is not.
 _DEAF_AFTER_S = 20
 
 Work = Callable[[str, Callable[[], None]], None]

@@ -22,6 +22,8 @@ from gpu_worker.workspace import Workspace, is_token
 log = logging.getLogger(__name__)
 
 _SWEEP_INTERVAL_S = 1
+# Shorter costs an idle host CPU; longer needs more patience of the agent.
+_PULSE_S = 5
 # Threads beyond the job limit, so that a knock about a stop never waits for a job to end.
 _SPARE_THREADS = 8
 # Shared by all threads. More would soon use up the clients that one Redis allows.
@@ -65,6 +67,7 @@ class Worker:
             queues=[self._queue],
             pool_cls="threads",
             concurrency=self._site.inventory.max_jobs + _SPARE_THREADS,
+            heartbeat_interval=_PULSE_S,
             without_gossip=True,
             without_mingle=True,
             quiet=True,

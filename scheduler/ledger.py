@@ -37,7 +37,7 @@ class Ledger:
         """By owner: the job for which room under the cap is kept."""
         self.now = situation.now
         self._situation = situation
-        self._has_caps = situation.policy.max_gpus_per_owner or situation.policy.max_vram_per_owner
+        self._has_caps = situation.policy.has_caps
         self._markets: dict[tuple[int, ...], Market] = {}
 
     def book(self, job: int, owner: str, members: Sequence[Member]) -> None:

@@ -28,12 +28,12 @@ class Loop:
         self._ready_sets: dict[str, ReadySet] = {}
         self._view_is_whole = False
         self._plan_due = False
-        self._chores_due = 0.0
+        self._chores_due = self._sleep_s = 0.0
         self._condition = ""
         self._warnings: list[str] = []
 
     def step(self) -> None:
-        """One pass and the sleep after it. Outlasts any trouble with Redis."""
+        """A sleep, and the pass after it. Outlasts any trouble with Redis."""
         try:
             busy_again_in = self.run_pass()
             if busy_again_in is None:
@@ -42,8 +42,7 @@ class Loop:
                 time.sleep(_STANDBY_S)
             else:
                 self._say(f"Leading, with strategy {self._policy.strategy}.")
-                if busy_again_in > 0:
-                    self._leader.sleep(busy_again_in)
+                self._sleep_s = busy_again_in
         except BrokerError as error:
             # A lost reply may have held changes, which the store hands out only once.
             self._view_is_whole = False
@@ -62,7 +61,9 @@ class Loop:
         chores_are_due, busy = time.monotonic() >= self._chores_due, False
         # Time alone can make a job overdue, or bring its deadline near.
         if self._plan_due or chores_are_due:
-            busy = self._plan_due = self._plan(changes)
+            busy = self._plan_due = self._plan(
+                changes, may_reserve=chores_are_due or self._policy.has_caps
+            )
         if chores_are_due:
             unfinished = self._do_chores()
             self._chores_due = time.monotonic() + (0 if unfinished else _CHORE_INTERVAL_S)
@@ -76,7 +77,9 @@ class Loop:
 
     def _look(self) -> Changes | None:
         """Brings the view up to date, and returns the last batch of changes."""
-        while changes := self._leader.look(afresh=not self._view_is_whole):
+        sleep_s, self._sleep_s = self._sleep_s, 0
+        while changes := self._leader.look(afresh=not self._view_is_whole, sleep_s=sleep_s):
+            sleep_s = 0
             if changes.afresh:
                 self._hosts.clear()
                 self._ready_sets.clear()
@@ -95,10 +98,12 @@ class Loop:
                 return changes
         return None
 
-    def _plan(self, changes: Changes) -> bool:
+    def _plan(self, changes: Changes, *, may_reserve: bool) -> bool:
         """True if another plan should follow at once."""
         hosts, sets = [*self._hosts.values()], [*self._ready_sets.values()]
-        situation = Situation(hosts, sets, policy=self._policy, **changes.cluster)
+        situation = Situation(
+            hosts, sets, policy=self._policy, may_reserve=may_reserve, **changes.cluster
+        )
         plan = planner.plan(situation)
         reservations = None if plan.reservations == situation.reservations else plan.reservations
         if plan.placements or plan.preemptions or reservations is not None:

@@ -54,7 +54,8 @@ def plan(situation: Situation) -> Plan:
     first = _Pass(situation, _COSTS[strategy], strategy).run()
     # Sharing a card slows its jobs, so `auto` packs only to let more of them start, or to keep a
     # card whole for one that waits.
-    if strategy == "auto" and _leaves_part_of_a_card(first) and (wanted := _wanted_cards(first)):
+    if strategy == "auto" and _packing_may_help(situation, first):
+        wanted = _wanted_cards(first)
         packed = _Pass(situation, strategies.pack(wanted), "auto, packing for the queue").run()
         before, after = ({each.job for each in some.placements} for some in (first, packed))
         if after > before or (after == before and _idle_cards(packed) > _idle_cards(first)):
@@ -171,13 +172,14 @@ class _Pass:
         return min([host.yields_above for host in self._situation.hosts], default=math.inf)
 
 
-def _leaves_part_of_a_card(first: Plan) -> bool:
-    return bool(first.waiting) and any(
-        booking.vram_mb < first.ledger.hosts[member.host].largest_card_mb
-        for placement in first.placements
-        for member in placement.members
-        for booking in member.bookings
-    )
+def _packing_may_help(situation: Situation, first: Plan) -> bool:
+    """Not if no waiting job would have fitted even before, unless it collects several cards."""
+    members = [member for placement in first.placements for member in placement.members]
+    hosts = first.ledger.hosts
+    if not any(b.vram_mb < hosts[m.host].largest_card_mb for m in members for b in m.bookings):
+        return False
+    before = Market(situation.hosts)
+    return any(each.gpus > 1 or each.nodes or before.may_fit(each) for each in first.waiting)
 
 
 def _wanted_cards(after: Plan) -> set[str]:

@@ -48,6 +48,8 @@ class _Candidate(NamedTuple):
 def reserve(situation: Situation, ledger: Ledger, ranker: Ranker) -> list[Reservation]:
     """Puts holds in the ledger for the most urgent of the jobs that are due, on separate hosts."""
     kept = {reservation.job: reservation for reservation in situation.reservations}
+    if not (kept or situation.may_reserve):
+        return []
     free, reservations, served = dict(ledger.hosts), [], []
     most = 1 + len(free) // HOSTS_PER_RESERVATION
     openings: dict[Hashable, Opening | None] = {}
@@ -103,6 +105,8 @@ def _candidates(
     usual_s = situation.usual_run_s or math.inf
     for ready in situation.ready_sets:
         head = ready.heads[0]
+        if not (situation.may_reserve or head.id in kept):
+            continue
         pressed = (
             ready.deadline is not None and ranker.is_pressed(ready) and ranker.is_in_time(ready)
         )

@@ -14,7 +14,7 @@ from redis.retry import Retry
 
 from broker.errors import BrokerError, InputError, OutageError, RefusalError
 from broker.store import keys, scripts
-from broker.store.lines import Lines
+from broker.store.lines import Lines, Words
 
 LONGEST_BLOCK_S = 2
 """Blocking reads stay well below the socket timeout."""
@@ -107,9 +107,10 @@ class Connection:
                 pipeline.execute_command(*words)
             return list(pipeline.execute())
 
-    def script(self, name: str, *arguments: str | bytes | float) -> Any:
+    def script(self, name: str, *arguments: str | bytes | float, after: Words | None = None) -> Any:
+        """`after` is a command that goes first, in the same round trip and the same sync."""
         self._open_once()
-        return self._evaluate(name, *arguments)
+        return self._evaluate(name, *arguments, after=after)
 
     def now(self) -> int:
         seconds, microseconds = self.command("TIME")
@@ -131,11 +132,13 @@ class Connection:
         if self._uuid is None:
             self.open()
 
-    def _evaluate(self, name: str, *arguments: str | bytes | float) -> Any:
+    def _evaluate(
+        self, name: str, *arguments: str | bytes | float, after: Words | None = None
+    ) -> Any:
         script = scripts.load(name)
         with self.translating():
             try:
-                return self._lines.call("EVALSHA", script.sha, 0, *arguments)
+                return self._lines.call("EVALSHA", script.sha, 0, *arguments, after=after)
             except redis.exceptions.NoScriptError:
                 return self._lines.call("EVAL", script.source, 0, *arguments)
 

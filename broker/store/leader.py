@@ -52,10 +52,11 @@ class Leader:
             }
         )
 
-    def look(self, *, afresh: bool) -> Changes | None:
-        """Takes or renews the lease. None if another scheduler holds it."""
+    def look(self, *, afresh: bool, sleep_s: float = 0) -> Changes | None:
+        """Sleeps until a wake-up, and takes or renews the lease. None if another holds it."""
+        sleep = ("BLPOP", keys.WAKE, f"{max(sleep_s, 0.01):.3f}") if sleep_s > 0 else None
         arguments = (self._token, LEASE_MS, int(afresh), self._policy, HEADS)
-        reply = self._connection.script("lead", *arguments)
+        reply = self._connection.script("lead", *arguments, after=sleep)
         if reply is None:
             return None
         afresh, more, cluster, hosts, ready_sets, next_timer_ms = reply
@@ -93,10 +94,6 @@ class Leader:
         return [
             (name, status) for name, status in self._connection.script("check_hosts", self._token)
         ]
-
-    def sleep(self, seconds: float) -> None:
-        """Until a wake-up, or for this long."""
-        self._connection.raw("BLPOP", keys.WAKE, f"{max(seconds, 0.01):.3f}")
 
     def resign(self) -> None:
         self._connection.script("resign", self._token)

@@ -3,12 +3,15 @@
 redis-py's client and pool cost about as much CPU again as the call itself.
 """
 
+import contextlib
 import os
 import threading
 from collections.abc import Callable
 from typing import Any
 
 import redis
+
+Words = tuple[object, ...]
 
 
 class Lines:
@@ -17,16 +20,16 @@ class Lines:
         self._room = threading.Semaphore(most)
         self._idle: list[Any] = []
 
-    def call(self, *words: object) -> Any:
-        """It may be sent twice, so it must be safe to repeat."""
+    def call(self, *words: object, after: Words | None = None) -> Any:
+        """It may be sent twice, so it must be safe to repeat. `after` goes just before it."""
         with self._room:
             line = self._take()
             try:
                 try:
-                    return _exchange(line, words)
+                    return _exchange(line, words, after)
                 except redis.ConnectionError:
                     # It may only have gone stale.
-                    return _exchange(line, words)
+                    return _exchange(line, words, after)
             finally:
                 self._idle.append(line)
 
@@ -43,9 +46,12 @@ class Lines:
         return line
 
 
-def _exchange(line: Any, words: tuple[object, ...]) -> Any:
+def _exchange(line: Any, words: Words, after: Words | None) -> Any:
     try:
-        line.send_command(*words, check_health=False)
+        line.send_packed_command(line.pack_commands([after, words] if after else [words]), False)
+        if after:
+            with contextlib.suppress(redis.ResponseError):
+                line.read_response()
         return line.read_response()
     except redis.ResponseError:
         raise

@@ -36,8 +36,6 @@ class Submissions:
         """Stages all chunks but the first, and commits with that one."""
         if not jobs:
             return []
-        # While nothing has been sent, a failure is certain and needs no patience.
-        self._connection.raw("PING")
         token = secrets.token_hex(16)
         uploads: dict[str, str] = {}
         first, *rest = self._chunks(jobs, uploads)

@@ -117,3 +117,13 @@ def test_doctor_finds_a_login_manager_that_kills(tmp_path, monkeypatch, main, dr
     (folder.parent / "logind.conf").write_text(f"[Login]\n{main}\n")
     (folder / "50-local.conf").write_text(f"[Login]\n{drop_in}\n")
     assert doctor.check_logout(tmp_path).verdict == verdict
+
+
+def test_the_private_redis_syncs_every_write_unless_told_otherwise(site):
+    def policy():
+        return site.store.connection.command("CONFIG GET", "appendfsync")["appendfsync"]
+
+    site.up()
+    assert policy() == "always"
+    site.run("up", env={"VRAMQ_APPENDFSYNC": "everysec"})
+    assert policy() == "everysec"

@@ -22,6 +22,7 @@ def submit(
 ) -> list[Receipt]:
     """All or none."""
     ensure_started(settings)
+    # This also finds a broker that is down while nothing has been sent, and so without waiting.
     stranded = check(store, jobs)
     receipts = store.submissions.submit(with_dependencies(store, jobs))
     if stranded:

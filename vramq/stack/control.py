@@ -128,7 +128,7 @@ class Stack:
 
     def _change(self, old: Layout, new: Layout) -> None:
         self._say("Restarting the daemons with the new options. Running jobs go on.")
-        self._stop(old, keep_redis=new.listen == old.listen)
+        self._stop(old, keep_redis=(new.listen, new.appendfsync) == (old.listen, old.appendfsync))
         try:
             self._run(new)
         except Error as error:

@@ -38,7 +38,7 @@ def start(
             return None
         pid_file.truncate(0)
         if role == "redis":
-            command, cwd = redis_server.command(home, layout.listen, say), home.folder("redis")
+            command, cwd = redis_server.command(home, layout, say), home.folder("redis")
         else:
             command, cwd = [sys.executable, "-P", "-m", "vramq", _COMMANDS[role]], home.path
         log_path = home.daemon_file(role, "log")

@@ -37,6 +37,7 @@ class Layout(Model):
     variables: dict[str, str] = {}
     files: str = ""
     """A digest of the settings files, which the daemons read themselves."""
+    appendfsync: str = "always"
     url: str | None = None
     """A supplied Redis."""
     name: str = ""
@@ -70,6 +71,7 @@ class Layout(Model):
                 "flags": flags,
                 "variables": variables,
                 "files": hashlib.sha256(b"\0".join(texts)).hexdigest(),
+                "appendfsync": variables.get("VRAMQ_APPENDFSYNC") or settings.appendfsync,
                 "url": settings.url,
                 "name": flags.get("name") or variables.get("VRAMQ_NAME") or settings.name,
             }

@@ -10,7 +10,7 @@ from pathlib import Path
 from broker.errors import Error
 from broker.home import Home, write_atomically
 from broker.settings import xdg_folder
-from vramq.stack.layout import parse_address
+from vramq.stack.layout import Layout, parse_address
 
 _INSTALL_TIMEOUT_S = 300
 
@@ -45,7 +45,7 @@ async def _install(prefix: Path) -> None:
     await rattler.install(records, target_prefix=prefix, show_progress=False)
 
 
-def command(home: Home, listen: str | None, say: Callable[[str], None]) -> list[str]:
+def command(home: Home, layout: Layout, say: Callable[[str], None]) -> list[str]:
     """Writes the configuration, and returns the command to run in Redis's folder."""
     folder = home.folder("redis")
     # An older Redis that appears on PATH later could not read what this one wrote.
@@ -58,14 +58,14 @@ def command(home: Home, listen: str | None, say: Callable[[str], None]) -> list[
         f"requirepass {home.secret('redis')}",
         "dir ./",
         "appendonly yes",
-        "appendfsync always",
+        f"appendfsync {layout.appendfsync}",
         'save ""',
         "maxmemory-policy noeviction",
         # Keeps a job's hash in the compact encoding.
         "hash-max-ziplist-value 2048",
     ]
-    if listen:
-        address, port = parse_address(listen)
+    if layout.listen:
+        address, port = parse_address(layout.listen)
         lines += [f"bind {address}", f"port {port}"]
     else:
         lines.append("port 0")
