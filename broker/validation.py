@@ -16,7 +16,8 @@ _LONGEST_LABEL = 200
 
 def whole_number(lowest: int, highest: int, hint: str = "") -> BeforeValidator:
     def parse(value: object) -> int:
-        text = str(value).strip()
+        # pandas writes 4.0 in a column with gaps.
+        text = re.sub(r"\.0+$", "", str(value).strip())
         if not re.fullmatch(r"[0-9]{1,12}", text) or not lowest <= int(text) <= highest:
             raise InputError(
                 f"{quoted(value)} is not allowed. "

@@ -12,9 +12,9 @@ from broker.ready import HEADS, Head, ReadySet
 from broker.situation import Situation, Standing
 from scheduler import planner, preempting
 
-# Bounds the work to about a second. A start that lies further ahead is not estimated.
+# Bounds the work to a fraction of a second. A start that lies further ahead is not estimated.
 _MOST_PLANS = 400
-_MOST_WORK = 12_000
+_MOST_WORK = 6000
 
 
 class Start(NamedTuple):

@@ -61,6 +61,11 @@ class Ranker:
         """Whether it could meet its deadline by starting now."""
         return self._situation.now + (ready.expected_s or 0) <= (ready.deadline or math.inf)
 
+    def is_overtaken(self, ready: ReadySet) -> bool:
+        """Whether a more urgent job that runs now was started while this set's first waited."""
+        starts = self._latest_starts.items()
+        return any(level > ready.priority and at > ready.heads[0].since for level, at in starts)
+
     def _handicap(self, owner: str) -> float:
         if running := self._running[owner] + self._started[owner]:
             return FAIR_SHARE * math.log2(1 + running)
@@ -79,6 +84,13 @@ class Ranker:
     @functools.cached_property
     def _running(self) -> Counter[str]:
         return Counter([each.owner for host in self._situation.hosts for each in host.running])
+
+    @functools.cached_property
+    def _latest_starts(self) -> dict[int, float]:
+        hosts = self._situation.hosts
+        return dict(
+            sorted([(each.priority, each.since) for host in hosts for each in host.running])
+        )
 
     @functools.cached_property
     def _most_starts(self) -> float:

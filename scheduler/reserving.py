@@ -50,10 +50,12 @@ def reserve(situation: Situation, ledger: Ledger, ranker: Ranker) -> list[Reserv
     kept = {reservation.job: reservation for reservation in situation.reservations}
     if not (kept or situation.may_reserve):
         return []
+    if not (candidates := sorted(_candidates(situation, ranker, kept))):
+        return []
     free, reservations, served = dict(ledger.hosts), [], []
     most = 1 + len(free) // HOSTS_PER_RESERVATION
     openings: dict[Hashable, Opening | None] = {}
-    for _, _, waited, overdue, ready in sorted(_candidates(situation, ranker, kept)):
+    for _, _, waited, overdue, ready in candidates:
         job, request = ready.heads[0].id, ready.request(situation.hosts)
         if (key := (fit_key(request), job in kept and job)) not in openings:
             openings[key] = opening(request, free.values(), kept.get(job))
@@ -101,7 +103,6 @@ def _candidates(
     for ready in situation.ready_sets:
         queued[ready.shape.owner] += ready.size
     floods, total = queued.most_common(2), queued.total()
-    latest = dict(sorted([(r.priority, r.since) for h in situation.hosts for r in h.running]))
     usual_s = situation.usual_run_s or math.inf
     for ready in situation.ready_sets:
         head = ready.heads[0]
@@ -113,7 +114,7 @@ def _candidates(
         waited = math.inf if pressed else situation.now - head.since
         flood = next((number for owner, number in floods if owner != ready.shape.owner), 0)
         # While more urgent jobs keep coming, they would only take what was kept.
-        if any(level > ready.priority and at > head.since for level, at in latest.items()):
+        if flood and ranker.is_overtaken(ready):
             flood = 0
         runs = min(RUNS_PER_WAITING_JOB * (total - flood), MOST_RUNS)
         overdue = waited >= min(runs * usual_s, LONGEST_PATIENCE_S)

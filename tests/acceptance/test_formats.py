@@ -71,6 +71,7 @@ def test_a_recorded_store_opens_and_its_queue_runs(server, site, version):
         "stopping": ("cancelled", None, 1),
         "starting": ("complete", 0, 1),
         "queued": ("complete", 0, 1),
+        **dict.fromkeys(["dependent", "swept", "throttled", "dated"], ("complete", 0, 1)),
         "held": ("queued", None, 0),
         "later": ("queued", None, 0),
     }

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from broker.jobs import Progress
 from broker.options import Options
-from broker.specs import Call
+from broker.specs import Call, Dependencies
 from broker.store import Store, keys
 from broker.store.members import Report
 from gpu_worker import spool
@@ -28,11 +28,11 @@ READERS = {
 }
 
 
-def submit(rig, name, call=None, **options):
+def submit(rig, name, call=None, fields=(), **options):
     given = {"name": name, "owner": "ada", "cwd": "/", "vram": "1G"} | options
     command = ["python3"] if call else ["sh", "-c", 'echo "$GREETING $1"', "sh", "\udc80"]
     job = Drafter().command(command, Options.parse(given))
-    job = replace(job, spec=job.spec.model_copy(update={"call": call}))
+    job = replace(job, spec=job.spec.model_copy(update={"call": call}), **dict(fields))
     return rig.store.submissions.submit([job])[0].id
 
 
@@ -63,7 +63,11 @@ def stage(rig, folder):
     rig.cancel(run(rig, folder, "stopping"))
     submit(rig, "starting")
     rig.place()
-    submit(rig, "queued", priority=5, require={"zone": "east"})
+    queued = submit(rig, "queued", priority=5, require={"zone": "east"})
+    submit(rig, "dependent", fields={"dependencies": Dependencies(after=[queued])})
+    for name in ("swept", "throttled"):
+        submit(rig, name, fields={"params": {"lr": name}}, group="sweep", max_running=1)
+    submit(rig, "dated", deadline="2999-01-01T00:00Z", preemptible=True)
     rig.store.steering.hold([rig.job(submit(rig, "held"))])
     submit(rig, "later", begin="2999-01-01T00:00Z")
     rig.store.hosts.drain("a", rig.store.hosts.find("a").inventory.cards[1], "fan")

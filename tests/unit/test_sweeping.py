@@ -72,6 +72,7 @@ EXPECTED = [(["python", "t.py", "José B"], 7680, 4), (["ls"], None, 3)]
 SAME = {
     "clean.csv": CLEAN,
     "windows.csv": CLEAN.replace("\n", "\r\n").encode("utf-8-sig"),
+    "pandas.csv": CLEAN.replace(",4", ",4.0"),
     "latin.csv": CLEAN.encode("cp1252"),
     "tabs.txt": CLEAN.replace(",", "\t"),
     "german.csv": CLEAN.replace(",", ";").replace("7.5", "7,5"),
