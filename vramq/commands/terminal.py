@@ -80,7 +80,7 @@ class Session:
         for number in (signal.SIGINT, signal.SIGQUIT, signal.SIGHUP):
             signal.signal(number, lambda *_: None)
         try:
-            status = self._watch(subprocess.Popen(command, cwd=cwd, env=env), command[0])
+            status = self._watch(subprocess.Popen(command, cwd=cwd, env=env), command)
         except OSError as error:
             note(f"Cannot start {command[0]}: {error.strerror}. Check its name, and PATH.")
             status = 127
@@ -89,7 +89,7 @@ class Session:
             self._line.sendall(b"%d\n" % status)
         return status
 
-    def _watch(self, child: subprocess.Popen[bytes], program: str) -> int:
+    def _watch(self, child: subprocess.Popen[bytes], command: Sequence[str]) -> int:
         while child.poll() is None:
             readable = wait([self._line, self._lifeline], _POLL_S)
             if self._lifeline in readable:
@@ -99,10 +99,15 @@ class Session:
                 # At the end of its grace time the stand-in is killed, which closes the line.
                 asked = self._line.recv(len(stand_in.STOP))
                 send_signal(_descendants(), signal.SIGTERM if asked else signal.SIGKILL)
-                if os.path.basename(program) in (*SHELLS, "fish"):
-                    # An interactive shell ignores SIGTERM.
+                if _is_bare_shell(command):
                     child.send_signal(signal.SIGHUP)
         return 128 - child.returncode if child.returncode < 0 else child.returncode
+
+
+def _is_bare_shell(command: Sequence[str]) -> bool:
+    """It ignores SIGTERM. One that runs a script must keep its grace time."""
+    is_shell = os.path.basename(command[0]) in (*SHELLS, "fish")
+    return is_shell and all(word.startswith("-") for word in command[1:])
 
 
 def _descendants() -> set[int]:
