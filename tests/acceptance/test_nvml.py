@@ -20,6 +20,8 @@ def test_a_job_gets_the_card_that_was_measured(new_site, nvml, gate, monkeypatch
     job = site.submit(*child, vram="40G", env=nvml.variables)
     until(lambda: job.info().peak_vram_mb == 30000)
     assert (job.logs(), card_reading(site, 1).outside_mb) == ("GPU-9\n", 0)
+    # Use is a mean of the last few readings.
+    until(lambda: card_reading(site, 1).busy_percent == 40)
     [worker] = site.json("workers")["workers"]
     assert (worker["gpu_memory_used"], worker["gpu_usage_percent"]) == (30000, 20)
     assert worker["worker_metadata"]["driver"] == "580.0-stand-in"

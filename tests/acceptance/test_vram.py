@@ -99,6 +99,7 @@ def test_a_job_crowded_out_by_an_outsider_runs_again_unchanged(lab, nvml, hold, 
 def test_an_overrun_is_shown_and_counted(lab, hold, gate):
     job = hold(20000, gate, vram="4G")
     until(lambda: "over its VRAM booking" in (job.info().reason or ""))
+    until(lambda: lab.json("gpus")[0]["busy_percent"] == 40)
     assert lab.json("gpus")[0]["free_mb"] == 24164 - 20000
     shown = lab.run("show", job.id).stdout
     for text in ("4.0 GiB on 1 GPU", "19.5 GiB, over its booking", "--vram 22G", "GPU 40% busy"):
