@@ -1,12 +1,14 @@
-"""Whether the disk under a folder has room."""
+"""Whether a disk has room, and reads that a job cannot block. Only the standard library is used."""
 
+import errno
 import os
-from pathlib import Path
+import stat
+from typing import BinaryIO
 
 _LEAST_FREE = 64 << 20
 
 
-def is_full(folder: Path | str) -> bool:
+def is_full(folder: os.PathLike[str] | str) -> bool:
     """Nearly full counts, so that work stops before writes fail."""
     try:
         disk = os.statvfs(folder)
@@ -14,3 +16,11 @@ def is_full(folder: Path | str) -> bool:
         return False
     least = min(_LEAST_FREE, disk.f_blocks * disk.f_frsize // 50)
     return disk.f_bavail * disk.f_frsize < least or (disk.f_files > 0 and disk.f_favail < 16)
+
+
+def open_regular(path: str) -> BinaryIO:
+    """Opens a file for reading, unless a job has put a FIFO or a device in its place."""
+    if not stat.S_ISREG(os.stat(path).st_mode):
+        raise OSError(errno.EINVAL, "Not a regular file", path)
+    # It may be replaced between the check and the open, so the open must not block either.
+    return open(path, "rb", opener=lambda name, flags: os.open(name, flags | os.O_NONBLOCK))

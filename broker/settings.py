@@ -28,7 +28,7 @@ from pydantic_settings import (
 from broker.errors import InputError
 from broker.policy import Order, Policy, Strategy
 from broker.text import quoted
-from broker.units import parse_size
+from broker.units import parse_bytes, parse_size
 from broker.validation import (
     Capabilities,
     Duration,
@@ -94,6 +94,12 @@ def _address(text: str) -> str:
     return text
 
 
+def _log_size(value: object) -> int:
+    if (size := parse_bytes(value)) < 4 << 10:
+        raise InputError(f"{quoted(value)} would not hold a traceback. Give at least 4K.")
+    return size
+
+
 def _joined(value: object) -> str:
     return ",".join(map(str, value)) if isinstance(value, list) else str(value)
 
@@ -138,6 +144,10 @@ class Settings(BaseSettings):
 
     # Too short flags jobs that wait for their data; too long leaves a hung job unnoticed.
     stall_after: Duration = Field(default=600, validate_default=False)
+    # Too low cuts the logs of long runs; too high lets a job that prints without end fill the disk.
+    max_log_size: Annotated[int, BeforeValidator(_log_size)] = Field(
+        1 << 30, validate_default=False
+    )
     name: Annotated[str, AfterValidator(_host_name)] = Field(default_factory=_default_name)
     address: Annotated[str, AfterValidator(_address)] | None = None
     models: Annotated[list[str], BeforeValidator(_split), NoDecode] = []

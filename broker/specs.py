@@ -146,6 +146,10 @@ class Spec(Model):
     env: dict[str, str] = {}
     """Given with --env. The captured environment is stored apart, once per distinct value."""
     umask: int
+    limits: dict[str, int] | None = None
+    """The submitter's soft limits. See limits.py."""
+    threads: int | None = None
+    """For the thread pools of numerical libraries, if the job gave --cpus."""
     time_s: float | None = None
     grace_s: float
     prepare: list[str] | None = None

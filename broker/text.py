@@ -6,6 +6,8 @@ from collections.abc import Iterable
 
 def printable(text: str, limit: int | None = None) -> str:
     """One line with control characters and stray bytes spelled out, cut to `limit`."""
+    if limit is not None:
+        text = text[: limit + 1]
     if not text.isprintable():
         text = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
     if limit is not None and len(text) > limit:
@@ -18,8 +20,13 @@ def quoted(value: object) -> str:
     return f"'{printable(str(value), 80)}'"
 
 
-def count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}" if number == 1 else f"{number:,} {noun}s"
+def count(number: int, noun: str, plural: str | None = None) -> str:
+    return f"{number:,} {noun if number == 1 else plural or noun + 's'}"
+
+
+def summary(error: BaseException) -> str:
+    """An unexpected exception in one line, for a job's reason."""
+    return printable(" ".join(f"{type(error).__name__}: {error}".split()), 300)
 
 
 def id_ranges(ids: Iterable[int], limit: int = 100) -> str:

@@ -25,6 +25,15 @@ _LONGEST_DURATION = 3650 * 86400
 
 def parse_size(value: object) -> int:
     """MiB, rounded up, from `8G`, `7.5 GiB`, `512M` or a bare number of MiB."""
+    return math.ceil(_mebibytes(value))
+
+
+def parse_bytes(value: object) -> int:
+    """The same sizes in bytes, for those that may be under 1 MiB."""
+    return math.ceil(_mebibytes(value) * 2**20)
+
+
+def _mebibytes(value: object) -> float:
     match = _SIZE.fullmatch(str(value).strip())
     if not match:
         raise InputError(f"{quoted(value)} is not a size. Write it like 8G, 7.5G or 512M.")
@@ -33,7 +42,7 @@ def parse_size(value: object) -> int:
         raise InputError(f"{quoted(value)} is no size at all. Give one above zero, like 8G.")
     if unit is None and number < _SMALLEST_BARE_SIZE:
         raise InputError(f"{quoted(value)} is ambiguous. Add a unit: {match[1]}G or {match[1]}M.")
-    size = math.ceil(number * _MIB_PER[(unit or "m").lower()])
+    size = number * _MIB_PER[(unit or "m").lower()]
     if size > _LARGEST_SIZE:
         raise InputError(f"{quoted(value)} is over 1024T. A bare number is MiB; write it like 8G.")
     return size

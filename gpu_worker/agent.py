@@ -69,7 +69,8 @@ class Agent:
     def _register(self) -> Workspace | None:
         while not self._stopping:
             try:
-                workspace = Workspace(self._home, self._seat.name, self._store.connection.open())
+                store_uuid, log_limit = self._store.connection.open(), self._settings.max_log_size
+                workspace = Workspace(self._home, self._seat.name, store_uuid, log_limit)
                 for path in map(workspace.spool, workspace.spooled_tokens()):
                     spool.check_format(path, spool.peek(path))
                 self._store.hosts.register(self._seat, self._inventory)

@@ -4,12 +4,15 @@ import contextlib
 import json
 import math
 
+from broker import disk
 from broker.text import printable
-from gpu_worker.workspace import exists
+from gpu_worker.workspace import size_of
 
 _MOST_FIGURES = 200
 _LONGEST_TEXT = 200
-_LONGEST_LINE = 1 << 20
+_LARGEST_INTEGER = 2**63
+# One look reads this much from each end of what is new, so that no file can hold up a worker.
+_WINDOW = 1 << 20
 
 
 class Figures:
@@ -20,18 +23,27 @@ class Figures:
 
     def current(self) -> str | None:
         """As JSON."""
-        if not self._values and not exists(self._path):
-            return None
-        with contextlib.suppress(OSError), open(self._path, "rb") as file:
-            file.seek(self._offset)
-            while line := file.readline(_LONGEST_LINE):
-                self._take(line)
-                # The rest of a line may still come.
-                if line.endswith(b"\n") or len(line) == _LONGEST_LINE:
-                    self._offset += len(line)
-                else:
-                    break
+        size = size_of(self._path)
+        if size < self._offset:
+            self._offset = 0
+        if size > self._offset:
+            with contextlib.suppress(OSError):
+                self._read_window()
+                if size > self._offset:
+                    self._offset = max(self._offset, size - _WINDOW)
+                    self._read_window()
         return json.dumps(self._values) if self._values else None
+
+    def _read_window(self) -> None:
+        with disk.open_regular(self._path) as file:
+            file.seek(self._offset)
+            data = file.read(_WINDOW)
+        for line in data.split(b"\n"):
+            if line:
+                self._take(line)
+        # The rest of the last line may still come, unless that line fills the whole window.
+        whole_lines = data.rfind(b"\n") + 1
+        self._offset += _WINDOW if len(data) == _WINDOW and not whole_lines else whole_lines
 
     def _take(self, line: bytes) -> None:
         with contextlib.suppress(ValueError, AttributeError, RecursionError):
@@ -44,7 +56,7 @@ class Figures:
 def _scalar(value: object) -> object:
     if (
         value is None
-        or isinstance(value, int)
+        or (isinstance(value, int) and abs(value) < _LARGEST_INTEGER)
         or (isinstance(value, float) and math.isfinite(value))
     ):
         return value

@@ -18,7 +18,7 @@ from gpu_worker import nvml, probes, spool
 # High enough that VRAM, not this, is what fills a card.
 _JOBS_PER_CARD = 32
 _FILES_PER_WORKER = 40
-_FILES_PER_JOB = 4
+_FILES_PER_JOB = 5
 
 
 def take_inventory(settings: Settings) -> Inventory:

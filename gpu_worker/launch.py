@@ -1,32 +1,19 @@
 """Turns a claim into a supervisor's order: the command, and the environment inside a job."""
 
-import contextlib
 import json
 import os
 import random
-import re
 import socket
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 from broker.hosts import Card
 from broker.store.members import Claim
-from gpu_worker import runner, stand_in
+from gpu_worker import runner, stand_in, variables
 from gpu_worker.supervisor import Order
 from gpu_worker.workspace import Workspace
 
-TOKEN_VARIABLE = "VRAMQ_TOKEN"
-
-# Lists the caps that we set, so that a job submitted from this one does not inherit them.
-_CAPS_VARIABLE = "VRAMQ_CAPS"
-# Nor does it inherit what describes the job that it was submitted from.
-_PER_JOB = re.compile(
-    r"VRAMQ_(ARRAY_INDEX|PARAM_.*|ROOT|SNAPSHOT|SCRIPT|BASH_ENV|RANK|WORLD_SIZE|LAYER_.*|N_LAYERS)"
-    r"|PET_(NNODES|NODE_RANK|MASTER_ADDR)"
-)
-# The most that a CUDA context takes of a booking, outside any framework's pool.
-_CONTEXT_MB = 640
 _BASIC_VARIABLES = ("HOME", "LANG", "LOGNAME", "PATH", "SHELL", "USER")
 # Below the ports that Linux gives to outgoing connections, and below torchrun's 29400 and 29500.
 _PORTS = range(20000, 29000)
@@ -67,6 +54,8 @@ def prepare(claim: Claim, cards: Sequence[Card], workspace: Workspace) -> Order:
         gang=claim.world_size > 1,
         port_is_given="MASTER_PORT" in spec.env,
         caller=spec.caller.pid if spec.caller else None,
+        limits=spec.limits,
+        max_log_bytes=workspace.max_log_bytes,
     )
 
 
@@ -77,11 +66,10 @@ def rendezvous(port: object) -> dict[str, str]:
 
 def _environment(claim: Claim, cards: Sequence[Card], workspace: Workspace) -> dict[str, str]:
     member = claim.member
-    inherited = claim.environment
-    if inherited is None:
+    if claim.environment is None:
         inherited = {name: os.environ[name] for name in _BASIC_VARIABLES if name in os.environ}
-    if TOKEN_VARIABLE in inherited:
-        inherited = {k: v for k, v in _without_caps(inherited).items() if not _PER_JOB.fullmatch(k)}
+    else:
+        inherited = variables.inheritable(claim.environment)
     overridable = rendezvous(claim.spec.env.get("MASTER_PORT", member.port)) | _of_gang(claim)
     overridable |= {"PWD": claim.spec.cwd, "PET_NPROC_PER_NODE": str(len(cards) or 1)}
     if claim.spec.caller:
@@ -97,13 +85,16 @@ def _environment(claim: Claim, cards: Sequence[Card], workspace: Workspace) -> d
         "VRAMQ_VRAM_FRACTION": str(vram_mb * 10000 // cards[0].capacity_mb / 10000 if cards else 0),
         "VRAMQ_PROGRESS": workspace.scratch(member.token, "progress"),
         "VRAMQ_REPORT": workspace.scratch(member.token, "report"),
-        TOKEN_VARIABLE: member.token,
+        variables.TOKEN_VARIABLE: member.token,
     }
     # Python would otherwise hold back its output, since a pipe is no terminal.
     defaults = {"PYTHONUNBUFFERED": "1"}
+    given = inherited | claim.spec.env
+    caps = variables.thread_caps(claim.spec.threads, given)
     if cards and (vram_mb < cards[0].capacity_mb or claim.spec.spare_vram):
-        caps = _framework_caps(vram_mb, cards[0], {**inherited, **claim.spec.env})
-        defaults |= caps | {_CAPS_VARIABLE: json.dumps(caps)}
+        caps |= variables.vram_caps(vram_mb, cards[0], given)
+    if caps:
+        defaults |= caps | {variables.CAPS_VARIABLE: json.dumps(caps)}
     return {**defaults, **inherited, **overridable, **claim.spec.env, **fixed}
 
 
@@ -123,26 +114,3 @@ def _of_gang(claim: Claim) -> dict[str, str]:
         names = ("VRAMQ_LAYER_START", "VRAMQ_LAYER_END", "VRAMQ_N_LAYERS")
         values |= zip(names, (*member.layers, claim.layers or 0), strict=True)
     return {name: str(value) for name, value in values.items()}
-
-
-def _framework_caps(vram_mb: int, card: Card, given: Mapping[str, str]) -> dict[str, str]:
-    """Left alone, JAX takes 75% of a card up front, and TensorFlow nearly all."""
-    pool_mb = vram_mb - min(_CONTEXT_MB, vram_mb // 4)
-    caps = {
-        "TF_FORCE_GPU_ALLOW_GROWTH": "true",
-        "CUPY_GPU_MEMORY_LIMIT": str(pool_mb << 20),
-        "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
-    }
-    # JAX has two spellings, and refuses to start with both.
-    if "XLA_CLIENT_MEM_FRACTION" not in given:
-        caps["XLA_PYTHON_CLIENT_MEM_FRACTION"] = f"{pool_mb / card.capacity_mb:.4f}"
-    return {name: value for name, value in caps.items() if name not in given}
-
-
-def _without_caps(inherited: Mapping[str, str]) -> dict[str, str]:
-    kept = dict(inherited)
-    with contextlib.suppress(KeyError, ValueError, AttributeError):
-        for name, value in json.loads(kept.pop(_CAPS_VARIABLE)).items():
-            if kept.get(name) == value:
-                del kept[name]
-    return kept

@@ -5,14 +5,13 @@ import signal
 import threading
 import time
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
-from gpu_worker import spool
-from gpu_worker.launch import TOKEN_VARIABLE
-from gpu_worker.supervisor import Process, descendants, process_table, send_signal
+from gpu_worker import processes, spool
+from gpu_worker.termination import Termination, Tree
+from gpu_worker.variables import TOKEN_VARIABLE
 
-_POLL_S = 0.1
+_KILL_POLL_S = 0.1
 
 
 def end(token: str, marks: Mapping[str, Any], closing: threading.Event) -> bool:
@@ -20,34 +19,38 @@ def end(token: str, marks: Mapping[str, Any], closing: threading.Event) -> bool:
     known: dict[int, int] = {}
     if "pid" in marks and marks.get("pid_space") == spool.pid_space():
         known = {marks["pid"]: marks["born"]} | dict(marks.get("left", []))
+
+    def read_tree() -> Tree:
+        nonlocal known
+        tree = _find(token, known)
+        known = {pid: process.born for pid, process in tree.items()}
+        return tree
+
     kill_at = time.monotonic() + marks.get("grace_s", 0)
-    warned = False
-    while known := _find(token, known):
-        if time.monotonic() >= kill_at:
-            send_signal(known, signal.SIGKILL)
-        elif not warned:
-            send_signal(known, signal.SIGTERM)
-            warned = True
-        if closing.wait(_POLL_S):
+    termination = Termination(read_tree, marks.get("pid"))
+    while time.monotonic() < kill_at:
+        pause_s = termination.advance()
+        if not known:
+            return True
+        if closing.wait(pause_s):
+            return False
+    while tree := read_tree():
+        processes.send_signal(tree, signal.SIGKILL)
+        if closing.wait(_KILL_POLL_S):
             return False
     return True
 
 
-def _find(token: str, known: Mapping[int, int]) -> dict[int, int]:
-    """Birth times by pid. Pids are reused, so a process counts only through proof."""
-    table = process_table()
-    proven = {pid for pid, process in table.items() if _is_proven(pid, process, token, known)}
+def _find(token: str, known: Mapping[int, int]) -> Tree:
+    """`known` holds birth times by pid. Pids are reused, so a process counts only through proof."""
+    table = processes.process_table()
+    proven = {
+        pid
+        for pid, process in table.items()
+        if known.get(pid) == process.born
+        or processes.variable(pid, TOKEN_VARIABLE) == token.encode()
+    }
     # A job starts in a session of its own, so all in its sessions descend from it.
     sessions = {table[pid].session for pid in proven} - {os.getsid(0)}
     ours = proven | {pid for pid, process in table.items() if process.session in sessions}
-    return {pid: table[pid].born for pid in ours | descendants(table, ours)}
-
-
-def _is_proven(pid: int, process: Process, token: str, known: Mapping[int, int]) -> bool:
-    if known.get(pid) == process.born:
-        return True
-    try:
-        variables = Path(f"/proc/{pid}/environ").read_bytes().split(b"\0")
-    except OSError:
-        return False
-    return f"{TOKEN_VARIABLE}={token}".encode() in variables
+    return {pid: table[pid] for pid in ours | processes.descendants(table, ours)}

@@ -4,8 +4,8 @@ import itertools
 import os
 import time
 
+from broker.log_files import Chunk, read_chunk
 from broker.store import Store
-from broker.store.logs import read_chunk
 from gpu_worker import snapshots
 from gpu_worker.workspace import Workspace, is_token, job_id_of, remove
 
@@ -19,7 +19,7 @@ class LogKeeper:
         self._workspace = workspace
         self._expire_at = 0.0
 
-    def read(self, token: str, offset: int) -> bytes | None:
+    def read(self, token: str, offset: int) -> Chunk | None:
         return read_chunk(self._workspace.log(token), offset) if is_token(token) else None
 
     def expire(self) -> None:

@@ -16,7 +16,7 @@ from gpu_worker import spool, vram
 from gpu_worker.nvml import Sample
 from gpu_worker.observer import Observer, Signs
 from gpu_worker.probes import Probe
-from gpu_worker.supervisor import Process, describe_process, process_table
+from gpu_worker.processes import Process, describe_process, process_table
 from gpu_worker.workspace import Workspace, size_of
 
 _OUTSIDERS_NAMED = 3

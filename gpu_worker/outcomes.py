@@ -4,11 +4,11 @@ import errno
 import os
 import signal
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from broker.jobs import Outcome
-from broker.text import printable
+from broker.text import count, printable
 from broker.units import format_duration
 
 _LONGEST_REASON = 400
@@ -20,7 +20,7 @@ _FIXES = {
 
 
 def from_exit_mark(mark: Mapping[str, Any], host: str, exception: str = "") -> Outcome:
-    """`exception` is what a call raised."""
+    """`exception` is the last line of the Python exception of which it died, if any."""
     cause = mark["cause"]
     if cause == "unstartable":
         exit_code = 127 if mark["errno"] == errno.ENOENT else 126
@@ -32,9 +32,7 @@ def from_exit_mark(mark: Mapping[str, Any], host: str, exception: str = "") -> O
         exit_code = 128 - status if status < 0 else status
         reason = _why_ended(mark, host, exception)
         reason = f"--prepare: {reason}" if mark.get("preparing") else reason
-    if dropped := mark.get("dropped"):
-        lacking = f"its log lacks {dropped:,} bytes, since the disk on {host} was full"
-        reason = f"{reason}; {lacking}" if reason else lacking
+    reason = "; ".join(filter(None, [reason, *_remarks(mark, host)])) or None
     return Outcome(
         cause=cause,
         exit_code=exit_code,
@@ -42,6 +40,16 @@ def from_exit_mark(mark: Mapping[str, Any], host: str, exception: str = "") -> O
         reason=reason and printable(reason, _LONGEST_REASON),
         ended_ago_ms=max(0, round((time.time() - mark["at"]) * 1000)),
     )
+
+
+def _remarks(mark: Mapping[str, Any], host: str) -> Iterator[str]:
+    if leftovers := mark.get("leftovers"):
+        yield (
+            f"vramq ended {count(leftovers, 'background process', 'background processes')} "
+            "that it left running. To let them finish, end the script with `wait`"
+        )
+    if dropped := mark.get("dropped"):
+        yield f"its log lacks {dropped:,} bytes, since the disk on {host} was full"
 
 
 def _why_unstartable(mark: Mapping[str, Any], host: str) -> str:

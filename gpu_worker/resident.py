@@ -24,7 +24,7 @@ from broker.store.hosts import Seat
 from broker.store.members import Report
 from broker.units import format_duration
 from gpu_worker import runner
-from gpu_worker.supervisor import adopt_orphans, descendants, process_table, send_signal
+from gpu_worker.processes import adopt_orphans, own_descendants, send_signal
 from gpu_worker.workspace import job_id_of
 
 _TICK_S = 0.25
@@ -90,7 +90,7 @@ class Runner:
         # What it started may hold VRAM, which its successor will need.
         with contextlib.suppress(ChildProcessError):
             while True:
-                send_signal(descendants(process_table(), [os.getpid()]), signal.SIGKILL)
+                send_signal(own_descendants(), signal.SIGKILL)
                 os.wait()
         return f"killed by signal {-status}" if status < 0 else f"exited with code {status}"
 

@@ -6,8 +6,8 @@ every descendant, and writes the exit status there. Holding that lock is its pro
 """
 
 import contextlib
-import ctypes
 import errno
+import functools
 import json
 import marshal
 import os
@@ -15,13 +15,20 @@ import select
 import signal
 import socket
 import struct
+import subprocess
 import sys
 import time
-from collections.abc import Iterable
-from typing import Any, NamedTuple, TypedDict
+from typing import Any, NotRequired, TypedDict
 
-_PR_SET_CHILD_SUBREAPER = 36
-_IGNORED_HERE = (signal.SIGPIPE, signal.SIGXFSZ)
+if __name__ == "__main__":
+    # The interpreter starts without site-packages, which is quicker, so it cannot yet find us.
+    sys.path.append(os.path.dirname(os.path.dirname(__file__)))
+
+from broker import limits
+from gpu_worker import processes
+from gpu_worker.output import Output
+from gpu_worker.termination import Termination
+
 _DECODER = json.JSONDecoder()
 _LENGTH = struct.Struct("!I")
 # A worker that adopted the member has no line to us, and leaves its stop mark in the spool file.
@@ -29,9 +36,9 @@ _SPOOL_POLL_S = 0.5
 _KILL_POLL_S = 0.05
 _SHUTDOWN_SKEW_S = 1
 _READ_BYTES = 64 << 10
-_PIPE_BYTES = 1 << 20
-_UNCHECKED_BYTES = 32 << 10
-_RESERVED_BYTES = 32 << 20
+# Helpers such as `tee` or multiprocessing's resource tracker end by themselves just after the job.
+_SETTLE_S = 0.5
+_MOST_LEFTOVERS_NOTED = 500
 
 
 class Order(TypedDict):
@@ -49,15 +56,10 @@ class Order(TypedDict):
     """The job chose its own, so that mark adds nothing."""
     caller: int | None
     """A process whose descendants count as the member's too."""
-
-
-class Process(NamedTuple):
-    parent: int
-    session: int
-    born: int
-    """Clock ticks since boot. With the pid, this names a process for good."""
-    cpu_ticks: int
-    """With those of the children that it has reaped."""
+    # A worker of an earlier release, left running through an upgrade, sends neither of these.
+    limits: NotRequired[dict[str, int] | None]
+    """As in Spec."""
+    max_log_bytes: NotRequired[int | None]
 
 
 def append_marks(spool: int, **marks: object) -> None:
@@ -87,120 +89,32 @@ def send_order(line: socket.socket, order: Order, spool: int) -> None:
         line.sendall(rest)
 
 
-def describe_process(pid: int) -> Process | None:
-    """None if it is gone, or has died and holds nothing more."""
-    try:
-        with open(f"/proc/{pid}/stat", "rb", buffering=0) as stat:
-            fields = stat.read(4096).rpartition(b")")[2].split()
-    except OSError:
-        return None
-    # A zombie leader may have threads that still run.
-    if not fields or (fields[0] == b"Z" and fields[17] == b"1"):
-        return None
-    return Process(int(fields[1]), int(fields[3]), int(fields[19]), sum(map(int, fields[11:15])))
-
-
-def process_table() -> dict[int, Process]:
-    pids = (int(name) for name in os.listdir("/proc") if name.isdigit())
-    return {pid: process for pid in pids if (process := describe_process(pid))}
-
-
-def descendants(table: dict[int, Process], roots: Iterable[int]) -> set[int]:
-    found: set[int] = set()
-    parents = set(roots)
-    while parents:
-        parents = {pid for pid, process in table.items() if process.parent in parents} - found
-        found |= parents
-    return found
-
-
-def send_signal(pids: Iterable[int], number: signal.Signals) -> None:
-    for pid in pids:
-        with contextlib.suppress(ProcessLookupError, PermissionError):
-            os.kill(pid, number)
-            # A suspended process would sleep through its grace time.
-            os.kill(pid, signal.SIGCONT)
-
-
-def adopt_orphans() -> None:
-    """They become our children, so none of our descendants can slip away."""
-    ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
-
-
 def _children_cpu_s() -> float:
     times = os.times()
     return times.children_user + times.children_system
 
 
-def _spawn(command: list[str], env: dict[str, str], output: int) -> int:
-    """Looks along the job's PATH as subprocess does, for less CPU."""
-    name, problem = command[0], 0
-    streams = [
-        (os.POSIX_SPAWN_OPEN, 0, os.devnull, os.O_RDONLY, 0),
-        (os.POSIX_SPAWN_DUP2, output, 1),
-        (os.POSIX_SPAWN_DUP2, output, 2),
-    ]
-    folders = env.get("PATH", os.defpath).split(":")
-    for path in [name] if "/" in name else (f"{folder or '.'}/{name}" for folder in folders):
-        if path == name or os.access(path, os.F_OK):
-            try:
-                return os.posix_spawn(
-                    path, command, env, file_actions=streams, setsid=True, setsigdef=_IGNORED_HERE
-                )
-            except (OSError, ValueError) as error:
-                problem = problem or getattr(error, "errno", errno.EINVAL)
-    raise OSError(problem or errno.ENOENT, "", name)
-
-
-class Output:
-    """Copies a job's output to its log.
-
-    Were the log itself the job's stdout, `> /dev/stderr` would empty it, and a full disk would
-    end the job.
-    """
-
-    def __init__(self, path: str) -> None:
-        self._log = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
-        self.source, sink = os.pipe()
-        os.set_blocking(self.source, False)
-        # Open for reading too, so that our death sends the job no SIGPIPE in mid-checkpoint.
-        self.sink = os.open(f"/proc/self/fd/{sink}", os.O_RDWR)
-        os.close(sink)
-        self.dropped = 0
-        self._unannounced = self._unchecked = 0
-
-    def copy(self) -> None:
-        """Takes all that the pipe holds now."""
-        try:
-            data = os.read(self.source, _PIPE_BYTES)
-        except BlockingIOError:
-            return
-        written = 0
-        with contextlib.suppress(OSError):
-            if self._has_room(len(data)):
-                if self._unannounced:
-                    os.write(
-                        self._log, b"\n[vramq dropped %d bytes: disk full]\n" % self._unannounced
-                    )
-                    self._unannounced = 0
-                written = os.write(self._log, data)
-        self.dropped += len(data) - written
-        self._unannounced += len(data) - written
-
-    def close(self) -> None:
-        self.copy()
-        for fd in (self.source, self.sink, self._log):
-            os.close(fd)
-
-    def _has_room(self, size: int) -> bool:
-        """Leaves the last of the disk to the spool and to Redis."""
-        self._unchecked += size
-        if self._unchecked < _UNCHECKED_BYTES and not self._unannounced:
-            return True
-        self._unchecked = 0
-        disk = os.fstatvfs(self._log)
-        reserve = min(_RESERVED_BYTES, disk.f_blocks * disk.f_frsize // 100)
-        return disk.f_bavail * disk.f_frsize >= reserve or not disk.f_blocks
+def _spawn(command: list[str], env: dict[str, str], order: Order, output: int) -> int:
+    """Not with os.posix_spawn, which in conda's Pythons cannot start a session."""
+    changes = limits.changes_for(order.get("limits"))
+    try:
+        process = subprocess.Popen(
+            command,
+            env=env,
+            cwd=order["cwd"],
+            umask=order["umask"],
+            stdin=subprocess.DEVNULL,
+            stdout=output,
+            stderr=output,
+            start_new_session=True,
+            # Without this, subprocess can use the quicker vfork.
+            preexec_fn=functools.partial(limits.apply, changes) if changes else None,
+        )
+    except ValueError:
+        raise OSError(errno.EINVAL, "", command[0]) from None
+    # We reap all our children ourselves, so subprocess must not wait for this one.
+    process.returncode = 0
+    return process.pid
 
 
 class Supervisor:
@@ -220,7 +134,7 @@ class Supervisor:
         for number in (signal.SIGCHLD, signal.SIGHUP, signal.SIGINT, signal.SIGQUIT):
             signal.signal(number, lambda *_: None)
         signal.signal(signal.SIGTERM, self._on_terminate)
-        adopt_orphans()
+        processes.adopt_orphans()
 
     def serve(self) -> None:
         """Until the worker hangs up."""
@@ -252,7 +166,7 @@ class Supervisor:
         append_marks(spool, started=True, **marks)
         cpu_before = _children_cpu_s()
         try:
-            self._output = Output(order["log"])
+            self._output = Output(order["log"], order.get("max_log_bytes"))
             self._events.register(self._output.source, select.POLLIN)
             ending = self._prepare(order, spool) or self._execute(order["command"], order, spool)
             ending |= {"time_s": order["time_s"], "cpu_s": round(_children_cpu_s() - cpu_before, 2)}
@@ -270,13 +184,14 @@ class Supervisor:
         """Returns an ending, unless the command may start."""
         if order["prepare"]:
             ending = self._execute(order["prepare"], order, spool)
-            if ending != {"cause": "exited", "status": 0}:
+            if (ending["cause"], ending["status"]) != ("exited", 0):
                 return ending | {"preparing": True}
             with contextlib.suppress(OSError, KeyError):
                 os.unlink(order["env"]["VRAMQ_PROGRESS"])
         if order["prepare"] or order["gang"]:
+            assert self._output
             self._sleep(0)
-            append_marks(spool, prepared=os.stat(order["log"]).st_size, awaits_gang=order["gang"])
+            append_marks(spool, prepared=self._output.size(), awaits_gang=order["gang"])
         while order["gang"] and "go" not in (marks := read_marks(spool)):
             if cause := self._interruption(marks):
                 return {"cause": cause, "status": -signal.SIGTERM}
@@ -286,20 +201,34 @@ class Supervisor:
     def _execute(self, command: list[str], order: Order, spool: int) -> dict[str, object]:
         shares_port = order["gang"] and not order.get("port_is_given")
         added = read_marks(spool).get("go", {}) if shares_port else {}
-        self._status, self._leader = None, self._launch(command, order["env"] | added, order)
+        assert self._output
+        self._status = None
+        self._leader = _spawn(command, order["env"] | added, order, self._output.sink)
         with contextlib.suppress(OSError):
-            if process := describe_process(self._leader):
+            if process := processes.describe_process(self._leader):
                 append_marks(spool, pid=self._leader, born=process.born)
-        cause = self._await_leader(spool)
-        if not self._reap():
-            return {"cause": cause, "status": self._status}
-        if cause == "exited" and command is order["command"]:
+        cause, leftovers = self._await_leader(spool), 0
+        if cause == "exited" and self._reap():
             # Ending what it left may take long, and its status must outlive us meanwhile.
-            with contextlib.suppress(OSError):
-                known = {"cause": cause, "status": self._status, "at": time.time()}
-                append_marks(spool, leader_exit=known, left=self._births())
-        self._end_tree(min(order["grace_s"], read_marks(spool).get("hurry_s", float("inf"))))
-        return {"cause": cause, "status": self._status}
+            if command is order["command"]:
+                self._note_leader_exit(spool)
+            leftovers = self._count_leftovers()
+        if self._reap():
+            self._end_tree(min(order["grace_s"], read_marks(spool).get("hurry_s", float("inf"))))
+        return {"cause": cause, "status": self._status, "leftovers": leftovers}
+
+    def _note_leader_exit(self, spool: int) -> None:
+        ending = {"cause": "exited", "status": self._status, "at": time.time()}
+        # Without their leader, nothing else may show whose these processes are.
+        left = [(pid, process.born) for pid, process in processes.own_descendants().items()]
+        with contextlib.suppress(OSError):
+            append_marks(spool, leader_exit=ending, left=left[:_MOST_LEFTOVERS_NOTED])
+
+    def _count_leftovers(self) -> int:
+        settled_at = time.monotonic() + _SETTLE_S
+        while self._reap() and (left := settled_at - time.monotonic()) > 0:
+            self._sleep(left)
+        return len(processes.own_descendants())
 
     def _write_exit(self, spool: int, ending: dict[str, object]) -> None:
         """Outwaits a full disk, since this is the only copy of the exit status."""
@@ -310,17 +239,6 @@ class Supervisor:
                 self._sleep(_SPOOL_POLL_S)
                 with contextlib.suppress(OSError):
                     os.write(spool, b"\n")
-
-    def _launch(self, command: list[str], env: dict[str, str], order: Order) -> int:
-        assert self._output
-        # The job inherits its folder and umask from us.
-        os.chdir(order["cwd"])
-        umask = os.umask(order["umask"])
-        try:
-            return _spawn(command, env, self._output.sink)
-        finally:
-            os.umask(umask)
-            os.chdir("/")
 
     def _await_leader(self, spool: int) -> str:
         while True:
@@ -349,25 +267,12 @@ class Supervisor:
 
     def _end_tree(self, grace_s: float) -> None:
         kill_at = time.monotonic() + grace_s
-        warned: set[int] = set()
+        termination = Termination(processes.own_descendants, self._leader)
+        while self._reap() and (left := kill_at - time.monotonic()) > 0:
+            self._sleep(min(left, termination.advance()))
         while self._reap():
-            if (left := kill_at - time.monotonic()) <= 0:
-                send_signal(self._tree(), signal.SIGKILL)
-            elif not warned or self._status is not None:
-                # What the job starts in order to save its work is spared, until the job is gone.
-                fresh = self._tree() - warned
-                # The leader first, or it might see a child die and exit before it can save.
-                send_signal(sorted(fresh, key=lambda pid: pid != self._leader), signal.SIGTERM)
-                warned |= fresh
-            self._sleep(left if left > 0 else _KILL_POLL_S)
-
-    def _tree(self) -> set[int]:
-        return descendants(process_table(), [os.getpid()])
-
-    def _births(self) -> list[tuple[int, int]]:
-        """Of some descendants. Without their leader, nothing else may show whose they are."""
-        table = process_table()
-        return [(pid, table[pid].born) for pid in descendants(table, [os.getpid()])][:500]
+            processes.send_signal(processes.own_descendants(), signal.SIGKILL)
+            self._sleep(_KILL_POLL_S)
 
     def _reap(self) -> bool:
         """True while any descendant lives."""

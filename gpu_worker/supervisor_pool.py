@@ -1,5 +1,6 @@
 """A worker's supervisors. They are reused, since a fresh interpreter costs more than a tiny job."""
 
+import contextlib
 import os
 import socket
 import subprocess
@@ -11,6 +12,7 @@ from gpu_worker import supervisor
 
 # Longer holds memory after a burst of jobs; shorter makes a steady trickle start new ones.
 _IDLE_S = 60
+_PIPE_BYTES = 64 << 10
 
 
 class Line:
@@ -22,15 +24,34 @@ class Line:
             self.process = subprocess.Popen(
                 [sys.executable, "-I", "-S", "-X", "utf8", supervisor.__file__],
                 stdin=theirs.fileno(),
-                # It outlives the worker, and must not hold the worker's terminal or pipes.
+                # It outlives the worker, and must not hold the worker's terminal or log.
                 stdout=subprocess.DEVNULL,
-                stderr=subprocess.DEVNULL,
+                stderr=subprocess.PIPE,
                 cwd="/",
                 # The interpreter may need this to start, and nothing else of ours.
                 env={"LD_LIBRARY_PATH": os.environ.get("LD_LIBRARY_PATH", "")},
                 start_new_session=True,
             )
         self.idle_since = time.monotonic()
+
+    def last_words(self) -> str:
+        """What a supervisor that has died wrote to stderr. One that was killed wrote nothing."""
+        assert self.process.stderr
+        # Its socket may close a moment before it has written the last line.
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self.process.wait(1)
+        os.set_blocking(self.process.stderr.fileno(), False)
+        return (self.process.stderr.read(_PIPE_BYTES) or b"").decode(errors="replace").strip()
+
+    def close(self) -> None:
+        """Its supervisor exits once it has no member."""
+        assert self.process.stderr
+        self.socket.close()
+        self.process.stderr.close()
+
+
+class SupervisorError(Exception):
+    """A supervisor died. The text is its traceback, if it left one."""
 
 
 class SupervisorPool:
@@ -45,28 +66,30 @@ class SupervisorPool:
         line = line or Line()
         try:
             supervisor.send_order(line.socket, order, spool)
+        except ConnectionError:
+            # The supervisor has died, and `take_back` will say why.
+            pass
         except OSError:
             self.dismiss(line)
             raise
         return line
 
-    def take_back(self, line: Line) -> bool:
-        """For a line that is readable. False if its supervisor died."""
+    def take_back(self, line: Line) -> None:
+        """For a line that is readable. Raises SupervisorError if its supervisor died."""
         try:
             alive = bool(line.socket.recv(1))
         except OSError:
             alive = False
         if not alive:
+            last_words = line.last_words()
             self.dismiss(line)
-            return False
+            raise SupervisorError(last_words)
         line.idle_since = time.monotonic()
         with self._lock:
             self._idle.append(line)
-        return True
 
     def dismiss(self, line: Line) -> None:
-        """Its supervisor exits once it has no member."""
-        line.socket.close()
+        line.close()
         with self._lock:
             self._dismissed.append(line)
 

@@ -1,5 +1,6 @@
 """Sees one member through, from whatever state it is found in to its recorded end."""
 
+import errno
 import logging
 import os
 import select
@@ -7,16 +8,17 @@ import threading
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass
+from multiprocessing.connection import wait
 from typing import Any
 
 from broker import sources
-from broker.errors import Error
+from broker.errors import Error, InputError
 from broker.hosts import Inventory
 from broker.jobs import Member, Outcome
 from broker.store import Store
 from broker.store.hosts import Seat
 from broker.store.members import Claim, PortTakenError, Report
-from broker.text import printable
+from broker.text import printable, summary
 from gpu_worker import (
     diagnosis,
     launch,
@@ -28,11 +30,12 @@ from gpu_worker import (
     runner,
     snapshots,
     spool,
+    tracebacks,
 )
 from gpu_worker.decide import Operation, decide
 from gpu_worker.figures import Figures
 from gpu_worker.spool import Found, SpoolFile
-from gpu_worker.supervisor_pool import Line, SupervisorPool
+from gpu_worker.supervisor_pool import Line, SupervisorError, SupervisorPool
 from gpu_worker.workspace import Workspace, exists, job_id_of, read_end
 
 log = logging.getLogger(__name__)
@@ -46,6 +49,7 @@ _MEASURE_TIMEOUT_S = 10
 _TAIL_INTERVAL_S = 30
 _TAIL_BYTES = 8 << 10
 _NOTHING_NEW = Report()
+_SHORTAGES = (errno.ENOSPC, errno.EDQUOT, errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.EAGAIN)
 
 
 @dataclass(frozen=True)
@@ -76,7 +80,8 @@ class Tender:
         """How long the log was when --prepare had ended."""
         self._tail = b""
         self._ask_at = self._tail_at = 0.0
-        self._trouble = ""
+        self._trouble = self._fault = ""
+        self._supervisor_error: str | None = None
 
     def nudge(self) -> None:
         """Makes it ask the store again now."""
@@ -99,9 +104,9 @@ class Tender:
     def close(self) -> None:
         os.close(self._nudges)
         # The supervisor lets go of the spool file just before it says that it is free.
-        if self._line and not self._site.closing.is_set() and _readable(self._line):
-            self._site.supervisors.take_back(self._line)
-        elif self._line:
+        if not self._site.closing.is_set():
+            self._take_back_supervisor(_TICK_S)
+        if self._line:
             self._site.supervisors.dismiss(self._line)
 
     def _step(self) -> bool:
@@ -110,35 +115,70 @@ class Tender:
         if not exists(workspace.spool("")):
             workspace.create()
         with SpoolFile(self._spool) as file:
-            self._prepared_at = file.marks.get("prepared")
-            claim = self._claim(file) if file.found is Found.FRESH else None
-            member = claim.member if claim else None
-            if file.found is Found.HELD:
-                member = self._report(file)
-            match decide(file.found, file.marks.get("id"), member):
-                case Operation.WATCH:
-                    if member and member.master_port:
-                        file.let_go(launch.rendezvous(member.master_port))
+            try:
+                if not self._advance(file):
                     return False
-                case Operation.STOP:
-                    file.ask_to_stop(member.stop if member else None)
+            except Exception as error:
+                self._note_fault(error)
+                if file.found is Found.HELD:
                     return False
-                case Operation.START:
-                    assert claim
-                    if self._start(claim, file):
-                        return False
-                    self._finish(self._lost("no longer has the card that was booked"))
-                case Operation.RECORD:
-                    self._record(file, file.marks["exit"])
-                case Operation.RECORD_UNSTARTED:
-                    self._finish(Outcome(cause="stopped", reason="stopped before it started"))
-                case Operation.RECORD_LOST:
-                    if not leftovers.end(self._token, file.marks, self._site.closing):
-                        return False
-                    self._record_orphan(file)
+                # Trying again would fail again, and the card would stay booked for ever.
+                self._fail(file, summary(error))
             # Only now, and under the lock: until the store has the result, this is its one copy.
             workspace.clear(self._token)
             return True
+
+    def _advance(self, file: SpoolFile) -> bool:
+        """True once the store has the member's end."""
+        self._prepared_at = file.marks.get("prepared")
+        claim = self._claim(file) if file.found is Found.FRESH else None
+        member = claim.member if claim else None
+        if file.found is Found.HELD:
+            member = self._report(file)
+        elif file.found is not Found.EXITED:
+            # No supervisor holds the file, so if we started one, it has died.
+            self._take_back_supervisor(_TICK_S)
+        match decide(file.found, file.marks.get("id"), member):
+            case Operation.WATCH:
+                if member and member.master_port:
+                    file.let_go(launch.rendezvous(member.master_port))
+                return False
+            case Operation.STOP:
+                file.ask_to_stop(member.stop if member else None)
+                return False
+            case Operation.START if self._supervisor_error:
+                self._fail(file, self._supervisor_error)
+            case Operation.START:
+                assert claim
+                if self._start(claim, file):
+                    return False
+                self._finish(self._lost("no longer has the card that was booked"))
+            case Operation.RECORD:
+                self._record(file, file.marks["exit"])
+            case Operation.RECORD_UNSTARTED:
+                self._finish(Outcome(cause="stopped", reason="stopped before it started"))
+            case Operation.RECORD_LOST:
+                if not leftovers.end(self._token, file.marks, self._site.closing):
+                    return False
+                self._record_orphan(file)
+        return True
+
+    def _note_fault(self, error: Exception) -> None:
+        """Logs an error that is due to this member or to a bug. One that may pass is raised."""
+        is_shortage = isinstance(error, OSError) and error.errno in _SHORTAGES
+        if is_shortage or (isinstance(error, Error) and not isinstance(error, InputError)):
+            raise error
+        if summary(error) != self._fault:
+            self._fault = summary(error)
+            log.error("Tending member %s failed.", self._token, exc_info=error)
+
+    def _fail(self, file: SpoolFile, error: str) -> None:
+        host = self._site.seat.name
+        if file.found is Found.FRESH:
+            reason = f"vramq could not start it on {host}: {error}. See the worker's log there"
+            self._finish(Outcome(cause="unstartable", exit_code=126, reason=reason))
+        else:
+            self._finish(self._lost(f"could not record its end: {error}"))
 
     def _claim(self, file: SpoolFile) -> Claim | None:
         # Left unclaimed, the job goes back to the queue with the next heartbeat.
@@ -197,11 +237,17 @@ class Tender:
     def _news(self) -> Report:
         prepared, before = self._prepared_at is not None or None, self._reported
         progress_file = self._site.workspace.scratch(self._token, "progress")
-        claimed = progress.current(progress_file, self._log, self._prepared_at or 0)
+        claimed, figures = None, before.figures
+        try:
+            claimed = progress.current(progress_file, self._log, self._prepared_at or 0)
+            figures = self._figures.current()
+        except Exception as error:
+            # Whatever the job has written, it must still be possible to stop it and record it.
+            self._note_fault(error)
         return Report(
             prepared=prepared,
             progress=claimed or (before.progress if prepared == before.prepared else None),
-            figures=self._figures.current(),
+            figures=figures,
             changed_code=self._changed_code,
         )
 
@@ -210,6 +256,8 @@ class Tender:
             self._record(file, file.marks["leader_exit"])
         elif file.marks["pid_space"] != spool.pid_space():
             self._finish(self._lost("restarted"))
+        elif self._supervisor_error:
+            self._finish(self._lost(f"lost its supervisor: {self._supervisor_error}"))
         else:
             self._finish(
                 self._lost(f"lost its {'supervisor' if 'started' in file.marks else 'spool'}")
@@ -219,18 +267,29 @@ class Tender:
         result = read_end(
             self._site.workspace.scratch(self._token, "result"), runner.LARGEST_RESULT
         )
-        exception = result[:1000].decode(errors="replace") if mark.get("status") == 1 else ""
+        exception = self._exception(result) if mark.get("status") == 1 else ""
         outcome = outcomes.from_exit_mark(mark, self._site.seat.name, exception)
         if outcome.cause == "stopped" or (outcome.cause == "exited" and outcome.exit_code):
-            outcome = self._diagnose(outcome, file)
+            try:
+                outcome = self._diagnose(outcome, file)
+            except Exception as error:
+                # The exit status is worth recording even without a diagnosis.
+                self._note_fault(error)
         self._finish(outcome, result if outcome.exit_code == 0 else b"")
+
+    def _exception(self, result: bytes) -> str:
+        """A call leaves its exception in its result file, and a command in its log."""
+        if result:
+            return result[:1000].decode(errors="replace")
+        line = tracebacks.last_exception(read_end(self._log, oom.WINDOW))
+        return f"exited with code 1: {line}" if line else ""
 
     def _diagnose(self, outcome: Outcome, file: SpoolFile) -> Outcome:
         store = self._site.store
         stopped_for = file.marks.get("stop") if outcome.cause == "stopped" else None
         if stopped_for == "stalled":
             return diagnosis.stalled(outcome)
-        member = self._measured_member(wait=outcome.cause == "exited")
+        member = self._measured_member(patient=outcome.cause == "exited")
         if member is None or not member.bookings:
             return outcome
         if member.stop == "bad_gpu":
@@ -243,9 +302,9 @@ class Tender:
         retry = store.jobs.spec(job.id).retry_oom
         return diagnosis.out_of_vram(outcome, job, member, retry, hosts)
 
-    def _measured_member(self, *, wait: bool) -> Member | None:
+    def _measured_member(self, *, patient: bool) -> Member | None:
         """Waits for the agent to look at the cards, which may have failed or filled just now."""
-        give_up = time.monotonic() + (_MEASURE_TIMEOUT_S if wait else 0)
+        give_up = time.monotonic() + (_MEASURE_TIMEOUT_S if patient else 0)
         while True:
             member = self._site.store.members.report(self._site.seat, self._token, _NOTHING_NEW)
             if not member or not member.bookings or member.simulated or member.measured_after_exit:
@@ -274,15 +333,18 @@ class Tender:
             if fd == self._nudges:
                 os.eventfd_read(fd)
                 self._ask_at = 0
-            elif self._line:
-                line, self._line = self._line, None
-                if not self._site.supervisors.take_back(line):
-                    log.warning("The supervisor of member %s died.", self._token)
-                    # Supervisors that keep dying must not be started in a tight loop.
-                    self._site.closing.wait(_TICK_S)
+            else:
+                self._take_back_supervisor(0)
 
-
-def _readable(line: Line) -> bool:
-    events = select.poll()
-    events.register(line.socket, select.POLLIN)
-    return bool(events.poll(_TICK_S * 1000))
+    def _take_back_supervisor(self, timeout_s: float) -> None:
+        """Does nothing unless the supervisor is done, or dies, within the timeout."""
+        if not (self._line and wait([self._line.socket], timeout_s)):
+            return
+        line, self._line = self._line, None
+        try:
+            self._site.supervisors.take_back(line)
+        except SupervisorError as error:
+            log.warning("The supervisor of member %s died. %s", self._token, error)
+            self._supervisor_error = printable(str(error).rpartition("\n")[2], 200)
+            # Supervisors that keep being killed must not be started in a tight loop.
+            self._site.closing.wait(_TICK_S)

@@ -1,8 +1,8 @@
 """Where a host keeps its members' files."""
 
-import contextlib
 import os
 import re
+import shutil
 
 from broker import disk
 from broker.home import Home
@@ -23,7 +23,10 @@ def job_id_of(token: str) -> int:
 class Workspace:
     """One for each host name and store, so that no store's word can end another store's jobs."""
 
-    def __init__(self, home: Home, host: str, store_uuid: str) -> None:
+    def __init__(
+        self, home: Home, host: str, store_uuid: str, max_log_bytes: int | None = None
+    ) -> None:
+        self.max_log_bytes = max_log_bytes
         self._home = home
         self._parts = ("hosts", host, store_uuid[:12])
         self.path = home.path.joinpath(*self._parts)
@@ -66,9 +69,15 @@ def exists(path: str) -> bool:
 
 
 def remove(path: str) -> None:
-    if exists(path):
-        with contextlib.suppress(FileNotFoundError):
-            os.unlink(path)
+    """Removes whatever a job has put at this path."""
+    if not os.access(path, os.F_OK, follow_symlinks=False):
+        return
+    try:
+        os.unlink(path)
+    except FileNotFoundError:
+        pass
+    except IsADirectoryError:
+        shutil.rmtree(path, ignore_errors=True)
 
 
 def size_of(path: str) -> int:
@@ -83,7 +92,7 @@ def read_end(path: str, size: int, start: int = 0) -> bytes:
     if (end := size_of(path)) <= start:
         return b""
     try:
-        with open(path, "rb", buffering=0) as file:
+        with disk.open_regular(path) as file:
             return os.pread(file.fileno(), size, max(start, end - size))
     except OSError:
         return b""

@@ -8,7 +8,7 @@ import pytest
 from hypothesis import settings
 
 from broker.store import Store
-from gpu_worker.supervisor import adopt_orphans
+from gpu_worker.processes import adopt_orphans
 from tests.support import invariants, processes
 from tests.support.namespaces import Namespace
 from tests.support.nvml import StandIn

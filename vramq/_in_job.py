@@ -2,40 +2,72 @@
 
 import contextlib
 import functools
+import itertools
 import json
 import math
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 T = TypeVar("T")
 # As in `inspect`, which is slow to import.
 _IS_COROUTINE = 0x80
+# Only the first 200 characters of a nested figure are kept, so more than this would be wasted.
+_DEEPEST = 3
+_MOST_ITEMS = 70
 
 
 def progress(fraction: float, message: str = "") -> None:
-    """Reports how far the job is, from 0 to 1. Does nothing outside a job."""
-    if not math.isnan(fraction):
-        share = min(max(float(fraction), 0), 1)
-        _append("VRAMQ_PROGRESS", f"{share:.6f} {' '.join(str(message).split())[:1000]}")
+    """Reports how far the job is, from 0 to 1. Does nothing outside a job, and never raises."""
+    with _never_raising():
+        if not math.isnan(share := float(fraction)):
+            words = " ".join(str(message).split())[:1000]
+            _append("VRAMQ_PROGRESS", f"{min(max(share, 0), 1):.6f} {words}")
 
 
 def report(**figures: object) -> None:
-    """Records figures for `vramq results`, as in report(loss=0.31). Does nothing outside a job."""
-    _append("VRAMQ_REPORT", json.dumps(figures, default=_plain))
+    """Records figures for `vramq results`, as in report(loss=0.31).
+
+    Does nothing outside a job, and never raises.
+    """
+    with _never_raising():
+        _append("VRAMQ_REPORT", json.dumps({name: _plain(v) for name, v in figures.items()}))
 
 
-def _plain(value: object) -> object:
-    """Tensors and NumPy's numbers."""
-    with contextlib.suppress(Exception):
-        return value.item()  # type: ignore[attr-defined]
-    return str(value)
+def _never_raising() -> contextlib.suppress:
+    """A week of training must not end over a report, whatever the objects in it do."""
+    return contextlib.suppress(Exception)
+
+
+def _plain(value: Any, depth: int = 0) -> object:
+    """The value as JSON can hold it. NumPy's and PyTorch's scalars become numbers."""
+    with _never_raising():
+        if value is None or isinstance(value, str | float):
+            return value
+        if isinstance(value, int):
+            return value if value.bit_length() < 64 else float(value)
+        if depth == _DEEPEST:
+            return "…"
+        if isinstance(value, Mapping):
+            items = itertools.islice(value.items(), _MOST_ITEMS)
+            return {str(_plain(key, depth + 1)): _plain(item, depth + 1) for key, item in items}
+        if isinstance(value, list | tuple):
+            return [_plain(item, depth + 1) for item in value[:_MOST_ITEMS]]
+        return _plain(value.item(), depth + 1)
+    with _never_raising():
+        return str(value)
+    return f"<{type(value).__name__}>"
 
 
 def _append(variable: str, line: str) -> None:
-    # A week of training must not end over a report.
-    with contextlib.suppress(OSError, KeyError), open(os.environ[variable], "ab", 0) as file:
-        file.write(line.encode(errors="replace") + b"\n")
+    # Without O_NONBLOCK, a FIFO in the file's place would hang the job.
+    fd = os.open(
+        os.environ[variable], os.O_WRONLY | os.O_APPEND | os.O_CREAT | os.O_NONBLOCK, 0o666
+    )
+    try:
+        os.write(fd, line.encode(errors="replace") + b"\n")
+    finally:
+        os.close(fd)
 
 
 def warm(*, setup: Callable[[], Any]) -> Callable[[Callable[..., T]], Callable[..., T]]:

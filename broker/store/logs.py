@@ -4,27 +4,16 @@ The relay uses channels, not keys, so that no log passes through Redis's memory 
 """
 
 import json
-import os
 import secrets
 import threading
 from collections.abc import Callable
 
 from broker.jobs import Member
+from broker.log_files import Chunk, read_chunk
 from broker.store import keys
 from broker.store.connection import LONGEST_BLOCK_S, Connection
 
-CHUNK_BYTES = 512 << 10
 _REPLY_TIMEOUT_S = 5
-
-
-def read_chunk(path: str, offset: int) -> bytes | None:
-    """A negative offset counts from the end. None if the log is not on this host."""
-    try:
-        with open(path, "rb") as file:
-            file.seek(offset if offset >= 0 else max(0, os.fstat(file.fileno()).st_size + offset))
-            return file.read(CHUNK_BYTES)
-    except OSError:
-        return None
 
 
 class Logs:
@@ -34,22 +23,27 @@ class Logs:
     def tail(self, job_id: int, member: Member) -> bytes:
         return _bytes(self._connection.command("HGET", f"{keys.TAIL}{job_id}", member.token) or "")
 
-    def fetch(self, member: Member, offset: int) -> bytes | None:
+    def fetch(self, member: Member, offset: int) -> Chunk | None:
         """A chunk of a log, or None if its host does not answer or no longer has it."""
         # The name holds the member's random token, so a file at this path is the log.
         if (chunk := read_chunk(member.log or "", offset)) is not None:
             return chunk
         reader = self._channel(secrets.token_hex(16))
-        request = json.dumps({"token": member.token, "offset": offset, "reader": reader})
+        request = json.dumps(
+            {"token": member.token, "offset": offset, "reader": reader, "format": 2}
+        )
         with self._connection.subscription(reader) as listener:
             if not self._publish(self._channel(member.host), request):
                 return None
             reply = listener.get_message(timeout=_REPLY_TIMEOUT_S)
-        found = reply and reply["type"] == "message" and reply["data"].startswith("+")
-        return _bytes(reply["data"][1:]) if reply and found else None
+        return (
+            _parse_reply(_bytes(reply["data"]), offset)
+            if reply and reply["type"] == "message"
+            else None
+        )
 
     def serve(
-        self, host: str, read: Callable[[str, int], bytes | None], closing: threading.Event
+        self, host: str, read: Callable[[str, int], Chunk | None], closing: threading.Event
     ) -> None:
         """Answers fetches with `read(token, offset)` until told to close."""
         with self._connection.subscription(self._channel(host)) as listener:
@@ -58,7 +52,7 @@ class Logs:
                 if message and message["type"] == "message":
                     request = json.loads(message["data"])
                     chunk = read(request["token"], request["offset"])
-                    self._publish(request["reader"], b"-" if chunk is None else b"+" + chunk)
+                    self._publish(request["reader"], _reply(chunk, request.get("format", 1)))
 
     def _channel(self, name: str) -> str:
         # Channels span all of a server's databases.
@@ -66,6 +60,24 @@ class Logs:
 
     def _publish(self, channel: str, message: str | bytes) -> int:
         return int(self._connection.command("PUBLISH", keys.LOGS + channel, message))
+
+
+def _reply(chunk: Chunk | None, format: int) -> bytes:
+    """Format 1, of release 0.2.0, has no offset, since its logs were never cut."""
+    if chunk is None:
+        return b"-"
+    if format == 1:
+        return b"+" + chunk.data
+    return b"=%d\n" % chunk.next_offset + chunk.data
+
+
+def _parse_reply(reply: bytes, offset: int) -> Chunk | None:
+    if reply.startswith(b"+"):
+        return Chunk(reply[1:], offset + len(reply) - 1)
+    if reply.startswith(b"="):
+        next_offset, _, data = reply[1:].partition(b"\n")
+        return Chunk(data, int(next_offset))
+    return None
 
 
 def _bytes(text: str) -> bytes:

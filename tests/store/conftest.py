@@ -1,6 +1,9 @@
+import contextlib
+
 import pytest
 
 from tests.support.rig import Rig
+from tests.support.stage import Stage
 
 
 @pytest.fixture
@@ -9,3 +12,9 @@ def rig(store):
     rig = Rig(store)
     rig.join()
     return rig
+
+
+@pytest.fixture
+def stage(rig, tmp_path):
+    with contextlib.closing(Stage(rig, tmp_path)) as stage:
+        yield stage

@@ -4,86 +4,22 @@ Store, spool, supervisors and jobs are real. The worker runs in this process, so
 made to crash at one exact point.
 """
 
-import contextlib
 import os
 import shutil
 import signal
 import sys
-import threading
-from pathlib import Path
 
 import pytest
 
 from broker.errors import OutageError
-from broker.home import Home
 from gpu_worker import launch, spool, supervisor
 from gpu_worker.spool import Found
 from gpu_worker.supervisor_pool import Line, SupervisorPool
-from gpu_worker.worker import Worker
 from gpu_worker.workspace import Workspace
 from tests.support import builders
 from tests.support.processes import alive, kill, until
-from tests.support.site import JOBS, Gated
-
-
-class Crash(BaseException):
-    """Like kill -9, it leaves nothing of the worker's but closed files."""
-
-
-class Stage:
-    def __init__(self, rig, folder):
-        self.rig = rig
-        self.workspace = Workspace(Home(folder / "home"), "a", "store")
-        self.gated = Gated(folder / "gate")
-        self._workers = []
-
-    def place(self, command=None, **options):
-        self.job_id = self.rig.submit(command=command or self.gated.command, **options)
-        self.rig.place()
-        self.token = self.rig.member(self.job_id).token
-        self.file = Path(self.workspace.spool(self.token))
-
-    def worker(self, queue="gpu0@a"):
-        url = self.rig.store.connection.url
-        self._workers.append(
-            Worker(url, self.rig.seat(), builders.inventory(), self.workspace, queue)
-        )
-        return self._workers[-1]
-
-    def knock(self, worker=None):
-        def tend():
-            with contextlib.suppress(Crash):
-                worker.tend(self.token)
-
-        worker = worker or self.worker()
-        thread = threading.Thread(target=tend, daemon=True)
-        thread.start()
-        return thread
-
-    def found(self):
-        with spool.SpoolFile(self.file) as file:
-            return file.found
-
-    def job(self):
-        return self.rig.job(self.job_id)
-
-    def ends_once_with(self, exit_code):
-        self.gated.exit(exit_code)
-        until(lambda: self.job().ended and not self.file.exists())
-        assert (self.job().exit_code, len(self.job().attempts)) == (exit_code, 1)
-        assert len(self.gated.starts()) == 1
-
-    def close(self):
-        self.gated.exit()
-        until(lambda: not any(worker._tenders for worker in self._workers))
-        for worker in self._workers:
-            worker.close()
-
-
-@pytest.fixture
-def stage(rig, tmp_path):
-    with contextlib.closing(Stage(rig, tmp_path)) as stage:
-        yield stage
+from tests.support.site import JOBS
+from tests.support.stage import Crash
 
 
 def intercept(monkeypatch, owner, name, instead):

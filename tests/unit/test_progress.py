@@ -29,7 +29,8 @@ def test_claims(data, expected):
 
 
 @pytest.mark.parametrize(
-    "style", [{}, {"ascii": True}, {"colour": "green"}, {"unit_scale": True}, {"ncols": 60}]
+    "style",
+    [{}, {"ascii": True}, {"colour": "green"}, {"unit_scale": True}, {"ncols": 60}, {"ncols": 0}],
 )
 def test_real_tqdm_bars(style):
     output = io.StringIO()

@@ -10,7 +10,7 @@ import sys
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-from broker import sources
+from broker import limits, sources
 from broker.errors import InputError
 from broker.options import Options
 from broker.specs import Call, NewJob, Shape, Spec
@@ -119,6 +119,8 @@ class Drafter:
                 prepare=_in_shell(_portable(options.prepare)) if options.prepare else None,
                 root=root,
                 umask=self._umask,
+                limits=limits.current(),
+                threads=_threads(options),
                 time_s=options.time,
                 grace_s=options.grace,
                 retry_oom=auto if options.retry_oom is None else options.retry_oom,
@@ -171,6 +173,11 @@ class Drafter:
         with open("/proc/self/status", "rb", buffering=0) as status:
             found = re.search(rb"Umask:\s*(\d+)", status.read(512))
         return int(found[1], 8) if found else 0o022
+
+
+def _threads(options: Options) -> int | None:
+    """A job with several cards usually runs a process for each, and they share its cores."""
+    return None if options.cpus is None else max(1, int(options.cpus / max(1, options.gpus)))
 
 
 def encoded_arguments(args: Iterable[Any], kwargs: Mapping[str, Any]) -> str:

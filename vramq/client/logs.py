@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterator
 
 from broker.errors import OutageError
 from broker.jobs import Attempt, JobRecord, Member
+from broker.log_files import CHUNK_BYTES
 from broker.store import Store
-from broker.store.logs import CHUNK_BYTES
 
 _POLL_S = 0.2
 
@@ -53,9 +53,9 @@ class LogReader:
 
     def _read_member(self, member: Member, *, last_call: bool) -> Iterator[bytes]:
         self._offsets.setdefault(member.token, 0)
-        while chunk := self._store.logs.fetch(member, self._offsets[member.token]):
-            self._offsets[member.token] += len(chunk)
-            yield chunk
+        while (chunk := self._store.logs.fetch(member, self._offsets[member.token])) and chunk.data:
+            self._offsets[member.token] = chunk.next_offset
+            yield chunk.data
         if last_call:
             self._done.add(member.token)
             if chunk is None:

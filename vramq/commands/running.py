@@ -16,6 +16,7 @@ from broker.store import Store
 from broker.text import quoted
 from broker.units import format_duration
 from gpu_worker import spool
+from gpu_worker.variables import inheritable, thread_caps
 from vramq.client import submitting
 from vramq.client.connecting import ensure_started, open_store
 from vramq.client.drafting import Drafter
@@ -91,7 +92,8 @@ def _run(settings: Settings, draft: NewJob, session: terminal.Session) -> int:
     cards = variables["CUDA_VISIBLE_DEVICES"]
     limit = format_duration(spec.time_s or 0)
     note(f"Job {job_id} has {f'GPU {cards}' if cards else 'its cores'} for up to {limit}.")
-    status = session.run(spec.command, spec.cwd, os.environ | variables)
+    own = inheritable(os.environ)
+    status = session.run(spec.command, spec.cwd, thread_caps(spec.threads, own) | own | variables)
     with contextlib.suppress(BrokerError, TimeoutError):
         job: JobRecord = next(until_ended(store, [job_id], _RECORD_TIMEOUT_S))
         if session.was_stopped:

@@ -14,7 +14,8 @@ from multiprocessing.connection import wait
 
 from broker.specs import Caller
 from gpu_worker import stand_in
-from gpu_worker.supervisor import adopt_orphans, descendants, process_table, send_signal
+from gpu_worker.processes import adopt_orphans, own_descendants, send_signal
+from gpu_worker.termination import Termination
 from vramq.client.kinds import SHELLS
 from vramq.commands.output import note
 
@@ -96,12 +97,23 @@ class Session:
                 _end_descendants()
             elif readable:
                 self.was_stopped = True
-                # At the end of its grace time the stand-in is killed, which closes the line.
-                asked = self._line.recv(len(stand_in.STOP))
-                send_signal(_descendants(), signal.SIGTERM if asked else signal.SIGKILL)
-                if _is_bare_shell(command):
-                    child.send_signal(signal.SIGHUP)
+                if self._line.recv(len(stand_in.STOP)):
+                    self._stop(child, command)
+                send_signal(own_descendants(), signal.SIGKILL)
         return 128 - child.returncode if child.returncode < 0 else child.returncode
+
+    def _stop(self, child: subprocess.Popen[bytes], command: Sequence[str]) -> None:
+        """Returns when all processes have ended, or the grace time is over."""
+        termination = Termination(own_descendants, child.pid)
+        pause_s = termination.advance()
+        if _is_bare_shell(command):
+            child.send_signal(signal.SIGHUP)
+        while child.poll() is None or own_descendants():
+            readable = wait([self._line, self._lifeline], pause_s)
+            # At the end of its grace time the stand-in is killed, which closes the line.
+            if self._lifeline in readable or (readable and not self._line.recv(len(stand_in.STOP))):
+                return
+            pause_s = termination.advance()
 
 
 def _is_bare_shell(command: Sequence[str]) -> bool:
@@ -110,16 +122,12 @@ def _is_bare_shell(command: Sequence[str]) -> bool:
     return is_shell and all(word.startswith("-") for word in command[1:])
 
 
-def _descendants() -> set[int]:
-    return descendants(process_table(), [os.getpid()])
-
-
 def _end_descendants() -> None:
     kill_at = time.monotonic() + _SHORT_GRACE_S
     for number in (signal.SIGTERM, signal.SIGHUP):
-        send_signal(_descendants(), number)
+        send_signal(own_descendants(), number)
     # One that runs as another account, as under sudo, cannot be ended.
-    while (left := _descendants()) and time.monotonic() < kill_at + _SHORT_GRACE_S:
+    while (left := own_descendants()) and time.monotonic() < kill_at + _SHORT_GRACE_S:
         if time.monotonic() >= kill_at:
             send_signal(left, signal.SIGKILL)
         time.sleep(_POLL_S)

@@ -11,8 +11,8 @@ _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f]")
 
 
 def end_of_log(store: Store, job_id: int, member: Member) -> str:
-    data = store.logs.fetch(member, -_SHOWN_BYTES)
-    return as_drawn(store.logs.tail(job_id, member) if data is None else data)
+    chunk = store.logs.fetch(member, -_SHOWN_BYTES)
+    return as_drawn(chunk.data if chunk else store.logs.tail(job_id, member))
 
 
 def as_drawn(data: bytes) -> str:

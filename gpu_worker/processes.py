@@ -1,0 +1,113 @@
+"""Reads the process table from /proc, and sends signals. It uses only the standard library."""
+
+import contextlib
+import ctypes
+import os
+import signal
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple
+
+_PR_SET_CHILD_SUBREAPER = 36
+# The kernel's flags for a process, from linux/sched.h.
+_PF_EXITING = 0x04
+_PF_FORKNOEXEC = 0x40
+
+
+class Process(NamedTuple):
+    parent: int
+    session: int
+    born: int
+    """Clock ticks since boot. With the pid, this names a process for good."""
+    cpu_ticks: int
+    """With those of the children that it has reaped."""
+    is_fork: bool
+    """It is a copy of its parent, and has not started another program."""
+    is_exiting: bool
+    handles_sigterm: bool
+
+
+def describe_process(pid: int) -> Process | None:
+    """None if it is gone, or has died and holds nothing more."""
+    fields = _read(pid, "stat").rpartition(b")")[2].split()
+    # A zombie leader may have threads that still run.
+    if not fields or (fields[0] == b"Z" and fields[17] == b"1"):
+        return None
+    flags, handled_signals = int(fields[6]), int(fields[31])
+    return Process(
+        parent=int(fields[1]),
+        session=int(fields[3]),
+        born=int(fields[19]),
+        cpu_ticks=sum(map(int, fields[11:15])),
+        is_fork=bool(flags & _PF_FORKNOEXEC),
+        is_exiting=bool(flags & _PF_EXITING),
+        handles_sigterm=bool(handled_signals & (1 << (signal.SIGTERM - 1))),
+    )
+
+
+def process_table() -> dict[int, Process]:
+    pids = (int(name) for name in os.listdir("/proc") if name.isdigit())
+    return {pid: process for pid in pids if (process := describe_process(pid))}
+
+
+def descendants(table: Mapping[int, Process], roots: Iterable[int]) -> set[int]:
+    found: set[int] = set()
+    parents = set(roots)
+    while parents:
+        parents = {pid for pid, process in table.items() if process.parent in parents} - found
+        found |= parents
+    return found
+
+
+def own_descendants() -> dict[int, Process]:
+    table = process_table()
+    return {pid: table[pid] for pid in descendants(table, [os.getpid()])}
+
+
+def arguments(pid: int) -> list[bytes]:
+    return _read(pid, "cmdline").split(b"\0")
+
+
+def variable(pid: int, name: str) -> bytes | None:
+    """From the environment with which the process was started."""
+    entries = (entry.partition(b"=") for entry in _read(pid, "environ").split(b"\0"))
+    return next((value for key, _, value in entries if key == name.encode()), None)
+
+
+def program(pid: int) -> str:
+    """The file name of what it runs. For a script, that is the interpreter."""
+    return os.path.basename(_link(pid, "exe"))
+
+
+def pipe_at(pid: int, fd: int) -> str | None:
+    """A name that is the same at both ends of a pipe, or None if the descriptor is no pipe."""
+    target = _link(pid, f"fd/{fd}")
+    return target if target.startswith("pipe:") else None
+
+
+def send_signal(pids: Iterable[int], number: signal.Signals) -> None:
+    for pid in pids:
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.kill(pid, number)
+            # A suspended process would sleep through its grace time.
+            if number != signal.SIGSTOP:
+                os.kill(pid, signal.SIGCONT)
+
+
+def adopt_orphans() -> None:
+    """They become our children, so none of our descendants can slip away."""
+    ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+
+
+def _read(pid: int, name: str) -> bytes:
+    try:
+        with open(f"/proc/{pid}/{name}", "rb", buffering=0) as file:
+            return file.read()
+    except OSError:
+        return b""
+
+
+def _link(pid: int, name: str) -> str:
+    try:
+        return os.readlink(f"/proc/{pid}/{name}")
+    except OSError:
+        return ""

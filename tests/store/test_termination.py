@@ -1,0 +1,84 @@
+"""A job that is stopped gets to save its work, however it was launched and why it is stopped."""
+
+import os
+import signal
+import sys
+
+import pytest
+
+from gpu_worker import spool
+from tests.support.processes import alive, kill, until
+from tests.support.site import JOBS
+
+SAVER = f"{sys.executable} {JOBS / 'saver.py'} ."
+WHOLE = "42 after 1 signal"
+
+
+def start(stage, folder, script, **options):
+    stage.place(["bash", "-c", script], cwd=folder, grace="1h", **options)
+    worker = stage.worker()
+    tender = stage.knock(worker)
+    until((folder / "ready").exists)
+    return worker, tender
+
+
+def cancel(stage, worker, tender):
+    stage.rig.cancel(stage.job_id)
+    stage.knock(worker)
+    tender.join()
+
+
+@pytest.mark.parametrize(
+    "script",
+    [
+        f"exec {SAVER} fork",
+        f"exec {SAVER} spawn",
+        f"exec {SAVER} forkserver",
+        f"{SAVER} fork; echo not reached",
+        f"({SAVER} fork; true) & wait",
+        f"trap 'echo trapped' TERM; ({SAVER} fork; true)",
+        f"{SAVER} fork 2>&1 | cat | tee copy",
+        f"exec > >(tee copy); {SAVER} fork; true",
+        f"timeout 1h {SAVER} fork",
+    ],
+    ids=lambda script: script.replace(SAVER, "saver"),
+)
+def test_a_cancelled_job_saves_with_its_workers_alive(stage, tmp_path, script):
+    cancel(stage, *start(stage, tmp_path, script))
+    assert (tmp_path / "checkpoint").read_text() == WHOLE
+    assert (stage.job().state, "saving" in stage.log()) == ("cancelled", True)
+
+
+def test_a_job_saves_when_its_host_shuts_down(stage, tmp_path):
+    _, tender = start(stage, tmp_path, f"{SAVER} fork; true")
+    os.kill(spool.peek(stage.file)["supervisor"], signal.SIGTERM)
+    tender.join()
+    assert ((tmp_path / "checkpoint").read_text(), stage.job().state) == (WHOLE, "queued")
+
+
+def test_a_job_saves_when_its_supervisor_is_killed(stage, tmp_path):
+    _, tender = start(stage, tmp_path, f"{SAVER} fork; true")
+    kill(spool.peek(stage.file)["supervisor"])
+    tender.join()
+    assert ((tmp_path / "checkpoint").read_text(), stage.job().state) == (WHOLE, "queued")
+
+
+def test_workers_are_signalled_once_their_parent_has_gone(stage, tmp_path):
+    code = (
+        "import os, signal, time\n"
+        "if not os.fork(): open('worker', 'w').write(str(os.getpid())); time.sleep(3600)\n"
+        "signal.signal(signal.SIGTERM, lambda *_: os._exit(0))\n"
+        "open('ready', 'w'); time.sleep(3600)"
+    )
+    running = start(stage, tmp_path, f'exec {sys.executable} -c "{code}"')
+    worker = int(
+        until(lambda: (tmp_path / "worker").exists() and (tmp_path / "worker").read_text())
+    )
+    cancel(stage, *running)
+    assert (stage.job().state, alive(worker)) == ("cancelled", False)
+
+
+def test_a_job_whose_background_work_was_ended_says_so(stage):
+    job = stage.run(["sh", "-c", "sleep 600 & sleep 600 &"])
+    assert job.state == "complete"
+    assert job.reason.startswith("vramq ended 2 background processes that it left running.")
