@@ -1,7 +1,7 @@
 """What becomes of a job: job → attempts → members → bookings. Times are the broker's, in ms."""
 
 import json
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 from typing import Annotated, Any, Literal, NamedTuple, get_args
 
 from pydantic import BeforeValidator
@@ -31,6 +31,9 @@ Cause = Literal[
 """Why a member ended."""
 StopReason = Literal["bad_gpu", "over_booking", "stalled"]
 """Why a host's agent wants a member stopped."""
+
+_EPOCH = datetime.fromtimestamp(0, UTC)
+_LAST_MOMENT = datetime.max.replace(tzinfo=UTC)
 
 
 class Booking(Model):
@@ -322,5 +325,14 @@ class Sweep(NamedTuple):
     counts: dict[State, int]
 
 
-def moment(ms: int) -> datetime:
-    return datetime.fromtimestamp(ms / 1000, UTC)
+def moment(ms: float) -> datetime:
+    """In UTC. A later time than a datetime can hold, as an estimate may be, becomes the last."""
+    return _EPOCH + min(timedelta(milliseconds=min(ms, 1e16)), _LAST_MOMENT - _EPOCH)
+
+
+def local_moment(ms: float) -> datetime:
+    """In this machine's time zone, unless the year there would be 10000."""
+    try:
+        return moment(ms).astimezone()
+    except (OverflowError, ValueError):
+        return moment(ms)

@@ -139,6 +139,15 @@ class Options(BaseModel):
         except ValidationError as error:
             raise first_problem(error, cls.model_fields) from None
 
+    @classmethod
+    def accepts(cls, name: str, value: object) -> bool:
+        """Whether the value suits that option, whatever the other options are."""
+        try:
+            cls.model_validate({name: value})
+        except ValidationError as error:
+            return not any(problem["loc"] for problem in error.errors())
+        return True
+
     def request(self) -> Request:
         cores = self.cpus or (1 if self.gpus == 0 else 0)
         return Request(

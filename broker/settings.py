@@ -201,7 +201,9 @@ def _read(path: Path) -> dict[str, Any]:
         raise InputError(f"Cannot read {path}: {error.strerror}. Fix or remove it.") from None
     except UnicodeDecodeError:
         raise InputError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
-    except tomllib.TOMLDecodeError as error:
+    except RecursionError:
+        raise InputError(f"{path} nests its lists too deeply. Correct that line.") from None
+    except ValueError as error:
         raise InputError(f"{path} is not valid TOML: {error}. Correct that line.") from None
 
 

@@ -1,11 +1,14 @@
 """Reads CSV and TSV as people really save them, naming the line of each mistake; writes CSV."""
 
 import codecs
+import contextlib
 import csv
 import difflib
 import io
 import math
 import re
+import sys
+from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,6 +19,9 @@ from broker.text import quoted
 
 _DELIMITERS = ",;\t|"
 _MOST_LINES_ABOVE_HEADER = 20
+_HEADER_WITHIN = 100_000
+_LARGEST_FILE_MB = 256
+_STDIN = Path("-")
 
 
 @dataclass(frozen=True)
@@ -78,7 +84,10 @@ def rows(
     columns: list[str] = []
     try:
         for cells in reader:
-            where, cells = f"{path} line {reader.line_num}", [cell.strip() for cell in cells]
+            where, cells = (
+                f"{name_of(path)} line {reader.line_num}",
+                [cell.strip() for cell in cells],
+            )
             if reader.line_num < header_line or not any(cells):
                 continue
             if not columns:
@@ -97,9 +106,11 @@ def rows(
                     raise row.error(f"{column} is empty. Fill it in.")
             yield row
     except csv.Error as error:
-        raise InputError(f"{path} line {reader.line_num}: {error}. Check its quotes.") from None
+        raise InputError(
+            f"{name_of(path)} line {reader.line_num}: {error}. Check its quotes."
+        ) from None
     if not columns:
-        raise InputError(f"{path} is empty. Give it a header, and rows below that.")
+        raise InputError(f"{name_of(path)} is empty. Give it a header, and rows below that.")
 
 
 def write(path: Path, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
@@ -120,15 +131,29 @@ def _as_text(cell: str) -> str:
     )
 
 
+def name_of(path: Path) -> str:
+    return "stdin" if path == _STDIN else str(path)
+
+
 def decode(path: Path) -> str:
+    """The text of a file, or of stdin if the path is `-`."""
+    largest = _LARGEST_FILE_MB << 20
     try:
-        data = path.read_bytes()
+        with (
+            contextlib.nullcontext(sys.stdin.buffer) if path == _STDIN else path.open("rb") as file
+        ):
+            data = file.read(_HEADER_WITHIN)
+            is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+            if is_utf16 or b"\0" not in data:
+                data += file.read(largest)
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}. Check the name.") from None
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+    if len(data) > largest:
+        raise InputError(f"{name_of(path)} is over {_LARGEST_FILE_MB} MiB. Split it.")
+    if is_utf16:
         return data.decode("utf-16", "replace")
     if b"\0" in data:
-        raise InputError(f"{path} is not text. Save it as CSV or plain text.")
+        raise InputError(f"{name_of(path)} is not text. Save it as CSV or plain text.")
     try:
         return data.decode("utf-8-sig")
     except UnicodeDecodeError:
@@ -141,12 +166,16 @@ def column_name(cell: str) -> str:
 
 def has_column(text: str, name: str) -> bool:
     delimiter, number = _find_header(text, {name})
-    return name in map(column_name, re.split(r"\r\n|\r|\n", text)[number - 1].split(delimiter))
+    return name in map(column_name, _first_lines(text)[number - 1].split(delimiter))
+
+
+def _first_lines(text: str) -> list[str]:
+    return re.split(r"\r\n|\r|\n", text[:_HEADER_WITHIN])[:_MOST_LINES_ABOVE_HEADER]
 
 
 def _find_header(text: str, known: set[str]) -> tuple[str, int]:
     """The delimiter and line that give the most known names. A title may stand above."""
-    lines = re.split(r"\r\n|\r|\n", text[:100_000])[:_MOST_LINES_ABOVE_HEADER]
+    lines = _first_lines(text)
     choices = [(d, number) for number in range(1, len(lines) + 1) for d in _DELIMITERS]
     return max(choices, key=lambda c: len(known & {*map(column_name, lines[c[1] - 1].split(c[0]))}))
 
@@ -154,14 +183,16 @@ def _find_header(text: str, known: set[str]) -> tuple[str, int]:
 def _check_header(
     where: str, columns: list[str], required: Collection[str], known: set[str]
 ) -> list[str]:
-    for column in filter(None, columns):
-        if column not in known and difflib.get_close_matches(
-            column, known - {*columns}, cutoff=0.7
+    for column, times in Counter(filter(None, columns)).items():
+        if (
+            known
+            and column not in known
+            and difflib.get_close_matches(column, known - {*columns}, cutoff=0.7)
         ):
             raise InputError(
                 f"{where}: no column is named {quoted(column)}. {suggestion(column, known)}"
             )
-        if columns.count(column) > 1:
+        if times > 1:
             raise InputError(f"{where}: {column} is there twice. Remove one.")
     if missing := [column for column in required if column not in columns]:
         raise InputError(f"{where}: the header lacks {', '.join(missing)}. Add that.")

@@ -2,7 +2,7 @@
 
 import math
 import re
-from datetime import datetime, timedelta
+from datetime import UTC, datetime, timedelta
 
 from broker.errors import InputError
 from broker.text import quoted
@@ -73,7 +73,7 @@ def _seconds(written: str) -> float:
 def parse_moment(value: object) -> datetime | timedelta:
     """A date and time (local, unless it names a zone), or a delay for the broker's clock to add."""
     if isinstance(value, datetime):
-        return value.astimezone()
+        return _local(value)
     text = str(value).strip()
     if text.lower() == "now":
         return timedelta()
@@ -83,12 +83,20 @@ def parse_moment(value: object) -> datetime | timedelta:
         raise InputError(f"{quoted(text)} is ambiguous. Add the date, or give a delay like 2h.")
     try:
         if re.match(r"[0-9]{4}-[0-9]{2}-", text):
-            return datetime.fromisoformat(text).astimezone()
+            return _local(datetime.fromisoformat(text))
         return timedelta(seconds=parse_duration(text.removeprefix("now").removeprefix("+")))
     except (ValueError, OverflowError):
         raise InputError(
             f"{quoted(text)} is not a time. Give a delay like 2h, or a date like 2030-01-31T18:00."
         ) from None
+
+
+def _local(when: datetime) -> datetime:
+    try:
+        # The store gives times back in UTC, so they must exist there too.
+        return when.astimezone(UTC).astimezone()
+    except (ValueError, OverflowError):
+        raise InputError(f"{quoted(when)} is out of range. Give a year from 2 to 9998.") from None
 
 
 def format_size(mib: int) -> str:

@@ -1,4 +1,4 @@
-"""A PyTorch trainer with data loaders, which saves on SIGTERM and resumes. It runs under torchrun too.
+"""A PyTorch trainer with data loaders, which saves on SIGTERM and resumes, under torchrun too.
 
 Usage: trainer.py [SECONDS_TO_SAVE]. It stays at half-way until it is stopped for the first time.
 """

@@ -1,12 +1,13 @@
 """From `array`, `param` and `file` to jobs."""
 
+import io
 import os
 import subprocess
 
 import pytest
 
 from broker.errors import InputError
-from vramq.client import sweeping
+from vramq.client import pitfalls, sweeping
 from vramq.client.drafting import Drafter
 
 
@@ -110,6 +111,15 @@ def test_columns_fill_the_placeholders_of_a_command():
         ("j.txt", "ls >out\n", "line 1: .* Add --shell"),
         ("j.jsonl", '{"command": "ls"}\n{oops\n', "line 2: this is no JSON object"),
         ("j.jsonl", '{"command": "ls", "gpu": 2}\n', "Did you mean gpus"),
+        ("j.jsonl", '{"command": "ls", "vram": 8G}\n', "line 1: .* after the key 'vram'"),
+        ("j.jsonl", '{"command": "ls", "VRAM": "1G", "vram": "2G"}', "'vram' is there twice"),
+        ("j.jsonl", '{"command": {"a": 1}}', "line 1: command: "),
+        pytest.param("j.jsonl", '{"env": ' + "[" * 100_000, "line 1: 'env' is nested", id="deep"),
+        pytest.param("j.txt", "x" * (3 << 20), "line 1: it is over 2 MiB", id="long"),
+        ("j.csv", "command;a;b\nt {a} {b};0,5;1.500\n", "line 2: b '1.500' is ambiguous"),
+        ("j.txt", "ls\nCUDA_VISIBLE_DEVICES=0 python t.py\n", "line 2: vramq sets CUDA_VISIBLE"),
+        ("j.txt", "cd data\nls\n", "line 1: 'cd data' would not reach the other lines"),
+        ("j.txt", "for s in 1 2; do\nls\ndone\n", "line 1: .* would not reach"),
     ],
 )
 def test_a_bad_file_names_its_line(name, text, message):
@@ -120,3 +130,109 @@ def test_a_bad_file_names_its_line(name, text, message):
 def test_a_comma_can_be_part_of_a_value():
     jobs = draft(["true"], param="h=[1,2],a\\,b,c")
     assert [job.params["h"] for job in jobs] == ["[1,2]", "a,b", "c"]
+
+
+def commands(text, command=None, name="jobs", **given):
+    return [words for words, _, _ in from_file(name, text, command, **given)]
+
+
+@pytest.mark.parametrize(
+    ("text", "scripts"),
+    [
+        ("#!/bin/bash\nset -euo pipefail\na &\nb >x 2>&1 & # last\nwait\n", ["a", "b >x 2>&1"]),
+        ("a & b &\n", ["a & b & wait"]),
+        ("a '&'\nb \\&\nc &>x\n", ["a '&'", "b \\&", "c &>x"]),
+        ("a \\\r\n  --b \\ \n# --c \\\n  --d\ne\n", ["a   --b   --d", "e"]),
+        ("a &&\n b |\n c\n", ["a &&  b |  c"]),
+        ("a \\\\\nb # \\\nc \\", ["a \\\\", "b # \\", "c"]),
+        ("cd x && a\nfor i in 1; do a; done\n", ["cd x && a", "for i in 1; do a; done"]),
+    ],
+)
+def test_lines_that_were_written_for_a_shell(text, scripts):
+    assert [words[2] for words in commands(text, shell=True)] == scripts
+
+
+def test_a_continued_line_needs_no_shell():
+    assert commands("python t.py \\\n  --lr 1 &\nwait\n") == [["python", "t.py", "--lr", "1"]]
+
+
+def test_a_dollar_before_braces_belongs_to_the_command():
+    [job] = draft(["t", "out=${lr}/{lr}", "${optim.lr}"], param=["lr=0.1", "optim.lr=2"])
+    assert job.spec.command == ["t", "out=${lr}/0.1", "${optim.lr}"]
+    [job] = draft(['t "\\${lr}" {lr}'], param="lr=0.1", shell=True)
+    assert job.spec.command[2] == 't "\\${lr}" 0.1'
+
+
+@pytest.mark.parametrize("name", ["optim.lr", "batch-size", "model/depth"])
+def test_names_with_dots_dashes_and_slashes(name):
+    assert commands(f"{name}\n0.5\n", ["t", f"{{{name}}}"], "p.csv") == [["t", "0.5"]]
+    [job] = draft([f"printf %s {{{name}}}"], param=f"{name}=a b", shell=True)
+    assert subprocess.check_output(job.spec.command, env=os.environ | job.spec.env) == b"a b"
+
+
+def test_a_column_that_the_command_names_is_a_parameter():
+    table = "env,time,vram\nAnt-v4,10,8G\n"
+    found = from_file("p.csv", table, ["t", "{env}", "{time}", "{vram}"])
+    assert found == [(["t", "Ant-v4", "10", "8G"], 8192, 3)]
+
+
+@pytest.mark.parametrize("cell", ["1.500,5", "1500,5", "1\xa0500,5"])
+def test_a_number_with_grouped_digits_and_a_decimal_comma(cell):
+    found = from_file("p.csv", f"size;vram\n{cell};{cell}M\n", ["t", "{size}"])
+    assert found == [(["t", "1500.5"], 1501, 3)]
+
+
+def test_a_file_can_come_from_stdin(monkeypatch):
+    monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(b"command,vram\nls,1G\n")))
+    [job] = draft(file="-")
+    assert (job.spec.command, job.origin) == (["ls"], "stdin line 2")
+
+
+def test_a_huge_binary_is_refused_without_being_read():
+    with open("weights", "wb") as file:
+        file.truncate(1 << 40)
+    with pytest.raises(InputError, match="weights is not text"):
+        draft(file="weights")
+
+
+def warnings_for(text, name="jobs", **given):
+    with open(name, "w") as file:
+        file.write(text)
+    drafter = Drafter()
+    jobs = sweeping.draft(drafter, None, {"file": name, "shell": True} | given)
+    return drafter.warnings + pitfalls.warnings(jobs)
+
+
+@pytest.mark.parametrize(
+    ("text", "given", "start"),
+    [
+        ("a\nCUDA_VISIBLE_DEVICES=0 b\n", {}, "jobs line 2: the command sets CUDA_VISIBLE_DEVICES"),
+        (
+            "run > out.txt",
+            {"array": "0-3"},
+            "jobs line 1: 4 jobs overwrite the same file, 'out.txt'",
+        ),
+        ("a 2>&1 | tee log\nb >./log\n", {}, "jobs line 2: 2 jobs overwrite the same file, 'log'"),
+        ("a &\nwait\nb\n", {}, "jobs line 2: `wait` does not hold back"),
+        ("command,lr\nt {lr} {note},1\n", {}, "jobs line 2: {note} is left as it is"),
+        ("command,gpus\nt {gpus},1\nt {gpus},x\n", {}, "jobs line 3: 'x' is no valid gpus"),
+    ],
+)
+def test_what_would_go_wrong_gets_a_warning_that_names_the_line(text, given, start):
+    [warning] = warnings_for(text, **given)
+    assert warning.startswith(start)
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "run > out-{index}.txt 2>&1",
+        "run >> all.txt 2>/dev/null | tee -a log",
+        "run > $VRAMQ_JOB_ID.txt",
+        "cd run-{index} && run > out.txt",
+        "run --if 'a > b' {1..3} ${HOME}",
+        "echo $CUDA_VISIBLE_DEVICES",
+    ],
+)
+def test_sound_commands_get_no_warning(line):
+    assert warnings_for(line, array="0-3") == []

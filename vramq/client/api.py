@@ -3,6 +3,7 @@
 import contextlib
 import gc
 import itertools
+import warnings
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from os import PathLike
@@ -14,10 +15,11 @@ from broker.options import Options
 from broker.settings import load_settings
 from broker.specs import NewJob
 from broker.store import Store
-from vramq.client import submitting, sweeping, warming
+from vramq.client import pitfalls, submitting, sweeping, warming
 from vramq.client.calls import Call, Exchange
 from vramq.client.connecting import ensure_started, open_store
 from vramq.client.drafting import Drafter, encoded_arguments
+from vramq.client.job_files import MOST_JOBS
 from vramq.client.logs import LogReader
 from vramq.client.owning import check_owner, login
 from vramq.client.waiting import Timeout, until_ended
@@ -113,14 +115,16 @@ class Client:
 
         Returns a Job, or with `array`, `param` or `file` a list of them.
         """
-        jobs = self._submit(sweeping.draft(Drafter(), command, options))
+        drafter = Drafter()
+        jobs = self._submit(_with_warnings(drafter, sweeping.draft(drafter, command, options)))
         return jobs if sweeping.is_sweep(options) else jobs[0]
 
     def submit_many(self, jobs: Iterable[Mapping[str, Any]]) -> list[Job]:
         """Queues all of the jobs or none. Each is a dict of "command" and options."""
-        given = list(itertools.islice(jobs, sweeping.MOST_JOBS + 1))
+        given = list(itertools.islice(jobs, MOST_JOBS + 1))
+        drafter = Drafter()
         with _collector_paused():
-            return self._submit(sweeping.draft_each(given))
+            return self._submit(_with_warnings(drafter, sweeping.draft_each(drafter, given)))
 
     def call(
         self,
@@ -198,6 +202,12 @@ class Client:
             Job(self._store, receipt.id, draft.shape.owner)
             for receipt, draft in zip(receipts, drafts, strict=True)
         ]
+
+
+def _with_warnings(drafter: Drafter, drafts: list[NewJob]) -> list[NewJob]:
+    for text in [*drafter.warnings, *pitfalls.warnings(drafts)]:
+        warnings.warn(text, stacklevel=3)
+    return drafts
 
 
 def _results(calls: deque[Job | Call]) -> Iterator[Any]:

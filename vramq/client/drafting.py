@@ -33,6 +33,8 @@ class Drafter:
     """Captures the submitter's surroundings once, for all the jobs of one submission."""
 
     def __init__(self) -> None:
+        self.warnings: list[str] = []
+        """About what was read on the way, such as a job file."""
         self._snapshot = functools.cache(sources.snapshot)
         self._digests = functools.cache(sources.digests)
         self._check_program = functools.cache(_check_program)
@@ -235,7 +237,7 @@ def as_words(command: object) -> list[str]:
             words.append(os.fsdecode(part))
         else:
             fix = "Use client.call for a function" if callable(part) else "Give a list of strings"
-            raise InputError(f"{quoted(part)} cannot be part of a command. {fix}.")
+            raise InputError(f"command: {quoted(part)} cannot be part of a command. {fix}.")
     if not words or not words[0].strip():
         raise InputError(
             "There is no command. Give one, as in: submit --vram 8G -- python train.py"
@@ -274,6 +276,8 @@ def _check_program(program: str, cwd: str, on_our_path: bool) -> None:
             f"{quoted(program)} is one word, and no program has that name. "
             "Drop the quotes (in Python, pass a list), or add --shell."
         )
+    if program.startswith("CUDA_VISIBLE_DEVICES="):
+        raise InputError("vramq sets CUDA_VISIBLE_DEVICES itself. Remove that from the command.")
     if re.match(r"\w+=", program):
         raise InputError(
             f"{quoted(program)} is no program. To set a variable, put --env before it."

@@ -1,20 +1,34 @@
 """Fills a sweep's values in for `{name}`. In a shell's script they stay text."""
 
+import os
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from broker.errors import InputError
 from broker.text import quoted
+from vramq.client.kinds import SHELLS
 
-VARIABLE_PREFIX = "VRAMQ_PARAM_"
+NAME = r"\w+(?:[./-]\w+)*"
+"""Such as `lr`, `optim.lr` or `batch-size`."""
 
-_PLACEHOLDER = re.compile(r"\{(\w+)\}")
-_SHELL_TOKEN = re.compile(r"""\\.|\$\{\w+\}|\$\(|['"()]|\{(\w+)\}""", re.DOTALL)
+# `${name}` belongs to a shell, or to a configuration language such as Hydra's.
+_PLACEHOLDER = re.compile(rf"(?<!\$)\{{({NAME})\}}")
+_SHELL_TOKEN = re.compile(rf"""\\.|\$\(|['"()]|{_PLACEHOLDER.pattern}""", re.DOTALL)
 _PLAIN = re.compile(r"[\w@%+=:,./-]+", re.ASCII)
 
 
 def names_in(text: str) -> set[str]:
-    return set(re.findall(r"(?<!\$)\{(\w+)\}", text))
+    return set(_PLACEHOLDER.findall(text))
+
+
+def variable_for(name: str) -> str:
+    return "VRAMQ_PARAM_" + re.sub(r"[./-]", "_", name)
+
+
+def is_script(words: Sequence[str], at: int) -> bool:
+    """Whether the word follows the -c of a shell."""
+    after_flag = at > 1 and re.fullmatch(r"-[a-z]*c", words[at - 1])
+    return bool(after_flag) and any(os.path.basename(word) in SHELLS for word in words[:at])
 
 
 def fill(text: str, values: Mapping[str, str]) -> str:
@@ -33,9 +47,9 @@ def fill_script(script: str, values: Mapping[str, str]) -> str:
             if re.search(r"(?<!<)<<(?!<)", script):
                 raise InputError(
                     f"A here-document cannot take {quoted(values[name])} safely. "
-                    f"Write ${VARIABLE_PREFIX}{name} for {token}."
+                    f"Write ${variable_for(name)} for {token}."
                 )
-            variable = f"${{{VARIABLE_PREFIX}{name}}}"
+            variable = f"${{{variable_for(name)}}}"
             return {'"': variable, "'": f"'\"{variable}\"'"}.get(quote, f'"{variable}"')
         if (quote == "'" and token.endswith("'")) or token == quote or (quote, token) == ("(", ")"):
             inside.pop()

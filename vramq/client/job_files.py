@@ -1,10 +1,13 @@
 """Reads a file of jobs: a table, JSON Lines, or one command a line."""
 
 import difflib
+import io
+import itertools
 import json
 import re
 import shlex
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,14 +15,26 @@ from broker import tables
 from broker.errors import InputError, suggestion
 from broker.options import Options
 from broker.text import quoted
-from vramq.client import filling
+from vramq.client import filling, shell_lines
 from vramq.client.drafting import as_words
+
+MOST_JOBS = 1_000_000
 
 _OPTIONS = {*Options.model_fields, "array", "param"}
 _LISTS = ("env", "require", "param")
 _NUMERIC = ("vram", "mem", "model_size", "cpus", "time", "grace", "stall", "begin", "deadline")
-_DECIMAL_COMMA = re.compile(r"-?[0-9]+,[0-9]+(?:[eE][-+]?[0-9]+)?")
-_QUOTED = re.compile(r"""\\.|'[^']*'|"(?:\\.|[^"\\])*\"""")
+_GROUP_MARK = r"[. \xa0\u202f]"
+_DECIMAL_COMMA = re.compile(
+    rf"-?(?:[0-9]+|[1-9][0-9]{{0,2}}(?:{_GROUP_MARK}[0-9]{{3}})+),[0-9]+(?:[eE][-+]?[0-9]+)?"
+)
+_GROUPED = re.compile(r"[1-9][0-9]{0,2}(\.[0-9]{3}){1,2}")
+_JSON_TOKEN = re.compile(r'"(?:\\.|[^"\\])*+"?|[\[\]{}]')
+_LONGEST_LINE = 2 << 20
+_DEEPEST_JSON = 32
+
+Cells = dict[str, Any]
+Rows = Iterator[tuple[str, Cells]]
+"""Each with the file and line that it came from."""
 
 
 class Entry(NamedTuple):
@@ -30,52 +45,81 @@ class Entry(NamedTuple):
     """For its placeholders."""
 
 
-def read(path: Path, defaults: Entry) -> list[Entry]:
+def read(path: Path, defaults: Entry, warn: Callable[[str], None]) -> list[Entry]:
     """What an entry leaves out, it takes from `defaults`."""
-    text, suffix = tables.decode(path), path.suffix.lower()
     known = {"command", *_OPTIONS, *map(tables.column_name, _placeholders(defaults))}
-    if suffix in (".jsonl", ".ndjson", ".json") or re.match(r'\s*\{\s*"', text):
-        rows = _json_rows(path, text)
-    elif suffix in (".csv", ".tsv") or defaults.words or tables.has_column(text, "command"):
-        rows = _table_rows(path, text, known)
-    else:
-        rows = ((where, {"command": line}) for where, line in _lines(path, text) if line[0] != "#")
+    rows = list(itertools.islice(_rows(path, defaults, known, warn), MOST_JOBS + 1))
+    if not rows:
+        raise InputError(f"{tables.name_of(path)} has no jobs. Add a line for each.")
+    if len(rows) > MOST_JOBS:
+        raise InputError(f"{tables.name_of(path)} has over {MOST_JOBS:,} jobs. Split it.")
+    option_columns = _OPTIONS - _only_parameters(rows, defaults, warn)
 
     entries, unused, used = [], dict[str, str](), set[str]()
     for where, cells in rows:
         try:
-            entry = _entry(where, cells, defaults)
+            entry = _entry(where, cells, defaults, option_columns)
         except InputError as error:
             raise InputError(f"{where}: {error}") from None
         entries.append(entry)
         unused = dict.fromkeys(cells.keys() - known, where) | unused
         used.update(map(tables.column_name, entry.values))
-    for name in sorted(unused.keys() - used):
+    if misspelt := min(unused.keys() - used, default=None):
         raise InputError(
-            f"{unused[name]}: {quoted(name)} is no option, and no command has {{{name}}}. "
-            + suggestion(name, known)
+            f"{unused[misspelt]}: {quoted(misspelt)} is no option, and no command has "
+            f"{{{misspelt}}}. {suggestion(misspelt, known)}"
         )
-    if not entries:
-        raise InputError(f"{path} has no jobs. Add a line for each.")
     return entries
 
 
-def _entry(where: str, cells: dict[str, Any], defaults: Entry) -> Entry:
-    given = {name: value for name, value in cells.items() if value not in (None, "")}
-    options = defaults.options | {name: given[name] for name in given.keys() & _OPTIONS}
-    for name in given.keys() & _LISTS:
-        options[name] = _split(given[name]) if isinstance(given[name], str) else given[name]
-        if isinstance(options[name], list) and isinstance(defaults.options.get(name), tuple | list):
-            options[name] = [*defaults.options[name], *options[name]]
+def _rows(path: Path, defaults: Entry, known: set[str], warn: Callable[[str], None]) -> Rows:
+    text, suffix = tables.decode(path), path.suffix.lower()
+    if suffix in (".jsonl", ".ndjson", ".json") or re.match(r'\s*\{\s*"', text):
+        return _json_rows(path, text)
+    if suffix in (".csv", ".tsv") or defaults.words or tables.has_column(text, "command"):
+        return _table_rows(path, text, known)
+    commands = shell_lines.commands(_lines(path, text), warn)
+    return ((where, {"command": command}) for where, command in commands)
+
+
+def _only_parameters(
+    rows: Sequence[tuple[str, Cells]], defaults: Entry, warn: Callable[[str], None]
+) -> set[str]:
+    """Columns that are named like an option, but hold a command's parameter, as `env` may.
+
+    A column that a command names is an option too only if all its cells suit that option.
+    """
+    commands = repr([defaults.words, [cells.get("command") for _, cells in rows]])
+    found = set()
+    for name in sorted(_OPTIONS.intersection(map(tables.column_name, filling.names_in(commands)))):
+        filled = [(where, cells[name]) for where, cells in rows if _is_given(cells.get(name))]
+        if unsuited := [(where, cell) for where, cell in filled if not Options.accepts(name, cell)]:
+            found.add(name)
+        if 0 < len(unsuited) < len(filled):
+            where, cell = unsuited[0]
+            warn(
+                f"{where}: {quoted(cell)} is no valid {name}, so that column only fills {{{name}}}."
+            )
+    return found
+
+
+def _entry(where: str, cells: Cells, defaults: Entry, option_columns: set[str]) -> Entry:
+    given = {name: value for name, value in cells.items() if _is_given(value)}
+    own = {name: given[name] for name in given.keys() & option_columns}
+    for name in own.keys() & _LISTS:
+        own[name] = _split(own[name]) if isinstance(own[name], str) else own[name]
+        if isinstance(own[name], list) and isinstance(defaults.options.get(name), tuple | list):
+            own[name] = [*defaults.options[name], *own[name]]
+    options = defaults.options | own
     command = given.get("command", defaults.words)
-    for name in (
-        difflib.get_close_matches("command", cells.keys() - {"command"}, 1) if not command else []
-    ):
+    if not command and (close := difflib.get_close_matches("command", cells.keys() - {"command"})):
         raise InputError(
-            f"there is no command. Is the column {quoted(name)} meant to be `command`?"
+            f"there is no command. Is the column {quoted(close[0])} meant to be `command`?"
         )
-    if isinstance(command, str) and not Options.parse({"shell": options.get("shell")}).shell:
-        command = _command_words(command)
+    if isinstance(command, str):
+        command = shell_lines.in_foreground(command)
+        if not Options.parse({"shell": options.get("shell")}).shell:
+            command = _command_words(command)
     entry = Entry(where, as_words(command), options, {})
     for name in sorted(_placeholders(entry)):
         if (column := tables.column_name(name)) in cells:
@@ -86,14 +130,17 @@ def _entry(where: str, cells: dict[str, Any], defaults: Entry) -> Entry:
     return entry
 
 
+def _is_given(cell: object) -> bool:
+    return cell not in (None, "")
+
+
 def _command_words(line: str) -> list[str]:
-    bare = _QUOTED.sub(lambda match: "x" * len(match[0]), line)
-    end = comment.start() if (comment := re.search(r"\s#", bare)) else len(line)
-    if operator := re.search(r"[|&;<>`]|\$\(", bare[:end]):
+    bare = shell_lines.masked(line)
+    if operator := re.search(r"[|&;<>`]|\$\(", bare):
         raise InputError(
             f"{quoted(operator[0])} means something only to a shell. Add --shell, or quote it."
         )
-    return _split(line[:end])
+    return _split(line[: len(bare)])
 
 
 def _placeholders(entry: Entry) -> set[str]:
@@ -107,35 +154,78 @@ def _split(text: str) -> list[str]:
         raise InputError(f"{quoted(text)} cannot be split: {error}. Check its quotes.") from None
 
 
-def _table_rows(path: Path, text: str, known: set[str]) -> Iterator[tuple[str, dict[str, Any]]]:
+def _table_rows(path: Path, text: str, known: set[str]) -> Rows:
+    has_decimal_commas = re.search(r";\s*\"?-?[0-9.]+,[0-9]|(?m:^)\"?-?[0-9.]+,[0-9]", text)
     for row in tables.rows(path, text, [], known, strict=False):
         cells = {name: cell for name, cell in row.cells.items() if name}
         for name, cell in cells.items():
             is_value = row.decimal_comma and name not in _OPTIONS and name != "command"
-            if (name in _NUMERIC and _DECIMAL_COMMA.match(cell)) or (
-                is_value and _DECIMAL_COMMA.fullmatch(cell)
-            ):
-                row.refuse_grouping(name)
-                cells[name] = cell.replace(",", ".")
-            elif name in _NUMERIC:
+            number = _DECIMAL_COMMA.match(cell)
+            if number and (name in _NUMERIC or (is_value and number[0] == cell)):
+                if not row.decimal_comma:
+                    row.refuse_grouping(name)
+                cells[name] = re.sub(_GROUP_MARK, "", number[0]).replace(",", ".")
+                cells[name] += cell[number.end() :]
+            elif name in _NUMERIC or (is_value and has_decimal_commas and _GROUPED.fullmatch(cell)):
                 row.refuse_grouping(name)
         yield row.where, cells
 
 
-def _json_rows(path: Path, text: str) -> Iterator[tuple[str, dict[str, Any]]]:
+def _json_rows(path: Path, text: str) -> Rows:
     for where, line in _lines(path, text):
-        try:
-            row = json.loads(line)
-        except ValueError:
-            row = None
-        if not isinstance(row, dict):
-            raise InputError(
-                f'{where}: this is no JSON object. Give one a line, like {{"command": "ls"}}.'
-            )
-        yield where, {tables.column_name(name): value for name, value in row.items()}
+        if line.strip():
+            try:
+                yield where, _json_object(line)
+            except InputError as error:
+                raise InputError(f"{where}: {error}") from None
+
+
+def _json_object(line: str) -> Cells:
+    _refuse_deep_json(line)
+    fix = 'Give one a line, like {"command": "ls"}.'
+    try:
+        row = json.loads(line, object_pairs_hook=_without_repeats)
+    except InputError:
+        raise
+    except ValueError as error:
+        key = _last_key(line[: getattr(error, "pos", None)])
+        place = f", after the key {key}" if key else ""
+        problem = str(getattr(error, "msg", "A number is too long"))
+        raise InputError(f"this is no JSON object ({problem}{place}). {fix}") from None
+    if not isinstance(row, dict):
+        raise InputError(f"this is no JSON object. {fix}")
+    return _without_repeats([(tables.column_name(name), value) for name, value in row.items()])
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> Cells:
+    if len(cells := dict(pairs)) < len(pairs):
+        [(name, _)] = Counter(name for name, _ in pairs).most_common(1)
+        raise InputError(f"the key {quoted(name)} is there twice. Remove one.")
+    return cells
+
+
+def _refuse_deep_json(line: str) -> None:
+    depth = 0
+    for token in _JSON_TOKEN.finditer(line):
+        depth += (token[0] in "[{") - (token[0] in "]}")
+        if depth > _DEEPEST_JSON:
+            what = _last_key(line[: token.start()]) or "the JSON"
+            raise InputError(f"{what} is nested over {_DEEPEST_JSON} deep. Put the data in a file.")
+
+
+def _last_key(start_of_line: str) -> str | None:
+    """The key of the outermost object to which this much of a line leads."""
+    depth, key = 0, None
+    for token in _JSON_TOKEN.finditer(start_of_line):
+        depth += (token[0] in "[{") - (token[0] in "]}")
+        if depth == 1 and start_of_line[token.end() : token.end() + 9].lstrip().startswith(":"):
+            key = quoted(token[0].strip('"'))
+    return key
 
 
 def _lines(path: Path, text: str) -> Iterator[tuple[str, str]]:
-    for number, line in enumerate(re.split(r"\r\n|\r|\n", text), 1):
-        if line.strip():
-            yield f"{path} line {number}", line.strip()
+    for number, line in enumerate(io.StringIO(text, newline=None), 1):
+        where = f"{tables.name_of(path)} line {number}"
+        if len(line) > _LONGEST_LINE:
+            raise InputError(f"{where}: it is over 2 MiB. Put the data in a file of its own.")
+        yield where, line.removesuffix("\n")

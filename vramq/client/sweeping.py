@@ -4,7 +4,6 @@ import difflib
 import hashlib
 import itertools
 import math
-import os
 import re
 import secrets
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
@@ -16,9 +15,8 @@ from broker.specs import NewJob
 from broker.text import printable, quoted
 from vramq.client import filling, job_files, kinds
 from vramq.client.drafting import Drafter, as_words
-from vramq.client.job_files import Entry
+from vramq.client.job_files import MOST_JOBS, Entry
 
-MOST_JOBS = 1_000_000
 _SWEEP_OPTIONS = {"array", "param", "file"}
 _RANGE = re.compile(r"([0-9]{1,9})(?:-([0-9]{1,9})(?::([1-9][0-9]{0,8}))?)?")
 
@@ -39,7 +37,7 @@ def draft(
     shared = dict(given) | {"group": given.get("group") or _group_name(words, given)}
     entries = [Entry("", words, shared, {})]
     if (path := shared.pop("file", None)) is not None:
-        entries = job_files.read(Path(path), entries[0])
+        entries = job_files.read(Path(path), entries[0], drafter.warnings.append)
     jobs: list[NewJob] = []
     for entry in entries:
         try:
@@ -51,9 +49,9 @@ def draft(
     return jobs
 
 
-def draft_each(given: Sequence[object]) -> list[NewJob]:
+def draft_each(drafter: Drafter, given: Sequence[object]) -> list[NewJob]:
     """From dicts of "command" and options."""
-    drafter, drafts = Drafter(), list[NewJob]()
+    drafts: list[NewJob] = []
     for position, job in enumerate(given):
         if len(drafts) + len(given) - position > MOST_JOBS:
             raise InputError(f"That is over {MOST_JOBS:,} jobs. Submit them in parts.")
@@ -109,7 +107,11 @@ def _axes(param: object) -> dict[str, list[str]]:
     for key, given in pairs:
         several = given if isinstance(given, Iterable) and not isinstance(given, str) else [given]
         values = [str(value) for value in itertools.islice(several, MOST_JOBS + 1)]
-        if not re.fullmatch(r"[A-Za-z_]\w*", str(key), re.ASCII) or not values or "" in values:
+        if (
+            not re.fullmatch(rf"(?![0-9]){filling.NAME}", str(key), re.ASCII)
+            or not values
+            or "" in values
+        ):
             raise InputError(
                 f"param: {quoted(key)} needs a name and values. Write it like lr=1e-3,1e-4."
             )
@@ -140,7 +142,8 @@ def _refuse_slips(entry: Entry, names: Collection[str]) -> None:
 
 def _array(array: object) -> tuple[list[str], str | None]:
     """The indices in `0-15%4`, `1,3,10-20:5` or a range, and the cap."""
-    text = ",".join(map(str, array)) if isinstance(array, range | list | tuple) else str(array)
+    items = array[: MOST_JOBS + 1] if isinstance(array, range | list | tuple) else [array]
+    text = ",".join(map(str, items))
     spans, percent, cap = text.replace(" ", "").partition("%")
     ranges = [
         range(int(match[1]), int(match[2] or match[1]) + 1, int(match[3] or 1))
@@ -163,11 +166,13 @@ def _job(
     if given.get("key") and filled["key"] == given["key"]:
         filled["key"] = f"{given['key']}#{position}"
     options = drafter.options(filled)
-    variables = {filling.VARIABLE_PREFIX + name: value for name, value in values.items()}
+    variables = {filling.variable_for(name): value for name, value in values.items()}
+    if len(variables) < len(values):
+        raise InputError("Two parameters differ only in '.', '-', '/' or '_'. Rename one.")
     if "index" in values:
         variables["VRAMQ_ARRAY_INDEX"] = values["index"]
     command = [
-        (filling.fill_script if options.shell or _is_script(words, at) else filling.fill)(
+        (filling.fill_script if options.shell or filling.is_script(words, at) else filling.fill)(
             word, values
         )
         for at, word in enumerate(words)
@@ -177,12 +182,6 @@ def _job(
     if any("\0" in value for value in values.values()):
         raise InputError("A value holds a NUL character, which no program can take. Remove it.")
     return drafter.command(command, options, variables=variables)
-
-
-def _is_script(words: list[str], at: int) -> bool:
-    """Whether the word follows the -c of a shell."""
-    after_flag = at > 1 and re.fullmatch(r"-[a-z]*c", words[at - 1])
-    return bool(after_flag) and any(os.path.basename(word) in kinds.SHELLS for word in words[:at])
 
 
 def _filled(value: Any, values: Mapping[str, str]) -> Any:

@@ -58,7 +58,7 @@ if TYPE_CHECKING:
 @click.option(
     "--file",
     metavar="FILE",
-    help="A job for each row of a table, or each line.",
+    help="A job for each row of a table, or each line. - is stdin.",
     shell_complete=completion.paths,
 )
 @click.option("--max-running", metavar="N", help="Of its group or sweep, at once.")
@@ -93,13 +93,16 @@ def submit(
     Example:
       submit --vram 8G -- python train.py --lr 3e-4
     """
-    from vramq.client import submitting, sweeping
+    from vramq.client import pitfalls, submitting, sweeping
     from vramq.client.connecting import open_store
     from vramq.client.drafting import Drafter
     from vramq.commands.context import current_settings
 
     _refuse_subcommand(command)
-    drafts = sweeping.draft(Drafter(), command, given)
+    drafter = Drafter()
+    drafts = sweeping.draft(drafter, command, given)
+    for warning in [*drafter.warnings, *pitfalls.warnings(drafts)]:
+        click.echo(f"Warning: {printable(warning)}", err=True)
     for warning in hints.submit_warnings(command, given):
         click.echo(warning, err=True)
     settings = current_settings()

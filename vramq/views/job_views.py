@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 
-from broker.jobs import FINAL_STATES, STATES, JobRecord, Member, State, Sweep, moment
+from broker.jobs import FINAL_STATES, STATES, JobRecord, Member, State, Sweep, local_moment
 from broker.units import GIB, format_duration, format_percent
 
 SIMULATED_NOTE = "* simulated card"
@@ -90,7 +90,7 @@ def ending(job: JobRecord) -> str:
 
 
 def local_time(ms: int) -> str:
-    return f"{moment(ms).astimezone():%Y-%m-%d %H:%M:%S %Z}"
+    return f"{local_moment(ms):%Y-%m-%d %H:%M:%S %Z}"
 
 
 def eta(job: JobRecord, now: int) -> str | None:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from broker.jobs import JobRecord, moment
+from broker.jobs import JobRecord, local_moment, moment
 from broker.ready import Head
 from broker.specs import NewJob
 from broker.store import Store
@@ -101,7 +101,7 @@ def _sentences(store: Store, found: Explanation, now: float) -> list[str]:
     if not leader_version(store.connection):
         sentences.append("No scheduler is running. Start one with `vramq up`.")
     elif found.start:
-        clock = moment(round(found.start.at * 1000)).astimezone()
+        clock = local_moment(found.start.at * 1000)
         wait = format_duration(round(found.start.at - now))
         sentences.append(
             f"Estimated start: in {wait}, at {clock:%Y-%m-%d %H:%M}, if no more jobs come."

@@ -1,0 +1,60 @@
+"""Warnings about commands that are valid, but would probably not do what their author meant."""
+
+import os
+import re
+from collections.abc import Iterator, Sequence
+
+from broker.specs import NewJob
+from broker.text import count, printable, quoted
+from vramq.client import filling, shell_lines
+
+_PINNING = re.compile(r"(?<![\w{])CUDA_VISIBLE_DEVICES=(?![\"']?\$\{?CUDA_VISIBLE_DEVICES)")
+_MOST_PER_KIND = 3
+
+
+def warnings(jobs: Sequence[NewJob]) -> list[str]:
+    kinds = (_own_pinning(jobs), _shared_outputs(jobs), _unfilled(jobs))
+    return [printable(text) for kind in kinds for text in list(kind)[:_MOST_PER_KIND]]
+
+
+def _own_pinning(jobs: Sequence[NewJob]) -> Iterator[str]:
+    if found := [job for job in jobs if any(map(_PINNING.search, job.spec.command))]:
+        others = f" So do {count(len(found) - 1, 'more job')}." if found[1:] else ""
+        yield (
+            f"{_origin(found[0])}the command sets CUDA_VISIBLE_DEVICES, so it will not use the "
+            f"card that is booked for it.{others} Remove that, since vramq sets it."
+        )
+
+
+def _shared_outputs(jobs: Sequence[NewJob]) -> Iterator[str]:
+    writers: dict[str, list[NewJob]] = {}
+    for job in jobs if jobs[1:] else []:
+        words = job.spec.command
+        for at, word in enumerate(words):
+            if (">" in word or "tee" in word) and filling.is_script(words, at):
+                for name in shell_lines.overwritten_files(word):
+                    path = os.path.normpath(os.path.join(job.spec.cwd, name))
+                    writers.setdefault(path, []).append(job)
+    for path, some in writers.items():
+        if len(some) > 1:
+            yield (
+                f"{_origin(some[1])}{len(some):,} jobs overwrite the same file, "
+                f"{quoted(os.path.basename(path))}. Put $VRAMQ_JOB_ID or a parameter in its name."
+            )
+
+
+def _unfilled(jobs: Sequence[NewJob]) -> Iterator[str]:
+    first_use: dict[str, NewJob] = {}
+    for job in jobs:
+        text = " ".join([*job.spec.command, job.name])
+        if job.params is not None and "{" in text:
+            in_values = filling.names_in(" ".join(job.params.values()))
+            for name in sorted(filling.names_in(text) - in_values):
+                if not name[0].isdigit():
+                    first_use.setdefault(name, job)
+    for name, job in first_use.items():
+        yield f"{_origin(job)}{{{name}}} is left as it is: no column or --param has that name."
+
+
+def _origin(job: NewJob) -> str:
+    return f"{job.origin}: " if job.origin else ""

@@ -1,0 +1,87 @@
+"""Reads lines that were written for a shell, as far as a file of commands needs it."""
+
+import re
+from collections.abc import Callable, Iterable, Iterator
+
+from broker.errors import InputError
+from broker.text import quoted
+
+_QUOTED = re.compile(r"""\\.|'[^']*'|"(?:\\.|[^"\\])*\"""", re.DOTALL)
+_BACKGROUND = re.compile(r"(?<![&<>|])&(?![&>])")
+_NO_EFFECT = re.compile(r"set( +([-+][a-zA-Z]+|pipefail|errexit|nounset|xtrace))+")
+_WAIT = re.compile(r"wait( +[^;&|]*)?;?")
+# These change the shell for the lines that follow, but each line runs in a shell of its own.
+_CHANGES_THE_SHELL = re.compile(
+    r"(cd|export|source|\.|module|(conda|mamba) activate)( [^;&|]*)?;?|\w+=[^\s;&|]*;?"
+)
+_OPENS_A_BLOCK = re.compile(r"(for|while|until|if) ([^;]*|.*; *(do|then))")
+_OVERWRITTEN = re.compile(r"(?:(?<![<>])>\|?(?![>&(])|\btee +(?!-)) *([^\s;&|<>()]+)")
+_CHANGE_OF_FOLDER = re.compile(r"\bcd +([^\s;&|]+)")
+_LONGEST_COMMAND = 1 << 20
+
+
+def masked(line: str) -> str:
+    """The line up to its comment, with what is quoted replaced by as many letters."""
+    bare = _QUOTED.sub(lambda match: "x" * len(match[0]), line)
+    comment = re.search(r"(?<!\S)#", bare)
+    return bare[: comment.start() if comment else None].rstrip()
+
+
+def commands(
+    lines: Iterable[tuple[str, str]], warn: Callable[[str], None]
+) -> Iterator[tuple[str, str]]:
+    """Each command of a file, with where it starts. `lines` has the same form."""
+    barrier = None
+    for where, command in _joined(lines):
+        bare = masked(command)
+        if _WAIT.fullmatch(bare):
+            barrier = where
+        elif _CHANGES_THE_SHELL.fullmatch(bare) or _OPENS_A_BLOCK.fullmatch(bare):
+            raise InputError(
+                f"{where}: {quoted(command)} would not reach the other lines, since each is a job "
+                "of its own. Use --cwd, --env or --param, or run the file as one job with bash."
+            )
+        elif not _NO_EFFECT.fullmatch(bare):
+            if barrier:
+                warn(f"{barrier}: `wait` does not hold back the jobs below it. Use --after.")
+            barrier = None
+            yield where, command
+
+
+def in_foreground(command: str) -> str:
+    """A job ends with its shell, which would end a command that was left in the background."""
+    bare = masked(command)
+    marks = [match.start() for match in _BACKGROUND.finditer(bare)]
+    if not marks or marks[-1] != len(bare) - 1:
+        return command
+    return f"{command[: len(bare)]} wait" if marks[1:] else command[: marks[0]].rstrip()
+
+
+def overwritten_files(script: str) -> set[str]:
+    """The files that `>` and `tee` replace. One whose name only the shell knows is left out."""
+    bare = masked(script)
+    folders = [script[slice(*match.span(1))] for match in _CHANGE_OF_FOLDER.finditer(bare)]
+    names = (script[slice(*match.span(1))].strip("'\"") for match in _OVERWRITTEN.finditer(bare))
+    paths = (name if name.startswith("/") else "/".join([*folders, name]) for name in names)
+    return {path for path in paths if not re.search(r"[$`]|^/dev/", path)}
+
+
+def _joined(lines: Iterable[tuple[str, str]]) -> Iterator[tuple[str, str]]:
+    """Joins a line that ends in a backslash, a pipe or `&&` to the next, and drops comments."""
+    start, command = "", ""
+    for where, line in lines:
+        if line.lstrip().startswith("#") or not (line.strip() or command):
+            continue
+        start, line = start if command else where, line.rstrip()
+        bare = masked(line)
+        if len(command) > _LONGEST_COMMAND:
+            raise InputError(f"{start}: the command is over 1 MiB. Put the data in a file.")
+        if bare.endswith("\\") and len(bare) == len(line):
+            command += line[:-1]
+        elif bare.endswith(("&&", "|")):
+            command += f"{line[: len(bare)]} "
+        else:
+            yield start, (command + line).strip()
+            command = ""
+    if command.strip():
+        yield start, command.strip()
