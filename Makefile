@@ -4,7 +4,7 @@ export PATH := $(BIN):$(PATH)
 # The tests start thousands of processes, which would each compile our modules again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-browser test-manual test-installs test-torch chaos bench lint
+.PHONY: demo test test-browser test-manual test-installs test-torch chaos fuzz bench lint
 
 demo: .venv/.runtime
 	@sh examples/demo.sh
@@ -28,6 +28,9 @@ test-torch: .venv/.examples
 SEED ?= 1
 chaos: .venv/.dev
 	$(BIN)/pytest -s --timeout 3600 --chaos 1000,100,$(SEED) tests/acceptance/test_chaos.py
+
+fuzz: .venv/.dev
+	$(BIN)/pytest -n 2 --timeout 3600 -m hypothesis --hypothesis-profile long --hypothesis-seed $(SEED)
 
 bench: .venv/.dev
 	$(BIN)/python -m benchmarks.speed

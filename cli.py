@@ -110,13 +110,17 @@ def main(arguments: list[str]) -> NoReturn:
     if completion.VARIABLE in os.environ:
         _complete(arguments)
     try:
-        status = vramq.main(arguments or ["--help"], prog_name="vramq", standalone_mode=False)
+        # Not with click's own main(), which would turn a closed pipe into status 1.
+        with vramq.make_context("vramq", arguments or ["--help"]) as context:
+            status = vramq.invoke(context)
         sys.stdout.flush()
+    except click.exceptions.Exit as ending:
+        status = ending.exit_code
     except click.UsageError as error:
         _fail(_misuse(error, arguments), 2)
     except Error as error:
         _fail(str(error), 2 if isinstance(error, InputError) else 1)
-    except click.Abort:
+    except (click.Abort, KeyboardInterrupt):
         sys.exit(128 + signal.SIGINT)
     except BrokenPipeError:
         # Or Python would complain once more, when it flushes at exit.

@@ -207,6 +207,8 @@ def why_no_member(request: Request, inventories: Sequence[Inventory]) -> str | N
     def most(measure: Callable[[Inventory], int]) -> int:
         return max(map(measure, hosts))
 
+    # A card is avoided only for a while, so that says nothing about what could never run.
+    request = request.model_copy(update={"avoid": None}) if request.avoid else request
     hosts = [host for host in inventories if request.host in (None, host.name)]
     if not hosts:
         names = _listed(host.name for host in inventories)

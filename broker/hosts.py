@@ -7,6 +7,8 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Literal, NamedTuple, Self
 
+from pydantic import model_validator
+
 from broker.jobs import Assignment, Member, Placement
 from broker.specs import Model
 from broker.units import format_size
@@ -44,6 +46,15 @@ class Inventory(Model):
     metadata: dict[str, str] = {}
     broken: list[str] = []
     """Cards that could not be read at all."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _leave_out_empty_cards(cls, fields: dict[str, Any]) -> dict[str, Any]:
+        """A card of 0 MiB would have room for any number of jobs that ask for a whole card."""
+        cards = [Card.model_validate(card) for card in dict(fields).get("cards", [])]
+        empty = [f"gpu{card.index}: it reports no VRAM" for card in cards if card.capacity_mb <= 0]
+        usable = [card for card in cards if card.capacity_mb > 0]
+        return fields | {"cards": usable, "broken": [*fields.get("broken", []), *empty]}
 
     def queue(self, card: Card | None) -> str:
         """The Celery queue of a card's worker, or of the worker for CPU-only jobs."""

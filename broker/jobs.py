@@ -4,10 +4,9 @@ import json
 from datetime import UTC, datetime, timedelta
 from typing import Annotated, Any, Literal, NamedTuple, get_args
 
-from pydantic import BeforeValidator
+from pydantic import BeforeValidator, Field, FiniteFloat
 
 from broker.specs import Model, Shape
-from broker.text import count
 
 ActiveState = Literal["starting", "running", "stopping"]
 FinalState = Literal["complete", "failed", "timed_out", "cancelled"]
@@ -32,6 +31,7 @@ Cause = Literal[
 StopReason = Literal["bad_gpu", "over_booking", "stalled"]
 """Why a host's agent wants a member stopped."""
 
+_LONGEST_ETA_S = 1e10
 _EPOCH = datetime.fromtimestamp(0, UTC)
 _LAST_MOMENT = datetime.max.replace(tzinfo=UTC)
 
@@ -128,7 +128,7 @@ class Assignment(Model):
 
 class Attempt(Model):
     number: int
-    members: list[Member]
+    members: Annotated[list[Member], Field(min_length=1)]
     rationale: str
     placed_at: int
     started_at: int | None = None
@@ -209,6 +209,8 @@ class JobRecord(Model):
     state: State
     reason: str | None = None
     held: bool = False
+    fault: str | None = None
+    """What is wrong with its record."""
     reopened: int = 0
     """How often `retry` was used on it."""
     begin_at: int | None = None
@@ -229,7 +231,7 @@ class JobRecord(Model):
     submitted_at: int
     finished_at: int | None = None
     exit_code: int | None = None
-    progress: float | None = None
+    progress: FiniteFloat | None = None
     progress_message: str | None = None
     progress_at: int | None = None
     first_progress: float | None = None
@@ -250,7 +252,7 @@ class JobRecord(Model):
     def is_ready(self) -> bool:
         """Whether it waits only for room."""
         return self.state == "queued" and not (
-            self.held or self.begin_at or self.gate or self.throttled
+            self.held or self.begin_at or self.gate or self.throttled or self.fault
         )
 
     def info(self) -> JobInfo:
@@ -298,15 +300,18 @@ class JobRecord(Model):
     def eta_s(self, now: int) -> float | None:
         if not (pace := self.pace()):
             return None
-        return max(0, (1 - (self.progress or 0)) / pace - (now - (self.progress_at or now)) / 1000)
+        left_s = (1 - (self.progress or 0)) / pace - (now - (self.progress_at or now)) / 1000
+        return min(max(0, left_s), _LONGEST_ETA_S)
 
     def _reason(self) -> str | None:
+        if self.fault:
+            return f"set aside, since {self.fault}" if self.held else self.fault
         if self.state == "queued" and self.held:
             return "held"
         if self.state == "queued" and self.gate:
             return "waits for other jobs"
         if self.state == "queued" and self.throttled:
-            return f"waits for one of its group's {count(self.max_running or 0, 'slot')}"
+            return "waits for one of its group's slots"
         if self.state == "queued" and self.begin_at:
             return f"begins at {moment(self.begin_at):%Y-%m-%d %H:%M:%S} UTC"
         if self.state == "running":
@@ -327,7 +332,7 @@ class Sweep(NamedTuple):
 
 def moment(ms: float) -> datetime:
     """In UTC. A later time than a datetime can hold, as an estimate may be, becomes the last."""
-    return _EPOCH + min(timedelta(milliseconds=min(ms, 1e16)), _LAST_MOMENT - _EPOCH)
+    return _EPOCH + min(timedelta(milliseconds=min(max(ms, 0), 1e16)), _LAST_MOMENT - _EPOCH)
 
 
 def local_moment(ms: float) -> datetime:

@@ -5,6 +5,7 @@ import contextlib
 import csv
 import difflib
 import io
+import itertools
 import math
 import re
 import sys
@@ -137,7 +138,6 @@ def name_of(path: Path) -> str:
 
 def decode(path: Path) -> str:
     """The text of a file, or of stdin if the path is `-`."""
-    largest = _LARGEST_FILE_MB << 20
     try:
         with (
             contextlib.nullcontext(sys.stdin.buffer) if path == _STDIN else path.open("rb") as file
@@ -145,10 +145,11 @@ def decode(path: Path) -> str:
             data = file.read(_HEADER_WITHIN)
             is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
             if is_utf16 or b"\0" not in data:
-                data += file.read(largest)
+                pieces = iter(lambda: file.read(1 << 20), b"")
+                data = b"".join([data, *itertools.islice(pieces, _LARGEST_FILE_MB)])
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}. Check the name.") from None
-    if len(data) > largest:
+    if len(data) > _LARGEST_FILE_MB << 20:
         raise InputError(f"{name_of(path)} is over {_LARGEST_FILE_MB} MiB. Split it.")
     if is_utf16:
         return data.decode("utf-16", "replace")

@@ -299,8 +299,8 @@ class Tender:
             return outcome
         job = store.jobs.get(job_id_of(self._token))
         hosts = [host for host, status in store.hosts.inventories() if status != "offline"]
-        retry = store.jobs.spec(job.id).retry_oom
-        return diagnosis.out_of_vram(outcome, job, member, retry, hosts)
+        spec = store.jobs.spec(job.id)
+        return diagnosis.out_of_vram(outcome, job, member, bool(spec and spec.retry_oom), hosts)
 
     def _measured_member(self, *, patient: bool) -> Member | None:
         """Waits for the agent to look at the cards, which may have failed or filled just now."""

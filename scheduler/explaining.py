@@ -9,7 +9,7 @@ from broker.hosts import Card, Host
 from broker.ready import ReadySet
 from broker.situation import Reservation, Situation, Standing
 from broker.specs import Request
-from broker.text import count
+from broker.text import count, summary
 from broker.units import GIB, format_duration, format_size
 from scheduler import forecasting, gangs, planner, reserving
 from scheduler.forecasting import Start
@@ -29,10 +29,23 @@ class Explanation(NamedTuple):
     """The cards that could hold it, as HOST:GPU."""
     suggested: list[str]
     start: Start | None
+    error: Exception | None = None
+    """What kept it from being explained."""
 
 
 def explain(situation: Situation, job: int, ready: ReadySet, ahead: int) -> Explanation:
     """`ready` is the job's set in the situation, where `ahead` jobs come before it."""
+    try:
+        return _explain(situation, job, ready, ahead)
+    except Exception as error:
+        return Explanation(ready.shape.request, [fault(error)], [], [], [], None, error)
+
+
+def fault(error: Exception) -> str:
+    return f"vramq cannot plan for it, which is a bug ({summary(error)}). Other jobs go on."
+
+
+def _explain(situation: Situation, job: int, ready: ReadySet, ahead: int) -> Explanation:
     request = ready.request(situation.hosts)
     found = Explanation(request, [], [], [], [], None)
     if request.auto and not request.vram_mb:
@@ -42,6 +55,9 @@ def explain(situation: Situation, job: int, ready: ReadySet, ahead: int) -> Expl
         return found
 
     plan = planner.plan(situation)
+    if ready.id in plan.faults:
+        raise plan.faults[ready.id]
+    situation = plan.without_faults(situation)
     found.reasons.extend(_reasons(situation, plan, job, ready, ahead))
     binding = plan.ledger.binding(job, ready.priority, request.time_s)
     for host in situation.hosts:
@@ -141,6 +157,9 @@ def obstacles(request: Request, host: Host) -> list[str]:
     elif not fit.card_groups(request, roomy):
         blocked = sorted((c for c in cards if c not in roomy), key=lambda c: -fit.free_mb(host, c))
         found += [_card_obstacle(host, card) for card in blocked]
+        why = "already has a warm process of its function" if request.pool else "is where it failed"
+        avoided = (card for card in host.inventory.cards if card.uuid in (request.avoid or ()))
+        found += [f"{host.name} gpu{card.index} {why}." for card in avoided]
     return found
 
 

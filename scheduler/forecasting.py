@@ -32,6 +32,7 @@ def starts(situation: Situation, wanted: Mapping[int, Standing]) -> dict[int, St
     today = situation.now
     for _ in range(min(_MOST_PLANS, 1 + _MOST_WORK // (1 + len(sets) + len(hosts)))):
         plan = planner.plan(situation)
+        sets = {id: ready for id, ready in sets.items() if id not in plan.faults}
         for placement in plan.placements:
             ready = sets[placement.ready_set]
             if job := names.get(Standing(ready.id, placed[ready.id])):

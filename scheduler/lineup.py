@@ -22,6 +22,8 @@ class Turn(NamedTuple):
     """It waits only because a like job does."""
     followers: int
     """Like jobs behind it that the planner does not see yet."""
+    error: Exception | None = None
+    """What kept it from being planned for, or explained."""
 
 
 def first_turns(situation: Situation, most: int) -> list[Turn]:
@@ -29,7 +31,9 @@ def first_turns(situation: Situation, most: int) -> list[Turn]:
     placed = {placement.job for placement in plan.placements}
     roomiest = sorted(situation.hosts, key=lambda host: (host.takes_jobs, fit.rooms(host)))[::-1]
     leaders: dict[str, int] = {}
-    turns = []
+    faulty = [ready for ready in situation.ready_sets if ready.id in plan.faults]
+    turns = [_faulty_turn(ready, plan.faults[ready.id]) for ready in faulty]
+    situation = plan.without_faults(situation)
     for ready, position in itertools.islice(_in_order(situation), most):
         job = ready.heads[position].id
         if job in placed:
@@ -37,11 +41,19 @@ def first_turns(situation: Situation, most: int) -> list[Turn]:
         elif (leader := leaders.setdefault(ready.id, job)) != job:
             reason = f"Behind job {leader}, which needs the same."
         else:
-            reason = _reason(situation, plan, roomiest, ready, job)
+            try:
+                reason = _reason(situation, plan, roomiest, ready, job)
+            except Exception as error:
+                turns.append(_faulty_turn(ready, error))
+                continue
         follows = leaders.get(ready.id, job) != job
         is_last = position + 1 == len(ready.heads)
         turns.append(Turn(job, reason, follows, ready.size - len(ready.heads) if is_last else 0))
     return turns
+
+
+def _faulty_turn(ready: ReadySet, error: Exception) -> Turn:
+    return Turn(ready.heads[0].id, explaining.fault(error), False, ready.size - 1, error)
 
 
 def _in_order(situation: Situation) -> Iterator[tuple[ReadySet, int]]:

@@ -11,6 +11,7 @@ from broker.settings import Settings
 from broker.situation import Situation
 from broker.store import Store, durability
 from broker.store.leader import Changes, Leader, dissent
+from broker.text import id_ranges, summary
 from scheduler import planner
 
 log = logging.getLogger(__name__)
@@ -19,6 +20,8 @@ _CHORE_INTERVAL_S = 1.0
 _STANDBY_S = 0.5
 # Each report of how long the passes took is a synced write.
 _TALLY_INTERVAL_S = 5
+# Finding a set that makes the planner raise takes many plans, so it is left out for a while.
+_FAULT_PAUSE_S = 30
 
 
 class Loop:
@@ -28,6 +31,7 @@ class Loop:
         self._policy = settings.policy()
         self._hosts: dict[str, Host] = {}
         self._ready_sets: dict[str, ReadySet] = {}
+        self._paused_until: dict[str, float] = {}
         self._view_is_whole = False
         self._plan_due = False
         self._chores_due = self._tally_due = self._sleep_s = 0.0
@@ -104,7 +108,9 @@ class Loop:
     def _plan(self, changes: Changes, *, may_reserve: bool) -> bool:
         """True if another plan should follow at once."""
         started = time.monotonic()
-        hosts, sets = [*self._hosts.values()], [*self._ready_sets.values()]
+        self._paused_until = {id: at for id, at in self._paused_until.items() if at > started}
+        hosts = [*self._hosts.values()]
+        sets = [ready for id, ready in self._ready_sets.items() if id not in self._paused_until]
         situation = Situation(
             hosts, sets, policy=self._policy, may_reserve=may_reserve, **changes.cluster
         )
@@ -113,7 +119,18 @@ class Loop:
         if plan.placements or plan.preemptions or reservations is not None:
             self._leader.commit(plan.placements, plan.preemptions, reservations)
         self._passes_s.append(time.monotonic() - started)
-        return plan.partial
+        for set_id, error in plan.faults.items():
+            self._pause(self._ready_sets[set_id], error)
+        return plan.partial or bool(plan.faults)
+
+    def _pause(self, ready: ReadySet, error: Exception) -> None:
+        self._paused_until[ready.id] = time.monotonic() + _FAULT_PAUSE_S
+        jobs = id_ranges(head.id for head in ready.heads)
+        log.error("Planning for job %s failed.", jobs, exc_info=error)
+        self._store.faults.report(
+            f"The scheduler skips job {jobs}, since planning for it fails ({summary(error)}). "
+            "This is a bug in vramq, and the scheduler's log has the traceback."
+        )
 
     def _do_chores(self) -> bool:
         """True if some are left."""

@@ -3,6 +3,7 @@
 The scheduler, `why`, `--dry-run` and the simulator all call `plan`.
 """
 
+import bisect
 import functools
 import heapq
 import math
@@ -26,6 +27,7 @@ from scheduler.strategies import Cost, Market, Spot
 
 # Keeps the commit script short.
 _MOST_PLACEMENTS = 128
+_MOST_FAULTS = 8
 _COSTS: dict[Strategy, Cost] = {
     "auto": strategies.spread,
     "first-fit": strategies.first_fit,
@@ -46,10 +48,43 @@ class Plan:
     """Which cap holds a ready set back, by its id."""
     partial: bool = False
     """It stopped short of the queue's end, so another plan should follow at once."""
+    faults: dict[str, Exception] = field(default_factory=dict)
+    """The ready sets that were skipped, by id, each with what planning for it raised."""
+
+    def without_faults(self, situation: Situation) -> Situation:
+        sound = [ready for ready in situation.ready_sets if ready.id not in self.faults]
+        return replace(situation, ready_sets=sound) if self.faults else situation
 
 
 def plan(situation: Situation) -> Plan:
+    """A ready set that makes planning raise is skipped, so that it holds up no other job."""
     situation = replace(situation, hosts=sorted(situation.hosts, key=attrgetter("name")))
+    sets = list(situation.ready_sets)
+    faults: dict[str, Exception] = {}
+
+    def attempt(number_of_sets: int) -> Plan | Exception:
+        try:
+            return _plan(replace(situation, ready_sets=sets[:number_of_sets]))
+        except Exception as error:
+            return error
+
+    while isinstance(result := attempt(len(sets)), Exception):
+        # Sets are planned for together, so the one at fault is the last of the fewest that fail.
+        fewest = bisect.bisect(
+            range(len(sets)), False, key=lambda number: isinstance(attempt(number), Exception)
+        )
+        if fewest == 0:
+            raise result
+        error = attempt(fewest)
+        # Each search takes many plans, so after a few of them the rest of the queue must wait.
+        end = fewest if len(faults) < _MOST_FAULTS else len(sets)
+        faults[sets[fewest - 1].id] = error if isinstance(error, Exception) else result
+        del sets[fewest - 1 : end]
+    result.faults = faults
+    return result
+
+
+def _plan(situation: Situation) -> Plan:
     strategy = situation.policy.strategy
     first = _Pass(situation, _COSTS[strategy], strategy).run()
     # Sharing a card slows its jobs, so `auto` packs only to let more of them start, or to keep a

@@ -17,6 +17,8 @@ from tests.support.site import BIN, Site
 from vramq.stack.redis_server import find_program
 
 settings.register_profile("steady", deadline=None, derandomize=True, database=None)
+# `make fuzz` picks this one. Tests that set their own number of examples scale it from this.
+settings.register_profile("long", deadline=None, max_examples=3000, database=None, print_blob=True)
 settings.load_profile("steady")
 
 

@@ -10,6 +10,7 @@ from collections.abc import Callable
 from broker.store.calls import Calls
 from broker.store.connection import Connection
 from broker.store.events import Events
+from broker.store.faults import Faults
 from broker.store.hosts import Hosts
 from broker.store.jobs import Jobs
 from broker.store.logs import Logs
@@ -18,6 +19,7 @@ from broker.store.situations import Situations
 from broker.store.steering import Steering
 from broker.store.submissions import Submissions
 from broker.store.tallies import Tallies
+from broker.store.waits import Waits
 
 
 class Store:
@@ -30,6 +32,7 @@ class Store:
         self.connection = Connection(url, fix, most_connections)
         self.calls = Calls(self.connection)
         self.events = Events(self.connection)
+        self.faults = Faults(self.connection)
         self.hosts = Hosts(self.connection)
         self.jobs = Jobs(self.connection)
         self.logs = Logs(self.connection)
@@ -38,6 +41,7 @@ class Store:
         self.steering = Steering(self.connection)
         self.submissions = Submissions(self.connection)
         self.tallies = Tallies(self.connection)
+        self.waits = Waits(self.connection)
 
     def close(self) -> None:
         self.connection.close()

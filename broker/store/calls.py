@@ -21,6 +21,12 @@ class Calls:
     def has_pool(self, pool: str) -> bool:
         return bool(self._connection.command("EXISTS", keys.POOL + pool))
 
+    def awaited_process(self, pool: str) -> int | None:
+        """The id of the job that the pool's calls wait for, if it has no process yet."""
+        reads = [("HGET", keys.POOL + pool, "spare"), ("EXISTS", keys.RESIDENTS + pool)]
+        spare, has_process = self._connection.commands(reads)
+        return int(spare) if spare and not has_process else None
+
     def queue(
         self, resident: NewJob, calls: Sequence[tuple[str, str]], timeout_s: float | None
     ) -> None:

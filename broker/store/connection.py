@@ -100,12 +100,15 @@ class Connection:
         with self.translating():
             return self._lines.call(words)
 
-    def commands(self, batch: Sequence[Sequence[object]], *, atomic: bool = False) -> list[Any]:
+    def commands(
+        self, batch: Sequence[Sequence[object]], *, atomic: bool = False, may_fail: bool = False
+    ) -> list[Any]:
+        """With `may_fail`, a command that Redis rejects gives its error as its reply."""
         self._open_once()
         with self.translating(), self._redis.pipeline(transaction=atomic) as pipeline:
             for words in batch:
                 pipeline.execute_command(*words)
-            return list(pipeline.execute())
+            return list(pipeline.execute(raise_on_error=not may_fail))
 
     def script(self, name: str, *arguments: Word, after: Words | None = None) -> Any:
         """`after` is a command that goes first, in the same round trip and the same sync."""

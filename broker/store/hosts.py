@@ -1,5 +1,6 @@
 """Hosts registering, heartbeating and leaving, and the reading of their records."""
 
+import contextlib
 import functools
 import json
 from collections.abc import Mapping, Sequence
@@ -12,6 +13,7 @@ from broker.jobs import Assignment, Findings, Member, Observation
 from broker.specs import Model
 from broker.store import keys
 from broker.store.connection import Connection
+from broker.store.faults import UNREADABLE
 
 _DEFAULT_DEGRADED_AFTER_MS = 6000
 
@@ -90,8 +92,11 @@ class Hosts:
         self.drain(name, card, reason="")
 
     def inventories(self) -> list[tuple[Inventory, Status]]:
-        rows = self._connection.script("inventories")
-        return [(_inventory(text), status) for text, status in rows if text]
+        found = []
+        for text, status in self._connection.script("inventories"):
+            with contextlib.suppress(*UNREADABLE):
+                found.append((_inventory(text), status))
+        return found
 
     def observation(self, member: Member) -> Observation | None:
         text = self._connection.command("HGET", keys.HOST + member.host, "observations")
@@ -111,7 +116,11 @@ class Hosts:
             for key in (keys.HOST, keys.BOOKED, keys.MEMBERS)
         ]
         rows = self._connection.commands(batch)
-        hosts = [parse_host(*rows[at : at + 3]) for at in range(0, len(rows), 3) if rows[at]]
+        hosts = []
+        for at in range(0, len(rows), 3):
+            # This leaves out a host that is gone, and one that the scheduler reports as damaged.
+            with contextlib.suppress(*UNREADABLE):
+                hosts.append(parse_host(*rows[at : at + 3]))
         limit = self._connection.command("HGET", keys.META, "degraded_after_ms")
         silent_since = self._connection.now() - int(limit or _DEFAULT_DEGRADED_AFTER_MS)
         # The scheduler records silence, but there may be no scheduler.
@@ -147,7 +156,7 @@ def parse_host(
         drained=json.loads(row.get("drained", "{}")),
         faults=json.loads(row.get("faults", "{}")),
         models=json.loads(row.get("models", "[]")),
-        running=tuple(_running(*member) for member in sorted(members.items())),
+        running=tuple(filter(None, (_running(*member) for member in sorted(members.items())))),
     )
 
 
@@ -157,5 +166,16 @@ _reading = functools.lru_cache(maxsize=64)(Reading.loads)
 
 
 @functools.lru_cache(maxsize=4096)
-def _running(token: str, text: str) -> Running:
-    return Running.of(token, Assignment.loads(text))
+def _running(token: str, text: str) -> Running | None:
+    assignment = parse_assignment(text)
+    return Running.of(token, assignment) if assignment else None
+
+
+# Every worker reads all of its host's members each second.
+@functools.lru_cache(maxsize=512)
+def parse_assignment(text: str) -> Assignment | None:
+    """None if it cannot be read. The host's sums still count what the member has booked."""
+    try:
+        return Assignment.loads(text)
+    except UNREADABLE:
+        return None

@@ -5,10 +5,12 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from broker.errors import InputError
-from broker.jobs import FINAL_STATES, STATES, JobRecord, State, Sweep
-from broker.specs import Dependencies, Shape, Spec, load_shape
+from broker.jobs import ACTIVE_STATES, FINAL_STATES, STATES, JobRecord, State, Sweep
+from broker.specs import Dependencies, Request, Shape, Spec, load_shape
 from broker.store import keys
 from broker.store.connection import Connection
+from broker.store.faults import UNREADABLE
+from broker.text import printable
 
 _BATCH = 1000
 
@@ -27,28 +29,33 @@ class Jobs:
         return jobs
 
     def find(self, ids: Sequence[int]) -> list[JobRecord]:
-        """Those of the jobs that exist, in the order asked."""
+        """Those of the jobs that exist, in the order asked. A damaged one has a `fault`."""
         jobs = []
-        shapes: dict[str, Shape] = {}
+        shapes: dict[str, str | None] = {}
         for start in range(0, len(ids), _BATCH):
             batch = ids[start : start + _BATCH]
-            rows = self._connection.commands([("HGETALL", f"{keys.JOB}{id}") for id in batch])
-            if digests := list({row["shape"] for row in rows if row}.difference(shapes)):
+            reads = [("HGETALL", f"{keys.JOB}{id}") for id in batch]
+            replies = self._connection.commands(reads, may_fail=True)
+            rows = [row if isinstance(row, dict) else {"state": ""} for row in replies]
+            if digests := list({row.get("shape", "") for row in rows if row}.difference(shapes)):
                 texts = self._connection.command("MGET", *(keys.BLOB + d for d in digests))
-                shapes |= {d: load_shape(t) for d, t in zip(digests, texts, strict=True) if t}
+                shapes |= zip(digests, texts, strict=True)
             for job_id, row in zip(batch, rows, strict=True):
-                if row and row["shape"] in shapes:
-                    jobs.append(_record(job_id, row, shapes[row["shape"]]))
+                if row and (job := self._record(job_id, row, shapes[row.get("shape", "")])):
+                    jobs.append(job)
         return jobs
 
     def states(self, ids: Sequence[int]) -> list[State | None]:
-        return self._connection.commands([("HGET", f"{keys.JOB}{id}", "state") for id in ids])
+        reads = [("HGET", f"{keys.JOB}{id}", "state") for id in ids]
+        replies = zip(ids, self._connection.commands(reads, may_fail=True), strict=True)
+        return [s if s is None or s in STATES else self._indexed_state(id) for id, s in replies]
 
-    def spec(self, job_id: int) -> Spec:
-        text = self._connection.command("GET", f"{keys.SPEC}{job_id}")
-        if text is None:
-            raise self.unknown(job_id)
-        return Spec.loads(text)
+    def spec(self, job_id: int) -> Spec | None:
+        """None if it is gone, or cannot be read."""
+        try:
+            return Spec.loads(self._connection.command("GET", f"{keys.SPEC}{job_id}") or "")
+        except UNREADABLE:
+            return None
 
     def blob(self, digest: str) -> str | None:
         text: str | None = self._connection.command("GET", keys.BLOB + digest)
@@ -64,6 +71,16 @@ class Jobs:
         """The dependencies that have yet to end."""
         fields = self._connection.command("HKEYS", f"{keys.GATE}{job.gate}")
         return sorted(int(field) for field in fields if field.isdigit())
+
+    def slot_holders(self, job: JobRecord) -> set[int]:
+        """The jobs that hold the slots of this job's group."""
+        ids = self._connection.command("SMEMBERS", f"{keys.SLOTS}{job.owner}\n{job.group}")
+        return set(map(int, ids))
+
+    def group_cap(self, job: JobRecord) -> int | None:
+        """The latest --max-running of this job's group."""
+        cap = self._connection.command("HGET", keys.CAPS, f"{job.owner}\n{job.group}")
+        return int(cap) if cap else job.max_running
 
     def result(self, job_id: int) -> Any:
         """What a completed call returned. None for a command."""
@@ -154,8 +171,39 @@ class Jobs:
             return InputError(f"Job {job_id} has expired. `vramq ls --all` lists those kept.")
         return InputError(f"There is no job {job_id}. `vramq ls --all` lists the jobs.")
 
+    def _record(self, job_id: int, row: dict[str, str], shape: str | None) -> JobRecord | None:
+        try:
+            return _parse(job_id, row, load_shape(shape or ""))
+        except UNREADABLE:
+            # A job that expired between our two reads has no shape either, and is in no index.
+            state = self._indexed_state(job_id)
+            return state and _damaged(job_id, row, state)
 
-def _record(job_id: int, row: dict[str, str], shape: Shape) -> JobRecord:
+    def _indexed_state(self, job_id: int) -> State | None:
+        reads = [("ZSCORE", keys.STATE + state, job_id) for state in STATES]
+        scores = zip(STATES, self._connection.commands(reads, atomic=True), strict=True)
+        return next((state for state, score in scores if score is not None), None)
+
+
+def _parse(job_id: int, row: dict[str, str], shape: Shape) -> JobRecord:
     numbers = range(1, int(row["attempt"]) + 1)
     attempts = [json.loads(row[f"attempt:{number}"]) for number in numbers]
+    if row["state"] in ACTIVE_STATES and not attempts:
+        raise ValueError("a job that has started has no attempt")
     return JobRecord.model_validate(row | {"id": job_id, "shape": shape, "attempts": attempts})
+
+
+def _damaged(job_id: int, row: dict[str, str], state: State) -> JobRecord:
+    """Enough of a job to list it, to wait for it and to cancel it."""
+    owner = printable(row.get("owner") or "?", 200)
+    return JobRecord(
+        id=job_id,
+        name=printable(row.get("name") or "?", 200),
+        owner=owner,
+        priority=1,
+        shape=Shape(owner=owner, kind="", request=Request(gpus=0)),
+        state=state,
+        held="held" in row,
+        submitted_at=0,
+        fault="its record cannot be read",
+    )

@@ -1,6 +1,7 @@
 """What only the leading scheduler does. Each script checks the lease again."""
 
 import json
+import logging
 import secrets
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -14,8 +15,12 @@ from broker.settings import Settings
 from broker.situation import Preemption, Reservation
 from broker.store import keys
 from broker.store.connection import Connection, as_dict
+from broker.store.faults import UNREADABLE, Faults
 from broker.store.hosts import parse_host
 from broker.store.situations import parse_cluster, parse_ready_set
+from broker.text import summary
+
+log = logging.getLogger(__name__)
 
 # Too short lets a slow disk depose a healthy leader; too long delays a spare's takeover.
 LEASE_MS = 5000
@@ -64,10 +69,8 @@ class Leader:
             afresh=bool(afresh),
             more=bool(more),
             cluster=parse_cluster(*cluster),
-            hosts={
-                name: parse_host(*map(as_dict, rows)) if rows[0] else None for name, *rows in hosts
-            },
-            ready_sets={row[0]: parse_ready_set(*row) if row[1] else None for row in ready_sets},
+            hosts={name: self._host(name, rows) for name, *rows in hosts},
+            ready_sets={row[0]: self._ready_set(row) for row in ready_sets},
             next_timer_s=None if next_timer_ms is None else next_timer_ms / 1000,
         )
 
@@ -97,6 +100,24 @@ class Leader:
 
     def resign(self) -> None:
         self._connection.script("resign", self._token)
+
+    def _host(self, name: str, rows: Sequence[Sequence[str]]) -> Host | None:
+        try:
+            return parse_host(*map(as_dict, rows)) if rows[0] else None
+        except UNREADABLE:
+            log.exception("The record of host %s cannot be read.", name)
+            Faults(self._connection).report(
+                f"Host {name} gets no jobs, since its record cannot be read. Restart its worker."
+            )
+            return None
+
+    def _ready_set(self, row: Sequence[Any]) -> ReadySet | None:
+        try:
+            return parse_ready_set(row) if row[1] else None
+        except UNREADABLE as error:
+            log.warning("The ready set %s cannot be read (%s).", row[0], summary(error))
+            self._connection.script("empty_set", self._token, row[0], "its request cannot be read")
+            return None
 
 
 def leader_version(connection: Connection) -> str | None:

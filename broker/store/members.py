@@ -1,6 +1,5 @@
 """What a worker asks of the store about the members on its host."""
 
-import functools
 import json
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -8,7 +7,7 @@ from typing import Any, NamedTuple
 from broker.jobs import Assignment, Member, Outcome, Progress
 from broker.specs import Model, Spec
 from broker.store.connection import Connection, as_dict
-from broker.store.hosts import Seat, UnseatedError
+from broker.store.hosts import Seat, UnseatedError, parse_assignment
 
 
 class PortTakenError(Exception):
@@ -49,7 +48,7 @@ class Members:
     def assigned(self, seat: Seat) -> dict[str, Assignment]:
         """The members that hold bookings on this host, by token."""
         rows = as_dict(self._script("assigned", seat))
-        return {token: _assignment(text) for token, text in rows.items()}
+        return {token: found for token, text in rows.items() if (found := parse_assignment(text))}
 
     def claim(self, seat: Seat, token: str, spool_id: str, port: int, log: str) -> Claim | None:
         """None if the member is not wanted. An earlier claim stands, and is what comes back."""
@@ -90,7 +89,3 @@ class Members:
         if reply == "unseated":
             raise UnseatedError(seat)
         return reply
-
-
-# Every worker reads all of its host's members each second.
-_assignment = functools.lru_cache(maxsize=512)(Assignment.loads)

@@ -1,5 +1,6 @@
 """Reads what the planner is given: whole for anyone who asks why, and in parts for the leader."""
 
+import contextlib
 import functools
 import json
 from collections.abc import Sequence
@@ -12,7 +13,9 @@ from broker.sizing import Growth
 from broker.specs import NewJob, Shape, load_shape
 from broker.store import keys
 from broker.store.connection import Connection, as_dict
+from broker.store.faults import UNREADABLE
 from broker.store.hosts import Hosts
+from broker.store.tallies import PRIORITIES
 
 _BATCH = 100
 _POLICY_FIELDS = tuple(Policy.model_fields)
@@ -25,13 +28,16 @@ class Situations:
     def current(self) -> Situation:
         """It is read in parts, so a job that starts meanwhile may be in it twice, or not at all."""
         names = self._connection.command("SMEMBERS", keys.READY_SETS)
-        wanted, rows = [[name] for name in names], []
+        wanted, ready_sets = [[name] for name in names], []
         for start in range(0, len(wanted) + 1, _BATCH):
-            cluster, some = self._describe(wanted[start : start + _BATCH])
-            rows += some
+            cluster, rows = self._describe(wanted[start : start + _BATCH])
+            for row in (row for row in rows if row[1]):
+                # The scheduler reports a set that cannot be read, and sets its jobs aside.
+                with contextlib.suppress(*UNREADABLE):
+                    ready_sets.append(parse_ready_set(row))
         return Situation(
             hosts=Hosts(self._connection).all(),
-            ready_sets=[parse_ready_set(*row) for row in rows if row[1]],
+            ready_sets=ready_sets,
             policy=self.policy(),
             **parse_cluster(*cluster),
         )
@@ -49,7 +55,7 @@ class Situations:
 
     def ready_set(self, standing: Standing, shape: Shape) -> ReadySet:
         """It is empty if its only jobs are held."""
-        return parse_ready_set(*self._describe([[standing.ready_set, shape.text]])[1][0])
+        return parse_ready_set(self._describe([[standing.ready_set, shape.text]])[1][0])
 
     def ready_set_for(self, job: NewJob) -> ReadySet:
         """An empty one, with what is known of the job's kind."""
@@ -72,10 +78,11 @@ def parse_cluster(
     }
 
 
-def parse_ready_set(
-    id: str, size: int, heads: list[list[str]], shape: str, learned: int | None, run_ms: str | None
-) -> ReadySet:
+def parse_ready_set(row: Sequence[Any]) -> ReadySet:
+    id, size, heads, shape, learned, run_ms = row
     priority, _, vram_mb, least_mb, deadline, avoid = id.split(":", 5)
+    if int(priority) not in PRIORITIES:
+        raise ValueError(f"{priority} is no priority")
     return ReadySet(
         id=id,
         priority=int(priority),

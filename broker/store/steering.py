@@ -14,6 +14,7 @@ _BATCH = 250
 
 Refusals = list[str | None]
 """The state that stood in the way."""
+DEPENDENCY_EXPIRED = "after a job that has expired"
 
 
 class Steering:
@@ -37,10 +38,15 @@ class Steering:
         refusals: dict[int, str | None] = {}
         in_order = sorted(jobs, key=lambda job: job.id)
         for after, like in itertools.groupby(in_order, key=lambda job: job.after):
-            batch = list(like)
-            gate = after and gates.build(
-                self._connection, Jobs(self._connection).dependencies(batch[0])
-            )
+            batch, gate = list(like), None
+            if after:
+                needs = Jobs(self._connection).dependencies(batch[0])
+                # A job that has run once has had what it needs. Of any other, that is not known.
+                if None in Jobs(self._connection).states(needs.after):
+                    unknown = [job.id for job in batch if job.ended and not job.attempts]
+                    refusals |= dict.fromkeys(unknown, DEPENDENCY_EXPIRED)
+                    batch = [job for job in batch if job.id not in refusals]
+                gate = batch and gates.build(self._connection, needs)
             targets = [(job.id, job.ended and job.reopened + 1, gate or False) for job in batch]
             refusals |= zip((job.id for job in batch), self._apply("retry", targets), strict=True)
         return [refusals[job.id] for job in jobs]

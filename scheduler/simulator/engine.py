@@ -113,6 +113,8 @@ class Simulation:
 
     def plan(self) -> planner.Plan:
         plan = planner.plan(self.situation())
+        if plan.faults:
+            raise next(iter(plan.faults.values()))
         self._reservations = plan.reservations
         return plan
 
@@ -165,11 +167,11 @@ class Simulation:
 
     def _enqueue(self, job: Job) -> None:
         job.state = "queued"
-        bisect.insort(self._queues[_set_id(job)], Head(job.id, job.task.submit_s))
+        bisect.insort(self._queues[_set_id(job)], _head(job))
         self._refresh(job)
 
     def _dequeue(self, job: Job) -> None:
-        self._queues[_set_id(job)].remove(Head(job.id, job.task.submit_s))
+        self._queues[_set_id(job)].remove(_head(job))
         self._refresh(job)
 
     def _refresh(self, job: Job) -> None:
@@ -238,6 +240,12 @@ def _shape(task: Task) -> Shape:
     request = task.request
     kind = task.kind or f"{task.owner} {request.gpus} {request.vram_mb} {request.millicores}"
     return Shape(owner=task.owner, kind=kind, request=request)
+
+
+def _head(job: Job) -> Head:
+    """As in the store, the time that a requeued job has run does not count as waiting."""
+    ran_s = sum(run.end_s - run.start_s for run in job.runs if run.end_s is not None)
+    return Head(job.id, job.task.submit_s + ran_s)
 
 
 def _set_id(job: Job) -> str:

@@ -78,3 +78,35 @@ def test_a_slot_passes_on_when_its_job_ends_or_is_held(rig):
     rig.store.steering.hold([rig.job(ids[0])])
     rig.store.steering.release([rig.job(ids[0])])
     assert ready(rig, ids) == ids[2:4]
+
+
+def test_the_latest_cap_of_a_group_holds(rig):
+    ids = submit(rig, 3, group="g", max_running=1) + submit(rig, 10, group="g", max_running=4)
+    assert ready(rig, ids) == ids[:4]
+    rig.cancel(ids[0])
+    assert ready(rig, ids) == ids[1:5]
+    ids += submit(rig, 1, group="g", max_running=2)
+    assert ready(rig, ids) == ids[1:3]
+
+
+def test_a_cap_can_change_by_more_than_one_batch(rig):
+    ids = submit(rig, 700, group="g", max_running=1) + submit(rig, 1, group="g", max_running=600)
+    settle(rig)
+    assert ready(rig, ids) == ids[:600]
+    ids += submit(rig, 1, group="g", max_running=3)
+    settle(rig)
+    assert ready(rig, ids) == ids[:3]
+
+
+def test_a_retry_after_its_dependency_has_expired_needs_to_have_run_before(rig):
+    needed, member = rig.run()
+    ran, never_ran = submit(rig, 2, after=[needed])
+    rig.cancel(never_ran)
+    rig.finish(member)
+    settle(rig)
+    rig.finish(rig.start(ran), exit_code=1)
+    rig.command("ZADD", keys.STATE + "complete", 0, needed)
+    rig.leader.expire()
+    refusals = rig.store.steering.retry(rig.store.jobs.get_all([ran, never_ran]))
+    assert refusals == [None, "after a job that has expired"]
+    assert (rig.job(ran).is_ready, rig.job(never_ran).state) == (True, "cancelled")

@@ -38,3 +38,14 @@ def test_the_cause_behind_a_peers_error_decides_what_follows(rig, gang):
     rig.finish(first, exit_code=1)
     rig.finish(second, "bad_gpu", 1)
     assert (rig.job(job_id).state, rig.job(job_id).attempts[0].cause) == ("queued", "bad_gpu")
+
+
+@pytest.mark.parametrize("reason", ["", "repair"])
+def test_resuming_or_draining_a_host_lets_a_starting_gang_run(rig, gang, reason):
+    job_id, first, second = gang
+    rig.claim(first)
+    rig.store.hosts.drain(second.host, None, reason)
+    rig.claim(second)
+    for member in (first, second):
+        rig.finish(member)
+    assert (rig.job(job_id).state, len(rig.job(job_id).attempts)) == ("complete", 1)

@@ -198,3 +198,16 @@ def test_a_reservation_outlives_its_leader(rig):
     plan = planner.plan(rig.store.situations.current())
     rig.leader.commit(plan.placements, reservations=plan.reservations)
     assert [each.job for each in rig.store.situations.current().reservations] == [large]
+
+
+def test_the_time_that_a_requeued_job_ran_does_not_count_as_waiting(rig):
+    job_id, member = rig.run(retries=1)
+    hour_ms, key = 3_600_000, f"{keys.JOB}{job_id}"
+    attempt = json.loads(rig.command("HGET", key, "attempt:1"))
+    # It waited for one hour, and then ran for five.
+    attempt["placed_at"] -= 5 * hour_ms
+    submitted_at = attempt["placed_at"] - hour_ms
+    rig.command("HSET", key, "attempt:1", json.dumps(attempt), "submitted_at", submitted_at)
+    rig.finish(member, exit_code=1)
+    situation = rig.store.situations.current()
+    assert round((situation.now - situation.ready_sets[0].heads[0].since) / 3600) == 1

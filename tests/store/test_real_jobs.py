@@ -70,7 +70,7 @@ def test_a_job_has_the_submitters_limits_as_far_as_the_host_allows(stage):
 
 
 def test_the_reason_has_the_last_line_of_a_python_exception(stage):
-    job = stage.run([sys.executable, "-c", "int('x')"])
+    job = stage.run([sys.executable, "-c", "int('x')"], gpus=0)
     message = "ValueError: invalid literal for int() with base 10: 'x'"
     assert (job.exit_code, job.reason) == (1, f"exited with code 1: {message}")
 

@@ -1,5 +1,6 @@
 """The Lua transitions in any order, with calls that are repeated or stale."""
 
+import pytest
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import (
@@ -12,10 +13,12 @@ from hypothesis.stateful import (
 )
 
 from broker.jobs import Progress
+from broker.specs import Dependencies
 from broker.store import keys
 from broker.store.members import Report
-from tests.support import invariants
+from tests.support import builders, invariants
 from tests.support.rig import Rig
+from vramq.client import warming
 
 HOSTS = st.sampled_from("ab")
 # How far back to reach. Mostly the newest, so that jobs get somewhere.
@@ -29,7 +32,7 @@ JOBS = st.fixed_dictionaries(
         "preemptible": st.booleans(),
         "deadline": st.sampled_from([None, "2h"]),
         "nodes": st.sampled_from([1, 1, 2]),
-        "max_running": st.sampled_from([None, 2]),
+        "max_running": st.sampled_from([None, 1, 2, 3]),
         "group": st.just("g"),
         "begin": st.sampled_from([None, None, None, "1h"]),
     }
@@ -51,6 +54,8 @@ class Transitions(RuleBasedStateMachine):
         self.rig = Rig(store)
         self.ids, self.plans, self.members, self.views = [], [], [], []
         self.spools, self.successes, self.ended, self.cancelled = {}, set(), {}, set()
+        self.calls, self.needs, self.cap, self.endings = [], {}, None, set()
+        self.resident = warming.resident("json:dumps", {"vram": "8G"})[0]
 
     @initialize(jobs=st.lists(JOBS, min_size=1, max_size=3))
     def begin(self, jobs):
@@ -63,6 +68,39 @@ class Transitions(RuleBasedStateMachine):
     @rule(options=JOBS)
     def submit(self, options):
         self.ids.append(self.rig.submit(**options))
+        self.cap = options["max_running"] or self.cap
+
+    @rule(options=JOBS, age=AGES, strict=st.booleans())
+    def submit_after(self, options, age, strict):
+        needed = [pick(self.ids, age)]
+        needs = Dependencies(after=needed) if strict else Dependencies(after_any=needed)
+        job = builders.new_job(**options)._replace(dependencies=needs)
+        self.ids.append(self.rig.store.submissions.submit([job])[0].id)
+        self.needs[self.ids[-1]], self.cap = needs, options["max_running"] or self.cap
+
+    @rule()
+    def fire_timers(self):
+        self.rig.leader.look(afresh=True)
+        self.rig.leader.fire_timers()
+
+    @rule(times=st.integers(1, 3))
+    def call(self, times):
+        ids = [f"abc-{len(self.calls) + number}" for number in range(times)]
+        self.calls += ids
+        self.rig.store.calls.queue(self.resident, [(id, "[[], {}]") for id in ids], None)
+
+    @precondition(lambda self: self.calls)
+    @rule(age=AGES)
+    def cancel_call(self, age):
+        self.rig.store.calls.cancel(pick(self.calls, age))
+
+    @precondition(lambda self: self.residents())
+    @rule(age=AGES, step=st.sampled_from(["join", "take", "take", "leave"]), done=st.booleans())
+    def serve(self, age, step, done):
+        job, pool = pick(self.residents(), age), self.resident.shape.request.pool
+        in_hand = done and self.rig.command("HGET", keys.RESIDENTS + pool, job.id)
+        outcome = (in_hand, '{"result": 1}') if in_hand else ("", "")
+        self.rig.store.calls.take(pool, job.id, step, *outcome)
 
     @rule()
     def plan(self):
@@ -169,29 +207,68 @@ class Transitions(RuleBasedStateMachine):
             if job.id in self.cancelled:
                 assert job.ended or job.state == "stopping"
             members = [attempt.members[0] for attempt in job.attempts]
-            if job.state == "complete":
+            if job.state == "complete" and not job.shape.request.pool:
                 assert members[-1].token in self.successes
             assert sum(m.phase != "ended" and not m.abandoned for m in members) <= 1
             # What was claimed is never taken back.
             assert len(members) >= max([n for id, n, _ in self.spools if id == job.id], default=0)
 
+    @invariant()
+    def no_job_starts_before_its_dependencies_have_ended(self):
+        for job in self.jobs():
+            if job.id in self.needs and (job.attempts or job.is_ready):
+                needs = self.needs[job.id]
+                assert all((id, "complete") in self.endings for id in needs.after)
+                assert {id for id, _ in self.endings}.issuperset(needs.after_any)
+
+    @invariant()
+    def waiting_jobs_get_the_free_slots_of_the_latest_cap_and_no_more(self):
+        capped = [job for job in self.jobs() if job.max_running]
+        if capped:
+            holders = self.rig.store.jobs.slot_holders(capped[0])
+            assert self.rig.store.jobs.group_cap(capped[0]) == self.cap
+            assert all(job.id in holders for job in capped if job.is_ready)
+            newcomers = [job for job in capped if job.is_ready and not job.attempts]
+            assert len(newcomers) <= self.cap
+
+    @invariant()
+    def each_call_is_open_or_has_one_reply(self):
+        entries = self.rig.command("XRANGE", keys.REPLIES + "abc", "-", "+")
+        live = self.rig.store.calls.are_live(self.calls)
+        still_open = [id for id, is_live in zip(self.calls, live, strict=True) if is_live]
+        assert sorted([entry["call"] for _, entry in entries] + still_open) == sorted(self.calls)
+        pool = self.resident.shape.request.pool
+        waiting = self.rig.command("LRANGE", keys.CALLS + pool, 0, -1)
+        assert set(still_open) <= {*waiting, *self.rig.command("HVALS", keys.RESIDENTS + pool)}
+
     def teardown(self):
         """Once every member has reported and all has expired, nothing is left."""
+        for call in self.calls:
+            self.rig.store.calls.cancel(call)
         for job in self.jobs():
             self.rig.cancel(job.id)
         for member in self.members:
             self.rig.finish(member, "stopped", 143)
+        self.fire_timers()
         assert all(job.ended for job in self.jobs())
         assert [host.booked for host in self.rig.store.hosts.all() if host.booked] == []
         self.rig.leader.look(afresh=True)
         self.rig.command("HSET", keys.META, "keep_ms", -1)
         self.rig.leader.expire()
-        assert self.rig.store.jobs.find(self.ids) == []
+        assert self.jobs() == []
+        for key in (keys.CAPS, keys.SLOTS, keys.THROTTLED, keys.GATED, keys.POOL, keys.RESIDENTS):
+            assert self.rig.command("KEYS", key + "*") == []
 
     def jobs(self):
-        return self.rig.store.jobs.get_all(self.ids)
+        jobs = self.rig.store.jobs.find(range(1, self.rig.store.jobs.last_id() + 1))
+        self.endings.update((job.id, job.state) for job in jobs if job.ended)
+        return jobs
+
+    def residents(self):
+        return [job for job in self.jobs() if job.shape.request.pool and job.state == "running"]
 
 
+@pytest.mark.hypothesis
 def test_transitions(store):
-    rounds = settings(max_examples=80, stateful_step_count=40)
+    rounds = settings(max_examples=settings().max_examples * 4 // 5, stateful_step_count=40)
     run_state_machine_as_test(lambda: Transitions(store), settings=rounds)

@@ -21,6 +21,7 @@ def check(store):
         assert store.jobs.in_states([state]) == [job.id for job in jobs if job.state == state]
         singles = [job.id for job in jobs if job.state == state and job.params is None]
         assert store.jobs.in_states([state], singles=True) == singles
+    assert store.faults.recent() == []
     _check_groups(store, jobs)
     _check_waiting(command, jobs, rows)
     _check_bookings(store, jobs)
@@ -98,7 +99,7 @@ def _check_groups(store, jobs):
             )
         if job.max_running:
             slots = command("SMEMBERS", keys.SLOTS + group)
-            assert not job.throttled or len(slots) >= job.max_running
+            assert not job.throttled or len(slots) >= store.jobs.group_cap(job)
             assert not (job.ended and str(job.id) in slots)
     assert {(s.first.owner, s.first.group): s.counts for s in store.jobs.sweeps()} == sweeps
     names = command("KEYS", keys.GATED + "*") + command("KEYS", keys.THROTTLED + "*")

@@ -14,6 +14,7 @@ from typing import Any
 from broker.errors import BrokerError, JobError
 from broker.specs import NewJob
 from broker.store import Store
+from vramq.client import deadlocks
 from vramq.client.waiting import Timeout, seconds
 
 _BLOCK_S = 1.0
@@ -57,6 +58,7 @@ class Exchange:
         calls = {id: Call(self._store, id) for id in ids}
         with self._lock:
             self._open |= calls
+            self._pools.add(resident.shape.request.pool or "")
             self._sending.update(ids)
             if not self._listening:
                 self._listening = True
@@ -75,6 +77,7 @@ class Exchange:
         self._lock = threading.Lock()
         self._open: dict[str, Call] = {}
         self._sending: set[str] = set()
+        self._pools: set[str] = set()
         self._listening = False
         self._position = "0-0"
 
@@ -95,9 +98,16 @@ class Exchange:
                     with self._lock:
                         if not self._open:
                             self._listening = False
+                            self._pools.clear()
                             return
+                    self._note_wait()
             except BrokerError:
                 time.sleep(_BLOCK_S / 2)
+
+    def _note_wait(self) -> None:
+        if deadlocks.is_inside_a_job():
+            ids = map(self._store.calls.awaited_process, list(self._pools))
+            deadlocks.note_wait(self._store, [id for id in ids if id])
 
     def _ended_unheard(self) -> list[str]:
         with self._lock:

@@ -11,7 +11,7 @@ _SCRIPT = re.compile(r"[^-\s][^\s=]*\.(py|sh|ipynb|jl|R|lua|pl|js)")
 _LAUNCHER = re.compile(r"(.*/)?(python[0-9.]*|torchrun|accelerate|deepspeed)")
 _INTERPRETER = re.compile(rf"{_LAUNCHER.pattern}|(.*/)?(ba|da|z)?sh")
 _SUBCOMMAND = re.compile(r"[A-Za-z][A-Za-z_-]*")
-_NUMBER = re.compile(r"[0-9.]*[0-9](?:e-?[0-9]+)?")
+_NUMBER = re.compile(r"(?<!\.)[0-9.]*[0-9](?:e-?[0-9]+)?")
 SHELLS = ("sh", "bash", "dash", "zsh")
 _WRAPPERS = ("env", "nice", "nohup", "time", "timeout", "stdbuf", "uv", "poetry", "pixi")
 

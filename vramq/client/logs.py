@@ -7,6 +7,7 @@ from broker.errors import OutageError
 from broker.jobs import Attempt, JobRecord, Member
 from broker.log_files import CHUNK_BYTES
 from broker.store import Store
+from vramq.client import deadlocks
 
 _POLL_S = 0.2
 
@@ -34,6 +35,7 @@ class LogReader:
                 if over or not follow:
                     return
                 time.sleep(_POLL_S)
+                deadlocks.note_wait(self._store, [self._job.id], self._note)
                 self._job = self._store.jobs.get(self._job.id)
             except OutageError:
                 if not follow:

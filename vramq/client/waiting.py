@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from datetime import timedelta
 
 from broker.errors import OutageError
@@ -11,6 +11,7 @@ from broker.store import Store
 from broker.store.events import Cursor
 from broker.text import count
 from broker.units import parse_duration
+from vramq.client import deadlocks
 
 Timeout = float | str | timedelta | None
 """Seconds, or a duration."""
@@ -29,13 +30,14 @@ def until_ended(
     store: Store,
     ids: Iterable[int],
     timeout: Timeout = None,
-    on_outage: Callable[[OutageError], None] | None = None,
+    warn: deadlocks.Warn | None = None,
 ) -> Iterator[JobRecord]:
-    """Yields each job once, as it ends."""
+    """Yields each job once, as it ends. `warn` hears of an outage, and of a deadlock."""
     timeout = seconds(timeout)
     deadline = time.monotonic() + (math.inf if timeout is None else timeout)
     pending = set(ids)
     cursor: Cursor | None = None
+    deadlock = None
     while pending:
         left = max(0, deadline - time.monotonic())
         try:
@@ -52,9 +54,10 @@ def until_ended(
                 id for id in changes if id in pending and changes[id] in (*FINAL_STATES, None)
             ]
             ended = [job for job in store.jobs.get_all(suspects) if job.ended]
+            deadlock = None if ended else deadlocks.note_wait(store, pending, warn)
         except OutageError as error:
-            if cursor and on_outage:
-                on_outage(error)
+            if cursor and warn:
+                warn(f"{error} Waiting on.")
             cursor, ended = None, []
             time.sleep(min(left, _RETRY_S))
         for job in sorted(ended, key=lambda job: job.finished_at or 0):
@@ -63,4 +66,5 @@ def until_ended(
         # Only after a last look at all of them, since the caller may have used up the time.
         if pending and not left:
             which = f"Job {min(pending)}" if len(pending) == 1 else count(len(pending), "job")
-            raise TimeoutError(f"{which} did not end within {timeout:g} s, and will go on.")
+            message = f"{which} did not end within {timeout:g} s, and will go on."
+            raise TimeoutError(f"{message} {deadlock}" if deadlock else message)

@@ -56,6 +56,7 @@ def status(as_json: bool) -> None:
             if risky
             else None,
             "Deadlines": None if hit_rate is None else f"{hit_rate:.0%} met",
+            "Faults": " ".join(totals["faults"]) or None,
             "Scheduler": "running"
             if totals["scheduler_running"]
             else "none, so no job will start. Run `vramq up`.",

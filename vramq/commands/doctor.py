@@ -86,6 +86,7 @@ def check_cluster(settings: Settings) -> Iterator[Finding]:
         yield Finding("scheduler", "problem", "None runs. Run `vramq up` or `vramq scheduler`.")
     yield from (Finding("scheduler", "warning", text) for text in dissent(store.connection))
     yield from _check_workers(hosts)
+    yield from (Finding("queue", "warning", fault) for fault in store.faults.recent())
 
     ours = metadata.version("vramq")
     versions = {h.name: h.inventory.metadata.get("vramq") for h in hosts if h.status != "offline"}

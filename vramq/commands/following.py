@@ -95,7 +95,7 @@ def wait_for(
     with _jobs_outlive_ctrl_c(jobs), watched(store, jobs) if live else contextlib.nullcontext():
         try:
             ids = [job.id for job in jobs]
-            for job in until_ended(store, ids, timeout, lambda error: note(f"{error} Waiting on.")):
+            for job in until_ended(store, ids, timeout, note):
                 if job.state != "complete":
                     unhappy.append(job)
                 if not live:

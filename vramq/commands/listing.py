@@ -91,6 +91,8 @@ def ls(
     shown = len(jobs) + sum(sum(sweep.counts.values()) for sweep in sweeps)
     if brief and (hidden := sum(store.jobs.counts().values()) - shown) > 0:
         note(f"{count(hidden, 'more job')}: vramq ls --all")
+    for fault in store.faults.recent():
+        note(f"Warning: {fault}")
 
 
 def _is_named(job: JobRecord, pattern: str) -> bool:

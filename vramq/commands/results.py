@@ -11,6 +11,7 @@ import click
 from broker import tables
 from broker.errors import InputError, suggestion
 from broker.jobs import JobRecord
+from broker.store import Store
 from broker.text import id_ranges, quoted
 from vramq.commands import completion
 from vramq.commands.context import current_store
@@ -42,11 +43,8 @@ def results(
     jobs = select(store, [], group, owner)
     if not any(job.params for job in jobs):
         # Only their commands tell them apart.
-        specs = [store.jobs.spec(job.id) for job in jobs]
-        commands = [spec.call.function if spec.call else shlex.join(spec.command) for spec in specs]
         jobs = [
-            j.model_copy(update={"params": {"command": c}})
-            for j, c in zip(jobs, commands, strict=True)
+            job.model_copy(update={"params": {"command": _command(store, job)}}) for job in jobs
         ]
     params = _columns([job.params for job in jobs], ["id", "state"], "param")
     figures = _columns([job.figures for job in jobs], ["id", "state", *params], "figure")
@@ -72,6 +70,12 @@ def results(
             ([f"{v:.6g}" if isinstance(v, float) else v for v in row.values()] for row in rows),
         )
     _warn_of_changes(jobs)
+
+
+def _command(store: Store, job: JobRecord) -> str:
+    if (spec := store.jobs.spec(job.id)) is None:
+        return ""
+    return spec.call.function if spec.call else shlex.join(spec.command)
 
 
 def _columns(given: Sequence[dict[str, Any] | None], taken: list[str], kind: str) -> dict[str, str]:

@@ -24,7 +24,7 @@ from vramq.commands.options import (
 
 def _log_to_stderr() -> None:
     logging.basicConfig(level=logging.WARNING, format="%(asctime)s %(message)s")
-    for package in ("gpu_worker", "scheduler", "vramq"):
+    for package in ("broker", "gpu_worker", "scheduler", "vramq"):
         logging.getLogger(package).setLevel(logging.INFO)
 
 

@@ -7,7 +7,7 @@ import click
 from broker.jobs import JobRecord, State
 from broker.options import Options
 from broker.store import Store
-from broker.store.steering import Refusals
+from broker.store.steering import DEPENDENCY_EXPIRED, Refusals
 from broker.text import count
 from vramq.client.owning import check_owner, login
 from vramq.commands.context import current_store
@@ -17,6 +17,10 @@ from vramq.commands.selecting import select
 
 _LIVE: tuple[State, ...] = ("queued", "starting", "running", "stopping")
 _MOST_REFUSALS_SHOWN = 10
+_FIXES = {
+    DEPENDENCY_EXPIRED: "Whether that job completed is not known, so submit this one anew.",
+    "damaged": "`vramq doctor` says what went wrong.",
+}
 
 
 @click.command()
@@ -121,7 +125,7 @@ def _tell(verb: str, jobs: Sequence[JobRecord], refusals: Refusals, fix: str) ->
     if done or not refused:
         print(f"{verb} job {done[0]}." if len(done) == 1 else f"{verb} {count(len(done), 'job')}.")
     for job_id, state in refused[:_MOST_REFUSALS_SHOWN]:
-        note(f"Job {job_id} is {state}, and was left as it is. {fix}")
+        note(f"Job {job_id} is {state}, and was left as it is. {_FIXES.get(state, fix)}")
     if len(refused) > _MOST_REFUSALS_SHOWN:
         note(f"The same goes for {count(len(refused) - _MOST_REFUSALS_SHOWN, 'more job')}.")
     return 1 if refused else 0

@@ -33,7 +33,7 @@ def cancel_jobs(agent: AgentNote) -> None:
         jobs = [
             job
             for job in store.jobs.find(sorted({each.job for each in assigned.values()}))
-            if any(member.token in assigned for member in job.attempts[-1].members)
+            if job.fault or any(member.token in assigned for member in job.attempts[-1].members)
         ]
         store.steering.cancel(jobs, by=login())
         while store.members.assigned(seat) or any(Path(agent.spool, t).exists() for t in assigned):

@@ -100,6 +100,7 @@ def status(store: Store) -> dict[str, Any]:
         "deadlines_at_risk": sorted(
             risks.at_risk(store, store.jobs.find(store.jobs.with_deadline()))
         ),
+        "faults": store.faults.recent(),
         "scheduler_running": bool(leader_version(store.connection)),
     }
 

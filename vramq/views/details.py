@@ -13,6 +13,7 @@ from vramq.views import job_views, risks
 
 # A booking this many times what the peak calls for is worth a word.
 _FAR_APART = 1.5
+_UNREADABLE_SPEC = Spec(command=["(unreadable)"], cwd="", umask=0, grace_s=0)
 
 
 class Details(NamedTuple):
@@ -22,7 +23,7 @@ class Details(NamedTuple):
 
 
 def describe(store: Store, job: JobRecord) -> Details:
-    spec, now = store.jobs.spec(job.id), store.connection.now()
+    spec, now = store.jobs.spec(job.id) or _UNREADABLE_SPEC, store.connection.now()
     member = job.attempts[-1].members[0] if job.attempts else None
     request, advice = job.shape.request, _better_size(job)
     details = {
@@ -130,7 +131,7 @@ def _fields(
         "Peak": info.peak_vram_mb
         and format_size(info.peak_vram_mb) + (", over its booking" if over else ""),
         "Advice": advice and f"{sizing.flag_for(advice)} would suit it better.",
-        "Submitted": job_views.local_time(job.submitted_at),
+        "Submitted": job_views.local_time(job.submitted_at) if job.submitted_at else None,
         "Run time": None if seconds is None else format_duration(seconds),
         "CPU time": (member and member.cpu_s and format_duration(member.cpu_s)) or None,
         "Finished": job.finished_at and job_views.local_time(job.finished_at),

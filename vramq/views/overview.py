@@ -44,7 +44,7 @@ class Overview:
     queue: list[Waiting]
     """Its head, in the planner's order; then jobs that wait for something other than room."""
     alarm: str | None
-    """Why no job can start."""
+    """Why no job can start, or else the latest fault."""
 
 
 def current(store: Store) -> Overview:
@@ -58,7 +58,7 @@ def current(store: Store) -> Overview:
     ]
     if counts["queued"] > sum(ready.size for ready in situation.ready_sets):
         queue += _blocked(store)
-    alarm = None if hosts else NO_HOSTS
+    alarm = next(iter(store.faults.recent()), None) if hosts else NO_HOSTS
     if not leader_version(store.connection):
         alarm = "No scheduler is running, so no job will start. Run `vramq up`."
     active = store.jobs.find(store.jobs.in_states(ACTIVE_STATES))
@@ -67,7 +67,7 @@ def current(store: Store) -> Overview:
         hosts=hosts,
         counts=counts,
         totals=cluster_views.totals(hosts, counts, now),
-        active={job.id: job for job in active if job.state in ACTIVE_STATES},
+        active={job.id: job for job in active if job.state in ACTIVE_STATES and job.attempts},
         queue=queue,
         alarm=alarm,
     )

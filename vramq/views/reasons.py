@@ -14,6 +14,7 @@ from broker.text import count, id_ranges
 from broker.units import format_duration
 from scheduler import explaining
 from scheduler.explaining import Explanation
+from vramq.client import deadlocks
 from vramq.views import job_views
 
 _MOST_OBSTACLES = 10
@@ -35,6 +36,8 @@ def why(store: Store, job: JobRecord) -> dict[str, Any]:
             place = job_views.where(job.attempts[-1].members[0]).rstrip("*")
             sentences.append(f"It keeps off {place}, where it failed, for 15s to 15m.")
         sentences += _sentences(store, found, situation.now)
+    if not job.ended and (deadlock := deadlocks.find(store).get(job.id)):
+        sentences.insert(1, deadlock)
     return {"id": job.id, "reasons": sentences} | _details(found)
 
 
@@ -77,11 +80,16 @@ def _preview(store: Store, job: NewJob) -> list[str]:
 def _not_waiting(store: Store, job: JobRecord) -> str:
     if job.ended:
         return job_views.ending(job)
+    if job.fault:
+        return f"Job {job.id} is {job.state}, but {job.fault}. Cancel it, and submit it again."
     if job.held:
         return f"Job {job.id} is held. To let it start: vramq release {job.id}"
     if job.gate and (awaited := store.jobs.awaited(job)):
         return f"Job {job.id} waits for {count(len(awaited), 'job')} to end: {id_ranges(awaited)}."
-    if job.begin_at or job.throttled:
+    if job.throttled:
+        slots = count(store.jobs.group_cap(job) or 0, "slot")
+        return f"Job {job.id} waits for one of its group's {slots}."
+    if job.begin_at:
         return f"Job {job.id} {job.info().reason}."
     placed = f" Placed by {job.attempts[-1].rationale}." if job.state != "queued" else ""
     return f"Job {job.id} is {job.state}{f': {job.reason}' if job.reason else ''}.{placed}"

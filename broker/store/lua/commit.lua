@@ -21,6 +21,15 @@ local function preempt(id, token, for_job)
   end
 end
 
+local function start(placement)
+  -- The job leaves its set whatever its record holds, or it would be planned for again and again.
+  leave_set(placement.ready_set, placement.job)
+  local job = load_job(placement.job)
+  if not job or job.state ~= 'queued' or job.held then return end
+  if job.damage then return set_aside(job, 'its ' .. job.damage .. ' cannot be read') end
+  place(job, placement, ARGV[5])
+end
+
 if not leads(ARGV[1]) then return 0 end
 if ARGV[4] ~= '' then redis.call('HSET', keys.META, 'reservations', ARGV[4]) end
 local placements = cjson.decode(ARGV[2])
@@ -30,9 +39,9 @@ for i, placement in ipairs(placements) do
     wake_scheduler()
     return i - 1
   end
-  place(load_job(placement.job), placement, ARGV[5])
+  contain('job ' .. placement.job, start, placement)
 end
 for _, preemption in ipairs(cjson.decode(ARGV[3])) do
-  preempt(unpack(preemption))
+  contain('job ' .. preemption[1], preempt, unpack(preemption))
 end
 return #placements

@@ -8,7 +8,9 @@ local cutoff = now - redis.call('HGET', keys.META, 'keep_ms')
 local room = BATCH
 for state in pairs(FINAL) do
   for _, id in ipairs(redis.call('ZRANGEBYSCORE', keys.STATE .. state, '-inf', cutoff, 'LIMIT', 0, room)) do
-    remove(load_job(id))
+    contain('job ' .. id, function() remove(load_job(id)) end)
+    -- One that could not be removed must not stand in the way of those after it.
+    redis.call('ZREM', keys.STATE .. state, id)
     room = room - 1
   end
 end

@@ -3,8 +3,8 @@
 --#include ready
 local found = {}
 for i, id in ipairs(cjson.decode(ARGV[1])) do
-  local job = load_job(id)
-  local set = job and job.state == 'queued' and ready_set_of(job)
+  local readable, job = pcall(load_job, id)
+  local set = readable and job and job.state == 'queued' and ready_set_of(job)
   found[i] = set and {set, redis.call('ZCOUNT', keys.READY .. set, '-inf', '(' .. id)} or false
 end
 return found

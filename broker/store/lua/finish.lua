@@ -25,15 +25,18 @@ end
 if result ~= '' and succeeded(outcome) and member.rank == 0 then
   redis.call('SET', keys.RESULT .. job.id, result)
 end
-if outcome.needs_mb then learn_peak(job, -outcome.needs_mb) end
+if outcome.needs_mb then contain('job ' .. job.id, learn_peak, job, -outcome.needs_mb) end
 if not take_outcome(job, attempt, member, outcome) then return end
 
 local finished_at = math.max(attempt.started_at, now - outcome.ended_ago_ms)
-if succeeded(attempt) then
-  note_success(job, attempt)
-  if not job.pool then learn_run_time(job, finished_at - attempt.started_at) end
-  if not member.peak_is_partial then learn_peak(job, member.peak_vram_mb) end
-elseif attempt.cause == 'exited' then
-  note_failure(job, attempt)
-end
+-- The job must end even if nothing can be learned from it.
+contain('job ' .. job.id, function()
+  if succeeded(attempt) then
+    note_success(job, attempt)
+    if not job.pool then learn_run_time(job, finished_at - attempt.started_at) end
+    if not member.peak_is_partial then learn_peak(job, member.peak_vram_mb) end
+  elseif attempt.cause == 'exited' then
+    note_failure(job, attempt)
+  end
+end)
 conclude(job, attempt, finished_at)

@@ -1,4 +1,5 @@
 -- Acts on a batch of the timers that are due. Each is named ACTION:SUBJECT.
+-- A timer that is of an unknown kind, or that fails, is kept and tried again later.
 -- ARGV: leader token.
 --#include hosts
 --#include endings
@@ -6,6 +7,7 @@
 --#include suspects
 
 local actions, budget = {}, 250
+local POSTPONED_MS = 60000
 
 -- Tells the gates that watched a job how it ended.
 function actions.cascade(name)
@@ -25,21 +27,27 @@ function actions.gate(gate)
   local broken = redis.call('HGET', keys.GATE .. gate, 'broken')
   if not broken and redis.call('EXISTS', keys.GATE .. gate) == 1 then return end
   for _, id in ipairs(redis.call('ZRANGE', keys.GATED .. gate, 0, budget - 1)) do
-    local job = load_job(id)
     redis.call('ZREM', keys.GATED .. gate, id)
-    if broken then end_job(job, 'cancelled', broken) else enqueue(job) end
+    contain('job ' .. id, function()
+      local job = load_job(id)
+      if job and broken then end_job(job, 'cancelled', broken) elseif job then enqueue(job) end
+    end)
     budget = budget - 1
   end
   if redis.call('EXISTS', keys.GATED .. gate) == 1 then soon('gate', gate) end
 end
 
 function actions.begin(id)
-  enqueue(load_job(id))
+  local job = load_job(id)
+  if job and job.state == 'queued' then enqueue(job) end
 end
 
 function actions.deadline(id)
-  call_off(load_job(id), 'timed_out', 'passed its deadline')
+  local job = load_job(id)
+  if job and not FINAL[job.state] then call_off(job, 'timed_out', 'passed its deadline') end
 end
+
+actions.slots = fit_slots_to_cap
 
 function actions.call(id)
   withdraw_call(id, cjson.encode({timed_out = true}))
@@ -70,6 +78,11 @@ while budget > 0 do
   if not timer then break end
   redis.call('ZREM', keys.TIMERS, timer)
   local action, subject = string.match(timer, '^(%a+):(.*)$')
-  actions[action](subject)
+  if not actions[action] then
+    report_fault('The timer ' .. timer .. ' is kept for a newer vramq. Upgrade the scheduler.')
+  end
+  if not (actions[action] and contain('the timer ' .. timer, actions[action], subject)) then
+    redis.call('ZADD', keys.TIMERS, now + POSTPONED_MS, timer)
+  end
   budget = budget - 1
 end

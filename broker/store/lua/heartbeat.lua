@@ -41,8 +41,7 @@ if not left then
   end
 end
 for token, found in pairs(cjson.decode(findings)) do
-  local job, attempt, member = load_member(host, token)
-  if job then
+  with_member(host, token, function(job, attempt, member)
     if (found.peak_vram_mb or 0) > (member.peak_vram_mb or 0) then
       member.peak_vram_mb = found.peak_vram_mb
     end
@@ -51,6 +50,6 @@ for token, found in pairs(cjson.decode(findings)) do
     member.measured_after_exit, member.peak_is_partial = found.measured_after_exit, found.peak_is_partial
     if found.stop then ask_to_stop(job, member, found.stop) end
     save_attempt(job, attempt)
-  end
+  end)
 end
 return redis.call('HGET', keys.META, 'heartbeat_s') or ''

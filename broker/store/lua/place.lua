@@ -11,6 +11,7 @@ if job.state ~= 'queued' then
   return not repeated and job.state
 end
 if not has_room(placement) then return 'full' end
+dequeue(job)
 place(job, placement, ARGV[2])
-update_job(job, {held = false, begin_at = false, gate = false})
+update_job(job, {held = false, fault = false, begin_at = false, gate = false})
 wake_scheduler()

@@ -4,5 +4,5 @@
 
 return steer_each(ARGV[1], function(job)
   if FINAL[job.state] then return job.state end
-  if job.held then requeue(job, {held = false, waiting_since = now}) end
+  if job.held then requeue(job, {held = false, fault = false, waiting_since = now}) end
 end)

@@ -1,4 +1,4 @@
---#include ready
+--#include slots
 
 -- Long enough for a submitter to repeat a call whose reply was lost.
 local RECEIPT_MS = 600000
@@ -26,6 +26,7 @@ local function create_job(row, blobs, token)
   if fields.group then
     redis.call('ZADD', keys.GROUP .. group_of(fields), job.id, job.id)
   end
+  if fields.max_running then set_cap(group_of(fields), fields.max_running) end
   fields.submitted_at, fields.attempt = now, 0
   fields.begin_at = row.begin_at or row.begin_in and now + row.begin_in
   fields.deadline = row.deadline_at or row.deadline_in and now + row.deadline_in

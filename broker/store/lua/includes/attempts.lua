@@ -1,12 +1,30 @@
 --#include ready
 --#include bookings
 
+-- One that cannot be read comes back with no members.
 local function load_attempt(job, number)
-  return cjson.decode(job['attempt:' .. (number or job.attempt)])
+  number = tonumber(number or job.attempt)
+  local attempt = decode_table(job['attempt:' .. number])
+  if attempt and type(attempt.members) == 'table' then return attempt end
+  return {number = number, members = {}}
 end
 
 local function save_attempt(job, attempt)
   update_job(job, {['attempt:' .. attempt.number] = cjson.encode(attempt)})
+end
+
+-- Frees the bookings of a member that its job's record no longer describes, and fails that job.
+local function discard_member(host, token, job, number)
+  local assignment = decode_table(redis.call('HGET', keys.MEMBERS .. host, token))
+  redis.call('HDEL', keys.MEMBERS .. host, token)
+  if assignment then
+    assignment.host, assignment.token = host, token
+    unbook(assignment)
+  end
+  if job and job.attempt <= tonumber(number) and job.state ~= 'queued' and not FINAL[job.state] then
+    end_job(job, 'failed', 'its record was damaged while it ran')
+    report_fault('Job ' .. job.id .. ' has a damaged record. Its processes on ' .. host .. ' were left to run.')
+  end
 end
 
 -- Returns job, attempt and member, or nothing unless the member holds bookings on this host.
@@ -14,8 +32,10 @@ local function load_member(host, token)
   if redis.call('HEXISTS', keys.MEMBERS .. host, token) == 0 then return end
   local id, number, rank = string.match(token, '^(%d+)-(%d+)-(%d+)-')
   local job = load_job(id)
-  local attempt = load_attempt(job, number)
-  return job, attempt, attempt.members[rank + 1]
+  local attempt = job and load_attempt(job, number)
+  local member = attempt and attempt.members[rank + 1]
+  if member then return job, attempt, member end
+  discard_member(host, token, job, number)
 end
 
 -- Sends the member's worker a Celery message, in kombu's envelope.

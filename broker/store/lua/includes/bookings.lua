@@ -61,6 +61,11 @@ end
 local function unbook(member)
   add_to_booked(member, -1)
   redis.call('HDEL', keys.MEMBERS .. member.host, member.token)
-  if member.port then redis.call('HDEL', keys.BOOKED .. member.host, 'port:' .. member.port) end
+  if redis.call('EXISTS', keys.MEMBERS .. member.host) == 0 then
+    -- This also frees what a damaged record had booked.
+    redis.call('DEL', keys.BOOKED .. member.host)
+  elseif member.port then
+    redis.call('HDEL', keys.BOOKED .. member.host, 'port:' .. member.port)
+  end
   wake_scheduler()
 end

@@ -18,6 +18,7 @@ end
 local function conclude(job, attempt, finished_at)
   local growth = attempt.growth
   attempt.finished_at = finished_at
+  attempt.waited_ms = attempt.waited_ms or attempt.placed_at - (job.waiting_since or job.submitted_at)
   save_attempt(job, attempt)
   local state, reason, budget, limit = 'failed', attempt.reason, 'failures', tonumber(job.retries)
   if succeeded(attempt) or job.pool and attempt.cause == 'preempted' then
@@ -36,7 +37,11 @@ local function conclude(job, attempt, finished_at)
   local used = tonumber(job[budget] or 0)
   if used < limit then
     if growth then update_job(job, {grown_mb = growth[1], least_mb = growth[2]}) end
-    requeue(job, {[budget] = used + 1, reason = 'attempt ' .. attempt.number .. ': ' .. reason})
+    requeue(job, {
+      [budget] = used + 1, reason = 'attempt ' .. attempt.number .. ': ' .. reason,
+      -- It keeps the wait that it had before, but the time that it ran is no waiting.
+      waiting_since = now - attempt.waited_ms,
+    })
   else
     end_job(job, state, reason, attempt.exit_code, finished_at)
   end

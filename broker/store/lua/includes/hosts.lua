@@ -23,10 +23,17 @@ local function set_status(host, status, reason)
   wake_scheduler()
 end
 
-local function each_member(host, visit)
-  for _, token in ipairs(redis.call('HKEYS', keys.MEMBERS .. host)) do
+-- Calls visit(job, attempt, member), if the member holds bookings on this host.
+local function with_member(host, token, visit)
+  contain('member ' .. token, function()
     local job, attempt, member = load_member(host, token)
     if job then visit(job, attempt, member) end
+  end)
+end
+
+local function each_member(host, visit)
+  for _, token in ipairs(redis.call('HKEYS', keys.MEMBERS .. host)) do
+    with_member(host, token, visit)
   end
 end
 

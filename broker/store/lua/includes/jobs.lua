@@ -1,13 +1,38 @@
---#include basics
+--#include faults
 
 local FINAL = {complete = true, failed = true, timed_out = true, cancelled = true}
 local KEPT_EVENTS = 10000
 -- Fields of a job that hold the digest of a blob.
 local BLOB_FIELDS = {'shape', 'environment', 'after', 'sources', 'snapshot'}
 
+local STATES = {
+  queued = true, starting = true, running = true, stopping = true,
+  complete = true, failed = true, timed_out = true, cancelled = true,
+}
+-- What stands in for a field that every job must have, when it is missing or is no number.
+local REQUIRED_NUMBERS = {attempt = 0, priority = 1, retries = 0, submitted_at = now}
+local OPTIONAL_NUMBERS = {'begin_at', 'deadline', 'finished_at', 'max_running', 'waiting_since'}
+
+local function indexed_state(id)
+  for state in pairs(STATES) do
+    if redis.call('ZSCORE', keys.STATE .. state, id) then return state end
+  end
+end
+
+-- A damaged job comes back usable, so that it can be cancelled and removed. `damage` then names a
+-- field that could not be read.
 local function load_job(id)
   local job = read_hash(keys.JOB .. id)
+  if not STATES[job.state] then job.state, job.damage = indexed_state(id), 'state' end
   if not job.state then return nil end
+  for field, default in pairs(REQUIRED_NUMBERS) do
+    if not tonumber(job[field]) then job[field], job.damage = default, field end
+  end
+  for _, field in ipairs(OPTIONAL_NUMBERS) do
+    if job[field] and not tonumber(job[field]) then job[field], job.damage = nil, field end
+  end
+  if not job.owner then job.owner, job.damage = '', 'owner' end
+  if not job.shape then job.shape, job.damage = '', 'shape' end
   job.id, job.attempt = tonumber(id), tonumber(job.attempt)
   return job
 end
@@ -26,7 +51,7 @@ end
 
 local function dated_set(job)
   if not FINAL[job.state] then return keys.DATED .. 'live' end
-  local met = job.state == 'complete' and tonumber(job.finished_at) <= tonumber(job.deadline)
+  local met = job.state == 'complete' and tonumber(job.finished_at or now) <= tonumber(job.deadline)
   return keys.DATED .. (met and 'met' or 'missed')
 end
 
@@ -79,8 +104,12 @@ end
 local function steer_each(targets, steer)
   local refusals = {}
   for i, target in ipairs(cjson.decode(targets)) do
-    local job = load_job(type(target) == 'table' and target[1] or target)
-    refusals[i] = not job and 'expired' or steer(job, target) or false
+    local id = type(target) == 'table' and target[1] or target
+    local ok, refusal = contain('job ' .. id, function()
+      local job = load_job(id)
+      return not job and 'expired' or steer(job, target)
+    end)
+    refusals[i] = not ok and 'damaged' or refusal or false
   end
   return refusals
 end

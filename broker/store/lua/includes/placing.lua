@@ -25,13 +25,13 @@ local function count_start(owner)
   redis.call('HSET', keys.STARTS, owner, string.format('%.3f %d', number + 1, now))
 end
 
--- Books a queued job's members and knocks. `salt` makes their tokens unguessable.
+-- Books the members of a job that has left the queue, and knocks.
+-- `salt` makes their tokens unguessable.
 local function place(job, placement, salt)
   local attempt = {
     number = job.attempt + 1, members = placement.members, rationale = placement.rationale,
     placed_at = now,
   }
-  dequeue(job)
   for i, member in ipairs(attempt.members) do
     member.rank = i - 1
     member.token = table.concat({job.id, attempt.number, member.rank, salt}, '-')

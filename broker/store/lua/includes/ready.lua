@@ -2,8 +2,10 @@
 
 -- All that the planner knows of a job: also its size after running out, and a card to avoid.
 local function ready_set_of(job)
+  -- Left to itself, Lua writes a number of 15 digits with an exponent.
+  local deadline = job.deadline and string.format('%d', job.deadline) or ''
   return table.concat({
-    job.priority, job.shape, job.grown_mb or '', job.least_mb or '', job.deadline or '', job.avoid or '',
+    job.priority, job.shape, job.grown_mb or '', job.least_mb or '', deadline, job.avoid or '',
   }, ':')
 end
 
@@ -12,7 +14,9 @@ local function is_throttled(job)
   if not job.max_running then return false end
   local slots = keys.SLOTS .. group_of(job)
   if redis.call('SISMEMBER', slots, job.id) == 1 then return false end
-  if redis.call('SCARD', slots) < tonumber(job.max_running) then
+  local cap = redis.call('HGET', keys.CAPS, group_of(job)) or job.max_running
+  local first_in_line = tonumber(redis.call('ZRANGE', keys.THROTTLED .. group_of(job), 0, 0)[1]) or job.id
+  if redis.call('SCARD', slots) < tonumber(cap) and job.id <= first_in_line then
     redis.call('SADD', slots, job.id)
     if job.throttled then update_job(job, {throttled = false, waiting_since = now}) end
     return false
@@ -46,16 +50,21 @@ local function enqueue(job)
   wake_scheduler()
 end
 
+-- True if the job was in that ready set.
+local function leave_set(set, id)
+  if redis.call('ZREM', keys.READY .. set, id) == 0 then return false end
+  redis.call('SADD', keys.CHANGED_SETS, set)
+  if redis.call('EXISTS', keys.READY .. set) == 0 then
+    redis.call('SREM', keys.READY_SETS, set)
+    redis.call('SREM', keys.UNEVEN_SETS, set)
+    last_filled = nil
+  end
+  return true
+end
+
 local function dequeue(job)
-  local set = ready_set_of(job)
-  if redis.call('ZREM', keys.READY .. set, job.id) == 1 then
-    redis.call('SADD', keys.CHANGED_SETS, set)
-    if redis.call('EXISTS', keys.READY .. set) == 0 then
-      redis.call('SREM', keys.READY_SETS, set)
-      redis.call('SREM', keys.UNEVEN_SETS, set)
-      last_filled = nil
-    end
-  elseif job.gate then
+  if leave_set(ready_set_of(job), job.id) then return end
+  if job.gate then
     redis.call('ZREM', keys.GATED .. job.gate, job.id)
   elseif job.throttled then
     redis.call('ZREM', keys.THROTTLED .. group_of(job), job.id)
@@ -73,13 +82,21 @@ end
 local function pass_on_slot(job)
   if not job.max_running or redis.call('SREM', keys.SLOTS .. group_of(job), job.id) == 0 then return end
   local next_id = redis.call('ZPOPMIN', keys.THROTTLED .. group_of(job))[1]
-  if next_id then enqueue(load_job(next_id)) end
+  local next_job = next_id and load_job(next_id)
+  if next_job then enqueue(next_job) end
+end
+
+-- Holds a queued job that has left its ready set, since its record cannot be read.
+local function set_aside(job, problem)
+  set_state(job, 'queued', {held = 1, fault = problem})
+  pass_on_slot(job)
+  report_fault('Job ' .. job.id .. ' was set aside, since ' .. problem .. '. Cancel it, and submit it again.')
 end
 
 local function end_job(job, state, reason, exit_code, finished_at)
   set_state(job, state, {
     reason = reason or false, exit_code = exit_code or false, finished_at = finished_at or now,
-    held = false, begin_at = false, gate = false,
+    held = false, begin_at = false, gate = false, fault = false,
   })
   redis.call('HINCRBY', keys.TALLIES, 'ended:' .. state, 1)
   pass_on_slot(job)

@@ -3,14 +3,17 @@
 --#include learning
 
 local function waiting_since(id)
-  local times = redis.call('HMGET', keys.JOB .. id, 'waiting_since', 'submitted_at')
-  return times[1] or times[2]
+  -- A damaged job must reach the planner too, since it is set aside when it is placed.
+  local times = redis.pcall('HMGET', keys.JOB .. id, 'waiting_since', 'submitted_at')
+  return tonumber(times[1]) or tonumber(times[2]) or now
 end
 
 -- Returns id, size, the first jobs with the start of their wait, shape, learned size, run time.
+-- A set whose shape cannot be read has only the first two.
 local function describe_set(set, most_heads, shape)
-  shape = shape or redis.call('GET', keys.BLOB .. string.match(set, ':(%x*):'))
-  if not shape then return {set, 0} end
+  shape = shape or redis.call('GET', keys.BLOB .. (string.match(set, ':(%x*):') or ''))
+  local readable, kind, auto = pcall(kind_of, shape)
+  if not readable then return {set, redis.call('ZCARD', keys.READY .. set)} end
   local heads, ids = {}, redis.call('ZRANGE', keys.READY .. set, 0, most_heads - 1)
   -- Jobs between two that were submitted at once were submitted with them.
   local first = ids[1] and waiting_since(ids[1])
@@ -19,7 +22,6 @@ local function describe_set(set, most_heads, shape)
   for i, id in ipairs(ids) do
     heads[i] = {id, alike and first or waiting_since(id)}
   end
-  local kind, auto = kind_of(shape)
   local grown = string.match(set, '^%d:%x+:%d')
   return {
     set, redis.call('ZCARD', keys.READY .. set), heads, shape, auto and learned_mb(kind, grown),

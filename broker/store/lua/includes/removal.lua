@@ -16,7 +16,10 @@ local function remove(job)
     end
   end
   if job.key then redis.call('HDEL', keys.KEYED, job.owner .. '\n' .. job.key) end
-  if job.group then redis.call('ZREM', keys.GROUP .. group_of(job), job.id) end
+  if job.group then
+    redis.call('ZREM', keys.GROUP .. group_of(job), job.id)
+    if redis.call('EXISTS', keys.GROUP .. group_of(job)) == 0 then redis.call('HDEL', keys.CAPS, group_of(job)) end
+  end
   redis.call('ZREM', keys.TIMERS, 'forgive:' .. job.id)
   unindex(job)
   redis.call('DEL', keys.JOB .. job.id, keys.SPEC .. job.id, keys.RESULT .. job.id, keys.TAIL .. job.id,

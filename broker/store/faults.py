@@ -1,0 +1,25 @@
+"""Faults: records that could not be read, updated or planned for, and so were passed over."""
+
+from broker.store import keys
+from broker.store.connection import Connection
+
+UNREADABLE = (ValueError, KeyError, TypeError, AttributeError, RecursionError)
+"""What parsing a damaged record can raise."""
+
+# The same as in faults.lua.
+_SHOWN_MS = 600_000
+_MOST_SHOWN = 5
+
+
+class Faults:
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
+
+    def report(self, sentence: str) -> None:
+        self._connection.script("report_fault", sentence)
+
+    def recent(self) -> list[str]:
+        """The latest few of the last ten minutes, as sentences, newest first."""
+        since = self._connection.now() - _SHOWN_MS
+        words = ("ZREVRANGEBYSCORE", keys.FAULTS, "+inf", since, "LIMIT", 0, _MOST_SHOWN)
+        return list(self._connection.command(*words))

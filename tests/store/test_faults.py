@@ -1,0 +1,149 @@
+"""Promise 5: a record that cannot be read, or planned for, holds up no other job."""
+
+import contextlib
+
+import pytest
+
+from broker.store import Store, keys
+from scheduler import gangs
+from scheduler.loop import Loop
+from tests.support import invariants
+from tests.support.processes import until
+from tests.support.rig import Rig
+from vramq.views import cluster_views, details, job_views, overview, reasons
+
+FAR = "253402214400000"
+
+
+@pytest.fixture
+def rig(_shared_redis):
+    """Its store is not checked at the end, since these tests damage it."""
+    _shared_redis.client.flushall()
+    with contextlib.closing(Store(_shared_redis.url)) as store:
+        rig = Rig(store)
+        rig.join()
+        rig.loop = Loop(store, rig.settings)
+        rig.loop._leader = rig.leader
+        yield rig
+
+
+def schedule(rig):
+    rig.loop._view_is_whole = False
+    for _ in range(5):
+        rig.loop.run_pass()
+
+
+def look_at_everything(rig, *ids):
+    store = rig.store
+    assert cluster_views.status(store)["total_workers"] == len(overview.current(store).hosts)
+    for job in store.jobs.get_all(ids):
+        assert job_views.row(job, 0)[0] == details.describe(store, job).json["id"] == job.id
+        assert reasons.why(store, job)["reasons"]
+
+
+def shape_key(rig, job_id):
+    return keys.BLOB + rig.command("HGET", f"{keys.JOB}{job_id}", "shape")
+
+
+def test_a_store_that_release_0_2_left_with_far_deadlines_recovers(rig):
+    waiting, cancelled = (rig.submit(vram="1G", deadline="9999-12-31T00:00Z") for _ in range(2))
+    rig.cancel(cancelled)
+    [name] = rig.command("SMEMBERS", keys.READY_SETS)
+    poisoned = name.replace(FAR, "2.534022144e+14")
+    rig.command("DEL", keys.READY + name, keys.READY_SETS)
+    rig.command("ZADD", keys.READY + poisoned, waiting, waiting, cancelled, cancelled)
+    rig.command("SADD", keys.READY_SETS, poisoned)
+    look_at_everything(rig, waiting, cancelled)
+    schedule(rig)
+    assert (rig.job(waiting).state, rig.job(cancelled).state) == ("starting", "cancelled")
+    invariants.check(rig.store)
+
+
+DAMAGE = {
+    "shape is gone": lambda rig, id: rig.command("DEL", shape_key(rig, id)),
+    "shape is no JSON": lambda rig, id: rig.command("SET", shape_key(rig, id), "{"),
+    "shape is wrong": lambda rig, id: rig.command(
+        "SET", shape_key(rig, id), '{"kind": "k", "request": {"gpus": "many"}}'
+    ),
+    **{
+        field: lambda rig, id, field=field: rig.command("HSET", f"{keys.JOB}{id}", field, "junk")
+        for field in ("priority", "attempt", "submitted_at", "state", "deadline")
+    },
+}
+
+
+@pytest.mark.parametrize("damage", DAMAGE.values(), ids=DAMAGE)
+def test_a_damaged_job_is_set_aside_and_reported_and_can_be_cancelled(rig, damage):
+    bad, good = rig.submit(vram="2G", priority=5), rig.submit(vram="1G")
+    damage(rig, bad)
+    look_at_everything(rig, bad, good)
+    schedule(rig)
+    look_at_everything(rig, bad, good)
+    assert (rig.job(good).state, rig.job(bad).state) == ("starting", "queued")
+    assert rig.job(bad).info().reason.startswith("set aside, since its ")
+    assert overview.current(rig.store).alarm.startswith(f"Job {bad} was set aside")
+
+    assert (rig.cancel(bad), rig.job(bad).state) == (None, "cancelled")
+    rig.command("HSET", keys.META, "keep_ms", -1)
+    rig.leader.expire()
+    assert rig.store.jobs.find([bad]) == []
+
+
+@pytest.mark.parametrize("words", [["DEL"], ["SET", "junk"]])
+def test_a_job_whose_hash_is_gone_holds_up_no_job_of_its_set(rig, words):
+    bad, good = rig.submit(vram="24G"), rig.submit(vram="24G")
+    rig.command(words[0], f"{keys.JOB}{bad}", *words[1:])
+    schedule(rig)
+    look_at_everything(rig, good)
+    assert rig.job(good).state == "starting"
+
+
+def test_a_running_job_whose_attempt_is_damaged_frees_its_card(rig):
+    bad, member = rig.run(vram="20G")
+    other, other_member = rig.run(vram="1G")
+    rig.command("HSET", f"{keys.JOB}{bad}", "attempt:1", "{")
+    look_at_everything(rig, bad, other)
+    rig.join()
+    rig.finish(member)
+    rig.finish(other_member)
+    assert (rig.job(bad).state, rig.job(other).state) == ("failed", "complete")
+    assert rig.store.hosts.find("a").booked == {}
+    assert rig.store.faults.recent()[0].startswith(f"Job {bad} has a damaged record.")
+
+
+def test_a_job_ends_although_its_shape_is_gone(rig):
+    job, member = rig.run()
+    rig.command("DEL", shape_key(rig, job))
+    rig.finish(member)
+    assert rig.job(job).state == "complete"
+
+
+def test_a_damaged_host_is_reported_and_the_others_go_on(rig):
+    rig.join("b")
+    rig.command("HSET", keys.HOST + "a", "inventory", "{")
+    job = rig.submit()
+    schedule(rig)
+    look_at_everything(rig, job)
+    assert rig.member(job).host == "b"
+    assert rig.store.faults.recent()[0].startswith("Host a gets no jobs")
+
+
+def test_a_bug_in_planning_for_one_set_is_logged_and_reported(rig, monkeypatch, caplog):
+    choose = gangs.choose
+    monkeypatch.setattr(gangs, "choose", lambda r, *rest: 1 / 0 if r.model else choose(r, *rest))
+    bad, good = rig.submit(vram="1G", model="x", priority=5), rig.submit(vram="1G")
+    schedule(rig)
+    look_at_everything(rig, bad, good)
+    assert (rig.job(bad).state, rig.job(good).state) == ("queued", "starting")
+    [fault] = rig.store.faults.recent()
+    assert fault.startswith(f"The scheduler skips job {bad}, since planning for it fails (ZeroDiv")
+    assert caplog.text.count("Traceback") == 1
+    assert "ZeroDivisionError" in reasons.why(rig.store, rig.job(bad))["reasons"][1]
+
+
+def test_a_timer_of_an_unknown_kind_is_kept_and_the_others_fire(rig):
+    job = rig.submit(begin="0.001s")
+    rig.command("ZADD", keys.TIMERS, 0, "notify:7", 1, "begin:999", 2, "deadline:999")
+    until(lambda: schedule(rig) or rig.job(job).state == "starting")
+    assert rig.command("ZRANGE", keys.TIMERS, 0, -1) == ["notify:7"]
+    assert "notify:7 is kept for a newer vramq" in rig.store.faults.recent()[0]

@@ -1,0 +1,191 @@
+"""Planning and explaining never raise, on any cluster. If one set makes them, it is skipped."""
+
+import math
+from dataclasses import replace
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from broker.hosts import Running, amounts
+from broker.jobs import Booking, Member
+from broker.policy import Policy
+from broker.ready import Head, ReadySet
+from broker.situation import Reservation, Situation, Standing
+from broker.sizing import Growth
+from broker.specs import Request, Shape
+from scheduler import explaining, forecasting, gangs, lineup, planner
+from tests.support import builders
+
+NOW = 1e6
+NAMES = "abc"
+CARDS = st.sampled_from([f"{name}{index}" for name in NAMES for index in range(3)])
+MIB = st.sampled_from([1, 512, 8 << 10, 16 << 10, 24 << 10, 80 << 10, 1 << 30])
+SECONDS = st.sampled_from([1e-6, 60, 3600, 3650 * 86400])
+OWNERS = st.sampled_from(["ada", "bo"])
+POOLS = st.sampled_from([None, None, "pool"])
+
+
+def rarely(strategy):
+    return st.one_of(st.none(), st.none(), strategy)
+
+
+@st.composite
+def hosts(draw, name):
+    sizes = draw(st.lists(st.sampled_from([0, 0.001, 8, 24, 24, 80]), max_size=3))
+    host = builders.host(
+        name,
+        sizes,
+        outside=draw(st.lists(st.sampled_from([0, 0, 7, 100]), max_size=3)),
+        status=draw(st.sampled_from(["active"] * 4 + ["degraded", "offline"])),
+        max_jobs=draw(st.sampled_from([1, 3, 64])),
+    )
+    cards = [c.model_copy(update={"exclusive": draw(st.booleans())}) for c in host.inventory.cards]
+    host = replace(
+        host,
+        inventory=host.inventory.model_copy(update={"cards": cards}),
+        drained=draw(st.dictionaries(CARDS | st.just("host"), st.just("repair"), max_size=1)),
+    )
+    for card in draw(st.lists(st.sampled_from(cards), max_size=4)) if cards else []:
+        size_mb = min(draw(MIB), card.capacity_mb - host.booked_mb(card))
+        if size_mb and host.booked.get("jobs", 0) < host.inventory.max_jobs:
+            booking = Booking(uuid=card.uuid, index=card.index, vram_mb=size_mb)
+            job, pool = 1000 * (NAMES.index(name) + 1) + len(host.running), draw(POOLS)
+            running = Running(
+                token=str(job),
+                job=job,
+                owner=draw(OWNERS),
+                priority=draw(st.integers(1, 5)),
+                amounts=amounts(Member(host=name, queue="", bookings=[booking])),
+                vram_mb=size_mb,
+                since=NOW - draw(SECONDS),
+                ends_by=NOW + draw(SECONDS | st.just(math.inf)),
+                estimate_s=draw(rarely(SECONDS)),
+                preemptible=bool(pool) or draw(st.booleans()),
+                stopping=draw(st.sampled_from([False, False, True])),
+                pool=pool,
+            )
+            host = host.with_running(running)
+    return host
+
+
+COMMON = {
+    "millicores": st.sampled_from([0, 0, 1000, 10**8]),
+    "mem_mb": st.sampled_from([0, 0, 1 << 30]),
+    "time_s": rarely(SECONDS),
+    "model": rarely(st.just("gpt2")),
+}
+REQUESTS = st.one_of(
+    st.builds(Request, vram_mb=rarely(MIB), pool=POOLS),
+    st.builds(Request, gpus=st.integers(1, 3), auto=st.just(True), pool=POOLS, **COMMON),
+    st.builds(Request, gpus=st.just(0), pool=POOLS, **COMMON),
+    st.builds(
+        Request,
+        gpus=st.integers(1, 3),
+        vram_mb=st.none() | MIB,
+        nodes=rarely(st.integers(2, 3)),
+        host=rarely(st.sampled_from(["a", "gone"])),
+        gpu_type=rarely(st.sampled_from(["Card 24", "-", "H100"])),
+        **COMMON,
+    ),
+    st.builds(Request, shard_layers=st.sampled_from([1, 6, 80]), model_size_mb=MIB, **COMMON),
+)
+
+
+@st.composite
+def ready_sets(draw, number):
+    request, heads = draw(REQUESTS), draw(st.integers(1, 3))
+    since = NOW - draw(SECONDS)
+    return ReadySet(
+        id=str(number),
+        priority=draw(st.integers(1, 5)),
+        shape=Shape(owner=draw(OWNERS), kind="train", request=request),
+        heads=[Head(10 * number + position, since) for position in range(1, heads + 1)],
+        size=heads + draw(st.sampled_from([0, 0, 40])),
+        learned_mb=draw(rarely(MIB)) if request.auto else None,
+        growth=draw(rarely(st.builds(Growth, MIB, MIB))) if request.gpus else None,
+        avoid=draw(rarely(CARDS)),
+        run_time_s=draw(rarely(SECONDS)),
+        deadline=draw(rarely(st.sampled_from([0.001, NOW + 60, 253402214400]))),
+    )
+
+
+@st.composite
+def situations(draw):
+    reservation = st.builds(
+        Reservation,
+        job=st.sampled_from([1, 11, 999]),
+        hosts=st.lists(st.sampled_from(NAMES), max_size=2),
+        cards=st.lists(CARDS, max_size=2),
+    )
+    policy = st.builds(
+        Policy,
+        strategy=st.sampled_from(["auto", "auto", "first-fit", "best-fit", "worst-fit"]),
+        order=st.sampled_from(["smart", "fifo"]),
+        max_gpus_per_owner=rarely(st.sampled_from([0.01, 1, 2])),
+        max_vram_per_owner=rarely(MIB),
+    )
+    return Situation(
+        hosts=[draw(hosts(name)) for name in NAMES[: draw(st.integers(0, 3))]],
+        ready_sets=[draw(ready_sets(number)) for number in range(draw(st.integers(1, 4)))],
+        now=NOW,
+        policy=draw(policy),
+        reservations=draw(st.lists(reservation, max_size=1)),
+        usual_run_s=draw(rarely(SECONDS)),
+    )
+
+
+def errors(situation):
+    yield from planner.plan(situation).faults.values()
+    yield from (turn.error for turn in lineup.first_turns(situation, 50))
+    for ready in situation.ready_sets:
+        yield explaining.explain(situation, ready.heads[0].id, ready, 0).error
+
+
+@settings(max_examples=4 * settings().max_examples)
+@given(situations())
+def test_planning_and_explaining_never_raise_or_overbook(situation):
+    for error in filter(None, errors(situation)):
+        raise error
+    for host in planner.plan(situation).ledger.hosts.values():
+        capacity = host.inventory.capacity()
+        assert {key: n for key, n in host.booked.items() if n > capacity[key]} == {}
+
+
+def test_a_retry_that_avoids_the_only_free_card_holds_up_no_lower_priority():
+    cluster = [builders.host("a"), builders.busy_host(builders.running(9, {"b0": 24}), name="b")]
+    retry = builders.ready(1, priority=4)._replace(avoid="a0")
+    situation = builders.situation(cluster, [retry, builders.ready(2)], now=NOW)
+    assert not any(errors(situation))
+    assert [placement.job for placement in planner.plan(situation).placements] == [2]
+    assert "a gpu0 is where it failed." in explaining.explain(situation, 1, retry, 0).obstacles
+
+
+def test_a_second_warm_process_with_no_card_left_is_explained():
+    host = builders.busy_host(builders.running(9, {"a0": 2}, pool="pool"))
+    shape = Shape(owner="ada", kind="embed", request=Request(vram_mb=2048, pool="pool"))
+    situation = builders.situation([host], [builders.ready(1)._replace(shape=shape)])
+    [turn] = lineup.first_turns(situation, 5)
+    assert turn.reason == "a gpu0 already has a warm process of its function."
+
+
+def test_a_card_of_no_size_is_left_out():
+    host = builders.host(cards=(0, 24))
+    plan = planner.plan(builders.situation([host], [builders.ready(1, 2, 3)]))
+    assert [p.members[0].bookings[0].index for p in plan.placements] == [1]
+    assert host.inventory.broken == ["gpu0: it reports no VRAM"]
+
+
+@pytest.mark.parametrize("faulty", [[2], [1, 4], [1, 2, 3, 4]])
+def test_a_set_that_makes_planning_raise_is_skipped(monkeypatch, faulty):
+    choose = gangs.choose
+    monkeypatch.setattr(gangs, "choose", lambda r, *rest: 1 / 0 if r.model else choose(r, *rest))
+    sets = [builders.ready(n, vram="1G", model="x" if n in faulty else None) for n in range(1, 5)]
+    situation, sound = builders.situation([builders.host()], sets), {1, 2, 3, 4} - {*faulty}
+    plan = planner.plan(situation)
+    assert ({p.job for p in plan.placements}, [*plan.faults]) == (sound, [f"3:{n}" for n in faulty])
+    turns = lineup.first_turns(situation, 9)
+    assert [turn.job for turn in turns if "ZeroDivisionError" in turn.reason] == faulty
+    assert (
+        set(forecasting.starts(situation, {n: Standing(f"3:{n}", 0) for n in range(1, 5)})) == sound
+    )
