@@ -1,5 +1,6 @@
 """kill -9 of each daemon, under running jobs."""
 
+import functools
 import os
 import pty
 import signal
@@ -43,17 +44,20 @@ def test_a_job_outlives(lab, victim):
 def test_with_every_daemon_dead_jobs_end_truly_and_time_limits_hold(site):
     site.up()
     ends, goes_on, cancelled = site.gated(), site.gated(), site.gated()
+    # Only a waiter that has read its job waits on through an outage. It then follows the events.
+    waiter = site.spawn("wait", ends.job.id, "--url", f"{site.home.redis_url}?client_name=waiter")
+    clients = functools.partial(site.store.connection.command, "CLIENT LIST")
+    until(lambda: ("waiter", "xread") in [(each["name"], each["cmd"]) for each in clients()])
     overruns = site.gated(time="3s")
     pids = [gated.started() for gated in (ends, goes_on, cancelled, overruns)]
-    waiter = site.spawn("wait", ends.job.id)
     kill(*daemon_pids(site))
     ends.exit(7)
     until(lambda: not alive(pids[0]) and not alive(pids[3]))
+    until(lambda: "Waiting on" in waiter.log.read_text())
 
     site.up()
     assert (ends.job.wait(60).exit_code, overruns.job.wait(60).state) == (7, "timed_out")
-    # It may also have found Redis gone before it had read the job.
-    assert waiter.wait(60) == 7 or "Cannot reach" in waiter.log.read_text()
+    assert waiter.wait(60) == 7
     cancelled.job.cancel()
     assert cancelled.job.wait(60).state == "cancelled"
     assert (goes_on.starts(), alive(pids[1]), alive(pids[2])) == ([pids[1]], True, False)
@@ -109,7 +113,7 @@ def test_after_a_reboot_jobs_are_lost_not_failed(site):
     kill(*map(site.supervisor_of, pids))
     kill(*pids)
     site.up()
-    assert jobs["fail"].job.wait(60).reason.startswith("host lab ")
+    assert jobs["fail"].job.wait(60).reason == "host lab lost its supervisor"
     for policy in ("requeue", "wait"):
         jobs[policy].started(2)
         jobs[policy].exit()
@@ -134,7 +138,7 @@ def test_closing_the_terminal_ends_nothing(site):
     site.barrier()
     assert (daemon_pids(site), alive(pid), worker.poll()) == (daemons, True, None)
     gated.exit()
-    gated.job.wait(60)
+    assert (gated.job.wait(60).state, gated.starts()) == ("complete", [pid])
 
 
 def test_a_spare_scheduler_takes_over_from_a_paused_one(new_site, new_redis):

@@ -177,7 +177,9 @@ def test_metrics_count_jobs_and_name_none(site):
     text = site.flower("/metrics", login=False)
     assert "secret" not in text
     documented = (ROOT / "docs" / "watching.md").read_text()
-    assert all(f"`{name}`" in documented for name in re.findall(r"TYPE (vramq_\w+)", text))
+    names = re.findall(r"TYPE (vramq_\w+)", text)
+    assert "vramq_queue_length" in names
+    assert [name for name in names if f"`{name}`" not in documented] == []
     waiting[1].cancel()
     gated.exit()
     site.client.wait(waiting, 60)

@@ -42,8 +42,8 @@ def test_each_member_gets_what_torchrun_needs(lab):
 
 
 def test_a_port_that_the_gang_chose_stays(lab):
-    for found in environments(lab.python(ENVIRONMENT, nodes=2, env={"MASTER_PORT": 12345})):
-        assert found["MASTER_PORT"] == found["PET_MASTER_PORT"] == "12345"
+    found = environments(lab.python(ENVIRONMENT, nodes=2, env={"MASTER_PORT": 12345}))
+    assert [(env["MASTER_PORT"], env["PET_MASTER_PORT"]) for env in found] == [("12345",) * 2] * 2
 
 
 def test_shards_get_their_layers_and_bookings(lab):

@@ -55,7 +55,8 @@ def test_nothing_outlives_the_booking(lab, tmp_path, ending):
         {"cancel": "cancelled", "time": "timed_out"}.get(ending, "failed"),
         1,
     )
-    assert caller.wait(60) != 0
+    killed = {"the caller": -signal.SIGKILL, "its twin": 128 + signal.SIGKILL}
+    assert caller.wait(60) == killed.get(ending, 128 + signal.SIGTERM)
     until(lambda: not any(alive(int(pid)) for pid in (tmp_path / "pids").read_text().split()))
 
 

@@ -99,13 +99,14 @@ def test_why_and_dry_run_give_cards_and_a_start(lab, tmp_path):
         "No card holds" in lab.run("submit", "--dry-run", "--vram", "99G", "true", status=2).stderr
     )
     assert lab.store.jobs.last_id() == last
-    for time in ("5h", "2h"):
+    # A wait of days is shown in whole hours, so this one reads the same for half an hour.
+    for time in ("5d", "2d3h30m"):
         lab.gated(vram=None, time=time, cwd=tmp_path).started()
-    job = lab.submit("true", vram="8G")
+    job = lab.submit("true", vram="8G", time="1m")
     for text in (lab.run("why", job.id).stdout, lab.run("submit", "--dry-run", "true").stdout):
         assert f"lab gpu0 has 0.0 GiB: 24.0 booked by job {last + 1}." in text
         assert "Feasible cards: lab:0, lab:1. Suggested: lab:1." in text
-        assert "Estimated start: in 1h5" in text or "Estimated start: in 2h00m" in text
+        assert "Estimated start: in 2d03h," in text
     assert lab.json("why", job.id)["suggested"] == ["lab:1"]
     assert "lab gpu0 had 24.0 GiB free" in lab.json("show", last + 1)["rationale"]
 

@@ -138,7 +138,7 @@ def test_no_password_shows_in_ps_or_logs(new_site):
         assert password not in log.read_text()
     for page in ("/broker", "/workers", "/tasks"):
         assert password not in head.flower(page)
-    assert password not in head.run("status").stdout + head.run("doctor", status=None).stdout
+    assert password not in head.run("status").stdout + head.run("doctor").stdout
     assert not [path for path in head.home.path.iterdir() if path.stat().st_mode & 0o077]
 
 

@@ -149,11 +149,12 @@ def test_a_job_submitted_by_a_job_does_not_inherit_its_caps(lab):
 
 
 def test_claims_stand_beside_what_is_observed(lab):
-    job = lab.python("import time, vramq; print('hi'); vramq.progress(0.5); time.sleep(600)")
+    # With so little done, the ETA cannot run out during the test.
+    job = lab.python("import time, vramq; print('hi'); vramq.progress(1e-5); time.sleep(600)")
     until(lambda: job.info().stalled)
     shown = lab.json("show", job.id)
-    assert (shown["state"], shown["reason"], shown["progress"]) == ("running", "stalled", 0.5)
-    assert (shown["progress_per_s"] > 0, shown["eta_s"] >= 0) == (True, True)
+    assert (shown["state"], shown["reason"], shown["progress"]) == ("running", "stalled", 1e-5)
+    assert (shown["progress_per_s"] > 0, shown["eta_s"] > 0) == (True, True)
     assert shown["observed"]["silent_s"] >= 3
     assert "last output" in lab.run("show", job.id).stdout
 

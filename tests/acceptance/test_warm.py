@@ -38,12 +38,20 @@ def live(lab):
     )
 
 
-def test_calls_share_one_process_which_keeps_its_booking_until_it_idles(lab, call, here):
-    pids = {call(idle="3s").result(60) for _ in range(20)}
+def booked_mb(lab):
+    return sum(card["booked_mb"] for card in lab.json("gpus"))
+
+
+def test_calls_share_one_process_which_keeps_its_booking(lab, call, here):
+    pids = {call(idle="1h").result(60) for _ in range(20)}
     assert (len(pids), len(loads(here))) == (1, 1)
-    assert sum(card["booked_mb"] for card in lab.json("gpus")) in (4096, 0)
+    assert (alive(pids.pop()), booked_mb(lab)) == (True, 4096)
+
+
+def test_a_process_that_idles_leaves_nothing_behind(lab, call):
+    pid = call(idle="0.5s").result(60)
     until(lambda: not live(lab))
-    assert not alive(pids.pop())
+    assert (alive(pid), booked_mb(lab)) == (False, 0)
     until(lambda: not lab.store.connection.command("KEYS", "vramq:pool:*"))
 
 
@@ -82,7 +90,7 @@ def test_a_set_up_that_fails_fails_the_waiting_calls_and_is_tried_again_later(la
     (here / "broken").touch()
     with pytest.raises(vramq.JobError, match="OSError: no weights"):
         list(lab.client.map(WORK, ["pid"] * 50, gpus=2))
-    assert len(loads(here)) <= 2
+    assert len(loads(here)) == 1
     (here / "broken").unlink()
     until(lambda: not live(lab))
     assert call("word", gpus=2).result(60) == "old"

@@ -41,12 +41,14 @@ def follow(site, page):
         text=True,
     )
     assert done.returncode == 0, done.stdout
-    for (command, shown), printed in zip(steps, done.stdout.split(_END), strict=False):
+    for (command, shown), printed in zip(steps, done.stdout.split(_END)[:-1], strict=True):
         assert set(map(outline, shown)) <= set(map(outline, printed.splitlines())), command
     if site.home.daemon_pid("redis"):
         ids = site.store.jobs.in_states(STATES)
+        cancelled = ",".join(re.findall(r"(?m)^vramq cancel (\S+)", script)).split(",")
         for info in site.client.wait([site.client.job(id) for id in ids], 600):
-            assert info.state in ("complete", "cancelled"), site.client.job(info.id).logs()
+            state = "cancelled" if str(info.id) in cancelled else "complete"
+            assert info.state == state, site.client.job(info.id).logs()
 
 
 @pytest.mark.parametrize(

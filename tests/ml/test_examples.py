@@ -66,8 +66,16 @@ def test_200_embeddings_load_the_model_once_a_card_and_match_direct_calls(lab, m
 
     texts = [f"This is sentence number {number}." for number in range(200)]
     expected = [embed(text) for text in texts]
-    vectors = list(lab.client.map(embed, texts, vram="2G", env=ON_CPU))
-    assert vectors == [pytest.approx(vector, abs=1e-4) for vector in expected]
-    residents = [lab.client.job(job["id"]) for job in lab.json("ls", "--all")]
-    loads = [job.info().gpus for job in residents for _ in range(job.logs().count("loading sent"))]
-    assert sorted(loads) in ([[0]], [[0], [1]])
+
+    def loads():
+        jobs = [lab.client.job(job["id"]) for job in lab.json("ls", "--all")]
+        return [job.info().gpus for job in jobs for _ in range(job.logs().count("loading sent"))]
+
+    def embed_all():
+        vectors = list(lab.client.map(embed, texts, vram="2G", env=ON_CPU))
+        assert vectors == [pytest.approx(vector, abs=1e-4) for vector in expected]
+        return len(loads())
+
+    # The first process may answer every call before the second has joined.
+    until(lambda: embed_all() >= 2, timeout=300)
+    assert sorted(loads()) == [[0], [1]]

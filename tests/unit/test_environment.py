@@ -56,7 +56,7 @@ def test_a_bad_action_is_reported_and_changes_nothing(action, error):
 
 def test_exactly_the_feasible_pairs_are_accepted():
     env = vramq.SchedulingEnv()
-    seen = env.reset("fragmentation", 3)
+    seen, refused = env.reset("fragmentation", 3), 0
     while not seen["done"]:
         pairs = [
             {"job_id": j["job_id"], "gpu_id": g["gpu_id"]}
@@ -65,8 +65,10 @@ def test_exactly_the_feasible_pairs_are_accepted():
         ]
         for pair in [pair for pair in pairs if pair not in seen["feasible"]][:2]:
             assert "feasible" in env.step(place(**pair))["error"]
+            refused += 1
         seen = env.step(place(**seen["feasible"][0]) if seen["feasible"] else DEFER)
         assert seen["error"] is None
+    assert refused > 0
     assert "episode is over" in env.step(DEFER)["error"]
 
 

@@ -230,8 +230,9 @@ def test_no_card_is_overbooked_and_no_job_that_fits_is_left(cards, jobs, strateg
         bookings = placement.members[0].bookings
         assert len({booking.uuid for booking in bookings}) == jobs[placement.job][0]
         booked += {booking.uuid: booking.vram_mb for booking in bookings}
+    left = [each.shape.request for each in sets if each.heads[0].id not in cards_by_job(result)]
     for after in result.ledger.hosts.values():
         assert all(booked[card.uuid] <= card.capacity_mb for card in after.inventory.cards)
-        for request in result.waiting:
+        for request in left:
             roomy = [c for c in after.inventory.cards if fit.card_has_room(request, after, c)]
             assert not (fit.host_has_room(request, after) and fit.card_groups(request, roomy))
