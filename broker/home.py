@@ -6,13 +6,16 @@ import hashlib
 import os
 import re
 import secrets
+import shlex
 import socket
 import stat
 import tempfile
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 from broker.errors import Error
+from broker.machine import Machine, default_name
 from broker.specs import Model
 
 # The kernel allows about 107 bytes, and Celery's URL parser only plain characters.
@@ -70,38 +73,85 @@ class Home:
 
     def agent_notes(self) -> dict[str, AgentNote]:
         """Of the agents that run on this machine, or last did, by host name."""
-        notes = (AgentNote.loads(path.read_text()) for path in self.path.glob("hosts/*/agent.json"))
-        return {note.name: note for note in notes if note.hostname == socket.gethostname()}
+        notes = []
+        for path in self.path.glob("hosts/*/agent.json"):
+            # A note that a power cut has damaged is written again when its agent starts.
+            with contextlib.suppress(ValueError):
+                notes.append(AgentNote.loads(path.read_text()))
+        hostnames = self._hostnames()
+        return {note.name: note for note in notes if note.hostname in hostnames}
 
     def check_is_ours(self) -> None:
-        """Refuses a folder, shared between hosts, in which another host's daemons are live."""
-        with contextlib.suppress(FileNotFoundError, NotADirectoryError):
-            owner = (self.path / "daemons" / "hostname").read_text()
-            roles = (path.stem for path in (self.path / "daemons").glob("*.pid"))
-            if owner != socket.gethostname() and any(map(self.daemon_pid, roles)):
+        """Refuses a folder that another host is using, and a new one for a renamed host."""
+        owner = _read_text(self.path / "daemons" / "hostname")
+        if owner and owner != socket.gethostname() and self._is_live():
+            machine = self._machine()
+            if not (machine and machine.is_running_now() and owner in machine.hostnames):
                 raise Error(
                     f"{self.path} is in use by the host {owner}. Give each host its own "
                     "VRAMQ_HOME, and set VRAMQ_URL to reach another host's broker."
                 )
+        for home, machine in self._under_earlier_names():
+            if machine.is_running_now():
+                raise Error(
+                    f"{_renamed(home, machine)} To start a second queue instead, run "
+                    f"`mkdir -p {shlex.quote(str(self.path / 'daemons'))}`."
+                )
+
+    def earlier_queue(self) -> str | None:
+        """Where the queue may be, if this folder is new and the hostname may have changed."""
+        return next((_renamed(*found) for found in self._under_earlier_names()), None)
 
     def make_ours(self) -> None:
         self.check_is_ours()
+        machine = Machine.current().model_copy(update={"hostnames": self._hostnames()})
+        write_atomically(self.folder("daemons") / "machine.json", machine.dumps())
         write_atomically(self.folder("daemons") / "hostname", socket.gethostname())
 
     def secret(self, name: str) -> str:
-        """A random value that is made once and then kept."""
+        """A random value that is made once and then kept, with a copy in case of damage."""
         path = self.folder("secrets") / name
-        if not path.exists():
-            with tempfile.NamedTemporaryFile("w", dir=path.parent) as draft:
-                draft.write(secrets.token_hex(16))
-                draft.flush()
-                os.fsync(draft.fileno())
-                # Unlike a rename, a link lets only the first of two racing writers win.
-                try:
-                    os.link(draft.name, path)
-                except FileExistsError:
-                    return path.read_text()
-        return path.read_text()
+        copy_path = path.with_name(f".{name}.copy")
+        value = _read_text(path)
+        if value and value == _read_text(copy_path):
+            return value
+        with path.with_name(".lock").open("w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            value, copy = _read_text(path), _read_text(copy_path)
+            # A file that was removed or edited is the user's doing. One that was cut short is not.
+            if path.exists() and copy.startswith(value):
+                value = copy
+            value = value or secrets.token_hex(16)
+            write_atomically(path, value)
+            # On a full disk, reading a secret must still work.
+            with contextlib.suppress(Error):
+                write_atomically(copy_path, value)
+        return value
+
+    def _is_live(self) -> bool:
+        return any(self.daemon_pid(path.stem) for path in (self.path / "daemons").glob("*.pid"))
+
+    def _machine(self) -> Machine | None:
+        try:
+            return Machine.loads(_read_text(self.path / "daemons" / "machine.json"))
+        except ValueError:
+            return None
+
+    def _hostnames(self) -> list[str]:
+        """The names under which this machine has used the folder, with today's last."""
+        machine, today = self._machine(), socket.gethostname()
+        earlier = machine.hostnames if machine and machine.may_be_this_one() else []
+        return [*(name for name in earlier if name != today), today]
+
+    def _under_earlier_names(self) -> Iterator[tuple["Home", Machine]]:
+        """The default folder is named after the host, so a new hostname would hide the queue."""
+        if self.path.name != default_name() or (self.path / "daemons").exists():
+            return
+        for path in sorted(self.path.parent.glob("*/daemons/machine.json")):
+            home = Home(path.parents[1])
+            machine = home._machine()
+            if machine and machine.may_be_this_one():
+                yield home, machine
 
     @property
     def redis_socket(self) -> Path:
@@ -114,6 +164,21 @@ class Home:
     def redis_url(self) -> str:
         # A password from the start, so that a later --listen locks no client out.
         return f"unix://:{self.secret('redis')}@{self.redis_socket}"
+
+
+def _renamed(home: Home, machine: Machine) -> str:
+    return (
+        f"A queue that this machine ran under the hostname {machine.hostnames[-1]} is in "
+        f"{home.path}. To go on with it, set VRAMQ_HOME to that folder."
+    )
+
+
+def _read_text(path: Path) -> str:
+    """Empty if the file is missing. The zeros that a power cut may leave are not part of it."""
+    try:
+        return path.read_text().partition("\0")[0]
+    except (FileNotFoundError, NotADirectoryError):
+        return ""
 
 
 def _read_if_locked(path: Path) -> bytes | None:
@@ -136,18 +201,28 @@ def _short_folder() -> Path:
 
 
 def write_atomically(path: Path, text: str) -> None:
-    """Readers see the old text or the new one, and only this user can read either."""
+    """Even after a power cut, the file has the old text or the new. Only this user can read it."""
     # On a full disk, an unchanged file must not stand in the way.
     with contextlib.suppress(OSError, ValueError):
         if path.read_text() == text:
             return
-    fd, draft = tempfile.mkstemp(dir=path.parent)
     try:
-        with open(fd, "w") as file:
-            file.write(text)
-        os.replace(draft, path)
+        with tempfile.TemporaryDirectory(dir=path.parent, prefix=".") as drafts:
+            draft = Path(drafts, path.name)
+            draft.touch(mode=0o600)
+            draft.write_text(text)
+            _sync(draft)
+            draft.replace(path)
+        _sync(path.parent)
     except OSError as error:
-        os.unlink(draft)
         raise Error(
             f"Cannot write {path}: {error.strerror}. Free space or fix the folder."
         ) from None
+
+
+def _sync(path: Path) -> None:
+    fd = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(fd)
+    finally:
+        os.close(fd)

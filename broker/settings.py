@@ -4,7 +4,6 @@ import contextlib
 import json
 import os
 import re
-import socket
 import tomllib
 from pathlib import Path
 from typing import Annotated, Any, Self, get_args
@@ -26,6 +25,7 @@ from pydantic_settings import (
 )
 
 from broker.errors import InputError
+from broker.machine import default_name
 from broker.policy import Order, Policy, Strategy
 from broker.text import quoted
 from broker.units import parse_bytes, parse_size
@@ -111,13 +111,9 @@ def _split(value: object) -> object:
     return json.loads(value) if value.startswith("[") else value.split(",")
 
 
-def _default_name() -> str:
-    return re.sub(r"[^A-Za-z0-9._-]", "-", socket.gethostname()).lstrip("._-") or "host"
-
-
 def _default_home() -> Path:
     # Home folders are often shared between hosts, and state must not be.
-    return xdg_folder("STATE", ".local/state") / _default_name()
+    return xdg_folder("STATE", ".local/state") / default_name()
 
 
 class Settings(BaseSettings):
@@ -148,7 +144,7 @@ class Settings(BaseSettings):
     max_log_size: Annotated[int, BeforeValidator(_log_size)] = Field(
         1 << 30, validate_default=False
     )
-    name: Annotated[str, AfterValidator(_host_name)] = Field(default_factory=_default_name)
+    name: Annotated[str, AfterValidator(_host_name)] = Field(default_factory=default_name)
     address: Annotated[str, AfterValidator(_address)] | None = None
     models: Annotated[list[str], BeforeValidator(_split), NoDecode] = []
     devices: Annotated[str, BeforeValidator(_joined)] | None = None

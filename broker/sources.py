@@ -7,6 +7,7 @@ import json
 import os
 import subprocess
 import zipfile
+from collections.abc import Iterator
 from pathlib import Path
 
 from broker.errors import InputError
@@ -40,10 +41,13 @@ def snapshot(cwd: str) -> tuple[str, str]:
     return str(root), base64.b64encode(packed.getvalue()).decode()
 
 
-def unpack(snapshot: str, folder: Path) -> None:
+def files_in(snapshot: str) -> Iterator[tuple[str, int, bytes]]:
+    """The name, the read-only mode and the content of each."""
     with zipfile.ZipFile(io.BytesIO(base64.b64decode(snapshot))) as archive:
         for entry in archive.infolist():
-            os.chmod(archive.extract(entry, folder), (entry.external_attr >> 16) & 0o555 | 0o400)
+            if Path(entry.filename).is_absolute() or ".." in Path(entry.filename).parts:
+                raise ValueError(f"{entry.filename} lies outside the snapshot")
+            yield entry.filename, (entry.external_attr >> 16) & 0o555 | 0o400, archive.read(entry)
 
 
 def digests(cwd: str) -> tuple[str, str]:

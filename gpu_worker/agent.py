@@ -15,9 +15,9 @@ from broker.home import AgentNote, Home
 from broker.hosts import Reading
 from broker.jobs import Findings
 from broker.settings import Settings
-from broker.store import Store
+from broker.store import Store, rights
 from broker.store.hosts import Seat, UnseatedError
-from gpu_worker import models, spool
+from gpu_worker import models, neighbours, shutdown, spool
 from gpu_worker.crew import Crew
 from gpu_worker.inventory import take_inventory
 from gpu_worker.meter import Meter
@@ -60,7 +60,8 @@ class Agent:
                 log.warning("Jobs will run as root, since this worker does.")
             while workspace := self._register():
                 try:
-                    self._serve(workspace)
+                    with neighbours.announce(self._store.connection.uuid):
+                        self._serve(workspace)
                 except UnseatedError as error:
                     log.warning("%s Registering again.", error)
             with contextlib.suppress(BrokerError):
@@ -73,6 +74,7 @@ class Agent:
                 workspace = Workspace(self._home, self._seat.name, store_uuid, log_limit)
                 for path in map(workspace.spool, workspace.spooled_tokens()):
                     spool.check_format(path, spool.peek(path))
+                rights.check(self._store.connection)
                 self._store.hosts.register(self._seat, self._inventory)
             except OutageError as error:
                 self._say(f"{error} Waiting for it.")
@@ -86,6 +88,8 @@ class Agent:
                     **self._seat._asdict(),
                 )
                 self._home.leave_note(note)
+                if warning := neighbours.warning(store_uuid):
+                    log.warning("Warning: %s", warning)
                 return workspace
         return None
 
@@ -118,6 +122,12 @@ class Agent:
                     self._beat_at = started + _RETRY_S
                 patience_s = _MEASURE_INTERVAL_S / 2
                 self._sleep(min(self._beat_at, started + _MEASURE_INTERVAL_S) - time.monotonic())
+            # Before the workers are closed, so that they can record how the jobs end.
+            if workspace.spooled_tokens() and shutdown.is_under_way():
+                log.info("The machine is shutting down. Each running job gets its grace time.")
+                with contextlib.suppress(BrokerError):
+                    self._store.hosts.leave(self._seat, away=True)
+                shutdown.stop_jobs(workspace.path / "spool")
 
     def _measure(self, meter: Meter, crew: Crew, patience_s: float) -> None:
         """Sends a heartbeat when one is due, and at once when there is a new finding."""

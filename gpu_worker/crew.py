@@ -5,13 +5,16 @@ import functools
 import gc
 import importlib
 import logging
+import sys
 import time
 from collections.abc import Callable, Iterable
 from multiprocessing.connection import Connection
 
+from broker.errors import Error
 from broker.jobs import Assignment, Member, Outcome
 from broker.specs import Spec
 from broker.store.members import Report
+from broker.text import summary
 from gpu_worker.children import Child
 
 log = logging.getLogger(__name__)
@@ -26,6 +29,9 @@ _START_TIMEOUT_S = 20
 _STOP_TIMEOUT_S = 2
 # A worker can be alive and yet deaf. Its consumer pulses every five seconds while it is not.
 _DEAF_AFTER_S = 20
+# On a slow machine, its first pulse may take this long.
+_LONGEST_START_S = 600
+_MOST_FAILED_STARTS = 3
 
 Work = Callable[[str, Callable[[], None]], None]
 """Runs the worker of a queue, which calls back with each pulse."""
@@ -39,31 +45,36 @@ class Crew:
         for model in (Assignment, Member, Outcome, Report, Spec):
             model.model_rebuild()
         self._workers = {queue: self._fork(queue) for queue in queues}
+        self._deaf_at = dict.fromkeys(self._workers, time.monotonic() + _LONGEST_START_S)
+        self._started: set[str] = set()
+        self._start_errors: dict[str, list[str]] = {queue: [] for queue in self._workers}
         ready_by = time.monotonic() + _START_TIMEOUT_S
-        for worker in self._workers.values():
-            with contextlib.suppress(TimeoutError, EOFError):
-                worker.receive(max(0, ready_by - time.monotonic()))
-        self._heard = dict.fromkeys(self._workers, time.monotonic())
+        for queue in self._workers:
+            self._listen(queue, max(0, ready_by - time.monotonic()))
 
     def pids(self) -> dict[str, int]:
-        return {queue: worker.process.pid or 0 for queue, worker in self._workers.items()}
+        """Leaves out a queue for which no worker has started yet."""
+        return {queue: self._workers[queue].process.pid or 0 for queue in sorted(self._started)}
 
     def replace_failed(self, *, broker_is_up: bool) -> None:
         for queue, worker in self._workers.items():
-            with contextlib.suppress(TimeoutError, EOFError):
-                while True:
-                    worker.receive(0)
-                    self._heard[queue] = time.monotonic()
+            self._listen(queue, 0)
+            errors = self._start_errors[queue]
             if not broker_is_up:
-                self._heard[queue] = time.monotonic()
+                errors.clear()
+                self._deaf_at[queue] = max(self._deaf_at[queue], time.monotonic() + _DEAF_AFTER_S)
+            if len(errors) >= _MOST_FAILED_STARTS:
+                raise Error(f"The Celery worker {queue} cannot start: {errors[-1]}.")
             if not worker.process.is_alive():
                 log.warning("Worker %s ended with status %s.", queue, worker.process.exitcode)
-            elif time.monotonic() - self._heard[queue] > _DEAF_AFTER_S:
+            elif time.monotonic() > self._deaf_at[queue]:
                 log.warning("Worker %s has stopped consuming.", queue)
             else:
                 continue
             worker.kill()
-            self._workers[queue], self._heard[queue] = self._fork(queue), time.monotonic()
+            self._workers[queue] = self._fork(queue)
+            patience_s = _DEAF_AFTER_S if queue in self._started else _LONGEST_START_S
+            self._deaf_at[queue] = time.monotonic() + patience_s
 
     def close(self) -> None:
         for worker in self._workers.values():
@@ -73,9 +84,24 @@ class Crew:
             worker.process.join(max(0, kill_at - time.monotonic()))
             worker.kill()
 
+    def _listen(self, queue: str, timeout_s: float) -> None:
+        """Takes a worker's pulses, or the error of which it died."""
+        with contextlib.suppress(TimeoutError, EOFError):
+            while True:
+                if error := self._workers[queue].receive(timeout_s):
+                    self._start_errors[queue] += [] if queue in self._started else [error]
+                    return
+                self._started.add(queue)
+                self._deaf_at[queue], timeout_s = time.monotonic() + _DEAF_AFTER_S, 0
+
     def _fork(self, queue: str) -> Child:
         def body(pipe: Connection) -> None:
-            self._work(queue, functools.partial(pipe.send, None))
+            try:
+                self._work(queue, functools.partial(pipe.send, None))
+            except Exception as error:
+                log.exception("Worker %s failed.", queue)
+                pipe.send(summary(error))
+                sys.exit(1)
 
         # Keeps the collector from touching, and so copying, the pages that they share.
         gc.freeze()

@@ -10,10 +10,11 @@ import psutil
 
 from broker.errors import InputError
 from broker.hosts import Card, Inventory
+from broker.machine import boot_id
 from broker.settings import Settings, fake_sizes
 from broker.text import count, quoted
 from broker.units import GIB
-from gpu_worker import nvml, probes, spool
+from gpu_worker import nvml, probes
 
 # High enough that VRAM, not this, is what fills a card.
 _JOBS_PER_CARD = 32
@@ -58,7 +59,7 @@ def take_inventory(settings: Settings) -> Inventory:
         name=settings.name,
         hostname=socket.gethostname(),
         address=settings.address,
-        boot_id=spool.boot_id(),
+        boot_id=boot_id(),
         cards=cards,
         millicores=cores * 1000,
         mem_mb=psutil.virtual_memory().total >> 20,

@@ -6,9 +6,10 @@ import re
 import shlex
 import shutil
 import tempfile
+from collections.abc import Iterable
 from pathlib import Path
 
-from broker import sources
+from broker import disk, sources
 from broker.store import Store
 from gpu_worker.supervisor import Order
 from gpu_worker.workspace import Workspace
@@ -20,22 +21,50 @@ _OTHER_SCRIPT = re.compile(r".+\.(?:jl|R|lua|pl|js)")
 _OWN_PATH = re.compile(rb"\$(?:\{BASH_SOURCE(?:\[0\])?\}|BASH_SOURCE\b)")
 
 
+_Stamps = dict[str, tuple[int, int] | None]
+# The copies whose content this process has compared with the store's, and how their files were.
+_checked: dict[Path, _Stamps] = {}
+_MOST_CHECKED = 16
+
+
 def unpacked(store: Store, workspace: Workspace, digest: str) -> Path:
+    """Writes each file that is missing or differs, as one may after a power cut."""
     folder = workspace.path / "snapshots" / digest
-    if not folder.exists() and (snapshot := store.jobs.blob(digest)):
-        folder.parent.mkdir(mode=0o700, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=folder.parent, prefix=".") as draft:
-            Path(draft, "code").mkdir()
-            sources.unpack(snapshot, Path(draft, "code"))
-            for path in Path(draft, "code").rglob("*"):
-                if path.is_file() and (
-                    path.suffix == ".sh" or _SHELL_SCRIPT.match(_first_line(path))
-                ):
-                    _adapt(path)
-            # Another job may have got there first.
-            with contextlib.suppress(OSError):
-                Path(draft, "code").rename(folder)
+    if (known := _checked.get(folder)) and known == _stamps(folder, known):
+        return folder
+    if (snapshot := store.jobs.blob(digest)) is None:
+        raise LookupError("the store no longer has its snapshot")
+    folder.parent.mkdir(mode=0o700, exist_ok=True)
+    names = []
+    for name, mode, content in sources.files_in(snapshot):
+        is_shell_script = name.endswith(".sh") or _SHELL_SCRIPT.match(content)
+        _write_if_different(folder / name, mode, _adapted(content) if is_shell_script else content)
+        names.append(name)
+    if len(_checked) >= _MOST_CHECKED:
+        _checked.clear()
+    _checked[folder] = _stamps(folder, names)
     return folder
+
+
+def _stamps(folder: Path, names: Iterable[str]) -> _Stamps:
+    stamps: _Stamps = dict.fromkeys(names)
+    for name in stamps:
+        with contextlib.suppress(OSError):
+            found = os.stat(f"{folder}/{name}")
+            stamps[name] = found.st_size, found.st_ctime_ns
+    return stamps
+
+
+def _write_if_different(path: Path, mode: int, content: bytes) -> None:
+    with contextlib.suppress(OSError), disk.open_regular(str(path)) as file:
+        if file.read(len(content) + 1) == content:
+            return
+    path.parent.mkdir(parents=True, exist_ok=True)
+    # Other jobs may be running from this copy, or unpacking it too.
+    with tempfile.NamedTemporaryFile(dir=path.parent, prefix=".", delete=False) as draft:
+        draft.write(content)
+    os.chmod(draft.name, mode)
+    os.replace(draft.name, path)
 
 
 def expire(store: Store, workspace: Workspace) -> None:
@@ -80,12 +109,9 @@ def redirect(order: Order, root: str, copy: Path) -> Order:
     return order | {"command": words, "env": env | ours}
 
 
-def _adapt(script: Path) -> None:
+def _adapted(script: bytes) -> bytes:
     """It will be sourced under its usual name, which only $0 can have."""
-    mode, text = script.stat().st_mode, _OWN_PATH.sub(b"${0}", script.read_bytes())
-    script.unlink()
-    script.write_bytes(os.fsencode(_keeping_shim(os.fsdecode(text))))
-    script.chmod(mode)
+    return os.fsencode(_keeping_shim(os.fsdecode(_OWN_PATH.sub(b"${0}", script))))
 
 
 def _keeping_shim(text: str) -> str:

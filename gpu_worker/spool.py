@@ -3,11 +3,12 @@
 import enum
 import fcntl
 import functools
+import hashlib
 import os
-from pathlib import Path
 from typing import Any, Self
 
 from broker.errors import Error
+from broker.machine import boot_id
 from gpu_worker.supervisor import append_marks, read_marks
 
 FORMAT = 1
@@ -23,14 +24,22 @@ class Found(enum.Enum):
 
 
 @functools.cache
-def boot_id() -> str:
-    return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
-
-
-@functools.cache
 def pid_space() -> str:
     """Names the run of a kernel or container in which a recorded pid means something."""
     return f"{boot_id()} {os.readlink('/proc/self/ns/pid')}"
+
+
+def is_from_another_boot(spool_id: str) -> bool:
+    """The store has the id, so this is known even when a power cut has emptied the file."""
+    return "-" in spool_id and not spool_id.endswith(_boot_tag())
+
+
+def _new_id() -> str:
+    return f"{os.urandom(8).hex()}-{_boot_tag()}"
+
+
+def _boot_tag() -> str:
+    return hashlib.sha256(pid_space().encode()).hexdigest()[:8]
 
 
 def check_format(path: str, marks: dict[str, Any]) -> None:
@@ -49,7 +58,10 @@ class SpoolFile:
             check_format(path, self.marks)
             if locked and "id" not in self.marks:
                 # The claim stores this id, so a wiped file is not taken for an unstarted one.
-                header = {"format": FORMAT, "id": os.urandom(8).hex(), "pid_space": pid_space()}
+                header = {"format": FORMAT, "id": _new_id(), "pid_space": pid_space()}
+                if "started" in self.marks:
+                    # What a power cut left of the file may lack its newline.
+                    os.write(self.fd, b"\n")
                 append_marks(self.fd, **header)
                 self.marks |= header
             self.found = self._classify() if locked else Found.HELD

@@ -254,7 +254,7 @@ class Tender:
     def _record_orphan(self, file: SpoolFile) -> None:
         if "leader_exit" in file.marks:
             self._record(file, file.marks["leader_exit"])
-        elif file.marks["pid_space"] != spool.pid_space():
+        elif self._was_claimed_before_a_restart(file):
             self._finish(self._lost("restarted"))
         elif self._supervisor_error:
             self._finish(self._lost(f"lost its supervisor: {self._supervisor_error}"))
@@ -262,6 +262,12 @@ class Tender:
             self._finish(
                 self._lost(f"lost its {'supervisor' if 'started' in file.marks else 'spool'}")
             )
+
+    def _was_claimed_before_a_restart(self, file: SpoolFile) -> bool:
+        if file.marks["pid_space"] != spool.pid_space():
+            return True
+        member = self._site.store.members.report(self._site.seat, self._token, _NOTHING_NEW)
+        return bool(member and spool.is_from_another_boot(member.spool_id or ""))
 
     def _record(self, file: SpoolFile, mark: Mapping[str, Any]) -> None:
         result = read_end(

@@ -33,6 +33,16 @@ _PULSE_S = 5
 _CONNECTIONS = 3
 
 
+class _FatalError(logging.Handler):
+    """Celery does not raise the error that ends a worker, but only logs it."""
+
+    error: BaseException | None = None
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if record.levelno == logging.CRITICAL and record.exc_info:
+            self.error = record.exc_info[1]
+
+
 class Worker:
     def __init__(
         self, url: str, seat: Seat, inventory: Inventory, workspace: Workspace, queue: str
@@ -68,6 +78,8 @@ class Worker:
             site, logs = self._site, LogKeeper(self._site.store, self._site.workspace)
             self._repeat(lambda: site.store.logs.serve(site.seat.name, logs.read, site.closing))
             self._repeat(logs.expire)
+        fatal = _FatalError()
+        logging.getLogger("celery.worker").addHandler(fatal)
         app.Worker(
             hostname=self._queue,
             queues=[self._queue],
@@ -78,6 +90,8 @@ class Worker:
             without_mingle=True,
             quiet=True,
         ).start()
+        if fatal.error:
+            raise fatal.error
 
     def tend(self, token: str) -> None:
         """Returns when the member has ended, or at once if another thread has it."""

@@ -19,6 +19,8 @@ from broker.store.lines import Lines, Word, Words
 LONGEST_BLOCK_S = 2
 """Blocking reads stay well below the socket timeout."""
 
+ACL_FIX = "Give its user the rules `~vramq:* &* +@all -@dangerous +info`."
+
 _SOCKET_TIMEOUT_S = 10
 _CONNECT_TIMEOUT_S = 3
 _REFUSALS = re.compile(r"\b(MISCONF|OOM|READONLY|NOREPLICAS|MASTERDOWN)\b|maxmemory|read only")
@@ -161,7 +163,9 @@ class Connection:
     def _explain(self, error: redis.RedisError) -> BrokerError:
         where = f"Redis at {without_password(self.url)}"
         detail = str(error).split(". ")[-1 if "connecting" in str(error) else 0].rstrip(".")
-        if isinstance(error, redis.AuthenticationError | redis.exceptions.NoPermissionError):
+        if isinstance(error, redis.exceptions.NoPermissionError) or "ACL failure" in str(error):
+            return BrokerError(f"The ACL of {where} denies a request ({detail}). {ACL_FIX}")
+        if isinstance(error, redis.AuthenticationError):
             return BrokerError(f"{where} refused the login. Correct the password in the URL.")
         if "NEWERFORMAT" in str(error):
             return self._newer_format()

@@ -43,6 +43,21 @@ def test_it_takes_the_next_free_port_and_wants_the_password(site, taken_port):
     assert url.password not in site.home.daemon_file("flower", "log").read_text()
 
 
+def test_no_page_shows_a_secret(site):
+    job = site.submit("true", env={"API_KEY": "the-jobs-own-secret"})
+    task(site, job, "SUCCESS")
+    until(
+        lambda: {"stats", "conf"} <= site.flower("/api/workers?refresh=1").get("cpu@lab", {}).keys()
+    )
+    paths = f"""/workers /workers?json=1 /worker/cpu@lab /worker/gpu0@lab /broker /tasks /gpus
+        /task/{job.id} /job/{job.id} /api/workers /api/tasks /api/task/info/{job.id} /metrics
+        /api/queues/length /api/vramq/status /api/vramq/workers"""
+    secrets = ["the-jobs-own-secret", *map(site.home.secret, ["redis", "flower", "identity"])]
+    pages = {path: str(site.flower(path)) for path in paths.split()}
+    assert [(path, text) for path in pages for text in secrets if text in pages[path]] == []
+    assert str(site.home.redis_socket) in pages["/worker/cpu@lab"]
+
+
 def test_it_shows_each_true_state(site):
     waiting = site.submit("true", begin="1h", name="later")
     assert task(site, waiting, "PENDING")["name"] == "later"

@@ -103,8 +103,7 @@ def test_a_closed_pipe_ends_a_command_quietly(lab, words):
     os.close(reading)
     process = lab.spawn(*words.split(), stdout=writing)
     os.close(writing)
-    process.wait(60)
-    assert process.log.read_text() == ""
+    assert (process.wait(60), process.log.read_text()) == (141, "")
 
 
 _ASKING = {

@@ -7,6 +7,7 @@ made to crash at one exact point.
 import os
 import shutil
 import signal
+import subprocess
 import sys
 
 import pytest
@@ -17,6 +18,7 @@ from gpu_worker.spool import Found
 from gpu_worker.supervisor_pool import Line, SupervisorPool
 from gpu_worker.workspace import Workspace
 from tests.support import builders
+from tests.support.damage import DAMAGE
 from tests.support.processes import alive, kill, until
 from tests.support.site import JOBS
 from tests.support.stage import Crash
@@ -221,3 +223,29 @@ def test_a_job_that_saves_and_exits_0_at_a_shutdown_is_lost_not_complete(stage, 
     os.kill(spool.peek(stage.file)["supervisor"], signal.SIGTERM)
     tender.join()
     assert (stage.job().state, stage.job().attempts[0].cause) == ("queued", "lost")
+
+
+@pytest.mark.parametrize("damage", DAMAGE.values(), ids=DAMAGE)
+def test_7_with_a_damaged_spool_the_reason_of_a_lost_job_is_the_restart(stage, monkeypatch, damage):
+    stage.place()
+    with monkeypatch.context() as earlier_boot:
+        earlier_boot.setattr(spool, "pid_space", lambda: "an earlier boot")
+        with spool.SpoolFile(stage.file) as file:
+            stage.rig.claim(stage.rig.member(stage.job_id), file.marks["id"])
+    stage.file.write_bytes(damage(stage.file.read_bytes()))
+    stage.knock().join()
+    assert (stage.job().reason, stage.gated.starts()) == ("attempt 1: host a restarted", [])
+
+
+@pytest.mark.parametrize("damage", DAMAGE.values(), ids=DAMAGE)
+def test_a_damaged_snapshot_is_unpacked_again(stage, tmp_path, damage):
+    project = tmp_path / "project"
+    project.mkdir()
+    (project / "run.sh").write_text("echo first; echo second\n")
+    subprocess.run(["git", "init", "-q"], cwd=project, check=True)
+    stage.run(["bash", "run.sh"], cwd=project, snapshot=True)
+    [copy] = stage.workspace.path.glob("snapshots/*/run.sh")
+    copy.chmod(0o600)
+    copy.write_bytes(damage(copy.read_bytes()))
+    stage.run(["bash", "run.sh"], cwd=project, snapshot=True)
+    assert stage.log() == "first\nsecond\n"

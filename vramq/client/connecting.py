@@ -19,7 +19,7 @@ def open_store(settings: Settings) -> Store:
     def fix() -> str:
         if disk.is_full(home.path):
             return f"The disk under {home.path} is full. Free some space; accepted jobs are kept."
-        return "Start vramq on this host with `vramq up`, or set VRAMQ_URL."
+        return home.earlier_queue() or "Start vramq on this host with `vramq up`, or set VRAMQ_URL."
 
     return Store(home.redis_url, fix=fix)
 
@@ -27,7 +27,9 @@ def open_store(settings: Settings) -> Store:
 def ensure_started(settings: Settings) -> None:
     """Does nothing when a URL is set, or when the private stack is whole."""
     home = Home(settings.home)
-    if settings.url or (home.daemon_pid("up") and home.daemon_pid("redis")):
+    if settings.url:
+        return
+    if home.daemon_pid("up") and home.daemon_pid("redis") and home.redis_socket.exists():
         return
     # A process of its own, so that the daemons inherit nothing from the caller's threads.
     command = [sys.executable, "-P", "-m", "vramq", "revive", str(settings.home)]

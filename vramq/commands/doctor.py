@@ -4,6 +4,7 @@ import getpass
 import re
 import shutil
 import subprocess
+import sys
 from collections.abc import Iterator
 from importlib import metadata
 from pathlib import Path
@@ -15,11 +16,11 @@ from broker import disk
 from broker.errors import Error
 from broker.hosts import Host
 from broker.settings import Settings
-from broker.store import Store, durability
+from broker.store import Store, durability, rights
 from broker.store.connection import without_password
 from broker.store.leader import dissent, leader_version
 from broker.text import count, printable
-from gpu_worker import probes
+from gpu_worker import neighbours, probes, trial_run
 from vramq.client.connecting import open_store
 from vramq.commands.context import current_settings
 from vramq.commands.options import json_option, url_option
@@ -50,6 +51,7 @@ def doctor(as_json: bool) -> int:
     settings = current_settings()
     findings = [
         check_driver(),
+        check_supervisor(),
         *check_cluster(settings),
         check_state(settings.home),
         check_logout(),
@@ -72,6 +74,15 @@ def check_driver() -> Finding:
     return Finding("driver", "warning", f"{'; '.join(notes)}. {fix}")
 
 
+def check_supervisor() -> Finding:
+    if problem := trial_run.problem():
+        fix = "Install vramq under another Python, and report this."
+        return Finding(
+            "jobs", "problem", f"No job can start under {sys.executable}: {problem}. {fix}"
+        )
+    return Finding("jobs", "ok", "A supervisor started a process, and recorded its end.")
+
+
 def check_cluster(settings: Settings) -> Iterator[Finding]:
     try:
         store = open_store(settings)
@@ -86,6 +97,8 @@ def check_cluster(settings: Settings) -> Iterator[Finding]:
         yield Finding("scheduler", "problem", "None runs. Run `vramq up` or `vramq scheduler`.")
     yield from (Finding("scheduler", "warning", text) for text in dissent(store.connection))
     yield from _check_workers(hosts)
+    if rivals := neighbours.warning(store.connection.uuid):
+        yield Finding("workers", "warning", rivals)
     yield from (Finding("queue", "warning", fault) for fault in store.faults.recent())
 
     ours = metadata.version("vramq")
@@ -106,6 +119,7 @@ def _check_redis(store: Store) -> Iterator[Finding]:
     if int(version.partition(".")[0]) < _OLDEST_REDIS:
         warnings.append(f"Redis {version} is untested. Use {_OLDEST_REDIS} or later, or Valkey.")
     store.connection.script("probe_write")
+    rights.check(store.connection)
     yield from (Finding("redis", "warning", warning) for warning in warnings)
     if not warnings:
         yield Finding("redis", "ok", f"{version} at {without_password(store.connection.url)}.")

@@ -9,13 +9,13 @@ import click
 
 from broker.errors import BrokerError, Error, InputError
 from broker.jobs import JobRecord
+from broker.machine import boot_id
 from broker.options import Options
 from broker.settings import Settings
 from broker.specs import NewJob
 from broker.store import Store
 from broker.text import quoted
 from broker.units import format_duration
-from gpu_worker import spool
 from gpu_worker.variables import inheritable, thread_caps
 from vramq.client import submitting
 from vramq.client.connecting import ensure_started, open_store
@@ -69,7 +69,7 @@ def _this_host(store: Store, settings: Settings, wanted: str | None) -> str:
         inventory.name
         for inventory, status in store.hosts.inventories()
         if status != "offline"
-        and (inventory.hostname, inventory.boot_id) == (socket.gethostname(), spool.boot_id())
+        and (inventory.hostname, inventory.boot_id) == (socket.gethostname(), boot_id())
     ]
     if wanted and wanted not in here:
         raise InputError(

@@ -14,6 +14,7 @@ from broker.settings import home_only_settings, load_settings
 from broker.store import durability
 from broker.store.leader import dissent
 from broker.text import count, printable
+from gpu_worker import neighbours
 from vramq.commands.context import current_settings
 from vramq.commands.options import strategy_option, url_option, worker_options
 from vramq.commands.output import note, url_to_show
@@ -62,6 +63,9 @@ def _describe(stack: Stack, layout: Layout) -> None:
         host = stack.host(store, layout)
         for warning in [*durability.warnings(store.connection), *dissent(store.connection)]:
             note(f"Warning: {warning}")
+        # The implicit start passes on only what goes to stdout.
+        if host and (rivals := neighbours.warning(store.connection.uuid)):
+            _say(f"Warning: {rivals}")
     _say(f"vramq is up. {host.inventory.describe() if host else 'This host runs no jobs'}.")
     if flower_url := url_to_show(stack.flower_url()):
         _say(f"Flower: {flower_url}")

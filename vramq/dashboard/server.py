@@ -18,7 +18,7 @@ from broker.errors import Error, InputError
 from broker.home import Home, write_atomically
 from broker.settings import Settings
 from broker.store import Store
-from vramq.dashboard import handlers
+from vramq.dashboard import handlers, redaction
 from vramq.dashboard.relay import MOST_JOBS, Relay
 from vramq.dashboard.task_list import TaskList
 from vramq.dashboard.templating import JointLoader
@@ -46,6 +46,7 @@ def run(settings: Settings, store: Store, on_listening: Callable[[str], None]) -
         compress_response=True,
         **web_settings,
     )
+    redaction.install(app)
     app.add_handlers(".*", handlers.routes(store))
     tasks = TaskList(app.events.state)
     port = _listen(app, settings.flower_port)

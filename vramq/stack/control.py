@@ -8,18 +8,20 @@ import socket
 import subprocess
 import time
 from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
 
 from broker.errors import Error, InputError, OutageError
 from broker.home import AgentNote, Home
 from broker.hosts import Host
 from broker.settings import Settings
-from broker.store import Store
+from broker.store import Store, rights
 from broker.store.connection import without_password
 from broker.store.leader import leader_version
+from gpu_worker import shutdown
 from vramq.stack import daemons, leaving
 from vramq.stack.layout import Layout, parse_address
+from vramq.stack.patience import Patience
 
-_READY_TIMEOUT_S = 120
 _POLL_S = 0.03
 
 
@@ -37,7 +39,7 @@ class Stack:
         """With its credentials, once Flower is listening."""
         try:
             address = json.loads(self.home.daemon_file("flower", "json").read_text())
-        except OSError:
+        except (OSError, ValueError):
             return None
         return str(address["url"]) if address["pid"] == self.home.daemon_pid("flower") else None
 
@@ -45,10 +47,12 @@ class Stack:
         return Store(layout.url or self.home.redis_url)
 
     def host(self, store: Store, layout: Layout) -> Host | None:
-        """This host, once the live agent has sent a heartbeat."""
+        """This host, once the live agent has sent a heartbeat, and its workers have started."""
         host = store.hosts.find(layout.name)
         agent = self.home.daemon_pid("agent")
-        return host if host and agent and host.processes.get("agent") == agent else None
+        if not (host and agent and host.processes.get("agent") == agent):
+            return None
+        return host if host.processes.keys() >= host.inventory.queues().keys() else None
 
     def up(self, given: Layout, *, reset: bool = False) -> Layout:
         """Starts what is missing, and restarts the daemons if their options have changed."""
@@ -79,12 +83,15 @@ class Stack:
         """Returns the number of jobs that go on, or None if nothing ran."""
         with self._in_control() as layout:
             notes, was_running = self.home.agent_notes(), bool(self.pids())
+            if (own := self._own_agent(layout)) and own.jobs() and shutdown.is_under_way():
+                self._say("The machine is shutting down. Each running job gets its grace time.")
+                leaving.mark_away(own)
+                shutdown.stop_jobs(Path(own.spool))
             # Beside a stack, a worker in the foreground is its user's to stop.
             foreground = [] if was_running else [n for n in notes.values() if self._live_pid(n)]
             for note in foreground:
                 self._leave(note, kill=kill)
                 daemons.end(functools.partial(self._live_pid, note))
-            own = self._own_agent(layout)
             had_jobs = bool(own and own.jobs())
             if kill and had_jobs and layout and not self.home.has_agent(layout.name):
                 daemons.stop(self.home, "up", "scheduler")
@@ -114,13 +121,14 @@ class Stack:
             return
         if own.name != layout.name:
             how = f"under the host name {own.name}. Give --name {own.name}"
-        elif own.url != (layout.url or self.home.redis_url):
+        elif without_password(own.url) != without_password(layout.url or self.home.redis_url):
             how = f"for the broker at {without_password(own.url)}. Keep to that URL"
         else:
             return
         raise InputError(f"Jobs still run here {how} until they have ended, or `down --kill`.")
 
     def _run(self, layout: Layout) -> None:
+        daemons.stop_unreachable_redis(self.home, self._say)
         self._start(layout, layout.roles())
         layout.save(self.home)
         while not self.home.daemon_pid("up"):
@@ -160,7 +168,7 @@ class Stack:
             if "redis" in roles:
                 self._start_together(layout, ["redis"], started)
             with contextlib.closing(self.store(layout)) as store:
-                store.connection.open()
+                rights.check(store.connection)
             self._start_together(layout, [role for role in roles if role != "redis"], started)
         except BaseException:
             daemons.stop(self.home, *started.keys() - {"redis"})
@@ -170,7 +178,7 @@ class Stack:
     def _start_together(
         self, layout: Layout, roles: list[str], started: dict[str, subprocess.Popen[bytes]]
     ) -> None:
-        give_up = time.monotonic() + _READY_TIMEOUT_S
+        patience = {role: Patience(self.home, role) for role in roles}
         while roles:
             for role in roles:
                 log = self.home.daemon_file(role, "log")
@@ -178,8 +186,8 @@ class Stack:
                     words = daemons.last_words(self.home, role)
                     kind = InputError if started[role].returncode == 2 else Error
                     raise kind(f"The {role} did not start: {words} (Its log is {log}.)")
-                if time.monotonic() > give_up:
-                    raise Error(f"The {role} is not ready after {_READY_TIMEOUT_S} s. See {log}.")
+                if news := patience[role].check():
+                    self._say(news)
                 missing = role not in started and not self.home.daemon_pid(role)
                 if missing and (child := daemons.start(self.home, layout, role, self._say)):
                     started[role] = child
@@ -204,9 +212,13 @@ class Stack:
     @contextlib.contextmanager
     def _in_control(self) -> Iterator[Layout | None]:
         """One `up` or `down` at a time. Yields the saved layout."""
+        self.home.check_is_ours()
+        if earlier_queue := self.home.earlier_queue():
+            self._say(f"Warning: {earlier_queue}")
         with (self.home.folder("daemons") / "control.lock").open("w") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
             self.home.make_ours()
+            Layout.repair(self.home, self._say)
             yield Layout.saved(self.home)
 
 

@@ -9,6 +9,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable
+from pathlib import Path
 
 from broker import disk
 from broker.errors import Error
@@ -62,6 +63,18 @@ def start(
 
 def stop(home: Home, *roles: str) -> None:
     end(*(functools.partial(home.daemon_pid, role) for role in roles))
+
+
+def stop_unreachable_redis(home: Home, say: Callable[[str], None]) -> None:
+    """A cleaner of /tmp may remove Redis's socket, which only a restart of Redis brings back."""
+    if not (pid := home.daemon_pid("redis")) or home.redis_socket.exists():
+        return
+    with contextlib.suppress(OSError):
+        # The kernel still lists a removed socket. A Redis that is only starting has none yet.
+        bound = Path(f"/proc/{pid}/net/unix").read_text(errors="replace").split()
+        if str(home.redis_socket) in bound and not home.redis_socket.exists():
+            say(f"Redis's socket {home.redis_socket} was removed. Restarting Redis.")
+            end(lambda: pid if home.daemon_pid("redis") == pid else None)
 
 
 def end(*lookups: Callable[[], int | None]) -> None:

@@ -24,6 +24,7 @@ def keep(home: Home, layout: Layout) -> None:
     pauses = dict.fromkeys(layout.roles(), 0.0)
     while home.daemon_file("up", "pid").exists():
         children = [child for child in children if child.poll() is None]
+        daemons.stop_unreachable_redis(home, log.warning)
         for role in layout.roles():
             age = time.monotonic() - started[role]
             if age < pauses[role] or home.daemon_pid(role):

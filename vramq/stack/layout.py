@@ -1,11 +1,13 @@
 """What `up` was asked to run, kept for the keeper and for the next start."""
 
+import contextlib
 import hashlib
 import ipaddress
 import json
 import os
 import re
 import socket
+from collections.abc import Callable
 from typing import Any, Self
 
 from broker.errors import InputError
@@ -14,6 +16,7 @@ from broker.settings import Settings, settings_files
 from broker.specs import Model
 from broker.text import quoted
 
+_FILES = ("layout.json", "layout.copy.json")
 DAEMON_VARIABLES = frozenset(
     {f"VRAMQ_{key.upper()}" for key in Settings.model_fields.keys() - {"url", "home"}}
     | {"CUDA_VISIBLE_DEVICES"}
@@ -45,13 +48,30 @@ class Layout(Model):
 
     @classmethod
     def saved(cls, home: Home) -> Self | None:
+        for name in _FILES:
+            with contextlib.suppress(FileNotFoundError, NotADirectoryError, ValueError):
+                return cls.loads((home.path / "daemons" / name).read_text())
+        return None
+
+    @classmethod
+    def repair(cls, home: Home, say: Callable[[str], None]) -> None:
+        """Says so if the file is damaged, and restores it from its copy if there is one."""
+        path = home.path / "daemons" / _FILES[0]
         try:
-            return cls.loads((home.path / "daemons" / "layout.json").read_text())
-        except (FileNotFoundError, NotADirectoryError, ValueError):
-            return None
+            cls.loads(path.read_text())
+        except FileNotFoundError:
+            path.with_name(_FILES[1]).unlink(missing_ok=True)
+        except ValueError:
+            if layout := cls.saved(home):
+                layout.save(home)
+                say(f"{path} was damaged, and has been restored from its copy.")
+            else:
+                path.unlink()
+                say(f"{path} was damaged, and the options of `up` are lost. Give them again.")
 
     def save(self, home: Home) -> None:
-        write_atomically(home.folder("daemons") / "layout.json", self.dumps())
+        for name in _FILES:
+            write_atomically(home.folder("daemons") / name, self.dumps())
 
     def after(self, earlier: "Layout", settings: Settings, *, running: bool) -> Self:
         """These options on top of the earlier ones, in the caller's surroundings.

@@ -10,6 +10,7 @@ from pathlib import Path
 from broker.errors import Error
 from broker.home import Home, write_atomically
 from broker.settings import xdg_folder
+from vramq.stack import redis_files
 from vramq.stack.layout import Layout, parse_address
 
 _INSTALL_TIMEOUT_S = 300
@@ -50,8 +51,10 @@ def command(home: Home, layout: Layout, say: Callable[[str], None]) -> list[str]
     folder = home.folder("redis")
     # An older Redis that appears on PATH later could not read what this one wrote.
     choice = folder / "program"
-    if not (choice.exists() and os.access(choice.read_text(), os.X_OK)):
-        write_atomically(choice, find_program(say))
+    program = choice.read_text() if choice.exists() else ""
+    if not (os.path.isfile(program) and os.access(program, os.X_OK)):
+        write_atomically(choice, program := find_program(say))
+    redis_files.repair(folder, program, say)
     lines = [
         f"unixsocket {home.redis_socket}",
         "unixsocketperm 700",
@@ -72,4 +75,4 @@ def command(home: Home, layout: Layout, say: Callable[[str], None]) -> list[str]
     else:
         lines.append("port 0")
     write_atomically(folder / "redis.conf", "\n".join(lines) + "\n")
-    return [choice.read_text(), "redis.conf"]
+    return [program, "redis.conf"]

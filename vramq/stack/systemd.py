@@ -36,7 +36,9 @@ class Unit:
         program = [sys.executable, "-P", "-m", "vramq"]
         lines = ["[Unit]", f"Description=vramq {self.role}", "StartLimitIntervalSec=0"]
         if self.system:
-            lines += ["Wants=network-online.target", "After=network-online.target remote-fs.target"]
+            # At a shutdown these stop after us, so jobs can save, and we can ask systemd.
+            needs = "network-online.target remote-fs.target dbus.service"
+            lines += ["Wants=network-online.target", f"After={needs}"]
         lines += ["", "[Service]"]
         if self.system:
             lines.append(f"User={getpass.getuser()}")
@@ -50,11 +52,13 @@ class Unit:
                 f"ExecStop={_command([*program, 'down'])}",
                 "Type=forking",
                 f"PIDFile={_literal(self.home.daemon_file('up', 'pid'))}",
-                "TimeoutStartSec=10min",
+                "TimeoutStartSec=infinity",
             ]
         lines += [
             "Restart=on-failure",
             "RestartSec=2",
+            "# At a shutdown, the running jobs get their grace time.",
+            "TimeoutStopSec=25min",
             "# The jobs stay in this unit's cgroup, and must outlive it.",
             "KillMode=process",
             "OOMPolicy=continue",

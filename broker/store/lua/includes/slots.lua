@@ -4,8 +4,9 @@
 local SLOTS_PER_BATCH = 250
 
 local function take_back_slots(group, excess)
-  local moved = 0
-  for _, id in ipairs(redis.call('SORT', keys.SLOTS .. group, 'DESC')) do
+  local ids, moved = redis.call('SMEMBERS', keys.SLOTS .. group), 0
+  table.sort(ids, function(a, b) return tonumber(a) > tonumber(b) end)
+  for _, id in ipairs(ids) do
     if moved == math.min(excess, SLOTS_PER_BATCH) then break end
     local job = load_job(id)
     -- A job that has started keeps its slot.

@@ -1,0 +1,49 @@
+"""Tells whether a state folder was last used on this machine, even if its hostname has changed."""
+
+import contextlib
+import os
+import re
+import socket
+from pathlib import Path
+from typing import Self
+
+from broker.specs import Model
+
+
+class Machine(Model):
+    machine_id: str
+    """It lasts through reboots, but machines that were cloned from one image may share it."""
+    boot_id: str
+    uts_namespace: str
+    """Containers on one kernel differ in this."""
+    hostnames: list[str]
+    """Those that it has had, with the latest last."""
+
+    @classmethod
+    def current(cls) -> Self:
+        machine_id = ""
+        with contextlib.suppress(OSError):
+            machine_id = Path("/etc/machine-id").read_text().strip()
+        return cls(
+            machine_id=machine_id,
+            boot_id=boot_id(),
+            uts_namespace=os.readlink("/proc/self/ns/uts"),
+            hostnames=[socket.gethostname()],
+        )
+
+    def is_running_now(self) -> bool:
+        here = self.current()
+        return (self.boot_id, self.uts_namespace) == (here.boot_id, here.uts_namespace)
+
+    def may_be_this_one(self) -> bool:
+        here = self.current()
+        return self.boot_id == here.boot_id or self.machine_id == here.machine_id != ""
+
+
+def boot_id() -> str:
+    return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+
+
+def default_name() -> str:
+    """The hostname, made fit to name a worker and a folder."""
+    return re.sub(r"[^A-Za-z0-9._-]", "-", socket.gethostname()).lstrip("._-") or "host"

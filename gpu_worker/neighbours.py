@@ -1,0 +1,38 @@
+"""Finds other users' agents on this machine that serve another queue, and so book the same cards.
+
+Their state folders are private. So each agent binds an abstract socket, whose name all can see.
+"""
+
+import os
+import pwd
+import re
+import socket
+from pathlib import Path
+
+_NAME = re.compile(r"@vramq-agent-([0-9]{1,10})-([0-9a-f]+)-[0-9a-f]+$", re.MULTILINE)
+
+
+def announce(store_uuid: str) -> socket.socket:
+    """Others can find this agent for as long as the socket is open."""
+    sign = socket.socket(socket.AF_UNIX)
+    sign.bind(f"\0vramq-agent-{os.getuid()}-{store_uuid[:12]}-{os.urandom(4).hex()}")
+    return sign
+
+
+def warning(store_uuid: str) -> str | None:
+    agents = _NAME.findall(Path("/proc/net/unix").read_text(errors="replace"))
+    others = {int(uid) for uid, store in agents if not store_uuid.startswith(store)} - {os.getuid()}
+    if not others:
+        return None
+    return (
+        f"{', '.join(sorted(map(_login, others)))} also runs vramq on this machine, with another "
+        "queue, so both queues may book the same cards. Share one queue through VRAMQ_URL, or "
+        "give each its own cards with `vramq up --devices`."
+    )
+
+
+def _login(uid: int) -> str:
+    try:
+        return pwd.getpwuid(uid).pw_name
+    except KeyError:
+        return f"uid {uid}"

@@ -1,0 +1,28 @@
+"""Keeps passwords out of what Flower shows of Celery's workers and its broker."""
+
+import re
+from typing import Any
+
+from broker.store.connection import without_password
+
+_SECRET_NAME = re.compile(r"pass|secret|token|credential", re.IGNORECASE)
+
+
+def install(flower: Any) -> None:
+    """A worker's answers are cleaned as they arrive, so that every page and route is covered."""
+    store_answer = flower.inspector._on_update
+    flower.inspector._on_update = lambda worker, question, answer: store_answer(
+        worker, question, redacted(answer)
+    )
+    flower.broker_uri = without_password(flower.broker_uri)
+
+
+def redacted(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {
+            name: "***" if item and _SECRET_NAME.search(str(name)) else redacted(item)
+            for name, item in value.items()
+        }
+    if isinstance(value, list | tuple):
+        return [redacted(item) for item in value]
+    return without_password(value) if isinstance(value, str) else value
