@@ -4,14 +4,17 @@ export PATH := $(BIN):$(PATH)
 # The tests start thousands of processes, which would each compile our modules again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-browser test-manual test-installs test-torch chaos fuzz bench lint
+.PHONY: demo test test-failures test-browser test-manual test-installs test-torch chaos fuzz bench lint
 
 demo: .venv/.runtime
 	@sh examples/demo.sh
 
 # More workers than cores, since most tests wait on other processes.
 test: .venv/.dev
-	$(BIN)/pytest -n 4 --dist loadfile -m "not (browser or manual or installs or torch)"
+	$(BIN)/pytest -n 4 --dist loadfile -m "not (failures or browser or manual or installs or torch)"
+
+test-failures: .venv/.dev
+	$(BIN)/pytest -n 4 --dist loadfile -m failures
 
 test-browser: .venv/.dev
 	$(BIN)/pytest -m browser

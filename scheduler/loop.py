@@ -12,7 +12,7 @@ from broker.situation import Situation
 from broker.store import Store, durability
 from broker.store.leader import Changes, Leader, dissent
 from broker.text import id_ranges, summary
-from scheduler import planner
+from scheduler import deadlocks, planner
 
 log = logging.getLogger(__name__)
 
@@ -22,6 +22,8 @@ _STANDBY_S = 0.5
 _TALLY_INTERVAL_S = 5
 # Finding a set that makes the planner raise takes many plans, so it is left out for a while.
 _FAULT_PAUSE_S = 30
+# The search for a deadlock takes at most this share of the time.
+_DEADLOCK_SHARE = 0.05
 
 
 class Loop:
@@ -34,7 +36,7 @@ class Loop:
         self._paused_until: dict[str, float] = {}
         self._view_is_whole = False
         self._plan_due = False
-        self._chores_due = self._tally_due = self._sleep_s = 0.0
+        self._chores_due = self._tally_due = self._deadlocks_due = self._sleep_s = 0.0
         self._passes_s: list[float] = []
         self._condition = ""
         self._warnings: list[str] = []
@@ -72,7 +74,7 @@ class Loop:
                 changes, may_reserve=chores_are_due or self._policy.has_caps
             )
         if chores_are_due:
-            unfinished = self._do_chores()
+            unfinished = self._do_chores(changes)
             self._chores_due = time.monotonic() + (0 if unfinished else _CHORE_INTERVAL_S)
         until_chores = self._chores_due - time.monotonic()
         until_timer = until_chores if changes.next_timer_s is None else changes.next_timer_s
@@ -105,15 +107,18 @@ class Loop:
                 return changes
         return None
 
+    def _situation(self, changes: Changes, *, may_reserve: bool) -> Situation:
+        hosts = [*self._hosts.values()]
+        sets = [ready for id, ready in self._ready_sets.items() if id not in self._paused_until]
+        return Situation(
+            hosts, sets, policy=self._policy, may_reserve=may_reserve, **changes.cluster
+        )
+
     def _plan(self, changes: Changes, *, may_reserve: bool) -> bool:
         """True if another plan should follow at once."""
         started = time.monotonic()
         self._paused_until = {id: at for id, at in self._paused_until.items() if at > started}
-        hosts = [*self._hosts.values()]
-        sets = [ready for id, ready in self._ready_sets.items() if id not in self._paused_until]
-        situation = Situation(
-            hosts, sets, policy=self._policy, may_reserve=may_reserve, **changes.cluster
-        )
+        situation = self._situation(changes, may_reserve=may_reserve)
         plan = planner.plan(situation)
         reservations = None if plan.reservations == situation.reservations else plan.reservations
         if plan.placements or plan.preemptions or reservations is not None:
@@ -132,7 +137,7 @@ class Loop:
             "This is a bug in vramq, and the scheduler's log has the traceback."
         )
 
-    def _do_chores(self) -> bool:
+    def _do_chores(self, changes: Changes) -> bool:
         """True if some are left."""
         for name, status in self._leader.check_hosts():
             log.warning("Host %s is %s: no heartbeat.", name, status)
@@ -140,7 +145,16 @@ class Loop:
             passes_s, self._passes_s = self._passes_s, []
             self._tally_due = time.monotonic() + _TALLY_INTERVAL_S
             self._store.tallies.add_passes(passes_s)
+        if time.monotonic() >= self._deadlocks_due:
+            self._look_for_deadlock(changes)
         return self._store.submissions.admit_leftovers() | self._leader.expire()
+
+    def _look_for_deadlock(self, changes: Changes) -> None:
+        started = time.monotonic()
+        found = deadlocks.find(self._store, self._situation(changes, may_reserve=False))
+        pause_s = (time.monotonic() - started) / _DEADLOCK_SHARE
+        self._store.waits.set_deadlock(found, kept_s=pause_s + 10 * _CHORE_INTERVAL_S)
+        self._deadlocks_due = started + pause_s
 
     def _warn_once(self, warnings: list[str]) -> None:
         for warning in warnings if warnings != self._warnings else []:

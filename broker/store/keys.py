@@ -44,6 +44,7 @@ GATE = PREFIX + "gate:"  # token; hash: see gates.lua
 GATED = PREFIX + "gated:"  # token of a gate; sorted set of the ids that wait at it
 WATCHERS = PREFIX + "watchers:"  # id, or a cascade's name; set: gates that wait for the job to end
 WAITS = PREFIX + "waits"  # sorted set, expiring: member token, space, the id that it waits for
+DEADLOCK = PREFIX + "deadlock"  # string, expiring: the Deadlock that the scheduler last found
 TIMERS = PREFIX + "timers"  # sorted set: see fire_timers.lua; by due time
 CHANGED_SETS = PREFIX + "changed-sets"  # set: ready sets that the leader must read again
 CHANGED_HOSTS = PREFIX + "changed-hosts"  # set: hosts that the leader must read again

@@ -3,11 +3,31 @@
 from collections import defaultdict
 from collections.abc import Iterable
 
+from broker.specs import Model
 from broker.store import keys
 from broker.store.connection import Connection
+from broker.text import id_ranges
 
 REPEAT_S = 5
 _KEPT_MS = 3 * REPEAT_S * 1000
+
+
+class Deadlock(Model):
+    waiting: list[int]
+    """The running jobs that hold the room."""
+    blocked: list[int]
+    """The queued jobs that they wait for."""
+
+    def involves(self, job_id: int) -> bool:
+        return job_id in self.waiting or job_id in self.blocked
+
+    def describe(self) -> str:
+        waiting, blocked = id_ranges(self.waiting), id_ranges(self.blocked)
+        return (
+            f"Deadlock: job {waiting} is waiting for job {blocked}, "
+            "which cannot start until a waiting job ends. Cancel a waiting job, and submit jobs "
+            "that mostly wait with --gpus 0 --cpus 0.1, outside any --max-running."
+        )
 
 
 class Waits:
@@ -32,3 +52,14 @@ class Waits:
             token, _, id = entry.rpartition(" ")
             found[token].add(int(id))
         return dict(found)
+
+    def deadlock(self) -> Deadlock | None:
+        """As the scheduler last found it."""
+        text = self._connection.command("GET", keys.DEADLOCK)
+        return Deadlock.loads(text) if text else None
+
+    def set_deadlock(self, deadlock: Deadlock | None, kept_s: float) -> None:
+        if deadlock:
+            self._connection.command("SET", keys.DEADLOCK, deadlock.dumps(), "EX", round(kept_s))
+        else:
+            self._connection.command("DEL", keys.DEADLOCK)

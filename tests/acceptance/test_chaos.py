@@ -3,10 +3,14 @@
 import random
 from collections import Counter
 
+import pytest
+
 from broker.errors import BrokerError
 from broker.jobs import FINAL_STATES
 from tests.support import invariants
 from tests.support.processes import alive, kill, until
+
+pytestmark = pytest.mark.failures
 
 CARD_MB = 24576
 ROLES = ["up", "redis", "scheduler", "agent"]

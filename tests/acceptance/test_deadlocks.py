@@ -2,9 +2,9 @@
 
 import pytest
 
+from scheduler import deadlocks
 from tests.support.processes import until
 from tests.support.site import JOBS
-from vramq.client import deadlocks
 
 PARENTS = {
     "result": "import vramq; vramq.Client().submit(['true']).result()",
@@ -35,13 +35,20 @@ def test_it_is_no_deadlock_while_another_job_will_make_room(lab):
     other.started()
     job = parent(lab, PARENTS["result"])
     until(lambda: any(token.startswith(f"{job.id}-") for token in lab.store.waits.current()))
-    assert deadlocks.find(lab.store) == {}
+    assert deadlocks.find(lab.store, lab.store.situations.current()) is None
     other.exit()
     assert (job.wait(60).state, job.logs()) == ("complete", "")
 
 
 def test_a_timeout_names_a_deadlock_over_a_groups_slots(lab):
-    code = "import vramq; vramq.Client().submit(['true'], group='g', max_running=1).wait(4)"
+    code = """
+import contextlib, vramq, warnings
+child = vramq.Client().submit(['true'], group='g', max_running=1)
+with warnings.catch_warnings(record=True) as heard:
+    while not heard:
+        with contextlib.suppress(TimeoutError):
+            child.wait(0.2)
+child.wait(0.2)"""
     info = parent(lab, code, group="g", max_running=1).wait(60)
     assert "TimeoutError: " in info.reason
     assert f"Deadlock: job {info.id} is waiting" in info.reason

@@ -11,6 +11,8 @@ import vramq
 from broker.store import keys
 from tests.support.processes import until
 
+pytestmark = pytest.mark.failures
+
 
 def test_a_full_log_disk_loses_no_job(new_site, new_redis, new_namespace, tmp_path):
     (disk := tmp_path / "disk").mkdir()

@@ -10,6 +10,8 @@ from tests.support.processes import kill, until
 from tests.support.site import Site
 from vramq.stack.daemons import ROLES
 
+pytestmark = pytest.mark.failures
+
 # No file shares its group with its copy, or with another that could make up for it.
 GROUPS = {
     "the daemons' files": ["daemons/[!l]*", "daemons/layout.json", "redis/program", "redis/*.conf"],

@@ -9,6 +9,8 @@ import pytest
 from tests.support.processes import alive, free_port, until
 from tests.support.site import ROOT
 
+pytestmark = pytest.mark.failures
+
 
 def statuses(site):
     return {host.name: host.status for host in site.store.hosts.all()}

@@ -15,6 +15,8 @@ from tests.support.processes import until
 from vramq.stack import daemons, patience
 from vramq.stack.layout import Layout
 
+pytestmark = pytest.mark.failures
+
 RULES = ["~vramq:*", "&*", "+@all", "-@dangerous", "+info"]
 
 
@@ -79,7 +81,7 @@ def test_up_fails_and_says_why_if_no_worker_can_start(site, tmp_path):
     (tmp_path / "sitecustomize.py").write_text("import sys; sys.modules['tzdata'] = None")
     bare = {"PYTHONTZPATH": "", "PYTHONPATH": str(tmp_path)}
     refused = site.run("up", "--no-flower", "--fake-gpus", "1x8G", env=bare, status=1)
-    assert "cannot start: ZoneInfoNotFoundError" in refused.stderr
+    assert "No time zone found with key UTC" in refused.stderr
     assert not any(map(site.home.daemon_pid, daemons.ROLES))
 
 
@@ -140,3 +142,10 @@ def test_doctor_starts_a_real_process(tmp_path, monkeypatch):
     broken = shutil.copy(supervisor.__file__, tmp_path)
     monkeypatch.setattr(supervisor, "__file__", broken)
     assert trial_run.problem() == "ModuleNotFoundError: No module named 'broker'"
+
+
+def test_up_fails_and_says_why_if_a_worker_dies_of_its_first_request(site, tmp_path):
+    code = "import kombu.transport.redis as r; r.Channel.basic_consume = lambda *_, **__: 1 / 0"
+    (tmp_path / "sitecustomize.py").write_text(f"import sys\nif 'worker' in sys.orig_argv: {code}")
+    refused = site.run("up", "--no-flower", env={"PYTHONPATH": str(tmp_path)}, status=1)
+    assert "The Celery worker cpu@lab cannot start: ZeroDivisionError" in refused.stderr

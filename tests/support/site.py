@@ -45,11 +45,11 @@ class Gated:
 
 
 class Site:
-    def __init__(self, folder, prefix=(), **variables):
+    def __init__(self, folder, prefix=(), bin=BIN, **variables):
         """`prefix` goes before every command, to run it in a namespace or under a limit."""
         self.folder = folder
         folder.mkdir(exist_ok=True)
-        self.prefix = list(prefix)
+        self.prefix, self._bin = list(prefix), bin
         self.variables = {
             "VRAMQ_HOME": str(folder / "home"),
             "VRAMQ_NAME": "lab",
@@ -158,4 +158,8 @@ class Site:
 
     def _command(self, words):
         program, *rest = words if words[0] == "submit" else ("vramq", *words)
-        return [*self.prefix, BIN / program, *(w if isinstance(w, bytes) else str(w) for w in rest)]
+        return [
+            *self.prefix,
+            self._bin / program,
+            *(w if isinstance(w, bytes) else str(w) for w in rest),
+        ]

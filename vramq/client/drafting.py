@@ -237,7 +237,7 @@ def as_words(command: object) -> list[str]:
             words.append(os.fsdecode(part))
         else:
             fix = "Use client.call for a function" if callable(part) else "Give a list of strings"
-            raise InputError(f"command: {quoted(part)} cannot be part of a command. {fix}.")
+            raise InputError(f"{quoted(part)} cannot be part of a command. {fix}.")
     if not words or not words[0].strip():
         raise InputError(
             "There is no command. Give one, as in: submit --vram 8G -- python train.py"

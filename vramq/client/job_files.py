@@ -120,7 +120,10 @@ def _entry(where: str, cells: Cells, defaults: Entry, option_columns: set[str]) 
         command = shell_lines.in_foreground(command)
         if not Options.parse({"shell": options.get("shell")}).shell:
             command = _command_words(command)
-    entry = Entry(where, as_words(command), options, {})
+    try:
+        entry = Entry(where, as_words(command), options, {})
+    except InputError as error:
+        raise InputError(f"command: {error}" if command else str(error)) from None
     for name in sorted(_placeholders(entry)):
         if (column := tables.column_name(name)) in cells:
             if column not in given:

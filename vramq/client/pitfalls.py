@@ -46,14 +46,21 @@ def _shared_outputs(jobs: Sequence[NewJob]) -> Iterator[str]:
 def _unfilled(jobs: Sequence[NewJob]) -> Iterator[str]:
     first_use: dict[str, NewJob] = {}
     for job in jobs:
-        text = " ".join([*job.spec.command, job.name])
-        if job.params is not None and "{" in text:
+        if job.params is not None and "{" in (text := " ".join(_outside_inline_code(job))):
             in_values = filling.names_in(" ".join(job.params.values()))
             for name in sorted(filling.names_in(text) - in_values):
                 if not name[0].isdigit():
                     first_use.setdefault(name, job)
     for name, job in first_use.items():
         yield f"{_origin(job)}{{{name}}} is left as it is: no column or --param has that name."
+
+
+def _outside_inline_code(job: NewJob) -> Iterator[str]:
+    """The words of its command, except for code after `python -c`, whose braces are its own."""
+    words = job.spec.command
+    for at, word in enumerate(words):
+        if words[at - 1] != "-c" or filling.is_script(words, at):
+            yield word
 
 
 def _origin(job: NewJob) -> str:

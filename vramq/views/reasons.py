@@ -14,7 +14,6 @@ from broker.text import count, id_ranges
 from broker.units import format_duration
 from scheduler import explaining
 from scheduler.explaining import Explanation
-from vramq.client import deadlocks
 from vramq.views import job_views
 
 _MOST_OBSTACLES = 10
@@ -36,8 +35,8 @@ def why(store: Store, job: JobRecord) -> dict[str, Any]:
             place = job_views.where(job.attempts[-1].members[0]).rstrip("*")
             sentences.append(f"It keeps off {place}, where it failed, for 15s to 15m.")
         sentences += _sentences(store, found, situation.now)
-    if not job.ended and (deadlock := deadlocks.find(store).get(job.id)):
-        sentences.insert(1, deadlock)
+    if not job.ended and (deadlock := store.waits.deadlock()) and deadlock.involves(job.id):
+        sentences.insert(1, deadlock.describe())
     return {"id": job.id, "reasons": sentences} | _details(found)
 
 
