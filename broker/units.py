@@ -93,6 +93,9 @@ def parse_moment(value: object) -> datetime | timedelta:
 
 def _local(when: datetime) -> datetime:
     try:
+        if when.tzinfo is None and when.year == datetime.max.year:
+            # From Python 3.12 on, astimezone() looks a day ahead, which on 9999-12-31 fails.
+            when = when.replace(tzinfo=when.replace(year=9995, day=1).astimezone().tzinfo)
         # The store gives times back in UTC, so they must exist there too.
         return when.astimezone(UTC).astimezone()
     except (ValueError, OverflowError):
