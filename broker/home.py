@@ -105,7 +105,9 @@ class Home:
     def make_ours(self) -> None:
         self.check_is_ours()
         machine = Machine.current().model_copy(update={"hostnames": self._hostnames()})
-        write_atomically(self.folder("daemons") / "machine.json", machine.dumps())
+        # On a full disk, `down` must still work.
+        with contextlib.suppress(Error):
+            write_atomically(self.folder("daemons") / "machine.json", machine.dumps())
         write_atomically(self.folder("daemons") / "hostname", socket.gethostname())
 
     def secret(self, name: str) -> str:

@@ -31,11 +31,14 @@ class _Cut(NamedTuple):
     """The position in the file at which the output goes on."""
 
 
-def read_chunk(path: str, offset: int) -> Chunk | None:
-    """A negative offset counts from the end. None if the log is not on this host."""
+def read_chunk(path: str, offset: int, follow_cuts: bool = True) -> Chunk | None:
+    """A negative offset counts from the end. None if the log is not on this host.
+
+    Without `follow_cuts`, offsets are positions in the file, as readers of release 0.2.0 count.
+    """
     try:
         with disk.open_regular(path) as file:
-            cut = _find_cut(file)
+            cut = _find_cut(file) if follow_cuts else _Cut()
             if 0 <= offset < cut.end:
                 file.seek(position := min(offset, cut.start))
                 return Chunk(file.read(cut.notice_end - position), cut.end)

@@ -99,7 +99,7 @@ def _local(when: datetime) -> datetime:
         # The store gives times back in UTC, so they must exist there too.
         return when.astimezone(UTC).astimezone()
     except (ValueError, OverflowError):
-        raise InputError(f"{quoted(when)} is out of range. Give a year from 2 to 9998.") from None
+        raise InputError(f"{quoted(when)} is out of range. Give a date nearer to today.") from None
 
 
 def format_size(mib: int) -> str:

@@ -1,6 +1,7 @@
 """Follows a job's report file: lines of JSON objects, in which the last value of a name counts."""
 
 import contextlib
+import itertools
 import json
 import math
 
@@ -11,8 +12,10 @@ from gpu_worker.workspace import size_of
 _MOST_FIGURES = 200
 _LONGEST_TEXT = 200
 _LARGEST_INTEGER = 2**63
-# One look reads this much from each end of what is new, so that no file can hold up a worker.
 _WINDOW = 1 << 20
+"""Also the longest line that is read."""
+# If more than this is new, its middle is skipped, so that no file can hold up a worker.
+_LARGEST_BACKLOG = 16 << 20
 
 
 class Figures:
@@ -26,24 +29,23 @@ class Figures:
         size = size_of(self._path)
         if size < self._offset:
             self._offset = 0
-        if size > self._offset:
-            with contextlib.suppress(OSError):
-                self._read_window()
-                if size > self._offset:
-                    self._offset = max(self._offset, size - _WINDOW)
-                    self._read_window()
+        with contextlib.suppress(OSError):
+            while self._offset < size and self._read_window():
+                self._offset = max(self._offset, size - _LARGEST_BACKLOG)
         return json.dumps(self._values) if self._values else None
 
-    def _read_window(self) -> None:
+    def _read_window(self) -> bool:
+        """True if there may be more to read."""
         with disk.open_regular(self._path) as file:
             file.seek(self._offset)
             data = file.read(_WINDOW)
-        for line in data.split(b"\n"):
-            if line:
+        for line, _ in itertools.groupby(data.split(b"\n")):
+            if b":" in line:
                 self._take(line)
         # The rest of the last line may still come, unless that line fills the whole window.
         whole_lines = data.rfind(b"\n") + 1
         self._offset += _WINDOW if len(data) == _WINDOW and not whole_lines else whole_lines
+        return len(data) == _WINDOW
 
     def _take(self, line: bytes) -> None:
         with contextlib.suppress(ValueError, AttributeError, RecursionError):

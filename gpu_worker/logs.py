@@ -19,8 +19,10 @@ class LogKeeper:
         self._workspace = workspace
         self._expire_at = 0.0
 
-    def read(self, token: str, offset: int) -> Chunk | None:
-        return read_chunk(self._workspace.log(token), offset) if is_token(token) else None
+    def read(self, token: str, offset: int, follow_cuts: bool) -> Chunk | None:
+        return (
+            read_chunk(self._workspace.log(token), offset, follow_cuts) if is_token(token) else None
+        )
 
     def expire(self) -> None:
         """Removes the logs of jobs that the store has let go, if it is time to look."""

@@ -50,9 +50,11 @@ class Termination:
         ranks = _ranks(tree)
         if self._first_tree is None:
             self._first_tree, self._ranks = tree, ranks
-            # A rank with no handler dies at once, too quickly to be caught at it.
+            # A rank with no handler dies at once, before we could suspend its torchrun.
             for launcher in {ranks[pid] for pid in ranks if not tree[pid].handles_sigterm}:
                 self._suspend(launcher)
+            # It would exit with its child, and its script would go on to the next command.
+            processes.send_signal(_timeouts(tree), signal.SIGSTOP)
         spared = _workers(tree) | _pipe_readers(tree) | _launchers(tree, ranks)
         due = tree.keys() - self._signalled.keys() - spared - self._newcomers(tree)
         # Parents go first, or one might see its child die and exit before it can save.
@@ -69,14 +71,16 @@ class Termination:
         return processes.descendants(tree, self._signalled) - old
 
     def _suspend_launchers(self) -> None:
-        """When one rank fails, torchrun ends the others, which may still be saving."""
+        """When one rank fails, torchrun ends the others, which may still be saving.
+
+        It runs on until a rank exits, since the ranks may need its key-value store to save.
+        """
         for rank, launcher in list(self._ranks.items()):
             process = processes.describe_process(rank)
             if rank in self._ranks and (process is None or process.is_exiting):
                 self._suspend(launcher)
 
     def _suspend(self, launcher: int) -> None:
-        # Not sooner, since the ranks may need its key-value store in order to save.
         self._ranks = {rank: pid for rank, pid in self._ranks.items() if pid != launcher}
         process = processes.describe_process(launcher)
         if process and _is_in(self._first_tree or {}, launcher, process.born):
@@ -108,11 +112,16 @@ def _pipe_readers(tree: Tree) -> set[int]:
 
 def _launchers(tree: Tree, ranks: Mapping[int, int]) -> set[int]:
     """torchrun and `timeout` would pass the signal to whole process groups, loaders included."""
-    parents = {process.parent for process in tree.values()} & tree.keys()
-    launchers = {*ranks.values(), *(p for p in parents if processes.program(p) == "timeout")}
+    launchers = {*ranks.values(), *_timeouts(tree)}
     # A wrapper with a handler, such as `uv run`, would pass the signal to the launcher.
     above = {ancestor for pid in launchers for ancestor in _ancestors(tree, pid)}
     return launchers | {pid for pid in above if tree[pid].handles_sigterm}
+
+
+def _timeouts(tree: Tree) -> set[int]:
+    """The `timeout` commands whose children are still running."""
+    parents = {process.parent for process in tree.values()} & tree.keys()
+    return {pid for pid in parents if processes.program(pid) == "timeout"}
 
 
 def _ranks(tree: Tree) -> dict[int, int]:

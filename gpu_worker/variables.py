@@ -18,8 +18,12 @@ _OF_OUR_JOB = re.compile(
 )
 # What torchrun, MPI and other schedulers tell a process about its allocation.
 _OF_OTHER_LAUNCHERS = re.compile(
-    r"TORCHELASTIC_.*|SLURM_(?!CONF$).*|SLURMD_.*|SRUN_.*|SUBMITIT_.*|PBS_.*|LSB_.*"
-    r"|PMIX?_.*|OMPI_(COMM_WORLD|UNIVERSE)_.*|MV2_COMM_WORLD_.*|MPI_LOCAL.*"
+    r"TORCHELASTIC_.*|SLURM_(?!CONF$).*|SLURMD_.*|SRUN_.*|SUBMITIT_.*|PBS_.*"
+    r"|LSB_(?!RELEASE$).*|PMIX?_(?!MCA_).*|OMPI_(COMM_WORLD|UNIVERSE)_.*|MV2_COMM_WORLD_.*|MPI_LOCAL.*"
+)
+_IN_AN_ALLOCATION = re.compile(
+    rf"{TOKEN_VARIABLE}|TORCHELASTIC_.*|SLURM_(JOB_?ID|PROCID)|(PBS|LSB)_JOBID"
+    r"|(PMIX?|OMPI_COMM_WORLD)_RANK"
 )
 # People use these names too (RANK for LoRA, say), so they are dropped only inside an allocation.
 _OF_A_RANK = re.compile(
@@ -36,7 +40,7 @@ def inheritable(submitters: Mapping[str, str]) -> dict[str, str]:
     dropped = set(filter(_OF_OTHER_LAUNCHERS.fullmatch, submitters))
     if TOKEN_VARIABLE in submitters:
         dropped |= {TOKEN_VARIABLE, *filter(_OF_OUR_JOB.fullmatch, submitters), *_caps(submitters)}
-    if dropped or {"RANK", "WORLD_SIZE"} <= submitters.keys():
+    if any(map(_IN_AN_ALLOCATION.fullmatch, submitters)) or {"RANK", "WORLD_SIZE"} <= {*submitters}:
         dropped.update(filter(_OF_A_RANK.fullmatch, submitters))
     return {name: value for name, value in submitters.items() if name not in dropped}
 

@@ -157,7 +157,9 @@ def obstacles(request: Request, host: Host) -> list[str]:
     elif not fit.card_groups(request, roomy):
         blocked = sorted((c for c in cards if c not in roomy), key=lambda c: -fit.free_mb(host, c))
         found += [_card_obstacle(host, card) for card in blocked]
-        why = "already has a warm process of its function" if request.pool else "is where it failed"
+        why = "is avoided for a while, since the job failed there"
+        if request.pool:
+            why = "already has a warm process of its function"
         avoided = (card for card in host.inventory.cards if card.uuid in (request.avoid or ()))
         found += [f"{host.name} gpu{card.index} {why}." for card in avoided]
     return found

@@ -69,7 +69,8 @@ def plan(situation: Situation) -> Plan:
             return error
 
     while isinstance(result := attempt(len(sets)), Exception):
-        # Sets are planned for together, so the one at fault is the last of the fewest that fail.
+        # Sets are planned for together, so find the shortest prefix of them that raises. Its last
+        # set is the one at fault.
         fewest = bisect.bisect(
             range(len(sets)), False, key=lambda number: isinstance(attempt(number), Exception)
         )

@@ -43,16 +43,17 @@ class Logs:
         )
 
     def serve(
-        self, host: str, read: Callable[[str, int], Chunk | None], closing: threading.Event
+        self, host: str, read: Callable[[str, int, bool], Chunk | None], closing: threading.Event
     ) -> None:
-        """Answers fetches with `read(token, offset)` until told to close."""
+        """Answers fetches with `read(token, offset, follow_cuts)` until told to close."""
         with self._connection.subscription(self._channel(host)) as listener:
             while not closing.is_set():
                 message = listener.get_message(timeout=LONGEST_BLOCK_S)
                 if message and message["type"] == "message":
                     request = json.loads(message["data"])
-                    chunk = read(request["token"], request["offset"])
-                    self._publish(request["reader"], _reply(chunk, request.get("format", 1)))
+                    format = request.get("format", 1)
+                    chunk = read(request["token"], request["offset"], format > 1)
+                    self._publish(request["reader"], _reply(chunk, format))
 
     def _channel(self, name: str) -> str:
         # Channels span all of a server's databases.

@@ -14,7 +14,7 @@ _BATCH = 250
 
 Refusals = list[str | None]
 """The state that stood in the way."""
-DEPENDENCY_EXPIRED = "after a job that has expired"
+DEPENDENCY_EXPIRED = "dependent on a job that has expired"
 
 
 class Steering:
@@ -41,7 +41,7 @@ class Steering:
             batch, gate = list(like), None
             if after:
                 needs = Jobs(self._connection).dependencies(batch[0])
-                # A job that has run once has had what it needs. Of any other, that is not known.
+                # Whether an expired dependency completed is known only if the job then ran.
                 if None in Jobs(self._connection).states(needs.after):
                     unknown = [job.id for job in batch if job.ended and not job.attempts]
                     refusals |= dict.fromkeys(unknown, DEPENDENCY_EXPIRED)

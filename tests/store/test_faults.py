@@ -146,4 +146,19 @@ def test_a_timer_of_an_unknown_kind_is_kept_and_the_others_fire(rig):
     rig.command("ZADD", keys.TIMERS, 0, "notify:7", 1, "begin:999", 2, "deadline:999")
     until(lambda: schedule(rig) or rig.job(job).state == "starting")
     assert rig.command("ZRANGE", keys.TIMERS, 0, -1) == ["notify:7"]
-    assert "notify:7 is kept for a newer vramq" in rig.store.faults.recent()[0]
+    assert "does not know the timer notify:7, and keeps it" in rig.store.faults.recent()[0]
+
+
+@pytest.mark.parametrize("words", [["DEL"], ["SET", "junk"]])
+def test_a_slot_passes_over_a_job_whose_hash_is_gone(rig, words):
+    first, member = rig.run(group="g", max_running=1)
+    bad, good = (rig.submit(group="g", max_running=1) for _ in range(2))
+    rig.command(words[0], f"{keys.JOB}{bad}", *words[1:])
+    rig.finish(member)
+    assert (rig.job(first).state, rig.job(good).is_ready) == ("complete", True)
+
+
+def test_a_job_whose_assignment_is_damaged_can_be_stopped(rig):
+    job, member = rig.run()
+    rig.command("HSET", keys.MEMBERS + "a", member.token, "{")
+    assert (rig.cancel(job), rig.member(job).stop) == (None, "cancelled")

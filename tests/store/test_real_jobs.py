@@ -30,6 +30,7 @@ def test_the_submitters_allocation_is_not_inherited(stage, monkeypatch):
 
 def test_outside_an_allocation_a_variable_named_rank_is_the_users_own(stage, monkeypatch):
     monkeypatch.setenv("RANK", "16")
+    monkeypatch.setenv("SLURM_TIME_FORMAT", "relative")
     assert variables(stage)["RANK"] == "16"
 
 
@@ -156,3 +157,9 @@ def test_a_job_that_prints_without_end_can_be_cancelled(stage):
     stage.knock(worker)
     tender.join()
     assert (stage.job().state, os.path.getsize(log) <= 1 << 20) == ("cancelled", True)
+
+
+def test_a_figure_in_the_middle_of_a_long_report_is_kept(stage):
+    steps = "seq -f '{\"step\": %.0f}' 100000"
+    script = f"""({steps}; echo '{{"best": 1}}'; {steps}) > $VRAMQ_REPORT"""
+    assert stage.run(["sh", "-c", script]).figures == {"step": 100000, "best": 1}

@@ -82,3 +82,10 @@ def test_a_job_whose_background_work_was_ended_says_so(stage):
     job = stage.run(["sh", "-c", "sleep 600 & sleep 600 &"])
     assert job.state == "complete"
     assert job.reason.startswith("vramq ended 2 background processes that it left running.")
+
+
+def test_a_script_with_a_trap_does_not_go_on_after_its_timeout_command(stage, tmp_path):
+    script = f"trap 'touch cleaned' EXIT; timeout 1h {SAVER} fork; touch next"
+    cancel(stage, *start(stage, tmp_path, script))
+    assert (tmp_path / "checkpoint").read_text() == WHOLE
+    assert [(tmp_path / name).exists() for name in ("cleaned", "next")] == [True, False]

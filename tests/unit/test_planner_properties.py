@@ -158,7 +158,10 @@ def test_a_retry_that_avoids_the_only_free_card_holds_up_no_lower_priority():
     situation = builders.situation(cluster, [retry, builders.ready(2)], now=NOW)
     assert not any(errors(situation))
     assert [placement.job for placement in planner.plan(situation).placements] == [2]
-    assert "a gpu0 is where it failed." in explaining.explain(situation, 1, retry, 0).obstacles
+    assert (
+        "a gpu0 is avoided for a while, since the job failed there."
+        in explaining.explain(situation, 1, retry, 0).obstacles
+    )
 
 
 def test_a_second_warm_process_with_no_card_left_is_explained():

@@ -1,6 +1,7 @@
 """From `array`, `param` and `file` to jobs."""
 
 import io
+import json
 import os
 import subprocess
 
@@ -140,7 +141,6 @@ def commands(text, command=None, name="jobs", **given):
     ("text", "scripts"),
     [
         ("#!/bin/bash\nset -euo pipefail\na &\nb >x 2>&1 & # last\nwait\n", ["a", "b >x 2>&1"]),
-        ("a & b &\n", ["a & b & wait"]),
         ("a '&'\nb \\&\nc &>x\n", ["a '&'", "b \\&", "c &>x"]),
         ("a \\\r\n  --b \\ \n# --c \\\n  --d\ne\n", ["a   --b   --d", "e"]),
         ("a &&\n b |\n c\n", ["a &&  b |  c"]),
@@ -213,6 +213,8 @@ def warnings_for(text, name="jobs", **given):
             "jobs line 1: 4 jobs overwrite the same file, 'out.txt'",
         ),
         ("a 2>&1 | tee log\nb >./log\n", {}, "jobs line 2: 2 jobs overwrite the same file, 'log'"),
+        ("source a.sh\n", {}, "jobs line 1: what it sources does not reach"),
+        ("command,vram\nt {vram},8\n", {}, "jobs line 2: '8' is no valid vram"),
         ("a &\nwait\nb\n", {}, "jobs line 2: `wait` does not hold back"),
         ("command,lr\nt {lr} {note},1\n", {}, "jobs line 2: {note} is left as it is"),
         ("command,gpus\nt {gpus},1\nt {gpus},x\n", {}, "jobs line 3: 'x' is no valid gpus"),
@@ -236,3 +238,19 @@ def test_what_would_go_wrong_gets_a_warning_that_names_the_line(text, given, sta
 )
 def test_sound_commands_get_no_warning(line):
     assert warnings_for(line, array="0-3") == []
+
+
+@pytest.mark.parametrize(("line", "code"), [("true & true &", 0), ("exit 3 & sleep 0.1 & # c", 3)])
+def test_several_background_commands_on_a_line_are_each_waited_for(line, code):
+    [words] = commands(line, shell=True)
+    assert subprocess.run(words).returncode == code
+
+
+def test_a_script_of_several_lines_is_left_as_it_is():
+    script = "a &\n# second\nb &\nwait"
+    assert commands(json.dumps({"command": script}), shell=True)[0][2] == script
+
+
+def test_an_option_that_the_command_names_can_itself_be_filled():
+    table = "command,vram,size\necho {vram},{size}G,4\n"
+    assert from_file("p.csv", table)[0][1] == 4096

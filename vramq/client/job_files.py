@@ -26,6 +26,8 @@ _NUMERIC = ("vram", "mem", "model_size", "cpus", "time", "grace", "stall", "begi
 _GROUP_MARK = r"[. \xa0\u202f]"
 _DECIMAL_COMMA = re.compile(
     rf"-?(?:[0-9]+|[1-9][0-9]{{0,2}}(?:{_GROUP_MARK}[0-9]{{3}})+),[0-9]+(?:[eE][-+]?[0-9]+)?"
+    # A spreadsheet groups whole numbers too, with a space that nobody would type.
+    r"|-?[1-9][0-9]{0,2}(?:[\xa0\u202f][0-9]{3})+(?![0-9])"
 )
 _GROUPED = re.compile(r"[1-9][0-9]{0,2}(\.[0-9]{3}){1,2}")
 _JSON_TOKEN = re.compile(r'"(?:\\.|[^"\\])*+"?|[\[\]{}]')
@@ -93,9 +95,15 @@ def _only_parameters(
     found = set()
     for name in sorted(_OPTIONS.intersection(map(tables.column_name, filling.names_in(commands)))):
         filled = [(where, cells[name]) for where, cells in rows if _is_given(cells.get(name))]
-        if unsuited := [(where, cell) for where, cell in filled if not Options.accepts(name, cell)]:
+        unsuited = [
+            (where, cell)
+            for where, cell in filled
+            if not (filling.names_in(str(cell)) or Options.accepts(name, cell))
+        ]
+        if unsuited:
             found.add(name)
-        if 0 < len(unsuited) < len(filled):
+        # Then the column may well have been meant as the option.
+        if unsuited and (len(unsuited) < len(filled) or name in (*_NUMERIC, "gpus", "priority")):
             where, cell = unsuited[0]
             warn(
                 f"{where}: {quoted(cell)} is no valid {name}, so that column only fills {{{name}}}."

@@ -19,7 +19,7 @@ def warnings(jobs: Sequence[NewJob]) -> list[str]:
 
 def _own_pinning(jobs: Sequence[NewJob]) -> Iterator[str]:
     if found := [job for job in jobs if any(map(_PINNING.search, job.spec.command))]:
-        others = f" So do {count(len(found) - 1, 'more job')}." if found[1:] else ""
+        others = f" The same goes for {count(len(found) - 1, 'more job')}." if found[1:] else ""
         yield (
             f"{_origin(found[0])}the command sets CUDA_VISIBLE_DEVICES, so it will not use the "
             f"card that is booked for it.{others} Remove that, since vramq sets it."

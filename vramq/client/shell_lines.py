@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterable, Iterator
+from itertools import pairwise
 
 from broker.errors import InputError
 from broker.text import quoted
@@ -12,11 +13,13 @@ _NO_EFFECT = re.compile(r"set( +([-+][a-zA-Z]+|pipefail|errexit|nounset|xtrace))
 _WAIT = re.compile(r"wait( +[^;&|]*)?;?")
 # These change the shell for the lines that follow, but each line runs in a shell of its own.
 _CHANGES_THE_SHELL = re.compile(
-    r"(cd|export|source|\.|module|(conda|mamba) activate)( [^;&|]*)?;?|\w+=[^\s;&|]*;?"
+    r"(cd|export|module|(conda|mamba) activate)( [^;&|]*)?;?|\w+=[^\s;&|]*;?"
 )
 _OPENS_A_BLOCK = re.compile(r"(for|while|until|if) ([^;]*|.*; *(do|then))")
 _OVERWRITTEN = re.compile(r"(?:(?<![<>])>\|?(?![>&(])|\btee +(?!-)) *([^\s;&|<>()]+)")
 _CHANGE_OF_FOLDER = re.compile(r"\bcd +([^\s;&|]+)")
+_SOURCES = re.compile(r"(source|\.) [^;&|]*;?")
+_WAIT_FOR_EACH = " _code=0; for _pid in $_pids; do wait $_pid || _code=$?; done; exit $_code"
 _LONGEST_COMMAND = 1 << 20
 
 
@@ -44,6 +47,8 @@ def commands(
         elif not _NO_EFFECT.fullmatch(bare):
             if barrier:
                 warn(f"{barrier}: `wait` does not hold back the jobs below it. Use --after.")
+            if _SOURCES.fullmatch(bare):
+                warn(f"{where}: what it sources does not reach the other lines. Each is a job.")
             barrier = None
             yield where, command
 
@@ -52,9 +57,14 @@ def in_foreground(command: str) -> str:
     """A job ends with its shell, which would end a command that was left in the background."""
     bare = masked(command)
     marks = [match.start() for match in _BACKGROUND.finditer(bare)]
-    if not marks or marks[-1] != len(bare) - 1:
+    if "\n" in command.strip() or not marks or marks[-1] != len(bare) - 1:
         return command
-    return f"{command[: len(bare)]} wait" if marks[1:] else command[: marks[0]].rstrip()
+    # One inside parentheses belongs to a subshell, or to arithmetic.
+    if len(marks) == 1 or "(" in bare:
+        return command[: marks[-1]].rstrip()
+    # A bare `wait` would exit with 0, whatever became of the commands.
+    parts = (command[start + 1 : end] for start, end in pairwise([-1, *marks]))
+    return "".join(f'{part}& _pids="$_pids $!";' for part in parts) + _WAIT_FOR_EACH
 
 
 def overwritten_files(script: str) -> set[str]:

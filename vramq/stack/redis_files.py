@@ -52,13 +52,14 @@ def _cut_torn_end(log: Path, program: str, say: Say) -> None:
             os.fsync(kept.fileno())
         file.truncate(whole)
     say(
-        f"Redis's log had a torn end, as a power cut leaves it. Cut {count(size - whole, 'byte')}, "
+        f"The end of Redis's append-only file was damaged, as by a power cut. "
+        f"Cut {count(size - whole, 'byte')}, "
         f"and kept a copy in {copy}."
     )
 
 
 def _mend_manifest(manifest: Path, bases: list[Path], logs: list[Path], say: Say) -> None:
-    """The manifest lists the base file and the logs. Without a log in it, Redis would empty one."""
+    """If the manifest names no append-only file, Redis starts one over the one that is there."""
     text = manifest.read_text(errors="replace") if manifest.exists() else ""
     is_whole = text.endswith("\n") and " type i" in text and "\0" not in text
     damaged = [base for base in bases if base.name in text and not _is_whole_base(base)]

@@ -1,6 +1,6 @@
 -- Takes a batch of jobs out of a ready set that cannot be read. A job that belongs in another set
--- is moved there, which mends the names that release 0.2.0 wrote for far deadlines. The others are
--- set aside.
+-- is moved there, and the others are set aside. Release 0.2.0 wrote far deadlines into the names of
+-- sets with an exponent, and moving their jobs mends that.
 -- ARGV: leader token, the set, what is wrong with it.
 --#include ready
 local set, problem = ARGV[2], ARGV[3]

@@ -79,7 +79,7 @@ while budget > 0 do
   redis.call('ZREM', keys.TIMERS, timer)
   local action, subject = string.match(timer, '^(%a+):(.*)$')
   if not actions[action] then
-    report_fault('The timer ' .. timer .. ' is kept for a newer vramq. Upgrade the scheduler.')
+    report_fault('This release does not know the timer ' .. timer .. ', and keeps it. Upgrade the scheduler.')
   end
   if not (actions[action] and contain('the timer ' .. timer, actions[action], subject)) then
     redis.call('ZADD', keys.TIMERS, now + POSTPONED_MS, timer)

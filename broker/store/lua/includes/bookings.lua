@@ -1,4 +1,4 @@
---#include basics
+--#include faults
 
 -- The same keys as hosts.amounts() in Python, less those that are zero.
 local function amounts(member)
@@ -50,9 +50,8 @@ local function book(job, member, placement)
 end
 
 local function amend_assignment(member, field, value)
-  local text = redis.call('HGET', keys.MEMBERS .. member.host, member.token)
-  if not text then return end
-  local assignment = cjson.decode(text)
+  local assignment = decode_table(redis.call('HGET', keys.MEMBERS .. member.host, member.token))
+  if not assignment then return end
   assignment[field] = value
   redis.call('HSET', keys.MEMBERS .. member.host, member.token, cjson.encode(assignment))
   redis.call('SADD', keys.CHANGED_HOSTS, member.host)

@@ -39,7 +39,7 @@ local function conclude(job, attempt, finished_at)
     if growth then update_job(job, {grown_mb = growth[1], least_mb = growth[2]}) end
     requeue(job, {
       [budget] = used + 1, reason = 'attempt ' .. attempt.number .. ': ' .. reason,
-      -- It keeps the wait that it had before, but the time that it ran is no waiting.
+      -- It keeps the wait that it had before, but the time that it ran does not count as waiting.
       waiting_since = now - attempt.waited_ms,
     })
   else

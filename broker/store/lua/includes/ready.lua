@@ -79,11 +79,26 @@ local function requeue(job, fields)
   enqueue(job)
 end
 
+local SLOTS_PER_BATCH = 250
+
+-- Gives the group's free slots to the jobs that are next in line.
+local function hand_out_slots(group, cap)
+  for _ = 1, SLOTS_PER_BATCH do
+    local id = redis.call('SCARD', keys.SLOTS .. group) < cap and redis.call('ZPOPMIN', keys.THROTTLED .. group)[1]
+    if not id then return end
+    contain('job ' .. id, function()
+      local job = load_job(id)
+      if job then enqueue(job) end
+    end)
+    -- In a store of release 0.2.0 the job may have a lower cap of its own, and still be in line.
+    if redis.call('ZSCORE', keys.THROTTLED .. group, id) then return end
+  end
+  soon('slots', group)
+end
+
 local function pass_on_slot(job)
   if not job.max_running or redis.call('SREM', keys.SLOTS .. group_of(job), job.id) == 0 then return end
-  local next_id = redis.call('ZPOPMIN', keys.THROTTLED .. group_of(job))[1]
-  local next_job = next_id and load_job(next_id)
-  if next_job then enqueue(next_job) end
+  hand_out_slots(group_of(job), tonumber(redis.call('HGET', keys.CAPS, group_of(job))) or math.huge)
 end
 
 -- Holds a queued job that has left its ready set, since its record cannot be read.
