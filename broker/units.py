@@ -82,13 +82,14 @@ def parse_moment(value: object) -> datetime | timedelta:
     if re.fullmatch(r"[0-9]{1,2}(:[0-9]{2}){1,2}", text):
         raise InputError(f"{quoted(text)} is ambiguous. Add the date, or give a delay like 2h.")
     try:
-        if re.match(r"[0-9]{4}-[0-9]{2}-", text):
-            return _local(datetime.fromisoformat(text))
-        return timedelta(seconds=parse_duration(text.removeprefix("now").removeprefix("+")))
-    except (ValueError, OverflowError):
+        if not re.match(r"[0-9]{4}-[0-9]{2}-", text):
+            return timedelta(seconds=parse_duration(text.removeprefix("now").removeprefix("+")))
+        when = datetime.fromisoformat(text)
+    except ValueError:
         raise InputError(
             f"{quoted(text)} is not a time. Give a delay like 2h, or a date like 2030-01-31T18:00."
         ) from None
+    return _local(when)
 
 
 def _local(when: datetime) -> datetime:

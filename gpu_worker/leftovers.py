@@ -26,8 +26,9 @@ def end(token: str, marks: Mapping[str, Any], closing: threading.Event) -> bool:
         known = {pid: process.born for pid, process in tree.items()}
         return tree
 
-    kill_at = time.monotonic() + marks.get("grace_s", 0)
-    termination = Termination(read_tree, marks.get("pid"))
+    grace_s = marks.get("grace_s", 0)
+    kill_at = time.monotonic() + grace_s
+    termination = Termination(read_tree, marks.get("pid"), grace_s)
     while time.monotonic() < kill_at:
         pause_s = termination.advance()
         if not known:

@@ -267,7 +267,7 @@ class Supervisor:
 
     def _end_tree(self, grace_s: float) -> None:
         kill_at = time.monotonic() + grace_s
-        termination = Termination(processes.own_descendants, self._leader)
+        termination = Termination(processes.own_descendants, self._leader, grace_s)
         while self._reap() and (left := kill_at - time.monotonic()) > 0:
             self._sleep(min(left, termination.advance()))
         while self._reap():

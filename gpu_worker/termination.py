@@ -26,8 +26,12 @@ _RANK_INTERVAL_S = 0.005
 
 
 class Termination:
-    def __init__(self, read_tree: Callable[[], Tree], leader: int | None = None) -> None:
+    def __init__(
+        self, read_tree: Callable[[], Tree], leader: int | None, grace_s: float = 0
+    ) -> None:
         """`leader` is the process that runs the job's command."""
+        # A trap may be what tells the trainer to stop, so it must run while there is still time.
+        self._traps_due_at = time.monotonic() + grace_s / 2
         self._read_tree = read_tree
         self._leader = leader
         self._first_tree: Tree | None = None
@@ -48,14 +52,15 @@ class Termination:
     def _signal(self, tree: Tree) -> None:
         self._signalled = {p: born for p, born in self._signalled.items() if _is_in(tree, p, born)}
         ranks = _ranks(tree)
+        shells = _shells_with_traps(tree) if time.monotonic() < self._traps_due_at else set()
         if self._first_tree is None:
             self._first_tree, self._ranks = tree, ranks
             # A rank with no handler dies at once, before we could suspend its torchrun.
             for launcher in {ranks[pid] for pid in ranks if not tree[pid].handles_sigterm}:
                 self._suspend(launcher)
-            # It would exit with its child, and its script would go on to the next command.
-            processes.send_signal(_timeouts(tree), signal.SIGSTOP)
-        spared = _workers(tree) | _pipe_readers(tree) | _launchers(tree, ranks)
+            # When their children exit, their scripts would go on to the next command.
+            processes.send_signal(shells | _timeouts(tree), signal.SIGSTOP)
+        spared = _workers(tree) | _pipe_readers(tree) | _launchers(tree, ranks) | shells
         due = tree.keys() - self._signalled.keys() - spared - self._newcomers(tree)
         # Parents go first, or one might see its child die and exit before it can save.
         order = sorted(due, key=lambda pid: len([*_ancestors(tree, pid)]))
@@ -94,7 +99,7 @@ def _workers(tree: Tree) -> set[int]:
         for pid, process in tree.items()
         if process.parent in tree
         and tree[process.parent].handles_sigterm
-        and not _SHELL.fullmatch(processes.program(process.parent))
+        and not _is_shell(process.parent)
         and (process.is_fork or any(map(_WORKER_COMMAND.search, processes.arguments(pid))))
     }
     return workers | processes.descendants(tree, workers)
@@ -112,10 +117,18 @@ def _pipe_readers(tree: Tree) -> set[int]:
 
 def _launchers(tree: Tree, ranks: Mapping[int, int]) -> set[int]:
     """torchrun and `timeout` would pass the signal to whole process groups, loaders included."""
-    launchers = {*ranks.values(), *_timeouts(tree)}
+    launchers, timeouts = set(ranks.values()), _timeouts(tree)
     # A wrapper with a handler, such as `uv run`, would pass the signal to the launcher.
-    above = {ancestor for pid in launchers for ancestor in _ancestors(tree, pid)}
-    return launchers | {pid for pid in above if tree[pid].handles_sigterm}
+    wrappers = {pid for pid in _above(tree, launchers) if tree[pid].handles_sigterm}
+    # If the parent of a suspended `timeout` died, the kernel would send SIGHUP to its children.
+    return launchers | wrappers | timeouts | _above(tree, timeouts)
+
+
+def _shells_with_traps(tree: Tree) -> set[int]:
+    """Those above a program that may be saving. A trap such as `kill 0` would ruin the save."""
+    handlers = {pid for pid, process in tree.items() if process.handles_sigterm}
+    shells = set(filter(_is_shell, handlers))
+    return shells & _above(tree, handlers - shells - _timeouts(tree))
 
 
 def _timeouts(tree: Tree) -> set[int]:
@@ -136,6 +149,14 @@ def _ranks(tree: Tree) -> dict[int, int]:
         and tree[process.parent].handles_sigterm
         and not process.is_fork
     }
+
+
+def _is_shell(pid: int) -> bool:
+    return bool(_SHELL.fullmatch(processes.program(pid)))
+
+
+def _above(tree: Tree, pids: set[int]) -> set[int]:
+    return {ancestor for pid in pids for ancestor in _ancestors(tree, pid)}
 
 
 def _ancestors(tree: Tree, pid: int) -> Iterator[int]:

@@ -25,13 +25,14 @@ def progress(fraction: float, message: str = "") -> None:
             _append("VRAMQ_PROGRESS", f"{min(max(share, 0), 1):.6f} {words}")
 
 
-def report(**figures: object) -> None:
-    """Records figures for `vramq results`, as in report(loss=0.31).
+def report(named: Mapping[str, object] | None = None, /, **figures: object) -> None:
+    """Records figures for `vramq results`, as in report(loss=0.31) or report({"val/loss": 0.31}).
 
     Does nothing outside a job, and never raises.
     """
     with _never_raising():
-        _append("VRAMQ_REPORT", json.dumps({name: _plain(v) for name, v in figures.items()}))
+        items = {**(named or {}), **figures}.items()
+        _append("VRAMQ_REPORT", json.dumps({str(name): _plain(value) for name, value in items}))
 
 
 def _never_raising() -> contextlib.suppress:

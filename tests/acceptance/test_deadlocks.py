@@ -52,3 +52,15 @@ child.wait(0.2)"""
     info = parent(lab, code, group="g", max_running=1).wait(60)
     assert "TimeoutError: " in info.reason
     assert f"Deadlock: job {info.id} is waiting" in info.reason
+
+
+def test_the_timeout_of_a_warm_call_names_the_deadlock(lab):
+    code = """
+import time, vramq, warnings
+with warnings.catch_warnings(record=True) as heard:
+    call = vramq.Client().call('warm_functions:work')
+    while not heard:
+        time.sleep(0.1)
+call.result(0.5)"""
+    info = parent(lab, code, gpus=2).wait(60)
+    assert f"TimeoutError: Deadlock: job {info.id} is waiting" in info.reason

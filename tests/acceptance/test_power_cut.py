@@ -105,3 +105,27 @@ def test_lost_options_are_owned_up_to(site):
     for path in site.home.path.glob("daemons/layout*"):
         path.write_bytes(b"")
     assert "options of `up` are lost" in site.run("up", "--no-flower", "--no-worker").stdout
+
+
+def test_a_base_file_that_holds_jobs_is_never_dropped(site):
+    def empty_the_base():
+        [base] = site.home.path.glob("redis/appendonlydir/*.base.*")
+        whole = base.read_bytes()
+        base.write_bytes(b"")
+        return base, whole
+
+    empty_the_base()
+    recovers(site, "--no-flower")
+    site.store.connection.command("BGREWRITEAOF")
+    until(lambda: not [*site.home.path.glob("redis/appendonlydir/*.1.incr.aof")])
+    site.run("down")
+    base, whole = empty_the_base()
+    assert f"{base} holds the queue, and is damaged" in site.run("up", status=1).stderr
+    base.write_bytes(whole)
+    recovers(site, "--no-flower")
+
+
+def test_an_emptied_redis_log_is_owned_up_to(site):
+    [log] = site.home.path.glob("redis/appendonlydir/*.incr.aof")
+    log.write_bytes(b"")
+    assert f"{log} is empty" in site.run("up", "--no-flower", "--no-worker").stdout

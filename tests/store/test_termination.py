@@ -14,8 +14,8 @@ SAVER = f"{sys.executable} {JOBS / 'saver.py'} ."
 WHOLE = "42 after 1 signal"
 
 
-def start(stage, folder, script, **options):
-    stage.place(["bash", "-c", script], cwd=folder, grace="1h", **options)
+def start(stage, folder, script, grace="1h"):
+    stage.place(["bash", "-c", script], cwd=folder, grace=grace)
     worker = stage.worker()
     tender = stage.knock(worker)
     until((folder / "ready").exists)
@@ -40,6 +40,9 @@ def cancel(stage, worker, tender):
         f"{SAVER} fork 2>&1 | cat | tee copy",
         f"exec > >(tee copy); {SAVER} fork; true",
         f"timeout 1h {SAVER} fork",
+        f"timeout 1h {SAVER} fork; true",
+        f"trap 'kill 0' EXIT; {SAVER} fork",
+        f"trap 'kill 0' TERM; {SAVER} fork & wait",
     ],
     ids=lambda script: script.replace(SAVER, "saver"),
 )
@@ -84,8 +87,18 @@ def test_a_job_whose_background_work_was_ended_says_so(stage):
     assert job.reason.startswith("vramq ended 2 background processes that it left running.")
 
 
-def test_a_script_with_a_trap_does_not_go_on_after_its_timeout_command(stage, tmp_path):
-    script = f"trap 'touch cleaned' EXIT; timeout 1h {SAVER} fork; touch next"
+@pytest.mark.parametrize("command", [f"{SAVER} fork", f"timeout 1h {SAVER} fork"])
+def test_a_script_runs_its_trap_after_the_save_and_does_not_go_on(stage, tmp_path, command):
+    script = f"trap 'mv checkpoint kept' EXIT; {command}; touch next"
     cancel(stage, *start(stage, tmp_path, script))
-    assert (tmp_path / "checkpoint").read_text() == WHOLE
-    assert [(tmp_path / name).exists() for name in ("cleaned", "next")] == [True, False]
+    assert ((tmp_path / "kept").read_text(), (tmp_path / "next").exists()) == (WHOLE, False)
+
+
+def test_a_trap_that_tells_the_trainer_to_stop_runs_within_the_grace_time(stage, tmp_path):
+    code = (
+        "import signal, time; signal.signal(signal.SIGTERM, lambda *_: None); "
+        "open('ready', 'w'); time.sleep(3600)"
+    )
+    script = f"""trap 'kill -USR1 $!; exit 7' TERM; {sys.executable} -c "{code}" & wait"""
+    cancel(stage, *start(stage, tmp_path, script, grace="8s"))
+    assert stage.job().exit_code == 7

@@ -37,7 +37,7 @@ def circular():
 )
 def test_any_figure_is_recorded_beside_the_others(value, recorded, tmp_path, monkeypatch):
     monkeypatch.setenv("VRAMQ_REPORT", str(tmp_path / "report"))
-    vramq.report(value=value, step=7)
+    vramq.report({"step": 7}, value=value)
     assert json.loads((tmp_path / "report").read_text()) == {"value": recorded, "step": 7}
 
 

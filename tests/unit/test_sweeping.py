@@ -120,7 +120,9 @@ def test_columns_fill_the_placeholders_of_a_command():
         ("j.csv", "command;a;b\nt {a} {b};0,5;1.500\n", "line 2: b '1.500' is ambiguous"),
         ("j.txt", "ls\nCUDA_VISIBLE_DEVICES=0 python t.py\n", "line 2: vramq sets CUDA_VISIBLE"),
         ("j.txt", "cd data\nls\n", "line 1: 'cd data' would not reach the other lines"),
-        ("j.txt", "for s in 1 2; do\nls\ndone\n", "line 1: .* would not reach"),
+        ("j.txt", "for s in 1 2; do\nls\ndone\n", "line 1: .* starts a block"),
+        ("j.txt", "run() {\nls\n}\n", "line 1: .* starts a block"),
+        ("j.txt", "ls\npython - <<END\npass\nEND\n", "line 2: .* starts a block"),
     ],
 )
 def test_a_bad_file_names_its_line(name, text, message):
@@ -141,6 +143,8 @@ def commands(text, command=None, name="jobs", **given):
     ("text", "scripts"),
     [
         ("#!/bin/bash\nset -euo pipefail\na &\nb >x 2>&1 & # last\nwait\n", ["a", "b >x 2>&1"]),
+        ("a & disown\nb & pids+=($!); sleep 1\nserve & ask\n", ["a", "b", "serve & ask"]),
+        ("a $((1 << 2)) \"it's\" # it's\n", ["a $((1 << 2)) \"it's\" # it's"]),
         ("a '&'\nb \\&\nc &>x\n", ["a '&'", "b \\&", "c &>x"]),
         ("a \\\r\n  --b \\ \n# --c \\\n  --d\ne\n", ["a   --b   --d", "e"]),
         ("a &&\n b |\n c\n", ["a &&  b |  c"]),
@@ -213,6 +217,10 @@ def warnings_for(text, name="jobs", **given):
             "jobs line 1: 4 jobs overwrite the same file, 'out.txt'",
         ),
         ("a 2>&1 | tee log\nb >./log\n", {}, "jobs line 2: 2 jobs overwrite the same file, 'log'"),
+        ("run > $HOME/out", {"array": "0-1"}, "jobs line 1: 2 jobs overwrite the same file"),
+        ("run {lr:.2f}", {"param": "lr=1,2"}, "jobs line 1: {lr:.2f} is left as it is"),
+        ("command\tlr\nt {lr}\t0,5\nt {lr}\t0,7", {}, "jobs line 2: lr '0,5' could be a number"),
+        ("command;lr;on\nt {lr} {on};0.5;0,1\n", {}, "jobs line 2: on '0,1' could be a number"),
         ("source a.sh\n", {}, "jobs line 1: what it sources does not reach"),
         ("command,vram\nt {vram},8\n", {}, "jobs line 2: '8' is no valid vram"),
         ("a &\nwait\nb\n", {}, "jobs line 2: `wait` does not hold back"),

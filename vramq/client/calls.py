@@ -31,7 +31,12 @@ class Call(Future[Any]):
 
     def result(self, timeout: Timeout = None) -> Any:
         """What the function returned. Raises JobError, with the traceback, if it did not."""
-        return super().result(seconds(timeout))
+        try:
+            return super().result(seconds(timeout))
+        except TimeoutError:
+            if not self.done() and (cause := deadlocks.current_cause(self._store)):
+                raise TimeoutError(cause) from None
+            raise
 
     def cancel(self) -> bool:
         """Takes it off the queue, or interrupts it. False if it has ended."""

@@ -59,5 +59,11 @@ def note_wait(store: Store, ids: Collection[int], warn: Warn | None = None) -> s
     return wait.cause
 
 
+def current_cause(store: Store) -> str | None:
+    """The deadlock that `note_wait` has just found, if any."""
+    wait = _waits.get(store)
+    return wait.cause if wait and time.monotonic() - wait.seen_at <= _LONGEST_GAP_S else None
+
+
 def _warn(cause: str) -> None:
     warnings.warn(cause, RuntimeWarning, stacklevel=1)

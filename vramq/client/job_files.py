@@ -79,7 +79,7 @@ def _rows(path: Path, defaults: Entry, known: set[str], warn: Callable[[str], No
     if suffix in (".jsonl", ".ndjson", ".json") or re.match(r'\s*\{\s*"', text):
         return _json_rows(path, text)
     if suffix in (".csv", ".tsv") or defaults.words or tables.has_column(text, "command"):
-        return _table_rows(path, text, known)
+        return _table_rows(path, text, known, warn)
     commands = shell_lines.commands(_lines(path, text), warn)
     return ((where, {"command": command}) for where, command in commands)
 
@@ -106,7 +106,8 @@ def _only_parameters(
         if unsuited and (len(unsuited) < len(filled) or name in (*_NUMERIC, "gpus", "priority")):
             where, cell = unsuited[0]
             warn(
-                f"{where}: {quoted(cell)} is no valid {name}, so that column only fills {{{name}}}."
+                f"{where}: {quoted(cell)} is no valid {name}, so no row gets that option. "
+                f"The column only fills {{{name}}}."
             )
     return found
 
@@ -165,21 +166,42 @@ def _split(text: str) -> list[str]:
         raise InputError(f"{quoted(text)} cannot be split: {error}. Check its quotes.") from None
 
 
-def _table_rows(path: Path, text: str, known: set[str]) -> Rows:
+def _table_rows(path: Path, text: str, known: set[str], warn: Callable[[str], None]) -> Rows:
     has_decimal_commas = re.search(r";\s*\"?-?[0-9.]+,[0-9]|(?m:^)\"?-?[0-9.]+,[0-9]", text)
+    has_decimal_points = re.search(r"(?m)(^|;)\s*-?0\.[0-9]+\s*(;|$)", text)
+    has_warned = False
     for row in tables.rows(path, text, [], known, strict=False):
         cells = {name: cell for name, cell in row.cells.items() if name}
         for name, cell in cells.items():
-            is_value = row.decimal_comma and name not in _OPTIONS and name != "command"
-            number = _DECIMAL_COMMA.match(cell)
-            if number and (name in _NUMERIC or (is_value and number[0] == cell)):
-                if not row.decimal_comma:
-                    row.refuse_grouping(name)
-                cells[name] = re.sub(_GROUP_MARK, "", number[0]).replace(",", ".")
-                cells[name] += cell[number.end() :]
-            elif name in _NUMERIC or (is_value and has_decimal_commas and _GROUPED.fullmatch(cell)):
+            if name in _NUMERIC:
+                cells[name] = _quantity(row, name)
+            elif name in _OPTIONS or name == "command":
+                continue
+            elif _DECIMAL_COMMA.fullmatch(cell):
+                cells[name] = _with_decimal_point(cell) if row.decimal_comma else cell
+                if (has_decimal_points or not row.decimal_comma) and not has_warned:
+                    has_warned = True
+                    warn(
+                        f"{row.where}: {name} {quoted(cell)} could be a number or a list. Cells "
+                        f"like it are passed as {quoted(cells[name])}. A decimal comma becomes a "
+                        "point only in a file with semicolons."
+                    )
+            elif row.decimal_comma and has_decimal_commas and _GROUPED.fullmatch(cell):
                 row.refuse_grouping(name)
         yield row.where, cells
+
+
+def _quantity(row: tables.Row, column: str) -> str:
+    """A cell such as `7,5G`, with a decimal point."""
+    cell = row.cells[column]
+    number = _DECIMAL_COMMA.match(cell)
+    if not (number and row.decimal_comma):
+        row.refuse_grouping(column)
+    return _with_decimal_point(number[0]) + cell[number.end() :] if number else cell
+
+
+def _with_decimal_point(number: str) -> str:
+    return re.sub(_GROUP_MARK, "", number).replace(",", ".")
 
 
 def _json_rows(path: Path, text: str) -> Rows:

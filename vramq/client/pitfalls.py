@@ -9,11 +9,12 @@ from broker.text import count, printable, quoted
 from vramq.client import filling, shell_lines
 
 _PINNING = re.compile(r"(?<![\w{])CUDA_VISIBLE_DEVICES=(?![\"']?\$\{?CUDA_VISIBLE_DEVICES)")
+_FORMATTED = re.compile(rf"(?<!\$)\{{({filling.NAME}):[^{{}}\s]{{1,12}}\}}")
 _MOST_PER_KIND = 3
 
 
 def warnings(jobs: Sequence[NewJob]) -> list[str]:
-    kinds = (_own_pinning(jobs), _shared_outputs(jobs), _unfilled(jobs))
+    kinds = (_own_pinning(jobs), _shared_outputs(jobs), _unfilled(jobs), _formatted(jobs[:1]))
     return [printable(text) for kind in kinds for text in list(kind)[:_MOST_PER_KIND]]
 
 
@@ -53,6 +54,13 @@ def _unfilled(jobs: Sequence[NewJob]) -> Iterator[str]:
                     first_use.setdefault(name, job)
     for name, job in first_use.items():
         yield f"{_origin(job)}{{{name}}} is left as it is: no column or --param has that name."
+
+
+def _formatted(jobs: Sequence[NewJob]) -> Iterator[str]:
+    for job in jobs:
+        for match in _FORMATTED.finditer(" ".join(_outside_inline_code(job))):
+            if match[1] in (job.params or {}):
+                yield f"{_origin(job)}{match[0]} is left as it is. Write {{{match[1]}}} to fill it."
 
 
 def _outside_inline_code(job: NewJob) -> Iterator[str]:

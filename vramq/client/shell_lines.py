@@ -15,7 +15,12 @@ _WAIT = re.compile(r"wait( +[^;&|]*)?;?")
 _CHANGES_THE_SHELL = re.compile(
     r"(cd|export|module|(conda|mamba) activate)( [^;&|]*)?;?|\w+=[^\s;&|]*;?"
 )
-_OPENS_A_BLOCK = re.compile(r"(for|while|until|if) ([^;]*|.*; *(do|then))")
+_OPENS_A_BLOCK = re.compile(
+    r"(for|while|until|if) ([^;]*|.*; *(do|then))|case .* in|(.*\s|.*\))?[{(]|\w+ *\(\)"
+)
+_HERE_DOCUMENT = re.compile(r"(?<!<)<<(?!<)")
+# What people write after `&` to keep track of a background command, or to stagger the next.
+_BOOKKEEPING = re.compile(r"|disown\b.*|sleep [0-9.]+s?|\w+(\[\S*\])?\+?=\(?\$!\)?|echo \$!.*")
 _OVERWRITTEN = re.compile(r"(?:(?<![<>])>\|?(?![>&(])|\btee +(?!-)) *([^\s;&|<>()]+)")
 _CHANGE_OF_FOLDER = re.compile(r"\bcd +([^\s;&|]+)")
 _SOURCES = re.compile(r"(source|\.) [^;&|]*;?")
@@ -39,7 +44,14 @@ def commands(
         bare = masked(command)
         if _WAIT.fullmatch(bare):
             barrier = where
-        elif _CHANGES_THE_SHELL.fullmatch(bare) or _OPENS_A_BLOCK.fullmatch(bare):
+        elif _OPENS_A_BLOCK.fullmatch(bare) or (_HERE_DOCUMENT.search(bare) and "((" not in bare):
+            raise InputError(
+                f"{where}: {quoted(command)} starts a block of several lines, but each line is a "
+                "job of its own. Put the block in a script, and submit that script."
+            )
+        elif re.search("['\"]", bare) and not re.search(r"\$['(]", command):
+            raise InputError(f"{where}: a quote is not closed on this line. Check its quotes.")
+        elif _CHANGES_THE_SHELL.fullmatch(bare):
             raise InputError(
                 f"{where}: {quoted(command)} would not reach the other lines, since each is a job "
                 "of its own. Use --cwd, --env or --param, or run the file as one job with bash."
@@ -57,7 +69,7 @@ def in_foreground(command: str) -> str:
     """A job ends with its shell, which would end a command that was left in the background."""
     bare = masked(command)
     marks = [match.start() for match in _BACKGROUND.finditer(bare)]
-    if "\n" in command.strip() or not marks or marks[-1] != len(bare) - 1:
+    if "\n" in command.strip() or not marks or not _is_bookkeeping(bare[marks[-1] + 1 :]):
         return command
     # One inside parentheses belongs to a subshell, or to arithmetic.
     if len(marks) == 1 or "(" in bare:
@@ -67,13 +79,17 @@ def in_foreground(command: str) -> str:
     return "".join(f'{part}& _pids="$_pids $!";' for part in parts) + _WAIT_FOR_EACH
 
 
+def _is_bookkeeping(rest: str) -> bool:
+    return all(_BOOKKEEPING.fullmatch(command.strip()) for command in rest.split(";"))
+
+
 def overwritten_files(script: str) -> set[str]:
     """The files that `>` and `tee` replace. One whose name only the shell knows is left out."""
     bare = masked(script)
     folders = [script[slice(*match.span(1))] for match in _CHANGE_OF_FOLDER.finditer(bare)]
     names = (script[slice(*match.span(1))].strip("'\"") for match in _OVERWRITTEN.finditer(bare))
     paths = (name if name.startswith("/") else "/".join([*folders, name]) for name in names)
-    return {path for path in paths if not re.search(r"[$`]|^/dev/", path)}
+    return {path for path in paths if not re.search(r"\$(?!\{?HOME\b)|`|^/dev/", path)}
 
 
 def _joined(lines: Iterable[tuple[str, str]]) -> Iterator[tuple[str, str]]:

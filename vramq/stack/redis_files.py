@@ -26,6 +26,9 @@ def repair(folder: Path, program: str, say: Say) -> None:
     logs = sorted(files.glob("appendonly.aof.*.incr.aof"), key=_sequence)
     if logs:
         _cut_torn_end(logs[-1], program, say)
+        # The daemons write every second, so only damage leaves this file empty.
+        if logs[-1].stat().st_size == 0:
+            say(f"{logs[-1]} is empty. The jobs that Redis had recorded in it are lost.")
         _mend_manifest(files / "appendonly.aof.manifest", bases, logs, say)
 
 
@@ -65,13 +68,21 @@ def _mend_manifest(manifest: Path, bases: list[Path], logs: list[Path], say: Say
     damaged = [base for base in bases if base.name in text and not _is_whole_base(base)]
     if is_whole and not damaged:
         return
-    # The first base file is that of an empty store, so nothing is lost with it.
-    if len(bases) > 1 or any(_sequence(base) > 1 for base in damaged):
-        raise Error(f"Redis's files in {manifest.parent} are damaged. Restore them from a backup.")
+    # Until Redis first rewrites its files, the base file is that of an empty store.
+    if damaged and _sequence(logs[0]) > 1:
+        raise Error(
+            f"{damaged[0]} holds the queue, and is damaged. Restore it from a backup, or move "
+            f"{manifest.parent} away to start with an empty queue."
+        )
+    if len(bases) > 1:
+        raise Error(
+            f"{manifest} is damaged, and Redis has several base files. Restore the folder from a "
+            "backup, or move it away to start with an empty queue."
+        )
     entries = [(base, "b") for base in bases if base not in damaged] + [(log, "i") for log in logs]
     lines = [f"file {path.name} seq {_sequence(path)} type {kind}\n" for path, kind in entries]
     write_atomically(manifest, "".join(lines))
-    say(f"{damaged[0] if damaged else manifest} was damaged. Made Redis's list of files anew.")
+    say(f"{damaged[0] if damaged else manifest} was damaged, and is repaired. No job is lost.")
 
 
 def _is_whole_base(base: Path) -> bool:
