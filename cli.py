@@ -11,8 +11,8 @@ from typing import NoReturn
 import click
 from click.shell_completion import CompletionItem
 
-from broker.errors import Error, InputError, suggestion
-from broker.text import printable, quoted
+from vramq.broker.errors import Error, InputError, suggestion
+from vramq.broker.text import printable, quoted
 from vramq.commands import completion, hints
 from vramq.commands.options import url_option
 
@@ -20,21 +20,21 @@ from vramq.commands.options import url_option
 _COMMANDS = {
     "Jobs": {
         "submit": ("submit", "Queue a command"),
-        "run": ("running", "Book a card, and run a command in this terminal"),
-        "ls": ("listing", "List jobs"),
+        "run": ("run", "Book a card, and run a command in this terminal"),
+        "ls": ("ls", "List jobs"),
         "show": ("show", "Show one job in full"),
-        "why": ("why", "Say why a job waits"),
-        "logs": ("following", "Print or follow a job's output"),
-        "wait": ("following", "Wait for jobs to end"),
+        "why": ("show", "Say why a job waits"),
+        "logs": ("logs", "Print or follow a job's output"),
+        "wait": ("logs", "Wait for jobs to end"),
         "results": ("results", "List a sweep's parameters and figures"),
     },
-    "Steering": {
-        "cancel": ("steering", "Cancel jobs, ending all their processes"),
-        "retry": ("steering", "Queue ended jobs again"),
-        "hold": ("steering", "Keep queued jobs from starting"),
-        "release": ("steering", "Let held jobs start"),
-        "update": ("steering", "Change jobs' priority"),
-        "place": ("placing", "Start a queued job on a card of your choice"),
+    "Changing jobs": {
+        "cancel": ("control", "Cancel jobs, ending all their processes"),
+        "retry": ("control", "Queue ended jobs again"),
+        "hold": ("control", "Keep queued jobs from starting"),
+        "release": ("control", "Let held jobs start"),
+        "update": ("control", "Change jobs' priority"),
+        "place": ("control", "Start a queued job on a card of your choice"),
     },
     "Cluster": {
         "top": ("top", "Watch the cards, the jobs and the queue"),
@@ -42,13 +42,13 @@ _COMMANDS = {
         "workers": ("cluster", "List hosts"),
         "gpus": ("cluster", "List cards and their VRAM"),
         "usage": ("usage", "List GPU-hours and VRAM by owner"),
-        "drain": ("draining", "Keep new jobs off a host or a card"),
-        "resume": ("draining", "Let it take jobs again"),
-        "give-up": ("draining", "Count a stopped host's jobs as lost"),
+        "drain": ("drain", "Keep new jobs off a host or a card"),
+        "resume": ("drain", "Let it take jobs again"),
+        "give-up": ("drain", "Count a stopped host's jobs as lost"),
         "doctor": ("doctor", "Check the set-up, and name each fix"),
     },
     "Simulation": {
-        "simulate": ("simulating", "Replay a workload through the planner"),
+        "simulate": ("simulate", "Replay a workload through the planner"),
         "scenarios": ("scenarios", "Score or serve the place/defer environment"),
     },
     "Setting up": {
@@ -62,7 +62,7 @@ _COMMANDS = {
     },
 }
 _LISTED = {name: entry for group in _COMMANDS.values() for name, entry in group.items()}
-_MODULES = {name: _LISTED[name][0] for name in _LISTED} | {"keep": "keeping", "revive": "stack"}
+_MODULES = {name: _LISTED[name][0] for name in _LISTED} | {"keep": "watchdog", "revive": "stack"}
 
 
 class LazyGroup(click.Group):

@@ -8,31 +8,31 @@ from statistics import median
 
 from benchmarks import stack
 from benchmarks.stack import row
-from broker.hosts import CardReading, Reading
-from broker.jobs import Observation
-from broker.store import Store
-from broker.store.hosts import Seat
 from tests.support import builders
 from tests.support.processes import until
+from vramq.broker.hosts import CardReading, Reading
+from vramq.broker.jobs import Observation
+from vramq.broker.store import Store
+from vramq.broker.store.hosts import HostIdentity
 
 HEARTBEAT_S, SUBMISSIONS = 2, 300
 
 
 def beat(url, hosts):
     """Each card is half full of others' work. As with an agent, a change there asks for a plan."""
-    store, seats = Store(url), [Seat(f"h{n}", f"h{n}") for n in range(hosts)]
-    for seat in seats:
-        store.hosts.register(seat, builders.inventory(seat.name, [24] * 8))
+    store, seats = Store(url), [HostIdentity(f"h{n}", f"h{n}") for n in range(hosts)]
+    for host_id in seats:
+        store.hosts.register(host_id, builders.inventory(host_id.name, [24] * 8))
     start = time.monotonic()
-    for count, seat in enumerate(itertools.cycle(seats)):
+    for count, host_id in enumerate(itertools.cycle(seats)):
         time.sleep(max(0, start + count * HEARTBEAT_S / hosts - time.monotonic()))
         cards = {
-            f"{seat.name}{n}": CardReading(outside_mb=random.randrange(12_000), busy_percent=50)
+            f"{host_id.name}{n}": CardReading(outside_mb=random.randrange(12_000), busy_percent=50)
             for n in range(8)
         }
         reading = Reading(cards=cards, memory_percent=random.uniform(10, 80))
         seen = {f"{n}-1-0-a": Observation(cpu_s=count, idle_s=0, charted_mb=8000) for n in range(8)}
-        store.hosts.heartbeat(seat, reading, replan=random.random() < 0.1, observations=seen)
+        store.hosts.heartbeat(host_id, reading, replan=random.random() < 0.1, observations=seen)
 
 
 def placement_delay_ms(site):

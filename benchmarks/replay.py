@@ -11,9 +11,9 @@ from dataclasses import replace
 from pathlib import Path
 from statistics import geometric_mean
 
-from broker.policy import Policy
-from scheduler.simulator import report, workload
-from scheduler.simulator.engine import Simulation
+from vramq.broker.policy import Policy
+from vramq.scheduler.simulator import report, workload
+from vramq.scheduler.simulator.engine import Simulation
 
 
 def replay(folder, name, *, limits=True, policy=None, until=float("inf")):

@@ -8,7 +8,7 @@ from urllib.parse import quote
 from celery import Celery
 from redis.connection import parse_url
 
-from broker.store import keys
+from vramq.broker.store import keys
 
 # Celery lets these override any configuration, and users may set them for their own apps.
 _OVERRIDES = (
@@ -44,7 +44,7 @@ def create_app(url: str) -> Celery:
         worker_prefetch_multiplier=0,
         worker_hijack_root_logger=False,
         worker_redirect_stdouts=False,
-        beat_scheduler="scheduler.beat:PlacingScheduler",
+        beat_scheduler="vramq.scheduler.beat:PlacingScheduler",
     )
     return app
 

@@ -5,11 +5,11 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 
-from broker.hosts import Card, CardReading, Host, Inventory, Reading
-from broker.policy import Policy
-from broker.specs import Request
-from broker.text import count, printable, quoted
-from broker.units import GIB, format_size
+from vramq.broker.hosts import Card, CardReading, Host, Inventory, Reading
+from vramq.broker.policy import Policy
+from vramq.broker.specs import Request
+from vramq.broker.text import count, printable, quoted
+from vramq.broker.units import GIB, format_size
 
 # What a desktop holds. Higher lets a whole-card job land beside someone's notebook.
 DESKTOP_MB = 512

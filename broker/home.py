@@ -14,15 +14,15 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from broker.errors import Error
-from broker.machine import Machine, default_name
-from broker.specs import Model
+from vramq.broker.errors import Error
+from vramq.broker.machine import Machine, default_name
+from vramq.broker.specs import Model
 
 # The kernel allows about 107 bytes, and Celery's URL parser only plain characters.
 _USABLE_SOCKET_PATH = re.compile(r"[A-Za-z0-9_./-]{1,100}")
 
 
-class AgentNote(Model):
+class AgentRecord(Model):
     """What `down` must know of an agent, however it was started."""
 
     pid: int
@@ -68,16 +68,16 @@ class Home:
     def has_agent(self, name: str) -> bool:
         return _read_if_locked(self.agent_lock(name)) is not None
 
-    def leave_note(self, note: AgentNote) -> None:
+    def save_agent_record(self, note: AgentRecord) -> None:
         write_atomically(self.agent_lock(note.name).with_suffix(".json"), note.dumps())
 
-    def agent_notes(self) -> dict[str, AgentNote]:
+    def agent_records(self) -> dict[str, AgentRecord]:
         """Of the agents that run on this machine, or last did, by host name."""
         notes = []
         for path in self.path.glob("hosts/*/agent.json"):
             # A note that a power cut has damaged is written again when its agent starts.
             with contextlib.suppress(ValueError):
-                notes.append(AgentNote.loads(path.read_text()))
+                notes.append(AgentRecord.loads(path.read_text()))
         hostnames = self._hostnames()
         return {note.name: note for note in notes if note.hostname in hostnames}
 

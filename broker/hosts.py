@@ -5,13 +5,14 @@ from collections import Counter
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, Literal, NamedTuple, Self
+from typing import Any, Literal, NamedTuple
 
 from pydantic import model_validator
+from typing_extensions import Self
 
-from broker.jobs import Assignment, Member, Placement
-from broker.specs import Model
-from broker.units import format_size
+from vramq.broker.jobs import Assignment, Member, Placement
+from vramq.broker.specs import Model
+from vramq.broker.units import format_size
 
 Status = Literal["registered", "active", "degraded", "offline"]
 WHOLE_HOST = "host"
@@ -131,12 +132,17 @@ class Running(NamedTuple):
     estimate_s: float | None = None
     preemptible: bool = False
     stopping: bool = False
-    pool: str | None = None
+    one_per_card: str | None = None
+    """As in Request."""
+    yields_to_equals: bool = False
+    """A job of the same priority may preempt it too."""
 
     @property
     def yields_above(self) -> float:
-        """The priority above which a job may displace it. A warm process yields to its equals."""
-        return self.priority - bool(self.pool) if self.preemptible else math.inf
+        """The priority above which a job may preempt this one."""
+        if not self.preemptible:
+            return math.inf
+        return self.priority - 1 if self.yields_to_equals else self.priority
 
     @classmethod
     def starting(
@@ -169,7 +175,8 @@ class Running(NamedTuple):
             estimate_s=assignment.estimate_s,
             preemptible=assignment.preemptible,
             stopping=assignment.stopping,
-            pool=assignment.pool,
+            one_per_card=assignment.pool,
+            yields_to_equals=bool(assignment.pool),
             vram_mb=sum(booking.vram_mb for booking in assignment.bookings),
         )
 
@@ -214,19 +221,18 @@ class Host:
         return min((each.yields_above for each in self.running), default=math.inf)
 
     @cached_property
-    def outline(self) -> str:
+    def fingerprint(self) -> str:
         """Equal for hosts on which the same requests fit in the same way, unless they name one."""
         inventory, booked = self.inventory, self.booked
         if not self.takes_jobs or booked.get("jobs", 0) >= inventory.max_jobs:
             return ""
         vram = [booked.get(card.uuid, 0) for card in inventory.cards]
         cores = inventory.millicores - booked.get("millicores", 0)
-        return (
-            f"{self._unbooked_outline} {vram} {cores} {inventory.mem_mb - booked.get('mem_mb', 0)}"
-        )
+        ram = inventory.mem_mb - booked.get("mem_mb", 0)
+        return f"{self._unbooked_fingerprint} {vram} {cores} {ram}"
 
     @cached_property
-    def _unbooked_outline(self) -> str:
+    def _unbooked_fingerprint(self) -> str:
         cards = [
             f"{card.index} {card.model!r} {card.capacity_mb} {card.exclusive} "
             f"{seen.outside_mb + seen.excess_mb} {seen.busy_percent} "
@@ -295,6 +301,6 @@ class Host:
             booked[key] = booked.get(key, 0) + sign * amount
         copy = object.__new__(type(self))
         vars(copy).update(vars(self), booked=booked, running=running)
-        for name in ("outline", "memo", "yields_above"):
+        for name in ("fingerprint", "memo", "yields_above"):
             vars(copy).pop(name, None)
         return copy

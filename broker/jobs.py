@@ -1,12 +1,12 @@
 """What becomes of a job: job → attempts → members → bookings. Times are the broker's, in ms."""
 
 import json
-from datetime import UTC, datetime, timedelta
+from datetime import datetime, timedelta, timezone
 from typing import Annotated, Any, Literal, NamedTuple, get_args
 
 from pydantic import BeforeValidator, Field, FiniteFloat
 
-from broker.specs import Model, Shape
+from vramq.broker.specs import Model, Shape
 
 ActiveState = Literal["starting", "running", "stopping"]
 FinalState = Literal["complete", "failed", "timed_out", "cancelled"]
@@ -30,10 +30,12 @@ Cause = Literal[
 """Why a member ended."""
 StopReason = Literal["bad_gpu", "over_booking", "stalled"]
 """Why a host's agent wants a member stopped."""
+Refusal = Literal[State, "expired", "damaged", "warm", "interactive", "dependency_expired"]
+"""Why a job could not be changed. A state means that the job is in that state."""
 
 _LONGEST_ETA_S = 1e10
-_EPOCH = datetime.fromtimestamp(0, UTC)
-_LAST_MOMENT = datetime.max.replace(tzinfo=UTC)
+_EPOCH = datetime.fromtimestamp(0, timezone.utc)
+_LAST_MOMENT = datetime.max.replace(tzinfo=timezone.utc)
 
 
 class Booking(Model):
@@ -197,6 +199,11 @@ class JobInfo(Model):
     deadline: datetime | None
 
 
+def _decoded(value: object) -> object:
+    """The store keeps these fields as JSON text."""
+    return json.loads(value) if isinstance(value, str) else value
+
+
 class JobRecord(Model):
     """A job as the store holds it."""
 
@@ -208,6 +215,7 @@ class JobRecord(Model):
     shape: Shape
     state: State
     reason: str | None = None
+    cancelled_by: str | None = None
     held: bool = False
     fault: str | None = None
     """What is wrong with its record."""
@@ -223,9 +231,9 @@ class JobRecord(Model):
     """Set while it waits for them."""
     max_running: int | None = None
     throttled: bool = False
-    params: Annotated[dict[str, str], BeforeValidator(json.loads)] | None = None
+    params: Annotated[dict[str, str], BeforeValidator(_decoded)] | None = None
     """Only the jobs of a sweep have them."""
-    figures: Annotated[dict[str, Any], BeforeValidator(json.loads)] | None = None
+    figures: Annotated[dict[str, Any], BeforeValidator(_decoded)] | None = None
     changed_code: str | None = None
     """Files that, when it started, were no longer as at submission."""
     submitted_at: int
@@ -242,6 +250,10 @@ class JobRecord(Model):
     @property
     def ended(self) -> bool:
         return self.state in FINAL_STATES
+
+    @property
+    def was_cancelled_by_user(self) -> bool:
+        return self.state == "cancelled" and self.cancelled_by is not None
 
     @property
     def current_attempt(self) -> Attempt | None:
@@ -318,9 +330,8 @@ class JobRecord(Model):
             members = self.attempts[-1].members
             if self.prepares and not all(each.prepared for each in members):
                 return "preparing"
-            member = members[0]
-            flags = ["stalled"] * member.stalled + ["over its VRAM booking"] * member.over
-            return ", ".join(flags) or self.reason
+            flags = {"stalled": members[0].stalled, "over its VRAM booking": members[0].over}
+            return ", ".join(text for text, is_set in flags.items() if is_set) or self.reason
         return self.reason
 
 
@@ -328,6 +339,19 @@ class Sweep(NamedTuple):
     first: JobRecord
     last_id: int
     counts: dict[State, int]
+
+
+class Histogram(NamedTuple):
+    counts: dict[float, int]
+    """By upper bound in seconds. Each count leaves out those of lower bounds."""
+    total_s: float
+
+
+class Counts(NamedTuple):
+    ended: dict[State, int]
+    waits: dict[int, Histogram]
+    """By priority: from when a job could start to its first start."""
+    passes: Histogram
 
 
 def moment(ms: float) -> datetime:

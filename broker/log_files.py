@@ -9,7 +9,7 @@ import re
 import shutil
 from typing import BinaryIO, NamedTuple
 
-from broker import disk
+from vramq.broker import disk
 
 CHUNK_BYTES = 512 << 10
 

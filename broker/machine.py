@@ -4,10 +4,17 @@ import contextlib
 import os
 import re
 import socket
+import sys
 from pathlib import Path
-from typing import Self
 
-from broker.specs import Model
+from typing_extensions import Self
+
+from vramq.broker.specs import Model
+
+# From Python 3.11 on, -P keeps the modules in the current folder from hiding others.
+_SAFE_PATH = ["-P"] if sys.version_info >= (3, 11) else []
+VRAMQ_COMMAND = [sys.executable, *_SAFE_PATH, "-m", "vramq"]
+"""The words that start this very install of vramq."""
 
 
 class Machine(Model):

@@ -1,46 +1,71 @@
-"""The options of a job. One name serves as flag and as Python keyword."""
+"""The options of a job, each declared once.
+
+The flag, the Python keyword, the column of a job file and the row in the manual all come from the
+declaration. `submit --help` loads this module, so it imports nothing heavy.
+"""
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field, fields
 from datetime import datetime, timedelta
-from typing import Annotated, Any, Literal, Self, get_args
+from typing import Any, Literal, NamedTuple, get_args
 
-from pydantic import (
-    AfterValidator,
-    BaseModel,
-    BeforeValidator,
-    ConfigDict,
-    ValidationError,
-    model_validator,
-)
-
-from broker.errors import InputError
-from broker.specs import OnLost, Request
-from broker.text import quoted
-from broker.units import parse_moment, parse_size
-from broker.validation import (
-    Capabilities,
-    Duration,
-    Label,
-    Pairs,
-    Priority,
-    Size,
-    first_problem,
+from vramq.broker.errors import InputError, suggestion
+from vramq.broker.text import quoted
+from vramq.broker.units import parse_duration, parse_moment, parse_size
+from vramq.broker.validation import (
+    label,
     number,
     one_of,
+    pairs,
+    printable_pairs,
+    text,
     whole_number,
+    yes_or_no,
 )
 
+OnLost = Literal["requeue", "wait", "fail"]
 _PINNING_VARIABLES = ("CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER")
 
 
-def _variables(pairs: dict[str, str]) -> dict[str, str]:
-    for name, value in pairs.items():
-        if not name or "=" in name or "\0" in name + value:
+class Option(NamedTuple):
+    parse: Callable[[Any], object]
+    metavar: str | None
+    """What stands for the value in the help. A switch has None."""
+    help: str
+    shown_default: str = ""
+    manual: str = ""
+    """A link to the section of the manual that says more."""
+    repeats: bool = False
+    warm: bool = False
+    """Whether calls of warm functions take the option."""
+    request: str = ""
+    spec: str = ""
+    record: str = ""
+    """These three name the field of Request, Spec or the job's record that gets the value."""
+
+    @property
+    def is_quantity(self) -> bool:
+        """Whether the value may have decimals, which a spreadsheet may write with a comma."""
+        return self.metavar in ("SIZE", "CORES", "DURATION", "WHEN")
+
+
+def _option(default: object, *declaration: Any, **details: Any) -> Any:
+    option = Option(*declaration, **details)
+    return field(
+        default_factory=dict if default == {} else lambda: default,
+        metadata={"option": option, "description": option.help},
+    )
+
+
+def _variables(value: object) -> dict[str, str]:
+    found = pairs(value)
+    for name, content in found.items():
+        if not name or "=" in name or "\0" in name + content:
             raise InputError(f"{quoted(name)} cannot be set. Leave out '=' and NUL characters.")
         if name in _PINNING_VARIABLES:
             raise InputError(f"vramq sets {name} itself. Choose cards with --gpus and --gpu-type.")
-    return pairs
+    return found
 
 
 def _folder(value: object) -> str:
@@ -54,72 +79,164 @@ def _size_or_auto(value: object) -> int | str:
 
 
 def _job_words(value: object) -> tuple[str, ...]:
-    """From an id, a Job, a group's name, or several of those."""
+    """Accepts an id, a Job, the name of a group, or several of those."""
     items = value if isinstance(value, Iterable) and not isinstance(value, str) else [value]
     return tuple(str(getattr(item, "id", item)) for item in items)
 
 
-def _above_zero(seconds: float) -> float:
+def _time_limit(value: object) -> float:
+    seconds = parse_duration(value)
     if seconds == 0:
         raise InputError("a limit of zero would end the job at once. Leave it out for no limit.")
     return seconds
 
 
-class Options(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, protected_namespaces=())
+# fmt: off
+@dataclass(frozen=True)
+class Options:
+    vram: int | Literal["auto"] | None = _option(
+        None, _size_or_auto, "SIZE", "The VRAM that it needs on each GPU, like 8G, or auto.",
+        "the whole card", manual="vram.md#--vram-auto", warm=True)
+    gpus: int = _option(
+        1, whole_number(0, 64), "N", "How many cards of one model it needs on one host. May be 0.",
+        "1", warm=True, request="gpus")
+    priority: int = _option(
+        3, whole_number(1, 5, ", where 5 is the most urgent"), "1..5", "5 is the most urgent.",
+        "3", manual="planner.md#order", warm=True, record="priority")
+    time: float | None = _option(
+        None, _time_limit, "DURATION", "Stop it after it has run so long, like 90s, 1h30m or 2d.",
+        warm=True, request="time_s", spec="time_s")
+    deadline: datetime | timedelta | None = _option(
+        None, parse_moment, "WHEN", "Move it up to end by then, and stop it then.",
+        manual="planner.md#deadlines")
+    preemptible: bool = _option(
+        False, yes_or_no, None, "It may be stopped and queued again for a more urgent job.",
+        manual="planner.md#preemption", record="preemptible")
+    cpus: float | None = _option(
+        None, number(0.001, 100_000), "CORES", "Book so many cores. Thread pools follow this.",
+        manual="#inside-a-job", warm=True)
+    mem: int | None = _option(
+        None, parse_size, "SIZE", "Book so much RAM.", warm=True, request="mem_mb")
+    gpu_type: str | None = _option(
+        None, label, "MODEL", "Run only on cards whose model has these words, like A100.",
+        warm=True, request="gpu_type")
+    require: dict[str, str] = _option(
+        {}, printable_pairs, "K=V", "Run only on hosts that were started with --capability K=V.",
+        repeats=True, warm=True, request="require")
+    host: str | None = _option(
+        None, label, "HOST", "Run only on this host.", warm=True, request="host")
 
-    gpus: Annotated[int, whole_number(0, 64)] = 1
-    vram: Annotated[int | Literal["auto"], BeforeValidator(_size_or_auto)] | None = None
-    cpus: Annotated[float, number(0.001, 100_000)] | None = None
-    mem: Size | None = None
-    gpu_type: Label | None = None
-    require: Capabilities = {}
-    host: Label | None = None
-    nodes: Annotated[int, whole_number(1, 512)] = 1
-    shard_layers: Annotated[int, whole_number(1, 100_000)] | None = None
-    model_size: Size | None = None
-    model: Label | None = None
+    name: str | None = _option(
+        None, label, "TEXT", "The name in listings.", "from the command", warm=True)
+    owner: str | None = _option(
+        None, label, "NAME", "Whose job it is.", "your login", warm=True)
+    group: str | None = _option(
+        None, label, "NAME", "A label by which to list, wait for and cancel jobs.", record="group")
+    key: str | None = _option(
+        None, label, "TEXT", "If you submit the same key again, you get the first job.",
+        record="key")
 
-    priority: Priority = 3
-    time: Annotated[Duration, AfterValidator(_above_zero)] | None = None
-    begin: Annotated[datetime | timedelta, BeforeValidator(parse_moment)] | None = None
-    deadline: Annotated[datetime | timedelta, BeforeValidator(parse_moment)] | None = None
-    preemptible: bool = False
-    grace: Duration = 30
-    retries: Annotated[int, whole_number(0, 1000)] = 0
-    on_lost: Annotated[OnLost, one_of(*get_args(OnLost))] = "requeue"
-    retry_oom: bool | None = None
-    enforce: bool = False
-    stall: Annotated[Duration, AfterValidator(_above_zero)] | None = None
+    retries: int = _option(
+        0, whole_number(0, 1000), "N", "How often to run it again after it fails.",
+        "0", record="retries")
+    retry_oom: bool | None = _option(
+        None, yes_or_no, None, "If it runs out of VRAM, run it again with more.",
+        "on for --vram auto", manual="vram.md#running-out")
+    enforce: bool = _option(
+        False, yes_or_no, None, "Stop it if it uses more VRAM than it booked.",
+        manual="vram.md#overruns", warm=True, record="enforce")
+    stall: float | None = _option(
+        None, _time_limit, "DURATION", "Stop it if it does nothing for so long.",
+        manual="vram.md#stalled-jobs", record="stall_s")
+    on_lost: OnLost = _option(
+        "requeue", one_of(*get_args(OnLost)), "requeue|wait|fail",
+        "What to do if its host goes offline or reboots.",
+        "requeue", manual="failures.md#lost-jobs", record="on_lost")
+    grace: float = _option(
+        30, parse_duration, "DURATION", "The time from SIGTERM to SIGKILL when it is stopped.",
+        "30s", manual="#stopping", warm=True, spec="grace_s")
 
-    after: Annotated[tuple[str, ...], BeforeValidator(_job_words)] = ()
-    after_any: Annotated[tuple[str, ...], BeforeValidator(_job_words)] = ()
-    max_running: Annotated[int, whole_number(1, 1_000_000)] | None = None
+    begin: datetime | timedelta | None = _option(
+        None, parse_moment, "WHEN", "Do not start it before then, like 2h or 2030-01-31T18:00.")
+    after: tuple[str, ...] = _option(
+        (), _job_words, "IDS", "Start it once these jobs or groups have completed.",
+        manual="sweeps.md#pipelines", repeats=True)
+    after_any: tuple[str, ...] = _option(
+        (), _job_words, "IDS", "Start it once these jobs or groups have ended in any way.",
+        manual="sweeps.md#pipelines", repeats=True)
+    max_running: int | None = _option(
+        None, whole_number(1, 1_000_000), "N", "Run at most N jobs of its group at once.",
+        manual="sweeps.md", record="max_running")
 
-    name: Label | None = None
-    owner: Label | None = None
-    group: Label | None = None
-    key: Label | None = None
+    nodes: int = _option(
+        1, whole_number(1, 512), "N", "Run the command on N hosts together, as a gang.",
+        "1", manual="distributed.md")
+    shard_layers: int | None = _option(
+        None, whole_number(1, 100_000), "N", "Split a model of N layers over several cards.",
+        manual="distributed.md", request="shard_layers")
+    model_size: int | None = _option(
+        None, parse_size, "SIZE", "The VRAM that all of those layers take together.",
+        manual="distributed.md", request="model_size_mb")
+    model: str | None = _option(
+        None, label, "NAME", "Prefer hosts that already hold this model.",
+        manual="distributed.md", warm=True, request="model")
+    prepare: str | None = _option(
+        None, text, "COMMAND", "Run this shell command first, on every host of the job.",
+        manual="distributed.md")
 
-    env: Annotated[Pairs, AfterValidator(_variables)] = {}
-    no_env: bool = False
-    cwd: Annotated[str, BeforeValidator(_folder)] | None = None
-    snapshot: bool = False
-    prepare: str | None = None
-    shell: bool = False
-    force: bool = False
+    snapshot: bool = _option(
+        False, yes_or_no, None, "Run the code as it is now, even if you edit it later.",
+        manual="sweeps.md#editing-while-a-sweep-waits")
+    env: dict[str, str] = _option(
+        {}, _variables, "K=V", "Set a variable for the job.", repeats=True, warm=True)
+    no_env: bool = _option(
+        False, yes_or_no, None, "Do not pass on your environment.",
+        manual="#inside-a-job", warm=True)
+    cwd: str | None = _option(
+        None, _folder, "DIR", "Run it in this folder.", "the current one", warm=True)
+    shell: bool = _option(
+        False, yes_or_no, None, "Run one string through bash, or through sh if there is no bash.")
+    force: bool = _option(
+        False, yes_or_no, None, "Queue it even if no known host could run it.", warm=True)
+    # fmt: on
 
-    @model_validator(mode="after")
-    def _cards_need_gpus(self) -> Self:
+    @classmethod
+    def parse(cls, given: Mapping[str, Any]) -> "Options":
+        """Checks what a user gave. An option that is None takes its default."""
+        values: dict[str, Any] = {}
+        for name, value in given.items():
+            if name not in OPTIONS:
+                raise InputError(f"{name} is unknown. {suggestion(str(name), OPTIONS)}")
+            try:
+                if value is not None:
+                    values[name] = OPTIONS[name].parse(value)
+            except InputError as error:
+                raise InputError(f"{name}: {error}") from None
+        options = cls(**values)
+        options._check_together()
+        return options
+
+    @staticmethod
+    def accepts(name: str, value: object) -> bool:
+        """Tells whether the value suits that option, whatever the other options are."""
+        try:
+            if value is not None and name in OPTIONS:
+                OPTIONS[name].parse(value)
+        except InputError:
+            return False
+        return name in OPTIONS
+
+    def values_for(self, target: Literal["request", "spec", "record"]) -> dict[str, Any]:
+        """Returns the values that go straight into the target, by the names of its fields."""
+        values = ((key, getattr(self, name)) for name, key in _TARGETS[target].items())
+        return {key: value for key, value in values if value is not None and value is not False}
+
+    def _check_together(self) -> None:
         if self.gpus == 0 and (self.vram or self.gpu_type):
             option = "--vram" if self.vram else "--gpu-type"
             raise InputError(f"A job with --gpus 0 sees no GPU. Drop {option}, or ask for a GPU.")
         if self.max_running and not self.group:
             raise InputError("--max-running caps a group. Give --group, or make a sweep.")
-        return self
-
-    @model_validator(mode="after")
-    def _gangs_make_sense(self) -> Self:
         if bool(self.shard_layers) != bool(self.model_size):
             raise InputError("--shard-layers and --model-size go together. Give both.")
         if self.shard_layers and (self.vram or self.gpus != 1 or self.nodes != 1):
@@ -128,40 +245,22 @@ class Options(BaseModel):
             )
         if self.nodes > 1 and self.host:
             raise InputError("--host names one host, and --nodes needs several. Use --require.")
-        return self
 
-    @classmethod
-    def parse(cls, given: Mapping[str, Any]) -> Self:
-        """Options that are None take their default."""
-        chosen = {k: v for k, v in given.items() if v is not None or k not in cls.model_fields}
-        try:
-            return cls.model_validate(chosen)
-        except ValidationError as error:
-            raise first_problem(error, cls.model_fields) from None
 
-    @classmethod
-    def accepts(cls, name: str, value: object) -> bool:
-        """Whether the value suits that option, whatever the other options are."""
-        try:
-            cls.model_validate({name: value})
-        except ValidationError as error:
-            return not any(problem["loc"] for problem in error.errors())
-        return True
+OPTIONS: dict[str, Option] = {each.name: each.metadata["option"] for each in fields(Options)}
 
-    def request(self) -> Request:
-        cores = self.cpus or (1 if self.gpus == 0 else 0)
-        return Request(
-            gpus=self.gpus,
-            vram_mb=None if self.vram == "auto" else self.vram,
-            auto=self.vram == "auto",
-            millicores=round(cores * 1000),
-            mem_mb=self.mem or 0,
-            gpu_type=self.gpu_type,
-            require=self.require,
-            host=self.host,
-            time_s=self.time,
-            nodes=self.nodes if self.nodes > 1 else None,
-            shard_layers=self.shard_layers,
-            model_size_mb=self.model_size,
-            model=self.model,
-        )
+SWEEP_OPTIONS = {
+    "array": Option(str, "0-15%4", "Queue a job for each {index}, 4 at once.", manual="sweeps.md"),
+    "param": Option(
+        str, "lr=1,2", "Queue a job for each value of {lr}.", manual="sweeps.md", repeats=True
+    ),
+    "file": Option(
+        str, "FILE", "Queue a job for each row or line. - is stdin.", manual="sweeps.md#job-files"
+    ),
+}
+"""These turn one submission into many, so client/sweeps.py reads them before there is a job."""
+
+_TARGETS = {
+    target: {name: getattr(each, target) for name, each in OPTIONS.items() if getattr(each, target)}
+    for target in ("request", "spec", "record")
+}

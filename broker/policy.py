@@ -2,8 +2,8 @@
 
 from typing import Literal
 
-from broker.specs import Model
-from broker.units import format_size
+from vramq.broker.specs import Model
+from vramq.broker.units import format_size
 
 Strategy = Literal["auto", "first-fit", "best-fit", "worst-fit"]
 Order = Literal["smart", "fifo"]

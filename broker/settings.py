@@ -4,9 +4,10 @@ import contextlib
 import json
 import os
 import re
-import tomllib
+import sys
+from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated, Any, Self, get_args
+from typing import Annotated, Any, get_args
 
 from pydantic import (
     AfterValidator,
@@ -23,21 +24,23 @@ from pydantic_settings import (
     PydanticBaseSettingsSource,
     SettingsConfigDict,
 )
+from typing_extensions import Self
 
-from broker.errors import InputError
-from broker.machine import default_name
-from broker.policy import Order, Policy, Strategy
-from broker.text import quoted
-from broker.units import parse_bytes, parse_size
-from broker.validation import (
-    Capabilities,
-    Duration,
-    Size,
-    first_problem,
-    number,
-    one_of,
-    whole_number,
-)
+from vramq.broker.errors import InputError, suggestion
+from vramq.broker.machine import default_name
+from vramq.broker.policy import Order, Policy, Strategy
+from vramq.broker.text import quoted
+from vramq.broker.units import parse_bytes, parse_duration, parse_size
+from vramq.broker.validation import number, one_of, printable_pairs, whole_number
+
+if sys.version_info >= (3, 11):
+    import tomllib
+else:
+    import tomli as tomllib
+
+Size = Annotated[int, BeforeValidator(parse_size)]
+Duration = Annotated[float, BeforeValidator(parse_duration)]
+Capabilities = Annotated[dict[str, str], BeforeValidator(printable_pairs)]
 
 MACHINE_FILE = Path("/etc/vramq.toml")
 _MOST_FAKE_GPUS = 64
@@ -124,19 +127,19 @@ class Settings(BaseSettings):
     url: Annotated[str, AfterValidator(_url)] | None = Field(default=None, repr=False)
     home: Annotated[Path, AfterValidator(_home)] = Field(default_factory=_default_home)
 
-    strategy: Annotated[Strategy, one_of(*get_args(Strategy))] = "auto"
-    order: Annotated[Order, one_of(*get_args(Order))] = "smart"
-    max_gpus_per_owner: Annotated[float, number(0.01, 1e6)] | None = None
+    strategy: Annotated[Strategy, BeforeValidator(one_of(*get_args(Strategy)))] = "auto"
+    order: Annotated[Order, BeforeValidator(one_of(*get_args(Order)))] = "smart"
+    max_gpus_per_owner: Annotated[float, BeforeValidator(number(0.01, 1e6))] | None = None
     max_vram_per_owner: Size | None = None
     # Too low loads Redis; too high leaves outside use of a card unseen for longer.
-    heartbeat_s: Annotated[float, number(0.05, 3600)] = 2
+    heartbeat_s: Annotated[float, BeforeValidator(number(0.05, 3600))] = 2
     # Too low starts second copies after a network hiccup; too high delays recovery.
-    offline_after_s: Annotated[float, number(0.2, 1e7)] = 120
+    offline_after_s: Annotated[float, BeforeValidator(number(0.2, 1e7))] = 120
     # Too short takes results away before anyone has looked; too long fills Redis and the disk.
     keep_for: Duration = Field(default=30 * 86400, validate_default=False)
     enforce: bool = False
     # everysec is quicker on a slow disk, but a power cut may take the last second of jobs.
-    appendfsync: Annotated[str, one_of("always", "everysec")] = "always"
+    appendfsync: Annotated[str, BeforeValidator(one_of("always", "everysec"))] = "always"
 
     # Too short flags jobs that wait for their data; too long leaves a hung job unnoticed.
     stall_after: Duration = Field(default=600, validate_default=False)
@@ -149,11 +152,11 @@ class Settings(BaseSettings):
     models: Annotated[list[str], BeforeValidator(_split), NoDecode] = []
     devices: Annotated[str, BeforeValidator(_joined)] | None = None
     fake_gpus: Annotated[str, AfterValidator(_fake_gpus)] | None = None
-    max_jobs: Annotated[int, whole_number(1, 4096)] | None = None
+    max_jobs: Annotated[int, BeforeValidator(whole_number(1, 4096))] | None = None
     capabilities: Annotated[Capabilities, BeforeValidator(_split), NoDecode] = {}
 
     flower_address: str = "127.0.0.1"
-    flower_port: Annotated[int, whole_number(0, 65535)] = 5555
+    flower_port: Annotated[int, BeforeValidator(whole_number(0, 65535))] = 5555
     flower_password: str | None = Field(default=None, repr=False)
 
     def policy(self) -> Policy:
@@ -218,7 +221,20 @@ def load_settings(**flags: Any) -> Settings:
     try:
         return Settings(**given)
     except ValidationError as error:
-        raise first_problem(error, Settings.model_fields, source) from None
+        raise _first_problem(error, source) from None
+
+
+def _first_problem(error: ValidationError, source: Callable[[str], str]) -> InputError:
+    """Puts pydantic's first complaint on one line. `source` tells where a setting came from."""
+    problem: Any = error.errors()[0]
+    cause = problem.get("ctx", {}).get("error")
+    if not problem["loc"]:
+        return InputError(str(cause or problem["msg"]))
+    key = str(problem["loc"][0])
+    if problem["type"] == "extra_forbidden":
+        return InputError(f"{source(key)} is unknown. {suggestion(key, Settings.model_fields)}")
+    detail = cause or f"{quoted(problem['input'])} is not allowed. {problem['msg']}."
+    return InputError(f"{source(key)}: {detail}")
 
 
 def home_only_settings() -> Settings:

@@ -10,8 +10,8 @@ import zipfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from broker.errors import InputError
-from broker.units import format_size
+from vramq.broker.errors import InputError
+from vramq.broker.units import format_size
 
 _LARGEST_SNAPSHOT_MB = 32
 _CODE = (".py", ".sh", ".yaml", ".yml", ".toml", ".gin", ".cfg", ".ini", ".cu", ".jl", ".R")

@@ -3,15 +3,16 @@
 import functools
 import json
 from collections.abc import Mapping
-from datetime import datetime, timedelta
-from typing import Any, Literal, NamedTuple, Self
+from datetime import timedelta
+from typing import Any, NamedTuple
 
 from pydantic import BaseModel, ConfigDict
+from typing_extensions import Self
 
-from broker.text import count
-from broker.units import format_size
+from vramq.broker.options import Options
+from vramq.broker.text import count
+from vramq.broker.units import format_size
 
-OnLost = Literal["requeue", "wait", "fail"]
 _ENCODER = json.JSONEncoder(sort_keys=True, separators=(",", ":"))
 
 
@@ -71,6 +72,24 @@ class Request(Model):
     """A card too small for vram_mb will do, whole, if it has this much."""
     avoid: tuple[str, ...] | None = None
     """The UUIDs of cards."""
+    free_room_only: bool | None = None
+    """The job neither preempts others nor has cards reserved for it."""
+
+    @classmethod
+    def from_options(cls, options: Options) -> Self:
+        cores = options.cpus or (1 if options.gpus == 0 else 0)
+        return cls(
+            vram_mb=None if options.vram == "auto" else options.vram,
+            auto=options.vram == "auto",
+            millicores=round(cores * 1000),
+            nodes=options.nodes if options.nodes > 1 else None,
+            **options.values_for("request"),
+        )
+
+    @property
+    def one_per_card(self) -> str | None:
+        """Jobs that have the same value here never share a card."""
+        return self.pool
 
     @property
     def is_gang(self) -> bool:
@@ -174,30 +193,12 @@ class NewJob(NamedTuple):
     """For errors: the line or item that it came from."""
 
     name: str
-    group: str | None
-    key: str | None
-    priority: int
-    retries: int
-    on_lost: OnLost
-    begin: datetime | timedelta | None
+    options: Options
     shape: Shape
     environment: str | None
-    """The captured environment as JSON. None under --no-env."""
-    deadline: datetime | timedelta | None = None
-    preemptible: bool = False
-    enforce: bool = False
-    stall_s: float | None = None
-    after: tuple[str, ...] = ()
-    after_any: tuple[str, ...] = ()
-    """Ids and groups as given, which become `dependencies` once the store is in reach."""
+    sources: str | None
+    snapshot: str | None
     dependencies: Dependencies | None = None
-    max_running: int | None = None
-    sources: str | None = None
-    """JSON: the digest of each file of code."""
-    snapshot: str | None = None
-    """A zip file, in base64."""
-    force: bool = False
-    """Queue it although no known host could run it."""
 
     @property
     def terms(self) -> tuple[object, ...]:
@@ -205,6 +206,7 @@ class NewJob(NamedTuple):
         return self[3:]
 
     def deadline_at(self, now: float) -> float | None:
-        if isinstance(self.deadline, timedelta):
-            return now + self.deadline.total_seconds()
-        return self.deadline.timestamp() if self.deadline else None
+        deadline = self.options.deadline
+        if isinstance(deadline, timedelta):
+            return now + deadline.total_seconds()
+        return deadline.timestamp() if deadline else None

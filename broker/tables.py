@@ -15,8 +15,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TextIO
 
-from broker.errors import InputError, suggestion
-from broker.text import quoted
+from vramq.broker.errors import InputError, suggestion
+from vramq.broker.text import quoted
 
 _DELIMITERS = ",;\t|"
 _MOST_LINES_ABOVE_HEADER = 20

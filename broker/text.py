@@ -1,6 +1,7 @@
 """Keeps users' text harmless wherever it is shown."""
 
 import itertools
+import re
 from collections.abc import Iterable
 
 
@@ -34,3 +35,7 @@ def id_ranges(ids: Iterable[int], limit: int = 100) -> str:
     runs = itertools.groupby(enumerate(sorted(ids)), key=lambda pair: pair[1] - pair[0])
     spans = ([id for _, id in run] for _, run in runs)
     return printable(",".join(f"{s[0]}-{s[-1]}" if s[1:] else str(s[0]) for s in spans), limit)
+
+
+def without_password(url: str) -> str:
+    return re.sub(r"(?<=[?&])(\w*password)=[^&]*", r"\1=***", re.sub(r"//.*@", "//***@", url))

@@ -2,13 +2,15 @@
 
 import math
 import re
-from datetime import UTC, datetime, timedelta
+from datetime import datetime, timedelta, timezone
 
-from broker.errors import InputError
-from broker.text import quoted
+from vramq.broker.errors import InputError
+from vramq.broker.text import quoted
 
 GIB = 1024
 """Sizes are kept in MiB."""
+Timeout = float | str | timedelta | None
+"""A number of seconds, or a duration."""
 
 _NUMBER = r"[0-9]{1,12}(?:\.[0-9]+)?|\.[0-9]+"
 _SIZE = re.compile(rf"({_NUMBER})\s*(?:([kmgt])(?:i?b|i)?)?", re.IGNORECASE)
@@ -50,13 +52,19 @@ def _mebibytes(value: object) -> float:
 
 def parse_duration(value: object) -> float:
     """Seconds from `90s`, `1h30m`, `01:30:00`, `2-00:00:00` or a timedelta."""
-    seconds = value.total_seconds() if isinstance(value, timedelta) else _seconds(str(value))
+    seconds = value.total_seconds() if isinstance(value, timedelta) else _parse_seconds(str(value))
     if not 0 <= seconds <= _LONGEST_DURATION:
         raise InputError(f"{quoted(value)} is out of range. Give a duration from 0s to 3650d.")
     return seconds
 
 
-def _seconds(written: str) -> float:
+def timeout_seconds(timeout: Timeout) -> float | None:
+    if timeout is None or isinstance(timeout, int | float):
+        return timeout
+    return parse_duration(timeout)
+
+
+def _parse_seconds(written: str) -> float:
     text = written.strip().lower()
     if re.fullmatch(_NUMBER, text):
         raise InputError(f"{quoted(text)} is ambiguous. Add a unit: {text}s, {text}m or {text}h.")
@@ -84,12 +92,19 @@ def parse_moment(value: object) -> datetime | timedelta:
     try:
         if not re.match(r"[0-9]{4}-[0-9]{2}-", text):
             return timedelta(seconds=parse_duration(text.removeprefix("now").removeprefix("+")))
-        when = datetime.fromisoformat(text)
-    except ValueError:
+        when = _parse_date(text)
+    except (ValueError, OverflowError):
         raise InputError(
             f"{quoted(text)} is not a time. Give a delay like 2h, or a date like 2030-01-31T18:00."
         ) from None
     return _local(when)
+
+
+def _parse_date(text: str) -> datetime:
+    # In Python 3.10, datetime.fromisoformat refuses forms such as a closing Z.
+    from dateutil.parser import isoparse
+
+    return isoparse(text)
 
 
 def _local(when: datetime) -> datetime:
@@ -97,8 +112,8 @@ def _local(when: datetime) -> datetime:
         if when.tzinfo is None and when.year == datetime.max.year:
             # From Python 3.12 on, astimezone() looks a day ahead, which on 9999-12-31 fails.
             when = when.replace(tzinfo=when.replace(year=9995, day=1).astimezone().tzinfo)
-        # The store gives times back in UTC, so they must exist there too.
-        return when.astimezone(UTC).astimezone()
+        # The store gives times back in timezone.utc, so they must exist there too.
+        return when.astimezone(timezone.utc).astimezone()
     except (ValueError, OverflowError):
         raise InputError(f"{quoted(when)} is out of range. Give a date nearer to today.") from None
 

@@ -1,20 +1,18 @@
-"""Field types for what users type, and one-line messages for what they get wrong."""
+"""Parsers for the values that users type. Each returns the value, or raises InputError."""
 
 import os
 import re
-from collections.abc import Callable, Iterable, Mapping
-from typing import Annotated, Any
+from collections.abc import Callable, Mapping
 
-from pydantic import AfterValidator, BeforeValidator, ValidationError
-
-from broker.errors import InputError, suggestion
-from broker.text import quoted
-from broker.units import parse_duration, parse_size
+from vramq.broker.errors import InputError, suggestion
+from vramq.broker.text import quoted
 
 _LONGEST_LABEL = 200
+_YES = ("true", "t", "yes", "y", "on", "1", "1.0")
+_NO = ("false", "f", "no", "n", "off", "0", "0.0")
 
 
-def whole_number(lowest: int, highest: int, hint: str = "") -> BeforeValidator:
+def whole_number(lowest: int, highest: int, hint: str = "") -> Callable[[object], int]:
     def parse(value: object) -> int:
         # pandas writes 4.0 in a column with gaps.
         text = re.sub(r"\.0+$", "", str(value).strip())
@@ -25,10 +23,10 @@ def whole_number(lowest: int, highest: int, hint: str = "") -> BeforeValidator:
             )
         return int(text)
 
-    return BeforeValidator(parse)
+    return parse
 
 
-def number(lowest: float, highest: float) -> BeforeValidator:
+def number(lowest: float, highest: float) -> Callable[[object], float]:
     def parse(value: object) -> float:
         try:
             if lowest <= float(str(value)) <= highest:
@@ -39,19 +37,32 @@ def number(lowest: float, highest: float) -> BeforeValidator:
             f"{quoted(value)} is not allowed. Give a number from {lowest:g} to {highest:g}."
         )
 
-    return BeforeValidator(parse)
+    return parse
 
 
-def one_of(*choices: str) -> BeforeValidator:
+def one_of(*choices: str) -> Callable[[object], object]:
     def parse(value: object) -> object:
         if value not in choices:
             raise InputError(f"{quoted(value)} is unknown. {suggestion(str(value), choices)}")
         return value
 
-    return BeforeValidator(parse)
+    return parse
 
 
-def _label(value: object) -> str:
+def yes_or_no(value: object) -> bool:
+    word = str(value).strip().lower()
+    if word not in _YES + _NO:
+        raise InputError(f"{quoted(value)} is not allowed. Give true or false.")
+    return word in _YES
+
+
+def text(value: object) -> str:
+    if not isinstance(value, str | bytes):
+        raise InputError(f"{quoted(value)} is not allowed. Give one string.")
+    return os.fsdecode(value)
+
+
+def label(value: object) -> str:
     text = str(value)
     if not text.strip() or not text.isprintable() or len(text) > _LONGEST_LABEL:
         raise InputError(
@@ -60,17 +71,25 @@ def _label(value: object) -> str:
     return text
 
 
-def _pairs(value: object) -> dict[str, str]:
-    """From a mapping, one `K=V`, or several."""
+def pairs(value: object) -> dict[str, str]:
+    """Accepts a mapping, one `K=V`, or a list of those."""
     if isinstance(value, Mapping):
         return {str(key): _pair_value(item) for key, item in value.items()}
-    pairs = {}
+    found = {}
     for item in value if isinstance(value, list | tuple) else [value]:
         key, equals, text = str(item).partition("=")
         if not key or not equals:
             raise InputError(f"{quoted(item)} is not a pair. Write it as KEY=VALUE.")
-        pairs[key] = text
-    return pairs
+        found[key] = text
+    return found
+
+
+def printable_pairs(value: object) -> dict[str, str]:
+    found = pairs(value)
+    for pair in map("=".join, found.items()):
+        if not pair.isprintable():
+            raise InputError(f"{quoted(pair)} holds unprintable characters. Leave them out.")
+    return found
 
 
 def _pair_value(value: object) -> str:
@@ -78,33 +97,3 @@ def _pair_value(value: object) -> str:
         raise InputError(f"{quoted(value)} cannot be a value. Give text or a number.")
     # TOML's `true` must equal the `true` typed after --require.
     return str(value).lower() if isinstance(value, bool) else str(value)
-
-
-def _printable_pairs(pairs: dict[str, str]) -> dict[str, str]:
-    for pair in map("=".join, pairs.items()):
-        if not pair.isprintable():
-            raise InputError(f"{quoted(pair)} holds unprintable characters. Leave them out.")
-    return pairs
-
-
-Size = Annotated[int, BeforeValidator(parse_size)]
-Duration = Annotated[float, BeforeValidator(parse_duration)]
-Label = Annotated[str, BeforeValidator(_label)]
-Pairs = Annotated[dict[str, str], BeforeValidator(_pairs)]
-Capabilities = Annotated[Pairs, AfterValidator(_printable_pairs)]
-Priority = Annotated[int, whole_number(1, 5, ", where 5 is the most urgent")]
-
-
-def first_problem(
-    error: ValidationError, known: Iterable[str], describe: Callable[[str], str] = str
-) -> InputError:
-    """Pydantic's first complaint as one line, led by `describe(field)`."""
-    problem: Any = error.errors()[0]
-    cause = problem.get("ctx", {}).get("error")
-    if not problem["loc"]:
-        return InputError(str(cause or problem["msg"]))
-    field = str(problem["loc"][0])
-    if problem["type"] == "extra_forbidden":
-        return InputError(f"{describe(field)} is unknown. {suggestion(field, known)}")
-    detail = cause or f"{quoted(problem['input'])} is not allowed. {problem['msg']}."
-    return InputError(f"{describe(field)}: {detail}")

@@ -5,11 +5,14 @@ import fcntl
 import functools
 import hashlib
 import os
-from typing import Any, Self
+from typing import Any
 
-from broker.errors import Error
-from broker.machine import boot_id
-from gpu_worker.supervisor import append_marks, read_marks
+from typing_extensions import Self
+
+from vramq.broker.errors import Error
+from vramq.broker.jobs import Member
+from vramq.broker.machine import boot_id
+from vramq.gpu_worker.job.supervisor import append_marks, read_marks
 
 FORMAT = 1
 # While a job over its booking saves its work, its neighbours may run out.
@@ -109,3 +112,31 @@ def peek(path: str) -> dict[str, Any]:
             return read_marks(file.fileno())
     except OSError:
         return {}
+
+
+class Operation(enum.Enum):
+    START = "hand it to a supervisor"
+    WATCH = "pass on its progress"
+    STOP = "tell its supervisor to end it"
+    RECORD = "store its exit status"
+    RECORD_UNSTARTED = "store that it was stopped before it started"
+    RECORD_LOST = "end what is left of it, and store that it was lost"
+    CLEAN_UP = "remove its spool file"
+
+
+def decide(found: Found, spool_id: str | None, member: Member | None) -> Operation:
+    """`member` is the store's record, or None if it has none. Only HELD and FRESH depend on it."""
+    match found:
+        case Found.EXITED:
+            return Operation.RECORD
+        case Found.ORPHANED:
+            return Operation.RECORD_LOST
+        case Found.HELD:
+            # Only a stored intent stops a job. A store that has lost writes must not end it.
+            return Operation.STOP if member and member.stop else Operation.WATCH
+        case Found.FRESH:
+            if member is None:
+                return Operation.CLEAN_UP
+            if member.spool_id != spool_id or member.abandoned:
+                return Operation.RECORD_LOST
+            return Operation.RECORD_UNSTARTED if member.stop else Operation.START

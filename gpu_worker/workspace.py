@@ -1,11 +1,14 @@
 """Where a host keeps its members' files."""
 
+import contextlib
 import os
 import re
 import shutil
+import tempfile
+from pathlib import Path
 
-from broker import disk
-from broker.home import Home
+from vramq.broker import disk
+from vramq.broker.home import Home
 
 _TOKEN = re.compile(r"[0-9]+-[0-9]+-[0-9]+-[0-9a-f]+")
 _SCRATCH_KINDS = ("progress", "report", "call", "result", "resident")
@@ -96,3 +99,15 @@ def read_end(path: str, size: int, start: int = 0) -> bytes:
             return os.pread(file.fileno(), size, max(start, end - size))
     except OSError:
         return b""
+
+
+def write_if_different(path: Path, mode: int, content: bytes) -> None:
+    with contextlib.suppress(OSError), disk.open_regular(str(path)) as file:
+        if file.read(len(content) + 1) == content:
+            return
+    path.parent.mkdir(parents=True, exist_ok=True)
+    # Other jobs may be running from this copy, or unpacking it too.
+    with tempfile.NamedTemporaryFile(dir=path.parent, prefix=".", delete=False) as draft:
+        draft.write(content)
+    os.chmod(draft.name, mode)
+    os.replace(draft.name, path)

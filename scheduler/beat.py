@@ -1,13 +1,174 @@
-"""The scheduler as a `celery beat` process."""
+"""The scheduler's work: keep a view of the store, plan on it, commit, and sleep until woken."""
 
+import contextlib
+import logging
+import time
 from typing import Any
 
 from celery.beat import Scheduler
 
-from broker.celery_app import create_app
-from broker.settings import Settings
-from broker.store import Store
-from scheduler.loop import Loop
+from vramq.broker.celery_app import create_app
+from vramq.broker.cluster_state import ClusterState, ReadySet
+from vramq.broker.errors import BrokerError
+from vramq.broker.hosts import Host
+from vramq.broker.settings import Settings
+from vramq.broker.store import Store, open_store
+from vramq.broker.store.leader import Changes, Leader, settings_mismatch
+from vramq.broker.store.server_checks import durability_warnings
+from vramq.broker.text import id_ranges, summary
+from vramq.scheduler import deadlocks, planner
+
+log = logging.getLogger(__name__)
+
+_CHORE_INTERVAL_S = 1.0
+_STANDBY_S = 0.5
+# Each report of how long the passes took is a synced write.
+_TALLY_INTERVAL_S = 5
+# Finding a set that makes the planner raise takes many plans, so it is left out for a while.
+_FAULT_PAUSE_S = 30
+# The search for a deadlock takes at most this share of the time.
+_DEADLOCK_SHARE = 0.05
+
+
+class Loop:
+    def __init__(self, store: Store, settings: Settings) -> None:
+        self._store = store
+        self._leader = Leader(store.connection, settings)
+        self._policy = settings.policy()
+        self._hosts: dict[str, Host] = {}
+        self._ready_sets: dict[str, ReadySet] = {}
+        self._paused_until: dict[str, float] = {}
+        self._view_is_whole = False
+        self._plan_due = False
+        self._chores_due = self._tally_due = self._deadlocks_due = self._sleep_s = 0.0
+        self._passes_s: list[float] = []
+        self._condition = ""
+        self._warnings: list[str] = []
+
+    def step(self) -> None:
+        """A sleep, and the pass after it. Outlasts any trouble with Redis."""
+        try:
+            busy_again_in = self.run_pass()
+            if busy_again_in is None:
+                warnings = settings_mismatch(self._store.connection)
+                self._say(" ".join(["Standing by: another scheduler leads.", *warnings]))
+                time.sleep(_STANDBY_S)
+            else:
+                self._say(f"Leading, with strategy {self._policy.strategy}.")
+                self._sleep_s = busy_again_in
+        except BrokerError as error:
+            # A lost reply may have held changes, which the store hands out only once.
+            self._view_is_whole = False
+            self._say(str(error))
+            time.sleep(_STANDBY_S)
+
+    def run_pass(self) -> float | None:
+        """Returns the seconds until there is work again, or None to a spare."""
+        changes = self._look()
+        if changes is None:
+            return None
+        # Before the plan, which must not start a job that is past its deadline.
+        if changes.next_timer_s is not None and changes.next_timer_s <= 0:
+            self._leader.fire_timers()
+            return 0
+        chores_are_due, busy = time.monotonic() >= self._chores_due, False
+        # Time alone can make a job overdue, or bring its deadline near.
+        if self._plan_due or chores_are_due:
+            busy = self._plan_due = self._plan(
+                changes, may_reserve=chores_are_due or self._policy.has_caps
+            )
+        if chores_are_due:
+            unfinished = self._do_chores(changes)
+            self._chores_due = time.monotonic() + (0 if unfinished else _CHORE_INTERVAL_S)
+        until_chores = self._chores_due - time.monotonic()
+        until_timer = until_chores if changes.next_timer_s is None else changes.next_timer_s
+        return 0 if busy else min(until_chores, until_timer)
+
+    def close(self) -> None:
+        with contextlib.suppress(BrokerError):
+            self._leader.resign()
+
+    def _look(self) -> Changes | None:
+        """Brings the view up to date, and returns the last batch of changes."""
+        sleep_s, self._sleep_s = self._sleep_s, 0
+        while changes := self._leader.look(afresh=not self._view_is_whole, sleep_s=sleep_s):
+            sleep_s = 0
+            if changes.afresh:
+                self._hosts.clear()
+                self._ready_sets.clear()
+                self._view_is_whole = True
+                self._warn_once(durability_warnings(self._store.connection))
+            for name, host in changes.hosts.items():
+                self._hosts.pop(name, None)
+                if host:
+                    self._hosts[name] = host
+            for set_id, ready in changes.ready_sets.items():
+                self._ready_sets.pop(set_id, None)
+                if ready:
+                    self._ready_sets[set_id] = ready
+            self._plan_due |= bool(changes.hosts or changes.ready_sets)
+            if not changes.more:
+                return changes
+        return None
+
+    def _cluster(self, changes: Changes, *, may_reserve: bool) -> ClusterState:
+        hosts = [*self._hosts.values()]
+        sets = [ready for id, ready in self._ready_sets.items() if id not in self._paused_until]
+        return ClusterState(
+            hosts, sets, policy=self._policy, may_reserve=may_reserve, **changes.cluster
+        )
+
+    def _plan(self, changes: Changes, *, may_reserve: bool) -> bool:
+        """True if another plan should follow at once."""
+        started = time.monotonic()
+        self._paused_until = {id: at for id, at in self._paused_until.items() if at > started}
+        cluster = self._cluster(changes, may_reserve=may_reserve)
+        plan = planner.plan(cluster)
+        reservations = None if plan.reservations == cluster.reservations else plan.reservations
+        if plan.placements or plan.preemptions or reservations is not None:
+            self._leader.commit(plan.placements, plan.preemptions, reservations)
+        self._passes_s.append(time.monotonic() - started)
+        for set_id, error in plan.faults.items():
+            self._pause(self._ready_sets[set_id], error)
+        return plan.partial or bool(plan.faults)
+
+    def _pause(self, ready: ReadySet, error: Exception) -> None:
+        self._paused_until[ready.id] = time.monotonic() + _FAULT_PAUSE_S
+        jobs = id_ranges(head.id for head in ready.heads)
+        log.error("Planning for job %s failed.", jobs, exc_info=error)
+        self._store.faults.report(
+            f"The scheduler skips job {jobs}, since planning for it fails ({summary(error)}). "
+            "This is a bug in vramq, and the scheduler's log has the traceback."
+        )
+
+    def _do_chores(self, changes: Changes) -> bool:
+        """True if some are left."""
+        for name, status in self._leader.check_hosts():
+            log.warning("Host %s is %s: no heartbeat.", name, status)
+        if time.monotonic() >= self._tally_due:
+            passes_s, self._passes_s = self._passes_s, []
+            self._tally_due = time.monotonic() + _TALLY_INTERVAL_S
+            self._store.counters.add_passes(passes_s)
+        if time.monotonic() >= self._deadlocks_due:
+            self._look_for_deadlock(changes)
+        return self._store.submissions.admit_leftovers() | self._leader.expire()
+
+    def _look_for_deadlock(self, changes: Changes) -> None:
+        started = time.monotonic()
+        found = deadlocks.find(self._store, self._cluster(changes, may_reserve=False))
+        pause_s = (time.monotonic() - started) / _DEADLOCK_SHARE
+        self._store.waits.set_deadlock(found, kept_s=pause_s + 10 * _CHORE_INTERVAL_S)
+        self._deadlocks_due = started + pause_s
+
+    def _warn_once(self, warnings: list[str]) -> None:
+        for warning in warnings if warnings != self._warnings else []:
+            log.warning("Warning: %s", warning)
+        self._warnings = warnings
+
+    def _say(self, condition: str) -> None:
+        if condition != self._condition:
+            self._condition = condition
+            log.info("%s", condition)
 
 
 class PlacingScheduler(Scheduler):
@@ -25,7 +186,8 @@ class PlacingScheduler(Scheduler):
         self._loop.close()
 
 
-def run(settings: Settings, store: Store) -> None:
+def run(settings: Settings) -> None:
+    store = open_store(settings)
     app = create_app(store.connection.url)
     app.conf["vramq_loop"] = Loop(store, settings)
     app.Beat(quiet=True, socket_timeout=0, redirect_stdouts=False).run()

@@ -3,26 +3,26 @@
 from collections.abc import Collection
 from dataclasses import replace
 
-from broker.jobs import JobRecord
-from broker.ready import ReadySet
-from broker.situation import Situation
-from broker.store import Store
-from broker.store.waits import Deadlock
-from scheduler import planner, preempting
+from vramq.broker.cluster_state import ClusterState, ReadySet
+from vramq.broker.jobs import JobRecord
+from vramq.broker.store import Store
+from vramq.broker.store.waits import Deadlock
+from vramq.scheduler import planner
+from vramq.scheduler.preemption import without_jobs
 
 
-def find(store: Store, situation: Situation) -> Deadlock | None:
+def find(store: Store, cluster: ClusterState) -> Deadlock | None:
     if not (by_token := store.waits.current()):
         return None
     waiting: dict[int, set[int]] = {}
-    for running in (each for host in situation.hosts for each in host.running):
+    for running in (each for host in cluster.hosts for each in host.running):
         if running.token in by_token and not running.stopping:
             waiting.setdefault(running.job, set()).update(by_token[running.token])
     ids = sorted({id for awaited in waiting.values() for id in awaited})
     queued = [job for job in store.jobs.find(ids) if job.state == "queued"]
     # Assume that every waiting job is stuck, and let go of those that are not until none is left.
     while True:
-        blocked = _blocked(store, situation, queued, waiting.keys())
+        blocked = _blocked(store, cluster, queued, waiting.keys())
         stuck = {job: ids for job, ids in waiting.items() if ids & {*blocked, *waiting}}
         if stuck == waiting:
             break
@@ -31,19 +31,19 @@ def find(store: Store, situation: Situation) -> Deadlock | None:
 
 
 def _blocked(
-    store: Store, situation: Situation, queued: list[JobRecord], stuck: Collection[int]
+    store: Store, cluster: ClusterState, queued: list[JobRecord], stuck: Collection[int]
 ) -> set[int]:
     """Those of the queued jobs that the stuck ones alone would keep from starting."""
-    everyone = {each.job for host in situation.hosts for each in host.running}
-    sets = {ready.id: ready for ready in situation.ready_sets}
-    standings = store.situations.standings([job.id for job in queued if job.is_ready])
+    everyone = {each.job for host in cluster.hosts for each in host.running}
+    sets = {ready.id: ready for ready in cluster.ready_sets}
+    positions = store.cluster_state.positions([job.id for job in queued if job.is_ready])
     crowded_out = {
         set_id
-        for set_id in {standing.ready_set for standing in standings.values()} & sets.keys()
-        if not _could_start(situation, sets[set_id], everyone.difference(stuck))
-        and _could_start(situation, sets[set_id], everyone)
+        for set_id in {position.ready_set for position in positions.values()} & sets.keys()
+        if not _could_start(cluster, sets[set_id], everyone.difference(stuck))
+        and _could_start(cluster, sets[set_id], everyone)
     }
-    found = {id for id, standing in standings.items() if standing.ready_set in crowded_out}
+    found = {id for id, position in positions.items() if position.ready_set in crowded_out}
     for job in queued:
         if job.gate and set(store.jobs.awaited(job)).intersection(stuck):
             found.add(job.id)
@@ -52,8 +52,8 @@ def _blocked(
     return found
 
 
-def _could_start(situation: Situation, ready: ReadySet, ended: Collection[int]) -> bool:
-    hosts = [preempting.without(host, ended) for host in situation.hosts]
+def _could_start(cluster: ClusterState, ready: ReadySet, ended: Collection[int]) -> bool:
+    hosts = [without_jobs(host, ended) for host in cluster.hosts]
     first = ready._replace(heads=ready.heads[:1], size=1)
-    plan = planner.plan(replace(situation, hosts=hosts, ready_sets=[first], reservations=()))
+    plan = planner.plan(replace(cluster, hosts=hosts, ready_sets=[first], reservations=()))
     return bool(plan.placements or plan.preemptions)

@@ -11,19 +11,22 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from operator import attrgetter
 
-from broker import fit
-from broker.hosts import Card, Host
-from broker.jobs import Placement
-from broker.policy import Strategy
-from broker.ready import ReadySet
-from broker.situation import Preemption, Reservation, Situation
-from broker.specs import Request
-from broker.text import printable
-from broker.units import format_size
-from scheduler import gangs, preempting, reserving, strategies
-from scheduler.ledger import Hold, Ledger
-from scheduler.ordering import Rank, Ranker
-from scheduler.strategies import Cost, Market, Spot
+from vramq.broker import fit
+from vramq.broker.cluster_state import ClusterState, Preemption, ReadySet, Reservation
+from vramq.broker.hosts import Card, Host
+from vramq.broker.jobs import Placement
+from vramq.broker.policy import Strategy
+from vramq.broker.specs import Request
+from vramq.broker.text import printable
+from vramq.broker.units import format_size
+from vramq.scheduler import strategies
+from vramq.scheduler.ledger import Ledger, ReservedRoom
+from vramq.scheduler.placement import choose_spots, members_for
+from vramq.scheduler.preemption import cheapest_eviction, without_jobs
+from vramq.scheduler.queue_order import Rank, Ranker
+from vramq.scheduler.reasons import Reason
+from vramq.scheduler.reservations import reserve
+from vramq.scheduler.strategies import Cost, HostSet, Spot
 
 # Keeps the commit script short.
 _MOST_PLACEMENTS = 128
@@ -44,27 +47,27 @@ class Plan:
     reservations: list[Reservation] = field(default_factory=list)
     waiting: list[Request] = field(default_factory=list)
     """One request for each ready set that found no room."""
-    capped: dict[str, str] = field(default_factory=dict)
+    capped: dict[str, Reason] = field(default_factory=dict)
     """Which cap holds a ready set back, by its id."""
     partial: bool = False
     """It stopped short of the queue's end, so another plan should follow at once."""
     faults: dict[str, Exception] = field(default_factory=dict)
     """The ready sets that were skipped, by id, each with what planning for it raised."""
 
-    def without_faults(self, situation: Situation) -> Situation:
-        sound = [ready for ready in situation.ready_sets if ready.id not in self.faults]
-        return replace(situation, ready_sets=sound) if self.faults else situation
+    def without_faults(self, cluster: ClusterState) -> ClusterState:
+        sound = [ready for ready in cluster.ready_sets if ready.id not in self.faults]
+        return replace(cluster, ready_sets=sound) if self.faults else cluster
 
 
-def plan(situation: Situation) -> Plan:
+def plan(cluster: ClusterState) -> Plan:
     """A ready set that makes planning raise is skipped, so that it holds up no other job."""
-    situation = replace(situation, hosts=sorted(situation.hosts, key=attrgetter("name")))
-    sets = list(situation.ready_sets)
+    cluster = replace(cluster, hosts=sorted(cluster.hosts, key=attrgetter("name")))
+    sets = list(cluster.ready_sets)
     faults: dict[str, Exception] = {}
 
     def attempt(number_of_sets: int) -> Plan | Exception:
         try:
-            return _plan(replace(situation, ready_sets=sets[:number_of_sets]))
+            return _plan(replace(cluster, ready_sets=sets[:number_of_sets]))
         except Exception as error:
             return error
 
@@ -85,14 +88,14 @@ def plan(situation: Situation) -> Plan:
     return result
 
 
-def _plan(situation: Situation) -> Plan:
-    strategy = situation.policy.strategy
-    first = _Pass(situation, _COSTS[strategy], strategy).run()
+def _plan(cluster: ClusterState) -> Plan:
+    strategy = cluster.policy.strategy
+    first = _Pass(cluster, _COSTS[strategy], strategy).run()
     # Sharing a card slows its jobs, so `auto` packs only to let more of them start, or to keep a
     # card whole for one that waits.
-    if strategy == "auto" and _packing_may_help(situation, first):
+    if strategy == "auto" and _packing_may_help(cluster, first):
         wanted = _wanted_cards(first)
-        packed = _Pass(situation, strategies.pack(wanted), "auto, packing for the queue").run()
+        packed = _Pass(cluster, strategies.pack(wanted), "auto, packing for the queue").run()
         before, after = ({each.job for each in some.placements} for some in (first, packed))
         if after > before or (after == before and _idle_cards(packed) > _idle_cards(first)):
             return packed
@@ -102,14 +105,14 @@ def _plan(situation: Situation) -> Plan:
 class _Pass:
     """Goes through the queue once, in order. A job that does not fit lets later ones pass."""
 
-    def __init__(self, situation: Situation, cost: Cost, label: str) -> None:
-        self._situation = situation
+    def __init__(self, cluster: ClusterState, cost: Cost, label: str) -> None:
+        self._cluster = cluster
         self._cost, self._label = cost, label
-        self._ledger = Ledger(situation)
-        self._ranker = Ranker(situation)
+        self._ledger = Ledger(cluster)
+        self._ranker = Ranker(cluster)
         self._plan = Plan(self._ledger)
         # With one set there is nothing to rank, and a quick test for room saves nothing.
-        self._alone = len(situation.ready_sets) == 1
+        self._alone = len(cluster.ready_sets) == 1
 
     def run(self) -> Plan:
         line = self._line_up()
@@ -131,17 +134,17 @@ class _Pass:
 
     def _line_up(self) -> list[tuple[Rank, int, ReadySet, Request]]:
         """The sets that stand a chance, with cards first kept for those that have waited long."""
-        situation, market, line = self._situation, self._ledger.market(), []
-        for ready in situation.ready_sets:
-            request = ready.request(situation.hosts)
-            if self._alone or market.may_fit(request) or ready.priority > self._yields_above:
+        cluster, host_set, line = self._cluster, self._ledger.host_set(), []
+        for ready in cluster.ready_sets:
+            request = ready.request(cluster.hosts)
+            if self._alone or host_set.may_fit(request) or ready.priority > self._yields_above:
                 line.append((self._rank(ready, 0), 0, ready, request))
             else:
                 self._plan.waiting.append(request)
         if line:
-            self._plan.reservations = reserving.reserve(situation, self._ledger, self._ranker)
-        elif situation.ready_sets:
-            self._plan.reservations = list(situation.reservations)
+            self._plan.reservations = reserve(cluster, self._ledger, self._ranker)
+        elif cluster.ready_sets:
+            self._plan.reservations = list(cluster.reservations)
         heapq.heapify(line)
         return line
 
@@ -149,16 +152,16 @@ class _Pass:
         """Places a job, or makes room for it. If neither, the jobs behind it must wait too."""
         result, ledger, known = self._plan, self._ledger, position < len(ready.heads)
         job = ready.heads[position].id if known else 0
-        market, spots = ledger.market(ledger.binding(job, ready.priority, request.time_s)), None
-        if self._alone or market.may_fit(request):
-            spots = gangs.choose(request, market, self._cost)
+        host_set, spots = ledger.host_set(ledger.binding(job, ready.priority, request.time_s)), None
+        if self._alone or host_set.may_fit(request):
+            spots = choose_spots(request, host_set, self._cost)
         if spots is None:
             result.waiting.append(request)
-            return known and self._preempt(ready, request, job, market)
-        members = gangs.members_for(request, spots)
+            return known and self._preempt(ready, request, job, host_set)
+        members = members_for(request, spots)
         if ledger.over_cap(ready, job, members):
-            spots = gangs.choose(request, market, strategies.least_share) or spots
-            members = gangs.members_for(request, spots)
+            spots = choose_spots(request, host_set, strategies.least_share) or spots
+            members = members_for(request, spots)
             if cap := ledger.over_cap(ready, job, members):
                 result.capped[ready.id] = cap
                 return False
@@ -183,37 +186,36 @@ class _Pass:
     def _why_now(self, ready: ReadySet, job: int) -> str:
         if self._ranker.is_pressed(ready):
             return "; moved up for its deadline"
-        return "; cards were kept for it" * any(r.job == job for r in self._situation.reservations)
+        return "; cards were kept for it" * any(r.job == job for r in self._cluster.reservations)
 
-    def _preempt(self, ready: ReadySet, request: Request, job: int, market: Market) -> bool:
-        # A function that has a warm process already takes only cards that are free.
-        if ready.priority <= self._yields_above or (request.pool and request.avoid):
+    def _preempt(self, ready: ReadySet, request: Request, job: int, host_set: HostSet) -> bool:
+        if ready.priority <= self._yields_above or request.free_room_only:
             return False
         # Jobs that were already told to stop are as good as gone.
-        leaving = {each.job for host in market.hosts for each in host.running if each.stopping}
+        leaving = {each.job for host in host_set.hosts for each in host.running if each.stopping}
         leaving |= {each.job for each in self._plan.preemptions}
-        hosts = [preempting.without(host, leaving) for host in market.hosts]
-        if not (found := preempting.cheapest(request, ready.priority, hosts)):
+        hosts = [without_jobs(host, leaving) for host in host_set.hosts]
+        if not (found := cheapest_eviction(request, ready.priority, hosts)):
             return False
-        members = gangs.members_for(request, found.spots)
+        members = members_for(request, found.spots)
         if self._ledger.over_cap(ready, job, members):
             return False
-        self._ledger.hold(job, Hold(members, ready.priority, -math.inf, True))
+        self._ledger.reserve(job, ReservedRoom(members, ready.priority, -math.inf, True))
         self._plan.preemptions += [Preemption(each.job, each.token, job) for each in found.victims]
         return True
 
     @functools.cached_property
     def _yields_above(self) -> float:
-        return min([host.yields_above for host in self._situation.hosts], default=math.inf)
+        return min([host.yields_above for host in self._cluster.hosts], default=math.inf)
 
 
-def _packing_may_help(situation: Situation, first: Plan) -> bool:
+def _packing_may_help(cluster: ClusterState, first: Plan) -> bool:
     """Not if no waiting job would have fitted even before, unless it collects several cards."""
     members = [member for placement in first.placements for member in placement.members]
     hosts = first.ledger.hosts
     if not any(b.vram_mb < hosts[m.host].largest_card_mb for m in members for b in m.bookings):
         return False
-    before = Market(situation.hosts)
+    before = HostSet(cluster.hosts)
     return any(each.gpus > 1 or each.nodes or before.may_fit(each) for each in first.waiting)
 
 

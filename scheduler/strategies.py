@@ -6,16 +6,16 @@ from itertools import zip_longest
 from operator import attrgetter
 from typing import NamedTuple
 
-from broker import fit
-from broker.hosts import Card, Host
-from broker.specs import Request
+from vramq.broker import fit
+from vramq.broker.hosts import Card, Host
+from vramq.broker.specs import Request
 
 Cost = Callable[[Request, Host, Card], tuple[float, ...]]
 """The cheapest cards win. Ties go to the first host by name, and the first card."""
 
 _Offer = tuple[list[float], list[int]]
 """A host's total cost, and the indices of the cards."""
-_MOST_OUTLINES = 8192
+_MOST_FINGERPRINTS = 8192
 
 
 class Spot(NamedTuple):
@@ -26,7 +26,7 @@ class Spot(NamedTuple):
     layers: tuple[int, int] | None = None
 
 
-class Market:
+class HostSet:
     """Hosts to choose among, in order of name. Like hosts are priced once, and prices are kept."""
 
     def __init__(self, hosts: Collection[Host]) -> None:
@@ -35,15 +35,18 @@ class Market:
     def choose(self, request: Request, cost: Cost) -> Spot | None:
         offers: Sequence[tuple[_Offer | None, Host]]
         if cost in _LASTING and not (request.host or request.avoid):
-            (seen, made), hosts = _offers(cost, fit_key(request)), self._by_outline
-            if len(seen) > _MOST_OUTLINES:
+            (seen, made), hosts = _offers(cost, fit_key(request)), self._by_fingerprint
+            if len(seen) > _MOST_FINGERPRINTS:
                 seen.clear()
                 made.clear()
-            for outline in self._outlines - seen:
-                if offer := _offer(request, hosts[outline], cost):
-                    made[outline] = offer
-                seen.add(outline)
-            offers = [(made[outline], hosts[outline]) for outline in made.keys() & self._outlines]
+            for fingerprint in self._fingerprints - seen:
+                if offer := _offer(request, hosts[fingerprint], cost):
+                    made[fingerprint] = offer
+                seen.add(fingerprint)
+            offers = [
+                (made[fingerprint], hosts[fingerprint])
+                for fingerprint in made.keys() & self._fingerprints
+            ]
         else:
             offers = [(_offer(request, host, cost), host) for host in self.hosts]
         priced = [(offer[0], host.name, offer[1], host) for offer, host in offers if offer]
@@ -57,18 +60,18 @@ class Market:
         return fit.may_hold(request, self._most_room)
 
     @functools.cached_property
-    def _by_outline(self) -> dict[str, Host]:
+    def _by_fingerprint(self) -> dict[str, Host]:
         hosts = [*self.hosts][::-1]
-        return dict(zip(map(attrgetter("outline"), hosts), hosts, strict=True))
+        return dict(zip(map(attrgetter("fingerprint"), hosts), hosts, strict=True))
 
     @functools.cached_property
-    def _outlines(self) -> set[str]:
-        return set(self._by_outline)
+    def _fingerprints(self) -> set[str]:
+        return set(self._by_fingerprint)
 
     @functools.cached_property
     def _most_room(self) -> list[float]:
         """At N, the most VRAM that N + 1 cards of one host each have free."""
-        rooms = {fit.rooms(host) for host in self._by_outline.values()}
+        rooms = {fit.rooms(host) for host in self._by_fingerprint.values()}
         return [max(column) for column in zip_longest(*rooms, fillvalue=0)]
 
 

@@ -7,13 +7,13 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
-from broker.store import Store
-from gpu_worker.processes import adopt_orphans
 from tests.support import invariants, processes
 from tests.support.namespaces import Namespace
 from tests.support.nvml import StandIn
 from tests.support.redis_server import RedisServer
 from tests.support.site import BIN, Site
+from vramq.broker.store import Store
+from vramq.gpu_worker.job.processes import adopt_orphans
 from vramq.stack.redis_server import find_program
 
 settings.register_profile("steady", deadline=None, derandomize=True, database=None)
@@ -105,7 +105,7 @@ def lab(_shared_lab):
     yield _shared_lab
     store, live = _shared_lab.store, ["queued", "starting", "running", "stopping"]
     _shared_lab.open_gates()
-    store.steering.cancel(store.jobs.find(store.jobs.in_states(live)), by="the tests")
+    store.control.cancel(store.jobs.find(store.jobs.in_states(live)), by="the tests")
     processes.until(lambda: not store.jobs.in_states(live))
     invariants.check(store)
 

@@ -6,11 +6,11 @@ import sys
 
 
 def main(*leading: str) -> None:
-    _put_our_modules_first()
+    _put_users_modules_last()
     # Collecting during imports, and again at exit, slows a short command.
     gc.set_threshold(50_000)
     try:
-        import cli
+        from vramq import cli
 
         cli.main([*leading, *sys.argv[1:]])
     except KeyboardInterrupt:
@@ -24,13 +24,13 @@ def submit() -> None:
     main("submit")
 
 
-def _put_our_modules_first() -> None:
-    """A user's `cli.py` or `scheduler.py` on PYTHONPATH must not stand in for ours."""
+def _put_users_modules_last() -> None:
+    """A user's own `click.py` or `redis.py` must not stand in for a library that we need."""
     ours = os.path.dirname(os.path.dirname(os.path.realpath(__file__)))
     entries = os.environ.get("PYTHONPATH", "").split(os.pathsep)
     # The first entry is the script's folder, or under `python -m` the current one.
     theirs = {os.path.realpath(entry) for entry in entries if entry or len(entries) > 1}
-    theirs |= set() if sys.flags.safe_path else {os.path.realpath(sys.path[0])}
+    theirs |= set() if getattr(sys.flags, "safe_path", False) else {os.path.realpath(sys.path[0])}
     sys.path.sort(key=lambda entry: os.path.realpath(entry) in theirs - {ours})
 
 

@@ -6,20 +6,26 @@ and its reply be lost.
 """
 
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 
-from broker.store.calls import Calls
-from broker.store.connection import Connection
-from broker.store.events import Events
-from broker.store.faults import Faults
-from broker.store.hosts import Hosts
-from broker.store.jobs import Jobs
-from broker.store.logs import Logs
-from broker.store.members import Members
-from broker.store.situations import Situations
-from broker.store.steering import Steering
-from broker.store.submissions import Submissions
-from broker.store.tallies import Tallies
-from broker.store.waits import Waits
+from vramq.broker import disk
+from vramq.broker.home import Home
+from vramq.broker.store.calls import Calls
+from vramq.broker.store.cluster_state import ClusterStates
+from vramq.broker.store.connection import Connection
+from vramq.broker.store.control import Control
+from vramq.broker.store.counters import Counters
+from vramq.broker.store.events import Events
+from vramq.broker.store.faults import Faults
+from vramq.broker.store.hosts import Hosts
+from vramq.broker.store.jobs import Jobs
+from vramq.broker.store.logs import Logs
+from vramq.broker.store.members import Members
+from vramq.broker.store.submissions import Submissions
+from vramq.broker.store.waits import Waits
+
+if TYPE_CHECKING:
+    from vramq.broker.settings import Settings
 
 
 class Store:
@@ -37,11 +43,26 @@ class Store:
         self.jobs = Jobs(self.connection)
         self.logs = Logs(self.connection)
         self.members = Members(self.connection)
-        self.situations = Situations(self.connection)
-        self.steering = Steering(self.connection)
+        self.cluster_state = ClusterStates(self.connection)
+        self.control = Control(self.connection)
         self.submissions = Submissions(self.connection)
-        self.tallies = Tallies(self.connection)
+        self.counters = Counters(self.connection)
         self.waits = Waits(self.connection)
 
     def close(self) -> None:
         self.connection.close()
+
+
+def open_store(settings: "Settings") -> Store:
+    """Returns the store at the URL of the settings, or else this host's private one."""
+    if settings.url:
+        return Store(settings.url)
+    home = Home(settings.home)
+    home.check_is_ours()
+
+    def fix() -> str:
+        if disk.is_full(home.path):
+            return f"The disk under {home.path} is full. Free some space; accepted jobs are kept."
+        return home.earlier_queue() or "Start vramq on this host with `vramq up`, or set VRAMQ_URL."
+
+    return Store(home.redis_url, fix=fix)

@@ -4,10 +4,10 @@ import json
 from collections.abc import Sequence
 from typing import Literal
 
-from broker.specs import NewJob
-from broker.store import keys
-from broker.store.connection import Connection, patiently
-from broker.store.submissions import digest_of, job_blobs, job_row
+from vramq.broker.specs import NewJob
+from vramq.broker.store import keys
+from vramq.broker.store.connection import Connection, patiently
+from vramq.broker.store.submissions import digest_of, job_blobs, job_row
 
 _BATCH = 250
 _BATCH_BYTES = 2 << 20
@@ -23,15 +23,15 @@ class Calls:
 
     def awaited_process(self, pool: str) -> int | None:
         """The id of the job that the pool's calls wait for, if it has no process yet."""
-        reads = [("HGET", keys.POOL + pool, "spare"), ("EXISTS", keys.RESIDENTS + pool)]
+        reads = [("HGET", keys.POOL + pool, "spare"), ("EXISTS", keys.WARM_PROCESSES + pool)]
         spare, has_process = self._connection.commands(reads)
         return int(spare) if spare and not has_process else None
 
     def queue(
-        self, resident: NewJob, calls: Sequence[tuple[str, str]], timeout_s: float | None
+        self, warm_job: NewJob, calls: Sequence[tuple[str, str]], timeout_s: float | None
     ) -> None:
         """Each call is its id and its arguments. `resident` is the job of a process for them."""
-        pool = resident.shape.request.pool or ""
+        pool = warm_job.shape.request.pool or ""
         patience_ms = 0 if timeout_s is None else max(1, round(timeout_s * 1000))
         batch, size = list[str](), 0
         for position, call in enumerate(calls, 1):
@@ -39,7 +39,7 @@ class Calls:
             size += len(call[1])
             if len(batch) >= 2 * _BATCH or size >= _BATCH_BYTES or position == len(calls):
                 if not self._send(pool, "", patience_ms, *batch):
-                    self._send(pool, _template(resident), patience_ms, *batch)
+                    self._send(pool, _template(warm_job), patience_ms, *batch)
                 batch, size = [], 0
 
     def cancel(self, call: str) -> None:

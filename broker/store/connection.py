@@ -12,9 +12,10 @@ from redis.backoff import NoBackoff
 from redis.client import PubSub
 from redis.retry import Retry
 
-from broker.errors import BrokerError, InputError, OutageError, RefusalError
-from broker.store import keys, scripts
-from broker.store.lines import Lines, Word, Words
+from vramq.broker.errors import BrokerError, InputError, OutageError, RefusalError
+from vramq.broker.store import keys, scripts
+from vramq.broker.store.raw_connections import RawConnections, Word, Words
+from vramq.broker.text import without_password
 
 LONGEST_BLOCK_S = 2
 """Blocking reads stay well below the socket timeout."""
@@ -26,10 +27,6 @@ _CONNECT_TIMEOUT_S = 3
 _REFUSALS = re.compile(r"\b(MISCONF|OOM|READONLY|NOREPLICAS|MASTERDOWN)\b|maxmemory|read only")
 
 T = TypeVar("T")
-
-
-def without_password(url: str) -> str:
-    return re.sub(r"(?<=[?&])(\w*password)=[^&]*", r"\1=***", re.sub(r"//.*@", "//***@", url))
 
 
 def patiently(action: Callable[[], T], seconds: float) -> T:
@@ -75,7 +72,7 @@ class Connection:
                 "Write it like redis://:PASSWORD@HOST:6379/0."
             ) from None
         self._redis: Any = redis.Redis.from_pool(pool)
-        self._lines = Lines(
+        self._lines = RawConnections(
             lambda: pool.connection_class(**pool.connection_kwargs), most_connections
         )
 

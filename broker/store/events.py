@@ -1,8 +1,8 @@
 """The stream of changes to jobs. It is capped, so it tells when to look, not what is true."""
 
-from broker.jobs import State
-from broker.store import keys
-from broker.store.connection import LONGEST_BLOCK_S, Connection
+from vramq.broker.jobs import State
+from vramq.broker.store import keys
+from vramq.broker.store.connection import LONGEST_BLOCK_S, Connection
 
 _BATCH = 2000
 

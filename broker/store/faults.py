@@ -1,7 +1,7 @@
 """Faults: records that could not be read, updated or planned for, and so were passed over."""
 
-from broker.store import keys
-from broker.store.connection import Connection
+from vramq.broker.store import keys
+from vramq.broker.store.connection import Connection
 
 UNREADABLE = (ValueError, KeyError, TypeError, AttributeError, RecursionError)
 """What parsing a damaged record can raise."""

@@ -7,44 +7,44 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from broker.errors import Error
-from broker.hosts import WHOLE_HOST, Card, Host, Inventory, Reading, Running, Status
-from broker.jobs import Assignment, Findings, Member, Observation
-from broker.specs import Model
-from broker.store import keys
-from broker.store.connection import Connection
-from broker.store.faults import UNREADABLE
+from vramq.broker.errors import Error
+from vramq.broker.hosts import WHOLE_HOST, Card, Host, Inventory, Reading, Running, Status
+from vramq.broker.jobs import Assignment, Findings, Member, Observation
+from vramq.broker.specs import Model
+from vramq.broker.store import keys
+from vramq.broker.store.connection import Connection
+from vramq.broker.store.faults import UNREADABLE
 
 _DEFAULT_DEGRADED_AFTER_MS = 6000
 
 
-class Seat(NamedTuple):
+class HostIdentity(NamedTuple):
     """A host's name, and the random identity of the state folder that holds that name."""
 
     name: str
     identity: str
 
 
-class UnseatedError(Error):
+class UnregisteredError(Error):
     """The store does not know this host, or has given its name to another."""
 
-    def __init__(self, seat: Seat) -> None:
-        super().__init__(f"This host is no longer registered as {seat.name}.")
+    def __init__(self, host_id: HostIdentity) -> None:
+        super().__init__(f"This host is no longer registered as {host_id.name}.")
 
 
 class Hosts:
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
 
-    def register(self, seat: Seat, inventory: Inventory) -> None:
+    def register(self, host_id: HostIdentity, inventory: Inventory) -> None:
         capacity = json.dumps(inventory.capacity())
-        refusal = self._connection.script("register", *seat, inventory.dumps(), capacity)
+        refusal = self._connection.script("register", *host_id, inventory.dumps(), capacity)
         match refusal:
             case ["name"]:
                 raise Error(
-                    f"A worker named {seat.name} is live, or still has jobs. "
+                    f"A worker named {host_id.name} is live, or still has jobs. "
                     "Give this one another --name, "
-                    f"or stop that one and `vramq give-up {seat.name}`."
+                    f"or stop that one and `vramq give-up {host_id.name}`."
                 )
             case ["card", index, other]:
                 raise Error(
@@ -55,7 +55,7 @@ class Hosts:
 
     def heartbeat(
         self,
-        seat: Seat,
+        host_id: HostIdentity,
         reading: Reading,
         *,
         replan: bool = True,
@@ -71,14 +71,16 @@ class Hosts:
             json.dumps(processes or {}),
             "" if models is None else json.dumps(models),
         )
-        reply = self._connection.script("heartbeat", *seat, reading.dumps(), int(replan), *details)
+        reply = self._connection.script(
+            "heartbeat", *host_id, reading.dumps(), int(replan), *details
+        )
         if reply is None:
-            raise UnseatedError(seat)
+            raise UnregisteredError(host_id)
         return float(reply) if reply else None
 
-    def leave(self, seat: Seat, *, away: bool) -> None:
+    def leave(self, host_id: HostIdentity, *, away: bool) -> None:
         """An away host keeps its jobs however long it stays away."""
-        self._connection.script("leave", *seat, int(away))
+        self._connection.script("leave", *host_id, int(away))
 
     def give_up(self, name: str) -> int | None:
         """Returns the number of members on the host, or None if it is live."""

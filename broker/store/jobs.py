@@ -4,15 +4,16 @@ import json
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from broker.errors import InputError
-from broker.jobs import ACTIVE_STATES, FINAL_STATES, STATES, JobRecord, State, Sweep
-from broker.specs import Dependencies, Request, Shape, Spec, load_shape
-from broker.store import keys
-from broker.store.connection import Connection
-from broker.store.faults import UNREADABLE
-from broker.text import printable
+from vramq.broker.errors import InputError
+from vramq.broker.jobs import ACTIVE_STATES, FINAL_STATES, STATES, JobRecord, State, Sweep
+from vramq.broker.specs import Dependencies, Request, Shape, Spec, load_shape
+from vramq.broker.store import keys
+from vramq.broker.store.connection import Connection
+from vramq.broker.store.faults import UNREADABLE
+from vramq.broker.text import printable
 
 _BATCH = 1000
+_CANCELLED_BY = "cancelled by "
 
 
 class Jobs:
@@ -190,6 +191,9 @@ def _parse(job_id: int, row: dict[str, str], shape: Shape) -> JobRecord:
     attempts = [json.loads(row[f"attempt:{number}"]) for number in numbers]
     if row["state"] in ACTIVE_STATES and not attempts:
         raise ValueError("a job that has started has no attempt")
+    # Release 0.2.0 recorded who cancelled a job only in the words of the reason.
+    if "cancelled_by" not in row and row.get("reason", "").startswith(_CANCELLED_BY):
+        row["cancelled_by"] = row["reason"].removeprefix(_CANCELLED_BY)
     return JobRecord.model_validate(row | {"id": job_id, "shape": shape, "attempts": attempts})
 
 

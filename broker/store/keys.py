@@ -10,7 +10,7 @@ PREFIX = "vramq:"
 
 META = PREFIX + "meta"  # hash: format, uuid, last_id, reservations, the leader's settings
 LEASE = PREFIX + "lease"  # string, expiring: the leading scheduler's token
-DISSENT = PREFIX + "dissent"  # string, expiring: the settings in which a spare differs
+SETTINGS_MISMATCH = PREFIX + "dissent"  # string, expiring: the settings in which a spare differs
 WAKE = PREFIX + "wake"  # list: holds one item when the scheduler has work
 EVENTS = PREFIX + "events"  # stream: job, state, from
 TALLIES = PREFIX + "tallies"  # hash: counts that only grow; see tallies.py
@@ -62,7 +62,7 @@ OLD_ADMITTING = PREFIX + "admitting"  # the same, of release 0.1, whose schedule
 RECEIPT = PREFIX + "receipt:"  # submission token; hash, expiring: chunk number → ids
 
 POOL = PREFIX + "pool:"  # digest of a warm function's job; hash: see pools.lua
-RESIDENTS = PREFIX + "residents:"  # pool; hash: job id → the call that it is on, or ''
+WARM_PROCESSES = PREFIX + "residents:"  # pool; hash: job id → the call that it is on, or ''
 CALLS = PREFIX + "calls:"  # pool; list of the ids of the calls that wait
 CALL = PREFIX + "call:"  # client token, dash, number; hash: pool, and while live its arguments
 REPLIES = PREFIX + "replies:"  # client token; stream, expiring: call, outcome

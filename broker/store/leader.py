@@ -8,17 +8,16 @@ from dataclasses import dataclass
 from importlib import metadata
 from typing import Any
 
-from broker.hosts import Host
-from broker.jobs import Placement
-from broker.ready import HEADS, ReadySet
-from broker.settings import Settings
-from broker.situation import Preemption, Reservation
-from broker.store import keys
-from broker.store.connection import Connection, as_dict
-from broker.store.faults import UNREADABLE, Faults
-from broker.store.hosts import parse_host
-from broker.store.situations import parse_cluster, parse_ready_set
-from broker.text import summary
+from vramq.broker.cluster_state import HEADS, Preemption, ReadySet, Reservation
+from vramq.broker.hosts import Host
+from vramq.broker.jobs import Placement
+from vramq.broker.settings import Settings
+from vramq.broker.store import keys
+from vramq.broker.store.cluster_state import parse_cluster, parse_ready_set
+from vramq.broker.store.connection import Connection, as_dict
+from vramq.broker.store.faults import UNREADABLE, Faults
+from vramq.broker.store.hosts import parse_host
+from vramq.broker.text import summary
 
 log = logging.getLogger(__name__)
 
@@ -126,12 +125,12 @@ def leader_version(connection: Connection) -> str | None:
     return version if leads else None
 
 
-def dissent(connection: Connection) -> list[str]:
+def settings_mismatch(connection: Connection) -> list[str]:
     """A warning, if a spare scheduler would lead with other settings."""
-    fields = (connection.command("GET", keys.DISSENT) or "").split()
+    fields = (connection.command("GET", keys.SETTINGS_MISMATCH) or "").split()
     names = {"keep_ms": "keep_for", "offline_after_ms": "offline_after_s"}
     differing = sorted(names.get(field, field) for field in fields if field != "degraded_after_ms")
-    fix = "Only the leader's count, so give every scheduler the same."
+    fix = "Only the leading scheduler's settings apply. Give every scheduler the same settings."
     return [f"The schedulers differ in {', '.join(differing)}. {fix}"] if differing else []
 
 

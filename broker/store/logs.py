@@ -8,10 +8,10 @@ import secrets
 import threading
 from collections.abc import Callable
 
-from broker.jobs import Member
-from broker.log_files import Chunk, read_chunk
-from broker.store import keys
-from broker.store.connection import LONGEST_BLOCK_S, Connection
+from vramq.broker.jobs import Member
+from vramq.broker.log_files import Chunk, read_chunk
+from vramq.broker.store import keys
+from vramq.broker.store.connection import LONGEST_BLOCK_S, Connection
 
 _REPLY_TIMEOUT_S = 5
 

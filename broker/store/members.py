@@ -4,10 +4,10 @@ import json
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from broker.jobs import Assignment, Member, Outcome, Progress
-from broker.specs import Model, Spec
-from broker.store.connection import Connection, as_dict
-from broker.store.hosts import Seat, UnseatedError, parse_assignment
+from vramq.broker.jobs import Assignment, Member, Outcome, Progress
+from vramq.broker.specs import Model, Spec
+from vramq.broker.store.connection import Connection, as_dict
+from vramq.broker.store.hosts import HostIdentity, UnregisteredError, parse_assignment
 
 
 class PortTakenError(Exception):
@@ -45,15 +45,17 @@ class Members:
         # Its digest and its variables. Like jobs share one, and it is most of a claim.
         self._last_environment: tuple[str, Mapping[str, str]] = ("", {})
 
-    def assigned(self, seat: Seat) -> dict[str, Assignment]:
+    def assigned(self, host_id: HostIdentity) -> dict[str, Assignment]:
         """The members that hold bookings on this host, by token."""
-        rows = as_dict(self._script("assigned", seat))
+        rows = as_dict(self._script("assigned", host_id))
         return {token: found for token, text in rows.items() if (found := parse_assignment(text))}
 
-    def claim(self, seat: Seat, token: str, spool_id: str, port: int, log: str) -> Claim | None:
+    def claim(
+        self, host_id: HostIdentity, token: str, spool_id: str, port: int, log: str
+    ) -> Claim | None:
         """None if the member is not wanted. An earlier claim stands, and is what comes back."""
         known, variables = self._last_environment
-        reply = self._script("claim", seat, token, spool_id, port, log, known)
+        reply = self._script("claim", host_id, token, spool_id, port, log, known)
         if reply == "port taken":
             raise PortTakenError
         if reply is None:
@@ -65,14 +67,16 @@ class Members:
         captured = variables if digest else None
         return Claim(job, attempt, Member.loads(member), Spec.loads(spec), captured, *rest)
 
-    def report(self, seat: Seat, token: str, report: Report, tail: bytes = b"") -> Member | None:
+    def report(
+        self, host_id: HostIdentity, token: str, report: Report, tail: bytes = b""
+    ) -> Member | None:
         """Returns the member as the store has it, or None if it is not wanted."""
-        reply = self._script("report", seat, token, report.dumps(), tail)
+        reply = self._script("report", host_id, token, report.dumps(), tail)
         return Member.loads(reply) if reply else None
 
     def finish(
         self,
-        seat: Seat,
+        host_id: HostIdentity,
         token: str,
         outcome: Outcome,
         *,
@@ -82,10 +86,10 @@ class Members:
     ) -> None:
         """Frees the member's bookings. Call it only when all its processes are gone."""
         news = report.dumps() if report else "{}"
-        self._script("finish", seat, token, outcome.dumps(), news, tail, result)
+        self._script("finish", host_id, token, outcome.dumps(), news, tail, result)
 
-    def _script(self, name: str, seat: Seat, *arguments: str | bytes | int) -> Any:
-        reply = self._connection.script(name, *seat, *arguments)
-        if reply == "unseated":
-            raise UnseatedError(seat)
+    def _script(self, name: str, host_id: HostIdentity, *arguments: str | bytes | int) -> Any:
+        reply = self._connection.script(name, *host_id, *arguments)
+        if reply == "unregistered":
+            raise UnregisteredError(host_id)
         return reply

@@ -6,7 +6,7 @@ import re
 from pathlib import Path
 from typing import NamedTuple
 
-from broker.store import keys
+from vramq.broker.store import keys
 
 _FOLDER = Path(__file__).with_name("lua")
 

@@ -9,14 +9,14 @@ from collections.abc import Iterator, Sequence
 from datetime import datetime
 from typing import Any, NamedTuple
 
-from broker.errors import BrokerError, OutageError, RefusalError
-from broker.specs import NewJob
-from broker.store import gates, keys
-from broker.store.connection import Connection, patiently
+from vramq.broker.errors import BrokerError, OutageError, RefusalError
+from vramq.broker.specs import Dependencies, NewJob
+from vramq.broker.store import keys
+from vramq.broker.store.connection import Connection, patiently
 
 # These keep each script short, so that heartbeats and claims get their turn.
 _CHUNK_JOBS = 250
-_TWINS_PER_JOB = 4
+_COPIES_PER_JOB = 4
 _CHUNK_BYTES = 2 << 20
 _LARGEST_INLINE_BLOB = 128 << 10
 _UPLOAD_KEPT_S = 3600
@@ -84,19 +84,19 @@ class Submissions:
         gated: dict[int, tuple[str, str]] = {}
         rows: list[dict[str, Any]] = []
         blobs: dict[str, str] = {}
-        size, twins, model = 0, 0, None
+        size, copies, model = 0, 0, None
         for position, job in enumerate(jobs, 1):
-            if model and _is_twin(job, model):
+            if model and _is_copy(job, model):
                 spec = job.spec.dumps()
                 rows[-1]["twins"].append((spec, job.params is not None and json.dumps(job.params)))
-                twins += 1
+                copies += 1
             else:
                 row, after = job_row(job), None
                 spec = row["spec"]
                 row["twins"], model = [], job if _is_ready_at_once(job) else None
                 if needs := job.dependencies:
                     if id(needs) not in gated:
-                        gated[id(needs)] = needs.dumps(), gates.build(self._connection, needs)
+                        gated[id(needs)] = needs.dumps(), build_gate(self._connection, needs)
                     after, row["fields"]["gate"] = gated[id(needs)]
                 for field, text in (job_blobs(job) | {"after": after}).items():
                     if text is not None:
@@ -106,23 +106,20 @@ class Submissions:
                         home[name] = text
                 rows.append(row)
             size += len(spec)
-            is_full = len(rows) + twins // _TWINS_PER_JOB >= _CHUNK_JOBS or size >= _CHUNK_BYTES
+            is_full = len(rows) + copies // _COPIES_PER_JOB >= _CHUNK_JOBS or size >= _CHUNK_BYTES
             if is_full or position == len(jobs):
                 yield json.dumps({"blobs": blobs, "jobs": rows})
-                rows, blobs, size, twins, model = [], {}, 0, 0, None
+                rows, blobs, size, copies, model = [], {}, 0, 0, None
 
 
 def _is_ready_at_once(job: NewJob) -> bool:
-    waits = job.dependencies or job.begin is not None or job.max_running
-    return not (waits or job.key or job.deadline is not None)
+    options = job.options
+    waits = job.dependencies or options.begin is not None or options.max_running
+    return not (waits or options.key or options.deadline is not None)
 
 
-def _is_twin(job: NewJob, model: NewJob) -> bool:
-    return (
-        job.terms == model.terms
-        and (job.params is None) == (model.params is None)
-        and (job.spec.prepare is None) == (model.spec.prepare is None)
-    )
+def _is_copy(job: NewJob, model: NewJob) -> bool:
+    return job.terms == model.terms and (job.params is None) == (model.params is None)
 
 
 def job_blobs(job: NewJob) -> dict[str, str | None]:
@@ -131,31 +128,36 @@ def job_blobs(job: NewJob) -> dict[str, str | None]:
 
 
 def job_row(job: NewJob) -> dict[str, Any]:
-    fields = {
+    fields = job.options.values_for("record") | {
         "name": job.name,
         "owner": job.shape.owner,
-        "group": job.group,
-        "key": job.key,
-        "priority": job.priority,
-        "retries": job.retries,
-        "on_lost": job.on_lost,
-        "enforce": 1 if job.enforce else None,
-        "preemptible": 1 if job.preemptible else None,
         "params": None if job.params is None else json.dumps(job.params),
-        "max_running": job.max_running,
-        "prepares": 1 if job.spec.prepare else None,
+        "prepares": True if job.spec.prepare else None,
         "pool": job.shape.request.pool,
-        "once": 1 if job.spec.caller or job.shape.request.pool else None,
-        "stall_s": job.stall_s,
+        "once": True if job.spec.caller or job.shape.request.pool else None,
     }
     row: dict[str, Any] = {"spec": job.spec.dumps()}
-    for name, when in (("begin", job.begin), ("deadline", job.deadline)):
+    for name, when in (("begin", job.options.begin), ("deadline", job.options.deadline)):
         if isinstance(when, datetime):
             row[f"{name}_at"] = max(1, round(when.timestamp() * 1000))
         elif when is not None:
             row[f"{name}_in"] = round(when.total_seconds() * 1000)
-    return row | {"fields": {key: value for key, value in fields.items() if value is not None}}
+    # Redis stores no booleans, so a switch that is on becomes 1.
+    row["fields"] = {k: 1 if v is True else v for k, v in fields.items() if v is not None}
+    return row
 
 
 def digest_of(text: str) -> str:
     return hashlib.sha256(text.encode()).hexdigest()[:32]
+
+
+_GATE_BATCH = 1000
+
+
+def build_gate(connection: Connection, dependencies: Dependencies) -> str:
+    """Returns its token. A gate that no job comes to goes when its dependencies have ended."""
+    gate = secrets.token_hex(8)
+    for strict, ids in enumerate([dependencies.after_any, dependencies.after]):
+        for start in range(0, len(ids), _GATE_BATCH):
+            connection.script("watch", gate, strict, json.dumps(ids[start : start + _GATE_BATCH]))
+    return gate

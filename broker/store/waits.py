@@ -3,10 +3,10 @@
 from collections import defaultdict
 from collections.abc import Iterable
 
-from broker.specs import Model
-from broker.store import keys
-from broker.store.connection import Connection
-from broker.text import id_ranges
+from vramq.broker.specs import Model
+from vramq.broker.store import keys
+from vramq.broker.store.connection import Connection
+from vramq.broker.text import id_ranges
 
 REPEAT_S = 5
 _KEPT_MS = 3 * REPEAT_S * 1000

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from statistics import fmean
 from typing import Any
 
-from scheduler.environment.episode import SchedulingEnv
+from vramq.scheduler.environment.episode import SchedulingEnv
 
 _Choice = dict[str, Any] | None
 """A job and a GPU, or None to defer."""

@@ -4,15 +4,15 @@ import random
 from collections.abc import Mapping
 from typing import Any
 
-from broker import fit
-from broker.errors import InputError, suggestion
-from broker.jobs import Placement
-from broker.text import quoted
-from scheduler.environment import observing
-from scheduler.environment.scenarios import SCENARIOS, TICK_S
-from scheduler.gangs import members_for
-from scheduler.simulator.engine import Simulation
-from scheduler.strategies import Spot
+from vramq.broker import fit
+from vramq.broker.errors import InputError, suggestion
+from vramq.broker.jobs import Placement
+from vramq.broker.text import quoted
+from vramq.scheduler.environment import observations
+from vramq.scheduler.environment.scenarios import SCENARIOS, TICK_S
+from vramq.scheduler.placement import members_for
+from vramq.scheduler.simulator.engine import Simulation
+from vramq.scheduler.strategies import Spot
 
 _LONGEST_RATIONALE = 240
 _FIELDS = {"place": {"job_id", "gpu_id"}, "defer": set()}
@@ -40,7 +40,7 @@ class SchedulingEnv:
 
     def step(self, action: Mapping[str, Any]) -> dict[str, Any]:
         """`place` takes no time, and `defer` lets one tick pass. A bad action changes nothing."""
-        before = observing.score(self._simulation)
+        before = observations.score(self._simulation)
         try:
             self._check(action)
             placement = self._placement(action) if action["action"] == "place" else None
@@ -51,7 +51,7 @@ class SchedulingEnv:
             self._simulation.start(placement)
         else:
             self._go_to(self._tick + 1)
-        return self._observe(reward=observing.score(self._simulation) - before)
+        return self._observe(reward=observations.score(self._simulation) - before)
 
     @property
     def state(self) -> dict[str, Any]:
@@ -63,7 +63,7 @@ class SchedulingEnv:
             "tick": self._tick,
             "max_ticks": self._scenario.max_ticks,
             "step_count": len(self._log),
-            "score": observing.score(simulation),
+            "score": observations.score(simulation),
             "done": self._tick >= self._scenario.max_ticks
             or simulation.ended == len(simulation.jobs),
         }
@@ -76,7 +76,7 @@ class SchedulingEnv:
                 self._simulation.set_host(mishap.host, online=mishap.online, speed=mishap.speed)
 
     def _observe(self, error: str | None = None, reward: float = 0) -> dict[str, Any]:
-        seen = observing.observe(self._simulation, self._scenario.liars)
+        seen = observations.observe(self._simulation, self._scenario.liars)
         log = [dict(entry) for entry in self._log]
         return self.state | seen | {"action_log": log, "error": error, "reward": reward}
 

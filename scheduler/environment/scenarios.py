@@ -4,10 +4,10 @@ import random
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from broker.hosts import Inventory
-from broker.specs import Request
-from broker.units import GIB
-from scheduler.simulator.workload import Task, host
+from vramq.broker.hosts import Inventory
+from vramq.broker.specs import Request
+from vramq.broker.units import GIB
+from vramq.scheduler.simulator.workload import Task, host
 
 TICK_S = 60
 

@@ -9,14 +9,21 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
-from broker.hosts import Host, Inventory, Running
-from broker.jobs import Member, Placement
-from broker.policy import Policy
-from broker.ready import HEADS, RUN_TIME_WEIGHT, Head, ReadySet
-from broker.situation import Reservation, Situation, Starts
-from broker.specs import Shape
-from scheduler import planner
-from scheduler.simulator.workload import Task
+from vramq.broker.cluster_state import (
+    HEADS,
+    RUN_TIME_WEIGHT,
+    ClusterState,
+    Head,
+    ReadySet,
+    Reservation,
+    Starts,
+)
+from vramq.broker.hosts import Host, Inventory, Running
+from vramq.broker.jobs import Member, Placement
+from vramq.broker.policy import Policy
+from vramq.broker.specs import Shape
+from vramq.scheduler import planner
+from vramq.scheduler.simulator.workload import Task
 
 DEFAULT_PAIR_SPEED = 0.8
 
@@ -99,9 +106,9 @@ class Simulation:
             action(job)
         self.now = to
 
-    def situation(self) -> Situation:
+    def cluster(self) -> ClusterState:
         sets, hosts = list(self._sets.values()), list(self.hosts.values())
-        return Situation(
+        return ClusterState(
             hosts,
             sets,
             self.now,
@@ -112,7 +119,7 @@ class Simulation:
         )
 
     def plan(self) -> planner.Plan:
-        plan = planner.plan(self.situation())
+        plan = planner.plan(self.cluster())
         if plan.faults:
             raise next(iter(plan.faults.values()))
         self._reservations = plan.reservations

@@ -2,10 +2,10 @@
 
 from collections.abc import Iterable
 
-from broker.errors import InputError
-from broker.jobs import JobRecord, Member
-from broker.specs import Request
-from scheduler.simulator.workload import Task
+from vramq.broker.errors import InputError
+from vramq.broker.jobs import JobRecord, Member
+from vramq.broker.specs import Request
+from vramq.scheduler.simulator.workload import Task
 
 
 def as_workload(jobs: Iterable[JobRecord]) -> list[Task]:

@@ -6,8 +6,8 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from broker import fit, tables
-from scheduler.simulator.engine import Simulation
+from vramq.broker import fit, tables
+from vramq.scheduler.simulator.engine import Simulation
 
 
 def figures(simulation: Simulation) -> dict[str, Any]:

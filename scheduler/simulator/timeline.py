@@ -8,7 +8,7 @@ from matplotlib.collections import PolyCollection
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
-from scheduler.simulator.engine import Simulation
+from vramq.scheduler.simulator.engine import Simulation
 
 _COLOURS = {1: "#bbbbbb", 2: "#88ccee", 3: "#4477aa", 4: "#ee7733", 5: "#cc3311"}
 _MOST_LABELS = 32

@@ -6,12 +6,12 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from broker import tables
-from broker.errors import InputError
-from broker.hosts import Card, Inventory
-from broker.specs import Request
-from broker.text import quoted
-from broker.units import GIB
+from vramq.broker import tables
+from vramq.broker.errors import InputError
+from vramq.broker.hosts import Card, Inventory
+from vramq.broker.specs import Request
+from vramq.broker.text import quoted
+from vramq.broker.units import GIB
 
 _JOB_COLUMNS = ["job_id", "submit_s", "duration_s", "gpus", "vram_mb", "cpus", "ram_mb"]
 _JOB_COLUMNS += ["priority", "owner", "time_limit_s", "deadline_s", "preemptible", "kind"]

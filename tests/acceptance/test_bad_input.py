@@ -4,7 +4,7 @@ import shlex
 
 import pytest
 
-import cli
+from vramq import cli
 
 
 @pytest.fixture

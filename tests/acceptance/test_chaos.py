@@ -5,10 +5,10 @@ from collections import Counter
 
 import pytest
 
-from broker.errors import BrokerError
-from broker.jobs import FINAL_STATES
 from tests.support import invariants
 from tests.support.processes import alive, kill, until
+from vramq.broker.errors import BrokerError
+from vramq.broker.jobs import FINAL_STATES
 
 pytestmark = pytest.mark.failures
 

@@ -8,11 +8,11 @@ import signal
 import psutil
 import pytest
 
-from broker.celery_app import create_app
-from broker.store import keys
-from broker.store.leader import leader_version
 from tests.support import invariants
 from tests.support.processes import alive, kill, until
+from vramq.broker.celery_app import create_app
+from vramq.broker.store import keys
+from vramq.broker.store.leader import leader_version
 
 DAEMONS = ["up", "redis", "scheduler", "agent"]
 

@@ -2,9 +2,9 @@
 
 import pytest
 
-from scheduler import deadlocks
 from tests.support.processes import until
 from tests.support.site import JOBS
+from vramq.scheduler import deadlocks
 
 PARENTS = {
     "result": "import vramq; vramq.Client().submit(['true']).result()",
@@ -35,7 +35,7 @@ def test_it_is_no_deadlock_while_another_job_will_make_room(lab):
     other.started()
     job = parent(lab, PARENTS["result"])
     until(lambda: any(token.startswith(f"{job.id}-") for token in lab.store.waits.current()))
-    assert deadlocks.find(lab.store, lab.store.situations.current()) is None
+    assert deadlocks.find(lab.store, lab.store.cluster_state.current()) is None
     other.exit()
     assert (job.wait(60).state, job.logs()) == ("complete", "")
 

@@ -5,11 +5,11 @@ import shutil
 
 import pytest
 
-from broker.errors import BrokerError
-from broker.store import keys
 from tests.support import invariants
 from tests.support.processes import until
 from tests.support.site import ROOT
+from vramq.broker.errors import BrokerError
+from vramq.broker.store import keys
 
 FORMATS = ROOT / "tests" / "formats"
 WRITERS = {

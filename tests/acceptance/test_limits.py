@@ -8,8 +8,8 @@ import psutil
 import pytest
 
 import vramq
-from broker.store import keys
 from tests.support.processes import until
+from vramq.broker.store import keys
 
 pytestmark = pytest.mark.failures
 

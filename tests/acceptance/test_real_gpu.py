@@ -7,8 +7,8 @@ import sys
 
 import pytest
 
-from gpu_worker import probes
 from tests.support.processes import until
+from vramq.gpu_worker.agent import probes
 
 pytestmark = pytest.mark.gpu
 

@@ -8,8 +8,8 @@ import venv
 
 import pytest
 
-from broker.celery_app import create_app
 from tests.support.processes import until
+from vramq.broker.celery_app import create_app
 
 SHOW_ENVIRONMENT = "import json, os; print(json.dumps(dict(os.environ)))"
 
@@ -228,14 +228,17 @@ def test_a_project_with_modules_named_like_ours(new_site):
     done = site.run("submit", "--gpus", 0, "--follow", "python", "-c", code)
     assert done.stdout == "theirs theirs\n"
 
-    def client():
-        command = [sys.executable, "-c", "import vramq; print(vramq.Client().job(1).info().state)"]
-        env = os.environ | site.variables
-        return subprocess.run(command, env=env, cwd=site.folder, capture_output=True, text=True)
-
-    assert "broker.py hides vramq's own `broker` package. Rename it" in client().stderr
-    (site.folder / "broker.py").unlink()
-    assert client().stdout == "complete\n"
+    (site.folder / "scheduler.py").unlink()
+    (site.folder / "scheduler").mkdir()
+    (site.folder / "scheduler" / "__init__.py").write_text(
+        "import broker, cli\ndef whose(): return broker.WHOSE, cli.WHOSE"
+    )
+    code = (
+        "import scheduler, vramq; vramq.SchedulingEnv; "
+        "print(*vramq.Client().call(scheduler.whose, gpus=0).result(60))"
+    )
+    there = {"env": os.environ | site.variables, "cwd": site.folder, "text": True}
+    assert subprocess.check_output([sys.executable, "-c", code], **there) == "theirs theirs\n"
 
 
 def test_bad_entries_on_path_are_passed_over(lab, tmp_path):

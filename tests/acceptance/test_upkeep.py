@@ -10,8 +10,8 @@ import subprocess
 
 import pytest
 
-from broker.store import keys
 from tests.support.processes import alive
+from vramq.broker.store import keys
 from vramq.commands import doctor
 
 

@@ -6,16 +6,15 @@ import os
 import tempfile
 from pathlib import Path
 
-from broker.jobs import Progress
-from broker.options import Options
-from broker.specs import Call, Dependencies
-from broker.store import Store, keys
-from broker.store.members import Report
-from gpu_worker import spool
-from gpu_worker.supervisor import append_marks
+from tests.support import builders
 from tests.support.redis_server import RedisServer
 from tests.support.rig import Rig
-from vramq.client.drafting import Drafter
+from vramq.broker.jobs import Progress
+from vramq.broker.specs import Call, Dependencies
+from vramq.broker.store import Store, keys
+from vramq.broker.store.members import Report
+from vramq.gpu_worker import spool
+from vramq.gpu_worker.job.supervisor import append_marks
 
 READERS = {
     "string": lambda redis, key: redis.get(key),
@@ -30,7 +29,7 @@ READERS = {
 def submit(rig, name, call=None, fields=(), **options):
     given = {"name": name, "owner": "ada", "cwd": "/", "vram": "1G"} | options
     command = ["python3"] if call else ["sh", "-c", 'echo "$GREETING $1"', "sh", "\udc80"]
-    job = Drafter().command(command, Options.parse(given))
+    job = builders.new_job(command, **given)
     job = job._replace(spec=job.spec.model_copy(update={"call": call}), **dict(fields))
     return rig.store.submissions.submit([job])[0].id
 
@@ -67,10 +66,10 @@ def stage(rig, folder):
     for name in ("swept", "throttled"):
         submit(rig, name, fields={"params": {"lr": name}}, group="sweep", max_running=1)
     submit(rig, "dated", deadline="2999-01-01T00:00Z", preemptible=True)
-    rig.store.steering.hold([rig.job(submit(rig, "held"))])
+    rig.store.control.hold([rig.job(submit(rig, "held"))])
     submit(rig, "later", begin="2999-01-01T00:00Z")
     rig.store.hosts.drain("a", rig.store.hosts.find("a").inventory.cards[1], "fan")
-    rig.store.hosts.leave(rig.seat(), away=True)
+    rig.store.hosts.leave(rig.host_id(), away=True)
 
 
 def main():

@@ -1,63 +1,73 @@
 """vramq as it is installed, run from a folder outside the checkout."""
 
+import json
 import os
 import shutil
 import subprocess
 import sys
+import tomllib
 import venv
 
 import pytest
 
-from tests.support.site import ROOT
+from tests.support import conda
+from tests.support.processes import run
+from tests.support.site import JOBS, ROOT
 
 pytestmark = [pytest.mark.installs, pytest.mark.timeout(900)]
 
 
-def run(*command, **options):
-    done = subprocess.run(command, capture_output=True, text=True, **options)
-    assert done.returncode == 0, done.stdout + done.stderr
-    return done.stdout
+TAKEN_NAMES = """
+import importlib.util
+specs = map(importlib.util.find_spec, ["broker", "scheduler", "gpu_worker", "cli", "tests"])
+print([spec.name for spec in specs if spec and spec.origin])
+"""
 
 
-@pytest.fixture
-def clone(tmp_path):
-    """A repository of the working tree, without what git ignores."""
-    clone = tmp_path / "clone"
-    for name in run("git", "ls-files", "-co", "--exclude-standard", cwd=ROOT).splitlines():
-        if (ROOT / name).exists():
-            (clone / name).parent.mkdir(parents=True, exist_ok=True)
-            shutil.copy(ROOT / name, clone / name)
-    git = ["git", "-c", "user.name=test", "-c", "user.email=test@localhost"]
-    for words in (["init"], ["add", "."], ["commit", "-m", "Copy the working tree"]):
-        run(*git, *words, cwd=clone)
-    return clone
-
-
-@pytest.fixture
-def fresh_machine(tmp_path):
-    """The variables of an account with no vramq, and on most machines no Redis."""
-    folders = {f"XDG_{kind}_HOME": str(tmp_path / kind) for kind in ("DATA", "STATE")}
-    return os.environ | folders | {"PATH": "/usr/bin:/bin", "VRAMQ_FLOWER_PORT": "0"}
-
-
-@pytest.mark.parametrize("source", ["wheel", "git"])
-def test_an_install_runs_a_job(clone, fresh_machine, tmp_path, source):
-    requirement = f"git+file://{clone}"
-    if source == "wheel":
-        run(sys.executable, "-m", "build", "--wheel", "--outdir", tmp_path / "dist", clone)
-        [requirement] = (tmp_path / "dist").glob("*.whl")
-    venv.create(tmp_path / "venv", with_pip=True)
-    bin = tmp_path / "venv" / "bin"
-    run(bin / "pip", "install", requirement)
-    shutil.rmtree(clone)
-
-    there = {"env": fresh_machine | {"PATH": f"{bin}:/usr/bin:/bin"}, "cwd": tmp_path}
-    call = "import vramq; print(vramq.Client().call('math:sqrt', [9], gpus=0).result(60))"
+def runs_a_projects_jobs(bin, fresh_machine, folder):
+    """The project has modules that are named like ours."""
+    shutil.copytree(JOBS / "project", folder)
+    there = {"env": fresh_machine | {"PATH": f"{bin}:/usr/bin:/bin"}, "cwd": folder}
+    assert run("python", "-I", "-c", TAKEN_NAMES, **there) == "[]\n"
     try:
         assert run("submit", "--gpus", "0", "--follow", "--", "echo", "hi", **there) == "hi\n"
-        assert run("python", "-c", call, **there) == "3.0\n"
+        assert run("python", "cli.py", **there) == "3.0 theirs 10 10 timed out\n"
+        status = json.loads(run("vramq", "status", "--json", **there))
+        assert "</html>" in run("curl", "-sf", "--noproxy", "*", f"{status['flower_url']}/gpus")
+        assert run("vramq", "why", "1", **there) == "Job 1 (echo) completed.\n"
+        run("vramq", "doctor", **there)
     finally:
         run("vramq", "down", "--kill", **there)
+
+
+@pytest.mark.parametrize("source", ["wheel", "sdist", "editable", "git"])
+def test_an_install_runs_jobs_and_takes_only_its_own_name(clone, fresh_machine, tmp_path, source):
+    requirement = {"git": [f"git+file://{clone}"], "editable": ["--editable", clone]}.get(source)
+    if not requirement:
+        run(sys.executable, "-m", "build", f"--{source}", "--outdir", tmp_path / "dist", clone)
+        requirement = [*(tmp_path / "dist").iterdir()]
+    venv.create(tmp_path / "venv", with_pip=True)
+    run(tmp_path / "venv/bin/pip", "install", *requirement)
+    if source != "editable":
+        shutil.rmtree(clone)
+    runs_a_projects_jobs(tmp_path / "venv/bin", fresh_machine, tmp_path / "project")
+
+
+def lowest_versions():
+    dependencies = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
+    return [each.replace(">=", "==") for each in dependencies]
+
+
+@pytest.mark.parametrize(
+    ("python", "pins"),
+    [("3.10", []), ("3.14", []), ("3.10", lowest_versions())],
+    ids=["oldest Python", "newest Python", "lowest dependencies"],
+)
+def test_the_versions_that_we_allow_work(clone, fresh_machine, tmp_path, python, pins):
+    bin = conda.install(f"python={python}", tmp_path / "conda") / "bin"
+    run(bin / "python", "-m", "ensurepip")
+    run(bin / "python", "-m", "pip", "install", clone, *pins)
+    runs_a_projects_jobs(bin, fresh_machine, tmp_path / "project")
 
 
 def test_make_demo(clone, fresh_machine):

@@ -8,16 +8,16 @@ import subprocess
 
 import pytest
 
-from broker.jobs import STATES
 from tests.manual.pages import PAGES, examples
 from tests.support.processes import until
 from tests.support.site import ROOT
+from vramq.broker.jobs import STATES
 
 pytestmark = [pytest.mark.manual, pytest.mark.timeout(900)]
 _END = "--end of step--"
 
 
-def outline(line):
+def fingerprint(line):
     """Times, ids and figures differ from run to run."""
     return re.sub(r"[0-9][0-9.:hms]*", "0", " ".join(line.split()))
 
@@ -42,7 +42,7 @@ def follow(site, page):
     )
     assert done.returncode == 0, done.stdout
     for (command, shown), printed in zip(steps, done.stdout.split(_END)[:-1], strict=True):
-        assert set(map(outline, shown)) <= set(map(outline, printed.splitlines())), command
+        assert set(map(fingerprint, shown)) <= set(map(fingerprint, printed.splitlines())), command
     if site.home.daemon_pid("redis"):
         ids = site.store.jobs.in_states(STATES)
         cancelled = ",".join(re.findall(r"(?m)^vramq cancel (\S+)", script)).split(",")

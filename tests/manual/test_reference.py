@@ -6,10 +6,10 @@ import shlex
 import click
 import pytest
 
-import cli
-from broker.settings import Settings
 from tests.manual.pages import PAGES, examples
 from tests.support.site import ROOT
+from vramq import cli
+from vramq.broker.settings import Settings
 
 CONTEXT = click.Context(cli.vramq)
 COMMANDS = {name: cli.vramq.get_command(CONTEXT, name) for name in cli.vramq.list_commands(CONTEXT)}

@@ -2,9 +2,9 @@
 
 import pytest
 
-from broker.specs import Dependencies
-from broker.store import keys
 from tests.support import builders
+from vramq.broker.specs import Dependencies
+from vramq.broker.store import keys
 
 
 def submit(rig, number=1, after=(), after_any=(), **options):
@@ -39,13 +39,13 @@ def test_one_failure_cancels_a_whole_chain_at_once_and_retry_mends_it(rig):
     slow, failing = submit(rig, 2)
     [second] = submit(rig, after=[slow, failing])
     third = submit(rig, 600, after=[second])
-    rig.store.steering.hold([rig.job(third[0])])
+    rig.store.control.hold([rig.job(third[0])])
     rig.cancel(failing)
     settle(rig)
     assert rig.store.jobs.counts()["cancelled"] == 602
     assert rig.job(second).reason == f"job {failing}, which it needs, ended as cancelled"
 
-    rig.store.steering.retry(rig.store.jobs.get_all([*third, second, failing]))
+    rig.store.control.retry(rig.store.jobs.get_all([*third, second, failing]))
     settle(rig)
     assert (rig.store.jobs.counts()["cancelled"], ready(rig, [failing, second, *third])) == (
         0,
@@ -57,7 +57,7 @@ def test_thousands_wait_for_thousands_at_one_gate(rig):
     first = submit(rig, 3000)
     second = submit(rig, 2000, after_any=first)
     assert len(rig.command("KEYS", keys.GATE + "*")) == 1
-    rig.store.steering.cancel(rig.store.jobs.get_all(first[1:]), by="ada")
+    rig.store.control.cancel(rig.store.jobs.get_all(first[1:]), by="ada")
     settle(rig)
     assert ready(rig, second) == []
     rig.cancel(first[0])
@@ -75,8 +75,8 @@ def test_a_slot_passes_on_when_its_job_ends_or_is_held(rig):
     rig.finish(rig.member(ids[0]), exit_code=1)
     assert ready(rig, ids) == ids[:1]
     rig.cancel(ids[1])
-    rig.store.steering.hold([rig.job(ids[0])])
-    rig.store.steering.release([rig.job(ids[0])])
+    rig.store.control.hold([rig.job(ids[0])])
+    rig.store.control.release([rig.job(ids[0])])
     assert ready(rig, ids) == ids[2:4]
 
 
@@ -107,6 +107,6 @@ def test_a_retry_after_its_dependency_has_expired_needs_to_have_run_before(rig):
     rig.finish(rig.start(ran), exit_code=1)
     rig.command("ZADD", keys.STATE + "complete", 0, needed)
     rig.leader.expire()
-    refusals = rig.store.steering.retry(rig.store.jobs.get_all([ran, never_ran]))
+    refusals = rig.store.control.retry(rig.store.jobs.get_all([ran, never_ran]))
     assert refusals == [None, "dependent on a job that has expired"]
     assert (rig.job(ran).is_ready, rig.job(never_ran).state) == (True, "cancelled")

@@ -4,13 +4,15 @@ import contextlib
 
 import pytest
 
-from broker.store import Store, keys
-from scheduler import gangs
-from scheduler.loop import Loop
 from tests.support import invariants
+from tests.support.builders import service
 from tests.support.processes import until
 from tests.support.rig import Rig
-from vramq.views import cluster_views, details, job_views, overview, reasons
+from vramq.broker.store import Store, keys
+from vramq.scheduler import planner
+from vramq.scheduler.beat import Loop
+from vramq.views import cluster_views, details, job_views, overview
+from vramq.views.why import describe_wait
 
 FAR = "253402214400000"
 
@@ -35,10 +37,16 @@ def schedule(rig):
 
 def look_at_everything(rig, *ids):
     store = rig.store
-    assert cluster_views.status(store)["total_workers"] == len(overview.current(store).hosts)
+    assert cluster_views.status(service(store).status(), [])["total_workers"] == len(
+        overview.describe(service(store).overview()).hosts
+    )
     for job in store.jobs.get_all(ids):
-        assert job_views.row(job, 0)[0] == details.describe(store, job).json["id"] == job.id
-        assert reasons.why(store, job)["reasons"]
+        assert (
+            job_views.row(job, 0)[0]
+            == details.describe(service(store).details(job.id)).json["id"]
+            == job.id
+        )
+        assert describe_wait(service(store).explain(job.id))["reasons"]
 
 
 def shape_key(rig, job_id):
@@ -81,7 +89,9 @@ def test_a_damaged_job_is_set_aside_and_reported_and_can_be_cancelled(rig, damag
     look_at_everything(rig, bad, good)
     assert (rig.job(good).state, rig.job(bad).state) == ("starting", "queued")
     assert rig.job(bad).info().reason.startswith("set aside, since its ")
-    assert overview.current(rig.store).alarm.startswith(f"Job {bad} was set aside")
+    assert overview.describe(service(rig.store).overview()).alarm.startswith(
+        f"Job {bad} was set aside"
+    )
 
     assert (rig.cancel(bad), rig.job(bad).state) == (None, "cancelled")
     rig.command("HSET", keys.META, "keep_ms", -1)
@@ -129,8 +139,10 @@ def test_a_damaged_host_is_reported_and_the_others_go_on(rig):
 
 
 def test_a_bug_in_planning_for_one_set_is_logged_and_reported(rig, monkeypatch, caplog):
-    choose = gangs.choose
-    monkeypatch.setattr(gangs, "choose", lambda r, *rest: 1 / 0 if r.model else choose(r, *rest))
+    choose = planner.choose_spots
+    monkeypatch.setattr(
+        planner, "choose_spots", lambda r, *rest: 1 / 0 if r.model else choose(r, *rest)
+    )
     bad, good = rig.submit(vram="1G", model="x", priority=5), rig.submit(vram="1G")
     schedule(rig)
     look_at_everything(rig, bad, good)
@@ -138,7 +150,7 @@ def test_a_bug_in_planning_for_one_set_is_logged_and_reported(rig, monkeypatch, 
     [fault] = rig.store.faults.recent()
     assert fault.startswith(f"The scheduler skips job {bad}, since planning for it fails (ZeroDiv")
     assert caplog.text.count("Traceback") == 1
-    assert "ZeroDivisionError" in reasons.why(rig.store, rig.job(bad))["reasons"][1]
+    assert "ZeroDivisionError" in describe_wait(service(rig.store).explain(bad))["reasons"][1]
 
 
 def test_a_timer_of_an_unknown_kind_is_kept_and_the_others_fire(rig):

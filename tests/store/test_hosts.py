@@ -2,11 +2,11 @@
 
 import pytest
 
-from broker.errors import Error
-from broker.hosts import Reading
-from broker.store import keys
-from broker.store.hosts import Seat, UnseatedError
 from tests.support import builders
+from vramq.broker.errors import Error
+from vramq.broker.hosts import Reading
+from vramq.broker.store import keys
+from vramq.broker.store.hosts import HostIdentity, UnregisteredError
 
 
 def status(rig, name="a"):
@@ -14,7 +14,7 @@ def status(rig, name="a"):
 
 
 def test_registered_active_degraded_offline_active(rig):
-    rig.store.hosts.register(rig.seat("b"), builders.inventory("b"))
+    rig.store.hosts.register(rig.host_id("b"), builders.inventory("b"))
     seen = [status(rig, "b")]
     for step in (rig.beat, lambda b: rig.silence(b, 2000), rig.silence, rig.beat):
         step("b")
@@ -108,33 +108,33 @@ def test_a_cancel_takes_effect_though_the_host_is_offline(rig, on_lost, cancel_f
 @pytest.mark.parametrize(("away", "state"), [(True, "running"), (False, "queued")])
 def test_only_an_away_host_keeps_its_jobs_for_good(rig, away, state):
     job_id, _ = rig.run()
-    rig.store.hosts.leave(rig.seat(), away=away)
+    rig.store.hosts.leave(rig.host_id(), away=away)
     rig.beat()
     rig.silence()
     assert (status(rig), rig.job(job_id).state) == ("offline", state)
 
 
 def test_a_live_name_or_card_is_refused(rig):
-    rival = Seat("a", "another identity")
+    rival = HostIdentity("a", "another identity")
     with pytest.raises(Error, match="A worker named a is live"):
         rig.store.hosts.register(rival, builders.inventory("a"))
     same_card = builders.inventory("a").model_copy(update={"name": "b"})
     with pytest.raises(Error, match="GPU 0 is served by the worker a"):
-        rig.store.hosts.register(rig.seat("b"), same_card)
-    rig.store.hosts.leave(rig.seat(), away=False)
-    rig.store.hosts.register(rig.seat("b"), same_card)
+        rig.store.hosts.register(rig.host_id("b"), same_card)
+    rig.store.hosts.leave(rig.host_id(), away=False)
+    rig.store.hosts.register(rig.host_id("b"), same_card)
 
 
 def test_another_machine_takes_a_name_only_once_its_jobs_are_given_up(rig):
     _, member = rig.run()
-    rival, other_machine = Seat("a", "another identity"), builders.inventory()
+    rival, other_machine = HostIdentity("a", "another identity"), builders.inventory()
     rig.silence(seconds=2000)
     with pytest.raises(Error, match="still has jobs"):
         rig.store.hosts.register(rival, other_machine)
     rig.silence()
     rig.store.hosts.register(rival, other_machine)
     for call in (rig.beat, lambda: rig.finish(member), lambda: rig.claim(member)):
-        with pytest.raises(UnseatedError):
+        with pytest.raises(UnregisteredError):
             call()
 
 
@@ -142,17 +142,17 @@ def test_an_away_host_keeps_its_name_cards_and_jobs_until_it_is_given_up(rig):
     job_id, _ = rig.run(on_lost="wait")
     hosts, renamed = rig.store.hosts, builders.inventory().model_copy(update={"name": "b"})
     assert hosts.give_up("a") is None
-    hosts.leave(rig.seat(), away=True)
+    hosts.leave(rig.host_id(), away=True)
     with pytest.raises(Error, match="has jobs on it"):
-        hosts.register(rig.seat("b"), renamed)
+        hosts.register(rig.host_id("b"), renamed)
     assert (hosts.give_up("a"), rig.job(job_id).state) == (1, "queued")
-    hosts.register(rig.seat("b"), renamed)
+    hosts.register(rig.host_id("b"), renamed)
 
 
 def test_a_host_with_a_problem_gives_back_what_it_has_not_claimed(rig):
     job_id = rig.submit()
     rig.place()
-    rig.store.hosts.heartbeat(rig.seat(), Reading(problem="the disk is full"))
+    rig.store.hosts.heartbeat(rig.host_id(), Reading(problem="the disk is full"))
     assert (status(rig), rig.job(job_id).state) == ("degraded", "queued")
 
 

@@ -2,11 +2,11 @@ import json
 
 import pytest
 
-from broker.jobs import Progress
-from broker.store import keys
-from broker.store.leader import Leader
-from broker.store.members import PortTakenError, Report
-from scheduler import planner
+from vramq.broker.jobs import Progress
+from vramq.broker.store import keys
+from vramq.broker.store.leader import Leader
+from vramq.broker.store.members import PortTakenError, Report
+from vramq.scheduler import planner
 
 
 def test_a_job_from_queue_to_end(rig):
@@ -26,16 +26,16 @@ def test_a_job_from_queue_to_end(rig):
 
 def test_a_knock_carries_only_the_id_and_the_token(rig):
     job_id, member = rig.run(env={"SECRET": "hunter2"})
-    [knock] = rig.command("LRANGE", keys.CELERY + "gpu0@a", 0, -1)
-    assert json.loads(json.loads(knock)["body"]) == [[job_id, member.token], {}, {}]
-    assert "hunter2" not in knock
+    [wake] = rig.command("LRANGE", keys.CELERY + "gpu0@a", 0, -1)
+    assert json.loads(json.loads(wake)["body"]) == [[job_id, member.token], {}, {}]
+    assert "hunter2" not in wake
 
 
 def test_a_plan_does_not_start_what_was_cancelled_or_held_since(rig):
     ids = [rig.submit(vram="1G"), rig.submit(vram="1G")]
     plan = rig.plan()
     rig.cancel(ids[0])
-    rig.store.steering.hold([rig.job(ids[1])])
+    rig.store.control.hold([rig.job(ids[1])])
     assert [rig.leader.commit([placement]) for placement in plan] == [0, 0]
 
 
@@ -59,7 +59,7 @@ def test_two_members_never_share_a_port(rig):
     other = rig.submit(vram="1G")
     rig.place()
     with pytest.raises(PortTakenError):
-        rig.store.members.claim(rig.seat(), rig.member(other).token, "s", member.port, "/log")
+        rig.store.members.claim(rig.host_id(), rig.member(other).token, "s", member.port, "/log")
     assert rig.job(other).state == "starting"
 
 
@@ -101,7 +101,7 @@ def test_a_cancel_beats_a_requeue_but_not_a_finished_job(rig, cause, exit_code, 
     rig.cancel(job_id)
     assert rig.job(job_id).state == "stopping"
     assert rig.store.hosts.find("a").booked["a0"]
-    assert rig.store.members.report(rig.seat(), member.token, Report()).stop
+    assert rig.store.members.report(rig.host_id(), member.token, Report()).stop
     rig.finish(member, cause, exit_code)
     assert rig.job(job_id).state == state
 
@@ -126,18 +126,18 @@ def test_a_repeated_retry_runs_the_job_once_more(rig):
     job_id, member = rig.run()
     rig.finish(member, exit_code=1)
     seen = rig.job(job_id)
-    assert rig.store.steering.retry([seen]) == [None]
+    assert rig.store.control.retry([seen]) == [None]
     rig.finish(rig.start(job_id))
-    rig.store.steering.retry([seen])
+    rig.store.control.retry([seen])
     assert (rig.job(job_id).state, len(rig.job(job_id).attempts)) == ("complete", 2)
 
 
 def test_begin_survives_hold_and_a_change_of_priority(rig):
     job = rig.job(rig.submit(begin="1h"))
-    steering = rig.store.steering
-    steering.hold([job])
-    steering.set_priority([job], 5)
-    steering.release([job])
+    control = rig.store.control
+    control.hold([job])
+    control.set_priority([job], 5)
+    control.release([job])
     rig.leader.look(afresh=True)
     rig.leader.fire_timers()
     assert rig.plan() == []
@@ -195,9 +195,9 @@ def test_a_reservation_outlives_its_leader(rig):
     rig.run(vram="8G")
     large = rig.submit(deadline="90m", time="1h")
     rig.submit(vram="8G")
-    plan = planner.plan(rig.store.situations.current())
+    plan = planner.plan(rig.store.cluster_state.current())
     rig.leader.commit(plan.placements, reservations=plan.reservations)
-    assert [each.job for each in rig.store.situations.current().reservations] == [large]
+    assert [each.job for each in rig.store.cluster_state.current().reservations] == [large]
 
 
 def test_the_time_that_a_requeued_job_ran_does_not_count_as_waiting(rig):
@@ -209,5 +209,5 @@ def test_the_time_that_a_requeued_job_ran_does_not_count_as_waiting(rig):
     submitted_at = attempt["placed_at"] - hour_ms
     rig.command("HSET", key, "attempt:1", json.dumps(attempt), "submitted_at", submitted_at)
     rig.finish(member, exit_code=1)
-    situation = rig.store.situations.current()
-    assert round((situation.now - situation.ready_sets[0].heads[0].since) / 3600) == 1
+    cluster = rig.store.cluster_state.current()
+    assert round((cluster.now - cluster.ready_sets[0].heads[0].since) / 3600) == 1

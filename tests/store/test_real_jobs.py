@@ -8,10 +8,10 @@ import sys
 
 import pytest
 
-from broker.store import keys
-from gpu_worker import launch, progress, supervisor
 from tests.support import builders
 from tests.support.processes import until
+from vramq.broker.store import keys
+from vramq.gpu_worker.worker import launch, programs, progress
 
 
 def variables(stage, **options):
@@ -66,7 +66,7 @@ def test_a_job_has_the_submitters_limits_as_far_as_the_host_allows(stage):
         stage.job_id = stage.rig.store.submissions.submit([job._replace(spec=spec)])[0].id
         stage.rig.place()
         stage.token = stage.rig.member(stage.job_id).token
-        stage.knock().join()
+        stage.wake().join()
         assert stage.log() == f"{expected}\n"
 
 
@@ -115,15 +115,12 @@ def test_an_exception_after_the_claim_fails_the_attempt(stage, monkeypatch, capl
 def test_a_job_whose_spec_cannot_be_read_fails(stage):
     stage.place(["true"])
     stage.rig.command("SET", f"{keys.SPEC}{stage.job_id}", "{")
-    stage.knock().join()
+    stage.wake().join()
     assert (stage.job().state, "JSONDecodeError" in stage.job().reason) == ("failed", True)
 
 
-def test_a_supervisor_that_cannot_start_fails_the_job_with_its_error(
-    stage, monkeypatch, tmp_path, caplog
-):
-    (tmp_path / "broken.py").write_text("import no_such_module")
-    monkeypatch.setattr(supervisor, "__file__", str(tmp_path / "broken.py"))
+def test_a_supervisor_that_cannot_start_fails_the_job_with_its_error(stage, monkeypatch, caplog):
+    monkeypatch.setitem(programs.FILES, "gpu_worker/job/supervisor.py", b"import no_such_module")
     job = stage.run(["true"])
     assert (job.state, "No module named 'no_such_module'" in job.reason) == ("failed", True)
     assert "Traceback" in caplog.text
@@ -150,12 +147,12 @@ def test_a_job_that_prints_without_end_can_be_cancelled(stage):
     stage.workspace.max_log_bytes = 1 << 20
     stage.place(["yes"])
     worker = stage.worker()
-    tender = stage.knock(worker)
+    monitor = stage.wake(worker)
     log = stage.workspace.log(stage.token)
     until(lambda: subprocess.run(["grep", "-qs", "max_log_size", log]).returncode == 0)
     stage.rig.cancel(stage.job_id)
-    stage.knock(worker)
-    tender.join()
+    stage.wake(worker)
+    monitor.join()
     assert (stage.job().state, os.path.getsize(log) <= 1 << 20) == ("cancelled", True)
 
 

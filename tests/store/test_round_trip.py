@@ -5,10 +5,12 @@ from datetime import UTC, datetime, timedelta, timezone
 from hypothesis import HealthCheck, example, given, settings
 from hypothesis import strategies as st
 
-from broker.errors import InputError
-from broker.options import Options
 from tests.support import builders
-from vramq.views import details, job_views, overview, reasons
+from tests.support.builders import service
+from vramq.broker.errors import InputError
+from vramq.broker.options import Options
+from vramq.views import details, job_views, overview
+from vramq.views.why import describe_wait
 
 LABELS = st.text(min_size=1, max_size=200) | st.sampled_from(["1e5", "007", "a:b", "null", "é/\\"])
 SIZES = st.integers(256, 1 << 30) | st.sampled_from(["1K", "1024T"])
@@ -59,14 +61,20 @@ def test_what_was_accepted_comes_back(rig, options, arguments):
     assert job.begin_at == (begin_at if begin_at and begin_at > job.submitted_at else None)
 
     deadline = job.deadline and job.deadline / 1000
-    sets = [(ready.shape, ready.deadline) for ready in store.situations.current().ready_sets]
+    sets = [(ready.shape, ready.deadline) for ready in store.cluster_state.current().ready_sets]
     assert sets == ([(sent.shape, deadline)] if job.is_ready else [])
-    assert details.describe(store, job).json["id"] == job_views.row(job, 0)[0] == job.id
-    assert "which is a bug" not in " ".join(reasons.why(store, job)["reasons"])
-    assert [each.job.id for each in overview.current(store).queue] == [job.id]
+    assert (
+        details.describe(service(store).details(job.id)).json["id"]
+        == job_views.row(job, 0)[0]
+        == job.id
+    )
+    assert "which is a bug" not in " ".join(
+        describe_wait(service(store).explain(job.id))["reasons"]
+    )
+    assert [each.job.id for each in overview.describe(service(store).overview()).queue] == [job.id]
 
     rig.cancel(job.id)
     rig.leader.look(afresh=True)
     rig.command("HSET", "vramq:meta", "keep_ms", -1)
     rig.leader.expire()
-    assert store.situations.current().ready_sets == []
+    assert store.cluster_state.current().ready_sets == []

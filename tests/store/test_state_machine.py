@@ -12,13 +12,15 @@ from hypothesis.stateful import (
     run_state_machine_as_test,
 )
 
-from broker.jobs import Progress
-from broker.specs import Dependencies
-from broker.store import keys
-from broker.store.members import Report
 from tests.support import builders, invariants
 from tests.support.rig import Rig
-from vramq.client import warming
+from vramq.broker.jobs import Progress
+from vramq.broker.specs import Dependencies
+from vramq.broker.store import keys
+from vramq.broker.store.members import Report
+from vramq.client import warm_functions
+from vramq.service.models import Principal
+from vramq.service.warm_calls import process_job
 
 HOSTS = st.sampled_from("ab")
 # How far back to reach. Mostly the newest, so that jobs get somewhere.
@@ -55,7 +57,8 @@ class Transitions(RuleBasedStateMachine):
         self.ids, self.plans, self.members, self.views = [], [], [], []
         self.spools, self.successes, self.ended, self.cancelled = {}, set(), {}, set()
         self.calls, self.needs, self.cap, self.endings = [], {}, None, set()
-        self.resident = warming.resident("json:dumps", {"vram": "8G"})[0]
+        request, _ = warm_functions.request("json:dumps", {"vram": "8G"})
+        self.warm_job = process_job(Principal.current(), request)
 
     @initialize(jobs=st.lists(JOBS, min_size=1, max_size=3))
     def begin(self, jobs):
@@ -87,18 +90,18 @@ class Transitions(RuleBasedStateMachine):
     def call(self, times):
         ids = [f"abc-{len(self.calls) + number}" for number in range(times)]
         self.calls += ids
-        self.rig.store.calls.queue(self.resident, [(id, "[[], {}]") for id in ids], None)
+        self.rig.store.calls.queue(self.warm_job, [(id, "[[], {}]") for id in ids], None)
 
     @precondition(lambda self: self.calls)
     @rule(age=AGES)
     def cancel_call(self, age):
         self.rig.store.calls.cancel(pick(self.calls, age))
 
-    @precondition(lambda self: self.residents())
+    @precondition(lambda self: self.warm_jobs())
     @rule(age=AGES, step=st.sampled_from(["join", "take", "take", "leave"]), done=st.booleans())
     def serve(self, age, step, done):
-        job, pool = pick(self.residents(), age), self.resident.shape.request.pool
-        in_hand = done and self.rig.command("HGET", keys.RESIDENTS + pool, job.id)
+        job, pool = pick(self.warm_jobs(), age), self.warm_job.shape.request.pool
+        in_hand = done and self.rig.command("HGET", keys.WARM_PROCESSES + pool, job.id)
         outcome = (in_hand, '{"result": 1}') if in_hand else ("", "")
         self.rig.store.calls.take(pool, job.id, step, *outcome)
 
@@ -137,7 +140,7 @@ class Transitions(RuleBasedStateMachine):
     @rule(age=AGES)
     def report(self, age):
         member, news = pick(self.members, age), Report(pid=1, progress=Progress(fraction=1))
-        self.rig.store.members.report(self.rig.seat(member.host), member.token, news, b"tail")
+        self.rig.store.members.report(self.rig.host_id(member.host), member.token, news, b"tail")
 
     @precondition(lambda self: self.members)
     @rule(age=AGES, outcome=OUTCOMES)
@@ -152,25 +155,25 @@ class Transitions(RuleBasedStateMachine):
 
     @rule(age=AGES, action=st.sampled_from(["cancel", "hold", "release", "priority", "retry"]))
     def steer(self, age, action):
-        job, steering = self.rig.job(pick(self.ids, age)), self.rig.store.steering
+        job, control = self.rig.job(pick(self.ids, age)), self.rig.store.control
         if action == "cancel":
             self.rig.cancel(job.id)
             self.cancelled.add(job.id)
         elif action == "priority":
-            steering.set_priority([job], 1 + age % 5)
+            control.set_priority([job], 1 + age % 5)
         elif action == "retry":
-            if steering.retry([job]) == [None]:
+            if control.retry([job]) == [None]:
                 self.views.append(job)
                 self.ended.pop(job.id)
                 self.cancelled.discard(job.id)
         else:
-            getattr(steering, action)([job])
+            getattr(control, action)([job])
 
     @precondition(lambda self: self.views)
     @rule(age=AGES)
     def retry_again(self, age):
         before = self.jobs()
-        self.rig.store.steering.retry([pick(self.views, age)])
+        self.rig.store.control.retry([pick(self.views, age)])
         assert self.jobs() == before
 
     @rule(age=AGES)
@@ -187,7 +190,7 @@ class Transitions(RuleBasedStateMachine):
 
     @rule(name=HOSTS, away=st.booleans())
     def leave(self, name, away):
-        self.rig.store.hosts.leave(self.rig.seat(name), away=away)
+        self.rig.store.hosts.leave(self.rig.host_id(name), away=away)
 
     @rule(name=HOSTS, reason=st.sampled_from(["", "", "repair"]))
     def drain(self, name, reason):
@@ -237,9 +240,9 @@ class Transitions(RuleBasedStateMachine):
         live = self.rig.store.calls.are_live(self.calls)
         still_open = [id for id, is_live in zip(self.calls, live, strict=True) if is_live]
         assert sorted([entry["call"] for _, entry in entries] + still_open) == sorted(self.calls)
-        pool = self.resident.shape.request.pool
+        pool = self.warm_job.shape.request.pool
         waiting = self.rig.command("LRANGE", keys.CALLS + pool, 0, -1)
-        assert set(still_open) <= {*waiting, *self.rig.command("HVALS", keys.RESIDENTS + pool)}
+        assert set(still_open) <= {*waiting, *self.rig.command("HVALS", keys.WARM_PROCESSES + pool)}
 
     def teardown(self):
         """Once every member has reported and all has expired, nothing is left."""
@@ -256,7 +259,14 @@ class Transitions(RuleBasedStateMachine):
         self.rig.command("HSET", keys.META, "keep_ms", -1)
         self.rig.leader.expire()
         assert self.jobs() == []
-        for key in (keys.CAPS, keys.SLOTS, keys.THROTTLED, keys.GATED, keys.POOL, keys.RESIDENTS):
+        for key in (
+            keys.CAPS,
+            keys.SLOTS,
+            keys.THROTTLED,
+            keys.GATED,
+            keys.POOL,
+            keys.WARM_PROCESSES,
+        ):
             assert self.rig.command("KEYS", key + "*") == []
 
     def jobs(self):
@@ -264,7 +274,7 @@ class Transitions(RuleBasedStateMachine):
         self.endings.update((job.id, job.state) for job in jobs if job.ended)
         return jobs
 
-    def residents(self):
+    def warm_jobs(self):
         return [job for job in self.jobs() if job.shape.request.pool and job.state == "running"]
 
 

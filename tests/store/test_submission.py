@@ -1,12 +1,9 @@
 import pytest
 
-from broker.errors import BrokerError, OutageError
-from broker.options import Options
-from broker.store import keys
 from tests.support.builders import new_job
 from tests.support.processes import until
-from vramq.client import sweeping
-from vramq.client.drafting import Drafter
+from vramq.broker.errors import BrokerError, OutageError
+from vramq.broker.store import keys
 
 
 def tamper(store, monkeypatch, change):
@@ -62,7 +59,7 @@ def test_a_submitter_that_dies_after_the_commit_queues_everything(store, monkeyp
     with pytest.raises(KeyboardInterrupt):
         store.submissions.submit([new_job()] * 2400)
     monkeypatch.undo()
-    # The first release's scheduler would admit a chunk without its twins.
+    # The first release's scheduler would admit a chunk without its copys.
     assert not store.connection.command("EXISTS", "vramq:admitting")
     store.connection.command("RENAME", keys.ADMITTING, release)
     while store.submissions.admit_leftovers():
@@ -104,9 +101,9 @@ def test_like_jobs_are_stored_as_if_each_came_alone(store, options):
         fields = store.connection.command("HGETALL", f"{keys.JOB}{job_id}")
         return {k: v for k, v in fields.items() if not k.endswith(("_at", "deadline"))}
 
-    drafter = Drafter()
     given = options | ({"group": "g"} if "array" in options else {})
-    jobs = [job for n in range(3) for job in sweeping.draft(drafter, ["true", n], given)]
+    each = [{"command": ["true", n], **given} for n in range(3)]
+    jobs = builders.as_jobs(RequestBuilder().build_each(each))
     together = [receipt.id for receipt in store.submissions.submit(jobs)]
     assert store.jobs.last_of(jobs[0].shape.owner) == together[-1]
     alone = [store.submissions.submit([job])[0].id for job in jobs]
@@ -114,10 +111,10 @@ def test_like_jobs_are_stored_as_if_each_came_alone(store, options):
     assert [*map(store.jobs.spec, together)] == [*map(store.jobs.spec, alone)]
 
 
-def test_each_twin_has_its_own_parameters_and_event(store):
+def test_each_copy_has_its_own_parameters_and_event(store):
     store.submissions.submit([new_job()])
     cursor = store.events.cursor()
-    store.submissions.submit(sweeping.draft(Drafter(), ["echo", "{index}"], {"array": "7-9"}))
+    store.submissions.submit(builders.new_jobs(["echo", "{index}"], array="7-9"))
     assert [store.jobs.get(id).params for id in (2, 3, 4)] == [{"index": n} for n in "789"]
     assert store.jobs.spec(4).command == ["echo", "9"]
     assert cursor.read() == {2: "queued", 3: "queued", 4: "queued"}
@@ -125,18 +122,18 @@ def test_each_twin_has_its_own_parameters_and_event(store):
 
 @pytest.mark.parametrize("text", ["plain", "é", "\udc80"])
 def test_any_bytes_survive_in_a_spec(store, text):
-    store.submissions.submit([Drafter().command(["echo", text], Options(env={text: text}))])
+    store.submissions.submit([new_job(["echo", text], env={text: text})])
     assert (store.jobs.spec(1).command[1], store.jobs.spec(1).env) == (text, {text: text})
 
 
 def test_arguments_that_are_not_finite_survive(store):
-    store.submissions.submit([Drafter().call("m:f", [float("inf"), 2**80], {}, Options())])
+    store.submissions.submit([builders.new_call("m:f", float("inf"), 2**80)])
     assert store.jobs.spec(1).call.args == [float("inf"), 2**80]
 
 
 @pytest.mark.parametrize("text", ["e", "é"])
 def test_a_calls_dicts_keep_their_order(store, text):
-    store.submissions.submit([Drafter().call("m:f", [{"b": 1, "a": text}], {}, Options())])
+    store.submissions.submit([builders.new_call("m:f", {"b": 1, "a": text})])
     assert list(store.jobs.spec(1).call.args[0]) == ["b", "a"]
 
 
@@ -144,8 +141,8 @@ def test_a_calls_dicts_keep_their_order(store, text):
 def test_the_planner_sees_each_jobs_own_wait(store, again):
     store.submissions.submit([new_job()] * 3)
     jobs = store.jobs.get_all(again)
-    store.steering.hold(jobs)
+    store.control.hold(jobs)
     until(lambda: store.connection.now() > jobs[0].submitted_at)
-    store.steering.release(jobs)
-    [ready] = store.situations.current().ready_sets
+    store.control.release(jobs)
+    [ready] = store.cluster_state.current().ready_sets
     assert [h.id for h in ready.heads if h.since > jobs[0].submitted_at / 1000] == again

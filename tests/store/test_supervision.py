@@ -12,16 +12,18 @@ import sys
 
 import pytest
 
-from broker.errors import OutageError
-from gpu_worker import launch, spool, supervisor
-from gpu_worker.spool import Found
-from gpu_worker.supervisor_pool import Line, SupervisorPool
-from gpu_worker.workspace import Workspace
 from tests.support import builders
 from tests.support.damage import DAMAGE
 from tests.support.processes import alive, kill, until
 from tests.support.site import JOBS
 from tests.support.stage import Crash
+from vramq.broker.errors import OutageError
+from vramq.gpu_worker import spool
+from vramq.gpu_worker.job import supervisor
+from vramq.gpu_worker.spool import Found
+from vramq.gpu_worker.worker import launch
+from vramq.gpu_worker.worker.supervisor_pool import SupervisorConnection, SupervisorPool
+from vramq.gpu_worker.workspace import Workspace
 
 
 def intercept(monkeypatch, owner, name, instead):
@@ -58,17 +60,19 @@ def test_1_the_lock_is_held_from_before_the_claim_until_the_supervisor_has_it(
     stage, members, monkeypatch
 ):
     stage.place()
-    seen, frozen = [], Line()
+    seen, frozen = [], SupervisorConnection(stage.programs)
     # It will be sent its order, but cannot yet write the start mark.
     frozen.process.send_signal(signal.SIGSTOP)
-    monkeypatch.setattr("gpu_worker.supervisor_pool.Line", lambda: frozen)
+    monkeypatch.setattr(
+        "vramq.gpu_worker.worker.supervisor_pool.SupervisorConnection", lambda _: frozen
+    )
     intercept(monkeypatch, members, "claim", lambda call: seen.append(stage.found()) or call())
     intercept(monkeypatch, SupervisorPool, "hand_over", crash_after)
-    stage.knock().join()
+    stage.wake().join()
     frozen.socket.close()
     assert (seen, stage.found(), stage.gated.starts()) == ([Found.HELD], Found.HELD, [])
 
-    stage.knock(), stage.knock()
+    stage.wake(), stage.wake()
     frozen.process.send_signal(signal.SIGCONT)
     stage.ends_once_with(5)
     frozen.process.wait()
@@ -77,9 +81,9 @@ def test_1_the_lock_is_held_from_before_the_claim_until_the_supervisor_has_it(
 def test_1_a_crash_between_claim_and_handover_costs_no_attempt(stage, monkeypatch):
     stage.place()
     intercept(monkeypatch, SupervisorPool, "hand_over", crash_before)
-    stage.knock().join()
+    stage.wake().join()
     assert (stage.job().state, stage.gated.starts()) == ("running", [])
-    stage.knock()
+    stage.wake()
     stage.ends_once_with(5)
 
 
@@ -87,10 +91,10 @@ def test_2_nothing_is_spawned_without_a_start_mark(stage):
     stage.place()
     stage.file.touch()
     claim = stage.rig.claim(stage.rig.member(stage.job_id))
-    line = Line()
+    line = SupervisorConnection(stage.programs)
     with stage.file.open("rb") as unwritable:
         order = launch.prepare(claim, builders.inventory().cards, stage.workspace)
-        supervisor.send_order(line.socket, order, unwritable.fileno())
+        supervisor.send_launch(line.socket, order, unwritable.fileno())
     line.process.wait()
     line.socket.close()
     assert not os.path.exists(stage.workspace.log(stage.token))
@@ -98,9 +102,9 @@ def test_2_nothing_is_spawned_without_a_start_mark(stage):
 
 def test_2_a_member_with_a_start_mark_is_lost_and_never_started_again(stage, tmp_path):
     stage.place(["sh", "-c", f"echo started >> {tmp_path}/starts; kill -9 $PPID"])
-    stage.knock().join()
+    stage.wake().join()
     assert (stage.job().state, stage.job().attempts[0].cause) == ("queued", "lost")
-    stage.knock().join()
+    stage.wake().join()
     assert (tmp_path / "starts").read_text() == "started\n"
 
 
@@ -114,9 +118,9 @@ def test_3_the_spool_file_is_locked_and_kept_until_the_store_has_the_result(
     intercept(
         monkeypatch, members, "finish", lambda call: seen.append(stage.found()) or crash(call)
     )
-    stage.knock().join()
+    stage.wake().join()
     assert (seen, stage.found()) == ([Found.HELD], Found.EXITED)
-    stage.knock()
+    stage.wake()
     stage.ends_once_with(5)
 
 
@@ -125,9 +129,9 @@ def test_4_scripts_that_ran_and_lost_their_replies_are_repeated_safely(stage, me
     stage.gated.exit(5)
     intercept(monkeypatch, members, "claim", lose_reply)
     intercept(monkeypatch, members, "finish", lose_reply)
-    stage.knock().join()
+    stage.wake().join()
     stage.rig.start(stage.job_id)
-    stage.knock().join()
+    stage.wake().join()
     assert [attempt.exit_code for attempt in stage.job().attempts] == [5, None]
     assert (stage.job().state, len(stage.gated.starts())) == ("running", 1)
 
@@ -142,32 +146,32 @@ def test_5_two_plans_from_one_view_cannot_overbook(rig):
 
 def test_6_leftovers_are_gone_before_the_vram_is_released(stage, members, monkeypatch, tmp_path):
     stage.place([sys.executable, JOBS / "family.py", tmp_path / "pids"], grace="0.5s")
-    tender = stage.knock()
+    monitor = stage.wake()
     until((tmp_path / "pids").exists)
     pids, seen = [int(pid) for pid in (tmp_path / "pids").read_text().split()], []
     intercept(monkeypatch, members, "finish", lambda call: seen.extend(map(alive, pids)) or call())
     kill(spool.peek(stage.file)["supervisor"])
-    tender.join()
+    monitor.join()
     assert (seen, stage.job().state) == ([False] * 4, "queued")
 
 
 def test_6_an_exit_status_outlives_a_supervisor_killed_while_it_cleans_up(stage, tmp_path):
     stage.place([sys.executable, JOBS / "family.py", tmp_path / "pids", "--leave"], grace="1h")
-    tender = stage.knock()
+    monitor = stage.wake()
     until(lambda: "leader_exit" in spool.peek(stage.file))
     kill(spool.peek(stage.file)["supervisor"])
     kill(int((tmp_path / "pids").read_text().split()[-1]))
-    tender.join()
+    monitor.join()
     assert (stage.job().state, len(stage.job().attempts)) == ("complete", 1)
 
 
 def test_6_a_reused_pid_is_not_taken_for_a_leftover(stage):
     stage.place()
-    bystander = Line()
+    bystander = SupervisorConnection(stage.programs)
     with spool.SpoolFile(stage.file) as file:
         stage.rig.claim(stage.rig.member(stage.job_id), file.marks["id"])
         supervisor.append_marks(file.fd, started=True, pid=bystander.process.pid, born=1)
-    stage.knock().join()
+    stage.wake().join()
     assert (stage.job().state, bystander.process.poll()) == ("queued", None)
     bystander.socket.close()
     bystander.process.wait()
@@ -176,12 +180,12 @@ def test_6_a_reused_pid_is_not_taken_for_a_leftover(stage):
 def test_7_a_wiped_spool_means_lost_not_unstarted(stage):
     stage.place()
     worker = stage.worker()
-    tender = stage.knock(worker)
+    monitor = stage.wake(worker)
     pid = stage.gated.started()
     worker.close()
-    tender.join()
+    monitor.join()
     shutil.rmtree(stage.workspace.path)
-    stage.knock().join()
+    stage.wake().join()
     assert (stage.job().attempts[0].cause, stage.gated.starts(), alive(pid)) == (
         "lost",
         [pid],
@@ -195,13 +199,13 @@ def test_7_after_a_power_cut_a_missing_start_mark_proves_nothing(stage, monkeypa
         earlier_boot.setattr(spool, "pid_space", lambda: "an earlier boot")
         with spool.SpoolFile(stage.file) as file:
             stage.rig.claim(stage.rig.member(stage.job_id), file.marks["id"])
-    stage.knock().join()
+    stage.wake().join()
     assert (stage.job().reason, stage.gated.starts()) == ("attempt 1: host a restarted", [])
 
 
 def test_8_the_sweep_makes_up_for_a_lost_knock(stage):
     stage.place()
-    stage.worker().sweep()
+    stage.worker().reconcile()
     stage.ends_once_with(5)
 
 
@@ -209,19 +213,19 @@ def test_8_the_sweep_collects_a_spool_file_that_nothing_holds(stage, monkeypatch
     stage.place()
     stage.gated.exit(5)
     intercept(monkeypatch, Workspace, "clear", crash_before)
-    stage.knock().join()
+    stage.wake().join()
     assert stage.file.exists()
-    stage.worker("cpu@a").sweep()
+    stage.worker("cpu@a").reconcile()
     stage.ends_once_with(5)
 
 
 def test_a_job_that_saves_and_exits_0_at_a_shutdown_is_lost_not_complete(stage, tmp_path):
     script = f"trap 'exit 0' TERM; touch {tmp_path}/ready; while :; do sleep 0.05; done"
     stage.place(["sh", "-c", script])
-    tender = stage.knock()
+    monitor = stage.wake()
     until((tmp_path / "ready").exists)
     os.kill(spool.peek(stage.file)["supervisor"], signal.SIGTERM)
-    tender.join()
+    monitor.join()
     assert (stage.job().state, stage.job().attempts[0].cause) == ("queued", "lost")
 
 
@@ -233,7 +237,7 @@ def test_7_with_a_damaged_spool_the_reason_of_a_lost_job_is_the_restart(stage, m
         with spool.SpoolFile(stage.file) as file:
             stage.rig.claim(stage.rig.member(stage.job_id), file.marks["id"])
     stage.file.write_bytes(damage(stage.file.read_bytes()))
-    stage.knock().join()
+    stage.wake().join()
     assert (stage.job().reason, stage.gated.starts()) == ("attempt 1: host a restarted", [])
 
 

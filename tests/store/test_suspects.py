@@ -56,7 +56,7 @@ def test_a_retry_by_hand_proves_nothing(rig):
     for _ in range(3):
         job_id, member = rig.run()
         rig.finish(member, exit_code=1)
-        rig.store.steering.retry([rig.job(job_id)])
+        rig.store.control.retry([rig.job(job_id)])
         rig.finish(rig.start(job_id))
         assert rig.job(job_id).info().gpus == [1]
     assert faults(rig) == {}

@@ -6,9 +6,9 @@ import sys
 
 import pytest
 
-from gpu_worker import spool
 from tests.support.processes import alive, kill, until
 from tests.support.site import JOBS
+from vramq.gpu_worker import spool
 
 SAVER = f"{sys.executable} {JOBS / 'saver.py'} ."
 WHOLE = "42 after 1 signal"
@@ -17,15 +17,15 @@ WHOLE = "42 after 1 signal"
 def start(stage, folder, script, grace="1h"):
     stage.place(["bash", "-c", script], cwd=folder, grace=grace)
     worker = stage.worker()
-    tender = stage.knock(worker)
+    monitor = stage.wake(worker)
     until((folder / "ready").exists)
-    return worker, tender
+    return worker, monitor
 
 
-def cancel(stage, worker, tender):
+def cancel(stage, worker, monitor):
     stage.rig.cancel(stage.job_id)
-    stage.knock(worker)
-    tender.join()
+    stage.wake(worker)
+    monitor.join()
 
 
 @pytest.mark.parametrize(
@@ -53,16 +53,16 @@ def test_a_cancelled_job_saves_with_its_workers_alive(stage, tmp_path, script):
 
 
 def test_a_job_saves_when_its_host_shuts_down(stage, tmp_path):
-    _, tender = start(stage, tmp_path, f"{SAVER} fork; true")
+    _, monitor = start(stage, tmp_path, f"{SAVER} fork; true")
     os.kill(spool.peek(stage.file)["supervisor"], signal.SIGTERM)
-    tender.join()
+    monitor.join()
     assert ((tmp_path / "checkpoint").read_text(), stage.job().state) == (WHOLE, "queued")
 
 
 def test_a_job_saves_when_its_supervisor_is_killed(stage, tmp_path):
-    _, tender = start(stage, tmp_path, f"{SAVER} fork; true")
+    _, monitor = start(stage, tmp_path, f"{SAVER} fork; true")
     kill(spool.peek(stage.file)["supervisor"])
-    tender.join()
+    monitor.join()
     assert ((tmp_path / "checkpoint").read_text(), stage.job().state) == (WHOLE, "queued")
 
 

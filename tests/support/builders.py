@@ -4,13 +4,14 @@ import functools
 import math
 from itertools import zip_longest
 
-from broker.hosts import Card, CardReading, Host, Inventory, Reading, Running
-from broker.options import Options
-from broker.policy import Policy
-from broker.ready import Head, ReadySet
-from broker.situation import Situation
-from broker.specs import Shape
-from vramq.client.drafting import Drafter
+from vramq.broker.cluster_state import ClusterState, Head, ReadySet
+from vramq.broker.hosts import Card, CardReading, Host, Inventory, Reading, Running
+from vramq.broker.options import Options
+from vramq.broker.policy import Policy
+from vramq.broker.specs import Request, Shape
+from vramq.client.job_requests import RequestBuilder
+from vramq.service import Service, submission
+from vramq.service.models import Principal
 
 
 def inventory(name="a", cards=(24,), **fields):
@@ -43,7 +44,7 @@ def host(name="a", cards=(24,), booked=(), outside=(), busy=(), status="active",
 
 
 def request(**options):
-    return Options.parse(options).request()
+    return Request.from_options(Options.parse(options))
 
 
 def ready(*ids, priority=3, size=None, owner="ada", since=0, took=None, due=None, **options):
@@ -65,9 +66,25 @@ def busy_host(*jobs, name="a", cards=(24,)):
     return functools.reduce(Host.with_running, jobs, host(name, cards))
 
 
-def situation(hosts, sets, strategy="auto", policy=(), **fields):
-    return Situation(hosts, sets, policy=Policy(strategy=strategy, **dict(policy)), **fields)
+def cluster(hosts, sets, strategy="auto", policy=(), **fields):
+    return ClusterState(hosts, sets, policy=Policy(strategy=strategy, **dict(policy)), **fields)
+
+
+def service(store):
+    return Service(store, Principal.current())
+
+
+def as_jobs(requests):
+    return submission.new_jobs(Principal.current(), requests)
+
+
+def new_jobs(command, **options):
+    return as_jobs(RequestBuilder().build(command, options))
 
 
 def new_job(command=("true",), **options):
-    return Drafter().command(command, Options.parse(options))
+    return new_jobs(command, **options)[0]
+
+
+def new_call(function, *args):
+    return as_jobs([RequestBuilder().call(function, args, {}, Options())])[0]

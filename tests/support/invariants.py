@@ -3,9 +3,9 @@
 import json
 from collections import Counter, defaultdict
 
-from broker.hosts import amounts
-from broker.jobs import ACTIVE_STATES, STATES
-from broker.store import keys
+from vramq.broker.hosts import amounts
+from vramq.broker.jobs import ACTIVE_STATES, STATES
+from vramq.broker.store import keys
 
 BLOB_FIELDS = ("shape", "environment", "after", "sources", "snapshot")
 

@@ -4,6 +4,7 @@ import contextlib
 import os
 import signal
 import socket
+import subprocess
 import time
 
 import psutil
@@ -58,3 +59,9 @@ def end_strays():
         while os.waitpid(-1, os.WNOHANG)[0]:
             pass
     return found
+
+
+def run(*command, **options):
+    done = subprocess.run(command, capture_output=True, text=True, **options)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout

@@ -3,15 +3,15 @@
 import itertools
 from dataclasses import replace
 
-from broker.hosts import Reading
-from broker.jobs import Outcome
-from broker.policy import Policy
-from broker.settings import load_settings
-from broker.store import keys
-from broker.store.hosts import Seat
-from broker.store.leader import Leader
-from scheduler import planner
 from tests.support import builders
+from vramq.broker.hosts import Reading
+from vramq.broker.jobs import Outcome
+from vramq.broker.policy import Policy
+from vramq.broker.settings import load_settings
+from vramq.broker.store import keys
+from vramq.broker.store.hosts import HostIdentity
+from vramq.broker.store.leader import Leader
+from vramq.scheduler import planner
 
 
 class Rig:
@@ -22,23 +22,23 @@ class Rig:
         self.leader = Leader(store.connection, self.settings)
         self._ports = itertools.count(20000)
 
-    def seat(self, name="a"):
-        return Seat(name, f"identity-{name}")
+    def host_id(self, name="a"):
+        return HostIdentity(name, f"identity-{name}")
 
     def join(self, name="a", cards=(24,), **fields):
-        self.store.hosts.register(self.seat(name), builders.inventory(name, cards, **fields))
+        self.store.hosts.register(self.host_id(name), builders.inventory(name, cards, **fields))
         self.beat(name)
 
     def beat(self, name="a"):
-        self.store.hosts.heartbeat(self.seat(name), Reading())
+        self.store.hosts.heartbeat(self.host_id(name), Reading())
 
     def submit(self, **options):
         return self.store.submissions.submit([builders.new_job(**options)])[0].id
 
     def whole_plan(self):
         self.leader.look(afresh=True)
-        situation = self.store.situations.current()
-        return planner.plan(replace(situation, policy=Policy(strategy="first-fit", order="fifo")))
+        cluster = self.store.cluster_state.current()
+        return planner.plan(replace(cluster, policy=Policy(strategy="first-fit", order="fifo")))
 
     def plan(self):
         return self.whole_plan().placements
@@ -60,13 +60,15 @@ class Rig:
         return self.job(job_id).attempts[attempt - 1].members[0]
 
     def claim(self, member, spool_id="spool"):
-        seat = self.seat(member.host)
-        return self.store.members.claim(seat, member.token, spool_id, next(self._ports), "/no/log")
+        host_id = self.host_id(member.host)
+        return self.store.members.claim(
+            host_id, member.token, spool_id, next(self._ports), "/no/log"
+        )
 
     def finish(self, member, cause="exited", exit_code=0, **extras):
         reason = None if (cause, exit_code) == ("exited", 0) else f"{cause} {exit_code}"
         outcome = Outcome(cause=cause, exit_code=exit_code, reason=reason)
-        self.store.members.finish(self.seat(member.host), member.token, outcome, **extras)
+        self.store.members.finish(self.host_id(member.host), member.token, outcome, **extras)
 
     def start(self, job_id):
         self.place()
@@ -79,7 +81,7 @@ class Rig:
         return job_id, self.start(job_id)
 
     def cancel(self, job_id):
-        return self.store.steering.cancel([self.job(job_id)], by="ada")[0]
+        return self.store.control.cancel([self.job(job_id)], by="ada")[0]
 
     def silence(self, name="a", seconds=4000, leading_s=4000):
         """As if the host had been silent, and the scheduler leading, for so long."""

@@ -13,9 +13,9 @@ from urllib.parse import urlsplit
 import psutil
 
 import vramq
-from broker.home import Home
-from broker.store import Store
 from tests.support.processes import until
+from vramq.broker.home import Home
+from vramq.broker.store import Store
 
 ROOT = Path(__file__).parents[2]
 JOBS = ROOT / "tests" / "jobs"

@@ -4,13 +4,14 @@ import contextlib
 import threading
 from pathlib import Path
 
-from broker.home import Home
-from gpu_worker import spool
-from gpu_worker.worker import Worker
-from gpu_worker.workspace import Workspace
 from tests.support import builders
 from tests.support.processes import until
 from tests.support.site import Gated
+from vramq.broker.home import Home
+from vramq.gpu_worker import spool
+from vramq.gpu_worker.worker.main import Worker
+from vramq.gpu_worker.worker.programs import Programs
+from vramq.gpu_worker.workspace import Workspace
 
 
 class Crash(BaseException):
@@ -21,6 +22,7 @@ class Stage:
     def __init__(self, rig, folder):
         self.rig = rig
         self.workspace = Workspace(Home(folder / "home"), "a", "store")
+        self.programs = Programs(self.workspace.path)
         self.gated = Gated(folder / "gate")
         self._workers = []
 
@@ -33,24 +35,24 @@ class Stage:
     def worker(self, queue="gpu0@a"):
         url = self.rig.store.connection.url
         self._workers.append(
-            Worker(url, self.rig.seat(), builders.inventory(), self.workspace, queue)
+            Worker(url, self.rig.host_id(), builders.inventory(), self.workspace, queue)
         )
         return self._workers[-1]
 
-    def knock(self, worker=None):
-        def tend():
+    def wake(self, worker=None):
+        def run_monitor():
             with contextlib.suppress(Crash):
-                worker.tend(self.token)
+                worker.run_monitor(self.token)
 
         worker = worker or self.worker()
-        thread = threading.Thread(target=tend, daemon=True)
+        thread = threading.Thread(target=run_monitor, daemon=True)
         thread.start()
         return thread
 
     def run(self, command, **options):
         """Returns the job once it has ended."""
         self.place(command, **options)
-        self.knock().join()
+        self.wake().join()
         return self.job()
 
     def log(self):
@@ -71,6 +73,6 @@ class Stage:
 
     def close(self):
         self.gated.exit()
-        until(lambda: not any(worker._tenders for worker in self._workers))
+        until(lambda: not any(worker._monitors for worker in self._workers))
         for worker in self._workers:
             worker.close()

@@ -1,8 +1,7 @@
 import pytest
 
-from broker.jobs import Member
-from gpu_worker.decide import Operation, decide
-from gpu_worker.spool import Found
+from vramq.broker.jobs import Member
+from vramq.gpu_worker.spool import Found, Operation, decide
 
 
 def member(**fields):

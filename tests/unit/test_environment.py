@@ -3,8 +3,8 @@ import json
 import pytest
 
 import vramq
-from scheduler.environment import agents
-from scheduler.environment.scenarios import SCENARIOS
+from vramq.scheduler.environment import agents
+from vramq.scheduler.environment.scenarios import SCENARIOS
 
 DEFER = {"action": "defer", "rationale": "waiting"}
 

@@ -10,13 +10,13 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from broker import units
-from broker.errors import InputError
-from broker.options import Options
-from gpu_worker import oom, progress, tracebacks
-from gpu_worker.figures import Figures
-from vramq.client import filling, pitfalls, sweeping
-from vramq.client.drafting import Drafter
+from tests.support import builders
+from vramq.broker import units
+from vramq.broker.errors import InputError
+from vramq.broker.options import OPTIONS
+from vramq.client import pitfalls, placeholders, sweeps
+from vramq.gpu_worker.worker import oom, progress, tracebacks
+from vramq.gpu_worker.worker.figures import Figures
 
 pytestmark = pytest.mark.usefixtures("_in_a_folder_of_its_own")
 thorough = settings(max_examples=3 * settings().max_examples)
@@ -34,21 +34,21 @@ JSON = st.recursive(
     lambda inner: st.lists(inner, max_size=3) | st.dictionaries(SHELL, inner, max_size=3),
     max_leaves=5,
 )
-KEYS = st.sampled_from([*Options.model_fields, "command", "array", "param", "lr", "file"])
+KEYS = st.sampled_from([*OPTIONS, "command", "array", "param", "lr", "file"])
 
 
 @pytest.fixture(scope="module")
 def _in_a_folder_of_its_own(tmp_path_factory):
     with contextlib.chdir(tmp_path_factory.mktemp("fuzz")), pytest.MonkeyPatch.context() as patch:
         # Otherwise a generated array may rightly make a million jobs.
-        patch.setattr(sweeping, "MOST_JOBS", 50)
+        patch.setattr(sweeps, "MOST_JOBS", 50)
         yield
 
 
 def drafted(command=None, **given):
     """The commands, or the message of the refusal."""
     try:
-        jobs = sweeping.draft(Drafter(), command, given)
+        jobs = builders.new_jobs(command, **given)
     except InputError as error:
         return str(error)
     assert all(text.isprintable() for text in pitfalls.warnings(jobs))
@@ -77,7 +77,7 @@ def test_sizes_durations_and_dates(value):
 def test_arrays_parameters_and_placeholders(array, value, command, shell):
     assert drafted(["true", "{index}"], array=array)
     assert drafted([command], param=[f"lr={value}", "a.b=1"], shell=shell)
-    assert filling.fill(command, {}) == filling.fill_script(command, {}) == command
+    assert placeholders.fill(command, {}) == placeholders.fill_script(command, {}) == command
 
 
 @thorough

@@ -6,15 +6,15 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from broker import fit
-from scheduler.planner import plan
-from tests.support.builders import busy_host, host, ready, request, running, situation
+from tests.support.builders import busy_host, cluster, host, ready, request, running
+from vramq.broker import fit
+from vramq.scheduler.planner import plan
 
 MODEL = {"shard_layers": 32, "model_size": "40G"}
 
 
 def members(hosts, *sets, **fields):
-    placements = plan(situation(hosts, sets, **fields)).placements
+    placements = plan(cluster(hosts, sets, **fields)).placements
     return {
         each.job: [(" ".join(b.uuid for b in m.bookings), m.layers) for m in each.members]
         for each in placements
@@ -48,7 +48,7 @@ def test_shards(hosts, expected):
 )
 def test_shards_cover_every_layer_once_and_fit_exactly_when_they_could(free, layers, gib):
     model, hosts = {"shard_layers": layers, "model_size": f"{gib}G"}, [host(cards=free)]
-    placements = plan(situation(hosts, [ready(1, **model)])).placements
+    placements = plan(cluster(hosts, [ready(1, **model)])).placements
     assert bool(placements) == (fit.why_never(request(**model), [hosts[0].inventory]) is None)
     for shards in (placement.members for placement in placements):
         assert [n for each in shards for n in range(*each.layers)] == list(range(layers))
@@ -78,7 +78,7 @@ def test_a_gang_preempts_on_several_hosts():
         busy_host(running(n, {f"{name}0": 24}, preemptible=n < 9), name=name)
         for n, name in enumerate("abc", 7)
     ]
-    result = plan(situation(hosts, [ready(1, nodes=2, priority=5)]))
+    result = plan(cluster(hosts, [ready(1, nodes=2, priority=5)]))
     assert sorted(each.job for each in result.preemptions) == [7, 8]
 
 

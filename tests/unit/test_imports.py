@@ -6,33 +6,23 @@ import pytest
 
 import vramq
 from tests.support.site import ROOT
+from vramq.gpu_worker.worker import programs
 
-SUPERVISORS_MODULES = [
-    "broker/disk.py",
-    "broker/limits.py",
-    "broker/log_files.py",
-    "gpu_worker/output.py",
-    "gpu_worker/processes.py",
-    "gpu_worker/supervisor.py",
-    "gpu_worker/termination.py",
-]
-LONE_MODULES = [
-    "gpu_worker/runner.py",
-    "gpu_worker/stand_in.py",
-    "gpu_worker/shim/sitecustomize.py",
-    "vramq/_in_job.py",
-]
+SUPERVISORS_MODULES = [name for name in programs.FILES if name.endswith(".py")]
+LONE_MODULES = ["runner.py", "stand_in.py", "sitecustomize.py", "_in_job.py"]
 
 
-@pytest.mark.parametrize("path", SUPERVISORS_MODULES + LONE_MODULES)
+@pytest.mark.parametrize("path", [*SUPERVISORS_MODULES, "_in_job.py"])
 def test_what_runs_beside_a_job_uses_only_the_standard_library(path):
-    nodes = list(ast.walk(ast.parse((ROOT / path).read_text())))
+    nodes = list(ast.walk(ast.parse((ROOT / "vramq" / path).read_text())))
     names = [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
     for node in (node for node in nodes if isinstance(node, ast.ImportFrom)):
-        is_package = node.module in ("broker", "gpu_worker")
+        is_package = node.module in ("vramq.broker", "vramq.gpu_worker.job")
         names += [f"{node.module}.{a.name}" for a in node.names] if is_package else [node.module]
     others = {name for name in names if name.partition(".")[0] not in sys.stdlib_module_names}
-    allowed = SUPERVISORS_MODULES if path in SUPERVISORS_MODULES else []
+    allowed = (
+        [] if path.endswith(tuple(LONE_MODULES)) else [f"vramq/{m}" for m in SUPERVISORS_MODULES]
+    )
     assert {name.replace(".", "/") + ".py" for name in others} <= set(allowed)
 
 

@@ -2,7 +2,7 @@ import shlex
 
 import pytest
 
-from vramq.client import kinds
+from vramq.service import kinds
 
 
 def kind(line):

@@ -4,7 +4,7 @@ import re
 from hypothesis import given
 from hypothesis import strategies as st
 
-from broker import log_files
+from vramq.broker import log_files
 
 LIMIT = 4096
 

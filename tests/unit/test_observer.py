@@ -1,7 +1,7 @@
 import pytest
 
-from broker.jobs import Assignment
-from gpu_worker.observer import Observer, Signs
+from vramq.broker.jobs import Assignment
+from vramq.gpu_worker.agent.observer import Observer, Signs
 
 
 def findings_after(signs_at, seconds=700, **assignment):

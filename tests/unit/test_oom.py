@@ -1,6 +1,6 @@
 import pytest
 
-from gpu_worker import oom
+from vramq.gpu_worker.worker import oom
 
 TRACE = 'Traceback (most recent call last):\n  File "train.py", line 1\n'
 TORCH = TRACE + "torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 2.00 GiB\n"

@@ -4,10 +4,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from broker import fit
-from broker.sizing import Growth
-from scheduler import planner
-from tests.support.builders import host, ready, situation
+from tests.support.builders import cluster, host, ready
+from vramq.broker import fit
+from vramq.broker.vram_sizes import Growth
+from vramq.scheduler import planner
 
 THREE = [host(cards=[24, 24, 24], booked=[8, 16, 0])]
 GROWN = Growth(vram_mb=24576, least_mb=5757)
@@ -178,7 +178,7 @@ CASES = {
 
 
 def plan(hosts, sets, strategy):
-    return planner.plan(situation(hosts, sets, strategy))
+    return planner.plan(cluster(hosts, sets, strategy))
 
 
 def cards_by_job(result):

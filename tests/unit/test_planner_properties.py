@@ -7,15 +7,15 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from broker.hosts import Running, amounts
-from broker.jobs import Booking, Member
-from broker.policy import Policy
-from broker.ready import Head, ReadySet
-from broker.situation import Reservation, Situation, Standing
-from broker.sizing import Growth
-from broker.specs import Request, Shape
-from scheduler import explaining, forecasting, gangs, lineup, planner
 from tests.support import builders
+from vramq.broker.cluster_state import ClusterState, Head, QueuePosition, ReadySet, Reservation
+from vramq.broker.hosts import Running, amounts
+from vramq.broker.jobs import Booking, Member
+from vramq.broker.policy import Policy
+from vramq.broker.specs import Request, Shape
+from vramq.broker.vram_sizes import Growth
+from vramq.scheduler import explanations, forecast, planner
+from vramq.views.reasons import sentences
 
 NOW = 1e6
 NAMES = "abc"
@@ -63,7 +63,8 @@ def hosts(draw, name):
                 estimate_s=draw(rarely(SECONDS)),
                 preemptible=bool(pool) or draw(st.booleans()),
                 stopping=draw(st.sampled_from([False, False, True])),
-                pool=pool,
+                one_per_card=pool,
+                yields_to_equals=bool(pool),
             )
             host = host.with_running(running)
     return host
@@ -111,7 +112,7 @@ def ready_sets(draw, number):
 
 
 @st.composite
-def situations(draw):
+def cluster_state(draw):
     reservation = st.builds(
         Reservation,
         job=st.sampled_from([1, 11, 999]),
@@ -125,7 +126,7 @@ def situations(draw):
         max_gpus_per_owner=rarely(st.sampled_from([0.01, 1, 2])),
         max_vram_per_owner=rarely(MIB),
     )
-    return Situation(
+    return ClusterState(
         hosts=[draw(hosts(name)) for name in NAMES[: draw(st.integers(0, 3))]],
         ready_sets=[draw(ready_sets(number)) for number in range(draw(st.integers(1, 4)))],
         now=NOW,
@@ -135,19 +136,21 @@ def situations(draw):
     )
 
 
-def errors(situation):
-    yield from planner.plan(situation).faults.values()
-    yield from (turn.error for turn in lineup.first_turns(situation, 50))
-    for ready in situation.ready_sets:
-        yield explaining.explain(situation, ready.heads[0].id, ready, 0).error
+def errors(cluster):
+    yield from planner.plan(cluster).faults.values()
+    found = [reason for turn in explanations.queue_head(cluster, 50) for reason in turn.reasons]
+    for ready in cluster.ready_sets:
+        explanation = explanations.explain(cluster, ready.heads[0].id, ready, 0)
+        found += explanation.reasons + explanation.obstacles
+    yield from (AssertionError(text) for text in sentences(found) if "which is a bug" in text)
 
 
 @settings(max_examples=4 * settings().max_examples)
-@given(situations())
-def test_planning_and_explaining_never_raise_or_overbook(situation):
-    for error in filter(None, errors(situation)):
+@given(cluster_state())
+def test_planning_and_explaining_never_raise_or_overbook(cluster):
+    for error in filter(None, errors(cluster)):
         raise error
-    for host in planner.plan(situation).ledger.hosts.values():
+    for host in planner.plan(cluster).ledger.hosts.values():
         capacity = host.inventory.capacity()
         assert {key: n for key, n in host.booked.items() if n > capacity[key]} == {}
 
@@ -155,40 +158,43 @@ def test_planning_and_explaining_never_raise_or_overbook(situation):
 def test_a_retry_that_avoids_the_only_free_card_holds_up_no_lower_priority():
     cluster = [builders.host("a"), builders.busy_host(builders.running(9, {"b0": 24}), name="b")]
     retry = builders.ready(1, priority=4)._replace(avoid="a0")
-    situation = builders.situation(cluster, [retry, builders.ready(2)], now=NOW)
-    assert not any(errors(situation))
-    assert [placement.job for placement in planner.plan(situation).placements] == [2]
-    assert (
-        "a gpu0 is avoided for a while, since the job failed there."
-        in explaining.explain(situation, 1, retry, 0).obstacles
+    cluster = builders.cluster(cluster, [retry, builders.ready(2)], now=NOW)
+    assert not any(errors(cluster))
+    assert [placement.job for placement in planner.plan(cluster).placements] == [2]
+    assert "a gpu0 is avoided for a while, since the job failed there." in sentences(
+        explanations.explain(cluster, 1, retry, 0).obstacles
     )
 
 
 def test_a_second_warm_process_with_no_card_left_is_explained():
-    host = builders.busy_host(builders.running(9, {"a0": 2}, pool="pool"))
+    host = builders.busy_host(builders.running(9, {"a0": 2}, one_per_card="pool"))
     shape = Shape(owner="ada", kind="embed", request=Request(vram_mb=2048, pool="pool"))
-    situation = builders.situation([host], [builders.ready(1)._replace(shape=shape)])
-    [turn] = lineup.first_turns(situation, 5)
-    assert turn.reason == "a gpu0 already has a warm process of its function."
+    cluster = builders.cluster([host], [builders.ready(1)._replace(shape=shape)])
+    [turn] = explanations.queue_head(cluster, 5)
+    assert " ".join(sentences(turn.reasons)) == "a gpu0 already has a warm process of its function."
 
 
 def test_a_card_of_no_size_is_left_out():
     host = builders.host(cards=(0, 24))
-    plan = planner.plan(builders.situation([host], [builders.ready(1, 2, 3)]))
+    plan = planner.plan(builders.cluster([host], [builders.ready(1, 2, 3)]))
     assert [p.members[0].bookings[0].index for p in plan.placements] == [1]
     assert host.inventory.broken == ["gpu0: it reports no VRAM"]
 
 
 @pytest.mark.parametrize("faulty", [[2], [1, 4], [1, 2, 3, 4]])
 def test_a_set_that_makes_planning_raise_is_skipped(monkeypatch, faulty):
-    choose = gangs.choose
-    monkeypatch.setattr(gangs, "choose", lambda r, *rest: 1 / 0 if r.model else choose(r, *rest))
+    choose = planner.choose_spots
+    monkeypatch.setattr(
+        planner, "choose_spots", lambda r, *rest: 1 / 0 if r.model else choose(r, *rest)
+    )
     sets = [builders.ready(n, vram="1G", model="x" if n in faulty else None) for n in range(1, 5)]
-    situation, sound = builders.situation([builders.host()], sets), {1, 2, 3, 4} - {*faulty}
-    plan = planner.plan(situation)
+    cluster, sound = builders.cluster([builders.host()], sets), {1, 2, 3, 4} - {*faulty}
+    plan = planner.plan(cluster)
     assert ({p.job for p in plan.placements}, [*plan.faults]) == (sound, [f"3:{n}" for n in faulty])
-    turns = lineup.first_turns(situation, 9)
-    assert [turn.job for turn in turns if "ZeroDivisionError" in turn.reason] == faulty
+    turns = explanations.queue_head(cluster, 9)
+    assert [
+        turn.job for turn in turns if "ZeroDivisionError" in " ".join(sentences(turn.reasons))
+    ] == faulty
     assert (
-        set(forecasting.starts(situation, {n: Standing(f"3:{n}", 0) for n in range(1, 5)})) == sound
+        set(forecast.starts(cluster, {n: QueuePosition(f"3:{n}", 0) for n in range(1, 5)})) == sound
     )

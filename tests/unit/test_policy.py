@@ -2,10 +2,11 @@
 
 import pytest
 
-from broker.situation import Reservation, Standing, Starts
-from scheduler import explaining, forecasting
-from scheduler.planner import plan
-from tests.support.builders import busy_host, host, ready, running, situation
+from tests.support.builders import busy_host, cluster, host, ready, running
+from vramq.broker.cluster_state import QueuePosition, Reservation, Starts
+from vramq.scheduler import explanations, forecast
+from vramq.scheduler.planner import plan
+from vramq.views.reasons import sentences
 
 HOUR, DAY = 3600, 86400
 
@@ -56,19 +57,19 @@ def placed(result):
 
 @pytest.mark.parametrize(("sets", "fields", "winner"), ORDER.values(), ids=ORDER)
 def test_order(sets, fields, winner):
-    assert placed(plan(situation([host()], sets, **fields))) == [winner]
+    assert placed(plan(cluster([host()], sets, **fields))) == [winner]
 
 
 def test_owners_with_like_jobs_take_turns():
     sets = [ready(1, 2, 3, 4), ready(5, 6, 7, 8, owner="bo")]
-    assert placed(plan(situation([host(cards=[24] * 4)], sets))) == [1, 5, 2, 6]
+    assert placed(plan(cluster([host(cards=[24] * 4)], sets))) == [1, 5, 2, 6]
 
 
 @pytest.mark.parametrize("cap", [{"max_gpus_per_owner": 1.5}, {"max_vram_per_owner": 36 << 10}])
 def test_a_cap_counts_running_and_newly_placed_jobs_and_only_that_owners(cap):
     hosts = [busy_host(running(9, {"a0": 12}), cards=[24] * 4)]
     sets = [ready(1, 2, 3, vram="12G"), ready(4, owner="bo")]
-    result = plan(situation(hosts, sets, policy=cap))
+    result = plan(cluster(hosts, sets, policy=cap))
     assert (sorted(placed(result)), list(result.capped)) == ([1, 2, 4], ["3:1"])
 
 
@@ -89,15 +90,15 @@ RESERVING = {
 def test_reserving(blocker, options, starts):
     hosts = [busy_host(running(9, {"a0": 24}, **{"since": 9 * HOUR} | blocker), cards=[24, 24])]
     sets = [ready(1, gpus=2), ready(2, since=10 * HOUR, **options)]
-    assert placed(plan(situation(hosts, sets, now=10 * HOUR, usual_run_s=HOUR))) == [2] * starts
+    assert placed(plan(cluster(hosts, sets, now=10 * HOUR, usual_run_s=HOUR))) == [2] * starts
 
 
 def test_a_young_job_gets_no_reservation_and_an_old_reservation_stays_put():
     hosts = [busy_host(running(9, {f"{n}0": 24}), name=n, cards=[24, 24]) for n in "ab"]
     sets = [ready(1, gpus=2), ready(2, 3)]
-    assert placed(plan(situation(hosts, sets, now=60, usual_run_s=HOUR))) == [2, 3]
+    assert placed(plan(cluster(hosts, sets, now=60, usual_run_s=HOUR))) == [2, 3]
     kept = [Reservation(job=1, hosts=["b"], cards=["b0", "b1"], overdue=True)]
-    result = plan(situation(hosts, sets, now=60, usual_run_s=HOUR, reservations=kept))
+    result = plan(cluster(hosts, sets, now=60, usual_run_s=HOUR, reservations=kept))
     assert ([p.members[0].host for p in result.placements], result.reservations) == (["a"], kept)
 
 
@@ -119,40 +120,42 @@ PREEMPTION = {
 
 @pytest.mark.parametrize(("jobs", "gib", "victims"), PREEMPTION.values(), ids=PREEMPTION)
 def test_preemption(jobs, gib, victims):
-    result = plan(situation([busy_host(*jobs)], [ready(9, vram=f"{gib}G", priority=4)]))
+    result = plan(cluster([busy_host(*jobs)], [ready(9, vram=f"{gib}G", priority=4)]))
     assert (sorted(each.job for each in result.preemptions), placed(result)) == (victims, [])
 
 
 def test_room_that_is_being_freed_is_kept_from_smaller_jobs():
     hosts = [busy_host(yielding(1, 12, stopping=True))]
-    assert placed(plan(situation(hosts, [ready(2, priority=4), ready(3, vram="4G")]))) == []
+    assert placed(plan(cluster(hosts, [ready(2, priority=4), ready(3, vram="4G")]))) == []
 
 
 def test_a_start_is_estimated_behind_the_jobs_ahead_even_beyond_the_heads():
     hosts = [busy_host(running(900, {"a0": 24}, ends_by=HOUR))]
     queue = ready(*range(1, 33), size=50, time="2h", took=600)
-    starts = forecasting.starts(situation(hosts, [queue]), {50: Standing(queue.id, 49)})
+    starts = forecast.starts(cluster(hosts, [queue]), {50: QueuePosition(queue.id, 49)})
     assert starts[50].at == HOUR + 49 * 600
     unknown = [busy_host(running(900, {"a0": 24}))]
-    assert forecasting.starts(situation(unknown, [queue]), {1: Standing(queue.id, 0)}) == {}
+    assert forecast.starts(cluster(unknown, [queue]), {1: QueuePosition(queue.id, 0)}) == {}
 
 
 def test_a_job_kept_off_a_free_card_is_told_for_whom():
     hosts = [busy_host(running(9, {"a0": 24}, since=9 * HOUR, ends_by=12 * HOUR), cards=[24, 24])]
     large, small = ready(1, gpus=2, time="1h"), ready(2, since=10 * HOUR)
-    now = situation(hosts, [large, small], now=10 * HOUR, usual_run_s=HOUR)
-    found = explaining.explain(now, 2, small, 0)
-    assert found.obstacles == [
+    now = cluster(hosts, [large, small], now=10 * HOUR, usual_run_s=HOUR)
+    found = explanations.explain(now, 2, small, 0)
+    assert sentences(found.obstacles) == [
         "a has room, but is keeping some for job 1. A --time under 2h00m would let it in."
     ]
     assert (found.feasible, found.start.at) == (["a:0", "a:1"], 13 * HOUR)
-    assert "Room on a is being kept for it." in explaining.explain(now, 1, large, 0).reasons
+    assert "Room on a is being kept for it." in sentences(
+        explanations.explain(now, 1, large, 0).reasons
+    )
 
 
 def test_nobody_is_preempted_for_room_that_is_kept_for_another():
     jobs = [yielding(1, 24, priority=1, ends_by=60), running(2, {"a1": 24}, ends_by=70)]
     sets = [ready(3, gpus=2, priority=5), ready(4, time="1h", since=40), ready(5, gpus=0)]
-    assert plan(situation([busy_host(*jobs, cards=[24, 24])], sets, now=40)).preemptions == []
+    assert plan(cluster([busy_host(*jobs, cards=[24, 24])], sets, now=40)).preemptions == []
 
 
 def test_a_job_stuck_on_one_host_does_not_use_up_the_reservation_of_another():
@@ -161,16 +164,16 @@ def test_a_job_stuck_on_one_host_does_not_use_up_the_reservation_of_another():
         busy_host(running(9, {"b0": 24}), name="b", cards=[24, 24]),
     ]
     sets = [ready(1, vram="70G"), ready(2, gpus=2), ready(3, since=5 * DAY)]
-    result = plan(situation(hosts, sets, now=5 * DAY))
+    result = plan(cluster(hosts, sets, now=5 * DAY))
     assert ([each.job for each in result.reservations], placed(result)) == ([1, 2], [])
 
 
 def test_room_under_a_cap_is_kept_for_the_owners_urgent_job():
     hosts, cap = [busy_host(running(9, {"a0": 24}), cards=[24] * 8)], {"max_gpus_per_owner": 2}
     sets = [ready(1, gpus=2, priority=5), ready(2), ready(3, owner="bo")]
-    assert placed(plan(situation(hosts, sets, policy=cap, now=60))) == [3]
+    assert placed(plan(cluster(hosts, sets, policy=cap, now=60))) == [3]
 
 
 def test_a_cap_takes_the_card_on_which_the_job_counts_least():
     hosts, cap = [host(cards=[24, 80])], {"max_gpus_per_owner": 0.5}
-    assert placed(plan(situation(hosts, [ready(1, vram="20G")], policy=cap))) == [1]
+    assert placed(plan(cluster(hosts, [ready(1, vram="20G")], policy=cap))) == [1]

@@ -4,7 +4,7 @@ import pytest
 from tqdm import tqdm
 
 import vramq
-from gpu_worker import progress
+from vramq.gpu_worker.worker import progress
 
 
 def pair(claim):

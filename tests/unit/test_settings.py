@@ -1,9 +1,9 @@
 import pytest
 
-from broker import settings
-from broker.errors import InputError
-from broker.home import Home
-from broker.settings import fake_sizes, load_settings
+from vramq.broker import settings
+from vramq.broker.errors import InputError
+from vramq.broker.home import Home
+from vramq.broker.settings import fake_sizes, load_settings
 
 
 @pytest.fixture

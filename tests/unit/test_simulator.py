@@ -6,14 +6,14 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from broker import fit
-from broker.errors import InputError
-from broker.hosts import amounts
-from broker.policy import Policy
-from broker.specs import Request
-from scheduler.simulator import report, workload
-from scheduler.simulator.engine import Simulation
-from scheduler.simulator.workload import Task
+from vramq.broker import fit
+from vramq.broker.errors import InputError
+from vramq.broker.hosts import amounts
+from vramq.broker.policy import Policy
+from vramq.broker.specs import Request
+from vramq.scheduler.simulator import report, workload
+from vramq.scheduler.simulator.engine import Simulation
+from vramq.scheduler.simulator.workload import Task
 
 CARD = [workload.host("a", [24576])]
 HALF = Request(vram_mb=12288)

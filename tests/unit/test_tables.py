@@ -1,7 +1,7 @@
 import pytest
 
-from broker import tables
-from broker.errors import InputError
+from vramq.broker import tables
+from vramq.broker.errors import InputError
 
 CLEAN = "name,size\nJosé,1.5\nbo,2\n"
 SAVED = {

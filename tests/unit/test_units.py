@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from broker.errors import InputError
-from broker.units import format_duration, parse_duration, parse_moment, parse_size
+from vramq.broker.errors import InputError
+from vramq.broker.units import format_duration, parse_duration, parse_moment, parse_size
 
 
 @pytest.mark.parametrize(

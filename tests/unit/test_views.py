@@ -2,14 +2,15 @@
 
 import pytest
 
-from broker.jobs import Assignment, Attempt, Booking, JobRecord, Member
-from broker.specs import Request, Shape
-from gpu_worker.observer import Observer, Signs
-from scheduler import lineup, planner
-from tests.support.builders import busy_host, host, ready, running, situation
+from tests.support.builders import busy_host, cluster, host, ready, running
+from vramq.broker.jobs import Assignment, Attempt, Booking, JobRecord, Member
+from vramq.broker.specs import Request, Shape
 from vramq.dashboard import chart
 from vramq.dashboard.log_view import as_drawn
-from vramq.views import usage
+from vramq.gpu_worker.agent.observer import Observer, Signs
+from vramq.scheduler import explanations, planner
+from vramq.service import usage
+from vramq.views.reasons import sentences
 
 HOUR = 3_600_000
 FULL = busy_host(running(90, {"a0": 20}))
@@ -53,9 +54,9 @@ def test_the_line_is_in_the_order_that_the_planner_starts_jobs():
         ready(7, vram="20G", priority=4),
         ready(8, vram="1G", priority=1),
     ]
-    roomy = situation([host(cards=[24] * 8)], sets)
+    roomy = cluster([host(cards=[24] * 8)], sets)
     started = [placement.job for placement in planner.plan(roomy).placements]
-    assert [turn.job for turn in lineup.first_turns(roomy, 50)] == started != sorted(started)
+    assert [turn.job for turn in explanations.queue_head(roomy, 50)] == started != sorted(started)
 
 
 @pytest.mark.parametrize(
@@ -71,9 +72,9 @@ def test_the_line_is_in_the_order_that_the_planner_starts_jobs():
     ],
 )
 def test_each_job_has_its_reason(hosts, waiting, reasons):
-    turns = lineup.first_turns(situation(hosts, [waiting]), 50)
+    turns = explanations.queue_head(cluster(hosts, [waiting]), 50)
     for part, turn in zip(reasons, turns, strict=True):
-        assert part in turn.reason
+        assert part in " ".join(sentences(turn.reasons))
 
 
 def test_usage_counts_every_attempt_within_the_span():

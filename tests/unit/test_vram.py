@@ -1,7 +1,7 @@
 import pytest
 
-from gpu_worker.nvml import Sample
-from gpu_worker.vram import OUTSIDER, Account
+from vramq.gpu_worker.agent.nvml import Sample
+from vramq.gpu_worker.agent.vram import OUTSIDER, Account
 
 OWNERS = {1: "job", 2: "job", 9: OUTSIDER}
 

@@ -1,59 +1,46 @@
 """`vramq.Client` and `vramq.Job`."""
 
 import contextlib
-import gc
 import itertools
 import warnings
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from os import PathLike
-from typing import Any, Self, overload
+from typing import Any, overload
 
-from broker.errors import Error, InputError, JobError
-from broker.jobs import JobInfo
-from broker.options import Options
-from broker.settings import load_settings
-from broker.specs import NewJob
-from broker.store import Store
-from vramq.client import pitfalls, submitting, sweeping, warming
-from vramq.client.calls import Call, Exchange
-from vramq.client.connecting import ensure_started, open_store
-from vramq.client.drafting import Drafter, encoded_arguments
+from typing_extensions import Self
+
+from vramq.broker.errors import Error, InputError, JobError
+from vramq.broker.jobs import JobInfo
+from vramq.broker.options import Options
+from vramq.broker.settings import load_settings
+from vramq.broker.units import Timeout, timeout_seconds
+from vramq.client import pitfalls, sweeps, warm_functions
+from vramq.client.autostart import ensure_started
+from vramq.client.calls import Call, OpenCalls
 from vramq.client.job_files import MOST_JOBS
-from vramq.client.logs import LogReader
-from vramq.client.owning import check_owner, login
-from vramq.client.waiting import Timeout, until_ended
+from vramq.client.job_requests import RequestBuilder, encoded_arguments
+from vramq.service import Service
+from vramq.service.models import JobRequest, Selection
 
 Command = str | PathLike[str] | Sequence[str | bytes | PathLike[str] | float]
-
-
-@contextlib.contextmanager
-def _collector_paused() -> Iterator[None]:
-    """Drafts hold no cycles, and searching them for some slows a large submission."""
-    was_on = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_on:
-            gc.enable()
 
 
 class Job:
     """A handle on a submitted job. Get one from a Client."""
 
-    def __init__(self, store: Store, id: int, owner: str) -> None:
-        self._store = store
+    def __init__(self, service: Service, id: int, owner: str | None) -> None:
+        self._service = service
         self._owner = owner
         self.id = id
 
     def info(self) -> JobInfo:
         """The job as it is now."""
-        return self._store.jobs.get(self.id).info()
+        return self._service.get(self.id).info()
 
     def wait(self, timeout: Timeout = None) -> JobInfo:
         """The job once it has ended, in any way. Raises TimeoutError after `timeout` seconds."""
-        return next(until_ended(self._store, [self.id], timeout)).info()
+        return next(self._service.wait([self.id], timeout_seconds(timeout))).info()
 
     def result(self, timeout: Timeout = None) -> Any:
         """Waits, then gives what the function returned. Raises JobError unless it completed."""
@@ -63,18 +50,15 @@ class Job:
             raise JobError(
                 f"Job {self.id} ended as {info.state}: {reason}. See `vramq logs {self.id}`."
             )
-        return self._store.jobs.result(self.id)
+        return self._service.result(self.id)
 
     def cancel(self) -> None:
         """Asks for the job to end, and returns at once. Does nothing to one that has ended."""
-        jobs = [self._store.jobs.get(self.id)]
-        check_owner(jobs, self._owner)
-        self._store.steering.cancel(jobs, by=login())
+        self._service.cancel(Selection([str(self.id)], owner=self._owner))
 
     def logs(self) -> str:
         """The output so far, of all attempts. Bytes that are not UTF-8 become U+FFFD."""
-        reader = LogReader(self._store, self._store.jobs.get(self.id), note=lambda _: None)
-        return b"".join(reader.read(follow=False)).decode(errors="replace")
+        return b"".join(self._service.logs(self.id, note=lambda _: None)).decode(errors="replace")
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Job) and self._identity() == other._identity()
@@ -86,7 +70,7 @@ class Job:
         return f"<vramq.Job {self.id}>"
 
     def _identity(self) -> tuple[str, int]:
-        return self._store.connection.url, self.id
+        return self._service.url, self.id
 
 
 class Client:
@@ -97,8 +81,8 @@ class Client:
 
     def __init__(self, url: str | None = None) -> None:
         self._settings = load_settings(url=url)
-        self._store = open_store(self._settings)
-        self._exchange = Exchange(self._store)
+        self._service = Service.connect(self._settings)
+        self._open_calls = OpenCalls(self._service.warm_calls)
 
     @overload
     def submit(
@@ -115,16 +99,15 @@ class Client:
 
         Returns a Job, or with `array`, `param` or `file` a list of them.
         """
-        drafter = Drafter()
-        jobs = self._submit(_with_warnings(drafter, sweeping.draft(drafter, command, options)))
-        return jobs if sweeping.is_sweep(options) else jobs[0]
+        builder = RequestBuilder()
+        jobs = self._submit(_with_warnings(builder, builder.build(command, options)))
+        return jobs if sweeps.is_sweep(options) else jobs[0]
 
     def submit_many(self, jobs: Iterable[Mapping[str, Any]]) -> list[Job]:
         """Queues all of the jobs or none. Each is a dict of "command" and options."""
         given = list(itertools.islice(jobs, MOST_JOBS + 1))
-        drafter = Drafter()
-        with _collector_paused():
-            return self._submit(_with_warnings(drafter, sweeping.draft_each(drafter, given)))
+        builder = RequestBuilder()
+        return self._submit(_with_warnings(builder, builder.build_each(given)))
 
     def call(
         self,
@@ -153,22 +136,22 @@ class Client:
 
     def job(self, id: int, *, owner: str | None = None) -> Job:
         """A handle on an earlier job. To cancel another person's, name its `owner`."""
-        return Job(self._store, self._store.jobs.get(_id(id)).id, owner or login())
+        return Job(self._service, self._service.get(_id(id)).id, owner)
 
     def wait(self, jobs: Iterable[Job], timeout: Timeout = None) -> list[JobInfo]:
         """The jobs once all have ended, in the order given. Raises TimeoutError."""
         ids = [job.id for job in _handles(jobs)]
-        ended = {job.id: job.info() for job in until_ended(self._store, ids, timeout)}
+        ended = {job.id: job.info() for job in self._service.wait(ids, timeout_seconds(timeout))}
         return [ended[id] for id in ids]
 
     def as_completed(self, jobs: Iterable[Job], timeout: Timeout = None) -> Iterator[Job]:
         """Yields each job as it ends, in whatever way. Raises TimeoutError."""
         handles = {job.id: job for job in _handles(jobs)}
-        return (handles[job.id] for job in until_ended(self._store, handles, timeout))
+        return (handles[job.id] for job in self._service.wait(handles, timeout_seconds(timeout)))
 
     def close(self) -> None:
         """Closes the connections. The jobs go on."""
-        self._store.close()
+        self._service.close()
 
     def __enter__(self) -> Self:
         return self
@@ -182,32 +165,35 @@ class Client:
         arguments: Sequence[tuple[Iterable[Any], Mapping[str, Any]]],
         given: Mapping[str, Any],
     ) -> Sequence[Job | Call]:
-        if not warming.is_warm(function):
-            for name in given.keys() & {"idle", "queue_timeout"}:
-                raise InputError(f"{name} is for warm functions. Declare it with @vramq.warm.")
-            drafter, options = Drafter(), Options.parse(given)
-            if options.key and len(arguments) > 1:
-                raise InputError("One key would make all of the calls one job. Leave it out.")
-            return self._submit([drafter.call(function, *each, options) for each in arguments])
-        resident, timeout_s = warming.resident(function, given)
-        encoded = [encoded_arguments(*each) for each in arguments]
-        ensure_started(self._settings)
-        if not self._store.calls.has_pool(resident.shape.request.pool or ""):
-            submitting.check(self._store, [resident])
-        return self._exchange.queue(resident, encoded, timeout_s)
+        if warm_functions.is_warm(function):
+            request, timeout_s = warm_functions.request(function, given)
+            encoded = [encoded_arguments(*each) for each in arguments]
+            ensure_started(self._settings)
+            return self._open_calls.queue(request, encoded, timeout_s)
+        if warm_only := given.keys() & {"idle", "queue_timeout"}:
+            raise InputError(
+                f"{min(warm_only)} is for warm functions. Declare it with @vramq.warm."
+            )
+        builder, options = RequestBuilder(), Options.parse(given)
+        if options.key and len(arguments) > 1:
+            raise InputError("One key would make all of the calls one job. Leave it out.")
+        return self._submit([builder.call(function, *each, options) for each in arguments])
 
-    def _submit(self, drafts: Sequence[NewJob]) -> list[Job]:
-        receipts = submitting.submit(self._settings, self._store, drafts) if drafts else []
+    def _submit(self, requests: Sequence[JobRequest]) -> list[Job]:
+        if not requests:
+            return []
+        ensure_started(self._settings)
+        receipts = self._service.submit(requests).receipts
         return [
-            Job(self._store, receipt.id, draft.shape.owner)
-            for receipt, draft in zip(receipts, drafts, strict=True)
+            Job(self._service, receipt.id, request.options.owner)
+            for receipt, request in zip(receipts, requests, strict=True)
         ]
 
 
-def _with_warnings(drafter: Drafter, drafts: list[NewJob]) -> list[NewJob]:
-    for text in [*drafter.warnings, *pitfalls.warnings(drafts)]:
+def _with_warnings(builder: RequestBuilder, requests: list[JobRequest]) -> list[JobRequest]:
+    for text in [*builder.warnings, *pitfalls.warnings(requests)]:
         warnings.warn(text, stacklevel=3)
-    return drafts
+    return requests
 
 
 def _results(calls: deque[Job | Call]) -> Iterator[Any]:

@@ -5,71 +5,85 @@ import itertools
 import json
 import os
 import secrets
+import sys
 import threading
 import time
 from collections.abc import Sequence
+from concurrent import futures
 from concurrent.futures import Future, InvalidStateError
 from typing import Any
 
-from broker.errors import BrokerError, JobError
-from broker.specs import NewJob
-from broker.store import Store
-from vramq.client import deadlocks
-from vramq.client.waiting import Timeout, seconds
+from vramq.broker.errors import BrokerError, InputError, JobError
+from vramq.broker.units import Timeout, timeout_seconds
+from vramq.service.models import WarmRequest
+from vramq.service.warm_calls import WarmCalls
 
 _BLOCK_S = 1.0
 _MOST_CHECKED = 1000
+
+if sys.version_info >= (3, 11):
+    _CallTimeoutError = TimeoutError
+else:
+
+    class _CallTimeoutError(TimeoutError, futures.TimeoutError):
+        """In Python 3.10, futures have a TimeoutError of their own. Callers may catch either."""
 
 
 class Call(Future[Any]):
     """A call of a warm function. It is a `concurrent.futures.Future`."""
 
-    def __init__(self, store: Store, id: str) -> None:
+    def __init__(self, open_calls: "OpenCalls", id: str) -> None:
         super().__init__()
-        self._store = store
+        self._open_calls = open_calls
         self._id = id
 
     def result(self, timeout: Timeout = None) -> Any:
         """What the function returned. Raises JobError, with the traceback, if it did not."""
         try:
-            return super().result(seconds(timeout))
-        except TimeoutError:
-            if not self.done() and (cause := deadlocks.current_cause(self._store)):
-                raise TimeoutError(cause) from None
-            raise
+            return super().result(timeout_seconds(timeout))
+        except futures.TimeoutError:
+            if self.done():
+                raise
+            raise _CallTimeoutError(*filter(None, [self._open_calls.deadlock])) from None
 
     def cancel(self) -> bool:
         """Takes it off the queue, or interrupts it. False if it has ended."""
         if not self.done():
-            self._store.calls.cancel(self._id)
+            self._open_calls.service.cancel(self._id)
         return super().cancel()
 
 
-class Exchange:
+class OpenCalls:
     """One client's calls. Its thread runs only while some are open."""
 
     _listening: bool
 
-    def __init__(self, store: Store) -> None:
-        self._store = store
+    def __init__(self, service: WarmCalls) -> None:
+        self.service = service
         self._start_afresh()
 
     def queue(
-        self, resident: NewJob, arguments: Sequence[str], timeout_s: float | None
+        self, request: WarmRequest, arguments: Sequence[str], timeout_s: float | None
     ) -> list[Call]:
         if self._pid != os.getpid():
             self._start_afresh()
         ids = [f"{self._token}-{next(self._numbers)}" for _ in arguments]
-        calls = {id: Call(self._store, id) for id in ids}
+        calls = {id: Call(self, id) for id in ids}
         with self._lock:
             self._open |= calls
-            self._pools.add(resident.shape.request.pool or "")
             self._sending.update(ids)
             if not self._listening:
                 self._listening = True
                 threading.Thread(target=self._listen, daemon=True).start()
         try:
-            self._store.calls.queue(resident, [*zip(ids, arguments, strict=True)], timeout_s)
+            pool = self.service.queue(request, [*zip(ids, arguments, strict=True)], timeout_s)
+            with self._lock:
+                self._pools.add(pool)
+        except InputError:
+            with self._lock:
+                for id in ids:
+                    del self._open[id]
+            raise
         finally:
             with self._lock:
                 self._sending.difference_update(ids)
@@ -85,12 +99,13 @@ class Exchange:
         self._pools: set[str] = set()
         self._listening = False
         self._position = "0-0"
+        self.deadlock: str | None = None
 
     def _listen(self) -> None:
         upkeep_at, missing = time.monotonic() + _BLOCK_S, list[str]()
         while True:
             try:
-                self._position, outcomes = self._store.calls.replies(
+                self._position, outcomes = self.service.replies(
                     self._token, self._position, _BLOCK_S
                 )
                 # A call that had ended before this read, and has no reply, will never get one.
@@ -99,31 +114,21 @@ class Exchange:
                     self._settle(id, json.loads(outcome))
                 if time.monotonic() >= upkeep_at:
                     upkeep_at, missing = time.monotonic() + _BLOCK_S, self._ended_unheard()
-                    self._store.calls.drop_replies(self._token, self._position)
+                    self.service.drop_replies(self._token, self._position)
                     with self._lock:
                         if not self._open:
                             self._listening = False
-                            self._pools.clear()
+                            self._pools, self.deadlock = set(), None
                             return
-                    self._note_wait()
+                    self.deadlock = self.service.note_wait(list(self._pools))
             except BrokerError:
                 time.sleep(_BLOCK_S / 2)
 
-    def _note_wait(self) -> None:
-        if deadlocks.is_inside_a_job():
-            ids = map(self._store.calls.awaited_process, list(self._pools))
-            deadlocks.note_wait(self._store, [id for id in ids if id])
-
     def _ended_unheard(self) -> list[str]:
         with self._lock:
-            ids = [
-                *itertools.islice(
-                    (id for id in self._open if id not in self._sending), _MOST_CHECKED
-                )
-            ]
-        return [
-            id for id, live in zip(ids, self._store.calls.are_live(ids), strict=True) if not live
-        ]
+            sent = (id for id in self._open if id not in self._sending)
+            ids = list(itertools.islice(sent, _MOST_CHECKED))
+        return self.service.ended(ids)
 
     def _settle(self, id: str, outcome: dict[str, Any]) -> None:
         with self._lock:

@@ -11,18 +11,18 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from broker import tables
-from broker.errors import InputError, suggestion
-from broker.options import Options
-from broker.text import quoted
-from vramq.client import filling, shell_lines
-from vramq.client.drafting import as_words
+from vramq.broker import tables
+from vramq.broker.errors import InputError, suggestion
+from vramq.broker.options import OPTIONS, SWEEP_OPTIONS, Options
+from vramq.broker.text import quoted
+from vramq.client import placeholders, shell_lines
+from vramq.client.command_lines import as_words
 
 MOST_JOBS = 1_000_000
 
-_OPTIONS = {*Options.model_fields, "array", "param"}
-_LISTS = ("env", "require", "param")
-_NUMERIC = ("vram", "mem", "model_size", "cpus", "time", "grace", "stall", "begin", "deadline")
+_OPTIONS = {*OPTIONS, "array", "param"}
+_LISTS = {name for name, each in (OPTIONS | SWEEP_OPTIONS).items() if "=" in (each.metavar or "")}
+_NUMERIC = {name for name, each in OPTIONS.items() if each.is_quantity}
 _GROUP_MARK = r"[. \xa0\u202f]"
 _DECIMAL_COMMA = re.compile(
     rf"-?(?:[0-9]+|[1-9][0-9]{{0,2}}(?:{_GROUP_MARK}[0-9]{{3}})+),[0-9]+(?:[eE][-+]?[0-9]+)?"
@@ -30,7 +30,7 @@ _DECIMAL_COMMA = re.compile(
     r"|-?[1-9][0-9]{0,2}(?:[\xa0\u202f][0-9]{3})+(?![0-9])"
 )
 _GROUPED = re.compile(r"[1-9][0-9]{0,2}(\.[0-9]{3}){1,2}")
-_JSON_TOKEN = re.compile(r'"(?:\\.|[^"\\])*+"?|[\[\]{}]')
+_JSON_TOKEN = re.compile(r'"[^"\\]*(?:\\.[^"\\]*)*"?|[\[\]{}]')
 _LONGEST_LINE = 2 << 20
 _DEEPEST_JSON = 32
 
@@ -93,12 +93,14 @@ def _only_parameters(
     """
     commands = repr([defaults.words, [cells.get("command") for _, cells in rows]])
     found = set()
-    for name in sorted(_OPTIONS.intersection(map(tables.column_name, filling.names_in(commands)))):
+    for name in sorted(
+        _OPTIONS.intersection(map(tables.column_name, placeholders.names_in(commands)))
+    ):
         filled = [(where, cells[name]) for where, cells in rows if _is_given(cells.get(name))]
         unsuited = [
             (where, cell)
             for where, cell in filled
-            if not (filling.names_in(str(cell)) or Options.accepts(name, cell))
+            if not (placeholders.names_in(str(cell)) or Options.accepts(name, cell))
         ]
         if unsuited:
             found.add(name)
@@ -156,7 +158,7 @@ def _command_words(line: str) -> list[str]:
 
 
 def _placeholders(entry: Entry) -> set[str]:
-    return filling.names_in(repr([entry.words, entry.options]))
+    return placeholders.names_in(repr([entry.words, entry.options]))
 
 
 def _split(text: str) -> list[str]:

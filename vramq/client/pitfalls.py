@@ -4,21 +4,21 @@ import os
 import re
 from collections.abc import Iterator, Sequence
 
-from broker.specs import NewJob
-from broker.text import count, printable, quoted
-from vramq.client import filling, shell_lines
+from vramq.broker.text import count, printable, quoted
+from vramq.client import placeholders, shell_lines
+from vramq.service.models import JobRequest
 
 _PINNING = re.compile(r"(?<![\w{])CUDA_VISIBLE_DEVICES=(?![\"']?\$\{?CUDA_VISIBLE_DEVICES)")
-_FORMATTED = re.compile(rf"(?<!\$)\{{({filling.NAME}):[^{{}}\s]{{1,12}}\}}")
+_FORMATTED = re.compile(rf"(?<!\$)\{{({placeholders.NAME}):[^{{}}\s]{{1,12}}\}}")
 _MOST_PER_KIND = 3
 
 
-def warnings(jobs: Sequence[NewJob]) -> list[str]:
+def warnings(jobs: Sequence[JobRequest]) -> list[str]:
     kinds = (_own_pinning(jobs), _shared_outputs(jobs), _unfilled(jobs), _formatted(jobs[:1]))
     return [printable(text) for kind in kinds for text in list(kind)[:_MOST_PER_KIND]]
 
 
-def _own_pinning(jobs: Sequence[NewJob]) -> Iterator[str]:
+def _own_pinning(jobs: Sequence[JobRequest]) -> Iterator[str]:
     if found := [job for job in jobs if any(map(_PINNING.search, job.spec.command))]:
         others = f" The same goes for {count(len(found) - 1, 'more job')}." if found[1:] else ""
         yield (
@@ -27,12 +27,12 @@ def _own_pinning(jobs: Sequence[NewJob]) -> Iterator[str]:
         )
 
 
-def _shared_outputs(jobs: Sequence[NewJob]) -> Iterator[str]:
-    writers: dict[str, list[NewJob]] = {}
+def _shared_outputs(jobs: Sequence[JobRequest]) -> Iterator[str]:
+    writers: dict[str, list[JobRequest]] = {}
     for job in jobs if jobs[1:] else []:
         words = job.spec.command
         for at, word in enumerate(words):
-            if (">" in word or "tee" in word) and filling.is_script(words, at):
+            if (">" in word or "tee" in word) and placeholders.is_script(words, at):
                 for name in shell_lines.overwritten_files(word):
                     path = os.path.normpath(os.path.join(job.spec.cwd, name))
                     writers.setdefault(path, []).append(job)
@@ -44,32 +44,32 @@ def _shared_outputs(jobs: Sequence[NewJob]) -> Iterator[str]:
             )
 
 
-def _unfilled(jobs: Sequence[NewJob]) -> Iterator[str]:
-    first_use: dict[str, NewJob] = {}
+def _unfilled(jobs: Sequence[JobRequest]) -> Iterator[str]:
+    first_use: dict[str, JobRequest] = {}
     for job in jobs:
         if job.params is not None and "{" in (text := " ".join(_outside_inline_code(job))):
-            in_values = filling.names_in(" ".join(job.params.values()))
-            for name in sorted(filling.names_in(text) - in_values):
+            in_values = placeholders.names_in(" ".join(job.params.values()))
+            for name in sorted(placeholders.names_in(text) - in_values):
                 if not name[0].isdigit():
                     first_use.setdefault(name, job)
     for name, job in first_use.items():
         yield f"{_origin(job)}{{{name}}} is left as it is: no column or --param has that name."
 
 
-def _formatted(jobs: Sequence[NewJob]) -> Iterator[str]:
+def _formatted(jobs: Sequence[JobRequest]) -> Iterator[str]:
     for job in jobs:
         for match in _FORMATTED.finditer(" ".join(_outside_inline_code(job))):
             if match[1] in (job.params or {}):
                 yield f"{_origin(job)}{match[0]} is left as it is. Write {{{match[1]}}} to fill it."
 
 
-def _outside_inline_code(job: NewJob) -> Iterator[str]:
+def _outside_inline_code(job: JobRequest) -> Iterator[str]:
     """The words of its command, except for code after `python -c`, whose braces are its own."""
     words = job.spec.command
     for at, word in enumerate(words):
-        if words[at - 1] != "-c" or filling.is_script(words, at):
+        if words[at - 1] != "-c" or placeholders.is_script(words, at):
             yield word
 
 
-def _origin(job: NewJob) -> str:
+def _origin(job: JobRequest) -> str:
     return f"{job.origin}: " if job.origin else ""

@@ -4,8 +4,8 @@ import re
 from collections.abc import Callable, Iterable, Iterator
 from itertools import pairwise
 
-from broker.errors import InputError
-from broker.text import quoted
+from vramq.broker.errors import InputError
+from vramq.broker.text import quoted
 
 _QUOTED = re.compile(r"""\\.|'[^']*'|"(?:\\.|[^"\\])*\"""", re.DOTALL)
 _BACKGROUND = re.compile(r"(?<![&<>|])&(?![&>])")

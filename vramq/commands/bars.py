@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from rich.text import Text
 
-from broker.units import format_percent
+from vramq.broker.units import format_percent
 from vramq.views.overview import Slice
 
 _LOOKS = {"excess": ("!", "red"), "outside": ("▒", "yellow"), "free": ("·", "dim")}

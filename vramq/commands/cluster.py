@@ -4,15 +4,11 @@ from typing import Any
 
 import click
 
-from broker.hosts import Outsider
-from broker.settings import Settings
-from broker.store import Store
-from broker.store.connection import without_password
-from broker.text import count, printable
-from broker.units import GIB, format_size
-from scheduler.explaining import NO_HOSTS
-from vramq.client.connecting import open_store
-from vramq.commands.context import current_settings, current_store
+from vramq.broker.hosts import Outsider
+from vramq.broker.settings import Settings
+from vramq.broker.text import count, printable, without_password
+from vramq.broker.units import GIB, format_size
+from vramq.commands.context import current_service, current_settings
 from vramq.commands.options import json_option, url_option
 from vramq.commands.output import (
     note,
@@ -21,9 +17,11 @@ from vramq.commands.output import (
     print_table,
     url_to_show,
 )
+from vramq.service import Service
 from vramq.stack.control import Stack
-from vramq.stack.layout import Layout
+from vramq.stack.options import StackOptions
 from vramq.views import cluster_views, job_views
+from vramq.views.reasons import NO_HOSTS
 
 
 @click.command()
@@ -37,8 +35,9 @@ def status(as_json: bool) -> None:
       vramq status --json
     """
     settings = current_settings()
-    store = open_store(settings)
-    totals, stack = cluster_views.status(store), _stack(settings, store)
+    service = Service.connect(settings)
+    cluster = service.status()
+    totals, stack = cluster_views.status(cluster, service.at_risk()), _stack(settings, service.url)
     if as_json:
         print_json(totals | stack)
         return
@@ -51,7 +50,7 @@ def status(as_json: bool) -> None:
             "Hosts": ", ".join(f"{n} {name}" for name, n in hosts.items() if n) or NO_HOSTS,
             "GPUs": f"{totals['total_gpus']}{simulated}",
             "VRAM": f"{format_size(used)} of {format_size(total)} in use" if total else None,
-            "Jobs": job_views.tally(store.jobs.counts()) or "none",
+            "Jobs": job_views.tally(cluster.counts) or "none",
             "At risk": f"{count(len(risky), 'job')} may miss a deadline: see `vramq ls`"
             if risky
             else None,
@@ -60,24 +59,24 @@ def status(as_json: bool) -> None:
             "Scheduler": "running"
             if totals["scheduler_running"]
             else "none, so no job will start. Run `vramq up`.",
-            "Redis": without_password(store.connection.url),
+            "Redis": without_password(service.url),
             "Flower": url_to_show(stack.get("flower_url")),
             "Daemons": ", ".join(f"{p['role']} {p['pid']}" for p in stack.get("processes", [])),
         }
     )
 
 
-def _stack(settings: Settings, store: Store) -> dict[str, Any]:
+def _stack(settings: Settings, url: str) -> dict[str, Any]:
     stack = Stack(settings, note)
-    layout, pids = Layout.saved(stack.home), stack.pids()
-    if not layout or not pids or settings.url not in (layout.url, stack.home.redis_url):
+    options, pids = StackOptions.saved(stack.home), stack.pids()
+    if not options or not pids or settings.url not in (options.url, stack.home.redis_url):
         return {}
     processes = [{"role": role, "pid": pid} for role, pid in pids.items()]
-    if host := stack.host(store, layout):
+    if host := stack.host(options):
         processes += [
             {"role": "worker", "pid": p} for q, p in host.processes.items() if q != "agent"
         ]
-    return {"url": store.connection.url, "flower_url": stack.flower_url(), "processes": processes}
+    return {"url": url, "flower_url": stack.flower_url(), "processes": processes}
 
 
 @click.command()
@@ -90,8 +89,8 @@ def workers(as_json: bool) -> None:
     Example:
       vramq workers
     """
-    store = current_store()
-    listing = cluster_views.workers(store.hosts.all(), store.connection.now())
+    service = current_service()
+    listing = cluster_views.workers(service.hosts(), service.now())
     if as_json:
         print_json(listing)
         return
@@ -127,7 +126,7 @@ def gpus(as_json: bool) -> None:
     Example:
       vramq gpus
     """
-    hosts = current_store().hosts.all()
+    hosts = current_service().hosts()
     cards = cluster_views.gpus(hosts)
     if as_json:
         print_json(cards)

@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING
 import click
 from click.shell_completion import CompletionItem, get_completion_class
 
-from broker.errors import Error, InputError, suggestion
-from broker.text import printable, quoted
+from vramq.broker.errors import Error, InputError, suggestion
+from vramq.broker.text import printable, quoted
 
 if TYPE_CHECKING:
-    from broker.jobs import JobRecord
-    from broker.store import Store
+    from vramq.broker.jobs import JobRecord
+    from vramq.service import Service
 
 Completer = Callable[[click.Context, click.Parameter, str], list[CompletionItem]]
 
@@ -71,40 +71,42 @@ def _matching(offers: Mapping[str, str], typed: str) -> list[CompletionItem]:
     ]
 
 
-def _from_store(offer: "Callable[[Store, str], Mapping[str, str]]") -> Completer:
+def _from_service(offer: "Callable[[Service, str], Mapping[str, str]]") -> Completer:
     """`offer` is given the command's name. With no broker, nothing is offered."""
 
     def complete(ctx: click.Context, param: click.Parameter, typed: str) -> list[CompletionItem]:
-        from broker.settings import load_settings
-        from vramq.client.connecting import open_store
+        from vramq.broker.settings import load_settings
+        from vramq.service import Service
 
         with contextlib.suppress(Error):
-            store = open_store(load_settings(url=ctx.meta.get("url")))
-            return _matching(offer(store, ctx.command.name or ""), typed)
+            service = Service.connect(load_settings(url=ctx.meta.get("url")))
+            return _matching(offer(service, ctx.command.name or ""), typed)
         return []
 
     return complete
 
 
-def _recent_jobs(store: "Store", command: str) -> "list[JobRecord]":
-    from broker.jobs import ACTIVE_STATES, FINAL_STATES, STATES, State
+def _recent_jobs(service: "Service", command: str) -> "list[JobRecord]":
+    from vramq.broker.jobs import ACTIVE_STATES, FINAL_STATES, STATES, State
 
     states: Sequence[State] = FINAL_STATES if command == "retry" else STATES
     if command in ("cancel", "update", "hold", "release", "place"):
         states = ["queued", *(ACTIVE_STATES if command in ("cancel", "update") else ())]
-    return store.jobs.find(store.jobs.in_states(states, _JOBS_PER_STATE))
+    return service.in_states(states, _JOBS_PER_STATE)
 
 
-@_from_store
-def job_ids(store: "Store", command: str) -> dict[str, str]:
-    return {"last": ""} | {str(j.id): f"{j.name}, {j.state}" for j in _recent_jobs(store, command)}
+@_from_service
+def job_ids(service: "Service", command: str) -> dict[str, str]:
+    return {"last": ""} | {
+        str(j.id): f"{j.name}, {j.state}" for j in _recent_jobs(service, command)
+    }
 
 
-@_from_store
-def groups(store: "Store", command: str) -> dict[str, str]:
-    return {job.group: job.owner for job in _recent_jobs(store, command) if job.group}
+@_from_service
+def groups(service: "Service", command: str) -> dict[str, str]:
+    return {job.group: job.owner for job in _recent_jobs(service, command) if job.group}
 
 
-@_from_store
-def hosts(store: "Store", command: str) -> dict[str, str]:
-    return {host.name: status for host, status in store.hosts.inventories()}
+@_from_service
+def hosts(service: "Service", command: str) -> dict[str, str]:
+    return {host.name: host.status for host in service.hosts()}

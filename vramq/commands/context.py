@@ -1,16 +1,26 @@
-"""The settings and the store of the command being run."""
+"""The settings and the service of the command that is being run."""
 
 from typing import Any
 
-from broker.settings import Settings, load_settings
-from broker.store import Store
-from vramq.client.connecting import open_store
+from vramq.broker.errors import InputError
+from vramq.broker.jobs import JobRecord
+from vramq.broker.settings import Settings, load_settings
+from vramq.broker.text import quoted
 from vramq.commands.options import given_url
+from vramq.service import Service
+from vramq.service.models import Selection
 
 
 def current_settings(**flags: Any) -> Settings:
     return load_settings(url=given_url(), **flags)
 
 
-def current_store() -> Store:
-    return open_store(current_settings())
+def current_service() -> Service:
+    return Service.connect(current_settings())
+
+
+def one_job(service: Service, word: str) -> JobRecord:
+    jobs = service.select(Selection([word]))
+    if len(jobs) > 1:
+        raise InputError(f"{quoted(word)} is {len(jobs)} jobs. Give one id.")
+    return jobs[0]

@@ -12,19 +12,17 @@ from typing import Literal, NamedTuple
 
 import click
 
-from broker import disk
-from broker.errors import Error
-from broker.hosts import Host
-from broker.settings import Settings
-from broker.store import Store, durability, rights
-from broker.store.connection import without_password
-from broker.store.leader import dissent, leader_version
-from broker.text import count, printable
-from gpu_worker import neighbours, probes, trial_run
-from vramq.client.connecting import open_store
+from vramq.broker import disk
+from vramq.broker.errors import Error
+from vramq.broker.hosts import Host
+from vramq.broker.settings import Settings
+from vramq.broker.text import count, printable, without_password
 from vramq.commands.context import current_settings
 from vramq.commands.options import json_option, url_option
 from vramq.commands.output import print_json
+from vramq.gpu_worker.agent import neighbours, probes
+from vramq.gpu_worker.worker import self_test
+from vramq.service import Service
 from vramq.views.cluster_views import health
 
 _NETWORK_FILE_SYSTEMS = ("nfs", "cifs", "smb", "lustre", "gpfs", "ceph", "beegfs", "fuse.sshfs")
@@ -58,8 +56,9 @@ def doctor(as_json: bool) -> int:
     ]
     if as_json:
         print_json([finding._asdict() for finding in findings])
-    for finding in [] if as_json else findings:
-        print(f"{finding.verdict:8} {finding.check:10} {printable(finding.detail)}")
+    else:
+        for finding in findings:
+            print(f"{finding.verdict:8} {finding.check:10} {printable(finding.detail)}")
     return int(any(finding.verdict == "problem" for finding in findings))
 
 
@@ -75,7 +74,7 @@ def check_driver() -> Finding:
 
 
 def check_supervisor() -> Finding:
-    if problem := trial_run.problem():
+    if problem := self_test.problem():
         fix = "Install vramq under another Python, and report this."
         return Finding(
             "jobs", "problem", f"No job can start under {sys.executable}: {problem}. {fix}"
@@ -85,21 +84,23 @@ def check_supervisor() -> Finding:
 
 def check_cluster(settings: Settings) -> Iterator[Finding]:
     try:
-        store = open_store(settings)
-        yield from _check_redis(store)
-        scheduler, hosts = leader_version(store.connection), store.hosts.all()
+        service = Service.connect(settings)
+        version, warnings = service.check_redis(), service.setup_warnings()
+        cluster = service.status()
     except Error as error:
         yield Finding("redis", "problem", str(error))
         return
+    yield from _check_redis(version, warnings.redis, service.url)
+    scheduler, hosts = cluster.scheduler_version, cluster.hosts
     if scheduler:
         yield Finding("scheduler", "ok", "One is leading.")
     else:
         yield Finding("scheduler", "problem", "None runs. Run `vramq up` or `vramq scheduler`.")
-    yield from (Finding("scheduler", "warning", text) for text in dissent(store.connection))
+    yield from (Finding("scheduler", "warning", text) for text in warnings.schedulers)
     yield from _check_workers(hosts)
-    if rivals := neighbours.warning(store.connection.uuid):
+    if rivals := neighbours.warning(service.store_id()):
         yield Finding("workers", "warning", rivals)
-    yield from (Finding("queue", "warning", fault) for fault in store.faults.recent())
+    yield from (Finding("queue", "warning", fault) for fault in cluster.faults)
 
     ours = metadata.version("vramq")
     versions = {h.name: h.inventory.metadata.get("vramq") for h in hosts if h.status != "offline"}
@@ -113,16 +114,12 @@ def check_cluster(settings: Settings) -> Iterator[Finding]:
         yield Finding("versions", "ok", f"vramq {ours} everywhere.")
 
 
-def _check_redis(store: Store) -> Iterator[Finding]:
-    version = str(store.connection.command("INFO")["redis_version"])
-    warnings = durability.warnings(store.connection)
+def _check_redis(version: str, warnings: list[str], url: str) -> Iterator[Finding]:
     if int(version.partition(".")[0]) < _OLDEST_REDIS:
         warnings.append(f"Redis {version} is untested. Use {_OLDEST_REDIS} or later, or Valkey.")
-    store.connection.script("probe_write")
-    rights.check(store.connection)
     yield from (Finding("redis", "warning", warning) for warning in warnings)
     if not warnings:
-        yield Finding("redis", "ok", f"{version} at {without_password(store.connection.url)}.")
+        yield Finding("redis", "ok", f"{version} at {without_password(url)}.")
 
 
 def _check_workers(hosts: list[Host]) -> Iterator[Finding]:

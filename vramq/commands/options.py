@@ -5,9 +5,16 @@ from typing import Any, TypeVar
 
 import click
 
+from vramq.broker.options import OPTIONS, SWEEP_OPTIONS, Option
 from vramq.commands import completion
 
 F = TypeVar("F", bound=Callable[..., Any])
+_COMPLETERS = {
+    "HOST": completion.hosts,
+    "IDS": completion.job_ids,
+    "FILE": completion.paths,
+    "DIR": completion.folders,
+}
 
 
 def _remember_url(ctx: click.Context, _: click.Parameter, url: str | None) -> None:
@@ -83,16 +90,23 @@ def worker_options(command: F) -> F:
     )(command)
 
 
-def resource_options(command: F) -> F:
-    return together(
-        click.option(
-            "--vram", metavar="SIZE", help="Per GPU, like 8G, or auto.  [default: the whole card]"
-        ),
-        click.option(
-            "--gpus", metavar="N", help="On one host; 0 for a CPU-only job.  [default: 1]"
-        ),
-        click.option("--priority", metavar="1..5", help="5 is the most urgent.  [default: 3]"),
-        click.option("--cpus", metavar="N", help="Cores to book."),
-        click.option("--mem", metavar="SIZE", help="RAM to book."),
-        click.option("--gpu-type", metavar="MODEL", help="Only on such cards, like A100."),
-    )(command)
+def job_options(*names: str) -> Callable[[F], F]:
+    """Gives a command the flags of these options of a job."""
+    return together(*(_job_flag(name, (OPTIONS | SWEEP_OPTIONS)[name]) for name in names))
+
+
+def _job_flag(name: str, option: Option) -> Callable[[F], F]:
+    flag = f"--{name.replace('_', '-')}"
+    default = f"  [default: {option.shown_default}]" if option.shown_default else ""
+    if option.metavar is None:
+        # A switch that may be on by default needs a way to turn it off.
+        flag += f"/--no-{flag[2:]}" if default else ""
+        return click.option(flag, is_flag=True, default=None, help=option.help + default)
+    choices = option.metavar.split("|")
+    return click.option(
+        flag,
+        metavar=option.metavar,
+        multiple=option.repeats,
+        help=option.help + default,
+        shell_complete=completion.words(*choices) if choices[1:] else _COMPLETERS.get(choices[0]),
+    )

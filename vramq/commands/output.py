@@ -12,7 +12,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from broker.text import printable
+from vramq.broker.text import printable
 
 _COLOURS = {
     "running": "cyan",

@@ -1,23 +1,20 @@
 """`results`."""
 
 import math
-import shlex
 import sys
 from collections.abc import Sequence
 from typing import Any
 
 import click
 
-from broker import tables
-from broker.errors import InputError, suggestion
-from broker.jobs import JobRecord
-from broker.store import Store
-from broker.text import id_ranges, quoted
+from vramq.broker import tables
+from vramq.broker.errors import InputError, suggestion
+from vramq.broker.jobs import JobRecord
+from vramq.broker.text import id_ranges, quoted
 from vramq.commands import completion
-from vramq.commands.context import current_store
+from vramq.commands.context import current_service
 from vramq.commands.options import json_option, url_option
 from vramq.commands.output import note, print_json, print_wide_table
-from vramq.commands.selecting import select
 
 
 @click.command()
@@ -39,13 +36,7 @@ def results(
     """
     if as_csv and as_json:
         raise InputError("--csv and --json are two forms. Choose one.")
-    store = current_store()
-    jobs = select(store, [], group, owner)
-    if not any(job.params for job in jobs):
-        # Only their commands tell them apart.
-        jobs = [
-            job.model_copy(update={"params": {"command": _command(store, job)}}) for job in jobs
-        ]
+    jobs = current_service().results(group, owner)
     params = _columns([job.params for job in jobs], ["id", "state"], "param")
     figures = _columns([job.figures for job in jobs], ["id", "state", *params], "figure")
     rows: list[dict[str, Any]] = [
@@ -70,12 +61,6 @@ def results(
             ([f"{v:.6g}" if isinstance(v, float) else v for v in row.values()] for row in rows),
         )
     _warn_of_changes(jobs)
-
-
-def _command(store: Store, job: JobRecord) -> str:
-    if (spec := store.jobs.spec(job.id)) is None:
-        return ""
-    return spec.call.function if spec.call else shlex.join(spec.command)
 
 
 def _columns(given: Sequence[dict[str, Any] | None], taken: list[str], kind: str) -> dict[str, str]:

@@ -9,9 +9,8 @@ from typing import Any
 
 import click
 
-from broker.settings import Settings
-from broker.store.connection import without_password
-from vramq.client.connecting import open_store
+from vramq.broker.settings import Settings
+from vramq.broker.text import without_password
 from vramq.commands.context import current_settings
 from vramq.commands.options import (
     given_url,
@@ -24,8 +23,7 @@ from vramq.commands.options import (
 
 def _log_to_stderr() -> None:
     logging.basicConfig(level=logging.WARNING, format="%(asctime)s %(message)s")
-    for package in ("broker", "gpu_worker", "scheduler", "vramq"):
-        logging.getLogger(package).setLevel(logging.INFO)
+    logging.getLogger("vramq").setLevel(logging.INFO)
 
 
 def _become_daemon(flags: dict[str, Any]) -> Settings:
@@ -51,10 +49,9 @@ def scheduler(**flags: Any) -> None:
     Example:
       VRAMQ_URL=redis://:PASSWORD@head:6380 vramq scheduler
     """
-    from scheduler import beat
+    from vramq.scheduler import beat
 
-    settings = _become_daemon(flags)
-    beat.run(settings, open_store(settings))
+    beat.run(_become_daemon(flags))
 
 
 @click.command()
@@ -67,10 +64,9 @@ def worker(**flags: Any) -> None:
     Example:
       VRAMQ_URL=redis://:PASSWORD@head:6380 vramq worker --devices 0,2
     """
-    from gpu_worker.agent import Agent
+    from vramq.gpu_worker.agent.main import Agent
 
-    settings = _become_daemon(flags)
-    Agent(settings, open_store(settings)).run()
+    Agent(_become_daemon(flags)).run()
 
 
 @click.command()
@@ -90,6 +86,4 @@ def flower(**flags: Any) -> None:
     from vramq.dashboard import server
 
     settings = _become_daemon(flags)
-    server.run(
-        settings, open_store(settings), lambda url: click.echo(f"Flower: {url_to_show(url)}")
-    )
+    server.run(settings, lambda url: click.echo(f"Flower: {url_to_show(url)}"))

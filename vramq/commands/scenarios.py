@@ -4,11 +4,11 @@ import socket
 
 import click
 
-from broker.errors import Error, InputError
-from scheduler.environment import agents
-from scheduler.environment.scenarios import SCENARIOS
+from vramq.broker.errors import Error, InputError
 from vramq.commands.options import json_option
 from vramq.commands.output import print_json, print_table
+from vramq.scheduler.environment import agents
+from vramq.scheduler.environment.scenarios import SCENARIOS
 
 
 @click.command()
@@ -49,7 +49,7 @@ def scenarios(seeds: int, serve: bool, port: int, as_json: bool) -> None:
 
 def _serve(port: int) -> None:
     try:
-        from scheduler.environment import serving
+        from vramq.scheduler.environment import server
     except ImportError:
         raise InputError("--serve needs OpenEnv. In a clone: pip install '.[openenv]'") from None
     try:
@@ -59,4 +59,4 @@ def _serve(port: int) -> None:
             f"Cannot listen on port {port}: {error.strerror}. Give another --port."
         ) from None
     print(f"Serving at http://127.0.0.1:{listener.getsockname()[1]}", flush=True)
-    serving.serve(listener)
+    server.serve(listener)

@@ -4,15 +4,15 @@ import os
 
 import click
 
-from broker.errors import InputError, suggestion
-from broker.home import Home
-from broker.settings import Settings
-from broker.text import quoted
+from vramq.broker.errors import InputError, suggestion
+from vramq.broker.home import Home
+from vramq.broker.settings import Settings
+from vramq.broker.text import quoted
 from vramq.commands import roles, stack
 from vramq.commands.context import current_settings
 from vramq.commands.options import url_option, without_url
 from vramq.commands.output import note
-from vramq.stack.layout import Layout, daemon_variables
+from vramq.stack.options import StackOptions, daemon_variables
 from vramq.stack.systemd import Unit
 
 _ROLES = {
@@ -46,9 +46,9 @@ def service(words: tuple[str, ...], install: bool, system: bool | None) -> None:
     given = _ROLES[role].make_context(role, list(options), parent=context.parent).params
     settings = current_settings(**{k: v for k, v in given.items() if k in Settings.model_fields})
     home = Home(settings.home)
-    layout = None if words else Layout.saved(home)
+    layout = None if words else StackOptions.saved(home)
     if layout:
-        options = layout.options()
+        options = layout.as_flags()
 
     unit = Unit(home, role, without_url(options), os.geteuid() == 0 if system is None else system)
     variables = (layout.variables if layout else {}) | daemon_variables()

@@ -9,17 +9,15 @@ from typing import Any
 
 import click
 
-from broker.home import Home
-from broker.settings import home_only_settings, load_settings
-from broker.store import durability
-from broker.store.leader import dissent
-from broker.text import count, printable
-from gpu_worker import neighbours
+from vramq.broker.home import Home
+from vramq.broker.settings import home_only_settings, load_settings
+from vramq.broker.text import count, printable
 from vramq.commands.context import current_settings
 from vramq.commands.options import strategy_option, url_option, worker_options
 from vramq.commands.output import note, url_to_show
+from vramq.gpu_worker.agent import neighbours
 from vramq.stack.control import Stack
-from vramq.stack.layout import Layout, parse_address
+from vramq.stack.options import StackOptions, parse_address
 
 
 @click.command()
@@ -41,13 +39,13 @@ def up(no_worker: bool, no_flower: bool, listen: str | None, reset: bool, **give
     """
     stack = Stack(current_settings(**given), _say)
     flags = {key: list(v) if isinstance(v, tuple) else v for key, v in given.items() if v}
-    asked = Layout(worker=not no_worker, flower=not no_flower, listen=listen, flags=flags)
-    layout = stack.up(asked, reset=reset)
-    _describe(stack, layout)
-    if sorted(layout.options()) != sorted(asked.options()):
-        _say(f"Options in force: {shlex.join(layout.options())}. `up --reset` forgets them.")
-    if layout.listen:
-        _say_how_to_join(stack.home, layout.listen)
+    asked = StackOptions(worker=not no_worker, flower=not no_flower, listen=listen, flags=flags)
+    options = stack.up(asked, reset=reset)
+    _describe(stack, options)
+    if sorted(options.as_flags()) != sorted(asked.as_flags()):
+        _say(f"Options in force: {shlex.join(options.as_flags())}. `up --reset` forgets them.")
+    if options.listen:
+        _say_how_to_join(stack.home, options.listen)
 
 
 @click.command(hidden=True)
@@ -58,13 +56,14 @@ def revive(home: str) -> None:
     _describe(stack, stack.revive())
 
 
-def _describe(stack: Stack, layout: Layout) -> None:
-    with contextlib.closing(stack.store(layout)) as store:
-        host = stack.host(store, layout)
-        for warning in [*durability.warnings(store.connection), *dissent(store.connection)]:
+def _describe(stack: Stack, options: StackOptions) -> None:
+    with contextlib.closing(stack.service(options)) as service:
+        host = stack.host(options)
+        warnings = service.setup_warnings()
+        for warning in warnings.redis + warnings.schedulers:
             note(f"Warning: {warning}")
         # The implicit start passes on only what goes to stdout.
-        if host and (rivals := neighbours.warning(store.connection.uuid)):
+        if host and (rivals := neighbours.warning(service.store_id())):
             _say(f"Warning: {rivals}")
     _say(f"vramq is up. {host.inventory.describe() if host else 'This host runs no jobs'}.")
     if flower_url := url_to_show(stack.flower_url()):

@@ -12,12 +12,12 @@ import time
 from collections.abc import Callable, Sequence
 from multiprocessing.connection import wait
 
-from broker.specs import Caller
-from gpu_worker import stand_in
-from gpu_worker.processes import adopt_orphans, own_descendants, send_signal
-from gpu_worker.termination import Termination
-from vramq.client.kinds import SHELLS
+from vramq.broker.specs import Caller
 from vramq.commands.output import note
+from vramq.gpu_worker.job import stand_in
+from vramq.gpu_worker.job.processes import adopt_orphans, own_descendants, send_signal
+from vramq.gpu_worker.job.termination import Termination
+from vramq.service.kinds import SHELLS
 
 _POLL_S = 0.05
 # For what the command leaves behind, and when the caller is gone.
@@ -25,7 +25,7 @@ _SHORT_GRACE_S = 2
 _TAKEN = re.compile(r"CUDA_.*|VRAMQ_.*|PET_.*|MASTER_PORT|XLA_.*|TF_FORCE_.*|CUPY_.*")
 
 
-def twinned(work: Callable[[int], int]) -> int:
+def run_in_watched_child(work: Callable[[int], int]) -> int:
     """Runs `work` in a child, with a descriptor that turns readable if we die.
 
     Whichever of the two is killed, the other ends all that the command started.

@@ -16,17 +16,17 @@ from rich.console import Group, RenderableType
 from rich.live import Live
 from rich.text import Text
 
-from broker import fit
-from broker.errors import OutageError
-from broker.hosts import Host
-from broker.jobs import JobRecord
-from broker.store import Store
-from broker.text import count, id_ranges, printable
-from vramq.commands import bars, output, watching
-from vramq.commands.context import current_store
+from vramq.broker import fit
+from vramq.broker.errors import OutageError
+from vramq.broker.hosts import Host
+from vramq.broker.jobs import JobRecord
+from vramq.broker.text import count, id_ranges, printable
+from vramq.commands import bars, output, progress
+from vramq.commands.context import current_service
 from vramq.commands.options import url_option
+from vramq.service import Service
 from vramq.views import cluster_views, job_views, overview
-from vramq.views.overview import Overview, in_gib
+from vramq.views.overview import OverviewPage, in_gib
 
 T = TypeVar("T")
 
@@ -48,8 +48,8 @@ def top() -> None:
     Example:
       vramq top
     """
-    store, console = current_store(), output.console()
-    view = overview.current(store)
+    service, console = current_service(), output.console()
+    view = overview.describe(service.overview())
     if not (sys.stdout.isatty() and console.is_interactive):
         for part in _parts(view, _UNBOUNDED):
             if isinstance(part, Text):
@@ -64,16 +64,16 @@ def top() -> None:
     ):
         while True:
             started = time.monotonic()
-            view = _refreshed(store, view)
+            view = _refreshed(service, view)
             screen.update(_screen(view, *console.size), refresh=True)
             # On a large cluster it slows down, rather than keep Redis busy.
             if wants_out(max(_PAUSE_S, 3 * (time.monotonic() - started))):
                 return
 
 
-def _refreshed(store: Store, last: Overview) -> Overview:
+def _refreshed(service: Service, last: OverviewPage) -> OverviewPage:
     try:
-        return overview.current(store)
+        return overview.describe(service.overview())
     except OutageError as error:
         return dataclasses.replace(last, alarm=f"Out of date. {error}")
 
@@ -81,7 +81,7 @@ def _refreshed(store: Store, last: Overview) -> Overview:
 _Table = tuple[Sequence[str], Sequence[Sequence[object]]]
 
 
-def _screen(view: Overview, width: int, height: int) -> RenderableType:
+def _screen(view: OverviewPage, width: int, height: int) -> RenderableType:
     return Group(
         *(
             part if isinstance(part, Text) else output.table(*part, caption="", width=width)
@@ -90,7 +90,7 @@ def _screen(view: Overview, width: int, height: int) -> RenderableType:
     )
 
 
-def _parts(view: Overview, height: int) -> Iterator[Text | _Table]:
+def _parts(view: OverviewPage, height: int) -> Iterator[Text | _Table]:
     totals, room = view.totals, max(3, height - _FRAME_LINES)
     simulated = f" ({totals['simulated_gpus']} simulated)" * bool(totals["simulated_gpus"])
     yield _line(
@@ -106,14 +106,14 @@ def _parts(view: Overview, height: int) -> Iterator[Text | _Table]:
         [*view.active.values()], max(left // 2, left - len(view.queue)), _is_mute
     )
     waiting = _most_telling(view.queue, left - len(running), lambda each: each.follows)
-    jobs = [watching.row(job, view.now) for job in running]
+    jobs = [progress.row(job, view.now) for job in running]
     queue = [
         [job.id, job.name, job.owner, job.priority, job_views.vram(job), reason]
         for job, reason, _ in waiting
     ]
     for table in (
         (headers, cards),
-        (watching.HEADERS, jobs),
+        (progress.HEADERS, jobs),
         (("QUEUE", "NAME", "OWNER", "PRI", "VRAM", "WHY IT WAITS"), queue),
     ):
         if table[1]:

@@ -1,18 +1,16 @@
 """`usage`."""
 
 import dataclasses
-from datetime import datetime
+from datetime import datetime, timedelta
 
 import click
 
-from broker.errors import InputError
-from broker.jobs import ACTIVE_STATES
-from broker.text import quoted
-from broker.units import parse_moment
-from vramq.commands.context import current_store
+from vramq.broker.errors import InputError
+from vramq.broker.text import quoted
+from vramq.broker.units import parse_moment
+from vramq.commands.context import current_service
 from vramq.commands.options import json_option, url_option
 from vramq.commands.output import print_json, print_table
-from vramq.views.usage import by_owner
 
 _HEADERS = ("OWNER", "JOBS", "GPU-HOURS", "BOOKED GiB-H", "USED GiB-H", "USED")
 _CAPTION = "Used is each job's peak, of those that were measured."
@@ -31,16 +29,7 @@ def usage(since: str | None, as_json: bool) -> None:
     Example:
       vramq usage --since 7d
     """
-    store = current_store()
-    now = store.connection.now()
-    start = 0 if since is None else _start(since, now)
-    ids = {
-        *store.jobs.in_states(ACTIVE_STATES),
-        *store.jobs.requeued(),
-        *store.jobs.ended_since(start),
-    }
-    cards = {c.uuid: c.capacity_mb for host, _ in store.hosts.inventories() for c in host.cards}
-    owners = by_owner(store.jobs.find(sorted(ids)), cards, start, now)
+    owners = current_service().usage(None if since is None else _start(since))
     if as_json:
         print_json(
             [
@@ -65,16 +54,13 @@ def usage(since: str | None, as_json: bool) -> None:
         print("No job has run in that time." if since else "No job has run yet.")
 
 
-def _start(since: str, now: int) -> int:
+def _start(since: str) -> datetime | timedelta:
     try:
-        when = parse_moment(since)
+        return parse_moment(since)
     except InputError:
         raise InputError(
             f"since: {quoted(since)} is not a time. Give an age like 7d, or a date like 2030-01-31."
         ) from None
-    if isinstance(when, datetime):
-        return round(1000 * when.timestamp())
-    return now - round(1000 * when.total_seconds())
 
 
 def _hours(amount: float) -> str:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from broker.jobs import JobRecord
+from vramq.broker.jobs import JobRecord
 
 _HEADROOM = 1.1
 

@@ -12,22 +12,23 @@ from flower.views.workers import WorkersView
 from tornado import web
 from tornado.iostream import StreamClosedError
 
-from broker.errors import BrokerError, InputError
-from broker.jobs import Member
-from broker.store import Store
-from broker.text import count, printable
-from broker.units import format_duration, format_percent
-from vramq.client.logs import LogReader
+from vramq.broker.errors import BrokerError, InputError
+from vramq.broker.jobs import Member
+from vramq.broker.text import count, printable
+from vramq.broker.units import format_duration, format_percent
 from vramq.dashboard import chart, log_view, metrics
-from vramq.dashboard.caching import Cache
-from vramq.views import cluster_views, details, job_views, overview, reasons
+from vramq.dashboard.cache import Cache
+from vramq.service import Service
+from vramq.service.models import Selection
+from vramq.views import cluster_views, details, job_views, overview
+from vramq.views.why import describe_wait
 
 T = TypeVar("T")
 
 _ID = "([0-9]{1,99})"
-_LISTINGS: dict[str, Callable[[Store], object]] = {
-    "status": cluster_views.status,
-    "workers": lambda store: cluster_views.workers(store.hosts.all(), store.connection.now()),
+_LISTINGS: dict[str, Callable[[Service], object]] = {
+    "status": lambda service: cluster_views.status(service.status(), service.at_risk()),
+    "workers": lambda service: cluster_views.workers(service.hosts(), service.now()),
 }
 _TEMPLATE_NAMES = {
     "cluster_views": cluster_views,
@@ -43,8 +44,8 @@ _TEMPLATE_NAMES = {
 }
 
 
-def routes(store: Store) -> list[Any]:
-    shared = {"store": store, "cache": Cache()}
+def routes(service: Service) -> list[Any]:
+    shared = {"service": service, "cache": Cache()}
     return [
         ("/", Home),
         ("/gpus", Gpus, shared),
@@ -57,9 +58,9 @@ def routes(store: Store) -> list[Any]:
     ]
 
 
-class _UsesStore:
-    def initialize(self, store: Store, cache: Cache) -> None:
-        self.store, self.cache = store, cache
+class _UsesService:
+    def initialize(self, service: Service, cache: Cache) -> None:
+        self.service, self.cache = service, cache
 
     async def ask(self, question: Callable[[], T]) -> T:
         """In a thread, so that a slow Redis holds up no other request."""
@@ -70,12 +71,12 @@ class _UsesStore:
             raise web.HTTPError(status, "%s", str(error)) from None
 
 
-class _Page(_UsesStore, BaseHandler):  # type: ignore[misc]
+class _Page(_UsesService, BaseHandler):  # type: ignore[misc]
     def get_template_namespace(self) -> dict[str, Any]:
         return dict(super().get_template_namespace()) | _TEMPLATE_NAMES
 
 
-class _Api(_UsesStore, BaseApiHandler):  # type: ignore[misc]
+class _Api(_UsesService, BaseApiHandler):  # type: ignore[misc]
     def write_error(self, status_code: int, **details: Any) -> None:
         # Without this challenge, a browser that came in by a job's page would not send its login.
         if status_code == 401:
@@ -96,7 +97,9 @@ class Home(WorkersView):  # type: ignore[misc]
 class Gpus(_Page):
     @web.authenticated
     async def get(self) -> None:
-        view = await self.ask(lambda: self.cache.get("gpus", lambda: overview.current(self.store)))
+        view = await self.ask(
+            lambda: self.cache.get("gpus", lambda: overview.describe(self.service.overview()))
+        )
         self.render("vramq/gpus.html", view=view)
 
 
@@ -107,34 +110,35 @@ class JobPage(_Page):
         self.render("vramq/job.html", **await self.ask(lambda: self._read(int(job_id), wanted)))
 
     def _read(self, job_id: int, wanted: str) -> dict[str, Any]:
-        store = self.store
-        job, now, why = store.jobs.get(job_id), store.connection.now(), []
+        found, why = self.service.details(job_id), []
+        job = found.job
         if job.state == "queued":
-            why = self.cache.get((job_id, job.is_ready), lambda: reasons.why(store, job))["reasons"]
+            report = self.cache.get((job_id, job.is_ready), lambda: self.service.explain(job_id))
+            why = describe_wait(report)["reasons"]
         logs = {f"{a.number}-{m.rank}": m for a in job.attempts for m in a.members if m.log}
         latest = next((name for name in reversed(logs) if name.endswith("-0")), None)
         shown = wanted if wanted in logs else latest
-        fields = details.describe(store, job).fields
         return {
             "job": job,
-            "now": now,
+            "now": found.now,
             "why": why,
-            "fields": {k: v for k, v in fields.items() if not k.startswith("Attempt")},
-            "chart": chart.draw(job, store.jobs.vram_history(job_id), now),
+            "fields": details.describe(found).fields,
+            "chart": chart.draw(job, found.vram_history, found.now),
             "logs": logs,
             "shown": shown,
-            "log": self._log(job_id, logs[shown]) if shown else "",
+            "log": self._end_of_log(job_id, logs[shown]) if shown else "",
         }
 
-    def _log(self, job_id: int, member: Member) -> str:
-        return self.cache.get(member.token, lambda: log_view.end_of_log(self.store, job_id, member))
+    def _end_of_log(self, job_id: int, member: Member) -> str:
+        return self.cache.get(
+            member.token, lambda: log_view.end_of_log(self.service, job_id, member)
+        )
 
 
 class WholeLog(_Page):
     @web.authenticated
     async def get(self, job_id: str) -> None:
-        job = await self.ask(lambda: self.store.jobs.get(int(job_id)))
-        chunks = LogReader(self.store, job, note=lambda _: None).read(follow=False)
+        chunks = await self.ask(lambda: self.service.logs(int(job_id), note=lambda _: None))
         self.set_header("Content-Type", "text/plain; charset=UTF-8")
         while (chunk := await self.ask(lambda: next(chunks, None))) is not None:
             self.write(chunk)
@@ -154,23 +158,25 @@ class Cancel(_Api):
         self.write({"message": message})
 
     def _cancel(self, job_id: int) -> str | None:
-        return self.store.steering.cancel([self.store.jobs.get(job_id)], by="a Flower user")[0]
+        return self.service.cancel(Selection([str(self.service.get(job_id).id)])).refused.get(
+            job_id
+        )
 
 
 class Listing(_Api):
     @web.authenticated
     async def get(self, name: str) -> None:
         self.write(
-            await self.ask(lambda: self.cache.get(name, lambda: _LISTINGS[name](self.store)))
+            await self.ask(lambda: self.cache.get(name, lambda: _LISTINGS[name](self.service)))
         )
 
 
-class Metrics(_UsesStore, BaseHandler):  # type: ignore[misc]
+class Metrics(_UsesService, BaseHandler):  # type: ignore[misc]
     """Needs no login, like Flower's own, and so names no job and no owner."""
 
     async def get(self) -> None:
         ours = await self.ask(
-            lambda: self.cache.get("metrics", lambda: metrics.exposition(self.store))
+            lambda: self.cache.get("metrics", lambda: metrics.exposition(self.service))
         )
         self.set_header("Content-Type", "text/plain; version=0.0.4; charset=utf-8")
         self.write(ours + prometheus_client.generate_latest())

@@ -2,17 +2,16 @@
 
 import re
 
-from broker.jobs import Member
-from broker.store import Store
+from vramq.broker.jobs import Member
+from vramq.service import Service
 
 _SHOWN_BYTES = 64 << 10
 _ESCAPES = re.compile(r"\x1b(\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b\n]*(\x07|\x1b\\)?)?")
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f]")
 
 
-def end_of_log(store: Store, job_id: int, member: Member) -> str:
-    chunk = store.logs.fetch(member, -_SHOWN_BYTES)
-    return as_drawn(chunk.data if chunk else store.logs.tail(job_id, member))
+def end_of_log(service: Service, job_id: int, member: Member) -> str:
+    return as_drawn(service.end_of_log(job_id, member, _SHOWN_BYTES))
 
 
 def as_drawn(data: bytes) -> str:

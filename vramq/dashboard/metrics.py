@@ -9,13 +9,11 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Histo
 from prometheus_client.registry import Collector
 from prometheus_client.utils import floatToGoString
 
-from broker.errors import BrokerError
-from broker.hosts import Host
-from broker.jobs import FINAL_STATES
-from broker.situation import Situation
-from broker.store import Store
-from broker.store.leader import leader_version
-from broker.store.tallies import PRIORITIES, Histogram, Tally
+from vramq.broker.cluster_state import PRIORITIES, ClusterState
+from vramq.broker.errors import BrokerError
+from vramq.broker.hosts import Host
+from vramq.broker.jobs import FINAL_STATES, Counts, Histogram
+from vramq.service import Service
 from vramq.views import cluster_views
 
 _VRAM_PARTS = {
@@ -27,15 +25,15 @@ _VRAM_PARTS = {
 }
 
 
-def exposition(store: Store) -> bytes:
+def exposition(service: Service) -> bytes:
     registry = CollectorRegistry(auto_describe=False)
-    registry.register(_StoreCollector(store))
+    registry.register(_ServiceCollector(service))
     return generate_latest(registry)
 
 
-class _StoreCollector(Collector):
-    def __init__(self, store: Store) -> None:
-        self._store = store
+class _ServiceCollector(Collector):
+    def __init__(self, service: Service) -> None:
+        self._service = service
 
     def collect(self) -> list[Metric]:
         try:
@@ -45,27 +43,27 @@ class _StoreCollector(Collector):
         return [GaugeMetricFamily("vramq_up", "Whether Redis answered.", bool(found)), *found]
 
     def _read(self) -> Iterator[Metric]:
-        store = self._store
-        situation, counts = store.situations.current(), store.jobs.counts()
+        cluster, status, counters = self._service.metrics()
+        counts = status.counts
         yield _gauge(
             "jobs",
             "Live jobs.",
             "state",
             {state: number for state, number in counts.items() if state not in FINAL_STATES},
         )
-        yield from _queue(situation, counts["queued"])
-        yield from _tallies(store.tallies.current())
-        leads = bool(leader_version(store.connection))
+        yield from _queue(cluster, counts["queued"])
+        yield from _counters(counters)
+        leads = bool(status.scheduler_version)
         yield GaugeMetricFamily("vramq_scheduler_up", "Whether a scheduler leads.", leads)
-        yield from _hosts(situation.hosts, situation.now)
-        yield from _cards(situation.hosts)
+        yield from _hosts(cluster.hosts, cluster.now)
+        yield from _cards(cluster.hosts)
 
 
-def _queue(situation: Situation, queued: int) -> Iterator[Metric]:
-    sets = {str(p): [s for s in situation.ready_sets if s.priority == p] for p in PRIORITIES}
+def _queue(cluster: ClusterState, queued: int) -> Iterator[Metric]:
+    sets = {str(p): [s for s in cluster.ready_sets if s.priority == p] for p in PRIORITIES}
     lengths = {level: sum(ready.size for ready in some) for level, some in sets.items()}
     oldest = {
-        level: max((situation.now - head.since for s in some for head in s.heads), default=0)
+        level: max((cluster.now - head.since for s in some for head in s.heads), default=0)
         for level, some in sets.items()
     }
     yield _gauge("queue_length", "Jobs that wait for room.", "priority", lengths)
@@ -77,22 +75,22 @@ def _queue(situation: Situation, queued: int) -> Iterator[Metric]:
     )
 
 
-def _tallies(tally: Tally) -> Iterator[Metric]:
+def _counters(counters: Counts) -> Iterator[Metric]:
     ended = CounterMetricFamily("vramq_jobs_ended", "Jobs that have ended.", labels=["outcome"])
-    for state, number in tally.ended.items():
+    for state, number in counters.ended.items():
         ended.add_metric([state], number)
     yield ended
     waits = HistogramMetricFamily(
         "vramq_wait_seconds", "From when a job could start to its start.", labels=["priority"]
     )
-    for level, histogram in tally.waits.items():
+    for level, histogram in counters.waits.items():
         waits.add_metric([str(level)], _buckets(histogram), histogram.total_s)
     yield waits
     yield HistogramMetricFamily(
         "vramq_scheduler_pass_seconds",
         "The time to make and commit one plan.",
-        _buckets(tally.passes),
-        tally.passes.total_s,
+        _buckets(counters.passes),
+        counters.passes.total_s,
     )
 
 

@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from broker.store.connection import without_password
+from vramq.broker.text import without_password
 
 _SECRET_NAME = re.compile(r"pass|secret|token|credential", re.IGNORECASE)
 

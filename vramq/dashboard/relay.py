@@ -10,11 +10,10 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from broker.errors import BrokerError
-from broker.jobs import ACTIVE_STATES, FINAL_STATES, JobRecord, State
-from broker.store import Store
-from broker.store.events import Cursor
-from broker.units import format_percent
+from vramq.broker.errors import BrokerError
+from vramq.broker.jobs import ACTIVE_STATES, FINAL_STATES, JobRecord, State
+from vramq.broker.units import format_percent
+from vramq.service import Service
 
 log = logging.getLogger(__name__)
 
@@ -31,37 +30,43 @@ _PAUSE_S = 0.2
 
 
 class Relay:
-    def __init__(self, store: Store, deliver: Callable[[list[Event]], None]) -> None:
-        self._store = store
+    def __init__(self, service: Service, deliver: Callable[[list[Event]], None]) -> None:
+        self._service = service
         self._deliver = deliver
         self._told: OrderedDict[int, tuple[State, int]] = OrderedDict()
         self._clock = itertools.count(1)
 
     def run(self) -> None:
-        cursor: Cursor | None = None
+        was_connected = False
         while True:
             try:
-                changes = cursor.read() if cursor else None
-                if changes is None or len(changes) > MOST_JOBS:
-                    changes, cursor = None, self._store.events.cursor()
-                jobs = self._store.jobs.find(self._current() if changes is None else [*changes])
-                gone = set(changes or ()).difference(job.id for job in jobs)
-                events = [event for job in jobs for event in self._events(job)]
-                events += self._withdrawn(gone)
-                if events:
-                    self._deliver(events)
+                for ids in self._service.watch():
+                    was_connected = True
+                    self._relay(ids)
+                    time.sleep(_PAUSE_S)
             except BrokerError as error:
-                if cursor:
+                if was_connected:
                     log.warning("%s", error)
-                cursor = None
-            time.sleep(_PAUSE_S)
+                was_connected = False
+                time.sleep(_PAUSE_S)
 
-    def _current(self) -> list[int]:
-        """The jobs worth showing after a gap, and those that Flower believes to be live."""
-        jobs = self._store.jobs
+    def _relay(self, ids: list[int] | None) -> None:
+        if ids is None or len(ids) > MOST_JOBS:
+            ids, jobs = [], self._current()
+        else:
+            jobs = self._service.find(ids)
+        events = [event for job in jobs for event in self._events(job)]
+        events += self._withdrawn(set(ids).difference(job.id for job in jobs))
+        if events:
+            self._deliver(events)
+
+    def _current(self) -> list[JobRecord]:
+        """Returns the jobs worth showing after a gap, and those that Flower believes are live."""
         shown_live = [id for id, (state, _) in self._told.items() if state not in FINAL_STATES]
-        others = jobs.in_states(["queued", *FINAL_STATES], _REPLAYED_PER_STATE)
-        return sorted({*shown_live, *others, *jobs.in_states(ACTIVE_STATES)})
+        jobs = self._service.in_states(["queued", *FINAL_STATES], _REPLAYED_PER_STATE)
+        jobs += self._service.in_states(ACTIVE_STATES) + self._service.find(shown_live)
+        by_id = {job.id: job for job in jobs}
+        return [by_id[id] for id in sorted(by_id)]
 
     def _withdrawn(self, ids: set[int]) -> Iterator[Event]:
         """A warm process that is no longer needed before it starts leaves no record."""

@@ -13,23 +13,26 @@ from flower.options import options
 from flower.urls import settings as web_settings
 from tornado.ioloop import PeriodicCallback
 
-from broker.celery_app import create_app
-from broker.errors import Error, InputError
-from broker.home import Home, write_atomically
-from broker.settings import Settings
-from broker.store import Store
+from vramq.broker.celery_app import create_app
+from vramq.broker.errors import Error, InputError
+from vramq.broker.home import Home, write_atomically
+from vramq.broker.settings import Settings
 from vramq.dashboard import handlers, redaction
 from vramq.dashboard.relay import MOST_JOBS, Relay
 from vramq.dashboard.task_list import TaskList
-from vramq.dashboard.templating import JointLoader
+from vramq.dashboard.template_loader import JointLoader
+from vramq.service import Service
+from vramq.service.models import Principal
 
 _USER = "vramq"
+_WEB_USER = Principal("a Flower user", is_admin=True)
 _PORTS_TRIED = 100
 _MEET_MS = 3000
 
 
-def run(settings: Settings, store: Store, on_listening: Callable[[str], None]) -> None:
+def run(settings: Settings, on_listening: Callable[[str], None]) -> None:
     """`on_listening` gets the URL, with its credentials."""
+    service = Service.connect(settings, _WEB_USER)
     home = Home(settings.home)
     password = settings.flower_password or home.secret("flower")
     options.basic_auth = [f"{_USER}:{password}"]
@@ -40,18 +43,18 @@ def run(settings: Settings, store: Store, on_listening: Callable[[str], None]) -
     options.tasks_columns = "uuid,name,state,result,args,kwargs,received,runtime,worker"
     asyncio.set_event_loop(asyncio.new_event_loop())
     app = Flower(
-        capp=create_app(store.connection.url),
+        capp=create_app(service.url),
         options=options,
         template_loader=JointLoader(web_settings["template_path"]),
         compress_response=True,
         **web_settings,
     )
     redaction.install(app)
-    app.add_handlers(".*", handlers.routes(store))
+    app.add_handlers(".*", handlers.routes(service))
     tasks = TaskList(app.events.state)
     port = _listen(app, settings.flower_port)
 
-    relay = Relay(store, lambda events: app.io_loop.add_callback(tasks.show, events))
+    relay = Relay(service, lambda events: app.io_loop.add_callback(tasks.show, events))
     app.io_loop.add_callback(PeriodicCallback(lambda: _meet_new_workers(app), _MEET_MS).start)
     threading.Thread(target=relay.run, daemon=True).start()
 

@@ -10,17 +10,20 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
-from broker.errors import Error, InputError, OutageError
-from broker.home import AgentNote, Home
-from broker.hosts import Host
-from broker.settings import Settings
-from broker.store import Store, rights
-from broker.store.connection import without_password
-from broker.store.leader import leader_version
-from gpu_worker import shutdown
-from vramq.stack import daemons, leaving
-from vramq.stack.layout import Layout, parse_address
-from vramq.stack.patience import Patience
+from vramq.broker.errors import Error, InputError, OutageError
+from vramq.broker.home import AgentRecord, Home
+from vramq.broker.hosts import Host
+from vramq.broker.settings import Settings
+from vramq.broker.store import Store
+from vramq.broker.store.leader import leader_version
+from vramq.broker.store.server_checks import check_rights
+from vramq.broker.text import without_password
+from vramq.gpu_worker.agent import shutdown
+from vramq.service import Service
+from vramq.service.models import Principal
+from vramq.stack import daemons, host_exit
+from vramq.stack.options import StackOptions, parse_address
+from vramq.stack.start_timeout import StartTimeout
 
 _POLL_S = 0.03
 
@@ -43,49 +46,50 @@ class Stack:
             return None
         return str(address["url"]) if address["pid"] == self.home.daemon_pid("flower") else None
 
-    def store(self, layout: Layout) -> Store:
-        return Store(layout.url or self.home.redis_url)
+    def service(self, options: StackOptions) -> Service:
+        return Service(self._store(options), Principal.current())
 
-    def host(self, store: Store, layout: Layout) -> Host | None:
-        """This host, once the live agent has sent a heartbeat, and its workers have started."""
-        host = store.hosts.find(layout.name)
+    def host(self, options: StackOptions) -> Host | None:
+        """Returns this host, once its agent has sent a heartbeat and its workers have started."""
+        with contextlib.closing(self._store(options)) as store:
+            host = store.hosts.find(options.name)
         agent = self.home.daemon_pid("agent")
         if not (host and agent and host.processes.get("agent") == agent):
             return None
         return host if host.processes.keys() >= host.inventory.queues().keys() else None
 
-    def up(self, given: Layout, *, reset: bool = False) -> Layout:
+    def up(self, given: StackOptions, *, reset: bool = False) -> StackOptions:
         """Starts what is missing, and restarts the daemons if their options have changed."""
         with self._in_control() as saved:
             running = self._running(saved)
-            earlier = saved if saved and not reset else Layout()
-            layout = given.after(earlier, self._settings, running=bool(running))
-            self._check_strands_nothing(saved, layout)
-            if layout.listen and layout.listen != (running and running.listen):
-                _check_can_listen(layout)
-            if running and layout != running:
-                self._change(running, layout)
+            earlier = saved if saved and not reset else StackOptions()
+            options = given.after(earlier, self._settings, running=bool(running))
+            self._check_strands_nothing(saved, options)
+            if options.listen and options.listen != (running and running.listen):
+                _check_can_listen(options)
+            if running and options != running:
+                self._change(running, options)
             else:
-                self._run(layout)
-            return layout
+                self._run(options)
+            return options
 
-    def revive(self) -> Layout:
+    def revive(self) -> StackOptions:
         """Starts the private stack as it last was, whatever the caller's surroundings."""
         with self._in_control() as saved:
-            layout = self._running(saved) or saved
-            if layout is None or layout.url:
-                layout = Layout().after(Layout(), self._settings, running=False)
-            self._check_strands_nothing(saved, layout)
-            self._run(layout)
-            return layout
+            options = self._running(saved) or saved
+            if options is None or options.url:
+                options = StackOptions().after(StackOptions(), self._settings, running=False)
+            self._check_strands_nothing(saved, options)
+            self._run(options)
+            return options
 
     def down(self, *, kill: bool) -> int | None:
         """Returns the number of jobs that go on, or None if nothing ran."""
-        with self._in_control() as layout:
-            notes, was_running = self.home.agent_notes(), bool(self.pids())
-            if (own := self._own_agent(layout)) and own.jobs() and shutdown.is_under_way():
+        with self._in_control() as options:
+            notes, was_running = self.home.agent_records(), bool(self.pids())
+            if (own := self._own_agent(options)) and own.jobs() and shutdown.is_under_way():
                 self._say("The machine is shutting down. Each running job gets its grace time.")
-                leaving.mark_away(own)
+                host_exit.mark_away(own)
                 shutdown.stop_jobs(Path(own.spool))
             # Beside a stack, a worker in the foreground is its user's to stop.
             foreground = [] if was_running else [n for n in notes.values() if self._live_pid(n)]
@@ -93,48 +97,51 @@ class Stack:
                 self._leave(note, kill=kill)
                 daemons.end(functools.partial(self._live_pid, note))
             had_jobs = bool(own and own.jobs())
-            if kill and had_jobs and layout and not self.home.has_agent(layout.name):
+            if kill and had_jobs and options and not self.home.has_agent(options.name):
                 daemons.stop(self.home, "up", "scheduler")
-                self._start(layout, ["agent"] if layout.url else ["redis", "agent"])
-            self._stop(layout, keep_redis=False, kill=kill)
+                self._start(options, ["agent"] if options.url else ["redis", "agent"])
+            self._stop(options, keep_redis=False, kill=kill)
             going_on = sum(note.jobs() for note in notes.values() if not self._live_pid(note))
             return going_on if was_running or foreground or going_on or had_jobs else None
 
-    def _running(self, saved: Layout | None) -> Layout | None:
+    def _store(self, options: StackOptions) -> Store:
+        return Store(options.url or self.home.redis_url)
+
+    def _running(self, saved: StackOptions | None) -> StackOptions | None:
         running = saved if self.pids() else None
         if running and running.url != self._settings.url:
             where = without_password(running.url or "a private Redis")
             raise Error(f"vramq runs here on {where}. Use that, or run `vramq down` first.")
         return running
 
-    def _live_pid(self, agent: AgentNote) -> int | None:
+    def _live_pid(self, agent: AgentRecord) -> int | None:
         return agent.pid if self.home.has_agent(agent.name) else None
 
-    def _own_agent(self, layout: Layout | None) -> AgentNote | None:
+    def _own_agent(self, options: StackOptions | None) -> AgentRecord | None:
         """The stack's agent, live or not, unless a worker in the foreground has its name."""
-        note = self.home.agent_notes().get(layout.name) if layout else None
+        note = self.home.agent_records().get(options.name) if options else None
         return note if note and self._live_pid(note) in (None, self.pids().get("agent")) else None
 
-    def _check_strands_nothing(self, saved: Layout | None, layout: Layout) -> None:
+    def _check_strands_nothing(self, saved: StackOptions | None, options: StackOptions) -> None:
         own = self._own_agent(saved)
         if not own or not own.jobs():
             return
-        if own.name != layout.name:
+        if own.name != options.name:
             how = f"under the host name {own.name}. Give --name {own.name}"
-        elif without_password(own.url) != without_password(layout.url or self.home.redis_url):
+        elif without_password(own.url) != without_password(options.url or self.home.redis_url):
             how = f"for the broker at {without_password(own.url)}. Keep to that URL"
         else:
             return
         raise InputError(f"Jobs still run here {how} until they have ended, or `down --kill`.")
 
-    def _run(self, layout: Layout) -> None:
+    def _run(self, options: StackOptions) -> None:
         daemons.stop_unreachable_redis(self.home, self._say)
-        self._start(layout, layout.roles())
-        layout.save(self.home)
+        self._start(options, options.roles())
+        options.save(self.home)
         while not self.home.daemon_pid("up"):
-            daemons.start(self.home, layout, "up", self._say)
+            daemons.start(self.home, options, "up", self._say)
 
-    def _change(self, old: Layout, new: Layout) -> None:
+    def _change(self, old: StackOptions, new: StackOptions) -> None:
         self._say("Restarting the daemons with the new options. Running jobs go on.")
         self._stop(old, keep_redis=(new.listen, new.appendfsync) == (old.listen, old.appendfsync))
         try:
@@ -143,59 +150,59 @@ class Stack:
             self._run(old)
             raise type(error)(f"{error} The earlier options are back in force.") from None
 
-    def _stop(self, layout: Layout | None, *, keep_redis: bool, kill: bool = False) -> None:
+    def _stop(self, options: StackOptions | None, *, keep_redis: bool, kill: bool = False) -> None:
         daemons.stop(self.home, "up", "scheduler")
-        if own := self._own_agent(layout):
+        if own := self._own_agent(options):
             self._leave(own, kill=kill and bool(self._live_pid(own)))
         daemons.stop(self.home, "agent", "flower")
         if not keep_redis:
             daemons.stop(self.home, "redis")
 
-    def _leave(self, agent: AgentNote, *, kill: bool) -> None:
+    def _leave(self, agent: AgentRecord, *, kill: bool) -> None:
         if kill and agent.jobs():
             self._say("Cancelling the running jobs. Each gets its grace time.")
-            leaving.cancel_jobs(agent)
-        elif not leaving.mark_away(agent) and agent.jobs() and agent.url != self.home.redis_url:
+            host_exit.cancel_jobs(agent)
+        elif not host_exit.mark_away(agent) and agent.jobs() and agent.url != self.home.redis_url:
             self._say(
                 "Warning: the broker cannot be told that this host is away. Unless vramq is back "
                 "here within offline_after_s of the broker, these jobs may start a second time."
             )
 
-    def _start(self, layout: Layout, roles: Sequence[str]) -> None:
+    def _start(self, options: StackOptions, roles: Sequence[str]) -> None:
         """Returns when all are ready. If one fails, those that were started here are stopped."""
         started: dict[str, subprocess.Popen[bytes]] = {}
         try:
             if "redis" in roles:
-                self._start_together(layout, ["redis"], started)
-            with contextlib.closing(self.store(layout)) as store:
-                rights.check(store.connection)
-            self._start_together(layout, [role for role in roles if role != "redis"], started)
+                self._start_together(options, ["redis"], started)
+            with contextlib.closing(self._store(options)) as store:
+                check_rights(store.connection)
+            self._start_together(options, [role for role in roles if role != "redis"], started)
         except BaseException:
             daemons.stop(self.home, *started.keys() - {"redis"})
             daemons.stop(self.home, *started)
             raise
 
     def _start_together(
-        self, layout: Layout, roles: list[str], started: dict[str, subprocess.Popen[bytes]]
+        self, options: StackOptions, roles: list[str], started: dict[str, subprocess.Popen[bytes]]
     ) -> None:
-        patience = {role: Patience(self.home, role) for role in roles}
+        patience = {role: StartTimeout(self.home, role) for role in roles}
         while roles:
             for role in roles:
                 log = self.home.daemon_file(role, "log")
                 if role in started and started[role].poll() is not None:
-                    words = daemons.last_words(self.home, role)
+                    words = daemons.last_error(self.home, role)
                     kind = InputError if started[role].returncode == 2 else Error
                     raise kind(f"The {role} did not start: {words} (Its log is {log}.)")
                 if news := patience[role].check():
                     self._say(news)
                 missing = role not in started and not self.home.daemon_pid(role)
-                if missing and (child := daemons.start(self.home, layout, role, self._say)):
+                if missing and (child := daemons.start(self.home, options, role, self._say)):
                     started[role] = child
-            with contextlib.closing(self.store(layout)) as store:
-                roles = [role for role in roles if not self._is_ready(role, store, layout)]
+            with contextlib.closing(self._store(options)) as store:
+                roles = [role for role in roles if not self._is_ready(role, store, options)]
             time.sleep(_POLL_S if roles else 0)
 
-    def _is_ready(self, role: str, store: Store, layout: Layout) -> bool:
+    def _is_ready(self, role: str, store: Store, options: StackOptions) -> bool:
         try:
             match role:
                 case "redis":
@@ -203,14 +210,14 @@ class Stack:
                 case "scheduler":
                     return bool(self.home.daemon_pid(role) and leader_version(store.connection))
                 case "agent":
-                    return self.host(store, layout) is not None
+                    return self.host(options) is not None
                 case _:
                     return self.flower_url() is not None
         except OutageError:
             return False
 
     @contextlib.contextmanager
-    def _in_control(self) -> Iterator[Layout | None]:
+    def _in_control(self) -> Iterator[StackOptions | None]:
         """One `up` or `down` at a time. Yields the saved layout."""
         self.home.check_is_ours()
         if earlier_queue := self.home.earlier_queue():
@@ -218,20 +225,20 @@ class Stack:
         with (self.home.folder("daemons") / "control.lock").open("w") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
             self.home.make_ours()
-            Layout.repair(self.home, self._say)
-            yield Layout.saved(self.home)
+            StackOptions.repair(self.home, self._say)
+            yield StackOptions.saved(self.home)
 
 
-def _check_can_listen(layout: Layout) -> None:
-    if layout.url:
+def _check_can_listen(options: StackOptions) -> None:
+    if options.url:
         raise InputError("--listen opens the private Redis, but a URL is set. Drop one of the two.")
-    address, port = parse_address(layout.listen or "")
+    address, port = parse_address(options.listen or "")
     family = socket.AF_INET6 if ":" in address else socket.AF_INET
     try:
         socket.create_server((address, port), family=family).close()
     except OSError as error:
         cause = str(error.strerror).partition(" (")[0]
         raise InputError(
-            f"Cannot listen on {layout.listen}: {cause}. "
+            f"Cannot listen on {options.listen}: {cause}. "
             "Give a free port and an address of this host."
         ) from None

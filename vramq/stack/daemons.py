@@ -6,16 +6,16 @@ import functools
 import os
 import signal
 import subprocess
-import sys
 import time
 from collections.abc import Callable
 from pathlib import Path
 
-from broker import disk
-from broker.errors import Error
-from broker.home import Home
+from vramq.broker import disk
+from vramq.broker.errors import Error
+from vramq.broker.home import Home
+from vramq.broker.machine import VRAMQ_COMMAND
 from vramq.stack import redis_server
-from vramq.stack.layout import DAEMON_VARIABLES, Layout
+from vramq.stack.options import DAEMON_VARIABLES, StackOptions
 
 ROLES = ("up", "redis", "scheduler", "agent", "flower")
 
@@ -26,7 +26,7 @@ _POLL_S = 0.02
 
 
 def start(
-    home: Home, layout: Layout, role: str, say: Callable[[str], None]
+    home: Home, options: StackOptions, role: str, say: Callable[[str], None]
 ) -> subprocess.Popen[bytes] | None:
     """None if the daemon is running, or someone else is looking at it just now."""
     home.folder("daemons")
@@ -39,9 +39,9 @@ def start(
             return None
         pid_file.truncate(0)
         if role == "redis":
-            command, cwd = redis_server.command(home, layout, say), home.folder("redis")
+            command, cwd = redis_server.command(home, options, say), home.folder("redis")
         else:
-            command, cwd = [sys.executable, "-P", "-m", "vramq", _COMMANDS[role]], home.path
+            command, cwd = [*VRAMQ_COMMAND, _COMMANDS[role]], home.path
         log_path = home.daemon_file(role, "log")
         if log_path.exists() and log_path.stat().st_size > _LARGEST_LOG:
             log_path.replace(home.daemon_file(role, "log.1"))
@@ -49,7 +49,7 @@ def start(
             return subprocess.Popen(
                 command,
                 cwd=cwd,
-                env=_environment(home, layout),
+                env=_environment(home, options),
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
@@ -89,18 +89,18 @@ def end(*lookups: Callable[[], int | None]) -> None:
             time.sleep(_POLL_S)
 
 
-def last_words(home: Home, role: str) -> str:
+def last_error(home: Home, role: str) -> str:
     with home.daemon_file(role, "log").open("rb") as log:
         log.seek(max(0, log.seek(0, os.SEEK_END) - 2000))
         lines = log.read().decode(errors="replace").strip().splitlines()
     return lines[-1].removeprefix("Error: ") if lines else "It wrote nothing."
 
 
-def _environment(home: Home, layout: Layout) -> dict[str, str]:
+def _environment(home: Home, options: StackOptions) -> dict[str, str]:
     # Without the token, a stack that a job started cannot pass for that job's processes.
     dropped = DAEMON_VARIABLES | {"VRAMQ_TOKEN"}
     inherited = {name: value for name, value in os.environ.items() if name not in dropped}
-    return inherited | layout.environment() | {"VRAMQ_HOME": str(home.path)}
+    return inherited | options.environment() | {"VRAMQ_HOME": str(home.path)}
 
 
 def _private(path: str, flags: int) -> int:

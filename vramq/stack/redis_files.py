@@ -8,9 +8,9 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from broker.errors import Error
-from broker.home import write_atomically
-from broker.text import count
+from vramq.broker.errors import Error
+from vramq.broker.home import write_atomically
+from vramq.broker.text import count
 
 # A power cut tears only the last writes. More than this means that the disk has damaged the file.
 _MOST_BYTES_CUT = 8 << 20

@@ -7,11 +7,11 @@ import shutil
 from collections.abc import Callable
 from pathlib import Path
 
-from broker.errors import Error
-from broker.home import Home, write_atomically
-from broker.settings import xdg_folder
+from vramq.broker.errors import Error
+from vramq.broker.home import Home, write_atomically
+from vramq.broker.settings import xdg_folder
 from vramq.stack import redis_files
-from vramq.stack.layout import Layout, parse_address
+from vramq.stack.options import StackOptions, parse_address
 
 _INSTALL_TIMEOUT_S = 300
 
@@ -46,7 +46,7 @@ async def _install(prefix: Path) -> None:
     await rattler.install(records, target_prefix=prefix, show_progress=False)
 
 
-def command(home: Home, layout: Layout, say: Callable[[str], None]) -> list[str]:
+def command(home: Home, options: StackOptions, say: Callable[[str], None]) -> list[str]:
     """Writes the configuration, and returns the command to run in Redis's folder."""
     folder = home.folder("redis")
     # An older Redis that appears on PATH later could not read what this one wrote.
@@ -61,7 +61,7 @@ def command(home: Home, layout: Layout, say: Callable[[str], None]) -> list[str]
         f"requirepass {home.secret('redis')}",
         "dir ./",
         "appendonly yes",
-        f"appendfsync {layout.appendfsync}",
+        f"appendfsync {options.appendfsync}",
         'save ""',
         "maxmemory-policy noeviction",
         # A busy card takes about ten. Redis lowers this to what its limit on open files allows.
@@ -69,8 +69,8 @@ def command(home: Home, layout: Layout, say: Callable[[str], None]) -> list[str]
         # Keeps a job's hash in the compact encoding.
         "hash-max-ziplist-value 2048",
     ]
-    if layout.listen:
-        address, port = parse_address(layout.listen)
+    if options.listen:
+        address, port = parse_address(options.listen)
         lines += [f"bind {address}", f"port {port}"]
     else:
         lines.append("port 0")

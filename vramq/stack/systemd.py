@@ -2,14 +2,14 @@
 
 import getpass
 import os
-import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from broker.errors import Error
-from broker.home import Home, write_atomically
-from broker.settings import xdg_folder
+from vramq.broker.errors import Error
+from vramq.broker.home import Home, write_atomically
+from vramq.broker.machine import VRAMQ_COMMAND
+from vramq.broker.settings import xdg_folder
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,6 @@ class Unit:
         return self.home.path / "secrets" / f"{self.role}.env"
 
     def text(self) -> str:
-        program = [sys.executable, "-P", "-m", "vramq"]
         lines = ["[Unit]", f"Description=vramq {self.role}", "StartLimitIntervalSec=0"]
         if self.system:
             # At a shutdown these stop after us, so jobs can save, and we can ask systemd.
@@ -45,11 +44,11 @@ class Unit:
         lines += [
             f"Environment={_quoted(f'VRAMQ_HOME={self.home.path}')}",
             f"EnvironmentFile=-{_literal(self.variables_file)}",
-            f"ExecStart={_command([*program, self.role, *self.options])}",
+            f"ExecStart={_command([*VRAMQ_COMMAND, self.role, *self.options])}",
         ]
         if self.role == "up":
             lines += [
-                f"ExecStop={_command([*program, 'down'])}",
+                f"ExecStop={_command([*VRAMQ_COMMAND, 'down'])}",
                 "Type=forking",
                 f"PIDFile={_literal(self.home.daemon_file('up', 'pid'))}",
                 "TimeoutStartSec=infinity",

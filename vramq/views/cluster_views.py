@@ -1,16 +1,14 @@
 """Hosts, cards and totals as JSON."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from statistics import fmean
 from typing import Any
 
-from broker import fit
-from broker.hosts import Card, Host, Status
-from broker.jobs import FINAL_STATES, State, moment
-from broker.store import Store
-from broker.store.leader import leader_version
-from vramq.views import risks
+from vramq.broker import fit
+from vramq.broker.hosts import Card, Host, Status
+from vramq.broker.jobs import FINAL_STATES, JobRecord, moment
+from vramq.service.models import ClusterStatus
 
 
 def health(host: Host) -> tuple[Status, str | None]:
@@ -94,20 +92,18 @@ def gpus(hosts: Sequence[Host]) -> list[dict[str, Any]]:
     return [gpu(host, card) for host in hosts for card in host.inventory.cards]
 
 
-def status(store: Store) -> dict[str, Any]:
-    return totals(store.hosts.all(), store.jobs.counts(), store.connection.now()) | {
-        "deadline_hit_rate": store.jobs.deadline_hit_rate(),
-        "deadlines_at_risk": sorted(
-            risks.at_risk(store, store.jobs.find(store.jobs.with_deadline()))
-        ),
-        "faults": store.faults.recent(),
-        "scheduler_running": bool(leader_version(store.connection)),
+def status(cluster: ClusterStatus, at_risk: Sequence[JobRecord]) -> dict[str, Any]:
+    return totals(cluster) | {
+        "deadline_hit_rate": cluster.deadline_hit_rate,
+        "deadlines_at_risk": [job.id for job in at_risk],
+        "faults": cluster.faults,
+        "scheduler_running": bool(cluster.scheduler_version),
     }
 
 
-def totals(hosts: Sequence[Host], jobs: Mapping[State, int], now: int) -> dict[str, Any]:
+def totals(cluster: ClusterStatus) -> dict[str, Any]:
     """Cards and load count only hosts that are not offline."""
-    rows = [worker(host, now) for host in hosts]
+    rows, jobs = [worker(host, cluster.now) for host in cluster.hosts], cluster.counts
     statuses = Counter(row["status"] for row in rows)
     present = [row for row in rows if row["status"] != "offline"]
     ended = sum(jobs[state] for state in FINAL_STATES)

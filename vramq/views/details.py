@@ -3,13 +3,13 @@
 import shlex
 from typing import Any, NamedTuple
 
-from broker import sizing
-from broker.jobs import Attempt, JobRecord, Member
-from broker.specs import Request, Spec
-from broker.store import Store
-from broker.text import id_ranges
-from broker.units import format_duration, format_percent, format_size
-from vramq.views import job_views, risks
+from vramq.broker import vram_sizes
+from vramq.broker.jobs import Attempt, JobRecord, Member
+from vramq.broker.specs import Request, Spec
+from vramq.broker.text import id_ranges
+from vramq.broker.units import format_duration, format_percent, format_size
+from vramq.service.models import JobDetails
+from vramq.views import job_views
 
 # A booking this many times what the peak calls for is worth a word.
 _FAR_APART = 1.5
@@ -20,10 +20,11 @@ class Details(NamedTuple):
     json: dict[str, Any]
     fields: dict[str, Any]
     """For people, by label. Those with no value are left out."""
+    attempts: dict[str, str]
 
 
-def describe(store: Store, job: JobRecord) -> Details:
-    spec, now = store.jobs.spec(job.id) or _UNREADABLE_SPEC, store.connection.now()
+def describe(found: JobDetails) -> Details:
+    job, spec, now = found.job, found.spec or _UNREADABLE_SPEC, found.now
     member = job.attempts[-1].members[0] if job.attempts else None
     request, advice = job.shape.request, _better_size(job)
     details = {
@@ -31,20 +32,21 @@ def describe(store: Store, job: JobRecord) -> Details:
         "cwd": spec.cwd,
         "params": job.params or {},
         "figures": job.figures or {},
-        **store.jobs.dependencies(job).model_dump(),
+        **found.dependencies.model_dump(),
         "asked_vram_mb": request.vram_mb,
         "suggested_vram_mb": advice,
         "progress_per_s": job.pace(),
         "eta_s": job.eta_s(now),
-        "at_risk": bool(risks.at_risk(store, [job])),
+        "at_risk": found.at_risk,
         "rationale": job.attempts[-1].rationale if job.attempts else None,
         "members": [_member(each) for each in job.attempts[-1].members] if job.attempts else [],
-        "observed": _observed(store, member),
+        "observed": _observed(found),
     }
     fields = _fields(job, spec, member, details, now)
     return Details(
         job.info().model_dump(mode="json") | details,
         {label: value for label, value in fields.items() if value not in (None, "")},
+        {f"Attempt {attempt.number}": _attempt(attempt) for attempt in job.attempts},
     )
 
 
@@ -57,7 +59,7 @@ def _better_size(job: JobRecord) -> int | None:
         or not info.vram_mb
     ):
         return None
-    better = sizing.with_margin(info.peak_vram_mb)
+    better = vram_sizes.with_margin(info.peak_vram_mb)
     # Only a whole run, seen throughout, shows that less would do.
     known = job.state == "complete" and not job.attempts[-1].members[0].peak_is_partial
     far_apart = info.peak_vram_mb > info.vram_mb or (known and info.vram_mb > _FAR_APART * better)
@@ -81,23 +83,17 @@ def _ranks(job: JobRecord) -> dict[str, str]:
     def describe(member: Member) -> str:
         sizes = [format_size(booking.vram_mb) for booking in member.bookings[:1]]
         layers = [f"layers {member.layers[0]} to {member.layers[1] - 1}"] if member.layers else []
-        return ", ".join([job_views.where(member).rstrip("*"), *sizes, *layers])
+        return ", ".join([job_views.where(member, mark=""), *sizes, *layers])
 
     members = job.attempts[-1].members if job.attempts and job.shape.request.is_gang else []
     return {f"Rank {member.rank}": describe(member) for member in members}
 
 
-def _observed(store: Store, member: Member | None) -> dict[str, Any] | None:
-    if member is None or member.phase != "claimed":
+def _observed(found: JobDetails) -> dict[str, Any] | None:
+    if found.observation is None:
         return None
-    observation, host = store.hosts.observation(member), store.hosts.find(member.host)
-    if observation is None or host is None:
-        return None
-    readings = (host.reading.cards.get(booking.uuid) for booking in member.bookings)
-    busy = [r.busy_percent for r in readings if r and r.busy_percent is not None]
-    return observation.model_dump(exclude={"charted_mb"}) | {
-        "busy_percent": max(busy, default=None)
-    }
+    fields = found.observation.model_dump(exclude={"charted_mb"})
+    return fields | {"busy_percent": found.busy_percent}
 
 
 def _fields(
@@ -130,7 +126,7 @@ def _fields(
         "Booked": info.vram_mb and f"{format_size(info.vram_mb)} per GPU{_why_that_much(job)}",
         "Peak": info.peak_vram_mb
         and format_size(info.peak_vram_mb) + (", over its booking" if over else ""),
-        "Advice": advice and f"{sizing.flag_for(advice)} would suit it better.",
+        "Advice": advice and f"{vram_sizes.flag_for(advice)} would suit it better.",
         "Submitted": job_views.local_time(job.submitted_at) if job.submitted_at else None,
         "Run time": None if seconds is None else format_duration(seconds),
         "CPU time": (member and member.cpu_s and format_duration(member.cpu_s)) or None,
@@ -139,7 +135,7 @@ def _fields(
         "Log": member and member.log,
         "Placement": details["rationale"],
         **_ranks(job),
-    } | {f"Attempt {attempt.number}": _attempt(attempt) for attempt in job.attempts}
+    }
 
 
 def _pairs(values: dict[str, Any]) -> str:
@@ -181,7 +177,7 @@ def _observed_text(seen: dict[str, Any]) -> str:
 
 
 def _attempt(attempt: Attempt) -> str:
-    place = job_views.where(*attempt.members).replace("*", " (simulated)")
+    place = job_views.where(*attempt.members, mark=job_views.SIMULATED_WORD)
     start = f", started {job_views.local_time(attempt.started_at)}" if attempt.started_at else ""
     end = f", {attempt.reason or 'completed'}" if attempt.finished_at else ""
     return place + start + end

@@ -3,9 +3,10 @@
 import math
 from collections.abc import Mapping, Sequence
 
-from broker.jobs import FINAL_STATES, STATES, JobRecord, Member, State, Sweep, local_moment
-from broker.units import GIB, format_duration, format_percent
+from vramq.broker.jobs import FINAL_STATES, STATES, JobRecord, Member, State, Sweep, local_moment
+from vramq.broker.units import GIB, format_duration, format_percent
 
+SIMULATED_WORD = " (simulated)"
 SIMULATED_NOTE = "* simulated card"
 HEADERS = ("ID", "NAME", "OWNER", "PRI", "STATE", "WHERE", "VRAM", "TIME", "DONE", "NOTE")
 
@@ -66,12 +67,13 @@ def caption(jobs: Sequence[JobRecord]) -> str:
     return SIMULATED_NOTE if any(attempt.members[0].simulated for attempt in placed) else ""
 
 
-def where(*members: Member) -> str:
+def where(*members: Member, mark: str = "*") -> str:
+    """`mark` is added if the cards are simulated."""
     cards: dict[str, list[str]] = {member.host: [] for member in members}
     for member in members:
         cards[member.host] += [str(booking.index) for booking in member.bookings]
     places = "+".join(f"{host}:{','.join(indices) or 'cpu'}" for host, indices in cards.items())
-    return places + "*" * any(member.simulated for member in members)
+    return places + mark if any(member.simulated for member in members) else places
 
 
 def run_time(job: JobRecord, now: int) -> float | None:
@@ -84,8 +86,9 @@ def run_time(job: JobRecord, now: int) -> float | None:
 
 def ending(job: JobRecord) -> str:
     how = {"complete": "completed", "timed_out": "timed out", "cancelled": "was cancelled"}
-    reason = (job.reason or "").removeprefix(job.state)
-    detail = f": {reason}" if reason and reason == job.reason else reason
+    detail = f": {job.reason}" if job.reason else ""
+    if job.was_cancelled_by_user:
+        detail = f" by {job.cancelled_by}"
     return f"Job {job.id} ({job.name}) {how.get(job.state, job.state)}{detail}."
 
 

@@ -3,20 +3,14 @@
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from broker import fit
-from broker.hosts import Card, Host
-from broker.jobs import ACTIVE_STATES, JobRecord, State
-from broker.store import Store
-from broker.store.leader import leader_version
-from broker.units import GIB
-from scheduler import lineup
-from scheduler.explaining import NO_HOSTS
-from vramq.views import cluster_views
-
-_MOST_READY = 50
-_MOST_BLOCKED = 20
-# Jobs that wait for something other than room have no index, so both ends of the queue are read.
-_SEARCHED_FOR_BLOCKED = 100
+from vramq.broker import fit
+from vramq.broker.hosts import Card, Host
+from vramq.broker.jobs import JobRecord, State
+from vramq.broker.units import GIB
+from vramq.scheduler.explanations import QueueEntry
+from vramq.scheduler.reasons import BehindLikeJob
+from vramq.service.models import Overview
+from vramq.views import cluster_views, reasons
 
 
 class Slice(NamedTuple):
@@ -35,7 +29,7 @@ class Waiting(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Overview:
+class OverviewPage:
     now: int
     hosts: list[Host]
     counts: dict[State, int]
@@ -47,27 +41,19 @@ class Overview:
     """Why no job can start, or else the latest fault."""
 
 
-def current(store: Store) -> Overview:
-    situation, counts = store.situations.current(), store.jobs.counts()
-    now, hosts = round(situation.now * 1000), list(situation.hosts)
-    turns = {turn.job: turn for turn in lineup.first_turns(situation, _MOST_READY)}
-    queue = [
-        Waiting(job, _with_followers(turns[job.id]), turns[job.id].follows)
-        for job in store.jobs.find([*turns])
-        if job.is_ready
-    ]
-    if counts["queued"] > sum(ready.size for ready in situation.ready_sets):
-        queue += _blocked(store)
-    alarm = next(iter(store.faults.recent()), None) if hosts else NO_HOSTS
-    if not leader_version(store.connection):
+def describe(overview: Overview) -> OverviewPage:
+    status = overview.status
+    queue = [_waiting(job, entry) for job, entry in overview.ready]
+    queue += [Waiting(job, _sentence(job.info().reason or "")) for job in overview.blocked]
+    alarm = next(iter(status.faults), None) if status.hosts else reasons.NO_HOSTS
+    if not status.scheduler_version:
         alarm = "No scheduler is running, so no job will start. Run `vramq up`."
-    active = store.jobs.find(store.jobs.in_states(ACTIVE_STATES))
-    return Overview(
-        now=now,
-        hosts=hosts,
-        counts=counts,
-        totals=cluster_views.totals(hosts, counts, now),
-        active={job.id: job for job in active if job.state in ACTIVE_STATES and job.attempts},
+    return OverviewPage(
+        now=status.now,
+        hosts=status.hosts,
+        counts=status.counts,
+        totals=cluster_views.totals(status),
+        active={job.id: job for job in overview.active},
         queue=queue,
         alarm=alarm,
     )
@@ -90,14 +76,11 @@ def in_gib(vram_mb: float) -> str:
     return f"{vram_mb / GIB:,.1f}"
 
 
-def _with_followers(turn: lineup.Turn) -> str:
-    return turn.reason + f" {turn.followers:,} more like it follow." * bool(turn.followers)
-
-
-def _blocked(store: Store) -> list[Waiting]:
-    jobs = store.jobs.find(store.jobs.ends_of_queue(_SEARCHED_FOR_BLOCKED))
-    blocked = [job for job in jobs if job.state == "queued" and not job.is_ready]
-    return [Waiting(job, _sentence(job.info().reason or "")) for job in blocked[:_MOST_BLOCKED]]
+def _waiting(job: JobRecord, entry: QueueEntry) -> Waiting:
+    sentences = reasons.sentences(entry.reasons)
+    if entry.followers:
+        sentences.append(f"{entry.followers:,} more like it follow.")
+    return Waiting(job, " ".join(sentences), isinstance(entry.reasons[0], BehindLikeJob))
 
 
 def _sentence(reason: str) -> str:

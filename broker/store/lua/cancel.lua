@@ -1,10 +1,11 @@
 -- queued, starting → cancelled; running → stopping, which its last member's end makes final.
--- ARGV: ids, the reason. Returns, per job, the state that refused, or nil.
---#include endings
+-- ARGV: ids, the name of who cancels them. Returns, per job, the state that refused, or nil.
+--#include outcomes
 
-return steer_each(ARGV[1], function(job)
+return change_each(ARGV[1], function(job)
   if not FINAL[job.state] then
-    call_off(job, 'cancelled', ARGV[2])
+    if not job.cancel then update_job(job, {cancelled_by = ARGV[2]}) end
+    stop_job(job, 'cancelled', 'cancelled by ' .. ARGV[2])
   elseif job.state ~= 'cancelled' then
     return job.state
   end

@@ -1,7 +1,7 @@
 -- Silent hosts → degraded → offline, where their jobs follow --on-lost.
 -- ARGV: leader token. Returns the hosts that changed, each with its new status.
 --#include hosts
---#include endings
+--#include outcomes
 local MOST_CHANGES = 16
 
 if not leads(ARGV[1]) then return {} end

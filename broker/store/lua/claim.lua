@@ -3,7 +3,7 @@
 -- environment that the caller has.
 -- Returns job id, attempt number, member, spec, the environment's digest, the environment unless
 -- the caller has it, the numbers of members and of layers, and the digests of its sources and
--- snapshot; nil if the member is not wanted; 'port taken'; or 'unseated'.
+-- snapshot; nil if the member is not wanted; 'port taken'; or 'unregistered'.
 --#include hosts
 local host, identity, token, spool_id, port, log, known = unpack(ARGV)
 
@@ -17,7 +17,7 @@ local function tally_wait(job)
   redis.call('HINCRBYFLOAT', keys.TALLIES, 'wait:' .. job.priority .. ':sum', seconds)
 end
 
-if not seated(host, identity) then return 'unseated' end
+if not is_registered(host, identity) then return 'unregistered' end
 local job, attempt, member = load_member(host, token)
 if not job then return false end
 

@@ -3,8 +3,8 @@
 -- It stops at the first placement that fails, since the rest were planned around that one.
 -- ARGV: leader token, placements, preemptions, reservations ('' if unchanged), random text.
 -- Returns how many placements were applied.
---#include placing
---#include endings
+--#include placement
+--#include outcomes
 
 local function preempt(id, token, for_job)
   local job, urgent = load_job(id), load_job(for_job)

@@ -1,15 +1,15 @@
 -- Ends a claimed member whose processes are gone, and frees its bookings. With the attempt's
 -- last member, the job ends or is queued again. A repeated or stale call does nothing.
 -- ARGV: host, identity, member token, outcome, last report, the log's tail, a call's result.
--- Returns 'unseated', or nil.
+-- Returns 'unregistered', or nil.
 --#include hosts
---#include endings
---#include learning
+--#include outcomes
+--#include estimates
 --#include suspects
 local host, identity, token, outcome, report, tail, result = unpack(ARGV)
 outcome = cjson.decode(outcome)
 
-if not seated(host, identity) then return 'unseated' end
+if not is_registered(host, identity) then return 'unregistered' end
 local job, attempt, member = load_member(host, token)
 if not job or member.phase ~= 'claimed' then return false end
 

@@ -2,7 +2,7 @@
 -- A timer that is of an unknown kind, or that fails, is kept and tried again later.
 -- ARGV: leader token.
 --#include hosts
---#include endings
+--#include outcomes
 --#include pools
 --#include suspects
 
@@ -44,7 +44,7 @@ end
 
 function actions.deadline(id)
   local job = load_job(id)
-  if job and not FINAL[job.state] then call_off(job, 'timed_out', 'passed its deadline') end
+  if job and not FINAL[job.state] then stop_job(job, 'timed_out', 'passed its deadline') end
 end
 
 actions.slots = fit_slots_to_cap
@@ -54,7 +54,7 @@ function actions.call(id)
 end
 
 function actions.resident(subject)
-  lose_resident(string.match(subject, '^(%d+) (.*)$'))
+  lose_warm_process(string.match(subject, '^(%d+) (.*)$'))
 end
 
 function actions.forgive(id)

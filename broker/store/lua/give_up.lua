@@ -2,7 +2,7 @@
 -- even under --on-lost wait.
 -- ARGV: host. Returns the number of its members, or nil if it is live.
 --#include hosts
---#include endings
+--#include outcomes
 local host = ARGV[1]
 
 if is_live(host) then return false end

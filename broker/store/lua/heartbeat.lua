@@ -4,10 +4,10 @@
 -- all observations, pids, its models ('' if unchanged).
 -- Returns the seconds between heartbeats ('' before any scheduler has led), or nil if unseated.
 --#include hosts
---#include endings
+--#include outcomes
 local host, identity, reading, replan, findings, observations, processes, models = unpack(ARGV)
 
-if not seated(host, identity) then return false end
+if not is_registered(host, identity) then return false end
 local status, left, seen = unpack(redis.call('HMGET', keys.HOST .. host, 'status', 'left', 'observations'))
 
 seen = cjson.decode(seen or '{}')

@@ -13,7 +13,7 @@ if holder and holder ~= token then
   for name, value in pairs(policy) do
     if name ~= 'version' and tostring(value) ~= meta[name] then differing[#differing + 1] = name end
   end
-  if #differing > 0 then redis.call('SET', keys.DISSENT, table.concat(differing, ' '), 'PX', lease_ms) end
+  if #differing > 0 then redis.call('SET', keys.SETTINGS_MISMATCH, table.concat(differing, ' '), 'PX', lease_ms) end
   return false
 end
 local afresh = not holder or ARGV[3] == '1'

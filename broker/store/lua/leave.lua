@@ -4,7 +4,7 @@
 --#include hosts
 local host, identity = ARGV[1], ARGV[2]
 
-if not seated(host, identity) then return end
+if not is_registered(host, identity) then return end
 local away = ARGV[3] == '1' or redis.call('HEXISTS', keys.HOST .. host, 'away') == 1
 
 write_hash(keys.HOST .. host, {left = 1, away = away and 1})

@@ -1,6 +1,6 @@
 -- queued → starting, where a person says, also for a job that waits outside the ready sets.
 -- ARGV: placement, random text. Returns nil, the state that refused, or 'full'.
---#include placing
+--#include placement
 local placement = cjson.decode(ARGV[1])
 
 local job = load_job(placement.job)

@@ -2,7 +2,7 @@
 -- ARGV: ids. Returns, per job, the state that refused, or nil.
 --#include ready
 
-return steer_each(ARGV[1], function(job)
+return change_each(ARGV[1], function(job)
   if FINAL[job.state] then return job.state end
   if job.held then requeue(job, {held = false, fault = false, waiting_since = now}) end
 end)

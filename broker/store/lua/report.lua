@@ -1,7 +1,7 @@
 -- Stores what is new about a running member. With nothing new, it writes nothing.
 -- Once every member of a gang is prepared, all are given the port that lets them start.
 -- ARGV: host, identity, member token, report, the log's tail or ''.
--- Returns the member; nil if it is not wanted; or 'unseated'.
+-- Returns the member; nil if it is not wanted; or 'unregistered'.
 --#include hosts
 local host, identity, token, report, tail = unpack(ARGV)
 report = cjson.decode(report)
@@ -12,11 +12,11 @@ local function release_gang(job, attempt)
   end
   for _, member in ipairs(attempt.members) do
     member.master_port = attempt.members[1].port
-    knock(job, member)
+    wake_worker(job, member)
   end
 end
 
-if not seated(host, identity) then return 'unseated' end
+if not is_registered(host, identity) then return 'unregistered' end
 local job, attempt, member = load_member(host, token)
 if not job then return false end
 

@@ -2,7 +2,7 @@
 -- ARGV: ids, the priority. Returns, per job, the state that refused, or nil.
 --#include attempts
 
-return steer_each(ARGV[1], function(job)
+return change_each(ARGV[1], function(job)
   if FINAL[job.state] then return job.state end
   if job.state == 'queued' then dequeue(job) end
   update_job(job, {priority = ARGV[2]})

@@ -5,14 +5,14 @@
 -- or -1 if its job has ended.
 --#include pools
 local pool, id, step, handed_in, outcome = unpack(ARGV)
-local residents = keys.RESIDENTS .. pool
+local processes = keys.WARM_PROCESSES .. pool
 
 local state = redis.call('HGET', keys.JOB .. id, 'state')
 if not state or FINAL[state] then return -1 end
 if redis.call('HGET', keys.POOL .. pool, 'spare') == id then
   redis.call('HDEL', keys.POOL .. pool, 'spare')
 end
-local call = redis.call('HGET', residents, id) or ''
+local call = redis.call('HGET', processes, id) or ''
 if handed_in ~= '' then
   end_call(handed_in, outcome)
   if call == handed_in then call = '' end
@@ -30,6 +30,6 @@ if step == 'take' then
   end
 end
 local current = arguments and call or ''
-if redis.call('HGET', residents, id) ~= current then redis.call('HSET', residents, id, current) end
+if redis.call('HGET', processes, id) ~= current then redis.call('HSET', processes, id, current) end
 resize(pool)
 return arguments and {call, arguments} or redis.call('LLEN', keys.CALLS .. pool)

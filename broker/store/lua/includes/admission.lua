@@ -34,27 +34,27 @@ local function create_job(row, blobs, token)
   return job
 end
 
--- Copies a job that was just created and is ready, with a few commands for all its twins together.
-local function copy_job(job, twins, receipt)
-  local last = redis.call('HINCRBY', keys.META, 'last_id', #twins)
+-- Copies a job that was just created and is ready, with a few commands for all its copies together.
+local function copy_job(job, copies, receipt)
+  local last = redis.call('HINCRBY', keys.META, 'last_id', #copies)
   local specs, by_id, source = {}, {}, keys.JOB .. job.id
-  for i, twin in ipairs(twins) do
-    local id = string.format('%d', last - #twins + i)
+  for i, copy in ipairs(copies) do
+    local id = string.format('%d', last - #copies + i)
     redis.call('COPY', source, keys.JOB .. id)
-    if twin[2] then redis.call('HSET', keys.JOB .. id, 'params', twin[2]) end
-    specs[2 * i - 1], specs[2 * i], by_id[2 * i - 1], by_id[2 * i] = keys.SPEC .. id, twin[1], id, id
+    if copy[2] then redis.call('HSET', keys.JOB .. id, 'params', copy[2]) end
+    specs[2 * i - 1], specs[2 * i], by_id[2 * i - 1], by_id[2 * i] = keys.SPEC .. id, copy[1], id, id
     receipt[#receipt + 1] = '[' .. id .. ',false]'
   end
   announce({id = last, state = 'queued'}, job.id + 1)
   redis.call('MSET', unpack(specs))
   redis.call('HSET', keys.LAST, job.owner, last)
   for _, field in ipairs(BLOB_FIELDS) do
-    if job[field] then redis.call('HINCRBY', keys.BLOB_USERS, job[field], #twins) end
+    if job[field] then redis.call('HINCRBY', keys.BLOB_USERS, job[field], #copies) end
   end
   redis.call('ZADD', keys.READY .. ready_set_of(job), unpack(by_id))
   redis.call('ZADD', keys.STATE .. 'queued', unpack(by_id))
   if job.group then redis.call('ZADD', keys.GROUP .. group_of(job), unpack(by_id)) end
-  if job.params then count_in_sweep(job, #twins) else redis.call('ZADD', keys.SINGLES .. 'queued', unpack(by_id)) end
+  if job.params then count_in_sweep(job, #copies) else redis.call('ZADD', keys.SINGLES .. 'queued', unpack(by_id)) end
 end
 
 -- Creates a chunk's jobs. Returns its receipt: JSON pairs of an id and whether its key was known.

@@ -1,4 +1,4 @@
---#include ready
+--#include end_job
 --#include bookings
 
 -- One that cannot be read comes back with no members.
@@ -39,7 +39,7 @@ local function load_member(host, token)
 end
 
 -- Sends the member's worker a Celery message, in kombu's envelope.
-local function knock(job, member)
+local function wake_worker(job, member)
   local id = member.token .. (member.stop and '-stop' or '')
   redis.call('LPUSH', keys.CELERY .. member.queue, cjson.encode({
     body = string.format('[[%d, "%s"], {}, {}]', job.id, member.token),
@@ -54,7 +54,7 @@ local function ask_to_stop(job, member, why)
   if member.phase ~= 'ended' and not member.stop then
     member.stop = why
     amend_assignment(member, 'stopping', true)
-    knock(job, member)
+    wake_worker(job, member)
   end
 end
 

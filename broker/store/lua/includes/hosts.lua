@@ -1,6 +1,6 @@
---#include endings
+--#include outcomes
 
-local function seated(host, identity)
+local function is_registered(host, identity)
   return redis.call('HGET', keys.HOST .. host, 'identity') == identity
 end
 

@@ -100,14 +100,14 @@ local function set_state(job, state, fields)
   announce(job)
 end
 
--- Calls steer(job, target) for each target that exists, and collects what it refuses.
-local function steer_each(targets, steer)
+-- Calls change(job, target) for each target that exists, and collects what it refuses.
+local function change_each(targets, change)
   local refusals = {}
   for i, target in ipairs(cjson.decode(targets)) do
     local id = type(target) == 'table' and target[1] or target
     local ok, refusal = contain('job ' .. id, function()
       local job = load_job(id)
-      return not job and 'expired' or steer(job, target)
+      return not job and 'expired' or change(job, target)
     end)
     refusals[i] = not ok and 'damaged' or refusal or false
   end

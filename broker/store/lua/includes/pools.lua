@@ -1,8 +1,8 @@
--- A pool is the warm processes of one function, its residents, and the calls that wait for them.
+-- A pool is the warm processes of one function, its processes, and the calls that wait for them.
 -- Its hash holds `template`, the job of a resident; `spare`, such a job that has yet to join;
 -- `stunted`, if one could not load while others run; and `failure`, the outcome of that.
 --#include admission
---#include endings
+--#include outcomes
 --#include removal
 
 local REPLIES_KEPT_S = 600
@@ -27,19 +27,19 @@ end
 local function resize(pool)
   local key, waiting = keys.POOL .. pool, redis.call('LLEN', keys.CALLS .. pool)
   local spare, stunted = unpack(redis.call('HMGET', key, 'spare', 'stunted'))
-  local residents, free = redis.call('HVALS', keys.RESIDENTS .. pool), 0
-  for _, call in ipairs(residents) do
+  local processes, free = redis.call('HVALS', keys.WARM_PROCESSES .. pool), 0
+  for _, call in ipairs(processes) do
     if call == '' then free = free + 1 end
   end
   local job = spare and waiting == 0 and load_job(spare)
   if job and job.state == 'queued' then
-    call_off(job, 'cancelled', 'no call waits')
+    stop_job(job, 'cancelled', 'no call waits')
     remove(job)
     redis.call('HDEL', key, 'spare')
-  elseif waiting > free and not spare and not (stunted and #residents > 0) then
+  elseif waiting > free and not spare and not (stunted and #processes > 0) then
     local template = cjson.decode(redis.call('HGET', key, 'template'))
     write_hash(key, {spare = create_job(template.row, template.blobs).id, stunted = false})
-  elseif waiting == 0 and #residents == 0 and not spare then
+  elseif waiting == 0 and #processes == 0 and not spare then
     redis.call('DEL', key)
   end
 end
@@ -52,10 +52,10 @@ local function withdraw_call(id, outcome)
 end
 
 -- After a resident's job has ended. One that could not load would fail again and again.
-local function lose_resident(id, pool)
+local function lose_warm_process(id, pool)
   local key, job = keys.POOL .. pool, load_job(id)
-  local call = redis.call('HGET', keys.RESIDENTS .. pool, id)
-  redis.call('HDEL', keys.RESIDENTS .. pool, id)
+  local call = redis.call('HGET', keys.WARM_PROCESSES .. pool, id)
+  redis.call('HDEL', keys.WARM_PROCESSES .. pool, id)
   if redis.call('HGET', key, 'spare') == id then redis.call('HDEL', key, 'spare') end
   local cause = job and job.attempt > 0 and load_attempt(job).cause
   local why = 'its warm process, job ' .. id .. ', ended: ' .. (job and job.reason or 'no reason is known')
@@ -68,7 +68,7 @@ local function lose_resident(id, pool)
   local load_failure = redis.call('HGET', key, 'failure')
   redis.call('HDEL', key, 'failure')
   if load_failure or job and job.state ~= 'complete' and not job.loaded and cause ~= 'lost' then
-    if redis.call('EXISTS', keys.RESIDENTS .. pool) == 1 then
+    if redis.call('EXISTS', keys.WARM_PROCESSES .. pool) == 1 then
       redis.call('HSET', key, 'stunted', 1)
     else
       for _, waiting in ipairs(redis.call('LRANGE', keys.CALLS .. pool, 0, -1)) do

@@ -107,14 +107,3 @@ local function set_aside(job, problem)
   pass_on_slot(job)
   report_fault('Job ' .. job.id .. ' was set aside, since ' .. problem .. '. Cancel it, and submit it again.')
 end
-
-local function end_job(job, state, reason, exit_code, finished_at)
-  set_state(job, state, {
-    reason = reason or false, exit_code = exit_code or false, finished_at = finished_at or now,
-    held = false, begin_at = false, gate = false, fault = false,
-  })
-  redis.call('HINCRBY', keys.TALLIES, 'ended:' .. state, 1)
-  pass_on_slot(job)
-  tell_watchers(job)
-  if job.pool then soon('resident', job.id .. ' ' .. job.pool) end
-end

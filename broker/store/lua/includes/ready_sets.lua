@@ -1,6 +1,6 @@
 -- Reads what the planner is given. situations.py parses it.
 --#include ready
---#include learning
+--#include estimates
 
 local function waiting_since(id)
   -- A damaged job must reach the planner too, since it is set aside when it is placed.

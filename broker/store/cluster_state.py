@@ -1,0 +1,114 @@
+"""Reads what the planner is given: whole for anyone who asks why, and in parts for the leader."""
+
+import contextlib
+import functools
+import json
+from collections.abc import Sequence
+from typing import Any
+
+from vramq.broker.cluster_state import (
+    HEADS,
+    PRIORITIES,
+    ClusterState,
+    Head,
+    QueuePosition,
+    ReadySet,
+    Reservation,
+    Starts,
+)
+from vramq.broker.policy import Policy
+from vramq.broker.specs import NewJob, Shape, load_shape
+from vramq.broker.store import keys
+from vramq.broker.store.connection import Connection, as_dict
+from vramq.broker.store.faults import UNREADABLE
+from vramq.broker.store.hosts import Hosts
+from vramq.broker.vram_sizes import Growth
+
+_BATCH = 100
+_POLICY_FIELDS = tuple(Policy.model_fields)
+
+
+class ClusterStates:
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
+
+    def current(self) -> ClusterState:
+        """It is read in parts, so a job that starts meanwhile may be in it twice, or not at all."""
+        names = self._connection.command("SMEMBERS", keys.READY_SETS)
+        wanted, ready_sets = [[name] for name in names], []
+        for start in range(0, len(wanted) + 1, _BATCH):
+            cluster, rows = self._describe(wanted[start : start + _BATCH])
+            for row in (row for row in rows if row[1]):
+                # The scheduler reports a set that cannot be read, and sets its jobs aside.
+                with contextlib.suppress(*UNREADABLE):
+                    ready_sets.append(parse_ready_set(row))
+        return ClusterState(
+            hosts=Hosts(self._connection).all(),
+            ready_sets=ready_sets,
+            policy=self.policy(),
+            **parse_cluster(*cluster),
+        )
+
+    def policy(self) -> Policy:
+        """The leader's."""
+        return _policy(*self._connection.raw("HMGET", keys.META, *_POLICY_FIELDS))
+
+    def positions(self, ids: Sequence[int]) -> dict[int, QueuePosition]:
+        """Of those that are queued."""
+        rows = []
+        for start in range(0, len(ids), _BATCH):
+            rows += self._connection.script("find_in_sets", json.dumps(ids[start : start + _BATCH]))
+        return {id: QueuePosition(*row) for id, row in zip(ids, rows, strict=True) if row}
+
+    def ready_set(self, position: QueuePosition, shape: Shape) -> ReadySet:
+        """It is empty if its only jobs are held."""
+        return parse_ready_set(self._describe([[position.ready_set, shape.text]])[1][0])
+
+    def ready_set_for(self, job: NewJob) -> ReadySet:
+        """An empty one, with what is known of the job's kind."""
+        return self.ready_set(QueuePosition(f"{job.options.priority}:::::", 0), job.shape)
+
+    def _describe(self, wanted: Sequence[Sequence[str]]) -> Any:
+        return self._connection.script("describe_sets", HEADS, json.dumps(wanted))
+
+
+def parse_cluster(
+    now: int, usual_ms: str | None, starts: list[str], reservations: str | None
+) -> dict[str, Any]:
+    """The fields of a Situation that are neither hosts, sets nor policy."""
+    counted = {owner: text.split() for owner, text in as_dict(starts).items()}
+    return {
+        "now": now / 1000,
+        "usual_run_s": _seconds(usual_ms),
+        "starts": {owner: Starts(float(n), int(at) / 1000) for owner, (n, at) in counted.items()},
+        "reservations": [Reservation(**each) for each in json.loads(reservations or "[]")],
+    }
+
+
+def parse_ready_set(row: Sequence[Any]) -> ReadySet:
+    id, size, heads, shape, learned, run_ms = row
+    priority, _, vram_mb, least_mb, deadline, avoid = id.split(":", 5)
+    if int(priority) not in PRIORITIES:
+        raise ValueError(f"{priority} is no priority")
+    return ReadySet(
+        id=id,
+        priority=int(priority),
+        shape=load_shape(shape),
+        heads=[Head(int(job), int(since) / 1000) for job, since in heads],
+        size=size,
+        learned_mb=learned,
+        growth=Growth(int(vram_mb), int(least_mb)) if vram_mb else None,
+        avoid=avoid or None,
+        run_time_s=_seconds(run_ms),
+        deadline=_seconds(deadline),
+    )
+
+
+@functools.lru_cache(maxsize=1)
+def _policy(*stored: str | None) -> Policy:
+    given = zip(_POLICY_FIELDS, stored, strict=True)
+    return Policy.model_validate({name: value for name, value in given if value})
+
+
+def _seconds(ms: str | None) -> float | None:
+    return int(ms) / 1000 if ms else None

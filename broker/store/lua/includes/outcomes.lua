@@ -1,0 +1,121 @@
+--#include attempts
+
+-- Causes that are not the job's fault have budgets of their own: a counter, and its limit.
+local BUDGETS = {
+  lost = {'losses', 3},
+  bad_gpu = {'bad_gpus', 3},
+  crowded = {'crowdings', 3},
+  out_of_memory = {'growths', 10},
+  preempted = {'preemptions', math.huge},
+}
+
+local function succeeded(outcome)
+  return outcome.cause == 'exited' and outcome.exit_code == 0
+end
+
+-- Decides what follows the current attempt, whose cause is set. A cancel beats a requeue.
+-- A job that ran out of memory runs again only with a `growth`.
+local function conclude(job, attempt, finished_at)
+  local growth = attempt.growth
+  attempt.finished_at = finished_at
+  attempt.waited_ms = attempt.waited_ms or attempt.placed_at - (job.waiting_since or job.submitted_at)
+  save_attempt(job, attempt)
+  local state, reason, budget, limit = 'failed', attempt.reason, 'failures', tonumber(job.retries)
+  if succeeded(attempt) or job.pool and attempt.cause == 'preempted' then
+    state, limit = 'complete', 0
+  elseif job.cancel then
+    state, reason, limit = job.ends_as or 'cancelled', job.cancel, 0
+  elseif attempt.cause == 'time_limit' then
+    state, limit = 'timed_out', 0
+  elseif job.once or attempt.cause == 'lost' and job.on_lost == 'fail' then
+    limit = 0
+  elseif attempt.cause == 'out_of_memory' and not growth then
+    limit = 0
+  elseif BUDGETS[attempt.cause] then
+    budget, limit = unpack(BUDGETS[attempt.cause])
+  end
+  local used = tonumber(job[budget] or 0)
+  if used < limit then
+    if growth then update_job(job, {grown_mb = growth[1], least_mb = growth[2]}) end
+    requeue(job, {
+      [budget] = used + 1, reason = 'attempt ' .. attempt.number .. ': ' .. reason,
+      -- It keeps the wait that it had before, but the time that it ran does not count as waiting.
+      waiting_since = now - attempt.waited_ms,
+    })
+  else
+    end_job(job, state, reason, attempt.exit_code, finished_at)
+  end
+end
+
+-- Takes in how one member ended. The first to go wrong speaks for the attempt, and takes the others
+-- with it; but an exit code gives way to a cause that explains it. True once none is left to end.
+local function take_outcome(job, attempt, member, outcome)
+  local explains = attempt.cause == 'exited' and BUDGETS[outcome.cause]
+  if not attempt.cause or succeeded(attempt) or explains then
+    local rank = #attempt.members > 1 and 'rank ' .. member.rank .. ': ' or ''
+    attempt.cause, attempt.exit_code, attempt.growth = outcome.cause, outcome.exit_code, outcome.growth
+    attempt.reason = outcome.reason and rank .. outcome.reason
+  end
+  local over = true
+  for _, other in ipairs(attempt.members) do
+    over = over and (other.phase == 'ended' or other.abandoned)
+    if #attempt.members > 1 and not succeeded(attempt) then ask_to_stop(job, other, 'another member ended') end
+  end
+  if not over then save_attempt(job, attempt) end
+  return over
+end
+
+local function lose(job, attempt, member, what_happened)
+  if attempt.finished_at then return save_attempt(job, attempt) end
+  local outcome = {cause = 'lost', reason = 'host ' .. member.host .. ' ' .. what_happened}
+  if take_outcome(job, attempt, member, outcome) then conclude(job, attempt, now) end
+end
+
+-- Lets the job go on without a member whose host is offline. Its bookings stay.
+local function abandon(job, attempt, member)
+  member.abandoned = true
+  lose(job, attempt, member, 'went offline')
+end
+
+local function stop_members(job, why)
+  local attempt = load_attempt(job)
+  for _, member in ipairs(attempt.members) do
+    ask_to_stop(job, member, why)
+  end
+  save_attempt(job, attempt)
+  return attempt
+end
+
+-- Ends a live job as `state`: at once, or when its last member is gone.
+local function stop_job(job, state, reason)
+  if job.state == 'queued' or job.state == 'starting' then
+    if job.state == 'starting' then withdraw(job) else dequeue(job) end
+    end_job(job, state, reason)
+  elseif not job.cancel then
+    set_state(job, 'stopping', {cancel = reason, ends_as = state, reason = reason})
+    local attempt = stop_members(job, state)
+    for _, member in ipairs(attempt.members) do
+      local host = redis.call('HMGET', keys.HOST .. member.host, 'status', 'away')
+      -- Under --on-lost wait, nothing else would ever end the job.
+      if member.phase ~= 'ended' and host[1] == 'offline' and not host[2] then
+        abandon(job, attempt, member)
+      end
+    end
+  end
+end
+
+-- An abandoned member's host is back. Its job takes it again, unless that has ended or a newer
+-- attempt was claimed; then the member must stop.
+local function adopt(job, attempt, member)
+  local newest_claimed = job.state == 'starting' and job.attempt - 1 or job.attempt
+  if FINAL[job.state] or member.stop or newest_claimed ~= attempt.number then
+    ask_to_stop(job, member, 'superseded')
+  else
+    if job.state == 'starting' then withdraw(job) else dequeue(job) end
+    member.abandoned = false
+    attempt.cause, attempt.reason, attempt.finished_at = nil, nil, nil
+    local losses = math.max(0, (job.losses or 0) - 1)
+    set_state(job, 'running', {losses = losses, reason = false, held = false})
+  end
+  save_attempt(job, attempt)
+end

@@ -1,0 +1,60 @@
+"""Checks that a Redis user's ACL allows all that vramq and Celery will ask for."""
+
+import contextlib
+import json
+
+from redis.connection import parse_url
+
+from vramq.broker.errors import BrokerError
+from vramq.broker.store import keys, scripts
+from vramq.broker.store.connection import ACL_FIX, Connection
+from vramq.broker.text import without_password
+
+# Those of the Lua scripts are read from the scripts.
+_COMMANDS = """
+BLMOVE BLPOP BRPOP HKEYS MGET PING SUNION UNLINK XRANGE XREVRANGE XTRIM ZREMRANGEBYSCORE
+ZREVRANGE ZREVRANGEBYSCORE
+"""
+
+
+def check_rights(connection: Connection) -> None:
+    """Otherwise a missing right would show only later, perhaps in the middle of a transition."""
+    database = parse_url(connection.url).get("db", 0)  # type: ignore[no-untyped-call]
+    celery = f"{keys.CELERY}/{database}"
+    commands = [
+        *sorted({*scripts.commands(), *_COMMANDS.split()} - {"TIME"}),
+        *(["MULTI"], ["EXEC"], ["TIME"]),
+        ["XREAD", "STREAMS", keys.EVENTS, "0"],
+        ["LPUSH", keys.CELERY + "queue", "message"],
+        ["SUBSCRIBE", keys.LOGS + "host"],
+        ["PUBLISH", keys.LOGS + "host", "message"],
+        ["PUBLISH", f"{celery}.celery.pidbox", "message"],
+        ["PUBLISH", f"{celery}.celeryev/worker.heartbeat", "message"],
+        # A pattern is allowed only if the ACL names that very pattern, or all channels.
+        ["PSUBSCRIBE", f"{celery}.celery.pidbox"],
+        ["PSUBSCRIBE", f"{celery}.celeryev/*"],
+    ]
+    if denied := connection.script("check_rights", json.dumps(commands)):
+        raise BrokerError(
+            f"The ACL of Redis at {without_password(connection.url)} denies "
+            f"{', '.join(denied)}. {ACL_FIX}"
+        )
+
+
+def durability_warnings(connection: Connection) -> list[str]:
+    """Each with its fix. A server that hides its settings gets the benefit of the doubt."""
+    found = []
+    with contextlib.suppress(BrokerError):
+        info = connection.command("INFO")
+        if (policy := info.get("maxmemory_policy", "noeviction")) != "noeviction":
+            found.append(
+                f"Redis may evict jobs (maxmemory-policy {policy}). Set that to noeviction."
+            )
+        if not info.get("aof_enabled", True):
+            found.append(
+                "Redis does not persist each write, so its restart loses jobs. "
+                "Set appendonly yes and appendfsync always."
+            )
+        elif connection.command("CONFIG GET", "appendfsync").get("appendfsync") == "no":
+            found.append("Redis does not sync, so a power cut loses jobs. Set appendfsync always.")
+    return found

@@ -1,0 +1,108 @@
+"""The agent's Celery workers: one for each card, and one for CPU-only jobs."""
+
+import contextlib
+import functools
+import gc
+import importlib
+import logging
+import sys
+import time
+from collections.abc import Callable, Iterable
+from multiprocessing.connection import Connection
+
+from vramq.broker.errors import Error
+from vramq.broker.jobs import Assignment, Member, Outcome
+from vramq.broker.specs import Spec
+from vramq.broker.store.members import Report
+from vramq.broker.text import summary
+from vramq.gpu_worker.agent.children import Child
+
+log = logging.getLogger(__name__)
+
+# What Celery would load in each worker. Loaded before the fork, they are shared.
+_PRELOADED = """
+celery.app.amqp celery.app.control celery.app.events celery.app.log celery.apps.worker
+celery.backends.base celery.concurrency.thread celery.events.dispatcher celery.worker.autoscale
+celery.worker.components celery.worker.consumer celery.worker.strategy kombu.transport.redis
+"""
+_START_TIMEOUT_S = 20
+_STOP_TIMEOUT_S = 2
+# A worker can be alive and yet deaf. Its consumer pulses every five seconds while it is not.
+_DEAF_AFTER_S = 20
+# On a slow machine, its first pulse may take this long.
+_LONGEST_START_S = 600
+_MOST_FAILED_STARTS = 3
+
+Work = Callable[[str, Callable[[], None]], None]
+"""Runs the worker of a queue, which calls back with each pulse."""
+
+
+class CeleryWorkers:
+    def __init__(self, queues: Iterable[str], work: Work) -> None:
+        self._work = work
+        for name in _PRELOADED.split():
+            importlib.import_module(name)
+        for model in (Assignment, Member, Outcome, Report, Spec):
+            model.model_rebuild()
+        self._workers = {queue: self._fork(queue) for queue in queues}
+        self._deaf_at = dict.fromkeys(self._workers, time.monotonic() + _LONGEST_START_S)
+        self._started: set[str] = set()
+        self._start_errors: dict[str, list[str]] = {queue: [] for queue in self._workers}
+        ready_by = time.monotonic() + _START_TIMEOUT_S
+        for queue in self._workers:
+            self._listen(queue, max(0, ready_by - time.monotonic()))
+
+    def pids(self) -> dict[str, int]:
+        """Leaves out a queue for which no worker has started yet."""
+        return {queue: self._workers[queue].process.pid or 0 for queue in sorted(self._started)}
+
+    def replace_failed(self, *, broker_is_up: bool) -> None:
+        for queue, worker in self._workers.items():
+            self._listen(queue, 0)
+            errors = self._start_errors[queue]
+            if not broker_is_up:
+                errors.clear()
+                self._deaf_at[queue] = max(self._deaf_at[queue], time.monotonic() + _DEAF_AFTER_S)
+            if len(errors) >= _MOST_FAILED_STARTS:
+                raise Error(f"The Celery worker {queue} cannot start: {errors[-1]}.")
+            if not worker.process.is_alive():
+                log.warning("Worker %s ended with status %s.", queue, worker.process.exitcode)
+            elif time.monotonic() > self._deaf_at[queue]:
+                log.warning("Worker %s has stopped consuming.", queue)
+            else:
+                continue
+            worker.kill()
+            self._workers[queue] = self._fork(queue)
+            patience_s = _DEAF_AFTER_S if queue in self._started else _LONGEST_START_S
+            self._deaf_at[queue] = time.monotonic() + patience_s
+
+    def close(self) -> None:
+        for worker in self._workers.values():
+            worker.process.terminate()
+        kill_at = time.monotonic() + _STOP_TIMEOUT_S
+        for worker in self._workers.values():
+            worker.process.join(max(0, kill_at - time.monotonic()))
+            worker.kill()
+
+    def _listen(self, queue: str, timeout_s: float) -> None:
+        """Takes a worker's pulses, or the error of which it died."""
+        with contextlib.suppress(TimeoutError, EOFError):
+            while True:
+                if error := self._workers[queue].receive(timeout_s):
+                    self._start_errors[queue] += [] if queue in self._started else [error]
+                    return
+                self._started.add(queue)
+                self._deaf_at[queue], timeout_s = time.monotonic() + _DEAF_AFTER_S, 0
+
+    def _fork(self, queue: str) -> Child:
+        def body(pipe: Connection) -> None:
+            try:
+                self._work(queue, functools.partial(pipe.send, None))
+            except Exception as error:
+                log.exception("Worker %s failed.", queue)
+                pipe.send(summary(error))
+                sys.exit(1)
+
+        # Keeps the collector from touching, and so copying, the pages that they share.
+        gc.freeze()
+        return Child(body)

@@ -1,0 +1,198 @@
+"""The host agent: it registers the host, keeps its Celery workers alive, and heartbeats."""
+
+import contextlib
+import fcntl
+import logging
+import os
+import signal
+import time
+from collections.abc import Callable, Iterator
+from multiprocessing.connection import wait
+
+from vramq.broker import fit
+from vramq.broker.errors import BrokerError, Error, OutageError
+from vramq.broker.home import AgentRecord, Home
+from vramq.broker.hosts import Reading
+from vramq.broker.jobs import Findings
+from vramq.broker.settings import Settings
+from vramq.broker.store import open_store
+from vramq.broker.store.hosts import HostIdentity, UnregisteredError
+from vramq.broker.store.server_checks import check_rights
+from vramq.gpu_worker import spool
+from vramq.gpu_worker.agent import models, neighbours, shutdown
+from vramq.gpu_worker.agent.celery_workers import CeleryWorkers
+from vramq.gpu_worker.agent.inventory import take_inventory
+from vramq.gpu_worker.agent.meter import Meter
+from vramq.gpu_worker.worker.main import Worker
+from vramq.gpu_worker.workspace import Workspace
+
+log = logging.getLogger(__name__)
+
+_RETRY_S = 0.5
+# While jobs run. Longer misses more of their peaks, and lets an overrun do more harm.
+_MEASURE_INTERVAL_S = 0.5
+_FIRST_PATIENCE_S = 5.0
+_MODELS_INTERVAL_S = 5
+_LOCK_TIMEOUT_S = 2
+
+
+class Agent:
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._store = open_store(settings)
+        self._home = Home(settings.home)
+        self._host_id = HostIdentity(settings.name, self._home.secret("identity"))
+        self._inventory = take_inventory(settings)
+        self._planned_on: object = None
+        self._findings: dict[str, Findings] = {}
+        self._models: list[str] | None = None
+        self._beat_at = self._models_due = 0.0
+        self._stopping = False
+        self._condition = ""
+        self._signals, self._wakeup = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+
+    def run(self) -> None:
+        """Until SIGTERM or Ctrl-C. Running jobs go on, and the next agent picks them up."""
+        signal.set_wakeup_fd(self._wakeup)
+        for number in (signal.SIGTERM, signal.SIGINT):
+            signal.signal(number, self._on_stop)
+        with self._only_agent():
+            log.info("%s.", self._inventory.describe())
+            if os.geteuid() == 0:
+                log.warning("Jobs will run as root, since this worker does.")
+            while workspace := self._register():
+                try:
+                    with neighbours.announce(self._store.connection.uuid):
+                        self._serve(workspace)
+                except UnregisteredError as error:
+                    log.warning("%s Registering again.", error)
+            with contextlib.suppress(BrokerError):
+                self._store.hosts.leave(self._host_id, away=False)
+
+    def _register(self) -> Workspace | None:
+        while not self._stopping:
+            try:
+                store_uuid, log_limit = self._store.connection.open(), self._settings.max_log_size
+                workspace = Workspace(self._home, self._host_id.name, store_uuid, log_limit)
+                for path in map(workspace.spool, workspace.spooled_tokens()):
+                    spool.check_format(path, spool.peek(path))
+                check_rights(self._store.connection)
+                self._store.hosts.register(self._host_id, self._inventory)
+            except OutageError as error:
+                self._say(f"{error} Waiting for it.")
+                self._sleep(_RETRY_S)
+            else:
+                note = AgentRecord(
+                    pid=os.getpid(),
+                    hostname=self._inventory.hostname,
+                    url=self._store.connection.url,
+                    spool=str(workspace.path / "spool"),
+                    **self._host_id._asdict(),
+                )
+                self._home.save_agent_record(note)
+                if warning := neighbours.warning(store_uuid):
+                    log.warning("Warning: %s", warning)
+                return workspace
+        return None
+
+    def _serve(self, workspace: Workspace) -> None:
+        def work(queue: str, pulse: Callable[[], None]) -> None:
+            url = self._store.connection.url
+            Worker(url, self._host_id, self._inventory, workspace, queue).run(pulse)
+
+        # The workers have no use for our connection.
+        self._store.close()
+        with (
+            contextlib.closing(CeleryWorkers(self._inventory.queues(), work)) as workers,
+            contextlib.closing(
+                Meter(self._inventory, workspace, self._settings.stall_after)
+            ) as meter,
+        ):
+            # The first measurement waits for NVML to start. Later ones must not hold us up.
+            patience_s, self._beat_at = _FIRST_PATIENCE_S, 0.0
+            self._models = None
+            while not self._stopping:
+                started = time.monotonic()
+                try:
+                    if started >= self._beat_at or workspace.spooled_tokens():
+                        self._measure(meter, workers, patience_s)
+                    workers.replace_failed(broker_is_up=True)
+                    self._say("Ready for jobs.")
+                except BrokerError as error:
+                    workers.replace_failed(broker_is_up=False)
+                    self._say(f"{error} Running jobs go on.")
+                    self._beat_at = started + _RETRY_S
+                patience_s = _MEASURE_INTERVAL_S / 2
+                self._sleep(min(self._beat_at, started + _MEASURE_INTERVAL_S) - time.monotonic())
+            # Before the workers are closed, so that they can record how the jobs end.
+            if workspace.spooled_tokens() and shutdown.is_under_way():
+                log.info("The machine is shutting down. Each running job gets its grace time.")
+                with contextlib.suppress(BrokerError):
+                    self._store.hosts.leave(self._host_id, away=True)
+                shutdown.stop_jobs(workspace.path / "spool")
+
+    def _measure(self, meter: Meter, workers: CeleryWorkers, patience_s: float) -> None:
+        """Sends a heartbeat when one is due, and at once when there is a new finding."""
+        started = time.monotonic()
+        seen = meter.measure(self._store.members.assigned(self._host_id), patience_s)
+        news = {t: f for t, f in seen.findings.items() if f != self._findings.get(t, Findings())}
+        if not news and started < self._beat_at:
+            return
+        held = self._models
+        if held is None or started >= self._models_due:
+            held, self._models_due = (
+                models.held(self._settings.models),
+                started + _MODELS_INTERVAL_S,
+            )
+        interval = self._store.hosts.heartbeat(
+            self._host_id,
+            seen.reading,
+            replan=_planning_facts(seen.reading) != self._planned_on,
+            findings=news,
+            observations=seen.observations,
+            processes={"agent": os.getpid()} | workers.pids(),
+            models=None if held == self._models else held,
+        )
+        self._models = held
+        self._planned_on, self._findings = _planning_facts(seen.reading), seen.findings
+        self._beat_at = started + (interval or min(_RETRY_S, self._settings.heartbeat_s))
+
+    def _sleep(self, seconds: float) -> None:
+        if not self._stopping and wait([self._signals], max(0, seconds)):
+            os.read(self._signals, 4096)
+
+    def _on_stop(self, *_: object) -> None:
+        self._stopping = True
+
+    def _say(self, condition: str) -> None:
+        if condition != self._condition:
+            self._condition = condition
+            log.info("%s", condition)
+
+    @contextlib.contextmanager
+    def _only_agent(self) -> Iterator[None]:
+        self._home.folder("hosts", self._host_id.name)
+        with self._home.agent_lock(self._host_id.name).open("w") as lock:
+            # The children of an agent that was just killed hold the lock a moment longer.
+            give_up = time.monotonic() + _LOCK_TIMEOUT_S
+            while True:
+                try:
+                    fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                    break
+                except BlockingIOError:
+                    if time.monotonic() > give_up:
+                        raise Error(
+                            f"A worker named {self._host_id.name} already runs here. "
+                            "Stop it, or give this one another --name."
+                        ) from None
+                    time.sleep(0.05)
+            yield
+
+
+def _planning_facts(reading: Reading) -> object:
+    """What the planner uses of a reading. While it stays the same, the scheduler sleeps on."""
+    cards = {
+        u: (c.outside_mb, c.excess_mb, c.problem, fit.is_saturated(c))
+        for u, c in reading.cards.items()
+    }
+    return cards, fit.ram_is_full(reading)

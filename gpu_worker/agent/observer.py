@@ -1,0 +1,111 @@
+"""Turns what is measured of one member into findings about it. It does no I/O."""
+
+from typing import NamedTuple
+
+from vramq.broker.jobs import Assignment, Findings, Observation, StopReason
+
+# A process that only sleeps and polls stays below a hundredth of a core.
+_WORKING_CPU_S = 0.1
+_CPU_WINDOW_S = 10
+_WORKING_BUSY_PERCENT = 5
+# The neighbour that filled the card may itself be gone by the time the job has failed.
+_CROWDED_FOR_S = 10
+# Points of its history lie this share of its age apart, so a week's run has under a thousand.
+_CHART_STEP = 0.01
+_SHORTEST_CHART_STEP_S = 2
+
+
+class Signs(NamedTuple):
+    cpu_s: float = 0
+    output_bytes: int = 0
+    progress_bytes: int = 0
+    vram_mb: int | None = None
+    """The most on any one of its cards."""
+    exact: bool = False
+    """NVML has a figure for its processes."""
+    blurred: bool = False
+    over: bool = False
+    crowded: bool = False
+    """Others hold so much of a card that it could not have its booking."""
+    own_busy_percent: int | None = None
+    """Of a card that it has to itself."""
+    awaits_gang: bool = False
+    card_lost: bool = False
+    card_unread: bool = False
+    measured_after_exit: bool = False
+
+
+class Observer:
+    def __init__(self, assignment: Assignment, stall_after_s: float, now: float) -> None:
+        self._assignment = assignment
+        self._stall_after_s = min(stall_after_s, assignment.stall_s or stall_after_s)
+        self._last = Signs()
+        self._peak_mb: int | None = None
+        self._exact = self._blurred = False
+        self._cpu_s = 0.0
+        self._cpu_mark = (now, 0.0)
+        self._worked_at = now
+        self._output_at: float | None = None
+        self._crowded_at = -float("inf")
+        self._born_at = self._chart_at = now
+        self._charted_mb: int | None = None
+        self._uncharted_mb = 0
+
+    def observe(self, signs: Signs, now: float) -> tuple[Observation, Findings]:
+        last, self._last = self._last, signs
+        # The sum falls when an orphan exits, so only its rises are counted.
+        self._cpu_s += max(0, signs.cpu_s - last.cpu_s)
+        computing = self._cpu_s - self._cpu_mark[1] >= _WORKING_CPU_S
+        if computing or now - self._cpu_mark[0] > _CPU_WINDOW_S:
+            self._cpu_mark = (now, self._cpu_s)
+        if signs.output_bytes != last.output_bytes:
+            self._output_at = now
+        if (
+            computing
+            or signs.card_unread
+            or signs.awaits_gang
+            or self._output_at == now
+            or (signs.progress_bytes, signs.vram_mb) != (last.progress_bytes, last.vram_mb)
+            or (signs.own_busy_percent or 0) >= _WORKING_BUSY_PERCENT
+        ):
+            self._worked_at = now
+        if signs.crowded:
+            self._crowded_at = now
+        if signs.vram_mb:
+            self._peak_mb = max(self._peak_mb or 0, signs.vram_mb)
+        self._exact |= signs.exact
+        self._blurred |= signs.blurred
+
+        idle_s = now - self._worked_at
+        observation = Observation(
+            vram_mb=signs.vram_mb,
+            cpu_s=round(self._cpu_s, 1),
+            silent_s=None if self._output_at is None else round(now - self._output_at),
+            idle_s=round(idle_s),
+            charted_mb=self._chart(signs.vram_mb or 0, now),
+        )
+        findings = Findings(
+            peak_vram_mb=self._peak_mb,
+            peak_is_partial=self._blurred and not self._exact,
+            over=signs.over,
+            stalled=idle_s >= self._stall_after_s,
+            crowded=now - self._crowded_at < _CROWDED_FOR_S,
+            measured_after_exit=signs.measured_after_exit,
+            stop=self._stop(signs, idle_s),
+        )
+        return observation, findings
+
+    def _chart(self, vram_mb: int, now: float) -> int | None:
+        self._uncharted_mb = max(self._uncharted_mb, vram_mb)
+        if self._peak_mb and now >= self._chart_at:
+            self._charted_mb, self._uncharted_mb = self._uncharted_mb, 0
+            self._chart_at = now + max(_SHORTEST_CHART_STEP_S, _CHART_STEP * (now - self._born_at))
+        return self._charted_mb
+
+    def _stop(self, signs: Signs, idle_s: float) -> StopReason | None:
+        # A dying card does not always say so. If its job fails just then, it gets the blame.
+        if signs.card_lost or (signs.card_unread and signs.measured_after_exit):
+            return "bad_gpu"
+        if signs.over and self._assignment.enforce:
+            return "over_booking"
+        return "stalled" if idle_s >= (self._assignment.stall_s or float("inf")) else None

@@ -1,0 +1,1 @@
+"""The processes that run beside a job, and that outlive every daemon."""

@@ -1,0 +1,320 @@
+"""Runs members, one at a time, so that they outlive every daemon.
+
+It is started by path, in a session of its own, and uses only the standard library. A worker
+sends it an order with the member's locked spool file. It keeps the log and the time limit, ends
+every descendant, and writes the exit status there. Holding that lock is its proof of life.
+"""
+
+import contextlib
+import errno
+import functools
+import json
+import marshal
+import os
+import select
+import signal
+import socket
+import struct
+import subprocess
+import sys
+import time
+from typing import Any, TypedDict
+
+if __name__ == "__main__":
+    # The interpreter starts without site-packages, which is quicker, so it cannot yet find us.
+    # A worker of release 0.2.0 names no folder, and starts this file from its old path.
+    sys.path.append(sys.argv[1] if sys.argv[1:] else os.path.dirname(os.path.dirname(__file__)))
+
+from vramq.broker import limits
+from vramq.gpu_worker.job import processes
+from vramq.gpu_worker.job.output import Output
+from vramq.gpu_worker.job.termination import Termination
+
+_DECODER = json.JSONDecoder()
+_LENGTH = struct.Struct("!I")
+# A worker that adopted the member has no line to us, and leaves its stop mark in the spool file.
+_SPOOL_POLL_S = 0.5
+_KILL_POLL_S = 0.05
+_SHUTDOWN_SKEW_S = 1
+_READ_BYTES = 64 << 10
+# Helpers such as `tee` or multiprocessing's resource tracker end by themselves just after the job.
+_SETTLE_S = 0.5
+_MOST_LEFTOVERS_NOTED = 500
+
+
+class Launch(TypedDict):
+    command: list[str]
+    env: dict[str, str]
+    cwd: str
+    umask: int
+    log: str
+    time_s: float | None
+    grace_s: float
+    prepare: list[str] | None
+    gang: bool
+    """The command waits for a `go` mark, which holds the variables for rank 0's port."""
+    port_is_given: bool
+    """The job chose its own, so that mark adds nothing."""
+    caller: int | None
+    """A process whose descendants count as the member's too."""
+    # A worker of an earlier release, left running through an upgrade, sends neither of these.
+    limits: dict[str, int] | None
+    """As in Spec."""
+    max_log_bytes: int | None
+
+
+def append_marks(spool: int, **marks: object) -> None:
+    line = json.dumps(marks).encode() + b"\n"
+    if os.write(spool, line) != len(line):
+        raise OSError("the spool file took only part of a mark")
+
+
+def read_marks(spool: int) -> dict[str, Any]:
+    marks: dict[str, Any] = {}
+    for line in os.pread(spool, _READ_BYTES, 0).decode(errors="replace").splitlines():
+        try:
+            found, end = _DECODER.raw_decode(line)
+            marks.update(found)
+        except (ValueError, TypeError):
+            end = -1
+        if end != len(line):
+            # It may have been the start mark, so it must count as one.
+            marks["started"] = True
+    return marks
+
+
+def send_launch(line: socket.socket, launch: Launch, spool: int) -> None:
+    body = marshal.dumps(launch)  # type: ignore[arg-type]
+    message = _LENGTH.pack(len(body)) + body
+    if rest := message[socket.send_fds(line, [message], [spool]) :]:
+        line.sendall(rest)
+
+
+def _children_cpu_s() -> float:
+    times = os.times()
+    return times.children_user + times.children_system
+
+
+def _spawn(command: list[str], env: dict[str, str], launch: Launch, output: int) -> int:
+    """Not with os.posix_spawn, which in conda's Pythons cannot start a session."""
+    changes = limits.changes_for(launch.get("limits"))
+    try:
+        process = subprocess.Popen(
+            command,
+            env=env,
+            cwd=launch["cwd"],
+            umask=launch["umask"],
+            stdin=subprocess.DEVNULL,
+            stdout=output,
+            stderr=output,
+            start_new_session=True,
+            # Without this, subprocess can use the quicker vfork.
+            preexec_fn=functools.partial(limits.apply, changes) if changes else None,
+        )
+    except ValueError:
+        raise OSError(errno.EINVAL, "", command[0]) from None
+    # We reap all our children ourselves, so subprocess must not wait for this one.
+    process.returncode = 0
+    return process.pid
+
+
+class Supervisor:
+    def __init__(self, line: socket.socket) -> None:
+        self._line = line
+        self._terminated = False
+        self._leader = 0
+        self._deadline = 0.0
+        self._status: int | None = None
+        self._output: Output | None = None
+        self._signals, wakeup = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        self._events = select.poll()
+        self._events.register(self._signals, select.POLLIN)
+        self._events.register(line, select.POLLIN)
+        signal.set_wakeup_fd(wakeup, warn_on_full_buffer=False)
+        # Handlers, since a job would inherit an ignored signal.
+        for number in (signal.SIGCHLD, signal.SIGHUP, signal.SIGINT, signal.SIGQUIT):
+            signal.signal(number, lambda *_: None)
+        signal.signal(signal.SIGTERM, self._on_terminate)
+        processes.adopt_orphans()
+
+    def serve(self) -> None:
+        """Until the worker hangs up."""
+        with contextlib.suppress(ConnectionError):
+            while not self._terminated and (received := self._receive()):
+                launch, spool = received
+                self._run(launch, spool)
+                os.close(spool)
+                self._line.sendall(b".")
+
+    def _receive(self) -> tuple[Launch, int] | None:
+        self._leader = 0
+        message, fds, _, _ = socket.recv_fds(self._line, _READ_BYTES, 1)
+        if not fds:
+            return None
+        os.set_inheritable(fds[0], False)
+        length = _LENGTH.size + _LENGTH.unpack_from(message)[0]
+        while len(message) < length and (more := self._line.recv(length - len(message))):
+            message += more
+        if len(body := message[_LENGTH.size :]) < length - _LENGTH.size:
+            return None
+        # A worker of release 0.1, left running through an upgrade, sends JSON.
+        return json.loads(body) if body.startswith(b'{"') else marshal.loads(body), fds[0]
+
+    def _run(self, launch: Launch, spool: int) -> None:
+        self._leader, self._deadline = -1, time.monotonic() + (launch["time_s"] or float("inf"))
+        ending: dict[str, object]
+        marks = {
+            "supervisor": os.getpid(),
+            "grace_s": launch["grace_s"],
+            "caller": launch["caller"],
+        }
+        append_marks(spool, started=True, **marks)
+        cpu_before = _children_cpu_s()
+        try:
+            self._output = Output(launch["log"], launch.get("max_log_bytes"))
+            self._events.register(self._output.source, select.POLLIN)
+            ending = self._prepare(launch, spool) or self._execute(launch["command"], launch, spool)
+            ending |= {
+                "time_s": launch["time_s"],
+                "cpu_s": round(_children_cpu_s() - cpu_before, 2),
+            }
+        except OSError as error:
+            culprit = os.fsdecode(error.filename or launch["log"])
+            ending = {"cause": "unstartable", "errno": error.errno, "path": culprit}
+            ending["about"] = {launch["cwd"]: "folder", launch["log"]: "log"}.get(
+                culprit, "program"
+            )
+        if output := self._output:
+            self._events.unregister(output.source)
+            output.close()
+            self._output, ending["dropped"] = None, output.dropped
+        self._write_exit(spool, ending | {"at": time.time()})
+
+    def _prepare(self, launch: Launch, spool: int) -> dict[str, object] | None:
+        """Returns an ending, unless the command may start."""
+        if launch["prepare"]:
+            ending = self._execute(launch["prepare"], launch, spool)
+            if (ending["cause"], ending["status"]) != ("exited", 0):
+                return ending | {"preparing": True}
+            with contextlib.suppress(OSError, KeyError):
+                os.unlink(launch["env"]["VRAMQ_PROGRESS"])
+        if launch["prepare"] or launch["gang"]:
+            assert self._output
+            self._sleep(0)
+            append_marks(spool, prepared=self._output.size(), awaits_gang=launch["gang"])
+        while launch["gang"] and "go" not in (marks := read_marks(spool)):
+            if cause := self._interruption(marks):
+                return {"cause": cause, "status": -signal.SIGTERM}
+            self._sleep(_KILL_POLL_S)
+        return None
+
+    def _execute(self, command: list[str], launch: Launch, spool: int) -> dict[str, object]:
+        shares_port = launch["gang"] and not launch.get("port_is_given")
+        added = read_marks(spool).get("go", {}) if shares_port else {}
+        assert self._output
+        self._status = None
+        self._leader = _spawn(command, launch["env"] | added, launch, self._output.sink)
+        with contextlib.suppress(OSError):
+            if process := processes.describe_process(self._leader):
+                append_marks(spool, pid=self._leader, born=process.born)
+        cause, leftovers = self._await_leader(spool), 0
+        if cause == "exited" and self._reap():
+            # Ending what it left may take long, and its status must outlive us meanwhile.
+            if command is launch["command"]:
+                self._note_leader_exit(spool)
+            leftovers = self._count_leftovers()
+        if self._reap():
+            self._end_tree(min(launch["grace_s"], read_marks(spool).get("hurry_s", float("inf"))))
+        return {"cause": cause, "status": self._status, "leftovers": leftovers}
+
+    def _note_leader_exit(self, spool: int) -> None:
+        ending = {"cause": "exited", "status": self._status, "at": time.time()}
+        # Without their leader, nothing else may show whose these processes are.
+        left = [(pid, process.born) for pid, process in processes.own_descendants().items()]
+        with contextlib.suppress(OSError):
+            append_marks(spool, leader_exit=ending, left=left[:_MOST_LEFTOVERS_NOTED])
+
+    def _count_leftovers(self) -> int:
+        settled_at = time.monotonic() + _SETTLE_S
+        while self._reap() and (left := settled_at - time.monotonic()) > 0:
+            self._sleep(left)
+        return len(processes.own_descendants())
+
+    def _write_exit(self, spool: int, ending: dict[str, object]) -> None:
+        """Outwaits a full disk, since this is the only copy of the exit status."""
+        while True:
+            try:
+                return append_marks(spool, exit=ending)
+            except OSError:
+                self._sleep(_SPOOL_POLL_S)
+                with contextlib.suppress(OSError):
+                    os.write(spool, b"\n")
+
+    def _await_leader(self, spool: int) -> str:
+        while True:
+            self._sleep(min(_SPOOL_POLL_S, self._deadline - time.monotonic()))
+            self._reap()
+            # A host that shuts down signals us and the job, in either order. However the job
+            # then exits, its work is not done, and that is no fault of its own.
+            if self._status in (-signal.SIGTERM, 128 + signal.SIGTERM):
+                self._await_own_signal()
+            if self._status is not None and not self._terminated:
+                return "exited"
+            if cause := self._interruption(read_marks(spool)):
+                return cause
+
+    def _interruption(self, marks: dict[str, Any]) -> str | None:
+        if self._terminated:
+            return "lost"
+        if "stop" in marks:
+            return "stopped"
+        return "time_limit" if time.monotonic() >= self._deadline else None
+
+    def _await_own_signal(self) -> None:
+        give_up = time.monotonic() + _SHUTDOWN_SKEW_S
+        while not self._terminated and (left := give_up - time.monotonic()) > 0:
+            self._sleep(left)
+
+    def _end_tree(self, grace_s: float) -> None:
+        kill_at = time.monotonic() + grace_s
+        termination = Termination(processes.own_descendants, self._leader, grace_s)
+        while self._reap() and (left := kill_at - time.monotonic()) > 0:
+            self._sleep(min(left, termination.advance()))
+        while self._reap():
+            processes.send_signal(processes.own_descendants(), signal.SIGKILL)
+            self._sleep(_KILL_POLL_S)
+
+    def _reap(self) -> bool:
+        """True while any descendant lives."""
+        try:
+            while (child := os.waitpid(-1, os.WNOHANG))[0]:
+                if child[0] == self._leader and self._status is None:
+                    self._status = os.waitstatus_to_exitcode(child[1])
+        except ChildProcessError:
+            return False
+        return True
+
+    def _sleep(self, seconds: float) -> None:
+        """Until a signal comes, or for this long. Output is copied meanwhile."""
+        wake_at = time.monotonic() + min(max(seconds, 0), 3600)
+        while True:
+            for fd, _ in self._events.poll(max(0, wake_at - time.monotonic()) * 1000):
+                if fd == self._signals:
+                    os.read(fd, 4096)
+                    return
+                if self._output and fd == self._output.source:
+                    self._output.copy()
+                else:
+                    # The worker is gone, and the job goes on.
+                    self._events.unregister(fd)
+            if time.monotonic() >= wake_at:
+                return
+
+    def _on_terminate(self, *_: object) -> None:
+        self._terminated = True
+        if not self._leader:
+            sys.exit()
+
+
+if __name__ == "__main__":
+    Supervisor(socket.socket(fileno=sys.stdin.fileno())).serve()

@@ -1,0 +1,168 @@
+"""Sends SIGTERM to a job's processes in an order that lets the job save its work.
+
+A shell passes no signal on, so signalling only the first process is not enough. But signalling all
+of them at once kills a trainer's data loaders, and the trainer dies of that before it has saved.
+So each process gets SIGTERM once, as soon as no other still needs it. The caller sends SIGKILL
+when the grace time is over. This module uses only the standard library.
+"""
+
+import re
+import signal
+import time
+from collections.abc import Callable, Iterator, Mapping
+
+from vramq.gpu_worker.job import processes
+from vramq.gpu_worker.job.processes import Process
+
+Tree = Mapping[int, Process]
+"""The live processes of one job, by pid."""
+
+_SHELL = re.compile(r"(ba|da|z|k|tc|c|fi)?sh|busybox")
+_WORKER_COMMAND = re.compile(rb"from multiprocessing\.|loky\.backend\.|torch_shm_manager")
+_RANK_VARIABLE = "TORCHELASTIC_RUN_ID"
+_SCAN_INTERVAL_S = 0.1
+# torchrun looks at its ranks every 100 ms, and must be suspended before it sees one end.
+_RANK_INTERVAL_S = 0.005
+
+
+class Termination:
+    def __init__(
+        self, read_tree: Callable[[], Tree], leader: int | None, grace_s: float = 0
+    ) -> None:
+        """`leader` is the process that runs the job's command."""
+        # A trap may be what tells the trainer to stop, so it must run while there is still time.
+        self._traps_due_at = time.monotonic() + grace_s / 2
+        self._read_tree = read_tree
+        self._leader = leader
+        self._first_tree: Tree | None = None
+        self._signalled: dict[int, int] = {}
+        """Birth times by pid."""
+        self._ranks: dict[int, int] = {}
+        """For each rank that is being watched, the pid of its launcher."""
+        self._scan_at = 0.0
+
+    def advance(self) -> float:
+        """Signals the processes whose turn has come. Returns the seconds until the next call."""
+        self._suspend_launchers()
+        if time.monotonic() >= self._scan_at:
+            self._signal(self._read_tree())
+            self._scan_at = time.monotonic() + _SCAN_INTERVAL_S
+        return _RANK_INTERVAL_S if self._ranks else _SCAN_INTERVAL_S
+
+    def _signal(self, tree: Tree) -> None:
+        self._signalled = {p: born for p, born in self._signalled.items() if _is_in(tree, p, born)}
+        ranks = _ranks(tree)
+        shells = _shells_with_traps(tree) if time.monotonic() < self._traps_due_at else set()
+        if self._first_tree is None:
+            self._first_tree, self._ranks = tree, ranks
+            # A rank with no handler dies at once, before we could suspend its torchrun.
+            for launcher in {ranks[pid] for pid in ranks if not tree[pid].handles_sigterm}:
+                self._suspend(launcher)
+            # When their children exit, their scripts would go on to the next command.
+            processes.send_signal(shells | _timeouts(tree), signal.SIGSTOP)
+        spared = _workers(tree) | _pipe_readers(tree) | _launchers(tree, ranks) | shells
+        due = tree.keys() - self._signalled.keys() - spared - self._newcomers(tree)
+        # Parents go first, or one might see its child die and exit before it can save.
+        order = sorted(due, key=lambda pid: len([*_ancestors(tree, pid)]))
+        processes.send_signal(order, signal.SIGTERM)
+        self._signalled |= {pid: tree[pid].born for pid in due}
+
+    def _newcomers(self, tree: Tree) -> set[int]:
+        """What the job has started since the signal, perhaps to save its work, such as `cp`."""
+        first = self._first_tree or {}
+        old = {pid for pid, process in tree.items() if _is_in(first, pid, process.born)}
+        if self._leader in old and self._leader in self._signalled:
+            return tree.keys() - old
+        return processes.descendants(tree, self._signalled) - old
+
+    def _suspend_launchers(self) -> None:
+        """When one rank fails, torchrun ends the others, which may still be saving.
+
+        It runs on until a rank exits, since the ranks may need its key-value store to save.
+        """
+        for rank, launcher in list(self._ranks.items()):
+            process = processes.describe_process(rank)
+            if rank in self._ranks and (process is None or process.is_exiting):
+                self._suspend(launcher)
+
+    def _suspend(self, launcher: int) -> None:
+        self._ranks = {rank: pid for rank, pid in self._ranks.items() if pid != launcher}
+        process = processes.describe_process(launcher)
+        if process and _is_in(self._first_tree or {}, launcher, process.born):
+            processes.send_signal([launcher], signal.SIGSTOP)
+
+
+def _workers(tree: Tree) -> set[int]:
+    """The forked and `multiprocessing` children of a process that handles the signal."""
+    workers = {
+        pid
+        for pid, process in tree.items()
+        if process.parent in tree
+        and tree[process.parent].handles_sigterm
+        and not _is_shell(process.parent)
+        and (process.is_fork or any(map(_WORKER_COMMAND.search, processes.arguments(pid))))
+    }
+    return workers | processes.descendants(tree, workers)
+
+
+def _pipe_readers(tree: Tree) -> set[int]:
+    """Such as the `tee` in `train | tee`. Without it, the trainer would die at its next print."""
+    written = {processes.pipe_at(pid, fd) for pid in tree for fd in (1, 2)} - {None}
+    return {
+        pid
+        for pid, process in tree.items()
+        if not process.handles_sigterm and processes.pipe_at(pid, 0) in written
+    }
+
+
+def _launchers(tree: Tree, ranks: Mapping[int, int]) -> set[int]:
+    """torchrun and `timeout` would pass the signal to whole process groups, loaders included."""
+    launchers, timeouts = set(ranks.values()), _timeouts(tree)
+    # A wrapper with a handler, such as `uv run`, would pass the signal to the launcher.
+    wrappers = {pid for pid in _above(tree, launchers) if tree[pid].handles_sigterm}
+    # If the parent of a suspended `timeout` died, the kernel would send SIGHUP to its children.
+    return launchers | wrappers | timeouts | _above(tree, timeouts)
+
+
+def _shells_with_traps(tree: Tree) -> set[int]:
+    """Those above a program that may be saving. A trap such as `kill 0` would ruin the save."""
+    handlers = {pid for pid, process in tree.items() if process.handles_sigterm}
+    shells = set(filter(_is_shell, handlers))
+    return shells & _above(tree, handlers - shells - _timeouts(tree))
+
+
+def _timeouts(tree: Tree) -> set[int]:
+    """The `timeout` commands whose children are still running."""
+    parents = {process.parent for process in tree.values()} & tree.keys()
+    return {pid for pid in parents if processes.program(pid) == "timeout"}
+
+
+def _ranks(tree: Tree) -> dict[int, int]:
+    """The processes that torchrun has started, each with the pid of its torchrun."""
+    runs = {pid: processes.variable(pid, _RANK_VARIABLE) for pid in tree}
+    return {
+        pid: process.parent
+        for pid, process in tree.items()
+        if runs[pid] is not None
+        and process.parent in tree
+        and runs[process.parent] is None
+        and tree[process.parent].handles_sigterm
+        and not process.is_fork
+    }
+
+
+def _is_shell(pid: int) -> bool:
+    return bool(_SHELL.fullmatch(processes.program(pid)))
+
+
+def _above(tree: Tree, pids: set[int]) -> set[int]:
+    return {ancestor for pid in pids for ancestor in _ancestors(tree, pid)}
+
+
+def _ancestors(tree: Tree, pid: int) -> Iterator[int]:
+    while (pid := tree[pid].parent) in tree:
+        yield pid
+
+
+def _is_in(tree: Tree, pid: int, born: int) -> bool:
+    return pid in tree and tree[pid].born == born

@@ -1,0 +1,120 @@
+"""Turns a claim into a supervisor's order: the command, and the environment inside a job."""
+
+import json
+import os
+import random
+import socket
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from vramq.broker.hosts import Card
+from vramq.broker.store.members import Claim
+from vramq.gpu_worker.job import stand_in
+from vramq.gpu_worker.job.supervisor import Launch
+from vramq.gpu_worker.worker import variables
+from vramq.gpu_worker.worker.programs import Programs
+from vramq.gpu_worker.workspace import Workspace
+
+_BASIC_VARIABLES = ("HOME", "LANG", "LOGNAME", "PATH", "SHELL", "USER")
+# Below the ports that Linux gives to outgoing connections, and below torchrun's 29400 and 29500.
+_PORTS = range(20000, 29000)
+
+
+def free_port() -> int:
+    while True:
+        port = random.choice(_PORTS)
+        with socket.socket() as probe:
+            try:
+                probe.bind(("127.0.0.1", port))
+            except OSError:
+                continue
+        return port
+
+
+def prepare(
+    claim: Claim, cards: Sequence[Card], workspace: Workspace, programs: Programs
+) -> Launch:
+    """`cards` are the booked ones, as this boot numbers them."""
+    spec, token = claim.spec, claim.member.token
+    command = spec.command
+    if spec.call:
+        call_file = workspace.scratch(token, "call")
+        Path(call_file).write_text(spec.call.dumps())
+        result_file = workspace.scratch(token, "result")
+        command = [*command, programs.path("runner.py"), call_file, result_file]
+    elif spec.caller:
+        command = [sys.executable, "-I", "-S", programs.path("stand_in.py"), spec.caller.socket]
+    return Launch(
+        command=command,
+        env=_environment(claim, cards, workspace),
+        # The caller's folder need not be open to the worker's account.
+        cwd="/" if spec.caller else spec.cwd,
+        umask=spec.umask,
+        log=workspace.log(token),
+        time_s=spec.time_s,
+        grace_s=spec.grace_s,
+        prepare=spec.prepare,
+        gang=claim.world_size > 1,
+        port_is_given="MASTER_PORT" in spec.env,
+        caller=spec.caller.pid if spec.caller else None,
+        limits=spec.limits,
+        max_log_bytes=workspace.max_log_bytes,
+    )
+
+
+def rendezvous(port: object) -> dict[str, str]:
+    # torchrun reads the defaults of its options from PET_ variables.
+    return {"MASTER_PORT": str(port), "PET_MASTER_PORT": str(port)}
+
+
+def _environment(claim: Claim, cards: Sequence[Card], workspace: Workspace) -> dict[str, str]:
+    member = claim.member
+    if claim.environment is None:
+        inherited = {name: os.environ[name] for name in _BASIC_VARIABLES if name in os.environ}
+    else:
+        inherited = variables.inheritable(claim.environment)
+    overridable = rendezvous(claim.spec.env.get("MASTER_PORT", member.port)) | _of_gang(claim)
+    overridable |= {"PWD": claim.spec.cwd, "PET_NPROC_PER_NODE": str(len(cards) or 1)}
+    if claim.spec.caller:
+        overridable[stand_in.SECRET_VARIABLE] = claim.spec.caller.secret
+    vram_mb = member.bookings[0].vram_mb if cards else 0
+    fixed = {
+        # Indices, since some frameworks crash on UUIDs here.
+        "CUDA_VISIBLE_DEVICES": ",".join(str(card.index) for card in cards),
+        "CUDA_DEVICE_ORDER": "PCI_BUS_ID",
+        "VRAMQ_JOB_ID": str(claim.job),
+        "VRAMQ_ATTEMPT": str(claim.attempt),
+        "VRAMQ_VRAM_MB": str(vram_mb),
+        "VRAMQ_VRAM_FRACTION": str(vram_mb * 10000 // cards[0].capacity_mb / 10000 if cards else 0),
+        "VRAMQ_PROGRESS": workspace.scratch(member.token, "progress"),
+        "VRAMQ_REPORT": workspace.scratch(member.token, "report"),
+        variables.TOKEN_VARIABLE: member.token,
+    }
+    # Python would otherwise hold back its output, since a pipe is no terminal.
+    defaults = {"PYTHONUNBUFFERED": "1"}
+    given = inherited | claim.spec.env
+    caps = variables.thread_caps(claim.spec.threads, given)
+    if cards and (vram_mb < cards[0].capacity_mb or claim.spec.spare_vram):
+        caps |= variables.vram_caps(vram_mb, cards[0], given)
+    if caps:
+        defaults |= caps | {variables.CAPS_VARIABLE: json.dumps(caps)}
+    return {**defaults, **inherited, **overridable, **claim.spec.env, **fixed}
+
+
+def _of_gang(claim: Claim) -> dict[str, str]:
+    member = claim.member
+    if member.master_address is None:
+        return {}
+    values = {
+        **dict.fromkeys(["MASTER_ADDR", "PET_MASTER_ADDR"], member.master_address),
+        **dict.fromkeys(["VRAMQ_RANK", "PET_NODE_RANK"], member.rank),
+        **dict.fromkeys(["VRAMQ_WORLD_SIZE", "PET_NNODES"], claim.world_size),
+    }
+    if len(member.bookings) <= 1:
+        # With these, torch.distributed needs no torchrun.
+        values |= {"RANK": member.rank, "WORLD_SIZE": claim.world_size, "LOCAL_RANK": 0}
+    if member.layers:
+        names = ("VRAMQ_LAYER_START", "VRAMQ_LAYER_END", "VRAMQ_N_LAYERS")
+        values |= zip(names, (*member.layers, claim.layers or 0), strict=True)
+    return {name: str(value) for name, value in values.items()}

@@ -1,0 +1,44 @@
+"""The jobs' log files on this host: serving them to other hosts, and removing the expired."""
+
+import itertools
+import os
+import time
+
+from vramq.broker.log_files import Chunk, read_chunk
+from vramq.broker.store import Store
+from vramq.gpu_worker.worker import snapshots
+from vramq.gpu_worker.workspace import Workspace, is_token, job_id_of, remove
+
+_LONGEST_PAUSE_S = 3600
+_BATCH = 1000
+
+
+class LogFiles:
+    def __init__(self, store: Store, workspace: Workspace) -> None:
+        self._store = store
+        self._workspace = workspace
+        self._expire_at = 0.0
+
+    def read(self, token: str, offset: int, follow_cuts: bool) -> Chunk | None:
+        return (
+            read_chunk(self._workspace.log(token), offset, follow_cuts) if is_token(token) else None
+        )
+
+    def expire(self) -> None:
+        """Removes the logs of jobs that the store has let go, if it is time to look."""
+        if time.monotonic() < self._expire_at or (keep_s := self._store.jobs.kept_for()) is None:
+            return
+        self._workspace.create()
+        with os.scandir(self._workspace.path / "logs") as entries:
+            tokens = (
+                entry.name.removesuffix(".log")
+                for entry in entries
+                if entry.stat().st_mtime < time.time() - keep_s
+            )
+            while batch := list(itertools.islice(filter(is_token, tokens), _BATCH)):
+                states = self._store.jobs.states([job_id_of(token) for token in batch])
+                for token, state in zip(batch, states, strict=True):
+                    if state is None:
+                        remove(self._workspace.log(token))
+        snapshots.expire(self._store, self._workspace)
+        self._expire_at = time.monotonic() + min(keep_s / 2, _LONGEST_PAUSE_S)

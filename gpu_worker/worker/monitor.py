@@ -1,0 +1,374 @@
+"""Sees one member through, from whatever state it is found in to its recorded end."""
+
+import errno
+import logging
+import os
+import select
+import threading
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass
+from multiprocessing.connection import wait
+from typing import Any
+
+from vramq.broker import sources
+from vramq.broker.errors import Error, InputError
+from vramq.broker.hosts import Inventory
+from vramq.broker.jobs import Member, Outcome
+from vramq.broker.store import Store
+from vramq.broker.store.hosts import HostIdentity
+from vramq.broker.store.members import Claim, PortTakenError, Report
+from vramq.broker.text import printable, summary
+from vramq.gpu_worker import spool
+from vramq.gpu_worker.job import runner, warm_process
+from vramq.gpu_worker.spool import Found, Operation, SpoolFile, decide
+from vramq.gpu_worker.worker import (
+    launch,
+    leftovers,
+    oom,
+    outcomes,
+    progress,
+    snapshots,
+    tracebacks,
+)
+from vramq.gpu_worker.worker.figures import Figures
+from vramq.gpu_worker.worker.programs import Programs
+from vramq.gpu_worker.worker.supervisor_pool import (
+    SupervisorConnection,
+    SupervisorError,
+    SupervisorPool,
+)
+from vramq.gpu_worker.workspace import Workspace, exists, job_id_of, read_end
+
+log = logging.getLogger(__name__)
+
+_TICK_S = 0.5
+# Shorter makes tiny jobs report; longer keeps a job's pid and first output from view.
+_FIRST_TICK_S = 0.1
+# A stop comes with a knock. This is for the knock that was lost.
+_ASK_INTERVAL_S = 3
+_MEASURE_TIMEOUT_S = 10
+_TAIL_INTERVAL_S = 30
+_TAIL_BYTES = 8 << 10
+_NOTHING_NEW = Report()
+_SHORTAGES = (errno.ENOSPC, errno.EDQUOT, errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.EAGAIN)
+
+
+@dataclass(frozen=True)
+class WorkerContext:
+    """What the tenders of one worker share."""
+
+    store: Store
+    host_id: HostIdentity
+    inventory: Inventory
+    workspace: Workspace
+    programs: Programs
+    supervisors: SupervisorPool
+    closing: threading.Event
+
+
+class Monitor:
+    def __init__(self, context: WorkerContext, token: str) -> None:
+        self._context = context
+        self._token = token
+        self._spool = context.workspace.spool(token)
+        self._log = context.workspace.log(token)
+        self._nudges = os.eventfd(0, os.EFD_CLOEXEC)
+        self._line: SupervisorConnection | None = None
+        self._member: Member | None = None
+        self._reported = _NOTHING_NEW
+        self._figures = Figures(context.workspace.scratch(token, "report"))
+        self._changed_code: str | None = None
+        self._prepared_at: int | None = None
+        """How long the log was when --prepare had ended."""
+        self._tail = b""
+        self._ask_at = self._tail_at = 0.0
+        self._trouble = self._fault = ""
+        self._supervisor_error: str | None = None
+
+    def nudge(self) -> None:
+        """Makes it ask the store again now."""
+        os.eventfd_write(self._nudges, 1)
+
+    def run(self) -> None:
+        tick_s = _FIRST_TICK_S
+        while not self._context.closing.is_set():
+            try:
+                if self._step():
+                    return
+            except (Error, OSError) as error:
+                # Whatever keeps us from the store or the disk, the job goes on.
+                if str(error) != self._trouble:
+                    self._trouble = str(error)
+                    log.warning("Member %s must wait: %s", self._token, error)
+            self._wait(tick_s)
+            tick_s = _TICK_S
+
+    def close(self) -> None:
+        os.close(self._nudges)
+        # The supervisor lets go of the spool file just before it says that it is free.
+        if not self._context.closing.is_set():
+            self._take_back_supervisor(_TICK_S)
+        if self._line:
+            self._context.supervisors.dismiss(self._line)
+
+    def _step(self) -> bool:
+        """True when the member needs no more tending."""
+        workspace = self._context.workspace
+        if not exists(workspace.spool("")):
+            workspace.create()
+        with SpoolFile(self._spool) as file:
+            try:
+                if not self._advance(file):
+                    return False
+            except Exception as error:
+                self._note_fault(error)
+                if file.found is Found.HELD:
+                    return False
+                # Trying again would fail again, and the card would stay booked for ever.
+                self._fail(file, summary(error))
+            # Only now, and under the lock: until the store has the result, this is its one copy.
+            workspace.clear(self._token)
+            return True
+
+    def _advance(self, file: SpoolFile) -> bool:
+        """True once the store has the member's end."""
+        self._prepared_at = file.marks.get("prepared")
+        claim = self._claim(file) if file.found is Found.FRESH else None
+        member = claim.member if claim else None
+        if file.found is Found.HELD:
+            member = self._report(file)
+        elif file.found is not Found.EXITED:
+            # No supervisor holds the file, so if we started one, it has died.
+            self._take_back_supervisor(_TICK_S)
+        match decide(file.found, file.marks.get("id"), member):
+            case Operation.WATCH:
+                if member and member.master_port:
+                    file.let_go(launch.rendezvous(member.master_port))
+                return False
+            case Operation.STOP:
+                file.ask_to_stop(member.stop if member else None)
+                return False
+            case Operation.START if self._supervisor_error:
+                self._fail(file, self._supervisor_error)
+            case Operation.START:
+                assert claim
+                if self._start(claim, file):
+                    return False
+                self._finish(self._lost("no longer has the card that was booked"))
+            case Operation.RECORD:
+                self._record(file, file.marks["exit"])
+            case Operation.RECORD_UNSTARTED:
+                self._finish(Outcome(cause="stopped", reason="stopped before it started"))
+            case Operation.RECORD_LOST:
+                if not leftovers.end(self._token, file.marks, self._context.closing):
+                    return False
+                self._record_orphan(file)
+        return True
+
+    def _note_fault(self, error: Exception) -> None:
+        """Logs an error that is due to this member or to a bug. One that may pass is raised."""
+        is_shortage = isinstance(error, OSError) and error.errno in _SHORTAGES
+        if is_shortage or (isinstance(error, Error) and not isinstance(error, InputError)):
+            raise error
+        if summary(error) != self._fault:
+            self._fault = summary(error)
+            log.error("Tending member %s failed.", self._token, exc_info=error)
+
+    def _fail(self, file: SpoolFile, error: str) -> None:
+        host = self._context.host_id.name
+        if file.found is Found.FRESH:
+            reason = f"vramq could not start it on {host}: {error}. See the worker's log there"
+            self._finish(Outcome(cause="unstartable", exit_code=126, reason=reason))
+        else:
+            self._finish(self._lost(f"could not record its end: {error}"))
+
+    def _claim(self, file: SpoolFile) -> Claim | None:
+        # Left unclaimed, the job goes back to the queue with the next heartbeat.
+        if problem := self._context.workspace.disk_problem():
+            raise Error(problem)
+        members, host_id = self._context.store.members, self._context.host_id
+        while True:
+            try:
+                port = launch.free_port()
+                return members.claim(host_id, self._token, file.marks["id"], port, self._log)
+            except PortTakenError:
+                continue
+
+    def _start(self, claim: Claim, file: SpoolFile) -> bool:
+        context = self._context
+        cards = {card.uuid: card for card in context.inventory.cards}
+        if any(booking.uuid not in cards for booking in claim.member.bookings):
+            return False
+        booked = [cards[booking.uuid] for booking in claim.member.bookings]
+        order, root = (
+            launch.prepare(claim, booked, context.workspace, context.programs),
+            claim.spec.root or "",
+        )
+        if claim.snapshot:
+            shim = snapshots.shim_folder(context.programs)
+            copy = snapshots.unpacked(context.store, context.workspace, claim.snapshot, shim)
+            order = snapshots.redirect(order, root, copy, shim)
+        elif claim.sources:
+            changed = sources.changed(root, context.store.jobs.blob(claim.sources) or "{}")
+            self._changed_code = printable(", ".join(changed), 200) or None
+        if claim.spec.warm:
+            config = warm_process.WarmProcessConfig(
+                url=context.store.connection.url,
+                host_id=context.host_id,
+                token=self._token,
+                command=order["command"],
+                warm=claim.spec.warm,
+            )
+            order["command"] = config.command_for(
+                context.workspace.scratch(self._token, "resident")
+            )
+        if self._line:
+            context.supervisors.dismiss(self._line)
+        self._line = context.supervisors.hand_over(order, file.fd)
+        return True
+
+    def _report(self, file: SpoolFile) -> Member | None:
+        """The store's record, which is asked for when there is news or the last answer is old."""
+        now = time.monotonic()
+        report = self._news().model_copy(update={"pid": file.marks.get("pid")})
+        tail = read_end(self._log, _TAIL_BYTES) if now >= self._tail_at else self._tail
+        if report != self._reported or tail != self._tail or now >= self._ask_at:
+            news = report if report != self._reported else _NOTHING_NEW
+            self._member = self._context.store.members.report(
+                self._context.host_id, self._token, news, tail if tail != self._tail else b""
+            )
+            if tail != self._tail:
+                self._tail, self._tail_at = tail, now + _TAIL_INTERVAL_S
+            self._reported, self._ask_at = report, now + _ASK_INTERVAL_S
+        return self._member
+
+    def _news(self) -> Report:
+        prepared, before = self._prepared_at is not None or None, self._reported
+        progress_file = self._context.workspace.scratch(self._token, "progress")
+        claimed, figures = None, before.figures
+        try:
+            claimed = progress.current(progress_file, self._log, self._prepared_at or 0)
+            figures = self._figures.current()
+        except Exception as error:
+            # Whatever the job has written, it must still be possible to stop it and record it.
+            self._note_fault(error)
+        return Report(
+            prepared=prepared,
+            progress=claimed or (before.progress if prepared == before.prepared else None),
+            figures=figures,
+            changed_code=self._changed_code,
+        )
+
+    def _record_orphan(self, file: SpoolFile) -> None:
+        if "leader_exit" in file.marks:
+            self._record(file, file.marks["leader_exit"])
+        elif self._was_claimed_before_a_restart(file):
+            self._finish(self._lost("restarted"))
+        elif self._supervisor_error:
+            self._finish(self._lost(f"lost its supervisor: {self._supervisor_error}"))
+        else:
+            self._finish(
+                self._lost(f"lost its {'supervisor' if 'started' in file.marks else 'spool'}")
+            )
+
+    def _was_claimed_before_a_restart(self, file: SpoolFile) -> bool:
+        if file.marks["pid_space"] != spool.pid_space():
+            return True
+        member = self._context.store.members.report(
+            self._context.host_id, self._token, _NOTHING_NEW
+        )
+        return bool(member and spool.is_from_another_boot(member.spool_id or ""))
+
+    def _record(self, file: SpoolFile, mark: Mapping[str, Any]) -> None:
+        result = read_end(
+            self._context.workspace.scratch(self._token, "result"), runner.LARGEST_RESULT
+        )
+        exception = self._exception(result) if mark.get("status") == 1 else ""
+        outcome = outcomes.from_exit_mark(mark, self._context.host_id.name, exception)
+        if outcome.cause == "stopped" or (outcome.cause == "exited" and outcome.exit_code):
+            try:
+                outcome = self._diagnose(outcome, file)
+            except Exception as error:
+                # The exit status is worth recording even without a diagnosis.
+                self._note_fault(error)
+        self._finish(outcome, result if outcome.exit_code == 0 else b"")
+
+    def _exception(self, result: bytes) -> str:
+        """A call leaves its exception in its result file, and a command in its log."""
+        if result:
+            return result[:1000].decode(errors="replace")
+        line = tracebacks.last_exception(read_end(self._log, oom.WINDOW))
+        return f"exited with code 1: {line}" if line else ""
+
+    def _diagnose(self, outcome: Outcome, file: SpoolFile) -> Outcome:
+        store = self._context.store
+        stopped_for = file.marks.get("stop") if outcome.cause == "stopped" else None
+        if stopped_for == "stalled":
+            return outcomes.stalled(outcome)
+        member = self._measured_member(patient=outcome.cause == "exited")
+        if member is None or not member.bookings:
+            return outcome
+        if member.stop == "bad_gpu":
+            return outcomes.on_bad_gpu(outcome, member)
+        ran_out = outcome.cause == "exited" and oom.ran_out(read_end(self._log, oom.WINDOW))
+        if not ran_out and stopped_for != "over_booking":
+            return outcome
+        job = store.jobs.get(job_id_of(self._token))
+        hosts = [host for host, status in store.hosts.inventories() if status != "offline"]
+        spec = store.jobs.spec(job.id)
+        return outcomes.out_of_vram(outcome, job, member, bool(spec and spec.retry_oom), hosts)
+
+    def _measured_member(self, *, patient: bool) -> Member | None:
+        """Waits for the agent to look at the cards, which may have failed or filled just now."""
+        give_up = time.monotonic() + (_MEASURE_TIMEOUT_S if patient else 0)
+        while True:
+            member = self._context.store.members.report(
+                self._context.host_id, self._token, _NOTHING_NEW
+            )
+            if not member or not member.bookings or member.simulated or member.measured_after_exit:
+                return member
+            if time.monotonic() >= give_up:
+                return member
+            if self._context.closing.wait(_TICK_S / 5):
+                raise Error("the worker is stopping")
+
+    def _lost(self, what_happened: str) -> Outcome:
+        return Outcome(cause="lost", reason=f"host {self._context.host_id.name} {what_happened}")
+
+    def _finish(self, outcome: Outcome, result: bytes = b"") -> None:
+        tail = read_end(self._log, _TAIL_BYTES)
+        self._context.store.members.finish(
+            self._context.host_id,
+            self._token,
+            outcome,
+            report=self._news(),
+            tail=tail,
+            result=result,
+        )
+
+    def _wait(self, tick_s: float) -> None:
+        """Until the supervisor is done, a nudge comes, or the next tick."""
+        events = select.poll()
+        events.register(self._nudges, select.POLLIN)
+        if self._line:
+            events.register(self._line.socket, select.POLLIN)
+        for fd, _ in events.poll(tick_s * 1000):
+            if fd == self._nudges:
+                os.eventfd_read(fd)
+                self._ask_at = 0
+            else:
+                self._take_back_supervisor(0)
+
+    def _take_back_supervisor(self, timeout_s: float) -> None:
+        """Does nothing unless the supervisor is done, or dies, within the timeout."""
+        if not (self._line and wait([self._line.socket], timeout_s)):
+            return
+        line, self._line = self._line, None
+        try:
+            self._context.supervisors.take_back(line)
+        except SupervisorError as error:
+            log.warning("The supervisor of member %s died. %s", self._token, error)
+            self._supervisor_error = printable(str(error).rpartition("\n")[2], 200)
+            # Supervisors that keep being killed must not be started in a tight loop.
+            self._context.closing.wait(_TICK_S)

@@ -1,0 +1,50 @@
+"""Copies the programs that run beside a job into the state folder.
+
+A job may load them again days after it started, and an upgrade must not take them away or change
+them meanwhile. The copy is named by its content, so each release has its own.
+"""
+
+import hashlib
+import shutil
+from pathlib import Path
+
+from vramq.gpu_worker.workspace import write_if_different
+
+_PACKAGE = Path(__file__).parents[2]
+_NAMES = (
+    "broker/disk.py",
+    "broker/limits.py",
+    "broker/log_files.py",
+    "gpu_worker/job/output.py",
+    "gpu_worker/job/processes.py",
+    "gpu_worker/job/runner.py",
+    "gpu_worker/job/shim/bash_env.sh",
+    "gpu_worker/job/shim/sitecustomize.py",
+    "gpu_worker/job/stand_in.py",
+    "gpu_worker/job/supervisor.py",
+    "gpu_worker/job/termination.py",
+)
+# They are read now, so that they match the code of this process even after an upgrade.
+FILES = {name: (_PACKAGE / name).read_bytes() for name in _NAMES}
+
+
+class Programs:
+    def __init__(self, parent: Path) -> None:
+        digest = hashlib.sha256(b"".join(FILES.values())).hexdigest()[:16]
+        self.root = parent / "programs" / digest
+        """The folder that holds the copy's `vramq` package."""
+        self._is_checked = False
+
+    def path(self, name: str) -> str:
+        """Returns the path of the copy of something in gpu_worker/job/."""
+        if not (self._is_checked and self.root.exists()):
+            self._write()
+        return f"{self.root}/vramq/gpu_worker/job/{name}"
+
+    def _write(self) -> None:
+        """This also mends a copy, and drops bytecode, that a power cut may have damaged."""
+        for name, content in FILES.items():
+            path = self.root / "vramq" / name
+            write_if_different(path, 0o400, content)
+            shutil.rmtree(path.parent / "__pycache__", ignore_errors=True)
+        self._is_checked = True

@@ -1,0 +1,121 @@
+"""Unpacks a job's snapshot on this host, and makes the job take its code from there."""
+
+import contextlib
+import os
+import re
+import shlex
+import shutil
+from collections.abc import Iterable
+from pathlib import Path
+
+from vramq.broker import sources
+from vramq.broker.store import Store
+from vramq.gpu_worker import job
+from vramq.gpu_worker.job.supervisor import Launch
+from vramq.gpu_worker.worker.programs import Programs
+from vramq.gpu_worker.workspace import Workspace, write_if_different
+
+_SHELL_SCRIPT = re.compile(rb"#! ?(?:/usr/bin/env +(?:-S +)?)?(\S*\b(?:ba|da|z)?sh)\b *(-\w+)?")
+_OTHER_SHELL = re.compile(r"(?:\S*/)?(?:da|z)?sh")
+_OTHER_SCRIPT = re.compile(r".+\.(?:jl|R|lua|pl|js)")
+_OWN_PATH = re.compile(rb"\$(?:\{BASH_SOURCE(?:\[0\])?\}|BASH_SOURCE\b)")
+
+
+_Stamps = dict[str, tuple[int, int] | None]
+# The copies whose content this process has compared with the store's, and how their files were.
+_checked: dict[Path, _Stamps] = {}
+_MOST_CHECKED = 16
+
+
+def shim_folder(programs: Programs) -> str:
+    copy = programs.path("shim")
+    # PYTHONPATH cannot hold a colon, and bash expands BASH_ENV. The installed shim must do then.
+    return str(Path(job.__file__).with_name("shim")) if set(copy) & set(":$`\\") else copy
+
+
+def unpacked(store: Store, workspace: Workspace, digest: str, shim: str) -> Path:
+    """Writes each file that is missing or differs, as one may after a power cut."""
+    folder = workspace.path / "snapshots" / digest
+    if (known := _checked.get(folder)) and known == _stamps(folder, known):
+        return folder
+    if (snapshot := store.jobs.blob(digest)) is None:
+        raise LookupError("the store no longer has its snapshot")
+    folder.parent.mkdir(mode=0o700, exist_ok=True)
+    names = []
+    for name, mode, content in sources.files_in(snapshot):
+        is_shell_script = name.endswith(".sh") or _SHELL_SCRIPT.match(content)
+        write_if_different(
+            folder / name, mode, _adapted(content, shim) if is_shell_script else content
+        )
+        names.append(name)
+    if len(_checked) >= _MOST_CHECKED:
+        _checked.clear()
+    _checked[folder] = _stamps(folder, names)
+    return folder
+
+
+def _stamps(folder: Path, names: Iterable[str]) -> _Stamps:
+    stamps: _Stamps = dict.fromkeys(names)
+    for name in stamps:
+        with contextlib.suppress(OSError):
+            found = os.stat(f"{folder}/{name}")
+            stamps[name] = found.st_size, found.st_ctime_ns
+    return stamps
+
+
+def expire(store: Store, workspace: Workspace) -> None:
+    for folder in (workspace.path / "snapshots").glob("[!.]*"):
+        if not store.jobs.has_blob(folder.name):
+            shutil.rmtree(folder, ignore_errors=True)
+
+
+def redirect(launch: Launch, root: str, copy: Path, shim: str) -> Launch:
+    """Python and bash find their way there through the shims. Other scripts are named outright."""
+
+    def copied(word: str) -> str | None:
+        path = Path(os.path.normpath(Path(os.path.realpath(launch["cwd"]), word)))
+        with contextlib.suppress(ValueError, OSError):
+            if (found := copy / path.relative_to(root)).is_file():
+                return str(found)
+        return None
+
+    words, script = [_keeping_shim(word, shim) for word in launch["command"]], ""
+    if "/" in words[0] and (program := copied(words[0])):
+        first = _first_line(Path(program))
+        if shell := _SHELL_SCRIPT.match(first):
+            words = [*map(os.fsdecode, filter(None, shell.groups())), *words]
+        elif b"python" not in first:
+            words[0] = program
+    at = next((n for n, word in enumerate(words[1:], 1) if not word.startswith("-")), 0)
+    if at and (found := copied(words[at])):
+        if _OTHER_SHELL.fullmatch(words[0]) and "-c" not in words[:at]:
+            # Sourced, so that `dirname $0` still leads to the submitter's folder.
+            script, words[at:at] = found, ["-c", '. "$VRAMQ_SCRIPT"']
+        elif _OTHER_SCRIPT.fullmatch(found):
+            words[at] = found
+    env = launch["env"]
+    own_bash_env = env.get("BASH_ENV", "")
+    ours = {
+        "VRAMQ_ROOT": root,
+        "VRAMQ_SNAPSHOT": str(copy),
+        "VRAMQ_SCRIPT": script,
+        "VRAMQ_BASH_ENV": "" if own_bash_env.endswith("/shim/bash_env.sh") else own_bash_env,
+        "BASH_ENV": f"{shim}/bash_env.sh",
+        "PYTHONPATH": os.pathsep.join(filter(None, [shim, env.get("PYTHONPATH")])),
+    }
+    return launch | {"command": words, "env": env | ours}
+
+
+def _adapted(script: bytes, shim: str) -> bytes:
+    """It will be sourced under its usual name, which only $0 can have."""
+    return os.fsencode(_keeping_shim(os.fsdecode(_OWN_PATH.sub(b"${0}", script)), shim))
+
+
+def _keeping_shim(text: str, shim: str) -> str:
+    """Launch scripts often set PYTHONPATH afresh."""
+    return re.sub(r"(?<![\w{])PYTHONPATH=", lambda match: f"{match[0]}{shlex.quote(shim)}:", text)
+
+
+def _first_line(path: Path) -> bytes:
+    with path.open("rb") as file:
+        return file.readline(200)

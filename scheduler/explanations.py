@@ -1,0 +1,262 @@
+"""Finds out why jobs wait, by running the planner and looking at what stood in their way."""
+
+import heapq
+import itertools
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from vramq.broker import fit
+from vramq.broker.cluster_state import ClusterState, QueuePosition, ReadySet
+from vramq.broker.hosts import Card, Host
+from vramq.broker.specs import Request
+from vramq.broker.text import summary
+from vramq.scheduler import forecast, planner, reasons
+from vramq.scheduler.forecast import Start
+from vramq.scheduler.placement import members_for
+from vramq.scheduler.queue_order import Ranker
+from vramq.scheduler.reasons import Reason
+from vramq.scheduler.reservations import find_opening
+
+
+class Explanation(NamedTuple):
+    request: Request
+    reasons: list[Reason]
+    """These are about the job and the queue."""
+    obstacles: list[Reason]
+    """These are about hosts and cards."""
+    feasible: list[str]
+    """The cards that could hold the job, each as HOST:GPU."""
+    suggested: list[str]
+    start: Start | None
+
+
+class QueueEntry(NamedTuple):
+    job: int
+    reasons: list[Reason]
+    """Only the main reasons why the job waits."""
+    followers: int
+    """The number of like jobs behind this one that the planner does not see yet."""
+
+
+def explain(cluster: ClusterState, job: int, ready: ReadySet, ahead: int) -> Explanation:
+    """`ready` is the job's ready set, in which `ahead` jobs come before it."""
+    try:
+        return _explain(cluster, job, ready, ahead)
+    except Exception as error:
+        return Explanation(ready.shape.request, [_failure(error)], [], [], [], None)
+
+
+def queue_head(cluster: ClusterState, most: int) -> list[QueueEntry]:
+    """Returns the first waiting jobs, in the planner's order."""
+    plan = planner.plan(cluster)
+    placed = {placement.job for placement in plan.placements}
+    roomiest = sorted(cluster.hosts, key=lambda host: (host.takes_jobs, fit.rooms(host)))[::-1]
+    first_of_set: dict[str, int] = {}
+    entries = [
+        QueueEntry(ready.heads[0].id, [_failure(plan.faults[ready.id])], ready.size - 1)
+        for ready in cluster.ready_sets
+        if ready.id in plan.faults
+    ]
+    cluster = plan.without_faults(cluster)
+    for ready, position in itertools.islice(_in_order(cluster), most):
+        job = ready.heads[position].id
+        found: list[Reason]
+        if job in placed:
+            found = [reasons.NextToStart()]
+        elif first_of_set.setdefault(ready.id, job) != job:
+            found = [reasons.BehindLikeJob(job=first_of_set[ready.id])]
+        else:
+            try:
+                found = _main_reasons(cluster, plan, roomiest, ready, job)
+            except Exception as error:
+                found = [_failure(error)]
+        is_last = position + 1 == len(ready.heads)
+        entries.append(QueueEntry(job, found, ready.size - len(ready.heads) if is_last else 0))
+    return entries
+
+
+def obstacles(request: Request, host: Host) -> list[Reason]:
+    """Tells what is in the way on a host that could run the request if it were idle."""
+    found = list(_host_obstacles(request, host))
+    cards = fit.suitable_cards(request, host.inventory.cards) if request.gpus else []
+    roomy = [card for card in cards if fit.card_has_room(request, host, card)]
+    full = [card for card in cards if card not in roomy]
+    if request.shard_layers:
+        found += [_card_obstacle(host, card) for card in full]
+    elif not fit.card_groups(request, roomy):
+        full.sort(key=lambda card: -fit.free_mb(host, card))
+        found += [_card_obstacle(host, card) for card in full]
+        has_sibling = bool(request.one_per_card)
+        found += [
+            reasons.CardAvoided(host=host.name, index=card.index, has_sibling=has_sibling)
+            for card in host.inventory.cards
+            if card.uuid in (request.avoid or ())
+        ]
+    return found
+
+
+def _failure(error: Exception) -> Reason:
+    return reasons.PlanningFailed(error=summary(error))
+
+
+def _explain(cluster: ClusterState, job: int, ready: ReadySet, ahead: int) -> Explanation:
+    request = ready.request(cluster.hosts)
+    found = Explanation(request, [], [], [], [], None)
+    if request.auto and not request.vram_mb:
+        found.reasons.append(reasons.Unmeasured())
+    if never := _why_never(cluster, request):
+        found.reasons.append(never)
+        return found
+
+    plan = planner.plan(cluster)
+    if ready.id in plan.faults:
+        raise plan.faults[ready.id]
+    cluster = plan.without_faults(cluster)
+    found.reasons.extend([*_place_in_queue(cluster, ready, ahead), *_decisions(plan, job, ready)])
+    binding = plan.ledger.binding(job, ready.priority, request.time_s)
+    for host in cluster.hosts:
+        if fit.why_no_member(request, [host.inventory]):
+            continue
+        cards = fit.usable_cards(request, host) if request.gpus else []
+        found.feasible.extend(f"{host.name}:{card.index}" for card in cards)
+        found.obstacles.extend(
+            obstacles(request, host)
+            or [_reserved_for_other(plan, binding, host) or reasons.HasRoom(host=host.name)]
+        )
+    start = forecast.starts(cluster, {job: QueuePosition(ready.id, ahead)}).get(job)
+    members = start.placement.members if start else []
+    if not start:
+        reservation = next((each for each in plan.reservations if each.job == job), None)
+        opening = find_opening(request, cluster.hosts, reservation)
+        members = members_for(request, opening.spots) if opening else []
+    found.suggested.extend(f"{m.host}:{booking.index}" for m in members for booking in m.bookings)
+    end = (start.at if start else cluster.now) + (ready.expected_s or 0)
+    if ready.deadline is not None and end > ready.deadline:
+        found.reasons.append(reasons.MissesDeadline(late_s=end - ready.deadline))
+    return found._replace(start=start)
+
+
+def _main_reasons(
+    cluster: ClusterState, plan: planner.Plan, hosts: list[Host], ready: ReadySet, job: int
+) -> list[Reason]:
+    """Looks only at the hosts that come nearest to having room, which are first in `hosts`."""
+    request = ready.request(cluster.hosts)
+    if never := _why_never(cluster, request):
+        return [never]
+    if decisions := list(_decisions(plan, job, ready)):
+        return decisions
+    binding = plan.ledger.binding(job, ready.priority, request.time_s)
+    able = (host for host in hosts if not fit.why_no_member(request, [host.inventory]))
+    for host in itertools.islice(able, request.nodes or 1):
+        if in_the_way := obstacles(request, host):
+            return [_too_few_cards(request, host) or in_the_way[0]]
+        if reserved := _reserved_for_other(plan, binding, host):
+            return [reserved]
+    return [reasons.TooLittleRoomForShards() if request.shard_layers else reasons.RoomTaken()]
+
+
+def _in_order(cluster: ClusterState) -> Iterator[tuple[ReadySet, int]]:
+    """Yields the jobs in the order in which they would start if there were room for all."""
+    ranker = Ranker(cluster)
+    heap = [(ranker.rank(ready, ready.heads[0]), 0, ready) for ready in cluster.ready_sets]
+    heapq.heapify(heap)
+    while heap:
+        rank, position, ready = heapq.heappop(heap)
+        # Each start counts against its owner, so the rank may have changed.
+        current_rank = ranker.rank(ready, ready.heads[position])
+        if current_rank > rank:
+            heapq.heappush(heap, (current_rank, position, ready))
+            continue
+        yield ready, position
+        ranker.note_start(ready)
+        position += 1
+        if position < len(ready.heads):
+            heapq.heappush(heap, (ranker.rank(ready, ready.heads[position]), position, ready))
+
+
+def _why_never(cluster: ClusterState, request: Request) -> Reason | None:
+    inventories = [host.inventory for host in cluster.hosts]
+    if not inventories:
+        return reasons.NoHosts()
+    refusal = fit.why_never(request, inventories)
+    refusal = refusal or fit.why_over_cap(request, cluster.policy, inventories)
+    return reasons.NeverFits(refusal=refusal) if refusal else None
+
+
+def _place_in_queue(cluster: ClusterState, ready: ReadySet, ahead: int) -> Iterator[Reason]:
+    ranker = Ranker(cluster)
+    own = ranker.rank(ready, ready.heads[min(ahead, len(ready.heads) - 1)])
+    others = (each for each in cluster.ready_sets if each.id != ready.id)
+    before = [each for each in others if ranker.rank(each, each.heads[0]) < own]
+    if before or ahead:
+        yield reasons.Behind(
+            more_urgent=sum(each.size for each in before if each.priority > ready.priority),
+            ranked_higher=sum(each.size for each in before if each.priority <= ready.priority),
+            alike=ahead,
+        )
+    if ranker.is_pressed(ready):
+        yield reasons.MovedUpForDeadline()
+
+
+def _decisions(plan: planner.Plan, job: int, ready: ReadySet) -> Iterator[Reason]:
+    """Tells what the plan does about a job that it does not place."""
+    if ready.id in plan.capped:
+        yield plan.capped[ready.id]
+    if victims := [each.job for each in plan.preemptions if each.for_job == job]:
+        yield reasons.Preempts(jobs=victims)
+    if job in plan.ledger.reserved:
+        hosts = dict.fromkeys(member.host for member in plan.ledger.reserved[job].members)
+        yield reasons.RoomReserved(hosts=list(hosts))
+
+
+def _reserved_for_other(plan: planner.Plan, binding: tuple[int, ...], host: Host) -> Reason | None:
+    for other in binding:
+        room = plan.ledger.reserved[other]
+        if any(member.host == host.name for member in room.members):
+            left_s = room.by - plan.ledger.now
+            return reasons.ReservedForOther(host=host.name, job=other, left_s=left_s)
+    return None
+
+
+def _too_few_cards(request: Request, host: Host) -> Reason | None:
+    """When a job needs several cards, no single card is the obstacle."""
+    if request.gpus < 2 or not fit.host_has_room(request, host):
+        return None
+    cards = fit.suitable_cards(request, host.inventory.cards)
+    free = sum(fit.card_has_room(request, host, card) for card in cards)
+    return reasons.TooFewCards(host=host.name, free=free, needed=request.gpus)
+
+
+def _host_obstacles(request: Request, host: Host) -> Iterator[Reason]:
+    name, inventory, booked = host.name, host.inventory, host.booked
+    free_cores = (inventory.millicores - booked.get("millicores", 0)) / 1000
+    free_mb = inventory.mem_mb - booked.get("mem_mb", 0)
+    if host.status != "active":
+        yield reasons.HostNotActive(host=name, status=host.status, cause=host.reason)
+    if cause := host.drain_reason(None):
+        yield reasons.HostDrained(host=name, cause=cause)
+    if fit.ram_is_full(host.reading):
+        yield reasons.RamFull(host=name, percent=host.reading.memory_percent)
+    if booked.get("jobs", 0) >= inventory.max_jobs:
+        yield reasons.JobCapReached(host=name, max_jobs=inventory.max_jobs)
+    if free_cores < request.millicores / 1000:
+        yield reasons.TooFewCores(host=name, free=free_cores, needed=request.millicores / 1000)
+    if free_mb < request.mem_mb:
+        yield reasons.TooLittleRam(host=name, free_mb=free_mb, needed_mb=request.mem_mb)
+
+
+def _card_obstacle(host: Host, card: Card) -> Reason:
+    if cause := host.card_problem(card) or host.drain_reason(card):
+        return reasons.CardOutOfService(host=host.name, index=card.index, cause=cause)
+    reading = host.card_reading(card)
+    return reasons.CardFull(
+        host=host.name,
+        index=card.index,
+        exclusive=card.exclusive,
+        free_mb=fit.free_mb(host, card),
+        booked_mb=host.booked_mb(card),
+        jobs=[each.job for each in host.running if card.uuid in each.amounts],
+        excess_mb=reading.excess_mb,
+        outside_mb=reading.outside_mb,
+        outsiders=reading.outsiders,
+    )

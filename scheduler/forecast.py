@@ -1,0 +1,106 @@
+"""When waiting jobs will start: the planner, run ahead on the estimates, with no new arrivals."""
+
+import math
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from typing import NamedTuple
+
+from vramq.broker.cluster_state import HEADS, ClusterState, Head, QueuePosition, ReadySet
+from vramq.broker.hosts import Running
+from vramq.broker.jobs import JobRecord, Placement
+from vramq.scheduler import planner
+from vramq.scheduler.preemption import without_jobs
+
+# Bounds the work to a fraction of a second. A start that lies further ahead is not estimated.
+_MOST_PLANS = 400
+_MOST_WORK = 6000
+
+
+class Start(NamedTuple):
+    at: float
+    placement: Placement
+
+
+def starts(cluster: ClusterState, wanted: Mapping[int, QueuePosition]) -> dict[int, Start]:
+    """Of the wanted jobs, those for which it can be told. A job with no estimate never ends."""
+    names = {position: job for job, position in wanted.items()}
+    sets = {ready.id: ready for ready in cluster.ready_sets}
+    hosts = {host.name: host for host in cluster.hosts}
+    placed: Counter[str] = Counter()
+    found: dict[int, Start] = {}
+    today = cluster.now
+    for _ in range(min(_MOST_PLANS, 1 + _MOST_WORK // (1 + len(sets) + len(hosts)))):
+        plan = planner.plan(cluster)
+        sets = {id: ready for id, ready in sets.items() if id not in plan.faults}
+        for placement in plan.placements:
+            ready = sets[placement.ready_set]
+            if job := names.get(QueuePosition(ready.id, placed[ready.id])):
+                found[job] = Start(cluster.now, placement)
+            placed[ready.id] += 1
+            for rank, member in enumerate(placement.members):
+                running = Running.starting(
+                    placement, rank, ready.shape.owner, ready.priority, cluster.now
+                )
+                hosts[member.host] = hosts[member.host].with_running(running)
+        if len(found) == len(wanted):
+            break
+        ends = {r.job: _end(r, today) for host in hosts.values() for r in host.running}
+        ends |= {preemption.job: cluster.now for preemption in plan.preemptions}
+        now = cluster.now if plan.partial else min(ends.values(), default=math.inf)
+        if now == math.inf:
+            break
+        ended = {job for job, end in ends.items() if end <= now}
+        hosts = {name: without_jobs(host, ended) for name, host in hosts.items()}
+        left = [_rest(ready, placed[id]) for id, ready in sets.items() if placed[id] < ready.size]
+        cluster = replace(
+            cluster,
+            hosts=[*hosts.values()],
+            ready_sets=left,
+            now=now,
+            reservations=plan.reservations,
+        )
+    return found
+
+
+def at_risk(
+    cluster: ClusterState, jobs: Iterable[JobRecord], queued: Mapping[int, QueuePosition]
+) -> set[int]:
+    """Of these live jobs with a deadline, those that are expected to miss it."""
+    sets = {ready.id: ready for ready in cluster.ready_sets}
+    running = {each.job: each for host in cluster.hosts for each in host.running}
+    jobs, now, risky = list(jobs), cluster.now, set()
+    waiting = {job.id for job in jobs if job.id in queued and job.is_ready}
+    known = starts(cluster, {id: queued[id] for id in waiting}) if waiting else {}
+    for job in jobs:
+        deadline, ready = (job.deadline or math.inf) / 1000, sets.get(queued.get(job.id, [""])[0])
+        needs_s = (ready.expected_s if ready else job.shape.request.time_s) or 0
+        if (eta_s := job.eta_s(round(now * 1000))) is not None:
+            end = now + eta_s
+        elif job.id in running:
+            end = running[job.id].since + (running[job.id].estimate_s or 0)
+        elif job.id in known or job.begin_at:
+            end = needs_s + (job.begin_at / 1000 if job.begin_at else known[job.id].at)
+        else:
+            # With nothing to go by, expect it to wait as long again.
+            end = 2 * now - job.submitted_at / 1000 + needs_s
+        if end > deadline:
+            risky.add(job.id)
+    return risky
+
+
+def _end(running: Running, today: float) -> float:
+    if running.stopping:
+        return today
+    expected = running.since + (running.estimate_s or math.inf)
+    return max(today, min(running.ends_by, expected if expected >= today else math.inf))
+
+
+def _rest(ready: ReadySet, placed: int) -> ReadySet:
+    """Jobs beyond the heads get ids that no real job has."""
+    last = ready.heads[-1]
+    heads = [
+        ready.heads[n] if n < len(ready.heads) else Head((last.id << 32) + n, last.since)
+        for n in range(placed, min(ready.size, placed + HEADS))
+    ]
+    return ready._replace(heads=heads, size=ready.size - placed)

@@ -1,0 +1,108 @@
+"""Which waiting job goes first."""
+
+import functools
+import math
+from collections import Counter
+
+from vramq.broker.cluster_state import ClusterState, Head, ReadySet, Starts
+
+DAY_S = 86400
+# Waiting this long counts as much as being half the size, and twice as long a sixteenth. Shorter
+# evens out the waits, and lengthens their mean.
+AGEING_S = 6 * DAY_S
+# An owner with twice the jobs running counts this power of twice the size.
+FAIR_SHARE = 0.25
+# To an owner with nothing running, so many starts by others count as being half the size.
+STARTS_PER_HALVING = 2
+
+_CPU_ONLY_SHARE = 1 / 16
+
+Rank = tuple[int, int, float, int]
+"""The lowest goes first."""
+
+
+class Ranker:
+    """Priority is strict. Within it come deadlines at risk, then small, short and long-waiting."""
+
+    def __init__(self, cluster: ClusterState) -> None:
+        self._cluster = cluster
+        self._started: Counter[str] = Counter()
+        self._handicaps: dict[str, float] = {}
+
+    def rank(self, ready: ReadySet, head: Head) -> Rank:
+        cluster, owner = self._cluster, ready.shape.owner
+        if cluster.policy.order == "fifo":
+            return -ready.priority, 1, 0, head.id
+        if ready.deadline is not None and self.is_pressed(ready):
+            return -ready.priority, -self.is_in_time(ready), ready.deadline, head.id
+        if owner not in self._handicaps:
+            self._handicaps[owner] = self._handicap(owner)
+        cost = math.log2(self._work(ready)) + self._handicaps[owner]
+        return (
+            -ready.priority,
+            1,
+            cost - (max(0, cluster.now - head.since) / AGEING_S) ** 2,
+            head.id,
+        )
+
+    def note_start(self, ready: ReadySet) -> None:
+        self._started[ready.shape.owner] += 1
+        self._handicaps.pop(ready.shape.owner, None)
+
+    def is_pressed(self, ready: ReadySet) -> bool:
+        """Whether its deadline leaves too little time to let the rest of the queue go first."""
+        cluster = self._cluster
+        if ready.deadline is None or cluster.policy.order == "fifo":
+            return False
+        return ready.deadline - cluster.now - cluster.run_time(ready) < self._backlog_s
+
+    def is_in_time(self, ready: ReadySet) -> bool:
+        """Whether it could meet its deadline by starting now."""
+        return self._cluster.now + (ready.expected_s or 0) <= (ready.deadline or math.inf)
+
+    def is_overtaken(self, ready: ReadySet) -> bool:
+        """Whether a more urgent job that runs now was started while this set's first waited."""
+        starts = self._latest_starts.items()
+        return any(level > ready.priority and at > ready.heads[0].since for level, at in starts)
+
+    def _handicap(self, owner: str) -> float:
+        if running := self._running[owner] + self._started[owner]:
+            return FAIR_SHARE * math.log2(1 + running)
+        own = self._cluster.starts.get(owner, Starts()).faded(self._cluster.now)
+        return (own - self._most_starts) / STARTS_PER_HALVING
+
+    def _work(self, ready: ReadySet) -> float:
+        """Card-seconds."""
+        request = ready.shape.request
+        size_mb = ready.growth.vram_mb if ready.growth else request.vram_mb or ready.learned_mb
+        share = min(1, size_mb / self._card_mb) if size_mb else 1
+        cards = (request.model_size_mb or 0) / self._card_mb or request.gpus * share
+        seconds = max(self._cluster.run_time(ready), 1)
+        return seconds * (cards or _CPU_ONLY_SHARE) * (request.nodes or 1)
+
+    @functools.cached_property
+    def _running(self) -> Counter[str]:
+        return Counter([each.owner for host in self._cluster.hosts for each in host.running])
+
+    @functools.cached_property
+    def _latest_starts(self) -> dict[int, float]:
+        hosts = self._cluster.hosts
+        return dict(
+            sorted([(each.priority, each.since) for host in hosts for each in host.running])
+        )
+
+    @functools.cached_property
+    def _most_starts(self) -> float:
+        cluster = self._cluster
+        return max((starts.faded(cluster.now) for starts in cluster.starts.values()), default=0)
+
+    @functools.cached_property
+    def _card_mb(self) -> int:
+        return max([host.largest_card_mb for host in self._cluster.hosts], default=0) or 1
+
+    @functools.cached_property
+    def _backlog_s(self) -> float:
+        cluster = self._cluster
+        cards = sum(len(host.inventory.cards) for host in cluster.hosts) or 1
+        work = sum(self._work(ready) * ready.size for ready in cluster.ready_sets)
+        return work / cards + max(map(cluster.run_time, cluster.ready_sets))

@@ -1,0 +1,180 @@
+"""Why a job waits, as values. views/reasons.py puts them into words."""
+
+from typing import Any
+
+from pydantic import (
+    ModelWrapValidatorHandler,
+    SerializerFunctionWrapHandler,
+    model_serializer,
+    model_validator,
+)
+
+from vramq.broker.hosts import Outsider, Status
+from vramq.broker.specs import Model
+
+
+class Reason(Model):
+    """In JSON, `kind` holds the name of the subclass."""
+
+    @model_serializer(mode="wrap")
+    def _with_kind(self, _: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        return {"kind": type(self).__name__, **dict(self)}
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _by_kind(cls, fields: Any, validate: ModelWrapValidatorHandler[Any]) -> Any:
+        if cls is Reason and isinstance(fields, dict):
+            kinds = {each.__name__: each for each in cls.__subclasses__()}
+            return kinds[fields["kind"]].model_validate(fields)
+        return validate(fields)
+
+
+# These reasons are about the job and the queue.
+
+
+class PlanningFailed(Reason):
+    error: str
+
+
+class NoHosts(Reason):
+    pass
+
+
+class NeverFits(Reason):
+    refusal: str
+    """The message with which `submit` would refuse the job now."""
+
+
+class Unmeasured(Reason):
+    pass
+
+
+class Behind(Reason):
+    """Other jobs come first."""
+
+    more_urgent: int
+    ranked_higher: int
+    alike: int
+
+
+class BehindLikeJob(Reason):
+    job: int
+
+
+class NextToStart(Reason):
+    pass
+
+
+class RoomTaken(Reason):
+    """There is room now, but jobs ahead of this one will take it."""
+
+
+class MovedUpForDeadline(Reason):
+    pass
+
+
+class MissesDeadline(Reason):
+    late_s: float
+
+
+class OverCap(Reason):
+    owner: str
+    excess: str
+    """What the owner would hold, beside the cap."""
+
+
+class CapReserved(Reason):
+    owner: str
+    job: int
+
+
+class Preempts(Reason):
+    jobs: list[int]
+
+
+class RoomReserved(Reason):
+    hosts: list[str]
+
+
+class TooLittleRoomForShards(Reason):
+    pass
+
+
+# These reasons are about one host.
+
+
+class HasRoom(Reason):
+    host: str
+
+
+class ReservedForOther(Reason):
+    host: str
+    job: int
+    left_s: float
+
+
+class HostNotActive(Reason):
+    host: str
+    status: Status
+    cause: str | None
+
+
+class HostDrained(Reason):
+    host: str
+    cause: str
+
+
+class RamFull(Reason):
+    host: str
+    percent: float
+
+
+class JobCapReached(Reason):
+    host: str
+    max_jobs: int
+
+
+class TooFewCores(Reason):
+    host: str
+    free: float
+    needed: float
+
+
+class TooLittleRam(Reason):
+    host: str
+    free_mb: int
+    needed_mb: int
+
+
+class TooFewCards(Reason):
+    host: str
+    free: int
+    needed: int
+
+
+# These reasons are about one card.
+
+
+class CardOutOfService(Reason):
+    host: str
+    index: int
+    cause: str
+
+
+class CardAvoided(Reason):
+    host: str
+    index: int
+    has_sibling: bool
+    """True if the card is avoided for the request's `one_per_card`, and not after a failure."""
+
+
+class CardFull(Reason):
+    host: str
+    index: int
+    exclusive: bool
+    free_mb: int
+    booked_mb: int
+    jobs: list[int]
+    excess_mb: int
+    outside_mb: int
+    outsiders: list[Outsider]

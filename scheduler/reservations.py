@@ -1,0 +1,188 @@
+"""Keeps cards for a job that has waited long enough, so that smaller ones cannot starve it."""
+
+import bisect
+import math
+from collections import Counter
+from collections.abc import Hashable, Iterable, Iterator, Mapping
+from typing import NamedTuple
+
+from vramq.broker import fit
+from vramq.broker.cluster_state import ClusterState, ReadySet, Reservation
+from vramq.broker.hosts import Card, Host
+from vramq.broker.specs import Request
+from vramq.scheduler.ledger import Ledger, ReservedRoom
+from vramq.scheduler.placement import choose_spots, members_for
+from vramq.scheduler.preemption import without_jobs
+from vramq.scheduler.queue_order import DAY_S, Rank, Ranker
+from vramq.scheduler.strategies import HostSet, Spot, fit_key, spread
+
+# A job first lets its equals pass for some multiple of the usual run time: a low one while few
+# wait, apart from one other owner's flood. Lower lengthens the mean wait; higher, the longest.
+RUNS_PER_WAITING_JOB = 2
+MOST_RUNS = 500
+SHORTEST_PATIENCE_S = 30
+LONGEST_PATIENCE_S = 4 * DAY_S
+HOSTS_PER_RESERVATION = 32
+
+
+class Opening(NamedTuple):
+    """Where a job will fit once others have ended. The lowest is the best."""
+
+    by: float
+    """When those will have reached their time limits. Infinite if one has none."""
+    in_the_way: int
+    since: float
+    """When the first of them started."""
+    spots: list[Spot]
+
+
+class _Candidate(NamedTuple):
+    place: tuple[int, bool, bool, bool]
+    rank: Rank
+    waited: float
+    overdue: bool
+    ready: ReadySet
+
+
+def reserve(cluster: ClusterState, ledger: Ledger, ranker: Ranker) -> list[Reservation]:
+    """Puts holds in the ledger for the most urgent of the jobs that are due, on separate hosts."""
+    kept = {reservation.job: reservation for reservation in cluster.reservations}
+    if not (kept or cluster.may_reserve):
+        return []
+    if not (candidates := sorted(_candidates(cluster, ranker, kept))):
+        return []
+    free, reservations, served = dict(ledger.hosts), [], []
+    most = 1 + len(free) // HOSTS_PER_RESERVATION
+    openings: dict[Hashable, Opening | None] = {}
+    for _, _, waited, overdue, ready in candidates:
+        job, request = ready.heads[0].id, ready.request(cluster.hosts)
+        if (key := (fit_key(request), job in kept and job)) not in openings:
+            openings[key] = find_opening(request, free.values(), kept.get(job))
+        if not (found := openings[key]):
+            continue
+        # Kept cards idle while they empty, which may take as long again as their jobs have run.
+        emptying_s = min(found.by - cluster.now, cluster.now - found.since)
+        if job not in kept and waited < min(emptying_s, LONGEST_PATIENCE_S):
+            continue
+        room = ReservedRoom(members_for(request, found.spots), ready.priority, found.by, overdue)
+        if ledger.over_cap(ready, job, room.members):
+            if not fit.why_over_cap(request, cluster.policy, (h.inventory for h in cluster.hosts)):
+                ledger.cap_reservations.setdefault(ready.shape.owner, (job, room))
+            continue
+        ledger.reserve(job, room)
+        hosts = sorted({spot.host.name for spot in found.spots})
+        cards = [card.uuid for spot in found.spots for card in spot.cards]
+        reservations.append(Reservation(job=job, hosts=hosts, cards=cards, overdue=overdue))
+        served.append(request)
+        # Past the limit, only hosts that are of no use to these jobs are left to others.
+        wanted = served if len(reservations) >= most else []
+        free = {n: h for n, h in free.items() if n not in hosts and not _suits_any(h, wanted)}
+        openings.clear()
+        if not free:
+            break
+    return reservations
+
+
+def _suits_any(host: Host, requests: Iterable[Request]) -> bool:
+    for request in requests:
+        if (key := ("suits", fit_key(request))) not in host.memo:
+            host.remember(key, not fit.why_no_member(request, [host.inventory]))
+        if host.memo[key]:
+            return True
+    return False
+
+
+def _candidates(
+    cluster: ClusterState, ranker: Ranker, kept: Mapping[int, Reservation]
+) -> Iterator[_Candidate]:
+    """Heads of sets that have waited too long, or that less urgent jobs may be passing."""
+    lowest, queued = min([ready.priority for ready in cluster.ready_sets]), Counter[str]()
+    for ready in cluster.ready_sets:
+        queued[ready.shape.owner] += ready.size
+    floods, total = queued.most_common(2), queued.total()
+    usual_s = cluster.usual_run_s or math.inf
+    for ready in cluster.ready_sets:
+        head = ready.heads[0]
+        if not (cluster.may_reserve or head.id in kept):
+            continue
+        pressed = ranker.is_pressed(ready) and ranker.is_in_time(ready)
+        waited = math.inf if pressed else cluster.now - head.since
+        flood = next((number for owner, number in floods if owner != ready.shape.owner), 0)
+        # While more urgent jobs keep coming, they would only take what was kept.
+        if flood and ranker.is_overtaken(ready):
+            flood = 0
+        runs = min(RUNS_PER_WAITING_JOB * (total - flood), MOST_RUNS)
+        overdue = waited >= min(runs * usual_s, LONGEST_PATIENCE_S)
+        overdue = overdue or (head.id in kept and kept[head.id].overdue)
+        if waited >= SHORTEST_PATIENCE_S and (overdue or ready.priority > lowest):
+            place = (-ready.priority, not pressed, not overdue, head.id not in kept)
+            if not ready.request(cluster.hosts).free_room_only:
+                yield _Candidate(place, ranker.rank(ready, head), waited, overdue, ready)
+
+
+def find_opening(
+    request: Request, hosts: Iterable[Host], kept: Reservation | None
+) -> Opening | None:
+    """On the cards already kept for the job, or else where it will fit soonest."""
+    hosts = [host for host in hosts if host.takes_jobs]
+    before = [host for host in hosts if kept and host.name in kept.hosts]
+    if request.is_gang:
+        return _gang_opening(request, before) or _gang_opening(request, hosts)
+    for host in before:
+        cards = [card for card in host.inventory.cards if kept and card.uuid in kept.cards]
+        if found := _opening_on(request, host, cards):
+            return found
+    key, options = fit_key(request), []
+    for host in hosts:
+        if key not in host.memo:
+            host.remember(key, _opening_on(request, host, host.inventory.cards))
+        options.append(host.memo[key])
+    return min(filter(None, options), key=lambda each: each[:2], default=None)
+
+
+def _gang_opening(request: Request, hosts: list[Host]) -> Opening | None:
+    """Lets the jobs of all these hosts end in turn until the whole gang fits."""
+    leaving = sorted((r for h in hosts for r in h.running), key=lambda r: (r.ends_by, -r.since))
+
+    def spots_after(ended: int) -> list[Spot] | None:
+        gone = {each.job for each in leaving[:ended]}
+        return choose_spots(request, HostSet([without_jobs(host, gone) for host in hosts]), spread)
+
+    ended = bisect.bisect(range(len(leaving)), False, key=lambda n: bool(spots_after(n)))
+    if not (spots := spots_after(ended)):
+        return None
+    used = {spot.host.name for spot in spots}
+    tokens = {each.token for host in hosts if host.name in used for each in host.running}
+    gone = [each for each in leaving[:ended] if each.token in tokens]
+    by = leaving[ended - 1].ends_by if ended else -math.inf
+    return Opening(by, len(gone), min((each.since for each in gone), default=math.inf), spots)
+
+
+def _opening_on(request: Request, host: Host, cards: list[Card]) -> Opening | None:
+    """Lets the host's jobs end in turn until the request fits."""
+    if not fit.could_host(request, host.inventory):
+        return None
+    later, ended = host, 0
+    leaving = sorted(host.running, key=lambda running: (running.ends_by, -running.since))
+    while (chosen := _emptiest(request, host, later, cards)) is None:
+        if ended == len(leaving):
+            return None
+        later, ended = later.without(leaving[ended]), ended + 1
+    uuids = {card.uuid for card in chosen}
+    gone = [each for each in leaving[:ended] if not uuids.isdisjoint(each.amounts)]
+    gone = gone or leaving[:ended]
+    by = leaving[ended - 1].ends_by if ended else -math.inf
+    since = min((each.since for each in gone), default=math.inf)
+    return Opening(by, len(gone), since, [Spot(host, chosen)])
+
+
+def _emptiest(request: Request, now: Host, later: Host, cards: list[Card]) -> list[Card] | None:
+    """Of the cards that will have room by then, those that are emptiest now."""
+    gpus = request.gpus
+    if not fit.may_hold(request, fit.rooms(later)):
+        return None
+    roomy = (card for card in cards if fit.card_has_room(request, later, card))
+    groups = fit.card_groups(request, roomy) if gpus else [[]]
+    if not groups or not fit.host_has_room(request, later):
+        return None
+    return sorted(sorted(groups[0], key=now.booked_mb)[:gpus], key=lambda card: card.index)

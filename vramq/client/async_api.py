@@ -1,0 +1,177 @@
+"""`vramq.AsyncClient`. Short requests go to a thread; waiting takes none."""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import AsyncIterator, Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+import async_timeout
+from typing_extensions import Self
+
+from vramq.broker.errors import Error, InputError
+from vramq.broker.jobs import JobInfo
+from vramq.broker.units import Timeout, timeout_seconds
+from vramq.client.api import Client, Command, Job, cancel_all
+from vramq.client.calls import Call
+
+_FIRST_PAUSE_S, _LONGEST_PAUSE_S = 0.01, 0.5
+
+
+class AsyncJob:
+    """A Job whose methods are awaited. Cancelling the task that waits for it leaves it running."""
+
+    def __init__(self, job: Job) -> None:
+        self._job = job
+        self.id = job.id
+
+    async def info(self) -> JobInfo:
+        return await asyncio.to_thread(self._job.info)
+
+    async def wait(self, timeout: Timeout = None) -> JobInfo:
+        pause = _FIRST_PAUSE_S
+        async with _timeout(timeout_seconds(timeout)):
+            while True:
+                with contextlib.suppress(TimeoutError):
+                    return await asyncio.to_thread(self._job.wait, 0)
+                await asyncio.sleep(pause)
+                pause = min(1.5 * pause, _LONGEST_PAUSE_S)
+
+    async def result(self, timeout: Timeout = None) -> Any:
+        await self.wait(timeout)
+        return await asyncio.to_thread(self._job.result)
+
+    async def cancel(self) -> None:
+        await asyncio.to_thread(self._job.cancel)
+
+    async def logs(self) -> str:
+        return await asyncio.to_thread(self._job.logs)
+
+
+class AsyncCall:
+    """A function's call, warm or not. Cancelling the task that waits for it cancels it."""
+
+    def __init__(self, call: Job | Call) -> None:
+        self._call = call
+
+    async def result(self, timeout: Timeout = None) -> Any:
+        return (await _results([self._call], timeout_seconds(timeout)))[0]
+
+    async def cancel(self) -> None:
+        await asyncio.to_thread(self._call.cancel)
+
+
+class AsyncClient:
+    """Has the methods of Client, as coroutines."""
+
+    def __init__(self, url: str | None = None) -> None:
+        self._client = Client(url)
+
+    async def submit(self, command: Command | None = None, **options: Any) -> Any:
+        made: Any = await asyncio.to_thread(self._client.submit, command, **options)
+        return [*map(AsyncJob, made)] if isinstance(made, list) else AsyncJob(made)
+
+    async def submit_many(self, jobs: Iterable[Mapping[str, Any]]) -> list[AsyncJob]:
+        return [*map(AsyncJob, await asyncio.to_thread(self._client.submit_many, jobs))]
+
+    async def call(
+        self,
+        function: Callable[..., Any] | str,
+        args: Iterable[Any] = (),
+        kwargs: Mapping[str, Any] | None = None,
+        **options: Any,
+    ) -> AsyncCall:
+        return AsyncCall((await self._queue(function, [(args, kwargs or {})], options))[0])
+
+    async def map(
+        self, function: Callable[..., Any] | str, *iterables: Iterable[Any], **options: Any
+    ) -> list[Any]:
+        """The results, in order. If one fails, or the task is cancelled, so are the rest."""
+        arguments = [(args, dict[str, Any]()) for args in zip(*iterables, strict=False)]
+        return await _results(await self._queue(function, arguments, options), None)
+
+    async def job(self, id: int, *, owner: str | None = None) -> AsyncJob:
+        return AsyncJob(await asyncio.to_thread(self._client.job, id, owner=owner))
+
+    async def wait(self, jobs: Iterable[AsyncJob], timeout: Timeout = None) -> list[JobInfo]:
+        async with _timeout(timeout_seconds(timeout)):
+            return [await job.wait() for job in _handles(jobs)]
+
+    async def as_completed(
+        self, jobs: Iterable[AsyncJob], timeout: Timeout = None
+    ) -> AsyncIterator[AsyncJob]:
+        pending, limit = {job._job: job for job in _handles(jobs)}, timeout_seconds(timeout)
+        started = time.monotonic()
+        while pending:
+            for job in await asyncio.to_thread(self._ended, [*pending]):
+                yield pending.pop(job)
+            left_s = None if limit is None else started + limit - time.monotonic()
+            async with _timeout(left_s if pending else None):
+                await asyncio.sleep(_LONGEST_PAUSE_S / 5 if pending else 0)
+
+    async def close(self) -> None:
+        await asyncio.to_thread(self._client.close)
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await self.close()
+
+    def _ended(self, jobs: list[Job]) -> list[Job]:
+        ended: list[Job] = []
+        with contextlib.suppress(TimeoutError):
+            ended.extend(self._client.as_completed(jobs, 0))
+        return ended
+
+    async def _queue(self, *arguments: Any) -> Sequence[Job | Call]:
+        """A thread cannot be stopped, so what it queues for a cancelled task is cancelled after."""
+        queuing = asyncio.ensure_future(asyncio.to_thread(self._client._calls, *arguments))
+        try:
+            return await asyncio.shield(queuing)
+        except asyncio.CancelledError:
+            with contextlib.suppress(Error):
+                await asyncio.to_thread(cancel_all, await queuing)
+            raise
+
+
+async def _results(calls: Sequence[Job | Call], timeout_s: float | None) -> list[Any]:
+    """After a timeout the calls go on, as they do in Client."""
+
+    async def collect() -> list[Any]:
+        try:
+            return [await _result(call) for call in calls]
+        except Exception:
+            await asyncio.to_thread(cancel_all, calls)
+            raise
+
+    try:
+        async with _timeout(timeout_s):
+            return await collect()
+    except asyncio.CancelledError:
+        await asyncio.to_thread(cancel_all, calls)
+        raise
+
+
+@contextlib.asynccontextmanager
+async def _timeout(seconds: float | None) -> AsyncIterator[None]:
+    """This is asyncio.timeout, which Python 3.10 lacks."""
+    try:
+        async with async_timeout.timeout(seconds):
+            yield
+    except asyncio.TimeoutError as error:
+        raise TimeoutError(*error.args) from None
+
+
+async def _result(call: Job | Call) -> Any:
+    if isinstance(call, Job):
+        return await AsyncJob(call).result()
+    # Shielded, or cancelling would talk to Redis from the event loop.
+    return await asyncio.shield(asyncio.wrap_future(call))
+
+
+def _handles(jobs: Iterable[AsyncJob]) -> list[AsyncJob]:
+    handles = list(jobs)
+    if not all(isinstance(job, AsyncJob) for job in handles):
+        raise InputError("Give a list of jobs. For calls, gather their result().")
+    return handles

@@ -1,0 +1,212 @@
+"""Builds the requests of a submission, with the caller's folder, environment and limits."""
+
+import functools
+import json
+import os
+import pkgutil
+import re
+import sys
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+from vramq.broker import limits, sources
+from vramq.broker.errors import InputError
+from vramq.broker.options import SWEEP_OPTIONS, Options
+from vramq.broker.specs import Call, Spec
+from vramq.broker.text import quoted
+from vramq.client import command_lines, sweeps
+from vramq.client.command_lines import LONGEST_ARGUMENT, in_shell, portable
+from vramq.client.job_files import MOST_JOBS
+from vramq.service.models import JobRequest
+
+_LARGEST_ENVIRONMENT = 1 << 20
+_LARGEST_CALL = 16 << 20
+# The repr of these types tells their value, so it can be the key of a cache.
+_PLAIN_TYPES = {str, int, float, bool, type(None)}
+
+
+class RequestBuilder:
+    """One builder serves one submission, so that the caller's surroundings are read only once."""
+
+    def __init__(self) -> None:
+        self.warnings: list[str] = []
+        """These are about what was read on the way, such as a job file."""
+        self._snapshot = functools.cache(sources.snapshot)
+        self._digests = functools.cache(sources.digests)
+        self._check_program = functools.cache(command_lines.check_program)
+        self._options: dict[str, Options] = {}
+        self._spec_fields: dict[int, tuple[Options, dict[str, Any]]] = {}
+
+    def build(
+        self, command: object, given: Mapping[str, Any], origin: str = ""
+    ) -> list[JobRequest]:
+        """Returns one job, or the jobs of a sweep."""
+        if not sweeps.is_sweep(given):
+            options = {name: given[name] for name in given if name not in SWEEP_OPTIONS}
+            return [self.command(command, self._parse(options), origin)]
+        return sweeps.expand(command, given, self._trial, self.warnings.append, origin)
+
+    def build_each(self, given: Sequence[object]) -> list[JobRequest]:
+        """Each item is a dict of "command" and options."""
+        jobs: list[JobRequest] = []
+        for position, job in enumerate(given):
+            if len(jobs) + len(given) - position > MOST_JOBS:
+                raise InputError(f"That is over {MOST_JOBS:,} jobs. Submit them in parts.")
+            origin = f"jobs[{position}]"
+            try:
+                if not isinstance(job, Mapping) or not ("command" in job or "file" in job):
+                    raise InputError('it needs a command, as in {"command": ["true"]}.')
+                options = dict(job)
+                jobs += self.build(options.pop("command", None), options, origin)
+            except InputError as error:
+                raise InputError(f"{origin}: {error}") from None
+        return jobs
+
+    def command(self, command: object, options: Options, origin: str = "") -> JobRequest:
+        words = command_lines.as_words(command)
+        if options.shell:
+            if len(words) > 1 and any(re.search(r"""[\s'"]|^$""", word) for word in words):
+                raise InputError("--shell takes one string. Put quotes around the whole command.")
+            words = in_shell(" ".join(words))
+        else:
+            on_our_path = not (options.force or options.no_env or "PATH" in options.env)
+            self._check_program(words[0], options.cwd or self._cwd, on_our_path)
+        command_lines.check_size(words)
+        spec = Spec(command=[*map(portable, words)], **self._fields_of_spec(options))
+        return self._request(spec, options, origin)
+
+    def call(
+        self,
+        function: Callable[..., Any] | str,
+        args: Iterable[Any],
+        kwargs: Mapping[str, Any],
+        options: Options,
+    ) -> JobRequest:
+        name = _importable_name(function)
+        if options.shell:
+            raise InputError("Only commands take `shell`. Leave it out of a call.")
+        plain_args, plain_kwargs = json.loads(encoded_arguments(args, kwargs))
+        import_path = [os.path.abspath(entry) for entry in sys.path]
+        call = Call(function=name, args=plain_args, kwargs=plain_kwargs, import_path=import_path)
+        spec = Spec(command=[sys.executable], call=call, **self._fields_of_spec(options))
+        return self._request(spec, options)
+
+    def _trial(
+        self, command: list[str], given: Mapping[str, Any], variables: Mapping[str, str]
+    ) -> JobRequest:
+        """Builds one job of a sweep. It gets `variables`, unless --env sets them."""
+        job = self.command(command, self._parse(given))
+        update: dict[str, Any] = {
+            "env": _checked_variables({**variables, **job.options.env}, job.environment)
+        }
+        if not job.snapshot:
+            # With these, the job can note at its start whether its code has changed.
+            update["root"], digests = self._digests(job.spec.cwd)
+            job = job._replace(sources=digests)
+        return job._replace(spec=job.spec.model_copy(update=update))
+
+    def _parse(self, given: Mapping[str, Any]) -> Options:
+        """Equal options are checked only once, and are then the same object."""
+        if not _PLAIN_TYPES.issuperset(map(type, given.values())):
+            return Options.parse(given)
+        key = repr(given)
+        if key not in self._options:
+            self._options[key] = Options.parse(given)
+        return self._options[key]
+
+    def _request(self, spec: Spec, options: Options, origin: str = "") -> JobRequest:
+        environment = None if options.no_env else self._environment
+        snapshot = self._snapshot(options.cwd or self._cwd)[1] if options.snapshot else None
+        return JobRequest(spec, options, environment, snapshot, origin=origin)
+
+    def _fields_of_spec(self, options: Options) -> dict[str, Any]:
+        """Returns all but the command. Jobs that have the same options share the answer."""
+        if id(options) not in self._spec_fields:
+            cwd, auto = options.cwd or self._cwd, options.vram == "auto"
+            environment = None if options.no_env else self._environment
+            fields = options.values_for("spec") | {
+                "cwd": portable(cwd),
+                "env": _checked_variables(options.env, environment),
+                "prepare": in_shell(portable(options.prepare)) if options.prepare else None,
+                "root": self._snapshot(cwd)[0] if options.snapshot else None,
+                "umask": self._umask,
+                "limits": self._limits,
+                "threads": _threads(options),
+                "retry_oom": auto if options.retry_oom is None else options.retry_oom,
+                "spare_vram": auto,
+            }
+            # The options are kept too, so that no other object can get their id.
+            self._spec_fields[id(options)] = options, fields
+        return self._spec_fields[id(options)][1]
+
+    @functools.cached_property
+    def _cwd(self) -> str:
+        try:
+            return os.getcwd()
+        except FileNotFoundError:
+            raise InputError("The current folder is gone. Change to one, or give --cwd.") from None
+
+    @functools.cached_property
+    def _environment(self) -> str:
+        return _as_json(tuple(os.environb.items()))
+
+    @functools.cached_property
+    def _limits(self) -> dict[str, int]:
+        return limits.current()
+
+    @functools.cached_property
+    def _umask(self) -> int:
+        # os.umask() can read the mask only by setting it, which other threads would notice.
+        with open("/proc/self/status", "rb", buffering=0) as status:
+            found = re.search(rb"Umask:\s*(\d+)", status.read(512))
+        return int(found[1], 8) if found else 0o022
+
+
+def _threads(options: Options) -> int | None:
+    """A job with several cards usually runs a process for each, and they share its cores."""
+    return None if options.cpus is None else max(1, int(options.cpus / max(1, options.gpus)))
+
+
+def encoded_arguments(args: Iterable[Any], kwargs: Mapping[str, Any]) -> str:
+    if isinstance(args, str | bytes | Mapping) or not isinstance(args, Iterable):
+        raise InputError("args holds the function's arguments. Wrap it in a list: args=[value].")
+    try:
+        text = json.dumps([list(args), dict(kwargs)])
+    except (TypeError, ValueError) as error:
+        raise InputError(f"Arguments must be JSON: {error}. Pass lists and dicts.") from None
+    if len(text) > _LARGEST_CALL:
+        raise InputError("The arguments are over 16 MiB. Pass the path of a file instead.")
+    return text
+
+
+@functools.lru_cache(maxsize=1)
+def _as_json(environment: tuple[tuple[bytes, bytes], ...]) -> str:
+    pairs = ([part.decode(errors="surrogateescape") for part in pair] for pair in environment)
+    return json.dumps({name: value for name, value in pairs if name}, sort_keys=True)
+
+
+def _checked_variables(given: Mapping[str, str], environment: str | None) -> dict[str, str]:
+    if len(environment or "") + sum(map(len, given.values())) > _LARGEST_ENVIRONMENT:
+        raise InputError("The environment is over 1 MiB. Trim it, or use --no-env and --env.")
+    for name, value in given.items():
+        if len(f"{name}={value}".encode(errors="replace")) > LONGEST_ARGUMENT:
+            raise InputError(f"env: {quoted(name)} is over 128 KiB. Put the data in a file.")
+    return {portable(name): portable(value) for name, value in given.items()}
+
+
+def _importable_name(function: object) -> str:
+    if isinstance(function, str):
+        if not re.fullmatch(r"[^\W\d][\w.]*:[^\W\d][\w.]*", function):
+            raise InputError(f"{quoted(function)} names no function. Write it as module:name.")
+        return function
+    module, name = getattr(function, "__module__", ""), getattr(function, "__qualname__", "")
+    try:
+        importable = module != "__main__" and pkgutil.resolve_name(f"{module}:{name}") == function
+    except (ImportError, AttributeError, ValueError):
+        importable = False
+    if not importable:
+        raise InputError(
+            f"{quoted(name or function)} cannot be imported by a job. Define it at the top level "
+            "of a module other than the running script, and import it from there."
+        )
+    return f"{module}:{name}"

@@ -1,0 +1,182 @@
+"""Multiplies one submission into many by `array`, `param` and `file`."""
+
+import difflib
+import hashlib
+import itertools
+import math
+import re
+import secrets
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from vramq.broker.errors import InputError
+from vramq.broker.options import SWEEP_OPTIONS, Options
+from vramq.broker.text import printable, quoted
+from vramq.client import job_files, placeholders
+from vramq.client.command_lines import as_words
+from vramq.client.job_files import MOST_JOBS, Entry
+from vramq.service import kinds
+from vramq.service.models import JobRequest
+
+Build = Callable[[list[str], Mapping[str, Any], Mapping[str, str]], JobRequest]
+"""Makes one job from its command, its options, and the variables that hold its parameters."""
+
+_RANGE = re.compile(r"([0-9]{1,9})(?:-([0-9]{1,9})(?::([1-9][0-9]{0,8}))?)?")
+
+
+def is_sweep(given: Mapping[str, Any]) -> bool:
+    named = given.keys() & SWEEP_OPTIONS.keys()
+    return bool(named) and any(given[name] not in (None, ()) for name in named)
+
+
+def expand(
+    command: object,
+    given: Mapping[str, Any],
+    build: Build,
+    warn: Callable[[str], None],
+    origin: str,
+) -> list[JobRequest]:
+    """Returns the jobs of the sweep, which form one group."""
+    words = as_words(command) if command not in (None, (), []) else []
+    shared = dict(given) | {"group": given.get("group") or _group_name(words, given)}
+    entries = [Entry("", words, shared, {})]
+    if (path := shared.pop("file", None)) is not None:
+        entries = job_files.read(Path(path), entries[0], warn)
+    jobs: list[JobRequest] = []
+    for entry in entries:
+        try:
+            for values, options in _grid(entry, MOST_JOBS - len(jobs)):
+                job = _job(build, entry.words, options, values, len(jobs))
+                jobs.append(job._replace(params=values, origin=entry.where or origin))
+        except InputError as error:
+            raise InputError(f"{entry.where}: {error}" if entry.where else str(error)) from None
+    return jobs
+
+
+def _group_name(words: list[str], given: Mapping[str, Any]) -> str:
+    stem = Path(kinds.of(words).name if words else given.get("file") or "").stem
+    # The same key must lead to the same group.
+    salt = str(given.get("key") or secrets.token_hex())
+    tag = hashlib.sha256(salt.encode(errors="replace")).hexdigest()[:5]
+    return f"{re.sub(r'[^A-Za-z0-9_]+', '-', printable(stem, 20)).strip('-') or 'sweep'}-{tag}"
+
+
+def _grid(entry: Entry, room: int) -> Iterator[tuple[dict[str, str], dict[str, Any]]]:
+    options = dict(entry.options)
+    axes = _axes(options.pop("param", None) or ())
+    if (array := options.pop("array", None)) is not None:
+        indices, cap = _array(array)
+        options["max_running"] = options.get("max_running") or cap
+        axes = _joined(axes, {"index": indices})
+    axes = _joined({name: [value] for name, value in entry.values.items()}, axes)
+    _refuse_slips(entry, axes)
+    if math.prod(map(len, axes.values())) > room:
+        raise InputError(f"That is over {MOST_JOBS:,} jobs. Submit them in parts.")
+    for values in itertools.product(*axes.values()):
+        yield dict(zip(axes, values, strict=True)), options
+
+
+def _joined(first: dict[str, list[str]], second: dict[str, list[str]]) -> dict[str, list[str]]:
+    if twice := first.keys() & second.keys():
+        raise InputError(f"{{{min(twice)}}} is given twice. List all its values in one place.")
+    return first | second
+
+
+def _axes(param: object) -> dict[str, list[str]]:
+    """From `lr=1e-3,1e-4`, several of those, or a dict of lists."""
+    pairs: list[tuple[object, object]] = []
+    if isinstance(param, Mapping):
+        pairs += param.items()
+    for item in [] if pairs else param if isinstance(param, list | tuple) else [param]:
+        name, _, text = str(item).partition("=")
+        pairs.append((name.strip(), _values(text) if text else []))
+    axes: dict[str, list[str]] = {}
+    for key, given in pairs:
+        several = given if isinstance(given, Iterable) and not isinstance(given, str) else [given]
+        values = [str(value) for value in itertools.islice(several, MOST_JOBS + 1)]
+        if (
+            not re.fullmatch(rf"(?![0-9]){placeholders.NAME}", str(key), re.ASCII)
+            or not values
+            or "" in values
+        ):
+            raise InputError(
+                f"param: {quoted(key)} needs a name and values. Write it like lr=1e-3,1e-4."
+            )
+        axes = _joined(axes, {str(key): values})
+    return axes
+
+
+def _values(text: str) -> list[str]:
+    """Split at commas, but for those in brackets or after a backslash."""
+    values, depth = [""], 0
+    for piece in re.findall(r"\\,|.", text, re.DOTALL):
+        depth = max(0, depth + (piece in "([{") - (piece in ")]}"))
+        if piece == "," and not depth:
+            values.append("")
+        else:
+            values[-1] += piece[-1]
+    return values
+
+
+def _refuse_slips(entry: Entry, names: Collection[str]) -> None:
+    """Braces around anything else are left alone, since JSON and shells use them."""
+    written = placeholders.names_in(repr([entry.words, entry.options]))
+    for name in set(names) - written:
+        for other in written.difference(names):
+            if difflib.get_close_matches(other.lower(), [name.lower()], cutoff=0.75):
+                raise InputError(f"{{{other}}} would not be filled. Did you mean {{{name}}}?")
+
+
+def _array(array: object) -> tuple[list[str], str | None]:
+    """The indices in `0-15%4`, `1,3,10-20:5` or a range, and the cap."""
+    items = array[: MOST_JOBS + 1] if isinstance(array, range | list | tuple) else [array]
+    text = ",".join(map(str, items))
+    spans, percent, cap = text.replace(" ", "").partition("%")
+    ranges = [
+        range(int(match[1]), int(match[2] or match[1]) + 1, int(match[3] or 1))
+        if match
+        else range(0)
+        for match in map(_RANGE.fullmatch, spans.split(","))
+    ]
+    if not all(ranges) or (percent and not cap):
+        raise InputError(f"array: {quoted(text)} is no list of indices. Write it like 0-15%4.")
+    indices = itertools.islice(itertools.chain(*ranges), MOST_JOBS + 1)
+    return [*dict.fromkeys(map(str, indices))], cap or None
+
+
+def _job(
+    build: Build, words: list[str], given: dict[str, Any], values: dict[str, str], position: int
+) -> JobRequest:
+    filled = {name: _filled(value, values) for name, value in given.items()}
+    if given.get("prepare"):
+        filled["prepare"] = placeholders.fill_script(str(given["prepare"]), values)
+    if given.get("key") and filled["key"] == given["key"]:
+        filled["key"] = f"{given['key']}#{position}"
+    shell = Options.parse({"shell": filled["shell"]}).shell if filled.get("shell") else False
+    variables = {placeholders.variable_for(name): value for name, value in values.items()}
+    if len(variables) < len(values):
+        raise InputError("Two parameters differ only in '.', '-', '/' or '_'. Rename one.")
+    if "index" in values:
+        variables["VRAMQ_ARRAY_INDEX"] = values["index"]
+    command = [
+        (
+            placeholders.fill_script
+            if shell or placeholders.is_script(words, at)
+            else placeholders.fill
+        )(word, values)
+        for at, word in enumerate(words)
+    ]
+    if shell and len(words) > 1 and not any(re.search(r"""[\s'"]|^$""", w) for w in words):
+        command = [placeholders.fill_script(" ".join(words), values)]
+    if any("\0" in value for value in values.values()):
+        raise InputError("A value holds a NUL character, which no program can take. Remove it.")
+    return build(command, filled, variables)
+
+
+def _filled(value: Any, values: Mapping[str, str]) -> Any:
+    if isinstance(value, Mapping):
+        return {key: _filled(item, values) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_filled(item, values) for item in value]
+    return placeholders.fill(value, values) if isinstance(value, str) else value

@@ -1,0 +1,94 @@
+"""`ls`."""
+
+import click
+
+from vramq.broker.errors import InputError, suggestion
+from vramq.broker.jobs import STATES, State
+from vramq.broker.text import count, quoted
+from vramq.commands import completion
+from vramq.commands.context import current_service
+from vramq.commands.options import json_option, url_option
+from vramq.commands.output import note, print_json, print_table
+from vramq.service.models import JobFilter, Listing
+from vramq.views import job_views
+
+
+@click.command()
+@click.option("-a", "--all", "everything", is_flag=True, help="Every job that is kept.")
+@click.option(
+    "--state",
+    "states",
+    metavar="STATE",
+    multiple=True,
+    help="Only in this state.",
+    shell_complete=completion.words(*STATES),
+)
+@click.option("--owner", metavar="NAME", help="Only this person's.")
+@click.option(
+    "--group",
+    metavar="NAME",
+    help="Only this group of yours, or of --owner's.",
+    shell_complete=completion.groups,
+)
+@click.option("--name", metavar="TEXT", help="Only names that hold this. * and ? are wildcards.")
+@json_option
+@url_option
+def ls(
+    everything: bool,
+    states: tuple[str, ...],
+    owner: str | None,
+    group: str | None,
+    name: str | None,
+    as_json: bool,
+) -> None:
+    """List the running jobs, the first queued ones, and the last to end.
+
+    With a filter, list all that match. A sweep is one line; --group lists its jobs.
+
+    \b
+    Example:
+      vramq ls --state failed
+    """
+    is_filtered = bool(states or owner or group or name)
+    wanted = JobFilter(
+        states=_states(states),
+        owner=owner,
+        group=group,
+        name=name,
+        recent_only=not (everything or is_filtered),
+        fold_sweeps=not (as_json or states or group or name),
+    )
+    listing = current_service().list_jobs(wanted)
+    if as_json:
+        risky = {job.id for job in listing.at_risk}
+        print_json(
+            [j.info().model_dump(mode="json") | {"at_risk": j.id in risky} for j in listing.jobs]
+        )
+    elif listing.jobs or listing.sweeps:
+        print_table(job_views.HEADERS, _rows(listing), job_views.caption(listing.jobs))
+    elif group and not owner:
+        print("No job matches. For another's group, add --owner.")
+    else:
+        print("No job matches." if is_filtered else "No jobs. Queue one: submit -- python train.py")
+    if wanted.recent_only and listing.not_shown:
+        note(f"{count(listing.not_shown, 'more job')}: vramq ls --all")
+    for fault in listing.faults:
+        note(f"Warning: {fault}")
+
+
+def _rows(listing: Listing) -> list[list[object]]:
+    risky = {job.id for job in listing.at_risk}
+    risky_groups = {(job.owner, job.group) for job in listing.at_risk}
+    rows = [(j.id, job_views.row(j, listing.now, at_risk=j.id in risky)) for j in listing.jobs]
+    for sweep in listing.sweeps:
+        at_risk = (sweep.first.owner, sweep.first.group) in risky_groups
+        rows.append((sweep.first.id, job_views.sweep_row(sweep, at_risk=at_risk)))
+    return [row for _, row in sorted(rows, key=lambda pair: pair[0])]
+
+
+def _states(words: tuple[str, ...]) -> list[State]:
+    names = {name for word in words for name in word.lower().split(",")}
+    unknown = min(names.difference(STATES), default=None)
+    if unknown is not None:
+        raise InputError(f"state: {quoted(unknown)} is unknown. {suggestion(unknown, STATES)}")
+    return [state for state in STATES if state in names or not names]

@@ -1,0 +1,100 @@
+"""The progress bars that `wait` draws while it waits."""
+
+import contextlib
+import threading
+import time
+from collections import Counter
+from collections.abc import Iterator, Sequence
+
+from rich.console import Console, RenderableType
+from rich.live import Live
+from rich.text import Text
+
+from vramq.broker.errors import BrokerError
+from vramq.broker.jobs import FINAL_STATES, JobRecord, State
+from vramq.broker.text import printable
+from vramq.broker.units import format_duration
+from vramq.commands import bars, output
+from vramq.service import Service
+from vramq.views import job_views
+
+HEADERS = ("ID", "NAME", "STATE", "WHERE", "TIME", "PROGRESS", "ETA", "NOTE")
+_REFRESH_S = 0.5
+_JOB_BAR, _WHOLE_BAR = 10, 20
+
+
+def row(job: JobRecord, now: int) -> list[object]:
+    info, seconds = job.info(), job_views.run_time(job, now)
+    attempt = job.current_attempt
+    fraction = 1 if job.state == "complete" else job.progress if attempt else None
+    return [
+        job.id,
+        job.name,
+        job.state,
+        job_views.where(*attempt.members) if attempt else None,
+        None if seconds is None else format_duration(round(seconds)),
+        None if fraction is None else bars.progress(fraction, _JOB_BAR),
+        job_views.eta(job, now),
+        info.reason or info.progress_message or "",
+    ]
+
+
+@contextlib.contextmanager
+def watched(service: Service, jobs: Sequence[JobRecord]) -> Iterator[None]:
+    console, done = output.console(stderr=True), threading.Event()
+    display = _ProgressDisplay(service, jobs, console)
+
+    def refresh() -> None:
+        finished, cost_s = False, 0.0
+        while not finished:
+            finished, started = done.wait(max(_REFRESH_S, 3 * cost_s)), time.monotonic()
+            with contextlib.suppress(BrokerError):
+                view.update(display.draw(), refresh=True)
+            cost_s = time.monotonic() - started
+
+    with Live(display.draw(), console=console, auto_refresh=False) as view:
+        refresher = threading.Thread(target=refresh, daemon=True)
+        refresher.start()
+        try:
+            yield
+        finally:
+            done.set()
+            refresher.join()
+
+
+class _ProgressDisplay:
+    """A bar for each job, and one for all. A sweep gets only that one."""
+
+    def __init__(self, service: Service, jobs: Sequence[JobRecord], console: Console) -> None:
+        self._service, self._console = service, console
+        self._ids = [job.id for job in jobs]
+        groups = {job.group if job.params is not None else None for job in jobs}
+        self._sweep = groups.pop() if len(groups) == 1 and len(jobs) > 1 else None
+        self._first: tuple[float, float] | None = None
+        """When work was first seen, and how many jobs' worth was done by then."""
+
+    def draw(self) -> RenderableType:
+        states = dict(zip(self._ids, self._service.states(self._ids), strict=True))
+        summary = self._summary(states) if len(states) > 1 else ""
+        if self._sweep:
+            return Text(f"{printable(self._sweep, 20)} {summary}", no_wrap=True)
+        order = {"running": 0, "stopping": 0, "starting": 0, "queued": 1}
+        busiest = sorted(self._ids, key=lambda id: order.get(states[id] or "", 2))
+        shown = self._service.find(sorted(busiest[: max(1, self._console.height - 4)]))
+        now = self._service.now()
+        caption = "\n".join(filter(None, [summary, job_views.caption(shown)]))
+        return output.table(HEADERS, [row(j, now) for j in shown], caption, self._console.width)
+
+    def _summary(self, states: dict[int, State | None]) -> str:
+        """Running jobs count by the progress that they claim."""
+        running = self._service.find([id for id in states if states[id] == "running"])
+        counts = Counter(state for state in states.values() if state)
+        done = sum(counts[s] for s in FINAL_STATES) + sum(job.progress or 0 for job in running)
+        if running and not self._first:
+            self._first = time.monotonic(), done
+        eta = ""
+        if self._first and self._first[1] < done < len(states):
+            pace = (done - self._first[1]) / max(time.monotonic() - self._first[0], _REFRESH_S)
+            eta = f" ETA {format_duration(round((len(states) - done) / pace))}"
+        bar = bars.progress(min(1, done / len(states)), _WHOLE_BAR)
+        return f"{bar}{eta}  {job_views.tally(counts)}"

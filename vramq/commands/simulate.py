@@ -1,0 +1,187 @@
+"""`simulate`."""
+
+import math
+import sys
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import click
+from rich.progress import Progress
+
+from vramq.broker.errors import InputError
+from vramq.broker.hosts import Inventory
+from vramq.broker.jobs import FINAL_STATES
+from vramq.broker.settings import fake_sizes
+from vramq.broker.text import count
+from vramq.broker.units import GIB, format_duration
+from vramq.commands.context import current_service, current_settings
+from vramq.commands.options import json_option, url_option
+from vramq.commands.output import console, note, print_json, print_table
+from vramq.scheduler.simulator import history, report, workload
+from vramq.scheduler.simulator.engine import DEFAULT_PAIR_SPEED, Simulation
+from vramq.scheduler.simulator.workload import Task
+
+_FILE = click.Path(dir_okay=False, path_type=Path)
+_DEFAULT_CLUSTER = [workload.host(name, [24 * GIB] * 4) for name in ("a", "b")]
+
+
+@click.command()
+@click.argument("files", metavar="[JOBS.csv] [CLUSTER.csv]", nargs=-1, type=_FILE)
+@click.option("--generate", type=click.IntRange(1, 1_000_000), metavar="N", help="Make up N jobs.")
+@click.option("--seed", type=int, default=0, metavar="S", help="For --generate.  [default: 0]")
+@click.option("--history", "own", is_flag=True, help="Take the jobs that this cluster has run.")
+@click.option("--add", metavar="2x24G", multiple=True, help="Add a host with these cards.")
+@click.option("--export", metavar="NAME", help="Write NAME.jobs.csv and NAME.cluster.csv.")
+@click.option("--strategy", metavar="NAME,...", multiple=True, help="Several are compared.")
+@click.option("--order", metavar="smart|fifo", help="Of the queue, within a priority.")
+@click.option(
+    "--pair-speed",
+    type=float,
+    default=DEFAULT_PAIR_SPEED,
+    metavar="X",
+    help="Of two jobs on one card.  [default: 0.8]",
+)
+@click.option("--until", type=float, default=math.inf, metavar="SECONDS", help="Stop then.")
+@click.option(
+    "--schedule", type=_FILE, metavar="OUT.csv", help="Write when and where each job ran."
+)
+@click.option("--plot", type=_FILE, metavar="OUT.png", help="Draw a timeline of the cards.")
+@json_option
+@url_option
+def simulate(
+    files: tuple[Path, ...],
+    generate: int | None,
+    seed: int,
+    own: bool,
+    add: tuple[str, ...],
+    export: str | None,
+    strategy: tuple[str, ...],
+    order: str | None,
+    pair_speed: float,
+    until: float,
+    schedule: Path | None,
+    plot: Path | None,
+    as_json: bool,
+) -> None:
+    """Replay a workload through the planner, and report the waits. Nothing is run.
+
+    \b
+    Example:
+      vramq simulate --generate 500 --strategy auto,first-fit
+      vramq simulate --history --add 2x24G
+    """
+    names = dict.fromkeys(name.strip() for given in strategy for name in given.split(","))
+    policies = [current_settings(strategy=name, order=order).policy() for name in names or [None]]
+    if not 0.01 <= pair_speed <= 1:
+        raise InputError(f"pair-speed: {pair_speed:g} is no share of full speed. Give 0.01 to 1.")
+    if not until >= 0:
+        raise InputError(f"until: {until:g} is before the start. Give seconds from 0 up.")
+    if schedule and len(policies) > 1:
+        raise InputError("--schedule holds one replay. Give one --strategy.")
+    exports = [Path(f"{export}.{part}.csv") for part in ("jobs", "cluster")] if export else []
+    _check_outputs([*filter(None, [schedule, plot]), *exports], files)
+    draw = _drawer(plot) if plot else None
+
+    tasks, cluster = _workload(files, generate, seed, own)
+    cluster += [workload.host(f"added+{n}", fake_sizes(cards)) for n, cards in enumerate(add, 1)]
+    if exports:
+        workload.write_jobs(tasks, exports[0])
+        workload.write_cluster(cluster, exports[1])
+        note(f"Wrote {exports[0]} and {exports[1]}.")
+    simulations = [Simulation(tasks, cluster, policy, pair_speed) for policy in policies]
+    _run(simulations, until)
+
+    figures = [report.figures(simulation) for simulation in simulations]
+    if as_json:
+        print_json(figures if len(figures) > 1 else figures[0])
+    else:
+        print_table(["", *(each["strategy"] for each in figures)], _rows(figures))
+    if misfits := figures[0]["never_fit"]:
+        note(f"No host could ever run {count(misfits, 'job')}. Their waits are not counted.")
+    if schedule:
+        report.write_schedule(simulations[0], schedule)
+    if draw and plot:
+        draw(simulations, plot)
+
+
+def _workload(
+    files: Sequence[Path], generate: int | None, seed: int, own: bool
+) -> tuple[list[Task], list[Inventory]]:
+    if generate and own:
+        raise InputError("--generate and --history each give the jobs. Choose one.")
+    if not (generate or own):
+        if len(files) != 2:
+            raise InputError("Give JOBS.csv and CLUSTER.csv, or --generate N, or --history.")
+        return workload.read_jobs(files[0]), workload.read_cluster(files[1])
+    if len(files) > 1:
+        raise InputError(
+            "The jobs come from the option, so give only CLUSTER.csv. --export saves them."
+        )
+    cluster = workload.read_cluster(files[0]) if files else None
+    if generate:
+        cluster = cluster or list(_DEFAULT_CLUSTER)
+        return workload.generate(generate, seed, cluster), cluster
+    service = current_service()
+    tasks = history.as_workload(service.in_states(FINAL_STATES))
+    return tasks, cluster or [host.inventory for host in service.hosts()]
+
+
+def _check_outputs(outputs: Sequence[Path], inputs: Sequence[Path]) -> None:
+    """Before the replay, which may take a while."""
+    for path in outputs:
+        if not path.parent.is_dir():
+            raise InputError(f"There is no folder {path.parent} to write into. Create it.")
+        if path.resolve() in [each.resolve() for each in inputs]:
+            raise InputError(f"{path} is an input, and would be overwritten. Give another name.")
+
+
+def _drawer(path: Path) -> Callable[[Sequence[Simulation], Path], None]:
+    if path.suffix.lower() not in (".png", ".svg", ".pdf"):
+        raise InputError(f"--plot cannot write {path.name}. End it in .png, .svg or .pdf.")
+    try:
+        from vramq.scheduler.simulator import timeline
+    except ImportError:
+        raise InputError("--plot needs matplotlib. In a clone: pip install '.[plot]'") from None
+    return timeline.draw
+
+
+def _run(simulations: Sequence[Simulation], until: float) -> None:
+    with Progress(
+        console=console(stderr=True), transient=True, disable=not sys.stderr.isatty()
+    ) as bar:
+        for simulation in simulations:
+            line = bar.add_task(simulation.policy.strategy, total=len(simulation.jobs))
+            for _ in simulation.steps(until):
+                bar.update(line, completed=simulation.ended)
+
+
+def _rows(figures: Sequence[dict[str, Any]]) -> list[list[object]]:
+    def row(label: str, values: list[Any], show: Callable[[Any], str]) -> list[object]:
+        return [label, *(None if value is None else show(value) for value in values)]
+
+    def by_key(labels: dict[str, str], show: Callable[[Any], str]) -> list[list[object]]:
+        return [row(label, [each[key] for each in figures], show) for key, label in labels.items()]
+
+    waits = [each["mean_wait_by_priority_s"] for each in figures]
+    return [
+        *by_key({"jobs": "Jobs"}, "{:,}".format),
+        *by_key({"mean_wait_s": "Mean wait"}, format_duration),
+        *(row(f"  of priority {p}", [w[p] for w in waits], format_duration) for p in waits[0]),
+        *by_key(_DURATIONS, format_duration),
+        *by_key(_SHARES, "{:.1%}".format),
+    ]
+
+
+_DURATIONS = {
+    "p95_wait_s": "95th percentile of waits",
+    "max_wait_s": "Longest wait",
+    "mean_completion_s": "Mean time to completion",
+    "makespan_s": "First submission to the end",
+}
+_SHARES = {
+    "vram_utilisation": "VRAM booked, on average",
+    "allocated_at_end": "VRAM booked at the end",
+    "completion_rate": "Jobs completed",
+    "deadline_hit_rate": "Deadlines met",
+}

@@ -1,0 +1,96 @@
+"""Reads the state of the cluster, and takes hosts and cards out of service or back in."""
+
+from typing import NamedTuple
+
+from vramq.broker.errors import InputError
+from vramq.broker.hosts import Card, Host
+from vramq.broker.jobs import ACTIVE_STATES
+from vramq.broker.store import Store
+from vramq.broker.store.leader import leader_version, settings_mismatch
+from vramq.broker.store.server_checks import check_rights, durability_warnings
+from vramq.broker.text import printable, quoted
+from vramq.scheduler import explanations
+from vramq.service import selection
+from vramq.service.models import ClusterStatus, Metrics, Overview, Principal, SetupWarnings
+
+_MOST_READY = 50
+_MOST_BLOCKED = 20
+# Jobs that wait for something other than room have no index, so both ends of the queue are read.
+_SEARCHED_FOR_BLOCKED = 100
+
+
+class Target(NamedTuple):
+    host: Host
+    card: Card | None
+    """None stands for the whole host."""
+
+
+def status(store: Store, hosts: list[Host]) -> ClusterStatus:
+    return ClusterStatus(
+        now=store.connection.now(),
+        hosts=hosts,
+        counts=store.jobs.counts(),
+        scheduler_version=leader_version(store.connection),
+        faults=store.faults.recent(),
+        deadline_hit_rate=store.jobs.deadline_hit_rate(),
+    )
+
+
+def overview(store: Store) -> Overview:
+    cluster = store.cluster_state.current()
+    current = status(store, list(cluster.hosts))
+    entries = {entry.job: entry for entry in explanations.queue_head(cluster, _MOST_READY)}
+    ready = [(job, entries[job.id]) for job in store.jobs.find([*entries]) if job.is_ready]
+    blocked = []
+    if current.counts["queued"] > sum(each.size for each in cluster.ready_sets):
+        jobs = store.jobs.find(store.jobs.ends_of_queue(_SEARCHED_FOR_BLOCKED))
+        blocked = [job for job in jobs if job.state == "queued" and not job.is_ready]
+    jobs = store.jobs.find(store.jobs.in_states(ACTIVE_STATES))
+    active = [job for job in jobs if job.state in ACTIVE_STATES and job.attempts]
+    return Overview(current, active, ready, blocked[:_MOST_BLOCKED])
+
+
+def metrics(store: Store) -> Metrics:
+    cluster = store.cluster_state.current()
+    return Metrics(cluster, status(store, list(cluster.hosts)), store.counters.current())
+
+
+def setup_warnings(store: Store) -> SetupWarnings:
+    return SetupWarnings(durability_warnings(store.connection), settings_mismatch(store.connection))
+
+
+def check_redis(store: Store) -> str:
+    version = str(store.connection.command("INFO")["redis_version"])
+    store.connection.script("probe_write")
+    check_rights(store.connection)
+    return version
+
+
+def drain(store: Store, principal: Principal, where: str, reason: str | None) -> Target:
+    host, card = target = _target(store, where)
+    why = f"drained by {principal.name}" + (f": {printable(reason, 200)}" if reason else "")
+    store.hosts.drain(host.name, card, why)
+    return target
+
+
+def resume(store: Store, where: str) -> Target:
+    host, card = target = _target(store, where)
+    store.hosts.resume(host.name, card)
+    return target
+
+
+def give_up(store: Store, name: str) -> int:
+    host, card = _target(store, name)
+    if card:
+        raise InputError(f"Only a whole host can be given up. For a card: vramq drain {name}")
+    members = store.hosts.give_up(host.name)
+    if members is None:
+        raise InputError(f"{name} is live. Drain it, or stop its worker first.")
+    return members
+
+
+def _target(store: Store, where: str) -> Target:
+    host, cards = selection.select_cards(store, where)
+    if len(cards) > 1:
+        raise InputError(f"{quoted(where)} is several cards. Name one, or the whole host.")
+    return Target(host, cards[0] if cards else None)

@@ -1,0 +1,127 @@
+"""Changes jobs that exist, after checking whose they are."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from vramq.broker import fit
+from vramq.broker.errors import Error, InputError
+from vramq.broker.jobs import ACTIVE_STATES, JobRecord, Member, Placement, Refusal, State
+from vramq.broker.specs import Request
+from vramq.broker.store import Store
+from vramq.broker.text import count, quoted
+from vramq.scheduler import explanations
+from vramq.scheduler.placement import members_for
+from vramq.scheduler.reasons import NeverFits, Reason
+from vramq.scheduler.strategies import HostSet, spread
+from vramq.service import selection
+from vramq.service.models import Changes, Principal, Selection
+
+_LIVE: tuple[State, ...] = ("queued", *ACTIVE_STATES)
+
+
+class Placed(NamedTuple):
+    request: Request
+    member: Member | None
+    """None if the job does not fit there. `obstacles` then says why."""
+    obstacles: Sequence[Reason] = ()
+
+
+def cancel(store: Store, principal: Principal, named: Selection) -> Changes:
+    jobs = _own_jobs(store, principal, named, _LIVE)
+    # Queued jobs go first, or they would start in the room that the running ones leave.
+    jobs.sort(key=lambda job: (job.state != "queued", -job.id))
+    return _changes(jobs, store.control.cancel(jobs, by=principal.name))
+
+
+def retry(store: Store, principal: Principal, named: Selection) -> Changes:
+    jobs = _own_jobs(store, principal, named, ("failed", "timed_out", "cancelled"))
+    if not named.ids:
+        # A job that was cancelled because its dependency failed counts as failed.
+        jobs = [job for job in jobs if not job.was_cancelled_by_user]
+    return _changes(jobs, store.control.retry(jobs))
+
+
+def hold(store: Store, principal: Principal, named: Selection) -> Changes:
+    jobs = _own_jobs(store, principal, named, ("queued", "starting"))
+    return _changes(jobs, store.control.hold(jobs))
+
+
+def release(store: Store, principal: Principal, named: Selection) -> Changes:
+    jobs = _own_jobs(store, principal, named, ("queued",))
+    not_held = [job.id for job in jobs if not (job.held or job.ended)]
+    jobs = [job for job in jobs if job.held or job.ended]
+    changes = _changes(jobs, store.control.release(jobs))
+    return changes._replace(skipped=not_held) if named.group is None else changes
+
+
+def update(store: Store, principal: Principal, named: Selection, priority: int) -> Changes:
+    jobs = _own_jobs(store, principal, named, _LIVE)
+    return _changes(jobs, store.control.set_priority(jobs, priority))
+
+
+def place(
+    store: Store, principal: Principal, job: JobRecord, where: str, owner: str | None
+) -> Placed:
+    _check_owner([job], principal, owner)
+    host, cards = selection.select_cards(store, where)
+    position = store.cluster_state.positions([job.id]).get(job.id)
+    if not position:
+        raise Error(f"Job {job.id} is {job.state}. Only a queued job can be placed.")
+    ready = store.cluster_state.ready_set(position, job.shape)._replace(avoid=None)
+    request = ready.request([host])
+    if request.is_gang:
+        raise InputError(f"Job {job.id} has several members. Raise its priority instead.")
+    if cards and len(cards) != request.gpus:
+        raise InputError(f"Job {job.id} needs {count(request.gpus, 'GPU')}. Name that many.")
+
+    if cards:
+        host = replace(host, inventory=host.inventory.model_copy(update={"cards": cards}))
+    spot = HostSet([host]).choose(request, spread)
+    if spot is None:
+        if never := fit.why_never(request, [host.inventory]):
+            return Placed(request, None, [NeverFits(refusal=never)])
+        return Placed(request, None, explanations.obstacles(request, host))
+    [member] = members_for(request, [spot])
+    placement = Placement(
+        job=job.id,
+        ready_set=ready.id,
+        members=[member],
+        rationale=f"{principal.name}, with `vramq place`",
+        time_s=request.time_s,
+        estimate_s=ready.expected_s,
+    )
+    if refusal := store.control.place(placement):
+        what = f"{where} is full" if refusal == "full" else f"job {job.id} is {refusal}"
+        raise Error(f"Meanwhile {what}, so nothing was changed. See `vramq ls`.")
+    return Placed(request, member)
+
+
+def _own_jobs(
+    store: Store, principal: Principal, named: Selection, group_states: Sequence[State]
+) -> list[JobRecord]:
+    """Returns the jobs that are named by id, and those of the group that are in `group_states`."""
+    jobs = selection.select(store, principal, named)
+    _check_owner(jobs, principal, named.owner)
+    if named.group is None:
+        return jobs
+    owner = named.owner or principal.name
+    by_id = {id for word in named.ids for id in selection.ids(store, word, owner)}
+    return [job for job in jobs if job.id in by_id or job.state in group_states]
+
+
+def _check_owner(jobs: Iterable[JobRecord], principal: Principal, owner: str | None) -> None:
+    for job in jobs:
+        if job.owner != (owner or principal.name) and not principal.is_admin:
+            raise InputError(
+                f"Job {job.id} belongs to {quoted(job.owner)}, so nothing was changed. "
+                f"If you mean it, add --owner {quoted(job.owner)}."
+            )
+
+
+def _changes(jobs: Sequence[JobRecord], refusals: Sequence[Refusal | None]) -> Changes:
+    by_id = dict(zip((job.id for job in jobs), refusals, strict=True))
+    return Changes(
+        changed=[id for id, refusal in by_id.items() if not refusal],
+        refused={id: refusal for id, refusal in by_id.items() if refusal},
+    )

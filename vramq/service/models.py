@@ -1,0 +1,167 @@
+"""What callers send to the service, and what they get back. All of it can travel as JSON."""
+
+import getpass
+import os
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from vramq.broker.cluster_state import ClusterState
+from vramq.broker.hosts import Host
+from vramq.broker.jobs import STATES, Counts, JobRecord, Observation, Refusal, State, Sweep
+from vramq.broker.options import Options
+from vramq.broker.specs import Dependencies, Spec
+from vramq.broker.store.submissions import Receipt
+from vramq.broker.store.waits import Deadlock
+from vramq.broker.text import printable
+from vramq.scheduler.explanations import Explanation, QueueEntry
+
+
+class Principal(NamedTuple):
+    """The caller on whose behalf the service acts."""
+
+    name: str
+    is_admin: bool = False
+    """An admin may change any job without naming its owner."""
+    member_token: str | None = None
+    """This is set if the caller is itself a running job."""
+
+    @classmethod
+    def current(cls) -> "Principal":
+        """Returns the user of this process. The name prevents slips, and proves nothing."""
+        try:
+            name = printable(getpass.getuser())
+        except (KeyError, OSError):
+            name = str(os.getuid())
+        return cls(name, member_token=os.environ.get("VRAMQ_TOKEN"))
+
+
+class JobRequest(NamedTuple):
+    """One job, with all that only the caller's machine could tell."""
+
+    spec: Spec
+    options: Options
+    environment: str | None
+    """The caller's environment as JSON, or None under --no-env."""
+    snapshot: str | None = None
+    """A zip file of the code, in base64."""
+    sources: str | None = None
+    """The digest of each file of code, as JSON."""
+    params: Mapping[str, str] | None = None
+    origin: str = ""
+    """The line or item that the job came from, which errors name."""
+
+
+class WarmRequest(NamedTuple):
+    """The job of a warm function's processes. Calls with equal requests share those processes."""
+
+    job: JobRequest
+    idle_s: float
+    call_time_s: float | None
+
+
+class Submission(NamedTuple):
+    receipts: list[Receipt]
+    awaits_host: bool
+    """True if no host that could run one of the jobs is online."""
+
+
+class Selection(NamedTuple):
+    """Jobs as a user names them."""
+
+    ids: Sequence[str] = ()
+    """Each is written like `7`, `3,5-8` or `last`."""
+    group: str | None = None
+    owner: str | None = None
+    """Whose jobs they are, if they are not the caller's."""
+
+
+class Changes(NamedTuple):
+    """What an operation such as `cancel` did to each job."""
+
+    changed: list[int]
+    refused: dict[int, Refusal]
+    skipped: Sequence[int] = ()
+    """These jobs were named, but were already as the caller wanted them."""
+
+
+class JobFilter(NamedTuple):
+    states: Sequence[State] = STATES
+    owner: str | None = None
+    group: str | None = None
+    name: str | None = None
+    """A part of the name, or a pattern with * and ? for the whole name."""
+    recent_only: bool = False
+    """List only the running jobs, the first queued ones, and the last to end."""
+    fold_sweeps: bool = False
+    """List each sweep as a whole, and leave out its jobs."""
+
+
+class Listing(NamedTuple):
+    now: int
+    jobs: list[JobRecord]
+    sweeps: list[Sweep]
+    at_risk: list[JobRecord]
+    """The jobs that are expected to miss their deadlines, also those within the sweeps."""
+    not_shown: int
+    faults: list[str]
+
+
+class JobDetails(NamedTuple):
+    now: int
+    job: JobRecord
+    spec: Spec | None
+    """None if it cannot be read."""
+    dependencies: Dependencies
+    at_risk: bool
+    observation: Observation | None
+    busy_percent: int | None
+    vram_history: list[tuple[int, int]]
+
+
+class Forecast(NamedTuple):
+    """What the planner expects for a job that waits for room."""
+
+    now: float
+    explanation: Explanation
+    has_scheduler: bool
+
+
+class WaitReport(NamedTuple):
+    """Why a job waits. Only the fields that apply to the job are set."""
+
+    job: JobRecord
+    forecast: Forecast | None = None
+    awaited: Sequence[int] = ()
+    """The dependencies that have not ended yet."""
+    group_slots: int | None = None
+    deadlock: Deadlock | None = None
+
+
+class ClusterStatus(NamedTuple):
+    now: int
+    hosts: list[Host]
+    counts: dict[State, int]
+    scheduler_version: str | None
+    """None if no scheduler leads."""
+    faults: list[str]
+    deadline_hit_rate: float | None
+
+
+class Overview(NamedTuple):
+    status: ClusterStatus
+    active: list[JobRecord]
+    ready: list[tuple[JobRecord, QueueEntry]]
+    """The head of the queue, in the planner's order."""
+    blocked: list[JobRecord]
+    """Some of the queued jobs that wait for something other than room."""
+
+
+class Metrics(NamedTuple):
+    cluster: ClusterState
+    status: ClusterStatus
+    counters: Counts
+
+
+class SetupWarnings(NamedTuple):
+    redis: list[str]
+    schedulers: list[str]

@@ -1,0 +1,140 @@
+"""Answers questions about jobs: which there are, how one is doing, and why one waits."""
+
+import fnmatch
+import shlex
+from collections.abc import Iterable
+from dataclasses import replace
+
+from vramq.broker.cluster_state import Head
+from vramq.broker.jobs import ACTIVE_STATES, FINAL_STATES, JobRecord, Observation
+from vramq.broker.specs import NewJob
+from vramq.broker.store import Store
+from vramq.broker.store.leader import leader_version
+from vramq.scheduler import explanations, forecast
+from vramq.service.models import Forecast, JobDetails, JobFilter, Listing, Principal, WaitReport
+
+_QUEUED_SHOWN = 100
+_ENDED_SHOWN = 20
+_ENDED_SWEEPS_SHOWN = 5
+
+
+def list_jobs(store: Store, principal: Principal, wanted: JobFilter) -> Listing:
+    states, owner, group, name, recent_only, fold_sweeps = wanted
+    if group is not None:
+        jobs = store.jobs.find(store.jobs.in_group(owner or principal.name, group))
+    elif recent_only:
+        jobs = _recent(store, singles=fold_sweeps)
+    else:
+        jobs = store.jobs.find(store.jobs.in_states(states, singles=fold_sweeps))
+    jobs = [job for job in jobs if job.state in states and owner in (None, job.owner)]
+    if name:
+        jobs = [job for job in jobs if _is_named(job, name)]
+    sweeps = store.jobs.sweeps(_ENDED_SWEEPS_SHOWN if recent_only else None) if fold_sweeps else []
+    sweeps = [sweep for sweep in sweeps if owner in (None, sweep.first.owner)]
+    shown = len(jobs) + sum(sum(sweep.counts.values()) for sweep in sweeps)
+    return Listing(
+        now=store.connection.now(),
+        jobs=jobs,
+        sweeps=sweeps,
+        at_risk=at_risk(store, store.jobs.find(store.jobs.with_deadline()) if sweeps else jobs),
+        not_shown=max(0, sum(store.jobs.counts().values()) - shown),
+        faults=store.faults.recent(),
+    )
+
+
+def _recent(store: Store, *, singles: bool) -> list[JobRecord]:
+    # The states are read in the order in which jobs pass them, so that no job is missed.
+    ids = {
+        *store.jobs.in_states(["queued"], _QUEUED_SHOWN, singles=singles),
+        *store.jobs.in_states(ACTIVE_STATES, singles=singles),
+        *store.jobs.in_states(FINAL_STATES, _ENDED_SHOWN, singles=singles),
+    }
+    jobs = store.jobs.find(sorted(ids))
+    ended = sorted((job for job in jobs if job.ended), key=lambda job: job.finished_at or 0)
+    older = {job.id for job in ended[:-_ENDED_SHOWN]}
+    return [job for job in jobs if job.id not in older]
+
+
+def _is_named(job: JobRecord, pattern: str) -> bool:
+    whole = pattern if "*" in pattern or "?" in pattern else f"*{pattern}*"
+    # A sweep is listed under the name of its group.
+    names = [job.name, job.group or ""] if job.params is not None else [job.name]
+    return any(fnmatch.fnmatchcase(n.lower(), whole.lower().replace("[", "[[]")) for n in names)
+
+
+def details(store: Store, job: JobRecord) -> JobDetails:
+    observation, busy_percent = _observed(store, job)
+    return JobDetails(
+        now=store.connection.now(),
+        job=job,
+        spec=store.jobs.spec(job.id),
+        dependencies=store.jobs.dependencies(job),
+        at_risk=bool(at_risk(store, [job])),
+        observation=observation,
+        busy_percent=busy_percent,
+        vram_history=store.jobs.vram_history(job.id),
+    )
+
+
+def _observed(store: Store, job: JobRecord) -> tuple[Observation | None, int | None]:
+    member = job.attempts[-1].members[0] if job.attempts else None
+    host = store.hosts.find(member.host) if member and member.phase == "claimed" else None
+    if not (member and host):
+        return None, None
+    readings = (host.reading.cards.get(booking.uuid) for booking in member.bookings)
+    busy = [each.busy_percent for each in readings if each and each.busy_percent is not None]
+    return store.hosts.observation(member), max(busy, default=None)
+
+
+def with_parameters(store: Store, jobs: list[JobRecord]) -> list[JobRecord]:
+    """If the jobs are no sweep, only their commands tell them apart, so those become parameters."""
+    if any(job.params for job in jobs):
+        return jobs
+    return [job.model_copy(update={"params": {"command": _command(store, job)}}) for job in jobs]
+
+
+def _command(store: Store, job: JobRecord) -> str:
+    spec = store.jobs.spec(job.id)
+    if spec is None:
+        return ""
+    return spec.call.function if spec.call else shlex.join(spec.command)
+
+
+def at_risk(store: Store, jobs: Iterable[JobRecord]) -> list[JobRecord]:
+    dated = [job for job in jobs if job.deadline and not job.ended]
+    if not dated:
+        return []
+    positions = store.cluster_state.positions([job.id for job in dated])
+    risky = forecast.at_risk(store.cluster_state.current(), dated, positions)
+    return [job for job in dated if job.id in risky]
+
+
+def explain(store: Store, job: JobRecord) -> WaitReport:
+    cluster = store.cluster_state.current()
+    position = store.cluster_state.positions([job.id]).get(job.id)
+    sets = {ready.id: ready for ready in cluster.ready_sets}
+    deadlock = store.waits.deadlock()
+    if deadlock and (job.ended or not deadlock.involves(job.id)):
+        deadlock = None
+    if position and job.is_ready and position.ready_set in sets:
+        found = explanations.explain(cluster, job.id, sets[position.ready_set], position.ahead)
+        expected = Forecast(cluster.now, found, bool(leader_version(store.connection)))
+        return WaitReport(job, expected, deadlock=deadlock)
+    # The job may have started since it was read.
+    job = store.jobs.get(job.id)
+    return WaitReport(
+        job,
+        awaited=store.jobs.awaited(job) if job.gate else (),
+        group_slots=store.jobs.group_cap(job) if job.throttled else None,
+        deadlock=deadlock,
+    )
+
+
+def preview(store: Store, job: NewJob) -> Forecast:
+    cluster, job_id = store.cluster_state.current(), store.jobs.last_id() + 1
+    ready = store.cluster_state.ready_set_for(job)._replace(
+        heads=[Head(job_id, cluster.now)], size=1, deadline=job.deadline_at(cluster.now)
+    )
+    cluster = replace(cluster, ready_sets=[*cluster.ready_sets, ready])
+    found = explanations.explain(cluster, job_id, ready, 0)
+    return Forecast(cluster.now, found, bool(leader_version(store.connection)))

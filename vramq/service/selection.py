@@ -1,0 +1,92 @@
+"""Finds the jobs and the cards that a user means, as by `3,5-8`, `last` or `HOST:0`."""
+
+import re
+from collections.abc import Sequence
+
+from vramq.broker.errors import InputError, suggestion
+from vramq.broker.hosts import Card, Host
+from vramq.broker.jobs import JobRecord
+from vramq.broker.specs import Dependencies
+from vramq.broker.store import Store
+from vramq.broker.text import quoted
+from vramq.service.models import Principal, Selection
+
+_MOST_DEPENDENCIES = 100_000
+_IDS = re.compile(r"(\s*([0-9]+(-[0-9]+)?|last)\s*(,|$))+")
+
+
+def select(store: Store, principal: Principal, named: Selection) -> list[JobRecord]:
+    owner = named.owner or principal.name
+    if not named.ids and named.group is None:
+        raise InputError("Say which jobs: 7, 3,5-8, last, or --group NAME.")
+    found = [id for word in named.ids for id in ids(store, word, owner)]
+    if named.group is not None:
+        found += group(store, named.group, owner)
+    return store.jobs.get_all(list(dict.fromkeys(found)))
+
+
+def select_cards(store: Store, where: str) -> tuple[Host, list[Card]]:
+    """Accepts `HOST:0`, `HOST:0,1`, or `HOST`, which names no card."""
+    name, colon, indices = where.partition(":")
+    host = store.hosts.find(name)
+    if host is None:
+        names = [inventory.name for inventory, _ in store.hosts.inventories()]
+        fix = suggestion(name, names) if names else "No host has joined yet."
+        raise InputError(f"No host is named {quoted(name)}. {fix}")
+    cards = {str(card.index): card for card in host.inventory.cards}
+    wanted = {index.removeprefix("gpu") for index in indices.split(",")} if colon else set()
+    if unknown := wanted.difference(cards):
+        raise InputError(f"{name} has no GPU {quoted(min(unknown))}. `vramq gpus` lists the cards.")
+    return host, [card for index, card in cards.items() if index in wanted]
+
+
+def ids(store: Store, word: str, owner: str) -> list[int]:
+    return [id for part in word.split(",") for id in _range(store, part.strip(), owner)]
+
+
+def group(store: Store, name: str, owner: str) -> list[int]:
+    if not (members := store.jobs.in_group(owner, name)):
+        raise InputError(
+            f"{quoted(owner)} has no group {quoted(name)}. Check the name, or give --owner."
+        )
+    return members
+
+
+def dependencies(
+    store: Store, after: Sequence[str], after_any: Sequence[str], owner: str
+) -> Dependencies:
+    """A group stands for the jobs that it has now."""
+
+    def resolve(words: Sequence[str]) -> list[int]:
+        found = sorted({id for word in words for id in _ids_or_group(store, word, owner)})
+        if len(found) > _MOST_DEPENDENCIES:
+            raise InputError(f"That is over {_MOST_DEPENDENCIES:,} dependencies. Depend on fewer.")
+        for id, state in zip(found, store.jobs.states(found), strict=True):
+            if state is None:
+                raise store.jobs.unknown(id)
+        return found
+
+    return Dependencies(after=resolve(after), after_any=resolve(after_any))
+
+
+def _ids_or_group(store: Store, word: str, owner: str) -> list[int]:
+    if _IDS.fullmatch(word):
+        return ids(store, word, owner)
+    if "," in word and not store.jobs.in_group(owner, word):
+        return [id for part in word.split(",") for id in _ids_or_group(store, part.strip(), owner)]
+    return group(store, word, owner)
+
+
+def _range(store: Store, word: str, owner: str) -> range:
+    if word == "last":
+        if (last := store.jobs.last_of(owner)) is None:
+            raise InputError(f"{quoted(owner)} has no last job. Give an id from `vramq ls --all`.")
+        return range(last, last + 1)
+    match = re.fullmatch(r"([0-9]{1,15})(?:-([0-9]{1,15}))?", word.strip())
+    if not match or int(match[1]) > int(match[2] or match[1]):
+        raise InputError(f"{quoted(word)} is no job id. Write it like 7, 3,5-8 or last.")
+    first, last = int(match[1]), int(match[2] or match[1])
+    # Checked before a range of billions is spelled out.
+    if match[2] and last > store.jobs.last_id():
+        raise store.jobs.unknown(last)
+    return range(first, last + 1)

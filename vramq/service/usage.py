@@ -1,0 +1,69 @@
+"""What each owner has held of the cards, from the jobs on record."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from datetime import datetime, timedelta
+
+from vramq.broker.jobs import ACTIVE_STATES, JobRecord
+from vramq.broker.store import Store
+from vramq.broker.units import GIB
+
+Since = datetime | timedelta | None
+"""A time, an age, or None for all that is on record."""
+_HOUR_MS = 3_600_000
+
+
+@dataclass
+class Usage:
+    jobs: int = 0
+    gpu_hours: float = 0
+    """A shared card counts by the share that was booked."""
+    booked_gib_hours: float = 0
+    measured_gib_hours: float = 0
+    """What was booked by the members whose use is known."""
+    used_gib_hours: float = 0
+    """Each of those at its peak, which is what it needed to book."""
+
+    @property
+    def used_share(self) -> float | None:
+        return self.used_gib_hours / self.measured_gib_hours if self.measured_gib_hours else None
+
+
+def report_usage(store: Store, since: Since) -> dict[str, Usage]:
+    now, start = store.connection.now(), 0
+    if isinstance(since, datetime):
+        start = round(1000 * since.timestamp())
+    elif since is not None:
+        start = now - round(1000 * since.total_seconds())
+    jobs = store.jobs
+    ids = {*jobs.in_states(ACTIVE_STATES), *jobs.requeued(), *jobs.ended_since(start)}
+    cards = (card for inventory, _ in store.hosts.inventories() for card in inventory.cards)
+    return by_owner(jobs.find(sorted(ids)), {c.uuid: c.capacity_mb for c in cards}, start, now)
+
+
+def by_owner(
+    jobs: Iterable[JobRecord], capacities: Mapping[str, int], since: int, now: int
+) -> dict[str, Usage]:
+    """`capacities` are MiB by UUID. A card that is no longer known counts as booked whole."""
+    totals: dict[str, Usage] = defaultdict(Usage)
+    for job in jobs:
+        spans = [
+            (((attempt.finished_at or now) - max(since, attempt.started_at)) / _HOUR_MS, attempt)
+            for attempt in job.attempts
+            if attempt.started_at and (attempt.finished_at or now) >= since
+        ]
+        if spans:
+            totals[job.owner].jobs += 1
+        for hours, attempt in spans:
+            total = totals[job.owner]
+            for member in attempt.members:
+                for booking in member.bookings:
+                    booked = hours * booking.vram_mb / GIB
+                    share = booking.vram_mb / capacities.get(booking.uuid, booking.vram_mb)
+                    total.gpu_hours += hours * min(1, share)
+                    total.booked_gib_hours += booked
+                    if member.peak_vram_mb:
+                        total.measured_gib_hours += booked
+                        total.used_gib_hours += hours * member.peak_vram_mb / GIB
+    return dict(sorted(totals.items(), key=lambda item: (-item[1].gpu_hours, item[0])))

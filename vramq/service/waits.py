@@ -1,0 +1,113 @@
+"""Waits for jobs to change or to end, through any outage of the broker."""
+
+import math
+import time
+import warnings
+from collections.abc import Callable, Collection, Iterable, Iterator
+
+from vramq.broker.errors import OutageError
+from vramq.broker.jobs import FINAL_STATES, JobRecord
+from vramq.broker.store import Store
+from vramq.broker.store.events import Cursor
+from vramq.broker.store.waits import REPEAT_S
+from vramq.broker.text import count
+
+Warn = Callable[[str], None]
+
+_RETRY_S = 0.5
+_MANY, _BATCHING_S = 32, 0.05
+# A wait that is shorter than this is not worth a write.
+_FIRST_NOTE_S = 1
+_CHECK_INTERVAL_S = 1
+# A waiting caller comes back at least every two seconds. A longer gap ends the wait.
+_LONGEST_GAP_S = 4
+_MOST_IDS = 20
+
+
+class DeadlockWatch:
+    """If the caller is itself a job, this tells the scheduler which jobs it waits for."""
+
+    def __init__(self, store: Store, member_token: str | None) -> None:
+        self._store = store
+        self._token = member_token
+        self._seen_at = self._note_at = self._check_at = -math.inf
+        self._ids: set[int] = set()
+        self._cause: str | None = None
+
+    def note_wait(self, ids: Collection[int], warn: Warn | None = None) -> str | None:
+        """Call this repeatedly during a wait. It returns any deadlock, and warns of it once."""
+        if not (ids and self._token):
+            return None
+        now = time.monotonic()
+        if now - self._seen_at > _LONGEST_GAP_S:
+            self._note_at = self._check_at = now + _FIRST_NOTE_S
+            self._ids, self._cause = set(), None
+        self._seen_at = now
+        self._ids |= {min(ids), max(ids)} if len(ids) > _MOST_IDS else set(ids)
+        if now >= self._note_at:
+            awaited, self._ids, self._note_at = self._ids, set(), now + REPEAT_S
+            self._store.waits.note(self._token, sorted(awaited)[-_MOST_IDS:])
+        if now >= self._check_at:
+            self._check_at, deadlock = now + _CHECK_INTERVAL_S, self._store.waits.deadlock()
+            cause = deadlock.describe() if deadlock and any(map(deadlock.involves, ids)) else None
+            if cause and not self._cause:
+                (warn or _warn)(cause)
+            self._cause = cause
+        return self._cause
+
+
+def _warn(cause: str) -> None:
+    warnings.warn(cause, RuntimeWarning, stacklevel=1)
+
+
+def watch(store: Store) -> Iterator[list[int] | None]:
+    cursor = store.events.cursor()
+    yield None
+    while True:
+        changes = cursor.read()
+        if changes is None:
+            cursor = store.events.cursor()
+        yield None if changes is None else [*changes]
+
+
+def until_ended(
+    store: Store,
+    deadlocks: DeadlockWatch,
+    ids: Iterable[int],
+    timeout_s: float | None,
+    warn: Warn | None,
+) -> Iterator[JobRecord]:
+    deadline = time.monotonic() + (math.inf if timeout_s is None else timeout_s)
+    pending = set(ids)
+    cursor: Cursor | None = None
+    deadlock = None
+    while pending:
+        left = max(0, deadline - time.monotonic())
+        try:
+            if cursor and len(pending) > _MANY:
+                # After a pause, many ends are fetched together, which costs far less.
+                time.sleep(min(left, _BATCHING_S))
+            changes = cursor.read(left) if cursor and left else None
+            # The cursor is made before the states are read, so that no change is missed.
+            cursor = cursor or store.events.cursor()
+            if changes is None:
+                order = sorted(pending)
+                changes = dict(zip(order, store.jobs.states(order), strict=True))
+            candidates = [
+                id for id in changes if id in pending and changes[id] in (*FINAL_STATES, None)
+            ]
+            ended = [job for job in store.jobs.get_all(candidates) if job.ended]
+            deadlock = None if ended else deadlocks.note_wait(pending, warn)
+        except OutageError as error:
+            if cursor and warn:
+                warn(f"{error} Waiting on.")
+            cursor, ended = None, []
+            time.sleep(min(left, _RETRY_S))
+        for job in sorted(ended, key=lambda job: job.finished_at or 0):
+            pending.remove(job.id)
+            yield job
+        # The caller may have used up the time, so all jobs get a last look before a timeout.
+        if pending and not left:
+            which = f"Job {min(pending)}" if len(pending) == 1 else count(len(pending), "job")
+            message = f"{which} did not end within {timeout_s:g} s, and will go on."
+            raise TimeoutError(f"{message} {deadlock}" if deadlock else message)

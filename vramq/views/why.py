@@ -1,0 +1,109 @@
+"""What `why` says of a job, and what `submit --dry-run` says of one that is not queued yet."""
+
+import shlex
+from collections.abc import Sequence
+from typing import Any
+
+from vramq.broker.jobs import local_moment, moment
+from vramq.broker.text import count, id_ranges
+from vramq.broker.units import format_duration
+from vramq.scheduler.reasons import Preempts
+from vramq.service.models import Forecast, JobRequest, WaitReport
+from vramq.views import job_views, reasons
+
+_MOST_OBSTACLES = 10
+_MOST_CARDS = 12
+_MOST_COMMANDS = 20
+
+
+def describe_wait(report: WaitReport) -> dict[str, Any]:
+    """Returns the JSON of `why`, in which `reasons` holds the sentences."""
+    job, found = report.job, report.forecast.explanation if report.forecast else None
+    if report.forecast and found:
+        sentences = [f"Job {job.id} needs {found.request.describe()}."]
+        if found.request.avoid and not found.request.one_per_card:
+            place = job_views.where(job.attempts[-1].members[0], mark="")
+            sentences.append(f"It keeps off {place}, where it failed, for 15s to 15m.")
+        sentences += _sentences(report.forecast)
+    else:
+        sentences = [_not_waiting_for_room(report)]
+    if report.deadlock:
+        sentences.insert(1, report.deadlock.describe())
+    start = found.start if found else None
+    return {
+        "id": job.id,
+        "reasons": sentences,
+        "feasible": found.feasible if found else [],
+        "suggested": found.suggested if found else [],
+        "estimated_start": moment(round(start.at * 1000)).isoformat() if start else None,
+    }
+
+
+def preview(jobs: Sequence[JobRequest], forecast: Forecast) -> list[str]:
+    """`forecast` is that of the first job."""
+    lines = []
+    if jobs[0].params is not None:
+        lines = [f"{count(len(jobs), 'job')}:"]
+        lines += [f"  {shlex.join(job.spec.command)}" for job in jobs[:_MOST_COMMANDS]]
+        if len(jobs) > _MOST_COMMANDS:
+            lines.append("  …")
+        lines.append("Of the first:")
+    found, options = forecast.explanation, jobs[0].options
+    needs = found.request.describe()
+    is_delayed = options.begin or options.after or options.after_any
+    if is_delayed or not found.start or found.start.at != forecast.now:
+        lines.append(f"It would wait ({needs}).")
+        if is_delayed:
+            lines.append("Were it free to start now:")
+        return lines + _sentences(forecast)
+    placement = found.start.placement
+    place = job_views.where(*placement.members, mark=job_views.SIMULATED_WORD)
+    if any(isinstance(reason, Preempts) for reason in found.reasons):
+        lines.append(f"It would start on {place} ({needs}), after a grace time.")
+    else:
+        lines.append(f"It would start now on {place} ({needs}), by {placement.rationale}.")
+    return lines + reasons.sentences(found.reasons)
+
+
+def _not_waiting_for_room(report: WaitReport) -> str:
+    job, awaited = report.job, report.awaited
+    if job.ended:
+        return job_views.ending(job)
+    if job.fault:
+        return f"Job {job.id} is {job.state}, but {job.fault}. Cancel it, and submit it again."
+    if job.held:
+        return f"Job {job.id} is held. To let it start: vramq release {job.id}"
+    if awaited:
+        return f"Job {job.id} waits for {count(len(awaited), 'job')} to end: {id_ranges(awaited)}."
+    if job.throttled:
+        slots = count(report.group_slots or 0, "slot")
+        return f"Job {job.id} waits for one of its group's {slots}."
+    if job.begin_at:
+        return f"Job {job.id} {job.info().reason}."
+    placed = f" Placed by {job.attempts[-1].rationale}." if job.state != "queued" else ""
+    return f"Job {job.id} is {job.state}{f': {job.reason}' if job.reason else ''}.{placed}"
+
+
+def _sentences(forecast: Forecast) -> list[str]:
+    found = forecast.explanation
+    sentences = reasons.sentences(found.reasons + found.obstacles[:_MOST_OBSTACLES])
+    if len(found.obstacles) > _MOST_OBSTACLES:
+        more = count(len(found.obstacles) - _MOST_OBSTACLES, "more reason")
+        sentences.append(f"And {more}: see `vramq gpus`.")
+    if found.feasible:
+        cards = ", ".join(found.feasible[:_MOST_CARDS])
+        if len(found.feasible) > _MOST_CARDS:
+            cards += f" and {len(found.feasible) - _MOST_CARDS:,} more"
+        suggested = f" Suggested: {', '.join(found.suggested)}." if found.suggested else ""
+        sentences.append(f"Feasible cards: {cards}.{suggested}")
+    if not forecast.has_scheduler:
+        sentences.append("No scheduler is running. Start one with `vramq up`.")
+    elif found.start:
+        clock = local_moment(found.start.at * 1000)
+        wait = format_duration(round(found.start.at - forecast.now))
+        sentences.append(
+            f"Estimated start: in {wait}, at {clock:%Y-%m-%d %H:%M}, if no more jobs come."
+        )
+    elif found.suggested:
+        sentences.append("No start can be estimated: jobs ahead have no --time, or are too many.")
+    return sentences
