@@ -1,4 +1,4 @@
-# Jobs run inside the worker's container. For real work, set BASE to an image that has Python 3.11
+# Jobs run inside the worker's container. For real work, set BASE to an image that has Python 3.10
 # or later and what your jobs need.
 ARG BASE=python:3.11-slim
 FROM ${BASE}

@@ -4,7 +4,7 @@ export PATH := $(BIN):$(PATH)
 # The tests start thousands of processes, which would each compile our modules again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-failures test-browser test-manual test-installs test-torch chaos fuzz bench lint
+.PHONY: demo test test-failures test-browser test-manual test-installs test-torch chaos fuzz bench lint docs
 
 demo: .venv/.runtime
 	@sh examples/demo.sh
@@ -46,6 +46,9 @@ lint: .venv/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: .venv/.dev
+	$(BIN)/python -m tests.manual.option_table
 
 .venv/.runtime: pyproject.toml
 	$(PYTHON) -m venv .venv

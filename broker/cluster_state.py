@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from vramq.broker import fit, vram_sizes
+from vramq.broker.constants import STARTS_HALF_LIFE_S
 from vramq.broker.hosts import Host
 from vramq.broker.policy import Policy
 from vramq.broker.specs import Model, Request, Shape
@@ -12,8 +13,7 @@ from vramq.broker.specs import Model, Request, Shape
 PRIORITIES = range(1, 6)
 HEADS = 32
 """How many of a set's jobs the planner sees at once."""
-RUN_TIME_WEIGHT = 0.2
-"""Of the latest run, in the estimate for its kind. learning.lua has the same."""
+_UNKNOWN_RUN_S = 3600
 
 
 class Head(NamedTuple):
@@ -67,11 +67,6 @@ class ReadySet(NamedTuple):
             if any(fit.usable_cards(elsewhere, host) for host in present):
                 return elsewhere
         return request
-
-
-# Shorter forgets a flood of jobs too soon; longer makes an owner pay for yesterday.
-STARTS_HALF_LIFE_S = 3600
-_UNKNOWN_RUN_S = 3600
 
 
 class Reservation(Model):

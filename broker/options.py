@@ -190,8 +190,7 @@ class Options:
     env: dict[str, str] = _option(
         {}, _variables, "K=V", "Set a variable for the job.", repeats=True, warm=True)
     no_env: bool = _option(
-        False, yes_or_no, None, "Do not pass on your environment.",
-        manual="#inside-a-job", warm=True)
+        False, yes_or_no, None, "Do not pass on your environment.", warm=True)
     cwd: str | None = _option(
         None, _folder, "DIR", "Run it in this folder.", "the current one", warm=True)
     shell: bool = _option(

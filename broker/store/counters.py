@@ -9,12 +9,12 @@ from collections import Counter
 from collections.abc import Sequence
 
 from vramq.broker.cluster_state import PRIORITIES
+from vramq.broker.constants import WAIT_BOUNDS_S
 from vramq.broker.jobs import FINAL_STATES, Counts, Histogram
 from vramq.broker.store import keys
 from vramq.broker.store.connection import Connection
 
-# The same as in claim.lua.
-_WAIT_BOUNDS_S = (0.1, 1, 10, 60, 600, 3600, 6 * 3600, 86400, 7 * 86400, math.inf)
+_WAIT_BOUNDS_S = (*WAIT_BOUNDS_S, math.inf)
 _PASS_BOUNDS_S = (0.001, 0.005, 0.025, 0.1, 0.5, 2.5, math.inf)
 
 
@@ -26,7 +26,7 @@ class Counters:
         stored = self._connection.command("HGETALL", keys.TALLIES)
 
         def histogram(name: str, bounds: Sequence[float]) -> Histogram:
-            counts = {bound: int(stored.get(f"{name}:{bound}", 0)) for bound in bounds}
+            counts = {float(bound): int(stored.get(f"{name}:{bound}", 0)) for bound in bounds}
             return Histogram(counts, float(stored.get(f"{name}:sum", 0)))
 
         return Counts(

@@ -1,13 +1,12 @@
 """Faults: records that could not be read, updated or planned for, and so were passed over."""
 
+from vramq.broker.constants import FAULT_SHOWN_MS
 from vramq.broker.store import keys
 from vramq.broker.store.connection import Connection
 
 UNREADABLE = (ValueError, KeyError, TypeError, AttributeError, RecursionError)
 """What parsing a damaged record can raise."""
 
-# The same as in faults.lua.
-_SHOWN_MS = 600_000
 _MOST_SHOWN = 5
 
 
@@ -20,6 +19,6 @@ class Faults:
 
     def recent(self) -> list[str]:
         """The latest few of the last ten minutes, as sentences, newest first."""
-        since = self._connection.now() - _SHOWN_MS
+        since = self._connection.now() - FAULT_SHOWN_MS
         words = ("ZREVRANGEBYSCORE", keys.FAULTS, "+inf", since, "LIMIT", 0, _MOST_SHOWN)
         return list(self._connection.command(*words))

@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+from vramq.broker.constants import DEFAULT_DEGRADED_AFTER_MS
 from vramq.broker.errors import Error
 from vramq.broker.hosts import WHOLE_HOST, Card, Host, Inventory, Reading, Running, Status
 from vramq.broker.jobs import Assignment, Findings, Member, Observation
@@ -14,8 +15,6 @@ from vramq.broker.specs import Model
 from vramq.broker.store import keys
 from vramq.broker.store.connection import Connection
 from vramq.broker.store.faults import UNREADABLE
-
-_DEFAULT_DEGRADED_AFTER_MS = 6000
 
 
 class HostIdentity(NamedTuple):
@@ -124,7 +123,7 @@ class Hosts:
             with contextlib.suppress(*UNREADABLE):
                 hosts.append(parse_host(*rows[at : at + 3]))
         limit = self._connection.command("HGET", keys.META, "degraded_after_ms")
-        silent_since = self._connection.now() - int(limit or _DEFAULT_DEGRADED_AFTER_MS)
+        silent_since = self._connection.now() - int(limit or DEFAULT_DEGRADED_AFTER_MS)
         # The scheduler records silence, but there may be no scheduler.
         return [
             replace(host, status="degraded", reason="no heartbeat")

@@ -6,6 +6,7 @@ import re
 from pathlib import Path
 from typing import NamedTuple
 
+from vramq.broker import constants
 from vramq.broker.store import keys
 
 _FOLDER = Path(__file__).with_name("lua")
@@ -38,4 +39,10 @@ def load(name: str) -> Script:
     guard = "" if name == "open" else expand(_FOLDER / "includes" / "format.lua")
     source = guard + expand(_FOLDER / f"{name}.lua")
     source = re.sub(r"\bkeys\.([A-Z_]+)", lambda match: repr(getattr(keys, match[1])), source)
+    source = re.sub(r"\bconstants\.([A-Z_]+)", _constant, source)
     return Script(source, hashlib.sha1(source.encode(), usedforsecurity=False).hexdigest())
+
+
+def _constant(match: re.Match[str]) -> str:
+    value = getattr(constants, match[1])
+    return f"{{{', '.join(map(str, value))}}}" if isinstance(value, tuple) else str(value)

@@ -6,6 +6,7 @@ import shlex
 import click
 import pytest
 
+from tests.manual import option_table
 from tests.manual.pages import PAGES, examples
 from tests.support.site import ROOT
 from vramq import cli
@@ -55,3 +56,7 @@ def test_links_lead_somewhere(page):
         assert target.exists(), path
         headings = re.findall(r"(?m)^#+ (.*)", target.read_text()) if anchor else [""]
         assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
+
+
+def test_the_table_of_options_is_up_to_date():
+    assert option_table.PAGE.read_text() == option_table.updated_page(), "Run `make docs`."

@@ -108,5 +108,5 @@ def test_a_retry_after_its_dependency_has_expired_needs_to_have_run_before(rig):
     rig.command("ZADD", keys.STATE + "complete", 0, needed)
     rig.leader.expire()
     refusals = rig.store.control.retry(rig.store.jobs.get_all([ran, never_ran]))
-    assert refusals == [None, "dependent on a job that has expired"]
+    assert refusals == [None, "dependency_expired"]
     assert (rig.job(ran).is_ready, rig.job(never_ran).state) == (True, "cancelled")

@@ -51,13 +51,17 @@ def test_what_was_accepted_comes_back(rig, options, arguments):
         return
     store = rig.store
     job = store.jobs.get(store.submissions.submit([sent])[0].id)
-    assert (job.name, job.group, job.priority) == (sent.name, sent.group, sent.priority)
+    assert (job.name, job.group, job.priority) == (
+        sent.name,
+        sent.options.group,
+        sent.options.priority,
+    )
     assert (job.shape, store.jobs.spec(job.id)) == (sent.shape, sent.spec)
     assert (job.max_running, job.deadline) == (
-        sent.max_running,
-        in_ms(sent.deadline, job.submitted_at),
+        sent.options.max_running,
+        in_ms(sent.options.deadline, job.submitted_at),
     )
-    begin_at = in_ms(sent.begin, job.submitted_at)
+    begin_at = in_ms(sent.options.begin, job.submitted_at)
     assert job.begin_at == (begin_at if begin_at and begin_at > job.submitted_at else None)
 
     deadline = job.deadline and job.deadline / 1000

@@ -1,9 +1,11 @@
 import pytest
 
+from tests.support import builders
 from tests.support.builders import new_job
 from tests.support.processes import until
 from vramq.broker.errors import BrokerError, OutageError
 from vramq.broker.store import keys
+from vramq.client.job_requests import RequestBuilder
 
 
 def tamper(store, monkeypatch, change):

@@ -93,7 +93,7 @@ def test_2_nothing_is_spawned_without_a_start_mark(stage):
     claim = stage.rig.claim(stage.rig.member(stage.job_id))
     line = SupervisorConnection(stage.programs)
     with stage.file.open("rb") as unwritable:
-        order = launch.prepare(claim, builders.inventory().cards, stage.workspace)
+        order = launch.prepare(claim, builders.inventory().cards, stage.workspace, stage.programs)
         supervisor.send_launch(line.socket, order, unwritable.fileno())
     line.process.wait()
     line.socket.close()

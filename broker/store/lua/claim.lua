@@ -9,9 +9,8 @@ local host, identity, token, spool_id, port, log, known = unpack(ARGV)
 
 local function tally_wait(job)
   local seconds, bound = (now - (job.waiting_since or job.submitted_at)) / 1000, 'inf'
-  -- The same as in tallies.py.
-  for _, each in ipairs({604800, 86400, 21600, 3600, 600, 60, 10, 1, 0.1}) do
-    if seconds <= each then bound = each end
+  for _, each in ipairs(constants.WAIT_BOUNDS_S) do
+    if bound == 'inf' and seconds <= each then bound = each end
   end
   redis.call('HINCRBY', keys.TALLIES, 'wait:' .. job.priority .. ':' .. bound, 1)
   redis.call('HINCRBYFLOAT', keys.TALLIES, 'wait:' .. job.priority .. ':sum', seconds)

@@ -3,8 +3,6 @@
 
 -- The size of a kind is the largest of its latest peaks, so that it can also come down.
 local PEAKS_KEPT = 20
--- The same as in ready.py.
-local RUN_TIME_WEIGHT = 0.2
 local KIND_KEPT_S = 90 * 86400
 
 -- Returns the digest of the shape's kind, and whether it is sized by `--vram auto`.
@@ -40,7 +38,7 @@ end
 -- Keeps a moving mean. Returns true if that has moved far from what the leader last read.
 local function add_run_time(key, ms)
   local mean, told = unpack(redis.call('HMGET', key, 'mean_ms', 'told_ms'))
-  mean = math.ceil((mean or ms) * (1 - RUN_TIME_WEIGHT) + ms * RUN_TIME_WEIGHT)
+  mean = math.ceil((mean or ms) * (1 - constants.RUN_TIME_WEIGHT) + ms * constants.RUN_TIME_WEIGHT)
   local news = not told or math.abs(mean - told) > 500 + told / 10
   write_hash(key, {mean_ms = mean, told_ms = news and mean or told})
   redis.call('EXPIRE', key, KIND_KEPT_S)

@@ -1,14 +1,12 @@
 -- The boundary around one record. An error in it is reported, and the script goes on with the next.
 --#include basics
 
--- The same as in faults.py.
-local FAULT_SHOWN_MS = 600000
 local MOST_FAULTS = 100
 
 local function report_fault(sentence)
   redis.call('ZADD', keys.FAULTS, now, sentence)
   redis.call('ZREMRANGEBYRANK', keys.FAULTS, 0, -MOST_FAULTS - 1)
-  redis.call('PEXPIRE', keys.FAULTS, FAULT_SHOWN_MS)
+  redis.call('PEXPIRE', keys.FAULTS, constants.FAULT_SHOWN_MS)
 end
 
 -- Returns true and the action's result, or false if it raised an error. If Redis refuses writes,

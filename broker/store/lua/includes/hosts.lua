@@ -6,7 +6,7 @@ end
 
 local function is_live(host)
   local last = redis.call('ZSCORE', keys.HEARTBEATS, host)
-  local limit = tonumber(redis.call('HGET', keys.META, 'degraded_after_ms') or 6000)
+  local limit = tonumber(redis.call('HGET', keys.META, 'degraded_after_ms') or constants.DEFAULT_DEGRADED_AFTER_MS)
   return last and now - last < limit and redis.call('HEXISTS', keys.HOST .. host, 'left') == 0
 end
 

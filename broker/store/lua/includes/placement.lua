@@ -1,8 +1,5 @@
 --#include attempts
 
--- The same as in situation.py.
-local STARTS_HALF_LIFE_MS = 3600000
-
 local function is_open_to(member)
   local host = redis.call('HMGET', keys.HOST .. member.host, 'status', 'drained', 'faults')
   local drained, faults = host[2] and cjson.decode(host[2]) or {}, host[3] and cjson.decode(host[3]) or {}
@@ -21,7 +18,7 @@ end
 
 local function count_start(owner)
   local number, at = string.match(redis.call('HGET', keys.STARTS, owner) or '0 0', '(.+) (.+)')
-  number = number * 0.5 ^ (math.max(0, now - at) / STARTS_HALF_LIFE_MS)
+  number = number * 0.5 ^ (math.max(0, now - at) / (1000 * constants.STARTS_HALF_LIFE_S))
   redis.call('HSET', keys.STARTS, owner, string.format('%.3f %d', number + 1, now))
 end
 
