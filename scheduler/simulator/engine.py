@@ -11,13 +11,13 @@ from typing import Literal
 
 from vramq.broker.cluster_state import (
     HEADS,
-    RUN_TIME_WEIGHT,
     ClusterState,
     Head,
     ReadySet,
     Reservation,
     Starts,
 )
+from vramq.broker.constants import RUN_TIME_WEIGHT
 from vramq.broker.hosts import Host, Inventory, Running
 from vramq.broker.jobs import Member, Placement
 from vramq.broker.policy import Policy

@@ -141,7 +141,7 @@ def test_calls_outlast_the_daemons_and_redis(new_site, here):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"retries": 1}, "retries is for jobs"),
+        ({"retries": 1}, "do not take `retries`"),
         ({"vram": "99G"}, "No card holds"),
         ({"idle": "x"}, "idle:"),
     ],
