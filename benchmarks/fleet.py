@@ -20,11 +20,11 @@ HEARTBEAT_S, SUBMISSIONS = 2, 300
 
 def beat(url, hosts):
     """Each card is half full of others' work. As with an agent, a change there asks for a plan."""
-    store, seats = Store(url), [HostIdentity(f"h{n}", f"h{n}") for n in range(hosts)]
-    for host_id in seats:
+    store, host_ids = Store(url), [HostIdentity(f"h{n}", f"h{n}") for n in range(hosts)]
+    for host_id in host_ids:
         store.hosts.register(host_id, builders.inventory(host_id.name, [24] * 8))
     start = time.monotonic()
-    for count, host_id in enumerate(itertools.cycle(seats)):
+    for count, host_id in enumerate(itertools.cycle(host_ids)):
         time.sleep(max(0, start + count * HEARTBEAT_S / hosts - time.monotonic()))
         cards = {
             f"{host_id.name}{n}": CardReading(outside_mb=random.randrange(12_000), busy_percent=50)

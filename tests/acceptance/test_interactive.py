@@ -40,7 +40,7 @@ def test_it_waits_its_turn_and_ctrl_c_cancels_that(lab):
     assert (terminal.process.wait(60), last(lab).wait(60).state) == (130, "cancelled")
 
 
-@pytest.mark.parametrize("ending", ["the caller", "its twin", "cancel", "time"])
+@pytest.mark.parametrize("ending", ["the caller", "its child", "cancel", "time"])
 def test_nothing_outlives_the_booking(lab, tmp_path, ending):
     options = ["--grace", "0.5s", "--time", "4s" if ending == "time" else "1h"]
     caller = lab.spawn("run", *options, "--", sys.executable, JOBS / "family.py", tmp_path / "pids")
@@ -48,14 +48,14 @@ def test_nothing_outlives_the_booking(lab, tmp_path, ending):
     if ending == "cancel":
         last(lab).cancel()
     elif ending != "time":
-        twin = psutil.Process(caller.pid).children()[0].pid
-        os.kill(twin if ending == "its twin" else caller.pid, signal.SIGKILL)
+        child = psutil.Process(caller.pid).children()[0].pid
+        os.kill(child if ending == "its child" else caller.pid, signal.SIGKILL)
     info = last(lab).wait(60)
     assert (info.state, info.attempts) == (
         {"cancel": "cancelled", "time": "timed_out"}.get(ending, "failed"),
         1,
     )
-    killed = {"the caller": -signal.SIGKILL, "its twin": 128 + signal.SIGKILL}
+    killed = {"the caller": -signal.SIGKILL, "its child": 128 + signal.SIGKILL}
     assert caller.wait(60) == killed.get(ending, 128 + signal.SIGTERM)
     until(lambda: not any(alive(int(pid)) for pid in (tmp_path / "pids").read_text().split()))
 
