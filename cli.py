@@ -16,7 +16,7 @@ from vramq.broker.text import printable, quoted
 from vramq.commands import completion, hints
 from vramq.commands.options import url_option
 
-# By section: name → its module in vramq.commands, and its line in --help.
+# For each section of --help: a command's name, its module in vramq.commands, and its summary.
 _COMMANDS = {
     "Jobs": {
         "submit": ("submit", "Queue a command"),
@@ -43,7 +43,7 @@ _COMMANDS = {
         "gpus": ("cluster", "List cards and their VRAM"),
         "usage": ("usage", "List GPU-hours and VRAM by owner"),
         "drain": ("drain", "Keep new jobs off a host or a card"),
-        "resume": ("drain", "Let it take jobs again"),
+        "resume": ("drain", "Let a drained host or card take jobs again"),
         "give-up": ("drain", "Count a stopped host's jobs as lost"),
         "doctor": ("doctor", "Check the set-up, and name each fix"),
     },
@@ -72,13 +72,13 @@ class LazyGroup(click.Group):
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command:
         if cmd_name not in _MODULES:
             fix = hints.for_command(cmd_name) or suggestion(cmd_name, _LISTED)
-            raise InputError(f"{quoted(cmd_name)} is no command. {fix}")
+            raise InputError(f"{quoted(cmd_name)} is not a vramq command. {fix}")
         module = importlib.import_module(f"vramq.commands.{_MODULES[cmd_name]}")
         command: click.Command = getattr(module, cmd_name.replace("-", "_"))
         return command
 
     def shell_complete(self, ctx: click.Context, incomplete: str) -> list[CompletionItem]:
-        """Without loading each command for its help."""
+        """Completes a command's name. Click's own version would import every command."""
         names = (name for name in _LISTED if name.startswith(incomplete))
         options = click.Command.shell_complete(self, ctx, incomplete)
         return [*(CompletionItem(name, help=_LISTED[name][1]) for name in names), *options]
@@ -104,26 +104,26 @@ def vramq() -> None:
 
 def main(arguments: list[str]) -> NoReturn:
     """Exits with 0 when done, 1 on failure, and 2 on bad usage or input."""
-    # A name that the terminal's encoding lacks must not end a listing.
+    # A listing must not fail on a character that the terminal's encoding lacks.
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     if completion.VARIABLE in os.environ:
         _complete(arguments)
     try:
-        # Not with click's own main(), which would turn a closed pipe into status 1.
+        # Click's own main() is avoided, because it turns a closed pipe into status 1.
         with vramq.make_context("vramq", arguments or ["--help"]) as context:
             status = vramq.invoke(context)
         sys.stdout.flush()
     except click.exceptions.Exit as ending:
         status = ending.exit_code
     except click.UsageError as error:
-        _fail(_misuse(error, arguments), 2)
+        _fail(_usage_message(error, arguments), 2)
     except Error as error:
         _fail(str(error), 2 if isinstance(error, InputError) else 1)
     except (click.Abort, KeyboardInterrupt):
         sys.exit(128 + signal.SIGINT)
     except BrokenPipeError:
-        # Or Python would complain once more, when it flushes at exit.
+        # Python flushes stdout at exit, and would report the broken pipe again.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         sys.exit(128 + signal.SIGPIPE)
     except OSError as error:
@@ -131,18 +131,21 @@ def main(arguments: list[str]) -> NoReturn:
     sys.exit(status or 0)
 
 
-def _misuse(error: click.UsageError, arguments: list[str]) -> str:
+def _usage_message(error: click.UsageError, arguments: list[str]) -> str:
     named = [word for word in arguments if word in _LISTED][:1]
     command = error.ctx.command_path if error.ctx else " ".join(["vramq", *named])
     message = error.format_message()
     flag = error.option_name if isinstance(error, click.NoSuchOption) else ""
-    if command == "vramq submit" and (fix := hints.for_submit_flag(flag)):
-        message = f"{flag} is Slurm's. {fix}"
-    return f"{message}{'' if message.endswith(('.', '?', '?)')) else '.'} See `{command} --help`."
+    fix = hints.for_submit_flag(flag)
+    if fix and command == "vramq submit":
+        message = f"{flag} is a Slurm option. {fix}"
+    if not message.endswith((".", "?", "?)")):
+        message += "."
+    return f"{message} See `{command} --help`."
 
 
 def _complete(arguments: list[str]) -> NoReturn:
-    """The `submit` program passes its own name, and the shell passes nothing."""
+    """Prints Tab completions. `arguments` is ["submit"] for the `submit` program, or else empty."""
     # Click would have zsh replace the whole of `--flag=value` by the value.
     if re.search(r"\s--[\w-]+=\S*$", os.environ.get("COMP_WORDS", "")):
         sys.exit(0)

@@ -1,4 +1,4 @@
-"""The way into the `vramq` and `submit` commands."""
+"""The entry points of the `vramq` and `submit` commands."""
 
 import gc
 import os
@@ -7,14 +7,14 @@ import sys
 
 def main(*leading: str) -> None:
     _put_users_modules_last()
-    # Collecting during imports, and again at exit, slows a short command.
+    # Garbage collection during imports, and again at exit, slows a short command.
     gc.set_threshold(50_000)
     try:
         from vramq import cli
 
         cli.main([*leading, *sys.argv[1:]])
     except KeyboardInterrupt:
-        # While loading, before click can catch it.
+        # Ctrl-C was pressed during the imports, before cli.main could catch it.
         sys.exit(130)
     finally:
         gc.freeze()
@@ -25,12 +25,13 @@ def submit() -> None:
 
 
 def _put_users_modules_last() -> None:
-    """A user's own `click.py` or `redis.py` must not stand in for a library that we need."""
+    """Reorders sys.path, so that a user's `click.py` or `redis.py` cannot shadow a library."""
     ours = os.path.dirname(os.path.dirname(os.path.realpath(__file__)))
     entries = os.environ.get("PYTHONPATH", "").split(os.pathsep)
-    # The first entry is the script's folder, or under `python -m` the current one.
     theirs = {os.path.realpath(entry) for entry in entries if entry or len(entries) > 1}
-    theirs |= set() if getattr(sys.flags, "safe_path", False) else {os.path.realpath(sys.path[0])}
+    if not getattr(sys.flags, "safe_path", False):
+        # The first entry is the script's folder, or under `python -m` the current one.
+        theirs.add(os.path.realpath(sys.path[0]))
     sys.path.sort(key=lambda entry: os.path.realpath(entry) in theirs - {ours})
 
 

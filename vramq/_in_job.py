@@ -1,4 +1,4 @@
-"""What a job may call. It uses only the standard library."""
+"""The functions that a job's own code may call. This module uses only the standard library."""
 
 import contextlib
 import functools
@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 T = TypeVar("T")
-# As in `inspect`, which is slow to import.
+# This is inspect.CO_COROUTINE. That module is slow to import.
 _IS_COROUTINE = 0x80
 # Only the first 200 characters of a nested figure are kept, so more than this would be wasted.
 _DEEPEST = 3
@@ -20,7 +20,8 @@ _MOST_ITEMS = 70
 def progress(fraction: float, message: str = "") -> None:
     """Reports how far the job is, from 0 to 1. Does nothing outside a job, and never raises."""
     with _never_raising():
-        if not math.isnan(share := float(fraction)):
+        share = float(fraction)
+        if not math.isnan(share):
             words = " ".join(str(message).split())[:1000]
             _append("VRAMQ_PROGRESS", f"{min(max(share, 0), 1):.6f} {words}")
 
@@ -36,12 +37,12 @@ def report(named: Mapping[str, object] | None = None, /, **figures: object) -> N
 
 
 def _never_raising() -> contextlib.suppress:
-    """A week of training must not end over a report, whatever the objects in it do."""
+    """Suppresses any exception, because a failed report must not end a long job."""
     return contextlib.suppress(Exception)
 
 
 def _plain(value: Any, depth: int = 0) -> object:
-    """The value as JSON can hold it. NumPy's and PyTorch's scalars become numbers."""
+    """Converts a value to what JSON can hold. NumPy's and PyTorch's scalars become numbers."""
     with _never_raising():
         if value is None or isinstance(value, str | float):
             return value
@@ -72,7 +73,7 @@ def _append(variable: str, line: str) -> None:
 
 
 def warm(*, setup: Callable[[], Any]) -> Callable[[Callable[..., T]], Callable[..., T]]:
-    """Declares a function whose calls reuse a resident process.
+    """Declares a function whose calls reuse a warm process.
 
     `setup` runs once in that process, and what it returns is the function's first argument.
     """

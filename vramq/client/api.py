@@ -1,4 +1,4 @@
-"""`vramq.Client` and `vramq.Job`."""
+"""The blocking Python client: `vramq.Client` and `vramq.Job`."""
 
 import contextlib
 import itertools
@@ -35,15 +35,15 @@ class Job:
         self.id = id
 
     def info(self) -> JobInfo:
-        """The job as it is now."""
+        """Returns the job's current state and details."""
         return self._service.get(self.id).info()
 
     def wait(self, timeout: Timeout = None) -> JobInfo:
-        """The job once it has ended, in any way. Raises TimeoutError after `timeout` seconds."""
+        """Waits for the job to end in any state. Raises TimeoutError after `timeout` seconds."""
         return next(self._service.wait([self.id], timeout_seconds(timeout))).info()
 
     def result(self, timeout: Timeout = None) -> Any:
-        """Waits, then gives what the function returned. Raises JobError unless it completed."""
+        """Waits for the function's return value. Raises JobError unless the job completed."""
         info = self.wait(timeout)
         if info.state != "complete":
             reason = (info.reason or "").rstrip(".")
@@ -53,11 +53,11 @@ class Job:
         return self._service.result(self.id)
 
     def cancel(self) -> None:
-        """Asks for the job to end, and returns at once. Does nothing to one that has ended."""
+        """Asks the job to stop, and returns at once. Does nothing if the job has ended."""
         self._service.cancel(Selection([str(self.id)], owner=self._owner))
 
     def logs(self) -> str:
-        """The output so far, of all attempts. Bytes that are not UTF-8 become U+FFFD."""
+        """Returns the output of all attempts so far. Bytes that are not UTF-8 become U+FFFD."""
         return b"".join(self._service.logs(self.id, note=lambda _: None)).decode(errors="replace")
 
     def __eq__(self, other: object) -> bool:
@@ -135,11 +135,11 @@ class Client:
         return _results(deque(calls))
 
     def job(self, id: int, *, owner: str | None = None) -> Job:
-        """A handle on an earlier job. To cancel another person's, name its `owner`."""
+        """Returns a handle on an earlier job. To cancel another person's job, name its `owner`."""
         return Job(self._service, self._service.get(_id(id)).id, owner)
 
     def wait(self, jobs: Iterable[Job], timeout: Timeout = None) -> list[JobInfo]:
-        """The jobs once all have ended, in the order given. Raises TimeoutError."""
+        """Waits for all jobs to end, and returns them in the order given. Raises TimeoutError."""
         ids = [job.id for job in _handles(jobs)]
         ended = {job.id: job.info() for job in self._service.wait(ids, timeout_seconds(timeout))}
         return [ended[id] for id in ids]
@@ -150,7 +150,7 @@ class Client:
         return (handles[job.id] for job in self._service.wait(handles, timeout_seconds(timeout)))
 
     def close(self) -> None:
-        """Closes the connections. The jobs go on."""
+        """Closes the connections. Submitted jobs keep running."""
         self._service.close()
 
     def __enter__(self) -> Self:
@@ -172,11 +172,12 @@ class Client:
             return self._open_calls.queue(request, encoded, timeout_s)
         if warm_only := given.keys() & {"idle", "queue_timeout"}:
             raise InputError(
-                f"{min(warm_only)} is for warm functions. Declare it with @vramq.warm."
+                f"Only warm functions take `{min(warm_only)}`. "
+                "Remove it, or declare the function with @vramq.warm."
             )
         builder, options = RequestBuilder(), Options.parse(given)
         if options.key and len(arguments) > 1:
-            raise InputError("One key would make all of the calls one job. Leave it out.")
+            raise InputError("With one `key`, all of the calls would be one job. Remove it.")
         return self._submit([builder.call(function, *each, options) for each in arguments])
 
     def _submit(self, requests: Sequence[JobRequest]) -> list[Job]:
@@ -206,7 +207,7 @@ def _results(calls: deque[Job | Call]) -> Iterator[Any]:
 
 
 def cancel_all(calls: Sequence[Job | Call]) -> None:
-    """The last first, or each would start in the room that the one before it leaves."""
+    """Cancels from last to first, or each call would start in the room left by the one before."""
     for call in reversed(calls):
         with contextlib.suppress(Error):
             call.cancel()
@@ -214,7 +215,7 @@ def cancel_all(calls: Sequence[Job | Call]) -> None:
 
 def _id(value: object) -> int:
     if not str(value).isdecimal():
-        raise InputError(f"{value!r} is no job id. Give a whole number.")
+        raise InputError(f"{value!r} is not a job id. Give a whole number.")
     return int(str(value))
 
 

@@ -1,4 +1,4 @@
-"""`vramq.AsyncClient`. Short requests go to a thread; waiting takes none."""
+"""The asyncio client. Short requests run in a thread, and long waits hold no thread."""
 
 import asyncio
 import contextlib
@@ -49,7 +49,7 @@ class AsyncJob:
 
 
 class AsyncCall:
-    """A function's call, warm or not. Cancelling the task that waits for it cancels it."""
+    """A call of a warm or plain function. Cancelling the task that awaits it cancels the call."""
 
     def __init__(self, call: Job | Call) -> None:
         self._call = call
@@ -69,10 +69,11 @@ class AsyncClient:
 
     async def submit(self, command: Command | None = None, **options: Any) -> Any:
         made: Any = await asyncio.to_thread(self._client.submit, command, **options)
-        return [*map(AsyncJob, made)] if isinstance(made, list) else AsyncJob(made)
+        return [AsyncJob(job) for job in made] if isinstance(made, list) else AsyncJob(made)
 
     async def submit_many(self, jobs: Iterable[Mapping[str, Any]]) -> list[AsyncJob]:
-        return [*map(AsyncJob, await asyncio.to_thread(self._client.submit_many, jobs))]
+        made = await asyncio.to_thread(self._client.submit_many, jobs)
+        return [AsyncJob(job) for job in made]
 
     async def call(
         self,
@@ -86,7 +87,7 @@ class AsyncClient:
     async def map(
         self, function: Callable[..., Any] | str, *iterables: Iterable[Any], **options: Any
     ) -> list[Any]:
-        """The results, in order. If one fails, or the task is cancelled, so are the rest."""
+        """Returns the results in order. A failure or a cancelled task cancels the other calls."""
         arguments = [(args, dict[str, Any]()) for args in zip(*iterables, strict=False)]
         return await _results(await self._queue(function, arguments, options), None)
 
@@ -100,7 +101,8 @@ class AsyncClient:
     async def as_completed(
         self, jobs: Iterable[AsyncJob], timeout: Timeout = None
     ) -> AsyncIterator[AsyncJob]:
-        pending, limit = {job._job: job for job in _handles(jobs)}, timeout_seconds(timeout)
+        pending = {job._job: job for job in _handles(jobs)}
+        limit = timeout_seconds(timeout)
         started = time.monotonic()
         while pending:
             for job in await asyncio.to_thread(self._ended, [*pending]):
@@ -125,7 +127,7 @@ class AsyncClient:
         return ended
 
     async def _queue(self, *arguments: Any) -> Sequence[Job | Call]:
-        """A thread cannot be stopped, so what it queues for a cancelled task is cancelled after."""
+        """Queues calls in a thread. If the task is cancelled, cancels what the thread queued."""
         queuing = asyncio.ensure_future(asyncio.to_thread(self._client._calls, *arguments))
         try:
             return await asyncio.shield(queuing)
@@ -136,7 +138,7 @@ class AsyncClient:
 
 
 async def _results(calls: Sequence[Job | Call], timeout_s: float | None) -> list[Any]:
-    """After a timeout the calls go on, as they do in Client."""
+    """Returns the calls' results. After a timeout the calls keep running, as they do in Client."""
 
     async def collect() -> list[Any]:
         try:
@@ -155,7 +157,7 @@ async def _results(calls: Sequence[Job | Call], timeout_s: float | None) -> list
 
 @contextlib.asynccontextmanager
 async def _timeout(seconds: float | None) -> AsyncIterator[None]:
-    """This is asyncio.timeout, which Python 3.10 lacks."""
+    """Works like asyncio.timeout, which Python 3.10 lacks."""
     try:
         async with async_timeout.timeout(seconds):
             yield
@@ -166,7 +168,7 @@ async def _timeout(seconds: float | None) -> AsyncIterator[None]:
 async def _result(call: Job | Call) -> Any:
     if isinstance(call, Job):
         return await AsyncJob(call).result()
-    # Shielded, or cancelling would talk to Redis from the event loop.
+    # Without the shield, a cancellation would block the event loop on Redis.
     return await asyncio.shield(asyncio.wrap_future(call))
 
 

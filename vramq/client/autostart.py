@@ -10,13 +10,13 @@ from vramq.broker.settings import Settings
 
 
 def ensure_started(settings: Settings) -> None:
-    """Does nothing when a URL is set, or when the private stack is whole."""
+    """Starts the private stack, unless a URL is set or its watchdog and Redis already run."""
     home = Home(settings.home)
     if settings.url:
         return
     if home.daemon_pid("up") and home.daemon_pid("redis") and home.redis_socket.exists():
         return
-    # A process of its own, so that the daemons inherit nothing from the caller's threads.
+    # A new process starts the daemons, so that they inherit nothing from the caller's threads.
     command = [*VRAMQ_COMMAND, "revive", str(settings.home)]
     with subprocess.Popen(
         command,
@@ -30,4 +30,5 @@ def ensure_started(settings: Settings) -> None:
             print(line, end="", file=sys.stderr)
         _, problem = starter.communicate()
     if starter.returncode:
-        raise BrokerError(problem.strip().removeprefix("Error: ") or "`vramq up` failed. Run it.")
+        fallback = "The private broker did not start. Run `vramq up` to see why."
+        raise BrokerError(problem.strip().removeprefix("Error: ") or fallback)

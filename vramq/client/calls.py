@@ -1,4 +1,4 @@
-"""`vramq.Call`, and the thread that brings calls their outcomes."""
+"""Defines `vramq.Call`, and the thread that receives the outcomes of warm calls."""
 
 import contextlib
 import itertools
@@ -20,6 +20,7 @@ from vramq.service.warm_calls import WarmCalls
 
 _BLOCK_S = 1.0
 _MOST_CHECKED = 1000
+_LOST = json.dumps({"error": "Redis no longer has the call, or its result has expired"})
 
 if sys.version_info >= (3, 11):
     _CallTimeoutError = TimeoutError
@@ -38,35 +39,37 @@ class Call(Future[Any]):
         self._id = id
 
     def result(self, timeout: Timeout = None) -> Any:
-        """What the function returned. Raises JobError, with the traceback, if it did not."""
+        """Returns the function's result. Raises JobError, with the traceback, if it failed."""
         try:
             return super().result(timeout_seconds(timeout))
         except futures.TimeoutError:
             if self.done():
                 raise
-            raise _CallTimeoutError(*filter(None, [self._open_calls.deadlock])) from None
+            if deadlock := self._open_calls.deadlock:
+                raise _CallTimeoutError(deadlock) from None
+            raise _CallTimeoutError from None
 
     def cancel(self) -> bool:
-        """Takes it off the queue, or interrupts it. False if it has ended."""
+        """Takes the call off the queue, or interrupts it. Returns False if it has ended."""
         if not self.done():
             self._open_calls.service.cancel(self._id)
         return super().cancel()
 
 
 class OpenCalls:
-    """One client's calls. Its thread runs only while some are open."""
+    """Tracks one client's unfinished calls. Its listener thread runs only while there are any."""
 
     _listening: bool
 
     def __init__(self, service: WarmCalls) -> None:
         self.service = service
-        self._start_afresh()
+        self._reset()
 
     def queue(
         self, request: WarmRequest, arguments: Sequence[str], timeout_s: float | None
     ) -> list[Call]:
         if self._pid != os.getpid():
-            self._start_afresh()
+            self._reset()
         ids = [f"{self._token}-{next(self._numbers)}" for _ in arguments]
         calls = {id: Call(self, id) for id in ids}
         with self._lock:
@@ -89,9 +92,10 @@ class OpenCalls:
                 self._sending.difference_update(ids)
         return [*calls.values()]
 
-    def _start_afresh(self) -> None:
-        """Also after a fork, as in a web server, whose children must not share replies."""
-        self._pid, self._token = os.getpid(), secrets.token_hex(8)
+    def _reset(self) -> None:
+        """Starts with no calls. It runs again after a fork, as children must not share replies."""
+        self._pid = os.getpid()
+        self._token = secrets.token_hex(8)
         self._numbers = itertools.count(1)
         self._lock = threading.Lock()
         self._open: dict[str, Call] = {}
@@ -102,29 +106,33 @@ class OpenCalls:
         self.deadlock: str | None = None
 
     def _listen(self) -> None:
-        upkeep_at, missing = time.monotonic() + _BLOCK_S, list[str]()
+        upkeep_at = time.monotonic() + _BLOCK_S
+        missing: list[str] = []
         while True:
             try:
                 self._position, outcomes = self.service.replies(
                     self._token, self._position, _BLOCK_S
                 )
-                # A call that had ended before this read, and has no reply, will never get one.
-                lost = dict.fromkeys([] if outcomes else missing, _LOST)
-                for id, outcome in (outcomes or lost).items():
+                if not outcomes:
+                    # A call that had ended before this read, and has no reply, never gets one.
+                    outcomes = dict.fromkeys(missing, _LOST)
+                for id, outcome in outcomes.items():
                     self._settle(id, json.loads(outcome))
                 if time.monotonic() >= upkeep_at:
-                    upkeep_at, missing = time.monotonic() + _BLOCK_S, self._ended_unheard()
+                    upkeep_at = time.monotonic() + _BLOCK_S
+                    missing = self._ended_without_reply()
                     self.service.drop_replies(self._token, self._position)
                     with self._lock:
                         if not self._open:
                             self._listening = False
-                            self._pools, self.deadlock = set(), None
+                            self._pools = set()
+                            self.deadlock = None
                             return
                     self.deadlock = self.service.note_wait(list(self._pools))
             except BrokerError:
                 time.sleep(_BLOCK_S / 2)
 
-    def _ended_unheard(self) -> list[str]:
+    def _ended_without_reply(self) -> list[str]:
         with self._lock:
             sent = (id for id in self._open if id not in self._sending)
             ids = list(itertools.islice(sent, _MOST_CHECKED))
@@ -146,6 +154,3 @@ class OpenCalls:
         if not call.done() or call.cancelled():
             Future.cancel(call)
             call.set_running_or_notify_cancel()
-
-
-_LOST = json.dumps({"error": "Redis no longer has it, or its result has expired"})

@@ -7,7 +7,7 @@ import shutil
 from vramq.broker.errors import InputError
 from vramq.broker.text import quoted
 
-# Linux refuses a longer argument, and about twice the largest command in all.
+# Linux refuses a longer argument. Its limit on a whole command is about twice _LARGEST_COMMAND.
 LONGEST_ARGUMENT = (128 << 10) - 1
 _ARGUMENT_OVERHEAD = 9
 _LARGEST_COMMAND = 1 << 20
@@ -20,7 +20,7 @@ def in_shell(script: str) -> list[str]:
 
 
 def portable(text: str) -> str:
-    """The same bytes on any host, whatever the submitter's locale."""
+    """Returns text that gives the same bytes on any host, whatever the submitter's locale."""
     if text.isascii():
         return text
     try:
@@ -30,7 +30,9 @@ def portable(text: str) -> str:
 
 
 def as_words(command: object) -> list[str]:
-    parts = command if isinstance(command, (list, tuple)) else [] if command is None else [command]
+    if command is None:
+        command = []
+    parts = command if isinstance(command, (list, tuple)) else [command]
     words = []
     for part in parts:
         if isinstance(part, str):
@@ -63,7 +65,8 @@ def check_size(words: list[str]) -> None:
 
 
 def check_program(program: str, cwd: str, on_our_path: bool) -> None:
-    if os.path.exists(path := os.path.join(cwd, program)):
+    path = os.path.join(cwd, program)
+    if os.path.exists(path):
         relative = not all(map(os.path.isabs, os.get_exec_path()))
         if (
             on_our_path
@@ -84,5 +87,5 @@ def check_program(program: str, cwd: str, on_our_path: bool) -> None:
         raise InputError("vramq sets CUDA_VISIBLE_DEVICES itself. Remove that from the command.")
     if re.match(r"\w+=", program):
         raise InputError(
-            f"{quoted(program)} is no program. To set a variable, put --env before it."
+            f"{quoted(program)} is not a program. To set a variable, put --env before it."
         )

@@ -36,7 +36,7 @@ _DEEPEST_JSON = 32
 
 Cells = dict[str, Any]
 Rows = Iterator[tuple[str, Cells]]
-"""Each with the file and line that it came from."""
+"""Pairs of a location (file and line) and the cells of the row there."""
 
 
 class Entry(NamedTuple):
@@ -44,11 +44,11 @@ class Entry(NamedTuple):
     words: list[str]
     options: dict[str, Any]
     values: dict[str, str]
-    """For its placeholders."""
+    """The values that fill the entry's placeholders."""
 
 
 def read(path: Path, defaults: Entry, warn: Callable[[str], None]) -> list[Entry]:
-    """What an entry leaves out, it takes from `defaults`."""
+    """Returns the file's entries. An entry takes what it leaves out from `defaults`."""
     known = {"command", *_OPTIONS, *map(tables.column_name, _placeholders(defaults))}
     rows = list(itertools.islice(_rows(path, defaults, known, warn), MOST_JOBS + 1))
     if not rows:
@@ -57,7 +57,9 @@ def read(path: Path, defaults: Entry, warn: Callable[[str], None]) -> list[Entry
         raise InputError(f"{tables.name_of(path)} has over {MOST_JOBS:,} jobs. Split it.")
     option_columns = _OPTIONS - _only_parameters(rows, defaults, warn)
 
-    entries, unused, used = [], dict[str, str](), set[str]()
+    entries = []
+    unused: dict[str, str] = {}
+    used: set[str] = set()
     for where, cells in rows:
         try:
             entry = _entry(where, cells, defaults, option_columns)
@@ -87,9 +89,10 @@ def _rows(path: Path, defaults: Entry, known: set[str], warn: Callable[[str], No
 def _only_parameters(
     rows: Sequence[tuple[str, Cells]], defaults: Entry, warn: Callable[[str], None]
 ) -> set[str]:
-    """Columns that are named like an option, but hold a command's parameter, as `env` may.
+    """Returns the columns that are named like an option, but only hold a command's parameter.
 
-    A column that a command names is an option too only if all its cells suit that option.
+    A column such as `env`, if a command has `{env}`, is also an option only if every cell is a
+    valid value of that option.
     """
     commands = repr([defaults.words, [cells.get("command") for _, cells in rows]])
     found = set()
@@ -104,7 +107,7 @@ def _only_parameters(
         ]
         if unsuited:
             found.add(name)
-        # Then the column may well have been meant as the option.
+        # Warn if the column was probably meant as the option.
         if unsuited and (len(unsuited) < len(filled) or name in (*_NUMERIC, "gpus", "priority")):
             where, cell = unsuited[0]
             warn(
@@ -123,10 +126,12 @@ def _entry(where: str, cells: Cells, defaults: Entry, option_columns: set[str]) 
             own[name] = [*defaults.options[name], *own[name]]
     options = defaults.options | own
     command = given.get("command", defaults.words)
-    if not command and (close := difflib.get_close_matches("command", cells.keys() - {"command"})):
-        raise InputError(
-            f"there is no command. Is the column {quoted(close[0])} meant to be `command`?"
-        )
+    if not command:
+        close = difflib.get_close_matches("command", cells.keys() - {"command"})
+        if close:
+            raise InputError(
+                f"there is no command. Is the column {quoted(close[0])} meant to be `command`?"
+            )
     if isinstance(command, str):
         command = shell_lines.in_foreground(command)
         if not Options.parse({"shell": options.get("shell")}).shell:
@@ -136,7 +141,8 @@ def _entry(where: str, cells: Cells, defaults: Entry, option_columns: set[str]) 
     except InputError as error:
         raise InputError(f"command: {error}" if command else str(error)) from None
     for name in sorted(_placeholders(entry)):
-        if (column := tables.column_name(name)) in cells:
+        column = tables.column_name(name)
+        if column in cells:
             if column not in given:
                 raise InputError(f"{column} is empty, and the command needs it. Fill it in.")
             value = given[column]
@@ -194,7 +200,7 @@ def _table_rows(path: Path, text: str, known: set[str], warn: Callable[[str], No
 
 
 def _quantity(row: tables.Row, column: str) -> str:
-    """A cell such as `7,5G`, with a decimal point."""
+    """Returns a cell such as `7,5G` with a decimal point for its comma."""
     cell = row.cells[column]
     number = _DECIMAL_COMMA.match(cell)
     if not (number and row.decimal_comma):
@@ -217,7 +223,7 @@ def _json_rows(path: Path, text: str) -> Rows:
 
 def _json_object(line: str) -> Cells:
     _refuse_deep_json(line)
-    fix = 'Give one a line, like {"command": "ls"}.'
+    fix = 'Give one per line, like {"command": "ls"}.'
     try:
         row = json.loads(line, object_pairs_hook=_without_repeats)
     except InputError:
@@ -233,7 +239,8 @@ def _json_object(line: str) -> Cells:
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> Cells:
-    if len(cells := dict(pairs)) < len(pairs):
+    cells = dict(pairs)
+    if len(cells) < len(pairs):
         [(name, _)] = Counter(name for name, _ in pairs).most_common(1)
         raise InputError(f"the key {quoted(name)} is there twice. Remove one.")
     return cells
@@ -249,8 +256,9 @@ def _refuse_deep_json(line: str) -> None:
 
 
 def _last_key(start_of_line: str) -> str | None:
-    """The key of the outermost object to which this much of a line leads."""
-    depth, key = 0, None
+    """Returns the last top-level key in the first part of a JSON line, for an error message."""
+    depth = 0
+    key = None
     for token in _JSON_TOKEN.finditer(start_of_line):
         depth += (token[0] in "[{") - (token[0] in "]}")
         if depth == 1 and start_of_line[token.end() : token.end() + 9].lstrip().startswith(":"):

@@ -21,7 +21,7 @@ from vramq.service.models import JobRequest
 
 _LARGEST_ENVIRONMENT = 1 << 20
 _LARGEST_CALL = 16 << 20
-# The repr of these types tells their value, so it can be the key of a cache.
+# The repr of these types identifies their value, so it can be the key of a cache.
 _PLAIN_TYPES = {str, int, float, bool, type(None)}
 
 
@@ -30,7 +30,7 @@ class RequestBuilder:
 
     def __init__(self) -> None:
         self.warnings: list[str] = []
-        """These are about what was read on the way, such as a job file."""
+        """Warnings about the input that was read, such as a job file."""
         self._snapshot = functools.cache(sources.snapshot)
         self._digests = functools.cache(sources.digests)
         self._check_program = functools.cache(command_lines.check_program)
@@ -44,14 +44,14 @@ class RequestBuilder:
         if not sweeps.is_sweep(given):
             options = {name: given[name] for name in given if name not in SWEEP_OPTIONS}
             return [self.command(command, self._parse(options), origin)]
-        return sweeps.expand(command, given, self._trial, self.warnings.append, origin)
+        return sweeps.expand(command, given, self._sweep_job, self.warnings.append, origin)
 
     def build_each(self, given: Sequence[object]) -> list[JobRequest]:
-        """Each item is a dict of "command" and options."""
+        """Returns the jobs of all items. Each item is a dict of "command" and options."""
         jobs: list[JobRequest] = []
         for position, job in enumerate(given):
             if len(jobs) + len(given) - position > MOST_JOBS:
-                raise InputError(f"That is over {MOST_JOBS:,} jobs. Submit them in parts.")
+                raise InputError(f"The submission has over {MOST_JOBS:,} jobs. Split it.")
             origin = f"jobs[{position}]"
             try:
                 if not isinstance(job, Mapping) or not ("command" in job or "file" in job):
@@ -91,7 +91,7 @@ class RequestBuilder:
         spec = Spec(command=[sys.executable], call=call, **self._fields_of_spec(options))
         return self._request(spec, options)
 
-    def _trial(
+    def _sweep_job(
         self, command: list[str], given: Mapping[str, Any], variables: Mapping[str, str]
     ) -> JobRequest:
         """Builds one job of a sweep. It gets `variables`, unless --env sets them."""
@@ -106,7 +106,7 @@ class RequestBuilder:
         return job._replace(spec=job.spec.model_copy(update=update))
 
     def _parse(self, given: Mapping[str, Any]) -> Options:
-        """Equal options are checked only once, and are then the same object."""
+        """Parses options. Equal options are checked only once, and give the same object."""
         if not _PLAIN_TYPES.issuperset(map(type, given.values())):
             return Options.parse(given)
         key = repr(given)
@@ -120,9 +120,10 @@ class RequestBuilder:
         return JobRequest(spec, options, environment, snapshot, origin=origin)
 
     def _fields_of_spec(self, options: Options) -> dict[str, Any]:
-        """Returns all but the command. Jobs that have the same options share the answer."""
+        """Returns every field but the command. Jobs with the same options share the result."""
         if id(options) not in self._spec_fields:
-            cwd, auto = options.cwd or self._cwd, options.vram == "auto"
+            cwd = options.cwd or self._cwd
+            auto = options.vram == "auto"
             environment = None if options.no_env else self._environment
             fields = options.values_for("spec") | {
                 "cwd": portable(cwd),
@@ -163,7 +164,7 @@ class RequestBuilder:
 
 
 def _threads(options: Options) -> int | None:
-    """A job with several cards usually runs a process for each, and they share its cores."""
+    """Returns the cores per card, because a job usually runs one process for each card."""
     return None if options.cpus is None else max(1, int(options.cpus / max(1, options.gpus)))
 
 
@@ -197,7 +198,9 @@ def _checked_variables(given: Mapping[str, str], environment: str | None) -> dic
 def _importable_name(function: object) -> str:
     if isinstance(function, str):
         if not re.fullmatch(r"[^\W\d][\w.]*:[^\W\d][\w.]*", function):
-            raise InputError(f"{quoted(function)} names no function. Write it as module:name.")
+            raise InputError(
+                f"{quoted(function)} does not name a function. Write it as module:name."
+            )
         return function
     module, name = getattr(function, "__module__", ""), getattr(function, "__qualname__", "")
     try:

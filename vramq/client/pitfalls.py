@@ -20,7 +20,9 @@ def warnings(jobs: Sequence[JobRequest]) -> list[str]:
 
 def _own_pinning(jobs: Sequence[JobRequest]) -> Iterator[str]:
     if found := [job for job in jobs if any(map(_PINNING.search, job.spec.command))]:
-        others = f" The same goes for {count(len(found) - 1, 'more job')}." if found[1:] else ""
+        others = (
+            f" The same goes for {count(len(found) - 1, 'more job')}." if len(found) > 1 else ""
+        )
         yield (
             f"{_origin(found[0])}the command sets CUDA_VISIBLE_DEVICES, so it will not use the "
             f"card that is booked for it.{others} Remove that, since vramq sets it."
@@ -28,8 +30,10 @@ def _own_pinning(jobs: Sequence[JobRequest]) -> Iterator[str]:
 
 
 def _shared_outputs(jobs: Sequence[JobRequest]) -> Iterator[str]:
+    if len(jobs) < 2:
+        return
     writers: dict[str, list[JobRequest]] = {}
-    for job in jobs if jobs[1:] else []:
+    for job in jobs:
         words = job.spec.command
         for at, word in enumerate(words):
             if (">" in word or "tee" in word) and placeholders.is_script(words, at):
@@ -47,7 +51,10 @@ def _shared_outputs(jobs: Sequence[JobRequest]) -> Iterator[str]:
 def _unfilled(jobs: Sequence[JobRequest]) -> Iterator[str]:
     first_use: dict[str, JobRequest] = {}
     for job in jobs:
-        if job.params is not None and "{" in (text := " ".join(_outside_inline_code(job))):
+        if job.params is None:
+            continue
+        text = " ".join(_outside_inline_code(job))
+        if "{" in text:
             in_values = placeholders.names_in(" ".join(job.params.values()))
             for name in sorted(placeholders.names_in(text) - in_values):
                 if not name[0].isdigit():
@@ -64,7 +71,7 @@ def _formatted(jobs: Sequence[JobRequest]) -> Iterator[str]:
 
 
 def _outside_inline_code(job: JobRequest) -> Iterator[str]:
-    """The words of its command, except for code after `python -c`, whose braces are its own."""
+    """Yields the command's words, except code after `python -c`, whose braces are Python's."""
     words = job.spec.command
     for at, word in enumerate(words):
         if words[at - 1] != "-c" or placeholders.is_script(words, at):

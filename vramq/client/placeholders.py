@@ -1,4 +1,4 @@
-"""Fills a sweep's values in for `{name}`. In a shell's script they stay text."""
+"""Replaces each `{name}` by a sweep's value, without letting a shell interpret the value."""
 
 import os
 import re
@@ -9,7 +9,7 @@ from vramq.broker.text import quoted
 from vramq.service.kinds import SHELLS
 
 NAME = r"\w+(?:[./-]\w+)*"
-"""Such as `lr`, `optim.lr` or `batch-size`."""
+"""The pattern of a parameter's name, such as `lr`, `optim.lr` or `batch-size`."""
 
 # `${name}` belongs to a shell, or to a configuration language such as Hydra's.
 _PLACEHOLDER = re.compile(rf"(?<!\$)\{{({NAME})\}}")
@@ -26,7 +26,7 @@ def variable_for(name: str) -> str:
 
 
 def is_script(words: Sequence[str], at: int) -> bool:
-    """Whether the word follows the -c of a shell."""
+    """Returns whether the word at index `at` follows the -c of a shell."""
     after_flag = at > 1 and re.fullmatch(r"-[a-z]*c", words[at - 1])
     return bool(after_flag) and any(os.path.basename(word) in SHELLS for word in words[:at])
 
@@ -36,7 +36,8 @@ def fill(text: str, values: Mapping[str, str]) -> str:
 
 
 def fill_script(script: str, values: Mapping[str, str]) -> str:
-    """Any value that is not plain is read from its variable, so no shell ever parses it."""
+    """Fills a script. A value with special characters becomes a variable, so no shell parses it."""
+    # This is the stack of quotes and parentheses that are open at the current token.
     inside = [""]
 
     def replace(match: re.Match[str]) -> str:

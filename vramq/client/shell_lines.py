@@ -19,7 +19,7 @@ _OPENS_A_BLOCK = re.compile(
     r"(for|while|until|if) ([^;]*|.*; *(do|then))|case .* in|(.*\s|.*\))?[{(]|\w+ *\(\)"
 )
 _HERE_DOCUMENT = re.compile(r"(?<!<)<<(?!<)")
-# What people write after `&` to keep track of a background command, or to stagger the next.
+# People write these after `&` to keep track of a background command, or to delay the next.
 _BOOKKEEPING = re.compile(r"|disown\b.*|sleep [0-9.]+s?|\w+(\[\S*\])?\+?=\(?\$!\)?|echo \$!.*")
 _OVERWRITTEN = re.compile(r"(?:(?<![<>])>\|?(?![>&(])|\btee +(?!-)) *([^\s;&|<>()]+)")
 _CHANGE_OF_FOLDER = re.compile(r"\bcd +([^\s;&|]+)")
@@ -29,7 +29,7 @@ _LONGEST_COMMAND = 1 << 20
 
 
 def masked(line: str) -> str:
-    """The line up to its comment, with what is quoted replaced by as many letters."""
+    """Returns the line without its comment, and with each quoted character replaced by `x`."""
     bare = _QUOTED.sub(lambda match: "x" * len(match[0]), line)
     comment = re.search(r"(?<!\S)#", bare)
     return bare[: comment.start() if comment else None].rstrip()
@@ -38,7 +38,7 @@ def masked(line: str) -> str:
 def commands(
     lines: Iterable[tuple[str, str]], warn: Callable[[str], None]
 ) -> Iterator[tuple[str, str]]:
-    """Each command of a file, with where it starts. `lines` has the same form."""
+    """Yields (location, command) for each command. `lines` holds (location, line) pairs."""
     barrier = None
     for where, command in _joined(lines):
         bare = masked(command)
@@ -66,12 +66,12 @@ def commands(
 
 
 def in_foreground(command: str) -> str:
-    """A job ends with its shell, which would end a command that was left in the background."""
+    """Rewrites a command that ends in `&`, which would otherwise die when its shell exits."""
     bare = masked(command)
     marks = [match.start() for match in _BACKGROUND.finditer(bare)]
     if "\n" in command.strip() or not marks or not _is_bookkeeping(bare[marks[-1] + 1 :]):
         return command
-    # One inside parentheses belongs to a subshell, or to arithmetic.
+    # An `&` inside parentheses belongs to a subshell, or to arithmetic.
     if len(marks) == 1 or "(" in bare:
         return command[: marks[-1]].rstrip()
     # A bare `wait` would exit with 0, whatever became of the commands.
@@ -84,7 +84,7 @@ def _is_bookkeeping(rest: str) -> bool:
 
 
 def overwritten_files(script: str) -> set[str]:
-    """The files that `>` and `tee` replace. One whose name only the shell knows is left out."""
+    """Returns the files that `>` and `tee` replace, except names that the shell must expand."""
     bare = masked(script)
     folders = [script[slice(*match.span(1))] for match in _CHANGE_OF_FOLDER.finditer(bare)]
     names = (script[slice(*match.span(1))].strip("'\"") for match in _OVERWRITTEN.finditer(bare))
@@ -98,7 +98,9 @@ def _joined(lines: Iterable[tuple[str, str]]) -> Iterator[tuple[str, str]]:
     for where, line in lines:
         if line.lstrip().startswith("#") or not (line.strip() or command):
             continue
-        start, line = start if command else where, line.rstrip()
+        if not command:
+            start = where
+        line = line.rstrip()
         bare = masked(line)
         if len(command) > _LONGEST_COMMAND:
             raise InputError(f"{start}: the command is over 1 MiB. Put the data in a file.")

@@ -1,4 +1,4 @@
-"""Multiplies one submission into many by `array`, `param` and `file`."""
+"""Expands one submission into many jobs, as its `array`, `param` and `file` options ask."""
 
 import difflib
 import hashlib
@@ -41,7 +41,8 @@ def expand(
     words = as_words(command) if command not in (None, (), []) else []
     shared = dict(given) | {"group": given.get("group") or _group_name(words, given)}
     entries = [Entry("", words, shared, {})]
-    if (path := shared.pop("file", None)) is not None:
+    path = shared.pop("file", None)
+    if path is not None:
         entries = job_files.read(Path(path), entries[0], warn)
     jobs: list[JobRequest] = []
     for entry in entries:
@@ -65,14 +66,15 @@ def _group_name(words: list[str], given: Mapping[str, Any]) -> str:
 def _grid(entry: Entry, room: int) -> Iterator[tuple[dict[str, str], dict[str, Any]]]:
     options = dict(entry.options)
     axes = _axes(options.pop("param", None) or ())
-    if (array := options.pop("array", None)) is not None:
+    array = options.pop("array", None)
+    if array is not None:
         indices, cap = _array(array)
         options["max_running"] = options.get("max_running") or cap
         axes = _joined(axes, {"index": indices})
     axes = _joined({name: [value] for name, value in entry.values.items()}, axes)
-    _refuse_slips(entry, axes)
+    _refuse_typos(entry, axes)
     if math.prod(map(len, axes.values())) > room:
-        raise InputError(f"That is over {MOST_JOBS:,} jobs. Submit them in parts.")
+        raise InputError(f"The submission has over {MOST_JOBS:,} jobs. Split it.")
     for values in itertools.product(*axes.values()):
         yield dict(zip(axes, values, strict=True)), options
 
@@ -84,13 +86,14 @@ def _joined(first: dict[str, list[str]], second: dict[str, list[str]]) -> dict[s
 
 
 def _axes(param: object) -> dict[str, list[str]]:
-    """From `lr=1e-3,1e-4`, several of those, or a dict of lists."""
+    """Returns each parameter's values, given `lr=1e-3,1e-4`, a list of those, or a dict."""
     pairs: list[tuple[object, object]] = []
     if isinstance(param, Mapping):
         pairs += param.items()
-    for item in [] if pairs else param if isinstance(param, list | tuple) else [param]:
-        name, _, text = str(item).partition("=")
-        pairs.append((name.strip(), _values(text) if text else []))
+    else:
+        for item in param if isinstance(param, list | tuple) else [param]:
+            name, _, text = str(item).partition("=")
+            pairs.append((name.strip(), _values(text) if text else []))
     axes: dict[str, list[str]] = {}
     for key, given in pairs:
         several = given if isinstance(given, Iterable) and not isinstance(given, str) else [given]
@@ -108,8 +111,9 @@ def _axes(param: object) -> dict[str, list[str]]:
 
 
 def _values(text: str) -> list[str]:
-    """Split at commas, but for those in brackets or after a backslash."""
-    values, depth = [""], 0
+    """Splits text at each comma that is not inside brackets or after a backslash."""
+    values = [""]
+    depth = 0
     for piece in re.findall(r"\\,|.", text, re.DOTALL):
         depth = max(0, depth + (piece in "([{") - (piece in ")]}"))
         if piece == "," and not depth:
@@ -119,8 +123,8 @@ def _values(text: str) -> list[str]:
     return values
 
 
-def _refuse_slips(entry: Entry, names: Collection[str]) -> None:
-    """Braces around anything else are left alone, since JSON and shells use them."""
+def _refuse_typos(entry: Entry, names: Collection[str]) -> None:
+    """Refuses only placeholders close to a parameter's name, as JSON and shells use braces too."""
     written = placeholders.names_in(repr([entry.words, entry.options]))
     for name in set(names) - written:
         for other in written.difference(names):
@@ -129,7 +133,7 @@ def _refuse_slips(entry: Entry, names: Collection[str]) -> None:
 
 
 def _array(array: object) -> tuple[list[str], str | None]:
-    """The indices in `0-15%4`, `1,3,10-20:5` or a range, and the cap."""
+    """Returns the indices and the cap on running jobs of `0-15%4`, `1,3,10-20:5` or a range."""
     items = array[: MOST_JOBS + 1] if isinstance(array, range | list | tuple) else [array]
     text = ",".join(map(str, items))
     spans, percent, cap = text.replace(" ", "").partition("%")
@@ -140,7 +144,7 @@ def _array(array: object) -> tuple[list[str], str | None]:
         for match in map(_RANGE.fullmatch, spans.split(","))
     ]
     if not all(ranges) or (percent and not cap):
-        raise InputError(f"array: {quoted(text)} is no list of indices. Write it like 0-15%4.")
+        raise InputError(f"array: {quoted(text)} is not a list of indices. Write it like 0-15%4.")
     indices = itertools.islice(itertools.chain(*ranges), MOST_JOBS + 1)
     return [*dict.fromkeys(map(str, indices))], cap or None
 
@@ -159,14 +163,12 @@ def _job(
         raise InputError("Two parameters differ only in '.', '-', '/' or '_'. Rename one.")
     if "index" in values:
         variables["VRAMQ_ARRAY_INDEX"] = values["index"]
-    command = [
-        (
-            placeholders.fill_script
-            if shell or placeholders.is_script(words, at)
-            else placeholders.fill
-        )(word, values)
-        for at, word in enumerate(words)
-    ]
+    command = []
+    for at, word in enumerate(words):
+        if shell or placeholders.is_script(words, at):
+            command.append(placeholders.fill_script(word, values))
+        else:
+            command.append(placeholders.fill(word, values))
     if shell and len(words) > 1 and not any(re.search(r"""[\s'"]|^$""", w) for w in words):
         command = [placeholders.fill_script(" ".join(words), values)]
     if any("\0" in value for value in values.values()):

@@ -22,7 +22,7 @@ _DEFAULTS = {"idle": "60s", "grace": "10m"}
 
 
 def is_warm(function: object) -> bool:
-    """A function given by name is not imported, since that may load what only the job needs."""
+    """Checks for @vramq.warm. A named function is not imported, as it may need job-only modules."""
     if not isinstance(function, str):
         return hasattr(function, "vramq_setup")
     module, _, name = function.partition(":")
@@ -31,10 +31,11 @@ def is_warm(function: object) -> bool:
     spec = None
     for part in module.split("."):
         folders = [*(spec.submodule_search_locations or [])] if spec else None
-        if not (spec := PathFinder.find_spec(part, folders)):
+        spec = PathFinder.find_spec(part, folders)
+        if not spec:
             return False
     with contextlib.suppress(OSError, SyntaxError, ValueError):
-        path = spec.origin or "" if spec else ""
+        path = (spec.origin or "") if spec else ""
         return path.endswith(".py") and name in _warm_names(path, os.stat(path).st_mtime_ns)
     return False
 

@@ -1,6 +1,7 @@
 """Bars drawn with characters, so that they need no colour."""
 
 import itertools
+import math
 import sys
 from collections.abc import Sequence
 
@@ -25,22 +26,23 @@ def progress(fraction: float, width: int) -> str:
 
 
 def vram(parts: Sequence[Slice], width: int) -> Text:
-    total, jobs = sum(part.vram_mb for part in parts), itertools.cycle(_JOB_LOOKS)
+    total = sum(part.vram_mb for part in parts)
+    job_looks = itertools.cycle(_JOB_LOOKS)
     bar = Text()
     for part, end_mb in zip(parts, itertools.accumulate(p.vram_mb for p in parts), strict=True):
-        mark, style = _LOOKS.get(part.kind) or next(jobs)
+        mark, style = _LOOKS.get(part.kind) or next(job_looks)
         bar.append(_drawable(mark) * (round(width * end_mb / total) - len(bar)), style)
     return bar
 
 
 def level(parts: Sequence[Slice]) -> str:
-    """A whole card in one character."""
+    """Returns one character whose height shows how full a card is."""
     taken = sum(part.vram_mb for part in parts if part.kind != "free")
-    steps = -(-taken * (len(_LEVELS) - 1) // sum(part.vram_mb for part in parts))
+    steps = math.ceil(taken * (len(_LEVELS) - 1) / sum(part.vram_mb for part in parts))
     return _drawable(_LEVELS[steps])
 
 
 def _drawable(text: str) -> str:
-    # Not sys.stdout, which rich replaces while it draws.
+    # Rich replaces sys.stdout while it draws, so the original stream is checked.
     encoding = sys.__stdout__.encoding if sys.__stdout__ else ""
     return text if "utf" in encoding.lower() else text.translate(_IN_ASCII)

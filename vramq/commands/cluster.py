@@ -1,4 +1,4 @@
-"""`status`, `workers` and `gpus`."""
+"""The commands that report on the cluster: `status`, `workers` and `gpus`."""
 
 from typing import Any
 
@@ -37,11 +37,13 @@ def status(as_json: bool) -> None:
     settings = current_settings()
     service = Service.connect(settings)
     cluster = service.status()
-    totals, stack = cluster_views.status(cluster, service.at_risk()), _stack(settings, service.url)
+    totals = cluster_views.status(cluster, service.at_risk())
+    stack = _stack(settings, service.url)
     if as_json:
         print_json(totals | stack)
         return
-    risky, hit_rate = totals["deadlines_at_risk"], totals["deadline_hit_rate"]
+    risky = totals["deadlines_at_risk"]
+    hit_rate = totals["deadline_hit_rate"]
     hosts = {name: totals[f"{name}_workers"] for name in ("active", "degraded", "offline")}
     simulated = f" ({totals['simulated_gpus']} simulated)" if totals["simulated_gpus"] else ""
     used, total = totals["used_gpu_memory_mb"], totals["total_gpu_memory_mb"]
@@ -68,7 +70,8 @@ def status(as_json: bool) -> None:
 
 def _stack(settings: Settings, url: str) -> dict[str, Any]:
     stack = Stack(settings, note)
-    options, pids = StackOptions.saved(stack.home), stack.pids()
+    options = StackOptions.saved(stack.home)
+    pids = stack.pids()
     if not options or not pids or settings.url not in (options.url, stack.home.redis_url):
         return {}
     processes = [{"role": role, "pid": pid} for role, pid in pids.items()]
@@ -112,7 +115,8 @@ def workers(as_json: bool) -> None:
     if not rows:
         print(NO_HOSTS)
         return
-    caption = job_views.SIMULATED_NOTE * any(host["simulated"] for host in listing["workers"])
+    has_simulated = any(host["simulated"] for host in listing["workers"])
+    caption = job_views.SIMULATED_NOTE if has_simulated else ""
     print_table(["HOST", "STATUS", "GPUS", "VRAM", "JOBS", "CPU", "RAM", "NOTE"], rows, caption)
 
 
@@ -131,7 +135,8 @@ def gpus(as_json: bool) -> None:
     if as_json:
         print_json(cards)
         return
-    notes = [f"{h.name}: {text}" for h in hosts if (text := h.inventory.metadata.get("note"))]
+    note_by_host = {host.name: host.inventory.metadata.get("note") for host in hosts}
+    notes = [f"{name}: {text}" for name, text in note_by_host.items() if text]
     if not cards:
         notes.append(f"No GPUs on {count(len(hosts), 'host')}. Try `vramq up --fake-gpus 2x24G`.")
         print(*map(printable, notes), sep="\n")

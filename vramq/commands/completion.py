@@ -1,4 +1,4 @@
-"""`completion`, and what it offers for values. It is loaded for --help, so it stays light."""
+"""The `completion` command and the Tab completers. --help loads this, so it imports little."""
 
 import contextlib
 import os
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 Completer = Callable[[click.Context, click.Parameter, str], list[CompletionItem]]
 
 VARIABLE = "_VRAMQ_COMPLETE"
-"""Set by the shell when it asks for completions."""
+"""The shell sets this variable when it asks for completions."""
 _SHELLS = ("bash", "zsh", "fish")
 _JOBS_PER_STATE = 20
 
@@ -34,7 +34,8 @@ def completion(shell: str | None) -> None:
       eval "$(vramq completion bash)"
     """
     name = shell or os.path.basename(os.environ.get("SHELL", "bash"))
-    if name not in _SHELLS or not (script := get_completion_class(name)):
+    script = get_completion_class(name) if name in _SHELLS else None
+    if not script:
         raise InputError(f"There is no completion for {quoted(name)}. {suggestion(name, _SHELLS)}")
     for program in ("vramq", "submit"):
         print(script(completion, {}, program, VARIABLE).source())
@@ -53,7 +54,7 @@ def folders(ctx: click.Context, param: click.Parameter, typed: str) -> list[Comp
 
 
 def programs(ctx: click.Context, param: click.Parameter, typed: str) -> list[CompletionItem]:
-    """A command's first word, and then files."""
+    """Offers programs on PATH for a command's first word, and files for the other words."""
     if ctx.params.get("command") or not typed or "/" in typed:
         return paths(ctx, param, typed)
     places = [folder for folder in os.get_exec_path() if os.access(f"{folder}/.", os.R_OK)]
@@ -62,17 +63,17 @@ def programs(ctx: click.Context, param: click.Parameter, typed: str) -> list[Com
 
 
 def _matching(offers: Mapping[str, str], typed: str) -> list[CompletionItem]:
-    """`offers` are values, each with a description."""
+    """Returns the offers that start with `typed`. `offers` maps a value to its description."""
     return [
         CompletionItem(value, help=printable(about, 60) or None)
         for value, about in offers.items()
-        # The shell would expand anything else.
+        # A value that needs quoting is left out, because the shell would expand it.
         if value.startswith(typed) and shlex.quote(value) == value
     ]
 
 
 def _from_service(offer: "Callable[[Service, str], Mapping[str, str]]") -> Completer:
-    """`offer` is given the command's name. With no broker, nothing is offered."""
+    """Makes a completer of `offer(service, command_name)`. With no broker, it offers nothing."""
 
     def complete(ctx: click.Context, param: click.Parameter, typed: str) -> list[CompletionItem]:
         from vramq.broker.settings import load_settings

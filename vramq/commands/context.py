@@ -22,5 +22,5 @@ def current_service() -> Service:
 def one_job(service: Service, word: str) -> JobRecord:
     jobs = service.select(Selection([word]))
     if len(jobs) > 1:
-        raise InputError(f"{quoted(word)} is {len(jobs)} jobs. Give one id.")
+        raise InputError(f"{quoted(word)} names {len(jobs)} jobs. Give one id.")
     return jobs[0]

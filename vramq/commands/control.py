@@ -1,4 +1,4 @@
-"""`cancel`, `retry`, `hold`, `release`, `update` and `place`."""
+"""The commands that change jobs: `cancel`, `retry`, `hold`, `release`, `update` and `place`."""
 
 import click
 
@@ -33,7 +33,7 @@ def cancel(ids: tuple[str, ...], group: str | None, owner: str | None) -> int:
     Example:
       vramq cancel 3,5-8
     """
-    _tell(
+    _report(
         "Cancelled", current_service().cancel(Selection(ids, group, owner)), "It had already ended."
     )
     return 0
@@ -42,7 +42,9 @@ def cancel(ids: tuple[str, ...], group: str | None, owner: str | None) -> int:
 @click.command()
 @selection_options
 def retry(ids: tuple[str, ...], group: str | None, owner: str | None) -> int:
-    """Queue ended jobs again, under the same ids. Of a group, those that failed or timed out.
+    """Queue ended jobs again, under the same ids.
+
+    With --group, only the jobs that failed or timed out are queued.
 
     \b
     Example:
@@ -51,7 +53,7 @@ def retry(ids: tuple[str, ...], group: str | None, owner: str | None) -> int:
     changes = current_service().retry(Selection(ids, group, owner))
     if not (changes.changed or changes.refused):
         note("No job of that group has failed. Retry cancelled ones by id.")
-    return _tell("Queued again:", changes, "Only a submitted job that has ended can run again.")
+    return _report("Queued again:", changes, "Only a submitted job that has ended can run again.")
 
 
 @click.command()
@@ -64,7 +66,7 @@ def hold(ids: tuple[str, ...], group: str | None, owner: str | None) -> int:
       vramq hold --group sweep
     """
     changes = current_service().hold(Selection(ids, group, owner))
-    return _tell("Holding", changes, "Only a queued job can be held.")
+    return _report("Holding", changes, "Only a queued job can be held.")
 
 
 @click.command()
@@ -79,7 +81,7 @@ def release(ids: tuple[str, ...], group: str | None, owner: str | None) -> int:
     changes = current_service().release(Selection(ids, group, owner))
     for job_id in changes.skipped:
         note(f"Job {job_id} was not held.")
-    return _tell("Released", changes, "`vramq retry` runs it again.")
+    return _report("Released", changes, "`vramq retry` runs it again.")
 
 
 @click.command()
@@ -94,7 +96,7 @@ def update(ids: tuple[str, ...], group: str | None, owner: str | None, priority:
     """
     level = Options.parse({"priority": priority}).priority
     changes = current_service().update(Selection(ids, group, owner), level)
-    return _tell(f"Priority {level} for", changes, "`vramq retry` it first.")
+    return _report(f"Priority {level} for", changes, "`vramq retry` it first.")
 
 
 @click.command()
@@ -103,7 +105,7 @@ def update(ids: tuple[str, ...], group: str | None, owner: str | None, priority:
 @click.option("--owner", metavar="NAME", help="Whose job it is.  [default: you]")
 @url_option
 def place(id: str, where: str, owner: str | None) -> None:
-    """Start a queued job there now, ahead of the queue, if there is room.
+    """Start a queued job on that host or those cards now, ahead of the queue, if there is room.
 
     \b
     Example:
@@ -118,7 +120,7 @@ def place(id: str, where: str, owner: str | None) -> None:
     print(f"Job {job.id} is starting on {job_views.where(member, mark='')}.")
 
 
-def _tell(verb: str, changes: Changes, fix: str) -> int:
+def _report(verb: str, changes: Changes, fix: str) -> int:
     """Prints what was done and what was refused. Returns the exit status."""
     done, refused = changes.changed, list(changes.refused.items())
     if done or not refused:

@@ -1,4 +1,4 @@
-"""`doctor`."""
+"""The `doctor` command, which checks this host and the cluster."""
 
 import getpass
 import re
@@ -33,7 +33,7 @@ class Finding(NamedTuple):
     check: str
     verdict: Literal["ok", "warning", "problem"]
     detail: str
-    """Unless it is ok, this ends with the fix."""
+    """What was found. For a warning or a problem, it ends with the fix."""
 
 
 @click.command()
@@ -64,7 +64,8 @@ def doctor(as_json: bool) -> int:
 
 def check_driver() -> Finding:
     found = probes.discover()
-    if not (notes := found.notes()):
+    notes = found.notes()
+    if not notes:
         cards = count(len(found.cards), "GPU")
         return Finding("driver", "ok", f"NVIDIA {found.driver.version}, with {cards}.")
     fix = "Make `nvidia-smi` work (after a driver upgrade, reboot), or try --fake-gpus."
@@ -85,7 +86,8 @@ def check_supervisor() -> Finding:
 def check_cluster(settings: Settings) -> Iterator[Finding]:
     try:
         service = Service.connect(settings)
-        version, warnings = service.check_redis(), service.setup_warnings()
+        version = service.check_redis()
+        warnings = service.setup_warnings()
         cluster = service.status()
     except Error as error:
         yield Finding("redis", "problem", str(error))
@@ -93,9 +95,11 @@ def check_cluster(settings: Settings) -> Iterator[Finding]:
     yield from _check_redis(version, warnings.redis, service.url)
     scheduler, hosts = cluster.scheduler_version, cluster.hosts
     if scheduler:
-        yield Finding("scheduler", "ok", "One is leading.")
+        yield Finding("scheduler", "ok", "A scheduler is leading.")
     else:
-        yield Finding("scheduler", "problem", "None runs. Run `vramq up` or `vramq scheduler`.")
+        yield Finding(
+            "scheduler", "problem", "No scheduler runs. Run `vramq up` or `vramq scheduler`."
+        )
     yield from (Finding("scheduler", "warning", text) for text in warnings.schedulers)
     yield from _check_workers(hosts)
     if rivals := neighbours.warning(service.store_id()):
@@ -105,10 +109,9 @@ def check_cluster(settings: Settings) -> Iterator[Finding]:
     ours = metadata.version("vramq")
     versions = {h.name: h.inventory.metadata.get("vramq") for h in hosts if h.status != "offline"}
     versions["the scheduler"] = scheduler or ours
-    if others := [
-        f"{name} runs {version}" for name, version in versions.items() if version != ours
-    ]:
-        fix = "On each: `vramq down`, upgrade, `vramq up`. Running jobs go on."
+    others = [f"{name} runs {version}" for name, version in versions.items() if version != ours]
+    if others:
+        fix = "On each host, run `vramq down`, upgrade, and run `vramq up`. Running jobs go on."
         yield Finding("versions", "warning", f"This is {ours}, but {', '.join(others)}. {fix}")
     else:
         yield Finding("versions", "ok", f"vramq {ours} everywhere.")
@@ -132,7 +135,9 @@ def _check_workers(hosts: list[Host]) -> Iterator[Finding]:
             fix = "See `vramq gpus`." if host.status == "active" else fix
             yield Finding("workers", "warning", f"{host.name} is {status}: {reason}. {fix}")
         elif reason:
-            yield Finding("workers", "warning", f"{host.name}: {reason}. `vramq resume` ends that.")
+            yield Finding(
+                "workers", "warning", f"{host.name}: {reason}. `vramq resume` undoes that."
+            )
     if active:
         yield Finding("workers", "ok", f"{count(active, 'host')} active.")
     else:
@@ -170,7 +175,7 @@ def check_logout(root: Path = Path("/")) -> Finding:
         kills = logind.get("KillUserProcesses", "no").lower() in ("yes", "true", "on", "1")
         kills = kills and not (spared is None and user == "root")
     if not kills:
-        return Finding("logout", "ok", "Logging out ends nothing.")
+        return Finding("logout", "ok", "Logging out does not end jobs.")
     return Finding(
         "logout",
         "warning",
@@ -180,7 +185,7 @@ def check_logout(root: Path = Path("/")) -> Finding:
 
 
 def _logind_settings(root: Path) -> dict[str, str]:
-    """As the files give them. For the default that the distribution built in, ask logind."""
+    """Returns logind's Kill* settings. Its files override the default that logind reports."""
     settings = {}
     if root == Path("/") and shutil.which("busctl"):
         address = ["org.freedesktop.login1", "/org/freedesktop/login1"]

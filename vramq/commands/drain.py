@@ -1,4 +1,4 @@
-"""`drain`, `resume` and `give-up`."""
+"""The commands that take hosts out of service and back: `drain`, `resume` and `give-up`."""
 
 import click
 

@@ -1,4 +1,4 @@
-"""What to say to someone who types what they know from elsewhere."""
+"""Hints for users who type the commands and flags of Slurm or other tools."""
 
 import os
 import re
@@ -34,8 +34,10 @@ _SCRIPT_HEAD_BYTES = 4096
 
 
 def for_command(word: str) -> str | None:
-    found = (ours for ours, theirs in _COMMANDS.items() if word in theirs.split())
-    return next((f"Use `vramq {ours}`." for ours in found), None)
+    for ours, theirs in _COMMANDS.items():
+        if word in theirs.split():
+            return f"Use `vramq {ours}`."
+    return None
 
 
 def for_submit_flag(flag: str) -> str | None:

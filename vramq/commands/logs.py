@@ -1,4 +1,4 @@
-"""`logs` and `wait`."""
+"""The commands that follow jobs: `logs` and `wait`."""
 
 import contextlib
 import sys
@@ -22,7 +22,7 @@ from vramq.views import job_views
 @click.command()
 @selection_options
 @click.option("-f", "--follow", is_flag=True, help="Go on until the job has ended.")
-@click.option("--attempt", type=click.IntRange(min=1), metavar="N", help="Only this attempt's.")
+@click.option("--attempt", type=click.IntRange(min=1), metavar="N", help="Print only attempt N.")
 def logs(
     ids: tuple[str, ...], group: str | None, owner: str | None, follow: bool, attempt: int | None
 ) -> None:
@@ -35,17 +35,18 @@ def logs(
     service = current_service()
     job, *others = service.select(Selection(ids, group, owner))
     if others or group:
-        return print_all_logs(service, [job, *others], follow=follow, attempt=attempt)
+        print_all_logs(service, [job, *others], follow=follow, attempt=attempt)
+        return
     if attempt and attempt > len(job.attempts):
         raise InputError(
-            f"Job {job.id} has had {count(len(job.attempts), 'attempt')}. Ask for one."
+            f"Job {job.id} has had {count(len(job.attempts), 'attempt')}. "
+            "Give a lower --attempt, or leave it out."
         )
     if not job.attempts and not job.ended:
         note(f"Job {job.id} has not started yet.")
     job = print_logs(service, job, follow=follow, attempt=attempt)
     if job.ended and job.state != "complete" and not attempt:
         note(job_views.ending(job))
-    return None
 
 
 def print_all_logs(
@@ -61,7 +62,7 @@ def print_all_logs(
 def print_logs(
     service: Service, job: JobRecord, *, follow: bool, attempt: int | None = None
 ) -> JobRecord:
-    """Returns the job as it is afterwards."""
+    """Prints a job's output. Returns the job, read again if the output was followed."""
     with _jobs_outlive_ctrl_c([job]):
         for chunk in service.logs(job.id, note=note, follow=follow, attempt=attempt):
             sys.stdout.buffer.write(chunk)
@@ -87,24 +88,25 @@ def wait(ids: tuple[str, ...], group: str | None, owner: str | None, timeout: st
 def wait_for(
     service: Service, jobs: Sequence[JobRecord], *, timeout: float | None = None, live: bool = True
 ) -> int:
-    """Returns the exit status."""
+    """Waits for the jobs, reports how they ended, and returns the exit status."""
     live = live and sys.stderr.isatty()
-    unhappy = []
+    unsuccessful = []
     with _jobs_outlive_ctrl_c(jobs), watched(service, jobs) if live else contextlib.nullcontext():
         try:
             ids = [job.id for job in jobs]
             for job in service.wait(ids, timeout, note):
                 if job.state != "complete":
-                    unhappy.append(job)
+                    unsuccessful.append(job)
                 if not live:
                     note(job_views.ending(job))
         except TimeoutError as error:
             raise Error(str(error)) from None
-    for job in unhappy if live else []:
-        note(job_views.ending(job))
-    if len(jobs) == 1 and unhappy:
-        return unhappy[0].exit_code or 1
-    return 1 if unhappy else 0
+    if live:
+        for job in unsuccessful:
+            note(job_views.ending(job))
+    if len(jobs) == 1 and unsuccessful:
+        return unsuccessful[0].exit_code or 1
+    return 1 if unsuccessful else 0
 
 
 @contextlib.contextmanager

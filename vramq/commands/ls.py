@@ -1,4 +1,4 @@
-"""`ls`."""
+"""The `ls` command, which lists jobs."""
 
 import click
 
@@ -14,16 +14,16 @@ from vramq.views import job_views
 
 
 @click.command()
-@click.option("-a", "--all", "everything", is_flag=True, help="Every job that is kept.")
+@click.option("-a", "--all", "everything", is_flag=True, help="List every job on record.")
 @click.option(
     "--state",
     "states",
     metavar="STATE",
     multiple=True,
-    help="Only in this state.",
+    help="Only jobs in this state.",
     shell_complete=completion.words(*STATES),
 )
-@click.option("--owner", metavar="NAME", help="Only this person's.")
+@click.option("--owner", metavar="NAME", help="Only this person's jobs.")
 @click.option(
     "--group",
     metavar="NAME",
@@ -67,7 +67,7 @@ def ls(
     elif listing.jobs or listing.sweeps:
         print_table(job_views.HEADERS, _rows(listing), job_views.caption(listing.jobs))
     elif group and not owner:
-        print("No job matches. For another's group, add --owner.")
+        print("No job matches. For another person's group, add --owner.")
     else:
         print("No job matches." if is_filtered else "No jobs. Queue one: submit -- python train.py")
     if wanted.recent_only and listing.not_shown:

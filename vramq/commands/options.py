@@ -1,4 +1,4 @@
-"""Flags that several commands share. This module is loaded for --help, so it stays light."""
+"""Flags that several commands share. --help loads this module, so it imports little."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
@@ -18,7 +18,7 @@ _COMPLETERS = {
 
 
 def _remember_url(ctx: click.Context, _: click.Parameter, url: str | None) -> None:
-    # Kept on the context, so that --url may come before or after the subcommand.
+    # The URL is kept on the context, so that --url may come before or after the subcommand.
     if url is not None:
         ctx.meta["url"] = url
 
@@ -28,7 +28,7 @@ def given_url() -> str | None:
 
 
 def without_url(words: Sequence[str]) -> list[str]:
-    """A command line, less any --url."""
+    """Returns a command line without --url and its value."""
     pairs = zip(["", *words], words, strict=False)
     return [word for before, word in pairs if "--url" not in (before, word.partition("=")[0])]
 
@@ -91,7 +91,7 @@ def worker_options(command: F) -> F:
 
 
 def job_options(*names: str) -> Callable[[F], F]:
-    """Gives a command the flags of these options of a job."""
+    """Returns a decorator that adds a flag for each of the named job options."""
     return together(*(_job_flag(name, (OPTIONS | SWEEP_OPTIONS)[name]) for name in names))
 
 
@@ -100,13 +100,15 @@ def _job_flag(name: str, option: Option) -> Callable[[F], F]:
     default = f"  [default: {option.shown_default}]" if option.shown_default else ""
     if option.metavar is None:
         # A switch that may be on by default needs a way to turn it off.
-        flag += f"/--no-{flag[2:]}" if default else ""
+        if default:
+            flag += f"/--no-{flag[2:]}"
         return click.option(flag, is_flag=True, default=None, help=option.help + default)
     choices = option.metavar.split("|")
+    completer = completion.words(*choices) if len(choices) > 1 else _COMPLETERS.get(choices[0])
     return click.option(
         flag,
         metavar=option.metavar,
         multiple=option.repeats,
         help=option.help + default,
-        shell_complete=completion.words(*choices) if choices[1:] else _COMPLETERS.get(choices[0]),
+        shell_complete=completer,
     )

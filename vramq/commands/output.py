@@ -1,4 +1,4 @@
-"""Tables, fields and JSON. Every cell is shown as plain text, whatever it holds."""
+"""Prints tables, fields and JSON. Every cell is shown as plain text, whatever it holds."""
 
 import json
 import os
@@ -31,7 +31,7 @@ _LAST_COLUMN = 14
 
 
 def console(*, stderr: bool = False) -> Console:
-    """Under NO_COLOR, rich would still use bold and dim."""
+    """Returns a console. Under NO_COLOR it has no styles, as rich would still use bold and dim."""
     plain = bool(os.environ.get("NO_COLOR"))
     return Console(stderr=stderr, highlight=False, color_system=None if plain else "auto")
 
@@ -39,7 +39,7 @@ def console(*, stderr: bool = False) -> Console:
 def table(
     headers: Sequence[str], rows: Iterable[Sequence[object]], caption: str, width: int
 ) -> Table:
-    """For a terminal. Names are cut to fit, and the last column takes what width is left."""
+    """Builds a table for a terminal. Names are cut to fit, and the last column takes the rest."""
     lines = [[v if isinstance(v, Text) else _cell(v) for v in row] for row in rows]
     columns = zip(headers, *lines, strict=True)
     widths = [max(cell_len(str(cell)) for cell in column) for column in columns]
@@ -64,7 +64,7 @@ def table(
 def _text(header: str, cell: str | Text, width: int) -> Text:
     if isinstance(cell, Text):
         return cell
-    # The end of a place is what tells it from its neighbours.
+    # A location is cut at the front, because its end tells it apart from the others.
     if header in ("WHERE", "GPU", "HOST") and len(cell) > width:
         cell = "…" + cell[1 - width :]
     return Text(cell, _COLOURS.get(cell, "") if header in ("STATE", "STATUS") else "")
@@ -81,31 +81,34 @@ def print_table(
 
 
 def print_wide_table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    """On a terminal, columns that do not fit go into further tables, each led by the first."""
+    """Prints a table. On a narrow terminal it is split, and each part repeats the first column."""
     if not sys.stdout.isatty():
-        return print_plain_table(headers, rows)
+        print_plain_table(headers, rows)
+        return
     width = console().width
     key, *others = zip(map(printable, headers), *([*map(_cell, row)] for row in rows), strict=True)
-    room, tables = 0, list[list[Sequence[str]]]()
+    room = 0
+    tables: list[list[Sequence[str]]] = []
     for cells in others:
         whole = max(10, width - max(map(len, key)) - 2)
         column = [printable(cell, whole) for cell in cells]
-        if (size := max(map(cell_len, column)) + 2) > room:
+        size = max(map(cell_len, column)) + 2
+        if size > room:
             tables.append([key])
             room = whole + 2
         tables[-1].append(column)
         room -= size
     for position, columns in enumerate(tables):
-        print(end="\n" * bool(position))
+        if position:
+            print()
         header, *lines = zip(*columns, strict=True)
         print_plain_table(header, lines)
-    return None
 
 
 def print_plain_table(
     headers: Sequence[str], rows: Iterable[Sequence[object]], caption: str = ""
 ) -> None:
-    """Nothing is cut."""
+    """Prints a table without colours, and with every cell in full."""
     lines = [list(headers), *([_cell(value) for value in row] for row in rows)]
     widths = [max(map(cell_len, column)) for column in zip(*lines, strict=True)]
     for line in lines:
@@ -116,7 +119,7 @@ def print_plain_table(
 
 
 def print_fields(fields: Mapping[str, object]) -> None:
-    """Those that have a value."""
+    """Prints a line for each field that has a value."""
     shown = {name: value for name, value in fields.items() if value not in (None, "")}
     width = max(map(len, shown))
     for name, value in shown.items():
@@ -128,12 +131,12 @@ def print_json(value: Any) -> None:
 
 
 def note(text: str) -> None:
-    """For the person, not for a pipe."""
+    """Prints a remark to stderr, so that it stays out of a pipe."""
     print(printable(text), file=sys.stderr, flush=True)
 
 
 def url_to_show(url: str | None) -> str | None:
-    """Flower's password is shown on a terminal, and kept out of whatever may be a log."""
+    """Returns Flower's URL, with its password only on a terminal, as other output may be logged."""
     if url is None or sys.stdout.isatty():
         return url
     return f"{re.sub('//.*@', '//', url)} (`vramq status --json` has the login)"

@@ -24,9 +24,12 @@ _JOB_BAR, _WHOLE_BAR = 10, 20
 
 
 def row(job: JobRecord, now: int) -> list[object]:
-    info, seconds = job.info(), job_views.run_time(job, now)
+    info = job.info()
+    seconds = job_views.run_time(job, now)
     attempt = job.current_attempt
-    fraction = 1 if job.state == "complete" else job.progress if attempt else None
+    fraction = job.progress if attempt else None
+    if job.state == "complete":
+        fraction = 1
     return [
         job.id,
         job.name,
@@ -41,13 +44,16 @@ def row(job: JobRecord, now: int) -> list[object]:
 
 @contextlib.contextmanager
 def watched(service: Service, jobs: Sequence[JobRecord]) -> Iterator[None]:
-    console, done = output.console(stderr=True), threading.Event()
+    console = output.console(stderr=True)
+    done = threading.Event()
     display = _ProgressDisplay(service, jobs, console)
 
     def refresh() -> None:
-        finished, cost_s = False, 0.0
+        finished = False
+        cost_s = 0.0
         while not finished:
-            finished, started = done.wait(max(_REFRESH_S, 3 * cost_s)), time.monotonic()
+            finished = done.wait(max(_REFRESH_S, 3 * cost_s))
+            started = time.monotonic()
             with contextlib.suppress(BrokerError):
                 view.update(display.draw(), refresh=True)
             cost_s = time.monotonic() - started
@@ -63,7 +69,7 @@ def watched(service: Service, jobs: Sequence[JobRecord]) -> Iterator[None]:
 
 
 class _ProgressDisplay:
-    """A bar for each job, and one for all. A sweep gets only that one."""
+    """Draws a bar for each job and an overall bar. A sweep gets only the overall bar."""
 
     def __init__(self, service: Service, jobs: Sequence[JobRecord], console: Console) -> None:
         self._service, self._console = service, console
@@ -71,7 +77,7 @@ class _ProgressDisplay:
         groups = {job.group if job.params is not None else None for job in jobs}
         self._sweep = groups.pop() if len(groups) == 1 and len(jobs) > 1 else None
         self._first: tuple[float, float] | None = None
-        """When work was first seen, and how many jobs' worth was done by then."""
+        """The time at which a job was first seen running, and the jobs' worth of work done then."""
 
     def draw(self) -> RenderableType:
         states = dict(zip(self._ids, self._service.states(self._ids), strict=True))
@@ -86,7 +92,7 @@ class _ProgressDisplay:
         return output.table(HEADERS, [row(j, now) for j in shown], caption, self._console.width)
 
     def _summary(self, states: dict[int, State | None]) -> str:
-        """Running jobs count by the progress that they claim."""
+        """Returns the overall bar. A running job counts by the progress that it has reported."""
         running = self._service.find([id for id in states if states[id] == "running"])
         counts = Counter(state for state in states.values() if state)
         done = sum(counts[s] for s in FINAL_STATES) + sum(job.progress or 0 for job in running)

@@ -1,5 +1,6 @@
-"""`results`."""
+"""The `results` command, which lists a group's parameters and reported figures."""
 
+import contextlib
 import math
 import sys
 from collections.abc import Sequence
@@ -19,8 +20,8 @@ from vramq.commands.output import note, print_json, print_wide_table
 
 @click.command()
 @click.argument("group", shell_complete=completion.groups)
-@click.option("--sort", metavar="NAME", help="By this column.  [default: the first figure]")
-@click.option("--desc", is_flag=True, help="The largest first.")
+@click.option("--sort", metavar="NAME", help="Sort by this column.  [default: the first figure]")
+@click.option("--desc", is_flag=True, help="Put the largest first.")
 @click.option("--csv", "as_csv", is_flag=True, help="Print CSV.")
 @click.option("--owner", metavar="NAME", help="Whose group it is.  [default: you]")
 @json_option
@@ -35,7 +36,7 @@ def results(
       vramq results sweep --sort accuracy --desc
     """
     if as_csv and as_json:
-        raise InputError("--csv and --json are two forms. Choose one.")
+        raise InputError("--csv and --json cannot be combined. Choose one.")
     jobs = current_service().results(group, owner)
     params = _columns([job.params for job in jobs], ["id", "state"], "param")
     figures = _columns([job.figures for job in jobs], ["id", "state", *params], "figure")
@@ -69,13 +70,12 @@ def _columns(given: Sequence[dict[str, Any] | None], taken: list[str], kind: str
 
 
 def _sort_key(value: Any, desc: bool) -> tuple[int, float, str]:
-    """Numbers come first either way, then text, then what is missing."""
+    """Puts numbers first, then text, then missing values, in either direction of sorting."""
     sign = -1 if desc else 1
-    try:
-        if not math.isnan(number := float(value)):
+    with contextlib.suppress(TypeError, ValueError, OverflowError):
+        number = float(value)
+        if not math.isnan(number):
             return 0, number, ""
-    except (TypeError, ValueError, OverflowError):
-        pass
     return sign * (2 if value is None else 1), 0, str(value)
 
 

@@ -1,4 +1,4 @@
-"""`scheduler`, `worker` and `flower`: one role in the foreground. Each loads only its own code."""
+"""The commands that run one role in the foreground. Each imports only its own role's code."""
 
 import gc
 import logging
@@ -30,7 +30,7 @@ def _become_daemon(flags: dict[str, Any]) -> Settings:
     settings = current_settings(**flags)
     url = given_url()
     if url and url != without_password(url) and sys.orig_argv != without_url(sys.orig_argv):
-        # Starts over with the URL in the environment, where `ps` does not show it.
+        # The process restarts with the URL in the environment, where `ps` does not show it.
         os.execve(sys.executable, without_url(sys.orig_argv), os.environ | {"VRAMQ_URL": url})
     # A closed terminal must not take a host offline, or leave the queue without a scheduler.
     signal.signal(signal.SIGHUP, lambda *_: None)
@@ -58,7 +58,7 @@ def scheduler(**flags: Any) -> None:
 @worker_options
 @url_option
 def worker(**flags: Any) -> None:
-    """Offer this host's GPUs and run the jobs placed on them. They outlive this command.
+    """Offer this host's GPUs and run the jobs placed on them. The jobs outlive this command.
 
     \b
     Example:
@@ -71,7 +71,9 @@ def worker(**flags: Any) -> None:
 
 @click.command()
 @click.option("--address", "flower_address", metavar="IP", help="[default: 127.0.0.1]")
-@click.option("--port", "flower_port", metavar="N", help="Or the next free one.  [default: 5555]")
+@click.option(
+    "--port", "flower_port", metavar="N", help="If it is taken, the next free one.  [default: 5555]"
+)
 @url_option
 def flower(**flags: Any) -> None:
     """Serve Flower, the web view. The user is `vramq`.

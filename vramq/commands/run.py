@@ -1,4 +1,4 @@
-"""`run`."""
+"""The `run` command, which books a card and runs a command in the caller's terminal."""
 
 import contextlib
 import os
@@ -25,14 +25,14 @@ from vramq.service import Service
 from vramq.service.models import JobRequest, Selection
 from vramq.views import job_views
 
-_LOOK_INTERVAL_S = 1
+_POLL_S = 1
 _RECORD_TIMEOUT_S = 5
 
 
 @click.command(context_settings={"allow_interspersed_args": False})
 @job_options("vram", "gpus", "priority", "cpus", "mem", "gpu_type")
 @click.option("--time", metavar="DURATION", default="8h", help="Limit on run time.  [default: 8h]")
-@click.option("--host", metavar="NAME", help="Which, if this machine has several workers.")
+@click.option("--host", metavar="NAME", help="The worker to use, if this machine has several.")
 @job_options("name", "owner", "grace", "force", "shell")
 @url_option
 @click.argument("command", nargs=-1, type=click.UNPROCESSED, shell_complete=completion.programs)
@@ -68,7 +68,7 @@ def _this_host(service: Service, settings: Settings, wanted: str | None) -> str:
     ]
     if wanted and wanted not in here:
         raise InputError(
-            f"{quoted(wanted)} is no worker on this machine. Log in there, and run it."
+            f"{quoted(wanted)} is not a worker on this machine. Log in to that host first."
         )
     if not here:
         raise Error("No worker runs on this machine. Log in to a GPU host, or use `submit`.")
@@ -101,9 +101,10 @@ def _run(settings: Settings, request: JobRequest, session: terminal.Session) -> 
 
 def _await_turn(service: Service, job_id: int, session: terminal.Session) -> dict[str, str]:
     told = False
-    while (variables := session.await_turn(_LOOK_INTERVAL_S)) is None:
+    while (variables := session.await_turn(_POLL_S)) is None:
         with contextlib.suppress(BrokerError):
-            if (job := service.get(job_id)).ended:
+            job = service.get(job_id)
+            if job.ended:
                 raise Error(job_views.ending(job))
             if job.state == "queued" and not told:
                 note(f"Job {job_id} waits its turn: see `vramq why {job_id}`. Ctrl-C cancels it.")

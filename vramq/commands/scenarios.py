@@ -1,4 +1,4 @@
-"""`scenarios`."""
+"""The `scenarios` command, which scores agents in the place/defer environment or serves it."""
 
 import socket
 
@@ -25,7 +25,7 @@ from vramq.scheduler.environment.scenarios import SCENARIOS
     type=click.IntRange(0, 65535),
     default=8000,
     metavar="N",
-    help="0 takes a free one.  [default: 8000]",
+    help="The port for --serve. 0 takes a free one.  [default: 8000]",
 )
 @json_option
 def scenarios(seeds: int, serve: bool, port: int, as_json: bool) -> None:
@@ -36,15 +36,17 @@ def scenarios(seeds: int, serve: bool, port: int, as_json: bool) -> None:
       vramq scenarios --seeds 3
     """
     if serve:
-        return _serve(port)
+        _serve(port)
+        return
     scores = {
         name: {agent: agents.mean_score(agent, name, seeds) for agent in agents.AGENTS}
         for name in SCENARIOS
     }
     if as_json:
-        return print_json(scores)
+        print_json(scores)
+        return
     rows = [[name, *(f"{score:.3f}" for score in row.values())] for name, row in scores.items()]
-    return print_table(["SCENARIO", *map(str.upper, agents.AGENTS)], rows)
+    print_table(["SCENARIO", *map(str.upper, agents.AGENTS)], rows)
 
 
 def _serve(port: int) -> None:

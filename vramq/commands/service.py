@@ -1,4 +1,4 @@
-"""`service`."""
+"""The `service` command, which prints or installs a systemd unit."""
 
 import os
 
@@ -29,7 +29,7 @@ _ROLES = {
 @url_option
 @click.argument("words", metavar="[up|worker|scheduler|flower] [ITS OPTIONS]", nargs=-1)
 def service(words: tuple[str, ...], install: bool, system: bool | None) -> None:
-    """Print or install a systemd unit that starts a role at boot. Its restart spares running jobs.
+    """Print or install a systemd unit that starts a role at boot. Jobs outlive its restarts.
 
     Without a role, the unit runs `up` with the options that it last had. The URL and your other
     VRAMQ_ settings are saved for the unit, in a file that only you can read.
@@ -39,20 +39,21 @@ def service(words: tuple[str, ...], install: bool, system: bool | None) -> None:
       vramq service --install worker --devices 0,2
     """
     if words and words[0] not in _ROLES and not words[0].startswith("-"):
-        raise InputError(f"{quoted(words[0])} is no role. {suggestion(words[0], _ROLES)}")
+        raise InputError(f"{quoted(words[0])} is not a role. {suggestion(words[0], _ROLES)}")
     role, *options = words if words and words[0] in _ROLES else ("up", *words)
     context = click.get_current_context()
-    # A mistake is better found now than at the next boot.
+    # The role's options are parsed here, so that a mistake shows now and not at the next boot.
     given = _ROLES[role].make_context(role, list(options), parent=context.parent).params
     settings = current_settings(**{k: v for k, v in given.items() if k in Settings.model_fields})
     home = Home(settings.home)
-    layout = None if words else StackOptions.saved(home)
-    if layout:
-        options = layout.as_flags()
+    saved = None if words else StackOptions.saved(home)
+    if saved:
+        options = saved.as_flags()
 
     unit = Unit(home, role, without_url(options), os.geteuid() == 0 if system is None else system)
-    variables = (layout.variables if layout else {}) | daemon_variables()
-    if url := settings.url or (layout and layout.url):
+    variables = (saved.variables if saved else {}) | daemon_variables()
+    url = settings.url or (saved.url if saved else None)
+    if url:
         variables["VRAMQ_URL"] = url
     if install or not unit.variables_file.exists():
         unit.save_variables(variables)

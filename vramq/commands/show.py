@@ -1,4 +1,4 @@
-"""`show` and `why`."""
+"""The commands that describe one job: `show` and `why`."""
 
 import click
 

@@ -1,4 +1,4 @@
-"""`simulate`."""
+"""The `simulate` command, which replays a workload through the planner."""
 
 import math
 import sys
@@ -33,16 +33,18 @@ _DEFAULT_CLUSTER = [workload.host(name, [24 * GIB] * 4) for name in ("a", "b")]
 @click.option("--history", "own", is_flag=True, help="Take the jobs that this cluster has run.")
 @click.option("--add", metavar="2x24G", multiple=True, help="Add a host with these cards.")
 @click.option("--export", metavar="NAME", help="Write NAME.jobs.csv and NAME.cluster.csv.")
-@click.option("--strategy", metavar="NAME,...", multiple=True, help="Several are compared.")
-@click.option("--order", metavar="smart|fifo", help="Of the queue, within a priority.")
+@click.option("--strategy", metavar="NAME,...", multiple=True, help="Compare these strategies.")
+@click.option("--order", metavar="smart|fifo", help="The queue's order within a priority.")
 @click.option(
     "--pair-speed",
     type=float,
     default=DEFAULT_PAIR_SPEED,
     metavar="X",
-    help="Of two jobs on one card.  [default: 0.8]",
+    help="The speed of each of two jobs that share a card.  [default: 0.8]",
 )
-@click.option("--until", type=float, default=math.inf, metavar="SECONDS", help="Stop then.")
+@click.option(
+    "--until", type=float, default=math.inf, metavar="SECONDS", help="Stop at this simulated time."
+)
 @click.option(
     "--schedule", type=_FILE, metavar="OUT.csv", help="Write when and where each job ran."
 )
@@ -74,14 +76,16 @@ def simulate(
     names = dict.fromkeys(name.strip() for given in strategy for name in given.split(","))
     policies = [current_settings(strategy=name, order=order).policy() for name in names or [None]]
     if not 0.01 <= pair_speed <= 1:
-        raise InputError(f"pair-speed: {pair_speed:g} is no share of full speed. Give 0.01 to 1.")
+        raise InputError(
+            f"pair-speed: {pair_speed:g} is not a share of full speed. Give 0.01 to 1."
+        )
     if not until >= 0:
         raise InputError(f"until: {until:g} is before the start. Give seconds from 0 up.")
     if schedule and len(policies) > 1:
-        raise InputError("--schedule holds one replay. Give one --strategy.")
+        raise InputError("--schedule can record only one replay. Give one --strategy.")
     exports = [Path(f"{export}.{part}.csv") for part in ("jobs", "cluster")] if export else []
     _check_outputs([*filter(None, [schedule, plot]), *exports], files)
-    draw = _drawer(plot) if plot else None
+    draw = _plotter(plot) if plot else None
 
     tasks, cluster = _workload(files, generate, seed, own)
     cluster += [workload.host(f"added+{n}", fake_sizes(cards)) for n, cards in enumerate(add, 1)]
@@ -116,7 +120,8 @@ def _workload(
         return workload.read_jobs(files[0]), workload.read_cluster(files[1])
     if len(files) > 1:
         raise InputError(
-            "The jobs come from the option, so give only CLUSTER.csv. --export saves them."
+            "--generate and --history supply the jobs, so give only CLUSTER.csv. "
+            "To save the jobs, use --export."
         )
     cluster = workload.read_cluster(files[0]) if files else None
     if generate:
@@ -128,7 +133,7 @@ def _workload(
 
 
 def _check_outputs(outputs: Sequence[Path], inputs: Sequence[Path]) -> None:
-    """Before the replay, which may take a while."""
+    """Refuses a bad output path early, because the replay may take a while."""
     for path in outputs:
         if not path.parent.is_dir():
             raise InputError(f"There is no folder {path.parent} to write into. Create it.")
@@ -136,7 +141,7 @@ def _check_outputs(outputs: Sequence[Path], inputs: Sequence[Path]) -> None:
             raise InputError(f"{path} is an input, and would be overwritten. Give another name.")
 
 
-def _drawer(path: Path) -> Callable[[Sequence[Simulation], Path], None]:
+def _plotter(path: Path) -> Callable[[Sequence[Simulation], Path], None]:
     if path.suffix.lower() not in (".png", ".svg", ".pdf"):
         raise InputError(f"--plot cannot write {path.name}. End it in .png, .svg or .pdf.")
     try:

@@ -1,4 +1,4 @@
-"""`up` and `down`."""
+"""The commands that start and stop this host's daemons: `up`, `down` and the hidden `revive`."""
 
 import contextlib
 import os
@@ -31,7 +31,7 @@ from vramq.stack.options import StackOptions, parse_address
 def up(no_worker: bool, no_flower: bool, listen: str | None, reset: bool, **given: Any) -> None:
     """Start Redis, the scheduler, the workers and Flower, and restart any that dies.
 
-    Safe to repeat. Options are remembered; new ones restart the daemons, and jobs go on.
+    It is safe to repeat. Options are remembered; new ones restart the daemons, and jobs go on.
 
     \b
     Example:
@@ -51,7 +51,7 @@ def up(no_worker: bool, no_flower: bool, listen: str | None, reset: bool, **give
 @click.command(hidden=True)
 @click.argument("home")
 def revive(home: str) -> None:
-    """The implicit start."""
+    """Start the private stack for a submission that found it down."""
     stack = Stack(load_settings(home=home), _say)
     _describe(stack, stack.revive())
 
@@ -62,8 +62,9 @@ def _describe(stack: Stack, options: StackOptions) -> None:
         warnings = service.setup_warnings()
         for warning in warnings.redis + warnings.schedulers:
             note(f"Warning: {warning}")
-        # The implicit start passes on only what goes to stdout.
-        if host and (rivals := neighbours.warning(service.store_id())):
+        rivals = neighbours.warning(service.store_id()) if host else None
+        if rivals:
+            # This goes to stdout, because a submission that runs `revive` shows only that.
             _say(f"Warning: {rivals}")
     _say(f"vramq is up. {host.inventory.describe() if host else 'This host runs no jobs'}.")
     if flower_url := url_to_show(stack.flower_url()):

@@ -1,4 +1,4 @@
-"""`submit`. What is heavy is imported only once there is a job to queue."""
+"""The `submit` command. Its slow imports wait until there is a job to queue."""
 
 import shlex
 import shutil
@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 @click.option("--dry-run", is_flag=True, help="Say where it would run, and queue nothing.")
 @click.option("--parsable", is_flag=True, help="Print only the ids.")
 @click.option("--wait", is_flag=True, help="Wait, and exit with the job's code.")
-@click.option("--follow", is_flag=True, help="The same, with the job's output.")
+@click.option("--follow", is_flag=True, help="Like --wait, and print the job's output.")
 @url_option
 @click.argument("command", nargs=-1, type=click.UNPROCESSED, shell_complete=completion.programs)
 def submit(
@@ -88,9 +88,11 @@ def _message(jobs: "list[JobRequest]", submission: "Submission", follow: bool) -
         hint = "" if follow else f" Follow it: vramq logs -f {first_id}"
         if not new:
             return f"Job {first_id} already has that key, so nothing was queued.{hint}"
-        return f"Job {first_id} queued{_terms(jobs)}.{hint}"
+        return f"Job {first_id} queued{_describe_request(jobs)}.{hint}"
     text = f"{count(len(new), 'job')} queued"
-    text += f": {id_ranges(new)}{_terms(jobs)}." if new else f"{_terms(jobs)}."
+    if new:
+        text += f": {id_ranges(new)}"
+    text += f"{_describe_request(jobs)}."
     if len(new) < len(jobs):
         text += f" {len(jobs) - len(new):,} already had their keys."
     groups = {job.options.group or "" for job in jobs}
@@ -99,11 +101,12 @@ def _message(jobs: "list[JobRequest]", submission: "Submission", follow: bool) -
     return text
 
 
-def _terms(jobs: "list[JobRequest]") -> str:
+def _describe_request(jobs: "list[JobRequest]") -> str:
     """Says what the jobs asked for, if they all asked for the same."""
     from vramq.broker.specs import Request
 
-    request, begin = Request.from_options(jobs[0].options), jobs[0].options.begin
+    request = Request.from_options(jobs[0].options)
+    begin = jobs[0].options.begin
     distinct = {id(job.options): job.options for job in jobs}.values()
     if any(Request.from_options(options) != request for options in distinct):
         return ""

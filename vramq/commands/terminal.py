@@ -20,21 +20,22 @@ from vramq.gpu_worker.job.termination import Termination
 from vramq.service.kinds import SHELLS
 
 _POLL_S = 0.05
-# For what the command leaves behind, and when the caller is gone.
+# This grace time applies to processes that the command leaves behind, or whose caller is gone.
 _SHORT_GRACE_S = 2
-_TAKEN = re.compile(r"CUDA_.*|VRAMQ_.*|PET_.*|MASTER_PORT|XLA_.*|TF_FORCE_.*|CUPY_.*")
+_ACCEPTED_VARIABLES = re.compile(r"CUDA_.*|VRAMQ_.*|PET_.*|MASTER_PORT|XLA_.*|TF_FORCE_.*|CUPY_.*")
 
 
 def run_in_watched_child(work: Callable[[int], int]) -> int:
-    """Runs `work` in a child, with a descriptor that turns readable if we die.
+    """Runs `work` in a child, and passes it a descriptor that becomes readable if the parent dies.
 
-    Whichever of the two is killed, the other ends all that the command started.
+    If either process is killed, the other ends every process that the command started.
     """
     adopt_orphans()
     lifeline, held = os.pipe()
-    if not (child := os.fork()):
+    child = os.fork()
+    if child == 0:
         os.close(held)
-        # After Ctrl-Z this one stays awake, to keep the time limit.
+        # The child keeps running after Ctrl-Z, so that it can enforce the time limit.
         for number in (signal.SIGTSTP, signal.SIGTTIN):
             signal.signal(number, lambda *_: None)
         adopt_orphans()
@@ -47,37 +48,41 @@ def run_in_watched_child(work: Callable[[int], int]) -> int:
 
 
 class Session:
-    """Our end of the line to gpu_worker/stand_in.py."""
+    """The terminal's end of the connection to the stand-in (gpu_worker/job/stand_in.py)."""
 
     def __init__(self, lifeline: int) -> None:
         self._lifeline = lifeline
         name = f"vramq-run-{secrets.token_hex(8)}"
         self.caller = Caller(pid=os.getppid(), socket=name, secret=secrets.token_hex(16))
-        # Abstract, so that a worker under another account can reach it.
+        # The socket is abstract, so that a worker under another account can reach it.
         self._listener = socket.socket(socket.AF_UNIX)
         self._listener.bind(f"\0{name}")
         self._listener.listen()
-        self._line = socket.socket(socket.AF_UNIX)
+        self._connection = socket.socket(socket.AF_UNIX)
         self.was_stopped = False
 
     def await_turn(self, seconds: float) -> dict[str, str] | None:
-        """The job's variables, once it has started."""
+        """Returns the job's variables, or None if the job has not started within `seconds`."""
         readable = wait([self._listener, self._lifeline], seconds)
         if self._lifeline in readable:
             raise KeyboardInterrupt
         if not readable:
             return None
-        self._line = self._listener.accept()[0]
-        self._line.settimeout(5)
+        self._connection = self._listener.accept()[0]
+        self._connection.settimeout(5)
         with contextlib.suppress(OSError, ValueError, KeyError, TypeError, AttributeError):
-            variables = json.loads(self._line.makefile("rb", 0).readline(1 << 20))
+            variables = json.loads(self._connection.makefile("rb", 0).readline(1 << 20))
             if secrets.compare_digest(variables.pop(stand_in.SECRET_VARIABLE), self.caller.secret):
-                return {name: text for name, text in variables.items() if _TAKEN.fullmatch(name)}
+                return {
+                    name: text
+                    for name, text in variables.items()
+                    if _ACCEPTED_VARIABLES.fullmatch(name)
+                }
         return None
 
     def run(self, command: Sequence[str], cwd: str, env: dict[str, str]) -> int:
-        # Handlers, since the command would inherit an ignored signal. It gets these from the
-        # terminal itself.
+        # These signals reach the command from the terminal. They get empty handlers here, because
+        # the command would inherit SIG_IGN.
         for number in (signal.SIGINT, signal.SIGQUIT, signal.SIGHUP):
             signal.signal(number, lambda *_: None)
         try:
@@ -87,17 +92,17 @@ class Session:
             status = 127
         _end_descendants()
         with contextlib.suppress(OSError):
-            self._line.sendall(b"%d\n" % status)
+            self._connection.sendall(b"%d\n" % status)
         return status
 
     def _watch(self, child: subprocess.Popen[bytes], command: Sequence[str]) -> int:
         while child.poll() is None:
-            readable = wait([self._line, self._lifeline], _POLL_S)
+            readable = wait([self._connection, self._lifeline], _POLL_S)
             if self._lifeline in readable:
                 _end_descendants()
             elif readable:
                 self.was_stopped = True
-                if self._line.recv(len(stand_in.STOP)):
+                if self._connection.recv(len(stand_in.STOP)):
                     self._stop(child, command)
                 send_signal(own_descendants(), signal.SIGKILL)
         return 128 - child.returncode if child.returncode < 0 else child.returncode
@@ -109,15 +114,17 @@ class Session:
         if _is_bare_shell(command):
             child.send_signal(signal.SIGHUP)
         while child.poll() is None or own_descendants():
-            readable = wait([self._line, self._lifeline], pause_s)
-            # At the end of its grace time the stand-in is killed, which closes the line.
-            if self._lifeline in readable or (readable and not self._line.recv(len(stand_in.STOP))):
+            readable = wait([self._connection, self._lifeline], pause_s)
+            if self._lifeline in readable:
+                return
+            # At the end of its grace time the stand-in is killed, which closes the connection.
+            if readable and not self._connection.recv(len(stand_in.STOP)):
                 return
             pause_s = termination.advance()
 
 
 def _is_bare_shell(command: Sequence[str]) -> bool:
-    """It ignores SIGTERM. One that runs a script must keep its grace time."""
+    """Returns whether this is a shell with no script. It ignores SIGTERM, so it needs SIGHUP."""
     is_shell = os.path.basename(command[0]) in (*SHELLS, "fish")
     return is_shell and all(word.startswith("-") for word in command[1:])
 
@@ -126,8 +133,10 @@ def _end_descendants() -> None:
     kill_at = time.monotonic() + _SHORT_GRACE_S
     for number in (signal.SIGTERM, signal.SIGHUP):
         send_signal(own_descendants(), number)
-    # One that runs as another account, as under sudo, cannot be ended.
-    while (left := own_descendants()) and time.monotonic() < kill_at + _SHORT_GRACE_S:
+    # The loop has a time limit, because a process of another account (sudo) cannot be killed.
+    while left := own_descendants():
+        if time.monotonic() >= kill_at + _SHORT_GRACE_S:
+            return
         if time.monotonic() >= kill_at:
             send_signal(left, signal.SIGKILL)
         time.sleep(_POLL_S)

@@ -1,4 +1,4 @@
-"""`top`."""
+"""The `top` command, which shows the cards, the running jobs and the queue live."""
 
 import contextlib
 import dataclasses
@@ -33,7 +33,7 @@ T = TypeVar("T")
 _PAUSE_S = 1
 _BAR_WIDTH = 24
 _UNBOUNDED = 1 << 20
-# Totals, three headers, the blank lines between, and the legend.
+# These lines hold the totals, three headers, the blank lines between them, and the legend.
 _FRAME_LINES = 10
 
 
@@ -48,7 +48,8 @@ def top() -> None:
     Example:
       vramq top
     """
-    service, console = current_service(), output.console()
+    service = current_service()
+    console = output.console()
     view = overview.describe(service.overview())
     if not (sys.stdout.isatty() and console.is_interactive):
         for part in _parts(view, _UNBOUNDED):
@@ -59,15 +60,15 @@ def top() -> None:
         return
     with (
         contextlib.suppress(KeyboardInterrupt),
-        _keys() as wants_out,
+        _keys() as wait_for_quit,
         Live(console=console, screen=True, auto_refresh=False) as screen,
     ):
         while True:
             started = time.monotonic()
             view = _refreshed(service, view)
             screen.update(_screen(view, *console.size), refresh=True)
-            # On a large cluster it slows down, rather than keep Redis busy.
-            if wants_out(max(_PAUSE_S, 3 * (time.monotonic() - started))):
+            # On a large cluster the screen refreshes less often, so as not to keep Redis busy.
+            if wait_for_quit(max(_PAUSE_S, 3 * (time.monotonic() - started))):
                 return
 
 
@@ -91,8 +92,9 @@ def _screen(view: OverviewPage, width: int, height: int) -> RenderableType:
 
 
 def _parts(view: OverviewPage, height: int) -> Iterator[Text | _Table]:
-    totals, room = view.totals, max(3, height - _FRAME_LINES)
-    simulated = f" ({totals['simulated_gpus']} simulated)" * bool(totals["simulated_gpus"])
+    totals = view.totals
+    room = max(3, height - _FRAME_LINES)
+    simulated = f" ({totals['simulated_gpus']} simulated)" if totals["simulated_gpus"] else ""
     yield _line(
         f"{count(totals['total_gpus'], 'GPU')}{simulated}, "
         f"{in_gib(totals['used_gpu_memory_mb'])} of {in_gib(totals['total_gpu_memory_mb'])} GiB "
@@ -102,10 +104,12 @@ def _parts(view: OverviewPage, height: int) -> Iterator[Text | _Table]:
     rows = len(view.active) + len(view.queue)
     headers, cards = _cards(view.hosts, max(room // 2, room - rows))
     left = room - len(cards)
-    running = _most_telling(
-        [*view.active.values()], max(left // 2, left - len(view.queue)), _is_mute
+    running = _shortlist(
+        [*view.active.values()],
+        max(left // 2, left - len(view.queue)),
+        _in_sweep_or_without_progress,
     )
-    waiting = _most_telling(view.queue, left - len(running), lambda each: each.follows)
+    waiting = _shortlist(view.queue, left - len(running), lambda each: each.follows)
     jobs = [progress.row(job, view.now) for job in running]
     queue = [
         [job.id, job.name, job.owner, job.priority, job_views.vram(job), reason]
@@ -117,39 +121,43 @@ def _parts(view: OverviewPage, height: int) -> Iterator[Text | _Table]:
         (("QUEUE", "NAME", "OWNER", "PRI", "VRAM", "WHY IT WAITS"), queue),
     ):
         if table[1]:
-            yield from (table, _line(""))
+            yield table
+            yield _line("")
     hidden = {"running": len(view.active) - len(jobs), "queued": view.counts["queued"] - len(queue)}
     if more := ", ".join(f"{number:,} {what}" for what, number in hidden.items() if number > 0):
         yield _line(f"Not shown: {more}.", "dim")
-    legend = [bars.legend() * (headers[0] == "GPU" and bool(cards)), job_views.caption(running)]
+    has_bars = headers[0] == "GPU" and bool(cards)
+    legend = [bars.legend() if has_bars else "", job_views.caption(running)]
     yield _line("  ".join(filter(None, legend)), "dim")
 
 
-def _most_telling(items: list[T], most: int, is_dull: Callable[[T], bool]) -> list[T]:
-    """In their own order. Dull ones are left out first, so that a sweep hides no other job."""
-    kept = sorted(range(len(items)), key=lambda position: is_dull(items[position]))[:most]
+def _shortlist(items: list[T], most: int, drop_first: Callable[[T], bool]) -> list[T]:
+    """Returns up to `most` items, in order. `drop_first` keeps a sweep from hiding other jobs."""
+    kept = sorted(range(len(items)), key=lambda position: drop_first(items[position]))[:most]
     return [items[position] for position in sorted(kept)]
 
 
-def _is_mute(job: JobRecord) -> bool:
+def _in_sweep_or_without_progress(job: JobRecord) -> bool:
     return job.params is not None or job.progress is None
 
 
 def _cards(hosts: Sequence[Host], most_rows: int) -> _Table:
-    """A row for each card if there is room. Else one for each host, those in trouble first."""
+    """Returns a row for each card if they fit, or else for each host, with troubled hosts first."""
     rows = [row for host in hosts for row in _card_rows(host)]
     if len(rows) <= most_rows:
         return ("GPU", "VRAM", "FREE", "BUSY", "JOBS"), rows
-    ailing_first = sorted(hosts, key=lambda host: not cluster_views.health(host)[1])
-    rows = [_host_row(host) for host in ailing_first[:most_rows]]
-    if (more := len(hosts) - most_rows + 1) > 1:
+    troubled_first = sorted(hosts, key=lambda host: not cluster_views.health(host)[1])
+    rows = [_host_row(host) for host in troubled_first[:most_rows]]
+    more = len(hosts) - most_rows + 1
+    if more > 1:
         rows[-1] = ["…", "", "", "", count(more, "more host")]
     return ("HOST", "CARDS", "FREE", "STATUS", "NOTE"), rows
 
 
 def _card_rows(host: Host) -> Iterator[list[object]]:
     for card in host.inventory.cards:
-        facts, parts = cluster_views.gpu(host, card), overview.slices(host, card)
+        facts = cluster_views.gpu(host, card)
+        parts = overview.slices(host, card)
         jobs = id_ranges(part.job for part in parts if part.job)
         yield [
             f"{host.name}:{card.index}",
@@ -161,7 +169,8 @@ def _card_rows(host: Host) -> Iterator[list[object]]:
 
 
 def _host_row(host: Host) -> list[object]:
-    cards, (status, reason) = host.inventory.cards, cluster_views.health(host)
+    cards = host.inventory.cards
+    status, reason = cluster_views.health(host)
     levels = "".join(bars.level(overview.slices(host, card)) for card in cards)
     free_mb = sum(fit.free_mb(host, card) for card in cards)
     return [host.name, levels, f"{in_gib(free_mb)}G", status, reason or ""]
@@ -173,7 +182,7 @@ def _line(text: str, style: str = "") -> Text:
 
 @contextlib.contextmanager
 def _keys() -> Iterator[Callable[[float], bool]]:
-    """Yields a pause, which tells whether q was pressed."""
+    """Yields a function that waits for a key or a timeout, and returns whether to quit."""
     keyboard = [sys.stdin.fileno()] if sys.stdin and sys.stdin.isatty() else []
 
     def pause(seconds: float) -> bool:

@@ -1,4 +1,4 @@
-"""`usage`."""
+"""The `usage` command, which lists GPU-hours and VRAM by owner."""
 
 import dataclasses
 from datetime import datetime, timedelta
@@ -13,7 +13,7 @@ from vramq.commands.options import json_option, url_option
 from vramq.commands.output import print_json, print_table
 
 _HEADERS = ("OWNER", "JOBS", "GPU-HOURS", "BOOKED GiB-H", "USED GiB-H", "USED")
-_CAPTION = "Used is each job's peak, of those that were measured."
+_CAPTION = "USED counts each job at its peak, and covers only the jobs that were measured."
 
 
 @click.command()

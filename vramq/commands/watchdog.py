@@ -1,4 +1,4 @@
-"""The keeper that `up` leaves behind. It stays for good, so it loads as little as it can."""
+"""The hidden `keep` command runs the watchdog. It is long-lived, so it imports little."""
 
 import logging
 

@@ -1,1 +1,1 @@
-"""Flower, and what vramq adds to it."""
+"""The web dashboard: Flower, and the pages and metrics that vramq adds to it."""

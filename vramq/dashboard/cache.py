@@ -1,4 +1,4 @@
-"""Keeps many viewers, or a large cluster, from costing Redis and Flower much."""
+"""Caches answers briefly, so that many viewers or a large cluster put little load on Redis."""
 
 import math
 import threading
@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 T = TypeVar("T")
 
 _SHORTEST_KEEP_S = 0.5
-# An answer is kept for this many times what it took, so it uses a bounded share of a core.
+# An answer is kept for this multiple of the time it took, which bounds its share of a core.
 _KEEP_PER_COST = 3
 
 
@@ -26,8 +26,9 @@ class Cache:
         self._entries: dict[Hashable, _Entry] = {}
 
     def get(self, key: Hashable, compute: Callable[[], T]) -> T:
-        """Those who ask while it is being computed share the answer, or the error."""
-        started, mine = time.monotonic(), _Entry()
+        """Returns the cached answer, or computes it. Concurrent callers share even an error."""
+        started = time.monotonic()
+        mine = _Entry()
         with self._lock:
             self._entries = {k: e for k, e in self._entries.items() if e.stale_at > started}
             entry = self._entries.setdefault(key, mine)

@@ -1,4 +1,4 @@
-"""A job's VRAM over time, as paths for an SVG whose box is 100 by 100."""
+"""Draws a job's VRAM over time, as paths for an SVG whose box is 100 by 100."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -17,7 +17,7 @@ class Chart(NamedTuple):
 
 
 def draw(job: JobRecord, history: Sequence[tuple[int, int]], now: int) -> Chart | None:
-    """Of rank 0 in each attempt. None for a job that has held no card."""
+    """Returns the chart of rank 0 in each attempt, or None if the job never had a card."""
     spans = [
         (each.started_at, each.finished_at or now, max(b.vram_mb for b in each.members[0].bookings))
         for each in job.attempts

@@ -63,7 +63,7 @@ class _UsesService:
         self.service, self.cache = service, cache
 
     async def ask(self, question: Callable[[], T]) -> T:
-        """In a thread, so that a slow Redis holds up no other request."""
+        """Runs `question` in a thread, so that a slow Redis holds up no other request."""
         try:
             return await asyncio.to_thread(question)
         except (InputError, BrokerError) as error:
@@ -85,7 +85,7 @@ class _Api(_UsesService, BaseApiHandler):  # type: ignore[misc]
 
 
 class Home(WorkersView):  # type: ignore[misc]
-    """A person lands on the GPUs. A program gets Flower's own answer."""
+    """Redirects a browser to the GPUs page. Other clients get Flower's own answer."""
 
     async def get(self) -> None:
         if "text/html" in self.request.headers.get("Accept", "") and not self.request.query:
@@ -110,8 +110,9 @@ class JobPage(_Page):
         self.render("vramq/job.html", **await self.ask(lambda: self._read(int(job_id), wanted)))
 
     def _read(self, job_id: int, wanted: str) -> dict[str, Any]:
-        found, why = self.service.details(job_id), []
+        found = self.service.details(job_id)
         job = found.job
+        why = []
         if job.state == "queued":
             report = self.cache.get((job_id, job.is_ready), lambda: self.service.explain(job_id))
             why = describe_wait(report)["reasons"]
@@ -158,9 +159,8 @@ class Cancel(_Api):
         self.write({"message": message})
 
     def _cancel(self, job_id: int) -> str | None:
-        return self.service.cancel(Selection([str(self.service.get(job_id).id)])).refused.get(
-            job_id
-        )
+        job = self.service.get(job_id)
+        return self.service.cancel(Selection([str(job.id)])).refused.get(job_id)
 
 
 class Listing(_Api):
@@ -172,7 +172,7 @@ class Listing(_Api):
 
 
 class Metrics(_UsesService, BaseHandler):  # type: ignore[misc]
-    """Needs no login, like Flower's own, and so names no job and no owner."""
+    """Serves the metrics. Like Flower's own they need no login, so they name no job or owner."""
 
     async def get(self) -> None:
         ours = await self.ask(

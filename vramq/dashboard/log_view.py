@@ -1,4 +1,4 @@
-"""The end of a member's log, as a terminal would have left it."""
+"""Renders the end of a member's log as a terminal would show it."""
 
 import re
 
@@ -15,6 +15,6 @@ def end_of_log(service: Service, job_id: int, member: Member) -> str:
 
 
 def as_drawn(data: bytes) -> str:
-    """Of a line that was drawn over, as progress bars are, only the last drawing."""
+    """Removes escape codes, and keeps only the last version of a line that was overwritten."""
     lines = _ESCAPES.sub("", data.decode(errors="replace")).split("\n")
     return _CONTROLS.sub("", "\n".join(line.rstrip("\r").rpartition("\r")[2] for line in lines))

@@ -1,4 +1,4 @@
-"""The `vramq_*` figures for Prometheus. Labels are states, priorities, hosts and cards only."""
+"""The `vramq_*` metrics for Prometheus. Labels are states, priorities, hosts and cards only."""
 
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
@@ -103,7 +103,7 @@ def _hosts(hosts: Sequence[Host], now: float) -> Iterator[Metric]:
 
 
 def _cards(hosts: Sequence[Host]) -> Iterator[Metric]:
-    """An offline host's last reading would pass for a current one."""
+    """Yields the cards' gauges. Offline hosts are left out, as their readings would look new."""
     cards = cluster_views.gpus([host for host in hosts if host.status != "offline"])
     families: list[tuple[str, str, str, float]] = [
         (f"vram_{part}_bytes", f"VRAM {meaning}.", f"{part}_mb", 1 << 20)

@@ -9,7 +9,7 @@ _SECRET_NAME = re.compile(r"pass|secret|token|credential", re.IGNORECASE)
 
 
 def install(flower: Any) -> None:
-    """A worker's answers are cleaned as they arrive, so that every page and route is covered."""
+    """Makes Flower redact each worker's answer as it arrives, which covers every page and route."""
     store_answer = flower.inspector._on_update
     flower.inspector._on_update = lambda worker, question, answer: store_answer(
         worker, question, redacted(answer)

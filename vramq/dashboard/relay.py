@@ -1,6 +1,6 @@
-"""Tells Flower of jobs, as the Celery task events that it knows how to show.
+"""Turns changes of jobs into Celery task events, which Flower knows how to show.
 
-It runs inside Flower, so nothing is missed while Flower is down, and nothing spent without it.
+The relay runs inside Flower, so it catches up when Flower starts, and costs nothing without it.
 """
 
 import itertools
@@ -19,13 +19,13 @@ log = logging.getLogger(__name__)
 
 Event = dict[str, Any]
 NO_WORKER = "vramq"
-"""Stands in for the worker of a job that has none."""
+"""The worker's name in the events of a job that has no worker."""
 PROGRESS = "progress"
-"""No event for Flower, which would drop its Terminate button: only the result changes."""
+"""This kind only updates a task's result. Passed to Flower, it would hide the Terminate button."""
 MOST_JOBS = 10_000
 
 _REPLAYED_PER_STATE = 1000
-# Gathers a burst of changes into one batch.
+# This pause gathers a burst of changes into one batch.
 _PAUSE_S = 0.2
 
 
@@ -33,7 +33,7 @@ class Relay:
     def __init__(self, service: Service, deliver: Callable[[list[Event]], None]) -> None:
         self._service = service
         self._deliver = deliver
-        self._told: OrderedDict[int, tuple[State, int]] = OrderedDict()
+        self._reported: OrderedDict[int, tuple[State, int]] = OrderedDict()
         self._clock = itertools.count(1)
 
     def run(self) -> None:
@@ -62,24 +62,25 @@ class Relay:
 
     def _current(self) -> list[JobRecord]:
         """Returns the jobs worth showing after a gap, and those that Flower believes are live."""
-        shown_live = [id for id, (state, _) in self._told.items() if state not in FINAL_STATES]
+        shown_live = [id for id, (state, _) in self._reported.items() if state not in FINAL_STATES]
         jobs = self._service.in_states(["queued", *FINAL_STATES], _REPLAYED_PER_STATE)
         jobs += self._service.in_states(ACTIVE_STATES) + self._service.find(shown_live)
         by_id = {job.id: job for job in jobs}
         return [by_id[id] for id in sorted(by_id)]
 
     def _withdrawn(self, ids: set[int]) -> Iterator[Event]:
-        """A warm process that is no longer needed before it starts leaves no record."""
-        for id in ids.intersection(self._told):
-            del self._told[id]
+        """Revokes jobs with no record, such as a warm process that was dropped before its start."""
+        for id in ids.intersection(self._reported):
+            del self._reported[id]
             times = {"timestamp": time.time(), "local_received": None, "clock": next(self._clock)}
             yield {"type": "task-revoked", "uuid": str(id), "hostname": NO_WORKER} | times
 
     def _events(self, job: JobRecord) -> Iterator[Event]:
-        before = self._told.pop(job.id, None)
-        self._told[job.id] = now = (job.state, len(job.attempts))
-        if len(self._told) > MOST_JOBS:
-            self._told.popitem(last=False)
+        before = self._reported.pop(job.id, None)
+        now = (job.state, len(job.attempts))
+        self._reported[job.id] = now
+        if len(self._reported) > MOST_JOBS:
+            self._reported.popitem(last=False)
         if before == now and job.ended:
             return
         kinds = [_KINDS[job.state]]
@@ -130,7 +131,7 @@ def _fields(job: JobRecord) -> Event:
         "retries": max(0, len(job.attempts) - 1),
         "hostname": attempt.members[0].queue if attempt else NO_WORKER,
         "timestamp": job.finished_at / 1000 if job.finished_at else time.time(),
-        # Or Flower would take the event for a sign of life from the worker.
+        # Without this, Flower would take the event for a sign of life from the worker.
         "local_received": None,
         "sent": job.submitted_at / 1000,
         # Flower sorts by this, so a job that waits needs one too.

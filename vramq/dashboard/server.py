@@ -27,16 +27,16 @@ from vramq.service.models import Principal
 _USER = "vramq"
 _WEB_USER = Principal("a Flower user", is_admin=True)
 _PORTS_TRIED = 100
-_MEET_MS = 3000
+_INSPECT_INTERVAL_MS = 3000
 
 
 def run(settings: Settings, on_listening: Callable[[str], None]) -> None:
-    """`on_listening` gets the URL, with its credentials."""
+    """Serves Flower until it is stopped. `on_listening` gets the URL, with its credentials."""
     service = Service.connect(settings, _WEB_USER)
     home = Home(settings.home)
     password = settings.flower_password or home.secret("flower")
     options.basic_auth = [f"{_USER}:{password}"]
-    # Flower would bind all interfaces.
+    # By default, Flower would bind all interfaces.
     options.address = settings.flower_address
     options.enable_events = False
     options.max_tasks = MOST_JOBS
@@ -55,7 +55,9 @@ def run(settings: Settings, on_listening: Callable[[str], None]) -> None:
     port = _listen(app, settings.flower_port)
 
     relay = Relay(service, lambda events: app.io_loop.add_callback(tasks.show, events))
-    app.io_loop.add_callback(PeriodicCallback(lambda: _meet_new_workers(app), _MEET_MS).start)
+    app.io_loop.add_callback(
+        PeriodicCallback(lambda: _inspect_new_workers(app), _INSPECT_INTERVAL_MS).start
+    )
     threading.Thread(target=relay.run, daemon=True).start()
 
     address = settings.flower_address
@@ -63,7 +65,7 @@ def run(settings: Settings, on_listening: Callable[[str], None]) -> None:
         address, f"[{address}]" if ":" in address else address
     )
     url = f"http://{_USER}:{quote(password, safe='')}@{host}:{port}"
-    # One that runs beside the stack's own Flower must not take its place.
+    # A second Flower must not overwrite the URL of the one that the stack runs.
     if home.daemon_pid("flower") in (None, os.getpid()):
         note = json.dumps({"pid": os.getpid(), "url": url})
         write_atomically(home.folder("daemons") / "flower.json", note)
@@ -71,8 +73,8 @@ def run(settings: Settings, on_listening: Callable[[str], None]) -> None:
     app.start()
 
 
-def _meet_new_workers(app: Flower) -> None:
-    """By itself, Flower asks only the workers that were there when it started."""
+def _inspect_new_workers(app: Flower) -> None:
+    """Inspects workers that joined late. Flower inspects only those present when it starts."""
     workers = app.events.state.workers.items()
     if any(worker.alive and "stats" not in app.workers.get(name, {}) for name, worker in workers):
         app.update_workers()

@@ -1,4 +1,4 @@
-"""Makes Flower's own records tell of jobs, where by themselves they would tell of knocks."""
+"""Makes Flower's tasks and counts describe jobs, and not Celery's wake-up messages."""
 
 from collections import Counter
 from typing import Any
@@ -10,10 +10,12 @@ class TaskList:
     def __init__(self, state: Any) -> None:
         self._state = state
         self._workers: dict[str, str] = {}
-        """Of the running jobs, by id."""
+        """The worker of each running job, by job id."""
         self._active: Counter[str] = Counter()
-        self._take, self._observe = state.event, state.metrics.observe_task
-        state.event, state.metrics.observe_task = self._on_worker_event, self._observe_nameless
+        self._take = state.event
+        self._observe = state.metrics.observe_task
+        state.event = self._on_worker_event
+        state.metrics.observe_task = self._observe_nameless
 
     def show(self, events: list[Event]) -> None:
         state = self._state
@@ -34,5 +36,5 @@ class TaskList:
         self._take(event | {"active": self._active[event["hostname"]]})
 
     def _observe_nameless(self, worker: str, event: Event, task: object) -> None:
-        """Flower would label its metrics by each job's name, without bound and without a login."""
+        """Keeps job names out of Flower's metrics, which need no login and grow with each name."""
         self._observe(worker, event | {"name": "job"}, task)

@@ -6,7 +6,7 @@ from tornado.template import Loader, Template
 
 _OURS = Path(__file__).with_name("templates")
 _PREFIX = "vramq/"
-# Flower's template → the text after which ours of the same name goes.
+# Our template of the same name is inserted into each of Flower's templates after this text.
 _ANCHORS = {
     "navbar.html": '<ul class="app-nav navbar-nav">',
     "task.html": '<div class="detail-actions">',

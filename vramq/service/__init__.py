@@ -1,4 +1,4 @@
-"""The one way from the commands, the Python client and the web pages to the store.
+"""The only path from the commands, the Python client and the web pages to the store.
 
 The service applies the rules that every caller must follow, such as who may change a job. It
 takes and returns the values in models.py, and prints nothing.
@@ -34,7 +34,7 @@ from vramq.service.warm_calls import WarmCalls
 
 
 class Service:
-    """It connects on first use. Threads may share one."""
+    """The operations on jobs and hosts. A service connects on first use; threads may share it."""
 
     def __init__(self, store: Store, principal: Principal) -> None:
         self.principal = principal

@@ -22,7 +22,7 @@ _SEARCHED_FOR_BLOCKED = 100
 class Target(NamedTuple):
     host: Host
     card: Card | None
-    """None stands for the whole host."""
+    """The card, or None for the whole host."""
 
 
 def status(store: Store, hosts: list[Host]) -> ClusterStatus:

@@ -23,7 +23,7 @@ _LIVE: tuple[State, ...] = ("queued", *ACTIVE_STATES)
 class Placed(NamedTuple):
     request: Request
     member: Member | None
-    """None if the job does not fit there. `obstacles` then says why."""
+    """The member that was placed, or None if the job does not fit. `obstacles` then says why."""
     obstacles: Sequence[Reason] = ()
 
 
@@ -73,7 +73,7 @@ def place(
     if request.is_gang:
         raise InputError(f"Job {job.id} has several members. Raise its priority instead.")
     if cards and len(cards) != request.gpus:
-        raise InputError(f"Job {job.id} needs {count(request.gpus, 'GPU')}. Name that many.")
+        raise InputError(f"Job {job.id} needs {count(request.gpus, 'GPU')}. Name that many cards.")
 
     if cards:
         host = replace(host, inventory=host.inventory.model_copy(update={"cards": cards}))

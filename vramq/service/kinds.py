@@ -1,4 +1,4 @@
-"""What a command runs, apart from the values passed to it. Sizes are learned per kind."""
+"""Derives a command's kind: what it runs, without its arguments. Sizes are learned per kind."""
 
 import hashlib
 import itertools
@@ -38,8 +38,8 @@ def _script(words: Sequence[str]) -> str | None:
 
 def _text(words: Sequence[str], script: str | None) -> str:
     program = words[0].rpartition("/")[2]
-    if len(words) > 2 and (code := _inline_code(words)):
-        # A shell line is known by its scripts, and other inline code by its text without numbers.
+    if code := _inline_code(words):
+        # A shell line's kind is its scripts. Other inline code's kind is its text without numbers.
         scripts = [word for word in re.split(r"[\s;&|()]+", code) if _SCRIPT.fullmatch(word)]
         if program in SHELLS and scripts:
             return " ".join([program, *scripts])
@@ -53,7 +53,7 @@ def _text(words: Sequence[str], script: str | None) -> str:
 
 
 def _unwrapped(words: Sequence[str]) -> Sequence[str]:
-    """From the interpreter on, if `uv run`, `env`, `nice` or the like comes before it."""
+    """Returns the command without leading wrappers such as `uv run`, `env` and `nice`."""
     for position, word in enumerate(words):
         if _INTERPRETER.fullmatch(word):
             return words[position:]

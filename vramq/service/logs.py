@@ -1,4 +1,4 @@
-"""Reads a job's output: from its file if that is in reach, else from its host, else the tail."""
+"""Reads a job's output from its file, or else from its host, or else from the tail in Redis."""
 
 import time
 from collections.abc import Callable, Iterator
@@ -16,7 +16,7 @@ class LogReader:
     def __init__(
         self, store: Store, deadlocks: DeadlockWatch, job: JobRecord, note: Callable[[str], None]
     ) -> None:
-        """`note` hears of what is not the job's own output."""
+        """`note` receives vramq's own remarks, which are not part of the job's output."""
         self._store = store
         self._deadlocks = deadlocks
         self._job = job
@@ -27,14 +27,14 @@ class LogReader:
         self._unfinished: dict[str, bytes] = {}
 
     def read(self, *, follow: bool, attempt: int | None = None) -> Iterator[bytes]:
-        """The output of one attempt, or of each in turn."""
+        """Yields the output of one attempt, or of each in turn."""
         while True:
-            # The job was read first, so an end that it shows has all its output on disk.
+            # The record is read before the logs, so if it shows an end, all output is on disk.
             attempts = [each for each in self._job.attempts if attempt in (None, each.number)]
             over = self._job.ended or bool(attempt and attempts and attempts[0].finished_at)
             try:
                 for each in attempts:
-                    yield from self._read_attempt(each, last_call=over or not follow)
+                    yield from self._read_attempt(each, is_final=over or not follow)
                 if over or not follow:
                     return
                 time.sleep(_POLL_S)
@@ -45,7 +45,7 @@ class LogReader:
                     raise
                 time.sleep(_POLL_S)
 
-    def _read_attempt(self, attempt: Attempt, *, last_call: bool) -> Iterator[bytes]:
+    def _read_attempt(self, attempt: Attempt, *, is_final: bool) -> Iterator[bytes]:
         for member in attempt.members:
             if member.log is None or member.token in self._done:
                 continue
@@ -53,22 +53,23 @@ class LogReader:
                 hosts = dict.fromkeys(each.host for each in attempt.members)
                 self._note(f"Attempt {attempt.number}, on {', '.join(hosts)}:")
             self._announced.add(attempt.number)
-            chunks = self._read_member(member, last_call=last_call or bool(attempt.finished_at))
+            chunks = self._read_member(member, is_final=is_final or bool(attempt.finished_at))
             yield from self._labelled(member, chunks) if len(attempt.members) > 1 else chunks
 
-    def _read_member(self, member: Member, *, last_call: bool) -> Iterator[bytes]:
+    def _read_member(self, member: Member, *, is_final: bool) -> Iterator[bytes]:
         self._offsets.setdefault(member.token, 0)
         while (chunk := self._store.logs.fetch(member, self._offsets[member.token])) and chunk.data:
             self._offsets[member.token] = chunk.next_offset
             yield chunk.data
-        if last_call:
+        if is_final:
             self._done.add(member.token)
             if chunk is None:
                 yield from self._tail(member)
 
     def _labelled(self, member: Member, chunks: Iterator[bytes]) -> Iterator[bytes]:
-        """In whole lines, so that those of several ranks do not run together."""
-        label, token = b"[rank %d] " % member.rank, member.token
+        """Yields whole lines, each labelled with the rank, so that ranks do not run together."""
+        label = b"[rank %d] " % member.rank
+        token = member.token
         for chunk in chunks:
             lines = (self._unfinished.pop(token, b"") + chunk).splitlines(keepends=True)
             if not lines[-1].endswith((b"\n", b"\r")) and len(lines[-1]) < CHUNK_BYTES:

@@ -27,7 +27,7 @@ class Principal(NamedTuple):
 
     @classmethod
     def current(cls) -> "Principal":
-        """Returns the user of this process. The name prevents slips, and proves nothing."""
+        """Returns the user of this process. The name prevents mistakes, but is not verified."""
         try:
             name = printable(getpass.getuser())
         except (KeyError, OSError):
@@ -36,7 +36,7 @@ class Principal(NamedTuple):
 
 
 class JobRequest(NamedTuple):
-    """One job, with all that only the caller's machine could tell."""
+    """A job to submit, with everything that must be read on the caller's machine."""
 
     spec: Spec
     options: Options
@@ -72,7 +72,7 @@ class Selection(NamedTuple):
     """Each is written like `7`, `3,5-8` or `last`."""
     group: str | None = None
     owner: str | None = None
-    """Whose jobs they are, if they are not the caller's."""
+    """The owner of the jobs, if that is not the caller."""
 
 
 class Changes(NamedTuple):
@@ -91,9 +91,9 @@ class JobFilter(NamedTuple):
     name: str | None = None
     """A part of the name, or a pattern with * and ? for the whole name."""
     recent_only: bool = False
-    """List only the running jobs, the first queued ones, and the last to end."""
+    """If set, the listing has only the running jobs, the first queued ones, and the last to end."""
     fold_sweeps: bool = False
-    """List each sweep as a whole, and leave out its jobs."""
+    """If set, each sweep is listed as a whole, without its jobs."""
 
 
 class Listing(NamedTuple):
@@ -101,7 +101,7 @@ class Listing(NamedTuple):
     jobs: list[JobRecord]
     sweeps: list[Sweep]
     at_risk: list[JobRecord]
-    """The jobs that are expected to miss their deadlines, also those within the sweeps."""
+    """The jobs that are expected to miss their deadlines, including those in the sweeps."""
     not_shown: int
     faults: list[str]
 
@@ -110,7 +110,7 @@ class JobDetails(NamedTuple):
     now: int
     job: JobRecord
     spec: Spec | None
-    """None if it cannot be read."""
+    """The job's spec, or None if it cannot be read."""
     dependencies: Dependencies
     at_risk: bool
     observation: Observation | None
@@ -142,7 +142,7 @@ class ClusterStatus(NamedTuple):
     hosts: list[Host]
     counts: dict[State, int]
     scheduler_version: str | None
-    """None if no scheduler leads."""
+    """The version of the leading scheduler, or None if no scheduler leads."""
     faults: list[str]
     deadline_hit_rate: float | None
 

@@ -87,7 +87,7 @@ def _observed(store: Store, job: JobRecord) -> tuple[Observation | None, int | N
 
 
 def with_parameters(store: Store, jobs: list[JobRecord]) -> list[JobRecord]:
-    """If the jobs are no sweep, only their commands tell them apart, so those become parameters."""
+    """Returns the jobs. If none has parameters, each gets its command as one to tell them apart."""
     if any(job.params for job in jobs):
         return jobs
     return [job.model_copy(update={"params": {"command": _command(store, job)}}) for job in jobs]
@@ -131,7 +131,8 @@ def explain(store: Store, job: JobRecord) -> WaitReport:
 
 
 def preview(store: Store, job: NewJob) -> Forecast:
-    cluster, job_id = store.cluster_state.current(), store.jobs.last_id() + 1
+    cluster = store.cluster_state.current()
+    job_id = store.jobs.last_id() + 1
     ready = store.cluster_state.ready_set_for(job)._replace(
         heads=[Head(job_id, cluster.now)], size=1, deadline=job.deadline_at(cluster.now)
     )

@@ -45,7 +45,8 @@ def ids(store: Store, word: str, owner: str) -> list[int]:
 
 
 def group(store: Store, name: str, owner: str) -> list[int]:
-    if not (members := store.jobs.in_group(owner, name)):
+    members = store.jobs.in_group(owner, name)
+    if not members:
         raise InputError(
             f"{quoted(owner)} has no group {quoted(name)}. Check the name, or give --owner."
         )
@@ -55,12 +56,14 @@ def group(store: Store, name: str, owner: str) -> list[int]:
 def dependencies(
     store: Store, after: Sequence[str], after_any: Sequence[str], owner: str
 ) -> Dependencies:
-    """A group stands for the jobs that it has now."""
+    """Resolves ids and group names to job ids. A group means the jobs that it has now."""
 
     def resolve(words: Sequence[str]) -> list[int]:
         found = sorted({id for word in words for id in _ids_or_group(store, word, owner)})
         if len(found) > _MOST_DEPENDENCIES:
-            raise InputError(f"That is over {_MOST_DEPENDENCIES:,} dependencies. Depend on fewer.")
+            raise InputError(
+                f"A job takes at most {_MOST_DEPENDENCIES:,} dependencies. Name fewer."
+            )
         for id, state in zip(found, store.jobs.states(found), strict=True):
             if state is None:
                 raise store.jobs.unknown(id)
@@ -79,14 +82,15 @@ def _ids_or_group(store: Store, word: str, owner: str) -> list[int]:
 
 def _range(store: Store, word: str, owner: str) -> range:
     if word == "last":
-        if (last := store.jobs.last_of(owner)) is None:
+        last = store.jobs.last_of(owner)
+        if last is None:
             raise InputError(f"{quoted(owner)} has no last job. Give an id from `vramq ls --all`.")
         return range(last, last + 1)
     match = re.fullmatch(r"([0-9]{1,15})(?:-([0-9]{1,15}))?", word.strip())
     if not match or int(match[1]) > int(match[2] or match[1]):
         raise InputError(f"{quoted(word)} is no job id. Write it like 7, 3,5-8 or last.")
     first, last = int(match[1]), int(match[2] or match[1])
-    # Checked before a range of billions is spelled out.
+    # The end is checked here, so that a range of billions is never expanded.
     if match[2] and last > store.jobs.last_id():
         raise store.jobs.unknown(last)
     return range(first, last + 1)

@@ -25,7 +25,7 @@ def prepare(
 ) -> tuple[list[NewJob], bool]:
     """Returns the jobs, ready for the store, and the answer of `check_fit`."""
     jobs = new_jobs(principal, requests)
-    # If the broker is down, this fails at once, while it is sure that nothing has been queued.
+    # This read comes first, so that an outage is reported while nothing can have been queued.
     awaits_host = check_fit(store, jobs)
     resolve = functools.cache(functools.partial(selection.dependencies, store))
     for position, job in enumerate(jobs):
@@ -66,7 +66,8 @@ def check_fit(store: Store, jobs: Sequence[NewJob]) -> bool:
     known = store.hosts.inventories()
     online = [inventory for inventory, status in known if status != "offline"]
     policy = store.cluster_state.policy()
-    checked, awaits_host = set(), False
+    checked = set()
+    awaits_host = False
     for job in jobs:
         if job.options.force or job.shape.text in checked:
             continue
@@ -77,7 +78,8 @@ def check_fit(store: Store, jobs: Sequence[NewJob]) -> bool:
             raise InputError(f"{which}{problem}; --force queues it until the cap is raised.")
         if online and not fit.why_never(request, online):
             continue
-        if known and (problem := fit.why_never(request, [inventory for inventory, _ in known])):
+        problem = fit.why_never(request, [inventory for inventory, _ in known]) if known else None
+        if problem:
             raise InputError(f"{which}{problem}; --force queues it for a host that joins later.")
         awaits_host = True
     return awaits_host

@@ -1,4 +1,4 @@
-"""What each owner has held of the cards, from the jobs on record."""
+"""Adds up each owner's use of the cards, from the jobs on record."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
@@ -21,9 +21,9 @@ class Usage:
     """A shared card counts by the share that was booked."""
     booked_gib_hours: float = 0
     measured_gib_hours: float = 0
-    """What was booked by the members whose use is known."""
+    """The VRAM booked by the members whose use was measured."""
     used_gib_hours: float = 0
-    """Each of those at its peak, which is what it needed to book."""
+    """The VRAM used by those members. Each counts at its peak, which is what it had to book."""
 
     @property
     def used_share(self) -> float | None:
@@ -31,7 +31,8 @@ class Usage:
 
 
 def report_usage(store: Store, since: Since) -> dict[str, Usage]:
-    now, start = store.connection.now(), 0
+    now = store.connection.now()
+    start = 0
     if isinstance(since, datetime):
         start = round(1000 * since.timestamp())
     elif since is not None:
@@ -45,7 +46,7 @@ def report_usage(store: Store, since: Since) -> dict[str, Usage]:
 def by_owner(
     jobs: Iterable[JobRecord], capacities: Mapping[str, int], since: int, now: int
 ) -> dict[str, Usage]:
-    """`capacities` are MiB by UUID. A card that is no longer known counts as booked whole."""
+    """Sums use by owner. `capacities` holds MiB by UUID; an unknown card counts as fully booked."""
     totals: dict[str, Usage] = defaultdict(Usage)
     for job in jobs:
         spans = [

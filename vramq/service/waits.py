@@ -15,11 +15,12 @@ from vramq.broker.text import count
 Warn = Callable[[str], None]
 
 _RETRY_S = 0.5
-_MANY, _BATCHING_S = 32, 0.05
-# A wait that is shorter than this is not worth a write.
+_MANY = 32
+_BATCHING_S = 0.05
+# A wait that is shorter than this is not reported to the scheduler, which saves a write.
 _FIRST_NOTE_S = 1
 _CHECK_INTERVAL_S = 1
-# A waiting caller comes back at least every two seconds. A longer gap ends the wait.
+# A waiter calls note_wait at least every two seconds. After this gap, a call starts a new wait.
 _LONGEST_GAP_S = 4
 _MOST_IDS = 20
 
@@ -41,14 +42,17 @@ class DeadlockWatch:
         now = time.monotonic()
         if now - self._seen_at > _LONGEST_GAP_S:
             self._note_at = self._check_at = now + _FIRST_NOTE_S
-            self._ids, self._cause = set(), None
+            self._ids = set()
+            self._cause = None
         self._seen_at = now
         self._ids |= {min(ids), max(ids)} if len(ids) > _MOST_IDS else set(ids)
         if now >= self._note_at:
-            awaited, self._ids, self._note_at = self._ids, set(), now + REPEAT_S
+            awaited, self._ids = self._ids, set()
+            self._note_at = now + REPEAT_S
             self._store.waits.note(self._token, sorted(awaited)[-_MOST_IDS:])
         if now >= self._check_at:
-            self._check_at, deadlock = now + _CHECK_INTERVAL_S, self._store.waits.deadlock()
+            self._check_at = now + _CHECK_INTERVAL_S
+            deadlock = self._store.waits.deadlock()
             cause = deadlock.describe() if deadlock and any(map(deadlock.involves, ids)) else None
             if cause and not self._cause:
                 (warn or _warn)(cause)
@@ -85,7 +89,7 @@ def until_ended(
         left = max(0, deadline - time.monotonic())
         try:
             if cursor and len(pending) > _MANY:
-                # After a pause, many ends are fetched together, which costs far less.
+                # The pause lets many ended jobs be fetched together, which costs far less.
                 time.sleep(min(left, _BATCHING_S))
             changes = cursor.read(left) if cursor and left else None
             # The cursor is made before the states are read, so that no change is missed.
@@ -101,12 +105,13 @@ def until_ended(
         except OutageError as error:
             if cursor and warn:
                 warn(f"{error} Waiting on.")
-            cursor, ended = None, []
+            cursor = None
+            ended = []
             time.sleep(min(left, _RETRY_S))
         for job in sorted(ended, key=lambda job: job.finished_at or 0):
             pending.remove(job.id)
             yield job
-        # The caller may have used up the time, so all jobs get a last look before a timeout.
+        # The caller may have used up the time, so all jobs are read once more before a timeout.
         if pending and not left:
             which = f"Job {min(pending)}" if len(pending) == 1 else count(len(pending), "job")
             message = f"{which} did not end within {timeout_s:g} s, and will go on."

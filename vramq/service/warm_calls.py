@@ -1,4 +1,4 @@
-"""The service's operations on the calls of warm functions, which do not pass the planner."""
+"""The service's operations on the calls of warm functions, which bypass the planner."""
 
 from collections.abc import Collection, Sequence
 

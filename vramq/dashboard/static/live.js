@@ -45,7 +45,7 @@ async function refresh() {
 async function keepRefreshing() {
   for (;;) {
     await new Promise((resolve) => setTimeout(resolve, PAUSE_MS));
-    // Text that is being copied must hold still.
+    // The page is not refreshed while text is selected, so that the text can be copied.
     if (!document.hidden && getSelection().isCollapsed) await refresh();
   }
 }
