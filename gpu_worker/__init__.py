@@ -1,1 +1,1 @@
-"""One host: its agent, a Celery worker per GPU, and the supervisors that run the jobs."""
+"""The code that runs on each GPU host: its agent, its Celery workers and the jobs' supervisors."""

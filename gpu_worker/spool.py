@@ -1,4 +1,9 @@
-"""A member's spool file: what this host knows of it, as lines of JSON marks under a lock."""
+"""A member's spool file, and the decision of what a worker does next with the member.
+
+The file is this host's record of the member: lines of JSON, whose keys are called marks. A
+supervisor holds the file's lock while the member runs. `decide` chooses the next operation from the
+state of the file and the store's record.
+"""
 
 import enum
 import fcntl
@@ -15,25 +20,39 @@ from vramq.broker.machine import boot_id
 from vramq.gpu_worker.job.supervisor import append_marks, read_marks
 
 FORMAT = 1
-# While a job over its booking saves its work, its neighbours may run out.
+# A job that is over its booking gets little time to save, since its neighbours may run out of VRAM.
 _HURRIED_GRACE_S = 5
 
 
 class Found(enum.Enum):
+    """The state in which a spool file was found."""
+
     HELD = "a supervisor holds the lock"
     FRESH = "no start mark"
     ORPHANED = "a start mark and no exit mark"
     EXITED = "an exit mark"
 
 
+class Operation(enum.Enum):
+    """What a worker does next with a member."""
+
+    START = "hand it to a supervisor"
+    WATCH = "pass on its progress"
+    STOP = "tell its supervisor to end it"
+    RECORD = "store its exit status"
+    RECORD_UNSTARTED = "store that it was stopped before it started"
+    RECORD_LOST = "end what is left of it, and store that it was lost"
+    CLEAN_UP = "remove its spool file"
+
+
 @functools.cache
 def pid_space() -> str:
-    """Names the run of a kernel or container in which a recorded pid means something."""
+    """Returns a name for this boot and pid namespace. A recorded pid is valid only within them."""
     return f"{boot_id()} {os.readlink('/proc/self/ns/pid')}"
 
 
 def is_from_another_boot(spool_id: str) -> bool:
-    """The store has the id, so this is known even when a power cut has emptied the file."""
+    """Tells from the id alone, which the store still has if a power cut emptied the file."""
     return "-" in spool_id and not spool_id.endswith(_boot_tag())
 
 
@@ -51,7 +70,7 @@ def check_format(path: str, marks: dict[str, Any]) -> None:
 
 
 class SpoolFile:
-    """Locked for as long as it is open, unless it was found HELD."""
+    """An open spool file. It is locked until it is closed, unless another holder has the lock."""
 
     def __init__(self, path: str) -> None:
         self.fd = os.open(path, os.O_RDWR | os.O_CREAT | os.O_APPEND, 0o600)
@@ -60,10 +79,10 @@ class SpoolFile:
             self.marks = read_marks(self.fd)
             check_format(path, self.marks)
             if locked and "id" not in self.marks:
-                # The claim stores this id, so a wiped file is not taken for an unstarted one.
+                # The claim stores this id, so a wiped file cannot pass for an unstarted member's.
                 header = {"format": FORMAT, "id": _new_id(), "pid_space": pid_space()}
                 if "started" in self.marks:
-                    # What a power cut left of the file may lack its newline.
+                    # A power cut may have left the last line without its newline.
                     os.write(self.fd, b"\n")
                 append_marks(self.fd, **header)
                 self.marks |= header
@@ -76,18 +95,19 @@ class SpoolFile:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        # Only a close: an unlock would also take the lock from the supervisor that shares it.
+        # An explicit unlock would also take the lock from the supervisor that shares it.
         os.close(self.fd)
 
     def _classify(self) -> Found:
         if "exit" in self.marks:
             return Found.EXITED
-        # Marks are not synced, so a power cut may have taken the start mark.
+        # Marks are not synced to disk, so a power cut may have lost the start mark.
         if "started" in self.marks or self.marks["pid_space"] != pid_space():
             return Found.ORPHANED
         return Found.FRESH
 
-    def let_go(self, variables: dict[str, str]) -> None:
+    def allow_start(self, variables: dict[str, str]) -> None:
+        """Lets a waiting member of a gang start its command, with these variables added."""
         if "go" not in self.marks:
             append_marks(self.fd, go=variables)
 
@@ -106,7 +126,7 @@ def _try_lock(fd: int) -> bool:
 
 
 def peek(path: str) -> dict[str, Any]:
-    """The marks, without touching the lock. Empty if there is no file."""
+    """Returns the marks without taking the lock. A missing file has no marks."""
     try:
         with open(path, "rb", buffering=0) as file:
             return read_marks(file.fileno())
@@ -114,25 +134,19 @@ def peek(path: str) -> dict[str, Any]:
         return {}
 
 
-class Operation(enum.Enum):
-    START = "hand it to a supervisor"
-    WATCH = "pass on its progress"
-    STOP = "tell its supervisor to end it"
-    RECORD = "store its exit status"
-    RECORD_UNSTARTED = "store that it was stopped before it started"
-    RECORD_LOST = "end what is left of it, and store that it was lost"
-    CLEAN_UP = "remove its spool file"
-
-
 def decide(found: Found, spool_id: str | None, member: Member | None) -> Operation:
-    """`member` is the store's record, or None if it has none. Only HELD and FRESH depend on it."""
+    """Chooses the next operation.
+
+    `member` is the store's record, or None if the store has none. It matters only when the file was
+    found HELD or FRESH.
+    """
     match found:
         case Found.EXITED:
             return Operation.RECORD
         case Found.ORPHANED:
             return Operation.RECORD_LOST
         case Found.HELD:
-            # Only a stored intent stops a job. A store that has lost writes must not end it.
+            # A missing record never stops a job, since the store may have lost writes.
             return Operation.STOP if member and member.stop else Operation.WATCH
         case Found.FRESH:
             if member is None:

@@ -1,4 +1,4 @@
-"""Where a host keeps its members' files."""
+"""The folders in which a host keeps its members' spool files, logs and scratch files."""
 
 import contextlib
 import os
@@ -15,7 +15,7 @@ _SCRATCH_KINDS = ("progress", "report", "call", "result", "resident")
 
 
 def is_token(text: object) -> bool:
-    """Whether the text is safe to use as a file name."""
+    """Returns whether the text is a member's token, and so is safe to use as a file name."""
     return isinstance(text, str) and _TOKEN.fullmatch(text) is not None
 
 
@@ -24,7 +24,7 @@ def job_id_of(token: str) -> int:
 
 
 class Workspace:
-    """One for each host name and store, so that no store's word can end another store's jobs."""
+    """The files of one host name and one store, kept apart so that no other store ends its jobs."""
 
     def __init__(
         self, home: Home, host: str, store_uuid: str, max_log_bytes: int | None = None
@@ -40,7 +40,7 @@ class Workspace:
         for name in ("spool", "scratch", "logs"):
             self._home.folder(*self._parts, name)
 
-    # These are not Paths, since every job names a dozen, and those are slow to make.
+    # These return strings, since every job needs a dozen paths and a Path is slow to make.
     def spool(self, token: str) -> str:
         return f"{self._folder}/spool/{token}"
 
@@ -60,14 +60,15 @@ class Workspace:
             return set()
 
     def clear(self, token: str) -> None:
-        """Removes all but the log. The spool file goes last, since it is what gets us called."""
+        """Removes a member's files, except for its log."""
         for kind in _SCRATCH_KINDS:
             remove(self.scratch(token, kind))
+        # The spool file goes last, so that a worker finds it and repeats an interrupted clean-up.
         remove(self.spool(token))
 
 
 def exists(path: str) -> bool:
-    """Most of a member's files never do, and this is far quicker than an exception."""
+    """Checks for a file. Most of a member's files never exist, and an exception is far slower."""
     return os.access(path, os.F_OK)
 
 
@@ -91,8 +92,9 @@ def size_of(path: str) -> int:
 
 
 def read_end(path: str, size: int, start: int = 0) -> bytes:
-    """The last `size` bytes of a file that need not exist, but none before `start`."""
-    if (end := size_of(path)) <= start:
+    """Returns the last `size` bytes of a file, but none before `start`. A missing file is empty."""
+    end = size_of(path)
+    if end <= start:
         return b""
     try:
         with disk.open_regular(path) as file:
@@ -106,7 +108,7 @@ def write_if_different(path: Path, mode: int, content: bytes) -> None:
         if file.read(len(content) + 1) == content:
             return
     path.parent.mkdir(parents=True, exist_ok=True)
-    # Other jobs may be running from this copy, or unpacking it too.
+    # The file is replaced atomically, since other jobs may be running from it or writing it too.
     with tempfile.NamedTemporaryFile(dir=path.parent, prefix=".", delete=False) as draft:
         draft.write(content)
     os.chmod(draft.name, mode)

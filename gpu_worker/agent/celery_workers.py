@@ -19,7 +19,7 @@ from vramq.gpu_worker.agent.children import Child
 
 log = logging.getLogger(__name__)
 
-# What Celery would load in each worker. Loaded before the fork, they are shared.
+# Celery would import these in each worker. Importing them before the fork shares their memory.
 _PRELOADED = """
 celery.app.amqp celery.app.control celery.app.events celery.app.log celery.apps.worker
 celery.backends.base celery.concurrency.thread celery.events.dispatcher celery.worker.autoscale
@@ -27,14 +27,14 @@ celery.worker.components celery.worker.consumer celery.worker.strategy kombu.tra
 """
 _START_TIMEOUT_S = 20
 _STOP_TIMEOUT_S = 2
-# A worker can be alive and yet deaf. Its consumer pulses every five seconds while it is not.
-_DEAF_AFTER_S = 20
-# On a slow machine, its first pulse may take this long.
+# A worker can be alive but unresponsive. A responsive one sends a heartbeat every five seconds.
+_UNRESPONSIVE_AFTER_S = 20
+# On a slow machine, a worker's first heartbeat may take this long.
 _LONGEST_START_S = 600
 _MOST_FAILED_STARTS = 3
 
 Work = Callable[[str, Callable[[], None]], None]
-"""Runs the worker of a queue, which calls back with each pulse."""
+"""A function that runs the worker of a queue, and calls its second argument at each heartbeat."""
 
 
 class CeleryWorkers:
@@ -45,7 +45,7 @@ class CeleryWorkers:
         for model in (Assignment, Member, Outcome, Report, Spec):
             model.model_rebuild()
         self._workers = {queue: self._fork(queue) for queue in queues}
-        self._deaf_at = dict.fromkeys(self._workers, time.monotonic() + _LONGEST_START_S)
+        self._heartbeat_due = dict.fromkeys(self._workers, time.monotonic() + _LONGEST_START_S)
         self._started: set[str] = set()
         self._start_errors: dict[str, list[str]] = {queue: [] for queue in self._workers}
         ready_by = time.monotonic() + _START_TIMEOUT_S
@@ -53,7 +53,7 @@ class CeleryWorkers:
             self._listen(queue, max(0, ready_by - time.monotonic()))
 
     def pids(self) -> dict[str, int]:
-        """Leaves out a queue for which no worker has started yet."""
+        """Returns the workers' pids by queue, for the queues whose worker has started."""
         return {queue: self._workers[queue].process.pid or 0 for queue in sorted(self._started)}
 
     def replace_failed(self, *, broker_is_up: bool) -> None:
@@ -62,19 +62,24 @@ class CeleryWorkers:
             errors = self._start_errors[queue]
             if not broker_is_up:
                 errors.clear()
-                self._deaf_at[queue] = max(self._deaf_at[queue], time.monotonic() + _DEAF_AFTER_S)
+                extended = time.monotonic() + _UNRESPONSIVE_AFTER_S
+                self._heartbeat_due[queue] = max(self._heartbeat_due[queue], extended)
             if len(errors) >= _MOST_FAILED_STARTS:
                 raise Error(f"The Celery worker {queue} cannot start: {errors[-1]}.")
             if not worker.process.is_alive():
-                log.warning("Worker %s ended with status %s.", queue, worker.process.exitcode)
-            elif time.monotonic() > self._deaf_at[queue]:
-                log.warning("Worker %s has stopped consuming.", queue)
+                log.warning(
+                    "Worker %s ended with status %s, and is replaced.",
+                    queue,
+                    worker.process.exitcode,
+                )
+            elif time.monotonic() > self._heartbeat_due[queue]:
+                log.warning("Worker %s is unresponsive, and is replaced.", queue)
             else:
                 continue
             worker.kill()
             self._workers[queue] = self._fork(queue)
-            patience_s = _DEAF_AFTER_S if queue in self._started else _LONGEST_START_S
-            self._deaf_at[queue] = time.monotonic() + patience_s
+            patience_s = _UNRESPONSIVE_AFTER_S if queue in self._started else _LONGEST_START_S
+            self._heartbeat_due[queue] = time.monotonic() + patience_s
 
     def close(self) -> None:
         for worker in self._workers.values():
@@ -85,14 +90,16 @@ class CeleryWorkers:
             worker.kill()
 
     def _listen(self, queue: str, timeout_s: float) -> None:
-        """Takes a worker's pulses, or the error of which it died."""
+        """Receives a worker's heartbeats, or the error that ended it."""
         with contextlib.suppress(TimeoutError, EOFError):
             while True:
                 if error := self._workers[queue].receive(timeout_s):
-                    self._start_errors[queue] += [] if queue in self._started else [error]
+                    if queue not in self._started:
+                        self._start_errors[queue].append(error)
                     return
                 self._started.add(queue)
-                self._deaf_at[queue], timeout_s = time.monotonic() + _DEAF_AFTER_S, 0
+                self._heartbeat_due[queue] = time.monotonic() + _UNRESPONSIVE_AFTER_S
+                timeout_s = 0
 
     def _fork(self, queue: str) -> Child:
         def body(pipe: Connection) -> None:
@@ -103,6 +110,6 @@ class CeleryWorkers:
                 pipe.send(summary(error))
                 sys.exit(1)
 
-        # Keeps the collector from touching, and so copying, the pages that they share.
+        # This keeps the garbage collector from writing to shared pages, which would copy them.
         gc.freeze()
         return Child(body)

@@ -1,4 +1,4 @@
-"""Processes forked from the agent. Forking shares the imports, which more than halves memory."""
+"""The agent's child processes. They are forked, since shared imports save over half the memory."""
 
 import ctypes
 import multiprocessing
@@ -13,7 +13,7 @@ _FORK = multiprocessing.get_context("fork")
 
 
 class Child:
-    """Runs `body(pipe)`, and dies with the agent, so that a new agent never finds a rival.
+    """Runs `body(pipe)`, and dies with the agent, so that no child is left for a new agent.
 
     The agent has no threads and never calls NVML, which is what makes forking it safe.
     """
@@ -25,7 +25,7 @@ class Child:
         theirs.close()
 
     def receive(self, timeout: float) -> Any:
-        """Raises TimeoutError, or EOFError if the child died."""
+        """Returns the child's next message. Raises TimeoutError, or EOFError if the child died."""
         try:
             if not self.pipe.poll(timeout):
                 raise TimeoutError
@@ -35,7 +35,7 @@ class Child:
 
     def kill(self) -> None:
         self.process.kill()
-        # One that is stuck in the driver cannot be waited for.
+        # The wait is short, since a child that is stuck in the driver may never exit.
         self.process.join(0.2)
         self.pipe.close()
 
@@ -46,6 +46,6 @@ def _run(body: Callable[[Connection], None], pipe: Connection, parent: int) -> N
         return
     signal.set_wakeup_fd(-1)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
-    # Ctrl-C is for the agent, which then ends its children in order.
+    # The child leaves the process group, so that Ctrl-C reaches only the agent, which ends it.
     os.setpgid(0, 0)
     body(pipe)

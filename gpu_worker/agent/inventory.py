@@ -16,7 +16,7 @@ from vramq.broker.text import count, quoted
 from vramq.broker.units import GIB
 from vramq.gpu_worker.agent import nvml, probes
 
-# High enough that VRAM, not this, is what fills a card.
+# This is high enough that a card runs out of VRAM before it reaches this limit.
 _JOBS_PER_CARD = 32
 _FILES_PER_WORKER = 40
 _FILES_PER_JOB = 5
@@ -33,10 +33,12 @@ def take_inventory(settings: Settings) -> Inventory:
     if found.driver.version:
         details["driver"] = found.driver.version
     everything = _indices(found)
-    chosen, notes = everything, []
+    chosen = everything
+    notes = []
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     if settings.devices is not None:
         chosen = _named(settings.devices, found)
-    elif (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
+    elif visible is not None:
         # A variable that is meant for real cards need not fit the simulated ones.
         chosen = _visible(visible, found) or (everything if settings.fake_gpus else set())
         if chosen != everything:
@@ -51,7 +53,8 @@ def take_inventory(settings: Settings) -> Inventory:
     notes += [f"gpu{card.index} shares the host's RAM" for card in cards if card.unified]
     cores = len(os.sched_getaffinity(0))
     wanted_jobs = settings.max_jobs or cores + _JOBS_PER_CARD * len(cards)
-    if (max_jobs := _claim_files_for(wanted_jobs)) < wanted_jobs:
+    max_jobs = _raise_file_limit(wanted_jobs)
+    if max_jobs < wanted_jobs:
         notes.append(f"the limit on open files allows {count(max_jobs, 'job')} at once")
     if notes:
         details["note"] = "; ".join(notes)
@@ -70,8 +73,8 @@ def take_inventory(settings: Settings) -> Inventory:
     )
 
 
-def _claim_files_for(jobs: int) -> int:
-    """Raises the limit on open files as far as these jobs need, and returns how many it allows."""
+def _raise_file_limit(jobs: int) -> int:
+    """Raises the limit on open files for these jobs, and returns how many jobs it then allows."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     soft = min(max(soft, _FILES_PER_WORKER + _FILES_PER_JOB * jobs), hard)
     resource.setrlimit(resource.RLIMIT_NOFILE, (soft, hard))
@@ -89,12 +92,12 @@ def _simulated(host: str, index: int, size: int) -> Card:
 
 
 def _indices(found: probes.Discovery) -> set[int]:
-    """Also of the cards that are left out, so that naming one of those is no mistake."""
+    """Returns every card's index, so that naming a card that is left out is not an error."""
     return set(range(found.driver.card_count))
 
 
 def _lookup(name: str, found: probes.Discovery) -> int | None:
-    """By index, or by the start of a UUID."""
+    """Returns the index of the one card that an index or the start of a UUID names, or None."""
     name = name.strip()
     if name.startswith("GPU-"):
         matches = [card.index for card in found.cards if card.uuid.startswith(name)]
@@ -106,7 +109,8 @@ def _lookup(name: str, found: probes.Discovery) -> int | None:
 def _named(devices: str, found: probes.Discovery) -> set[int]:
     chosen = set()
     for name in devices.split(","):
-        if (index := _lookup(name, found)) is None:
+        index = _lookup(name, found)
+        if index is None:
             indices = ", ".join(map(str, sorted(_indices(found))))
             fix = f"Use any of: {indices}" if indices else "It has no GPUs, so drop the option"
             raise InputError(f"devices: this host has no GPU {quoted(name)}. {fix}.")
@@ -115,10 +119,11 @@ def _named(devices: str, found: probes.Discovery) -> set[int]:
 
 
 def _visible(variable: str, found: probes.Discovery) -> set[int]:
-    """As CUDA reads it: up to the first name that is no card."""
+    """Reads CUDA_VISIBLE_DEVICES as CUDA does, which stops at the first name that is not a card."""
     chosen = set()
     for name in variable.split(","):
-        if (index := _lookup(name, found)) is None:
+        index = _lookup(name, found)
+        if index is None:
             break
         chosen.add(index)
     return chosen

@@ -1,4 +1,4 @@
-"""The host agent: it registers the host, keeps its Celery workers alive, and heartbeats."""
+"""The host agent: it registers the host, keeps its Celery workers alive, and sends heartbeats."""
 
 import contextlib
 import fcntl
@@ -29,7 +29,8 @@ from vramq.gpu_worker.workspace import Workspace
 log = logging.getLogger(__name__)
 
 _RETRY_S = 0.5
-# While jobs run. Longer misses more of their peaks, and lets an overrun do more harm.
+# Running jobs are measured this often. A longer interval misses more peaks, and finds overruns
+# later.
 _MEASURE_INTERVAL_S = 0.5
 _FIRST_PATIENCE_S = 5.0
 _MODELS_INTERVAL_S = 5
@@ -52,7 +53,7 @@ class Agent:
         self._signals, self._wakeup = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
 
     def run(self) -> None:
-        """Until SIGTERM or Ctrl-C. Running jobs go on, and the next agent picks them up."""
+        """Runs until SIGTERM or Ctrl-C. Running jobs go on, and the next agent picks them up."""
         signal.set_wakeup_fd(self._wakeup)
         for number in (signal.SIGTERM, signal.SIGINT):
             signal.signal(number, self._on_stop)
@@ -72,35 +73,36 @@ class Agent:
     def _register(self) -> Workspace | None:
         while not self._stopping:
             try:
-                store_uuid, log_limit = self._store.connection.open(), self._settings.max_log_size
+                store_uuid = self._store.connection.open()
+                log_limit = self._settings.max_log_size
                 workspace = Workspace(self._home, self._host_id.name, store_uuid, log_limit)
                 for path in map(workspace.spool, workspace.spooled_tokens()):
                     spool.check_format(path, spool.peek(path))
                 check_rights(self._store.connection)
                 self._store.hosts.register(self._host_id, self._inventory)
             except OutageError as error:
-                self._say(f"{error} Waiting for it.")
+                self._log_if_changed(f"{error} Waiting for it.")
                 self._sleep(_RETRY_S)
             else:
-                note = AgentRecord(
+                record = AgentRecord(
                     pid=os.getpid(),
                     hostname=self._inventory.hostname,
                     url=self._store.connection.url,
                     spool=str(workspace.path / "spool"),
                     **self._host_id._asdict(),
                 )
-                self._home.save_agent_record(note)
+                self._home.save_agent_record(record)
                 if warning := neighbours.warning(store_uuid):
                     log.warning("Warning: %s", warning)
                 return workspace
         return None
 
     def _serve(self, workspace: Workspace) -> None:
-        def work(queue: str, pulse: Callable[[], None]) -> None:
+        def work(queue: str, on_heartbeat: Callable[[], None]) -> None:
             url = self._store.connection.url
-            Worker(url, self._host_id, self._inventory, workspace, queue).run(pulse)
+            Worker(url, self._host_id, self._inventory, workspace, queue).run(on_heartbeat)
 
-        # The workers have no use for our connection.
+        # The connection is closed first, so that the forked workers do not inherit it.
         self._store.close()
         with (
             contextlib.closing(CeleryWorkers(self._inventory.queues(), work)) as workers,
@@ -108,8 +110,9 @@ class Agent:
                 Meter(self._inventory, workspace, self._settings.stall_after)
             ) as meter,
         ):
-            # The first measurement waits for NVML to start. Later ones must not hold us up.
-            patience_s, self._beat_at = _FIRST_PATIENCE_S, 0.0
+            # The first measurement waits for NVML to start. Later ones must not delay the agent.
+            patience_s = _FIRST_PATIENCE_S
+            self._beat_at = 0.0
             self._models = None
             while not self._stopping:
                 started = time.monotonic()
@@ -117,14 +120,14 @@ class Agent:
                     if started >= self._beat_at or workspace.spooled_tokens():
                         self._measure(meter, workers, patience_s)
                     workers.replace_failed(broker_is_up=True)
-                    self._say("Ready for jobs.")
+                    self._log_if_changed("Ready for jobs.")
                 except BrokerError as error:
                     workers.replace_failed(broker_is_up=False)
-                    self._say(f"{error} Running jobs go on.")
+                    self._log_if_changed(f"{error} Running jobs go on.")
                     self._beat_at = started + _RETRY_S
                 patience_s = _MEASURE_INTERVAL_S / 2
                 self._sleep(min(self._beat_at, started + _MEASURE_INTERVAL_S) - time.monotonic())
-            # Before the workers are closed, so that they can record how the jobs end.
+            # Jobs are stopped while the workers still run, so that their ends are recorded.
             if workspace.spooled_tokens() and shutdown.is_under_way():
                 log.info("The machine is shutting down. Each running job gets its grace time.")
                 with contextlib.suppress(BrokerError):
@@ -140,10 +143,8 @@ class Agent:
             return
         held = self._models
         if held is None or started >= self._models_due:
-            held, self._models_due = (
-                models.held(self._settings.models),
-                started + _MODELS_INTERVAL_S,
-            )
+            held = models.held(self._settings.models)
+            self._models_due = started + _MODELS_INTERVAL_S
         interval = self._store.hosts.heartbeat(
             self._host_id,
             seen.reading,
@@ -154,7 +155,8 @@ class Agent:
             models=None if held == self._models else held,
         )
         self._models = held
-        self._planned_on, self._findings = _planning_facts(seen.reading), seen.findings
+        self._planned_on = _planning_facts(seen.reading)
+        self._findings = seen.findings
         self._beat_at = started + (interval or min(_RETRY_S, self._settings.heartbeat_s))
 
     def _sleep(self, seconds: float) -> None:
@@ -164,7 +166,7 @@ class Agent:
     def _on_stop(self, *_: object) -> None:
         self._stopping = True
 
-    def _say(self, condition: str) -> None:
+    def _log_if_changed(self, condition: str) -> None:
         if condition != self._condition:
             self._condition = condition
             log.info("%s", condition)
@@ -190,7 +192,7 @@ class Agent:
 
 
 def _planning_facts(reading: Reading) -> object:
-    """What the planner uses of a reading. While it stays the same, the scheduler sleeps on."""
+    """Returns the part of a reading that the planner uses. Only a change wakes the scheduler."""
     cards = {
         u: (c.outside_mb, c.excess_mb, c.problem, fit.is_saturated(c))
         for u, c in reading.cards.items()

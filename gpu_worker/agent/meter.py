@@ -22,7 +22,7 @@ from vramq.gpu_worker.workspace import Workspace, size_of
 
 _OUTSIDERS_NAMED = 3
 _TICKS_PER_S = os.sysconf("SC_CLK_TCK")
-# Reading all of /proc is the dearest part of a measurement.
+# Reading all of /proc is the most expensive part of a measurement.
 _CPU_INTERVAL_S = 1
 
 
@@ -44,8 +44,8 @@ class Meter:
         self._cpu_due = 0.0
 
     def measure(self, assigned: Mapping[str, Assignment], patience_s: float) -> Measurement:
-        """A card that takes longer than `patience_s` to answer is reported as it last was."""
-        # Read first, so that an exit seen here came before the samples.
+        """Measures once. A card that does not answer within `patience_s` keeps its last reading."""
+        # The marks are read first, so that any exit seen here came before the cards' samples.
         marks = {token: spool.peek(self._workspace.spool(token)) for token in assigned}
         marks = {token: found for token, found in marks.items() if "supervisor" in found}
         supervisors = {
@@ -57,7 +57,8 @@ class Meter:
         answered = self._read_cards(assigned, supervisors, patience_s)
         now = time.monotonic()
         if supervisors and now >= self._cpu_due:
-            self._cpu_s, self._cpu_due = _cpu_seconds(supervisors), now + _CPU_INTERVAL_S
+            self._cpu_s = _cpu_seconds(supervisors)
+            self._cpu_due = now + _CPU_INTERVAL_S
 
         self._observers = {
             token: self._observers.get(token) or Observer(assigned[token], self._stall_after_s, now)
@@ -82,9 +83,10 @@ class Meter:
     def _read_cards(
         self, assigned: Mapping[str, Assignment], supervisors: Mapping[int, str], patience_s: float
     ) -> set[str]:
-        """Returns the cards whose answer, or failure, is new."""
+        """Samples the cards. Returns the UUIDs of those that gave a fresh sample or are failing."""
         asked = {uuid for uuid, probe in self._probes.items() if probe.ask()}
-        until, answered = time.monotonic() + patience_s, set()
+        until = time.monotonic() + patience_s
+        answered = set()
         for uuid, probe in self._probes.items():
             sample = probe.collect(until)
             if sample:
@@ -94,9 +96,8 @@ class Meter:
                     for booking in assignment.bookings
                     if booking.uuid == uuid
                 }
-                owners = {
-                    p: o for p in sample.processes if (o := _owner(p, supervisors)) is not None
-                }
+                found = {pid: _owner(pid, supervisors) for pid in sample.processes}
+                owners = {pid: owner for pid, owner in found.items() if owner is not None}
                 split = self._accounts[uuid].settle(sample, owners, booked, time.monotonic())
                 outsiders = _name_outsiders(sample, [p for p in owners if owners[p] not in booked])
                 reading = split.reading.model_copy(update={"outsiders": outsiders})
@@ -152,10 +153,13 @@ def _add_card(signs: Signs, token: str, booked_mb: int, card: Card, split: vram.
 def _owner(
     pid: int, supervisors: Mapping[int, str], table: Mapping[int, Process] | None = None
 ) -> str | None:
-    """Every process of a member descends from its supervisor. None for a pid out of sight."""
+    """Returns the token of the supervisor above a pid, or OUTSIDER, or None for an unseen pid."""
     look_up = describe_process if table is None else table.get
     ancestor = pid
-    while ancestor not in supervisors and (process := look_up(ancestor)):
+    while ancestor not in supervisors:
+        process = look_up(ancestor)
+        if process is None:
+            break
         ancestor = process.parent
     return None if ancestor == pid else supervisors.get(ancestor, vram.OUTSIDER)
 
@@ -173,8 +177,9 @@ def _name_outsiders(sample: Sample, pids: list[int]) -> list[Outsider]:
     outsiders = []
     for pid in sorted(pids, key=sample.processes.__getitem__, reverse=True)[:_OUTSIDERS_NAMED]:
         with contextlib.suppress(psutil.Error):
-            # The name only: a command line may hold secrets.
+            # Only the name is reported, since a command line may hold secrets.
             process = psutil.Process(pid)
-            name, user = printable(process.name(), 40), printable(process.username(), 40)
+            name = printable(process.name(), 40)
+            user = printable(process.username(), 40)
             outsiders.append(Outsider(pid=pid, name=name, user=user, vram_mb=sample.processes[pid]))
     return outsiders

@@ -1,4 +1,4 @@
-"""The models that this host holds, for `--model`."""
+"""Lists the models that this host holds, for `--model`."""
 
 import contextlib
 import os
@@ -11,7 +11,7 @@ _MOST_MODELS = 1000
 
 
 def held(configured: Iterable[str]) -> list[str]:
-    """Those in the Hugging Face cache of the worker's account, and those that the settings list."""
+    """Returns the configured models and those in the Hugging Face cache of the worker's account."""
     names = {name.strip() for name in configured}
     with contextlib.suppress(OSError):
         for folder in _cache().glob("models--*"):

@@ -1,6 +1,6 @@
 """Finds other users' agents on this machine that serve another queue, and so book the same cards.
 
-Their state folders are private. So each agent binds an abstract socket, whose name all can see.
+State folders are private, so each agent binds an abstract socket, whose name every user can see.
 """
 
 import os
@@ -13,10 +13,10 @@ _NAME = re.compile(r"@vramq-agent-([0-9]{1,10})-([0-9a-f]+)-[0-9a-f]+$", re.MULT
 
 
 def announce(store_uuid: str) -> socket.socket:
-    """Others can find this agent for as long as the socket is open."""
-    sign = socket.socket(socket.AF_UNIX)
-    sign.bind(f"\0vramq-agent-{os.getuid()}-{store_uuid[:12]}-{os.urandom(4).hex()}")
-    return sign
+    """Returns a socket by which other users can find this agent for as long as it is open."""
+    marker = socket.socket(socket.AF_UNIX)
+    marker.bind(f"\0vramq-agent-{os.getuid()}-{store_uuid[:12]}-{os.urandom(4).hex()}")
+    return marker
 
 
 def warning(store_uuid: str) -> str | None:

@@ -1,5 +1,6 @@
 """The NVML calls. They can hang or crash, so only the agent's children make them."""
 
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
@@ -8,13 +9,13 @@ import pynvml
 
 from vramq.broker.hosts import Card
 
-# An old driver raises an error that is no NVMLError.
+# An old driver raises an error that is not an NVMLError.
 ERRORS = (pynvml.NVMLError, pynvml.NVMLLibraryMismatchError)
 LOST = (pynvml.NVMLError_GpuIsLost,)
 _MIB = 1 << 20
-# The most that a driver is taken to reserve, where it does not say.
+# When a driver does not say how much it reserves, it is assumed to reserve at most this much.
 _MOST_RESERVED_MB = 640
-# Of unified memory, the share that is left to the system.
+# This share of unified memory is left to the system.
 _SYSTEM_SHARE = 0.2
 
 T = TypeVar("T")
@@ -28,7 +29,7 @@ class Driver(NamedTuple):
 
 class Found(NamedTuple):
     card: Card | str
-    """Or why it is set up to take no jobs."""
+    """The card, or the reason why its configuration keeps it from taking jobs."""
     bus: tuple[int, int, int]
 
 
@@ -50,13 +51,14 @@ def driver() -> Driver:
 
 
 def describe(position: int) -> Found:
-    """The card at this place in NVML's order."""
+    """Describes the card at this position in NVML's order."""
     pynvml.nvmlInit()
     handle = pynvml.nvmlDeviceGetHandleByIndex(position)
     pci = _optional(pynvml.nvmlDeviceGetPciInfo, handle)
     bus = (pci.domain, pci.bus, pci.device) if pci else (0, 0, position)
-    # Asked early, since other queries on such a card need privileges.
-    if (mig := _optional(pynvml.nvmlDeviceGetMigMode, handle)) and mig[0]:
+    # MIG mode is checked first, since other queries on a MIG card need privileges.
+    mig = _optional(pynvml.nvmlDeviceGetMigMode, handle)
+    if mig and mig[0]:
         return Found("it is in MIG mode, which vramq does not use", bus)
     mode = _optional(pynvml.nvmlDeviceGetComputeMode, handle)
     if mode == pynvml.NVML_COMPUTEMODE_PROHIBITED:
@@ -86,7 +88,7 @@ def sample(handle: Any, card: Card) -> Sample:
         pynvml.nvmlDeviceGetGraphicsRunningProcesses,
     ):
         for process in _optional(listing, handle) or []:
-            # None under WSL2, and 0 in some containers.
+            # The figure is None under WSL2, and 0 in some containers.
             if process.usedGpuMemory:
                 processes[process.pid] = process.usedGpuMemory // _MIB
     if card.unified:
@@ -101,15 +103,16 @@ def sample(handle: Any, card: Card) -> Sample:
 
 
 def _size(handle: Any) -> tuple[int, int, bool]:
-    """Total and reserved MiB, and whether the memory is the host's own."""
+    """Returns the total and the reserved MiB, and whether the memory is the host's own."""
     if memory := _memory_v2(handle):
-        return memory.total // _MIB, -(-memory.reserved // _MIB), False
+        return memory.total // _MIB, math.ceil(memory.reserved / _MIB), False
     try:
         memory = pynvml.nvmlDeviceGetMemoryInfo(handle)
     except pynvml.NVMLError_NotSupported:
         total_mb = psutil.virtual_memory().total // _MIB
         return total_mb, round(total_mb * _SYSTEM_SHARE), True
-    # This version counts the driver's part as used, and no job could ever have the whole card.
+    # The older call counts the driver's part as used. Unless that part is reserved, no job could
+    # ever book the whole card.
     return memory.total // _MIB, min(memory.used // _MIB, _MOST_RESERVED_MB), False
 
 
@@ -118,7 +121,7 @@ def _memory_v2(handle: Any) -> Any:
 
 
 def _optional(call: Callable[..., T], *arguments: object) -> T | None:
-    """None where this driver or card lacks the call."""
+    """Makes an NVML call. Returns None if the driver or the card does not offer or allow it."""
     try:
         return call(*arguments)
     except (

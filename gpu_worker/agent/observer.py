@@ -1,4 +1,4 @@
-"""Turns what is measured of one member into findings about it. It does no I/O."""
+"""Turns the measurements of one member into findings about it. It does no I/O."""
 
 from typing import NamedTuple
 
@@ -10,25 +10,28 @@ _CPU_WINDOW_S = 10
 _WORKING_BUSY_PERCENT = 5
 # The neighbour that filled the card may itself be gone by the time the job has failed.
 _CROWDED_FOR_S = 10
-# Points of its history lie this share of its age apart, so a week's run has under a thousand.
+# The step between a chart's points is this share of the member's age, so that a week's run has
+# under a thousand points.
 _CHART_STEP = 0.01
 _SHORTEST_CHART_STEP_S = 2
 
 
 class Signs(NamedTuple):
+    """One measurement of a member."""
+
     cpu_s: float = 0
     output_bytes: int = 0
     progress_bytes: int = 0
     vram_mb: int | None = None
-    """The most on any one of its cards."""
+    """The most VRAM that the member uses on any one of its cards."""
     exact: bool = False
-    """NVML has a figure for its processes."""
+    """Whether NVML has a figure for the member's processes."""
     blurred: bool = False
     over: bool = False
     crowded: bool = False
-    """Others hold so much of a card that it could not have its booking."""
+    """Whether others hold so much of a card that the member could not use all of its booking."""
     own_busy_percent: int | None = None
-    """Of a card that it has to itself."""
+    """The utilisation of a card that the member has to itself."""
     awaits_gang: bool = False
     card_lost: bool = False
     card_unread: bool = False
@@ -98,12 +101,14 @@ class Observer:
     def _chart(self, vram_mb: int, now: float) -> int | None:
         self._uncharted_mb = max(self._uncharted_mb, vram_mb)
         if self._peak_mb and now >= self._chart_at:
-            self._charted_mb, self._uncharted_mb = self._uncharted_mb, 0
+            self._charted_mb = self._uncharted_mb
+            self._uncharted_mb = 0
             self._chart_at = now + max(_SHORTEST_CHART_STEP_S, _CHART_STEP * (now - self._born_at))
         return self._charted_mb
 
     def _stop(self, signs: Signs, idle_s: float) -> StopReason | None:
-        # A dying card does not always say so. If its job fails just then, it gets the blame.
+        # A failing card is not always reported as lost. If NVML cannot read a card just when its
+        # job exits, the card gets the blame.
         if signs.card_lost or (signs.card_unread and signs.measured_after_exit):
             return "bad_gpu"
         if signs.over and self._assignment.enforce:

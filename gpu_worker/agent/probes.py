@@ -1,4 +1,4 @@
-"""Asks NVML from child processes, one for each card, so that a bad card costs only itself."""
+"""Calls NVML from one child process for each card, so that a bad card cannot affect the others."""
 
 import contextlib
 import functools
@@ -12,7 +12,7 @@ from vramq.gpu_worker.agent.children import Child
 
 # Without persistence mode, the first call wakes every card.
 _DRIVER_TIMEOUT_S = 60
-# A loaded driver can take seconds to answer.
+# A busy driver can take seconds to answer.
 _HUNG_AFTER_S = 10
 _RETRY_AFTER_S = 5
 
@@ -20,14 +20,17 @@ _RETRY_AFTER_S = 5
 class Trouble(NamedTuple):
     text: str
     lost: bool = False
-    """The card is surely gone. When only NVML fails, the jobs on the card may be well."""
+    """Whether the card is certainly gone. If only NVML fails, the card's jobs may still be fine."""
+
+
+_HANGS = Trouble("NVML hangs on it")
 
 
 class Discovery(NamedTuple):
     driver: nvml.Driver
     cards: list[Card]
     left_out: dict[int, str]
-    """Why, by index, for cards that are set up to take no jobs."""
+    """The reason, by index, for each card whose configuration keeps it from taking jobs."""
     broken: dict[int, str]
 
     def notes(self) -> list[str]:
@@ -52,7 +55,7 @@ def discover() -> Discovery:
         child.kill()
 
     found = {index: a for index, a in answers.items() if isinstance(a, nvml.Found)}
-    # NVML's order need not be the bus order, which is how jobs are told to count.
+    # Jobs number the cards in PCI bus order, which may differ from NVML's order.
     by_bus = (entry.card for entry in sorted(found.values(), key=lambda entry: entry.bus))
     ranked = dict(zip(found, by_bus, strict=True))
     return Discovery(
@@ -73,7 +76,7 @@ class Probe:
         self._retry_at = 0.0
 
     def ask(self) -> bool:
-        """False while an earlier question is open, or the card is being left alone."""
+        """Asks for a sample. Returns False if one is still pending, or the card failed recently."""
         if self._asked_at is not None or time.monotonic() < self._retry_at:
             return False
         self._child = self._child or Child(self._serve)
@@ -84,7 +87,7 @@ class Probe:
         return True
 
     def collect(self, until: float) -> nvml.Sample | None:
-        """The answer, if it comes by this monotonic time."""
+        """Returns the sample if it arrives by the monotonic time `until`."""
         if self._child is None or self._asked_at is None:
             return None
         answer = _answer(self._child, until)
@@ -114,11 +117,8 @@ class Probe:
             pipe.send(_trouble(error))
 
 
-_HANGS = Trouble("NVML hangs on it")
-
-
 def _answer(child: Child, until: float) -> object:
-    """None if there is none yet."""
+    """Returns the child's answer, or None if it has not come by the monotonic time `until`."""
     try:
         return child.receive(max(0, until - time.monotonic()))
     except TimeoutError:

@@ -1,7 +1,7 @@
 """Stops this host's jobs when the machine shuts down, while they can still save their work.
 
-Our units leave jobs alone when they stop, so systemd would signal the jobs only at the very end,
-after the file systems have been unmounted.
+vramq's systemd units leave jobs running when they stop, so systemd would signal the jobs only at
+the very end, after the file systems have been unmounted.
 """
 
 import contextlib
@@ -16,12 +16,12 @@ from vramq.gpu_worker import spool
 
 _POLL_S = 0.1
 _SYSTEMCTL_TIMEOUT_S = 10
-# Beyond the grace time, for SIGKILL to work and the exit status to be written.
+# This is added to the grace time, for SIGKILL to work and the exit status to be written.
 _MARGIN_S = 10
 
 
 def is_under_way() -> bool:
-    """Whether systemd is stopping the system, or the user's session manager that runs us."""
+    """Returns whether systemd is stopping the system or the user's service manager."""
     if "INVOCATION_ID" not in os.environ:
         return False
     for manager in ("--system", "--user"):
@@ -34,8 +34,9 @@ def is_under_way() -> bool:
 
 
 def stop_jobs(spool_folder: Path) -> None:
-    """Returns when the jobs have ended. Each gets its grace time, and then counts as lost."""
-    files, grace_s = [], 0.0
+    """Stops the jobs and waits for them. Each gets its grace time, and then counts as lost."""
+    files = []
+    grace_s = 0.0
     for path in map(str, spool_folder.glob("*")):
         marks = spool.peek(path)
         with contextlib.suppress(KeyError, psutil.Error):
@@ -48,4 +49,9 @@ def stop_jobs(spool_folder: Path) -> None:
     give_up = time.monotonic() + grace_s + _MARGIN_S
     while files and time.monotonic() < give_up:
         time.sleep(_POLL_S)
-        files = [path for path in files if (marks := spool.peek(path)) and "exit" not in marks]
+        files = [path for path in files if _is_running(path)]
+
+
+def _is_running(spool_path: str) -> bool:
+    marks = spool.peek(spool_path)
+    return bool(marks) and "exit" not in marks

@@ -1,4 +1,4 @@
-"""Splits what a card holds between our members and everyone else. It does no I/O."""
+"""Divides a card's used memory between vramq's members and other processes. It does no I/O."""
 
 from collections import Counter, deque
 from collections.abc import Mapping
@@ -9,13 +9,14 @@ from vramq.broker.hosts import CardReading
 from vramq.gpu_worker.agent.nvml import Sample
 
 OUTSIDER = ""
-"""The owner of a live process that is none of our members."""
+"""The owner of a live process that belongs to no member."""
 
-# Freed memory shows up to 1.5 s after its process has exited.
+# NVML may count memory as used for up to 1.5 s after its process has exited.
 _RELEASE_S = 3
-# Shorter lets the gap between two outside runs lure a job; longer leaves a freed card idle.
+# Outside use is reported as its peak over this time. If the time is too short, a job is placed in
+# the gap between two outside runs. If it is too long, a freed card stays idle.
 _DIP_S = 10
-# Less than any CUDA context.
+# This is less than any CUDA context takes.
 _NOISE_MB = 64
 
 
@@ -24,13 +25,13 @@ class Split(NamedTuple):
     measured: Counter[str]
     """MiB by member, from NVML's per-process figures."""
     inferred: dict[str, int]
-    """Without such figures: MiB of a member that is alone on the card."""
+    """The MiB of a member that has no such figure but is alone on the card."""
     blurred: bool
-    """Some of the memory may be that of any member without a figure."""
+    """Whether some of the memory could belong to any of the members that have no figure."""
 
 
 class Account:
-    """One card's history, as far as the split needs it."""
+    """The recent history of one card, which is needed to divide its memory."""
 
     def __init__(self) -> None:
         self._recent: dict[str, tuple[int, float]] = {}
@@ -40,11 +41,14 @@ class Account:
     def settle(
         self, sample: Sample, owners: Mapping[int, str], booked: Mapping[str, int], now: float
     ) -> Split:
-        """`owners` has a token or OUTSIDER for each pid in sight; `booked` has MiB by token."""
+        """Divides the memory in a sample.
+
+        `owners` has a token or OUTSIDER for each visible pid. `booked` has the MiB by token.
+        """
         measured: Counter[str] = Counter()
         for pid, size in sample.processes.items():
             if pid in owners:
-                # A job that uses a card it did not book is outside the queue there.
+                # A job counts as an outsider on a card that it did not book.
                 measured[owners[pid] if owners[pid] in booked else OUTSIDER] += size
         unexplained = max(0, sample.used_mb - measured.total())
         outside = measured.pop(OUTSIDER, 0)
@@ -63,7 +67,7 @@ class Account:
 
         rise = unexplained - self._unexplained_at_rest
         alone = len(self._recent) == 1 and not measured and rise > _NOISE_MB
-        inferred = {token: min(rise, size) for token, size in booked.items() if alone}
+        inferred = {token: min(rise, size) for token, size in booked.items()} if alone else {}
 
         self._history.append((now, outside, sample.busy_percent))
         while now - self._history[0][0] > _DIP_S:

@@ -1,7 +1,7 @@
-"""Copies a job's output to its log. It runs in the supervisor, on the standard library alone.
+"""Copies a job's output to its log. It runs in the supervisor, and uses only the standard library.
 
-Were the log itself the job's stdout, `> /dev/stderr` would empty it, and a full disk would end
-the job.
+The job writes to a pipe. If it wrote to the log directly, `> /dev/stderr` would empty the log, and
+a full disk would end the job.
 """
 
 import contextlib
@@ -16,20 +16,21 @@ _RESERVED_BYTES = 32 << 20
 
 class Output:
     def __init__(self, path: str, limit: int | None) -> None:
-        """`limit` is the most bytes that the log keeps."""
-        self._path, self._limit = path, limit
+        """Opens the log, which keeps at most `limit` bytes, and the pipe that feeds it."""
+        self._path = path
+        self._limit = limit
         self._log = self._open_log()
         self.source, sink = os.pipe()
         os.set_blocking(self.source, False)
-        # Open for reading too, so that our death sends the job no SIGPIPE in mid-checkpoint.
+        # The job's end is open for reading too, so the job gets no SIGPIPE if the supervisor dies.
         self.sink = os.open(f"/proc/self/fd/{sink}", os.O_RDWR)
         os.close(sink)
         self.dropped = 0
-        """The bytes that a full disk had no room for."""
+        """The number of bytes that were lost because the disk was full."""
         self._unannounced = self._unchecked = 0
 
     def copy(self) -> None:
-        """Takes all that the pipe holds now."""
+        """Moves everything that is in the pipe now to the log."""
         try:
             data = os.read(self.source, _PIPE_BYTES)
         except BlockingIOError:
@@ -71,7 +72,7 @@ class Output:
         os.close(old)
 
     def _has_room(self, size: int) -> bool:
-        """Leaves the last of the disk to the spool and to Redis."""
+        """Returns False when the disk is nearly full, to leave room for spool files and Redis."""
         self._unchecked += size
         if self._unchecked < _UNCHECKED_BYTES and not self._unannounced:
             return True

@@ -17,17 +17,17 @@ class Process(NamedTuple):
     parent: int
     session: int
     born: int
-    """Clock ticks since boot. With the pid, this names a process for good."""
+    """The start time, in clock ticks since boot. Pids are reused, but pid and `born` are unique."""
     cpu_ticks: int
-    """With those of the children that it has reaped."""
+    """The CPU time of the process and of the children that it has reaped."""
     is_fork: bool
-    """It is a copy of its parent, and has not started another program."""
+    """Whether the process was forked and has not started another program since."""
     is_exiting: bool
     handles_sigterm: bool
 
 
 def describe_process(pid: int) -> Process | None:
-    """None if it is gone, or has died and holds nothing more."""
+    """Returns None if the process is gone, or is a zombie with no threads left."""
     fields = _read(pid, "stat").rpartition(b")")[2].split()
     # A zombie leader may have threads that still run.
     if not fields or (fields[0] == b"Z" and fields[17] == b"1"):
@@ -45,8 +45,11 @@ def describe_process(pid: int) -> Process | None:
 
 
 def process_table() -> dict[int, Process]:
-    pids = (int(name) for name in os.listdir("/proc") if name.isdigit())
-    return {pid: process for pid in pids if (process := describe_process(pid))}
+    table = {}
+    for pid in map(int, filter(str.isdigit, os.listdir("/proc"))):
+        if process := describe_process(pid):
+            table[pid] = process
+    return table
 
 
 def descendants(table: Mapping[int, Process], roots: Iterable[int]) -> set[int]:
@@ -68,18 +71,18 @@ def arguments(pid: int) -> list[bytes]:
 
 
 def variable(pid: int, name: str) -> bytes | None:
-    """From the environment with which the process was started."""
+    """Returns a variable of the environment with which the process was started."""
     entries = (entry.partition(b"=") for entry in _read(pid, "environ").split(b"\0"))
     return next((value for key, _, value in entries if key == name.encode()), None)
 
 
 def program(pid: int) -> str:
-    """The file name of what it runs. For a script, that is the interpreter."""
+    """Returns the file name of the process's executable. For a script, that is the interpreter."""
     return os.path.basename(_link(pid, "exe"))
 
 
 def pipe_at(pid: int, fd: int) -> str | None:
-    """A name that is the same at both ends of a pipe, or None if the descriptor is no pipe."""
+    """Returns a name that both ends of a pipe share, or None if the descriptor is not a pipe."""
     target = _link(pid, f"fd/{fd}")
     return target if target.startswith("pipe:") else None
 
@@ -94,7 +97,7 @@ def send_signal(pids: Iterable[int], number: signal.Signals) -> None:
 
 
 def adopt_orphans() -> None:
-    """They become our children, so none of our descendants can slip away."""
+    """Makes orphaned descendants children of this process, so that it can find them all."""
     ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
 
 

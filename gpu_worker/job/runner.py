@@ -1,7 +1,8 @@
 """Runs a function: `python runner.py CALL_FILE RESULT_FILE [FD]`.
 
-With FD it serves a warm function's calls on that socket, a line of JSON each way. It is started by
-path under the submitter's interpreter, which may lack vramq, so it uses only the standard library.
+With FD it serves a warm function's calls on that socket. Each request and each answer is one line.
+It is started by path under the submitter's interpreter, which may lack vramq, so it uses only the
+standard library.
 """
 
 import contextlib
@@ -27,27 +28,28 @@ class Interrupted(BaseException):
     """The call was cancelled, or passed its time limit."""
 
 
-class Watch:
-    """Tells whether any code that this process has loaded is no longer as it was."""
+class CodeWatcher:
+    """Detects whether any code that this process has loaded has since changed on disk."""
 
     def __init__(self) -> None:
         self._packages = (*site.getsitepackages(), site.getusersitepackages())
         self._installed = (*self._packages, os.path.dirname(os.__file__))
-        # An install or an upgrade changes the folder itself.
+        # Installed files are not watched one by one, since an install changes their folder.
         self._seen = {folder: _stamp(folder) for folder in self._packages}
-        cached, initialise = SourceFileLoader.get_code, ExtensionFileLoader.exec_module
+        real_get_code = SourceFileLoader.get_code
+        real_exec_module = ExtensionFileLoader.exec_module
 
-        # Bytecode is dated by the second, and would hide a quick edit.
+        # The user's code bypasses cached bytecode, whose whole-second dates can hide a quick edit.
         def get_code(loader: SourceFileLoader, name: str) -> CodeType | None:
             if loader.path.startswith(self._installed):
-                return cached(loader, name)
+                return real_get_code(loader, name)
             self._seen[loader.path] = _stamp(loader.path)
             return loader.source_to_code(loader.get_data(loader.path), loader.path)
 
         def exec_module(loader: ExtensionFileLoader, module: ModuleType) -> None:
             if not loader.path.startswith(self._installed):
                 self._seen[loader.path] = _stamp(loader.path)
-            initialise(loader, module)
+            real_exec_module(loader, module)
 
         SourceFileLoader.get_code = get_code  # type: ignore[assignment, method-assign]
         ExtensionFileLoader.exec_module = exec_module  # type: ignore[assignment, method-assign]
@@ -91,12 +93,13 @@ def _summary(error: BaseException) -> str:
 
 
 def run_once(call_file: str, result_file: str) -> int:
-    """Leaves the result in the file, or else the exception's last line."""
+    """Calls the function, and writes its result or a summary of its exception to the file."""
     try:
         function, call = _load(call_file)
         if hasattr(function, "vramq_setup"):
             raise TypeError(
-                "It is warm, but its name did not show that. Name the module that defines it."
+                "The function is warm, but its name did not show that. "
+                "Name the module that defines it."
             )
         text, status = _apply(function, call["args"], call["kwargs"]), 0
     except Exception as error:
@@ -109,7 +112,7 @@ def run_once(call_file: str, result_file: str) -> int:
 
 def serve(call_file: str, fd: int) -> int:
     def say(text: str) -> None:
-        line.sendall(text.encode() + b"\n")
+        connection.sendall(text.encode() + b"\n")
 
     def failure(error: BaseException) -> str:
         traceback.print_exc()
@@ -119,21 +122,24 @@ def serve(call_file: str, fd: int) -> int:
         if calling:
             raise Interrupted
 
-    line, watch, calling = socket.socket(fileno=fd), Watch(), False
-    line.set_inheritable(False)
+    connection = socket.socket(fileno=fd)
+    connection.set_inheritable(False)
+    watcher = CodeWatcher()
+    calling = False
     signal.signal(INTERRUPT, interrupt)
-    # The resident decides when to leave, so that the call in flight can end.
+    # The warm process decides when the runner exits, so that the current call can finish.
     signal.signal(signal.SIGTERM, lambda *_: None)
     os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))
     try:
         function, _ = _load(call_file)
-        getattr(function, "vramq_setup", lambda: None)()
+        if hasattr(function, "vramq_setup"):
+            function.vramq_setup()
     except Exception as error:
         say(failure(error))
         return 1
     say(LOADED)
-    for request in line.makefile("rb"):
-        if watch.is_stale():
+    for request in connection.makefile("rb"):
+        if watcher.is_stale():
             say(STALE)
             break
         try:

@@ -1,8 +1,8 @@
 """Stands in for an interactive job under its supervisor: `python stand_in.py SOCKET`.
 
-The command itself runs in the caller's terminal. This hands the caller the job's variables, passes
-on a SIGTERM, and exits as the command did, which frees the booking. It uses only the standard
-library.
+The command itself runs in the caller's terminal. The stand-in sends the caller the job's variables,
+passes on a SIGTERM, and exits with the command's status, which frees the booking. It uses only the
+standard library.
 """
 
 import json
@@ -16,13 +16,13 @@ STOP = b"stop\n"
 
 
 def main(name: str) -> int:
-    with socket.socket(socket.AF_UNIX) as line:
+    with socket.socket(socket.AF_UNIX) as connection:
         try:
-            line.connect(f"\0{name}")
-            line.sendall(json.dumps(dict(os.environ)).encode() + b"\n")
-            signal.signal(signal.SIGTERM, lambda *_: line.sendall(STOP))
+            connection.connect(f"\0{name}")
+            connection.sendall(json.dumps(dict(os.environ)).encode() + b"\n")
+            signal.signal(signal.SIGTERM, lambda *_: connection.sendall(STOP))
             print("This job is interactive. Its output goes to the terminal of `vramq run`.")
-            return int(line.makefile().readline())
+            return int(connection.makefile().readline())
         except (OSError, ValueError):
             print("`vramq run` is gone.")
             return 128 + signal.SIGHUP

@@ -1,8 +1,9 @@
 """Runs members, one at a time, so that they outlive every daemon.
 
-It is started by path, in a session of its own, and uses only the standard library. A worker
-sends it an order with the member's locked spool file. It keeps the log and the time limit, ends
-every descendant, and writes the exit status there. Holding that lock is its proof of life.
+A supervisor is started by path, in a session of its own, and uses only the standard library. A
+worker sends it a `Launch` and the member's locked spool file. The supervisor writes the log,
+enforces the time limit, ends every descendant, and writes the exit status to the spool file.
+Workers know that it is alive because it holds the file's lock.
 """
 
 import contextlib
@@ -21,7 +22,7 @@ import time
 from typing import Any, TypedDict
 
 if __name__ == "__main__":
-    # The interpreter starts without site-packages, which is quicker, so it cannot yet find us.
+    # The interpreter starts without site-packages, which is quicker, so it cannot yet find vramq.
     # A worker of release 0.2.0 names no folder, and starts this file from its old path.
     sys.path.append(sys.argv[1] if sys.argv[1:] else os.path.dirname(os.path.dirname(__file__)))
 
@@ -32,7 +33,7 @@ from vramq.gpu_worker.job.termination import Termination
 
 _DECODER = json.JSONDecoder()
 _LENGTH = struct.Struct("!I")
-# A worker that adopted the member has no line to us, and leaves its stop mark in the spool file.
+# A worker asks for a stop through the spool file, which also works after the worker has restarted.
 _SPOOL_POLL_S = 0.5
 _KILL_POLL_S = 0.05
 _SHUTDOWN_SKEW_S = 1
@@ -43,6 +44,8 @@ _MOST_LEFTOVERS_NOTED = 500
 
 
 class Launch(TypedDict):
+    """Everything that a supervisor needs to run one member."""
+
     command: list[str]
     env: dict[str, str]
     cwd: str
@@ -52,14 +55,14 @@ class Launch(TypedDict):
     grace_s: float
     prepare: list[str] | None
     gang: bool
-    """The command waits for a `go` mark, which holds the variables for rank 0's port."""
+    """Whether the command waits for a `go` mark, which holds the variables for rank 0's port."""
     port_is_given: bool
-    """The job chose its own, so that mark adds nothing."""
+    """Whether the job set MASTER_PORT itself, in which case the `go` mark adds no variables."""
     caller: int | None
-    """A process whose descendants count as the member's too."""
+    """The pid of `vramq run` for an interactive job. Its descendants count as the member's."""
     # A worker of an earlier release, left running through an upgrade, sends neither of these.
     limits: dict[str, int] | None
-    """As in Spec."""
+    """The submitter's soft resource limits."""
     max_log_bytes: int | None
 
 
@@ -78,16 +81,17 @@ def read_marks(spool: int) -> dict[str, Any]:
         except (ValueError, TypeError):
             end = -1
         if end != len(line):
-            # It may have been the start mark, so it must count as one.
+            # A damaged line may have been the start mark, so it must count as one.
             marks["started"] = True
     return marks
 
 
-def send_launch(line: socket.socket, launch: Launch, spool: int) -> None:
+def send_launch(connection: socket.socket, launch: Launch, spool: int) -> None:
     body = marshal.dumps(launch)  # type: ignore[arg-type]
     message = _LENGTH.pack(len(body)) + body
-    if rest := message[socket.send_fds(line, [message], [spool]) :]:
-        line.sendall(rest)
+    sent = socket.send_fds(connection, [message], [spool])
+    if sent < len(message):
+        connection.sendall(message[sent:])
 
 
 def _children_cpu_s() -> float:
@@ -96,7 +100,7 @@ def _children_cpu_s() -> float:
 
 
 def _spawn(command: list[str], env: dict[str, str], launch: Launch, output: int) -> int:
-    """Not with os.posix_spawn, which in conda's Pythons cannot start a session."""
+    """Starts a process and returns its pid. In conda's Pythons, posix_spawn cannot do setsid."""
     changes = limits.changes_for(launch.get("limits"))
     try:
         process = subprocess.Popen(
@@ -108,60 +112,68 @@ def _spawn(command: list[str], env: dict[str, str], launch: Launch, output: int)
             stdout=output,
             stderr=output,
             start_new_session=True,
-            # Without this, subprocess can use the quicker vfork.
+            # When there is no preexec_fn, subprocess can use vfork, which is quicker.
             preexec_fn=functools.partial(limits.apply, changes) if changes else None,
         )
     except ValueError:
         raise OSError(errno.EINVAL, "", command[0]) from None
-    # We reap all our children ourselves, so subprocess must not wait for this one.
+    # The supervisor reaps all its children itself, so subprocess must not wait for this one.
     process.returncode = 0
     return process.pid
 
 
 class Supervisor:
-    def __init__(self, line: socket.socket) -> None:
-        self._line = line
+    def __init__(self, connection: socket.socket) -> None:
+        self._connection = connection
         self._terminated = False
         self._leader = 0
+        """The pid of the member's command. It is 0 while idle, and -1 until the command starts."""
         self._deadline = 0.0
         self._status: int | None = None
         self._output: Output | None = None
         self._signals, wakeup = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         self._events = select.poll()
         self._events.register(self._signals, select.POLLIN)
-        self._events.register(line, select.POLLIN)
+        self._events.register(connection, select.POLLIN)
         signal.set_wakeup_fd(wakeup, warn_on_full_buffer=False)
-        # Handlers, since a job would inherit an ignored signal.
+        # These signals get empty handlers, because a job would inherit SIG_IGN.
         for number in (signal.SIGCHLD, signal.SIGHUP, signal.SIGINT, signal.SIGQUIT):
             signal.signal(number, lambda *_: None)
         signal.signal(signal.SIGTERM, self._on_terminate)
         processes.adopt_orphans()
 
     def serve(self) -> None:
-        """Until the worker hangs up."""
+        """Runs members until the worker closes the connection or SIGTERM comes."""
         with contextlib.suppress(ConnectionError):
-            while not self._terminated and (received := self._receive()):
+            while not self._terminated:
+                received = self._receive()
+                if received is None:
+                    return
                 launch, spool = received
                 self._run(launch, spool)
                 os.close(spool)
-                self._line.sendall(b".")
+                self._connection.sendall(b".")
 
     def _receive(self) -> tuple[Launch, int] | None:
         self._leader = 0
-        message, fds, _, _ = socket.recv_fds(self._line, _READ_BYTES, 1)
+        message, fds, _, _ = socket.recv_fds(self._connection, _READ_BYTES, 1)
         if not fds:
             return None
         os.set_inheritable(fds[0], False)
         length = _LENGTH.size + _LENGTH.unpack_from(message)[0]
-        while len(message) < length and (more := self._line.recv(length - len(message))):
+        while len(message) < length:
+            more = self._connection.recv(length - len(message))
+            if not more:
+                return None
             message += more
-        if len(body := message[_LENGTH.size :]) < length - _LENGTH.size:
-            return None
+        body = message[_LENGTH.size :]
         # A worker of release 0.1, left running through an upgrade, sends JSON.
-        return json.loads(body) if body.startswith(b'{"') else marshal.loads(body), fds[0]
+        launch = json.loads(body) if body.startswith(b'{"') else marshal.loads(body)
+        return launch, fds[0]
 
     def _run(self, launch: Launch, spool: int) -> None:
-        self._leader, self._deadline = -1, time.monotonic() + (launch["time_s"] or float("inf"))
+        self._leader = -1
+        self._deadline = time.monotonic() + (launch["time_s"] or float("inf"))
         ending: dict[str, object]
         marks = {
             "supervisor": os.getpid(),
@@ -181,17 +193,17 @@ class Supervisor:
         except OSError as error:
             culprit = os.fsdecode(error.filename or launch["log"])
             ending = {"cause": "unstartable", "errno": error.errno, "path": culprit}
-            ending["about"] = {launch["cwd"]: "folder", launch["log"]: "log"}.get(
-                culprit, "program"
-            )
-        if output := self._output:
-            self._events.unregister(output.source)
-            output.close()
-            self._output, ending["dropped"] = None, output.dropped
+            roles = {launch["cwd"]: "folder", launch["log"]: "log"}
+            ending["about"] = roles.get(culprit, "program")
+        if self._output:
+            self._events.unregister(self._output.source)
+            self._output.close()
+            ending["dropped"] = self._output.dropped
+            self._output = None
         self._write_exit(spool, ending | {"at": time.time()})
 
     def _prepare(self, launch: Launch, spool: int) -> dict[str, object] | None:
-        """Returns an ending, unless the command may start."""
+        """Runs --prepare and waits for the gang. Returns an ending if the command must not run."""
         if launch["prepare"]:
             ending = self._execute(launch["prepare"], launch, spool)
             if (ending["cause"], ending["status"]) != ("exited", 0):
@@ -202,7 +214,10 @@ class Supervisor:
             assert self._output
             self._sleep(0)
             append_marks(spool, prepared=self._output.size(), awaits_gang=launch["gang"])
-        while launch["gang"] and "go" not in (marks := read_marks(spool)):
+        while launch["gang"]:
+            marks = read_marks(spool)
+            if "go" in marks:
+                break
             if cause := self._interruption(marks):
                 return {"cause": cause, "status": -signal.SIGTERM}
             self._sleep(_KILL_POLL_S)
@@ -217,9 +232,10 @@ class Supervisor:
         with contextlib.suppress(OSError):
             if process := processes.describe_process(self._leader):
                 append_marks(spool, pid=self._leader, born=process.born)
-        cause, leftovers = self._await_leader(spool), 0
+        cause = self._await_leader(spool)
+        leftovers = 0
         if cause == "exited" and self._reap():
-            # Ending what it left may take long, and its status must outlive us meanwhile.
+            # Ending the leftovers may take long, so the exit status is saved first.
             if command is launch["command"]:
                 self._note_leader_exit(spool)
             leftovers = self._count_leftovers()
@@ -229,19 +245,19 @@ class Supervisor:
 
     def _note_leader_exit(self, spool: int) -> None:
         ending = {"cause": "exited", "status": self._status, "at": time.time()}
-        # Without their leader, nothing else may show whose these processes are.
+        # Once the leader is gone, this list may be the only proof of whose processes these are.
         left = [(pid, process.born) for pid, process in processes.own_descendants().items()]
         with contextlib.suppress(OSError):
             append_marks(spool, leader_exit=ending, left=left[:_MOST_LEFTOVERS_NOTED])
 
     def _count_leftovers(self) -> int:
         settled_at = time.monotonic() + _SETTLE_S
-        while self._reap() and (left := settled_at - time.monotonic()) > 0:
-            self._sleep(left)
+        while self._reap() and time.monotonic() < settled_at:
+            self._sleep(settled_at - time.monotonic())
         return len(processes.own_descendants())
 
     def _write_exit(self, spool: int, ending: dict[str, object]) -> None:
-        """Outwaits a full disk, since this is the only copy of the exit status."""
+        """Retries while the disk is full, since this is the only copy of the exit status."""
         while True:
             try:
                 return append_marks(spool, exit=ending)
@@ -254,8 +270,8 @@ class Supervisor:
         while True:
             self._sleep(min(_SPOOL_POLL_S, self._deadline - time.monotonic()))
             self._reap()
-            # A host that shuts down signals us and the job, in either order. However the job
-            # then exits, its work is not done, and that is no fault of its own.
+            # A host that shuts down signals the supervisor and the job, in either order. The job
+            # then counts as lost whatever its exit status, since it was not allowed to finish.
             if self._status in (-signal.SIGTERM, 128 + signal.SIGTERM):
                 self._await_own_signal()
             if self._status is not None and not self._terminated:
@@ -272,30 +288,32 @@ class Supervisor:
 
     def _await_own_signal(self) -> None:
         give_up = time.monotonic() + _SHUTDOWN_SKEW_S
-        while not self._terminated and (left := give_up - time.monotonic()) > 0:
-            self._sleep(left)
+        while not self._terminated and time.monotonic() < give_up:
+            self._sleep(give_up - time.monotonic())
 
     def _end_tree(self, grace_s: float) -> None:
         kill_at = time.monotonic() + grace_s
         termination = Termination(processes.own_descendants, self._leader, grace_s)
-        while self._reap() and (left := kill_at - time.monotonic()) > 0:
-            self._sleep(min(left, termination.advance()))
+        while self._reap() and time.monotonic() < kill_at:
+            self._sleep(min(kill_at - time.monotonic(), termination.advance()))
         while self._reap():
             processes.send_signal(processes.own_descendants(), signal.SIGKILL)
             self._sleep(_KILL_POLL_S)
 
     def _reap(self) -> bool:
-        """True while any descendant lives."""
+        """Reaps the children that have exited. Returns True while any descendant lives."""
         try:
-            while (child := os.waitpid(-1, os.WNOHANG))[0]:
-                if child[0] == self._leader and self._status is None:
-                    self._status = os.waitstatus_to_exitcode(child[1])
+            while True:
+                pid, status = os.waitpid(-1, os.WNOHANG)
+                if not pid:
+                    return True
+                if pid == self._leader and self._status is None:
+                    self._status = os.waitstatus_to_exitcode(status)
         except ChildProcessError:
             return False
-        return True
 
     def _sleep(self, seconds: float) -> None:
-        """Until a signal comes, or for this long. Output is copied meanwhile."""
+        """Waits for this long or until a signal comes, and copies the job's output meanwhile."""
         wake_at = time.monotonic() + min(max(seconds, 0), 3600)
         while True:
             for fd, _ in self._events.poll(max(0, wake_at - time.monotonic()) * 1000):

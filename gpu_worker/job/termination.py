@@ -2,7 +2,7 @@
 
 A shell passes no signal on, so signalling only the first process is not enough. But signalling all
 of them at once kills a trainer's data loaders, and the trainer dies of that before it has saved.
-So each process gets SIGTERM once, as soon as no other still needs it. The caller sends SIGKILL
+So each process gets SIGTERM once, as soon as no other process needs it. The caller sends SIGKILL
 when the grace time is over. This module uses only the standard library.
 """
 
@@ -29,14 +29,14 @@ class Termination:
     def __init__(
         self, read_tree: Callable[[], Tree], leader: int | None, grace_s: float = 0
     ) -> None:
-        """`leader` is the process that runs the job's command."""
+        """Prepares to end a job. `leader` is the pid of the process that runs its command."""
         # A trap may be what tells the trainer to stop, so it must run while there is still time.
         self._traps_due_at = time.monotonic() + grace_s / 2
         self._read_tree = read_tree
         self._leader = leader
         self._first_tree: Tree | None = None
         self._signalled: dict[int, int] = {}
-        """Birth times by pid."""
+        """The start times of the processes that were sent SIGTERM, by pid."""
         self._ranks: dict[int, int] = {}
         """For each rank that is being watched, the pid of its launcher."""
         self._scan_at = 0.0
@@ -54,21 +54,22 @@ class Termination:
         ranks = _ranks(tree)
         shells = _shells_with_traps(tree) if time.monotonic() < self._traps_due_at else set()
         if self._first_tree is None:
-            self._first_tree, self._ranks = tree, ranks
-            # A rank with no handler dies at once, before we could suspend its torchrun.
+            self._first_tree = tree
+            self._ranks = ranks
+            # A rank with no handler dies at once, so its torchrun is suspended beforehand.
             for launcher in {ranks[pid] for pid in ranks if not tree[pid].handles_sigterm}:
                 self._suspend(launcher)
-            # When their children exit, their scripts would go on to the next command.
+            # These are suspended, or their scripts would go on when their children exit.
             processes.send_signal(shells | _timeouts(tree), signal.SIGSTOP)
         spared = _workers(tree) | _pipe_readers(tree) | _launchers(tree, ranks) | shells
         due = tree.keys() - self._signalled.keys() - spared - self._newcomers(tree)
         # Parents go first, or one might see its child die and exit before it can save.
-        order = sorted(due, key=lambda pid: len([*_ancestors(tree, pid)]))
+        order = sorted(due, key=lambda pid: len(list(_ancestors(tree, pid))))
         processes.send_signal(order, signal.SIGTERM)
         self._signalled |= {pid: tree[pid].born for pid in due}
 
     def _newcomers(self, tree: Tree) -> set[int]:
-        """What the job has started since the signal, perhaps to save its work, such as `cp`."""
+        """Returns the processes started since the signal, such as a `cp` that saves the work."""
         first = self._first_tree or {}
         old = {pid for pid, process in tree.items() if _is_in(first, pid, process.born)}
         if self._leader in old and self._leader in self._signalled:
@@ -76,9 +77,9 @@ class Termination:
         return processes.descendants(tree, self._signalled) - old
 
     def _suspend_launchers(self) -> None:
-        """When one rank fails, torchrun ends the others, which may still be saving.
+        """Suspends torchrun when a rank exits, or it would end the ranks that are still saving.
 
-        It runs on until a rank exits, since the ranks may need its key-value store to save.
+        It is not suspended sooner, since the ranks may need its key-value store to save.
         """
         for rank, launcher in list(self._ranks.items()):
             process = processes.describe_process(rank)
@@ -93,7 +94,7 @@ class Termination:
 
 
 def _workers(tree: Tree) -> set[int]:
-    """The forked and `multiprocessing` children of a process that handles the signal."""
+    """Returns the forked and `multiprocessing` workers of the processes that handle SIGTERM."""
     workers = {
         pid
         for pid, process in tree.items()
@@ -106,7 +107,7 @@ def _workers(tree: Tree) -> set[int]:
 
 
 def _pipe_readers(tree: Tree) -> set[int]:
-    """Such as the `tee` in `train | tee`. Without it, the trainer would die at its next print."""
+    """Returns readers like the `tee` in `train | tee`, without which a print would kill the job."""
     written = {processes.pipe_at(pid, fd) for pid in tree for fd in (1, 2)} - {None}
     return {
         pid
@@ -116,8 +117,9 @@ def _pipe_readers(tree: Tree) -> set[int]:
 
 
 def _launchers(tree: Tree, ranks: Mapping[int, int]) -> set[int]:
-    """torchrun and `timeout` would pass the signal to whole process groups, loaders included."""
-    launchers, timeouts = set(ranks.values()), _timeouts(tree)
+    """Returns torchrun, `timeout` and their wrappers, which would also signal the data loaders."""
+    launchers = set(ranks.values())
+    timeouts = _timeouts(tree)
     # A wrapper with a handler, such as `uv run`, would pass the signal to the launcher.
     wrappers = {pid for pid in _above(tree, launchers) if tree[pid].handles_sigterm}
     # If the parent of a suspended `timeout` died, the kernel would send SIGHUP to its children.
@@ -125,20 +127,20 @@ def _launchers(tree: Tree, ranks: Mapping[int, int]) -> set[int]:
 
 
 def _shells_with_traps(tree: Tree) -> set[int]:
-    """Those above a program that may be saving. A trap such as `kill 0` would ruin the save."""
+    """Returns the shells whose trap, such as `kill 0`, could kill a program that is saving."""
     handlers = {pid for pid, process in tree.items() if process.handles_sigterm}
     shells = set(filter(_is_shell, handlers))
     return shells & _above(tree, handlers - shells - _timeouts(tree))
 
 
 def _timeouts(tree: Tree) -> set[int]:
-    """The `timeout` commands whose children are still running."""
+    """Returns the `timeout` commands whose children are still running."""
     parents = {process.parent for process in tree.values()} & tree.keys()
     return {pid for pid in parents if processes.program(pid) == "timeout"}
 
 
 def _ranks(tree: Tree) -> dict[int, int]:
-    """The processes that torchrun has started, each with the pid of its torchrun."""
+    """Returns the processes that torchrun has started, each with the pid of its torchrun."""
     runs = {pid: processes.variable(pid, _RANK_VARIABLE) for pid in tree}
     return {
         pid: process.parent
@@ -160,7 +162,8 @@ def _above(tree: Tree, pids: set[int]) -> set[int]:
 
 
 def _ancestors(tree: Tree, pid: int) -> Iterator[int]:
-    while (pid := tree[pid].parent) in tree:
+    while tree[pid].parent in tree:
+        pid = tree[pid].parent
         yield pid
 
 

@@ -1,7 +1,7 @@
-"""The command of a warm process's job. It takes its pool's calls, and passes them to a runner.
+"""A warm process, which runs as a job. It takes its pool's calls, and passes them to a runner.
 
-It runs under the worker's interpreter and the runner under the caller's. Like any job it outlives
-the daemons, and it waits out Redis.
+The warm process runs under the worker's interpreter, and the runner under the caller's. Like any
+job it outlives the daemons. While Redis is down, it waits.
 """
 
 import contextlib
@@ -28,9 +28,11 @@ from vramq.gpu_worker.job.processes import adopt_orphans, own_descendants, send_
 from vramq.gpu_worker.workspace import job_id_of
 
 _TICK_S = 0.25
-# Code that runs outside Python sees no interrupt. After this long, its process is killed.
+# Native code does not see an interrupt, so the runner is killed if it has not reacted by then.
 _INTERRUPT_S = 5
 _RESTARTS = 3
+# The store gives this answer when the warm process's own job has ended.
+_JOB_ENDED = -1
 _START = (
     "import sys; sys.path[:] = sys.argv[2:]; "
     "from vramq.gpu_worker.job import warm_process; warm_process.main()"
@@ -45,52 +47,56 @@ class WarmProcessConfig(Model):
     warm: Warm
 
     def command_for(self, path: str) -> list[str]:
-        """It goes by a file, since the URL must stay out of the job's environment."""
+        """Writes the config to `path`, and returns the command that starts the warm process.
+
+        The config is passed in a file, since the URL must stay out of the job's environment.
+        """
         Path(path).write_text(self.dumps())
-        ours = str(Path(__file__).parents[3])
-        return [sys.executable, "-I", "-c", _START, path, ours, *filter(None, sys.path)]
+        vramq_parent = str(Path(__file__).parents[3])
+        return [sys.executable, "-I", "-c", _START, path, vramq_parent, *filter(None, sys.path)]
 
 
 class LoadError(Exception):
-    """Its text is the outcome for the calls that waited."""
+    """The function could not be loaded. The text is the outcome for the calls that are waiting."""
 
 
 class Runner:
     def __init__(self, command: list[str]) -> None:
-        self._line, theirs = socket.socketpair()
+        self._connection, theirs = socket.socketpair()
         with theirs:
             self.process = subprocess.Popen(
                 [*command, str(theirs.fileno())], pass_fds=[theirs.fileno()]
             )
-        self._answers = self._line.makefile("rb")
+        self._answers = self._connection.makefile("rb")
 
     def ask(self, arguments: str) -> None:
-        # If it has died, `answer` finds out.
+        # If the runner has died, `answer` finds that out.
         with contextlib.suppress(OSError):
-            self._line.sendall(arguments.encode() + b"\n")
+            self._connection.sendall(arguments.encode() + b"\n")
 
     def answer(self, *meanwhile: Callable[[], None]) -> str | None:
-        """None if it died."""
-        while not select.select([self._line], [], [], _TICK_S)[0]:
-            # Children that it forked may hold the line open.
+        """Returns the runner's answer, or None if it died. Calls `meanwhile` while it waits."""
+        while not select.select([self._connection], [], [], _TICK_S)[0]:
+            # The runner's forked children may keep the connection open after it has died.
             if self.process.poll() is not None:
                 return None
-            for duty in meanwhile:
-                duty()
+            for check in meanwhile:
+                check()
         with contextlib.suppress(OSError):
-            if (text := self._answers.readline()).endswith(b"\n"):
+            text = self._answers.readline()
+            if text.endswith(b"\n"):
                 return text[:-1].decode()
         return None
 
     def close(self) -> str:
-        """Returns how it ended."""
+        """Ends the runner and its descendants, and returns a description of how it ended."""
         self._answers.close()
-        self._line.close()
+        self._connection.close()
         with contextlib.suppress(subprocess.TimeoutExpired):
             self.process.wait(_INTERRUPT_S)
         self.process.kill()
         status = self.process.wait()
-        # What it started may hold VRAM, which its successor will need.
+        # The runner's descendants may hold VRAM, which the next runner will need.
         with contextlib.suppress(ChildProcessError):
             while True:
                 send_signal(own_descendants(), signal.SIGKILL)
@@ -110,7 +116,7 @@ class WarmProcess:
         adopt_orphans()
         signal.signal(signal.SIGTERM, self._on_terminate)
         try:
-            if self._step("join") not in (0, -1):
+            if self._step("join") not in (0, _JOB_ENDED):
                 self._load()
                 self._serve()
         except LoadError as error:
@@ -121,38 +127,38 @@ class WarmProcess:
         return 0
 
     def _serve(self) -> None:
-        pool, idle_s = self._config.warm.pool, self._config.warm.idle_s
-        taken, idle_at = self._step("take"), time.monotonic() + idle_s
-        while taken != -1:
+        warm = self._config.warm
+        taken = self._step("take")
+        idle_at = time.monotonic() + warm.idle_s
+        while taken != _JOB_ENDED:
             if isinstance(taken, list):
                 outcome = self._call(*taken)
-                # Having loaded, it first earns that back. Else two functions that need the same
-                # card would do nothing but load in turn.
+                # The process serves calls for at least as long as it took to load. Otherwise two
+                # functions that need the same card would do nothing but load in turn.
                 if self._told_to_leave and time.monotonic() >= self._stay_until:
                     self._step("leave", taken[0], outcome)
                     return
-                taken, idle_at = self._step("take", taken[0], outcome), time.monotonic() + idle_s
+                taken = self._step("take", taken[0], outcome)
+                idle_at = time.monotonic() + warm.idle_s
             elif self._told_to_leave or time.monotonic() >= idle_at:
                 return
             else:
                 with contextlib.suppress(BrokerError):
-                    self._store.calls.await_one(pool, min(_TICK_S, idle_at - time.monotonic()))
+                    self._store.calls.await_one(warm.pool, min(_TICK_S, idle_at - time.monotonic()))
                 taken = self._step("take")
 
     def _call(self, call: str, arguments: str) -> str:
         for _ in range(_RESTARTS):
-            try:
-                running = (
-                    self._runner
-                    if self._runner and self._runner.process.poll() is None
-                    else self._load()
-                )
-            except LoadError as error:
-                self._step("leave", call, str(error))
-                raise
+            running = self._runner
+            if running is None or running.process.poll() is not None:
+                try:
+                    running = self._load()
+                except LoadError as error:
+                    self._step("leave", call, str(error))
+                    raise
             running.ask(arguments)
             guard = _Guard(self._store, running, call, self._config.warm.call_time_s)
-            answer = running.answer(self._heed_stop, guard.look)
+            answer = running.answer(self._exit_if_stopped, guard.check)
             if answer is None or answer == runner.STALE:
                 ending = self._unload()
             if answer != runner.STALE:
@@ -163,17 +169,19 @@ class WarmProcess:
         self._unload()
         started = time.monotonic()
         self._runner = Runner(self._config.command)
-        if (answer := self._runner.answer(self._heed_stop)) != runner.LOADED:
+        answer = self._runner.answer(self._exit_if_stopped)
+        if answer != runner.LOADED:
             raise LoadError(answer or json.dumps({"error": f"its set-up {self._unload()}"}))
-        self._stay_until = 2 * time.monotonic() - started
+        load_s = time.monotonic() - started
+        self._stay_until = time.monotonic() + load_s
         return self._runner
 
     def _unload(self) -> str:
         running, self._runner = self._runner, None
         return running.close() if running else ""
 
-    def _heed_stop(self) -> None:
-        """Only a preemption lets the work in hand finish."""
+    def _exit_if_stopped(self) -> None:
+        """Exits at once if the job was stopped. Only a preemption lets the current work finish."""
         if self._told_to_leave and self._runner:
             with contextlib.suppress(BrokerError):
                 member = self._store.members.report(
@@ -186,10 +194,11 @@ class WarmProcess:
     def _step(
         self, step: Literal["join", "take", "leave"], call: str = "", outcome: str = ""
     ) -> list[str] | int:
-        pool, job = self._config.warm.pool, job_id_of(self._config.token)
+        """Returns a call's id and arguments, the number of waiting calls, or _JOB_ENDED."""
+        job = job_id_of(self._config.token)
         while True:
             try:
-                return self._store.calls.take(pool, job, step, call, outcome)
+                return self._store.calls.take(self._config.warm.pool, job, step, call, outcome)
             except BrokerError:
                 time.sleep(_TICK_S)
 
@@ -201,11 +210,14 @@ class _Guard:
     """Interrupts a call that was cancelled, or has passed its time limit."""
 
     def __init__(self, store: Store, running: Runner, call: str, limit_s: float | None) -> None:
-        self._store, self._runner, self._call, self._limit_s = store, running, call, limit_s
+        self._store = store
+        self._runner = running
+        self._call = call
+        self._limit_s = limit_s
         self._since = time.monotonic()
         self.verdict: str | None = None
 
-    def look(self) -> None:
+    def check(self) -> None:
         elapsed = time.monotonic() - self._since
         if self.verdict:
             if elapsed > _INTERRUPT_S:
@@ -218,7 +230,8 @@ class _Guard:
                     self._interrupt("cancelled")
 
     def _interrupt(self, why: str) -> None:
-        self.verdict, self._since = json.dumps({"error": why}), time.monotonic()
+        self.verdict = json.dumps({"error": why})
+        self._since = time.monotonic()
         self._runner.process.send_signal(runner.INTERRUPT)
 
 

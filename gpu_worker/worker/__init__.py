@@ -1,1 +1,1 @@
-"""The Celery workers: one process for each card, which starts its jobs and records their ends."""
+"""The Celery workers, one for each card and one for CPU-only jobs. They start and monitor jobs."""

@@ -13,7 +13,7 @@ _MOST_FIGURES = 200
 _LONGEST_TEXT = 200
 _LARGEST_INTEGER = 2**63
 _WINDOW = 1 << 20
-"""Also the longest line that is read."""
+"""This many bytes are read at a time. A longer line is skipped."""
 # If more than this is new, its middle is skipped, so that no file can hold up a worker.
 _LARGEST_BACKLOG = 16 << 20
 
@@ -25,7 +25,7 @@ class Figures:
         self._values: dict[str, object] = {}
 
     def current(self) -> str | None:
-        """As JSON."""
+        """Reads what is new in the file. Returns all the figures as JSON, or None if empty."""
         size = size_of(self._path)
         if size < self._offset:
             self._offset = 0
@@ -35,7 +35,7 @@ class Figures:
         return json.dumps(self._values) if self._values else None
 
     def _read_window(self) -> bool:
-        """True if there may be more to read."""
+        """Reads the next window of the file. Returns True if there may be more to read."""
         with disk.open_regular(self._path) as file:
             file.seek(self._offset)
             data = file.read(_WINDOW)

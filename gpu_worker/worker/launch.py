@@ -1,4 +1,4 @@
-"""Turns a claim into a supervisor's order: the command, and the environment inside a job."""
+"""Turns a claim into a `Launch` for a supervisor: the command, and the job's environment."""
 
 import json
 import os
@@ -17,7 +17,8 @@ from vramq.gpu_worker.worker.programs import Programs
 from vramq.gpu_worker.workspace import Workspace
 
 _BASIC_VARIABLES = ("HOME", "LANG", "LOGNAME", "PATH", "SHELL", "USER")
-# Below the ports that Linux gives to outgoing connections, and below torchrun's 29400 and 29500.
+# These lie below the ports that Linux gives to outgoing connections, and torchrun's 29400 and
+# 29500.
 _PORTS = range(20000, 29000)
 
 
@@ -35,8 +36,9 @@ def free_port() -> int:
 def prepare(
     claim: Claim, cards: Sequence[Card], workspace: Workspace, programs: Programs
 ) -> Launch:
-    """`cards` are the booked ones, as this boot numbers them."""
-    spec, token = claim.spec, claim.member.token
+    """Builds the launch. `cards` are the booked cards, with the indices they have in this boot."""
+    spec = claim.spec
+    token = claim.member.token
     command = spec.command
     if spec.call:
         call_file = workspace.scratch(token, "call")
@@ -74,13 +76,14 @@ def _environment(claim: Claim, cards: Sequence[Card], workspace: Workspace) -> d
         inherited = {name: os.environ[name] for name in _BASIC_VARIABLES if name in os.environ}
     else:
         inherited = variables.inheritable(claim.environment)
-    overridable = rendezvous(claim.spec.env.get("MASTER_PORT", member.port)) | _of_gang(claim)
+    overridable = rendezvous(claim.spec.env.get("MASTER_PORT", member.port))
+    overridable |= _gang_variables(claim)
     overridable |= {"PWD": claim.spec.cwd, "PET_NPROC_PER_NODE": str(len(cards) or 1)}
     if claim.spec.caller:
         overridable[stand_in.SECRET_VARIABLE] = claim.spec.caller.secret
     vram_mb = member.bookings[0].vram_mb if cards else 0
     fixed = {
-        # Indices, since some frameworks crash on UUIDs here.
+        # The cards are named by index, since some frameworks crash on UUIDs here.
         "CUDA_VISIBLE_DEVICES": ",".join(str(card.index) for card in cards),
         "CUDA_DEVICE_ORDER": "PCI_BUS_ID",
         "VRAMQ_JOB_ID": str(claim.job),
@@ -91,7 +94,7 @@ def _environment(claim: Claim, cards: Sequence[Card], workspace: Workspace) -> d
         "VRAMQ_REPORT": workspace.scratch(member.token, "report"),
         variables.TOKEN_VARIABLE: member.token,
     }
-    # Python would otherwise hold back its output, since a pipe is no terminal.
+    # Python would otherwise hold back its output, since it writes to a pipe.
     defaults = {"PYTHONUNBUFFERED": "1"}
     given = inherited | claim.spec.env
     caps = variables.thread_caps(claim.spec.threads, given)
@@ -102,7 +105,7 @@ def _environment(claim: Claim, cards: Sequence[Card], workspace: Workspace) -> d
     return {**defaults, **inherited, **overridable, **claim.spec.env, **fixed}
 
 
-def _of_gang(claim: Claim) -> dict[str, str]:
+def _gang_variables(claim: Claim) -> dict[str, str]:
     member = claim.member
     if member.master_address is None:
         return {}

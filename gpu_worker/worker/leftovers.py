@@ -16,7 +16,7 @@ _KILL_POLL_S = 0.1
 
 
 def end(token: str, marks: Mapping[str, Any], closing: threading.Event) -> bool:
-    """SIGTERM, then SIGKILL after the job's grace time. True once none is left."""
+    """Sends SIGTERM, and SIGKILL after the grace time. Returns False if the worker closes first."""
     known: dict[int, int] = {}
     if "pid" in marks and marks.get("pid_space") == spool.pid_space():
         known = {marks["pid"]: marks["born"]} | dict(marks.get("left", []))
@@ -44,7 +44,7 @@ def end(token: str, marks: Mapping[str, Any], closing: threading.Event) -> bool:
 
 
 def _find(token: str, known: Mapping[int, int]) -> Tree:
-    """`known` holds birth times by pid. Pids are reused, so a process counts only through proof."""
+    """Returns the member's processes. `known` holds start times by pid, since pids are reused."""
     table = processes.process_table()
     proven = {
         pid
@@ -52,7 +52,7 @@ def _find(token: str, known: Mapping[int, int]) -> Tree:
         if known.get(pid) == process.born
         or processes.variable(pid, TOKEN_VARIABLE) == token.encode()
     }
-    # A job starts in a session of its own, so all in its sessions descend from it.
+    # A job starts in a session of its own, so every process in these sessions descends from it.
     sessions = {table[pid].session for pid in proven} - {os.getsid(0)}
     ours = proven | {pid for pid, process in table.items() if process.session in sessions}
     return {pid: table[pid] for pid in ours | processes.descendants(table, ours)}

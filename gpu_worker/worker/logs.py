@@ -1,4 +1,4 @@
-"""The jobs' log files on this host: serving them to other hosts, and removing the expired."""
+"""Serves this host's log files to other hosts, and removes those that have expired."""
 
 import itertools
 import os
@@ -20,13 +20,16 @@ class LogFiles:
         self._expire_at = 0.0
 
     def read(self, token: str, offset: int, follow_cuts: bool) -> Chunk | None:
-        return (
-            read_chunk(self._workspace.log(token), offset, follow_cuts) if is_token(token) else None
-        )
+        if not is_token(token):
+            return None
+        return read_chunk(self._workspace.log(token), offset, follow_cuts)
 
     def expire(self) -> None:
-        """Removes the logs of jobs that the store has let go, if it is time to look."""
-        if time.monotonic() < self._expire_at or (keep_s := self._store.jobs.kept_for()) is None:
+        """Removes the logs and snapshots that the store no longer knows, when a check is due."""
+        if time.monotonic() < self._expire_at:
+            return
+        keep_s = self._store.jobs.kept_for()
+        if keep_s is None:
             return
         self._workspace.create()
         with os.scandir(self._workspace.path / "logs") as entries:

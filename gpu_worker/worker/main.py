@@ -1,4 +1,4 @@
-"""One Celery worker: it tends the members of one queue, a thread for each."""
+"""One Celery worker. It monitors the members of one queue, each in a thread of its own."""
 
 import json
 import logging
@@ -28,14 +28,14 @@ from vramq.gpu_worker.workspace import Workspace, is_token
 log = logging.getLogger(__name__)
 
 _RECONCILE_INTERVAL_S = 1
-# Shorter costs an idle host CPU; longer needs more patience of the agent.
-_PULSE_S = 5
-# Shared by all threads. More would soon use up the clients that one Redis allows.
+# A shorter interval costs an idle host CPU time. With a longer one, the agent finds a hang later.
+_HEARTBEAT_S = 5
+# All threads share these connections. More would soon use up the clients that one Redis allows.
 _CONNECTIONS = 3
 
 
 class _FatalError(logging.Handler):
-    """Celery does not raise the error that ends a worker, but only logs it."""
+    """Catches the error that ends a worker, which Celery logs but does not raise."""
 
     error: BaseException | None = None
 
@@ -70,27 +70,28 @@ class Worker:
         self._lock = threading.Lock()
         self._monitors: dict[str, Monitor] = {}
 
-    def run(self, pulse: Callable[[], None]) -> None:
-        """`pulse` is called from the consumer's loop, for as long as that turns."""
+    def run(self, on_heartbeat: Callable[[], None]) -> None:
+        """Runs the worker, whose consumer loop calls `on_heartbeat` for as long as it works."""
         os.environ["CUDA_DEVICE_ORDER"] = "PCI_BUS_ID"
         os.environ["CUDA_VISIBLE_DEVICES"] = str(self._card.index) if self._card else ""
-        # Eight lines from every worker. The agent says it once.
+        # Celery's warning about root takes eight lines from every worker. The agent warns once.
         warnings.simplefilter("ignore", SecurityWarning)
-        # kombu's own builds a new decoder for each of the two readings of every knock.
+        # kombu's JSON reader builds a new decoder for every call, and each message is read twice.
         serialization.register("json", kombu_json.dumps, json.loads, "application/json")
         app = create_app(self._context.store.connection.url)
 
-        # Its own events are off: Flower is told of the job, not of the knock.
+        # The task sends no events, so that Flower shows the job and not its wake-up message.
         @app.task(name="vramq.tend", send_events=False)
         def run_monitor(job_id: int, token: str) -> None:
             self._threads.run(self.run_monitor, token)
 
-        signals.heartbeat_sent.connect(lambda **_: pulse(), weak=False)
-        signals.worker_ready.connect(lambda **_: pulse(), weak=False)
+        signals.heartbeat_sent.connect(lambda **_: on_heartbeat(), weak=False)
+        signals.worker_ready.connect(lambda **_: on_heartbeat(), weak=False)
         signals.worker_shutting_down.connect(lambda **_: self.close(), weak=False)
         self._repeat(self.reconcile)
         if self._card is None:
-            context, logs = self._context, LogFiles(self._context.store, self._context.workspace)
+            context = self._context
+            logs = LogFiles(context.store, context.workspace)
             self._repeat(
                 lambda: context.store.logs.serve(context.host_id.name, logs.read, context.closing)
             )
@@ -100,9 +101,9 @@ class Worker:
         app.Worker(
             hostname=self._queue,
             queues=[self._queue],
-            # The task only hands the member to a thread, so no knock ever waits for a job to end.
+            # The task only hands the member to a thread, so no message waits for a job to end.
             pool_cls="solo",
-            heartbeat_interval=_PULSE_S,
+            heartbeat_interval=_HEARTBEAT_S,
             without_gossip=True,
             without_mingle=True,
             quiet=True,
@@ -111,12 +112,12 @@ class Worker:
             raise fatal.error
 
     def run_monitor(self, token: str) -> None:
-        """Returns when the member has ended, or at once if another thread has it."""
+        """Monitors a member until it ends. If another thread already does, only wakes that one."""
         if not is_token(token):
             return
         with self._lock:
             if token in self._monitors:
-                self._monitors[token].nudge()
+                self._monitors[token].wake()
                 return
             monitor = self._monitors[token] = Monitor(self._context, token)
         try:
@@ -127,14 +128,14 @@ class Worker:
             monitor.close()
 
     def reconcile(self) -> None:
-        """Makes up for lost knocks, and picks up what an earlier worker left."""
+        """Makes up for lost wake-up messages, and picks up the members of an earlier worker."""
         context = self._context
         context.supervisors.trim()
-        # Listed first: a file that the store then does not know is surely not ours to run.
+        # The files are listed first, so that one which the store does not name is surely stale.
         spooled = context.workspace.spooled_tokens() if self._card is None else set()
         assigned = context.store.members.assigned(context.host_id)
         queues = context.inventory.queues()
-        # The worker without a card also takes whatever has no worker of its own.
+        # The worker without a card also takes the members whose queue has no worker.
         mine = spooled.difference(assigned) | {
             token
             for token, assignment in assigned.items()
@@ -146,21 +147,21 @@ class Worker:
                 self._threads.run(self.run_monitor, token)
 
     def close(self) -> None:
-        """The jobs go on."""
+        """Stops monitoring. The jobs go on."""
         self._context.closing.set()
         self._context.supervisors.close()
 
-    def _repeat(self, duty: Callable[[], None]) -> None:
+    def _repeat(self, task: Callable[[], None]) -> None:
         def loop() -> None:
             while not self._context.closing.is_set():
                 try:
-                    duty()
+                    task()
                 except Error as error:
                     # The agent reports trouble with the store, once for all its workers.
                     log.debug("%s", error)
                 except Exception:
-                    log.exception("A duty failed, and will be tried again.")
-                # In step with the host's other workers, so that Redis wakes once for all.
+                    log.exception("A periodic task failed, and will be tried again.")
+                # The host's workers all wake at the same moment, so that Redis wakes only once.
                 self._context.closing.wait(
                     _RECONCILE_INTERVAL_S - time.monotonic() % _RECONCILE_INTERVAL_S
                 )

@@ -1,4 +1,4 @@
-"""Sees one member through, from whatever state it is found in to its recorded end."""
+"""Monitors one member, from whatever state it is found in until its end is recorded."""
 
 import errno
 import logging
@@ -43,9 +43,9 @@ from vramq.gpu_worker.workspace import Workspace, exists, job_id_of, read_end
 log = logging.getLogger(__name__)
 
 _TICK_S = 0.5
-# Shorter makes tiny jobs report; longer keeps a job's pid and first output from view.
+# If this is too short, even tiny jobs send a report. If too long, the pid and output show late.
 _FIRST_TICK_S = 0.1
-# A stop comes with a knock. This is for the knock that was lost.
+# A stop comes with a wake-up message. The store is also asked this often, in case that was lost.
 _ASK_INTERVAL_S = 3
 _MEASURE_TIMEOUT_S = 10
 _TAIL_INTERVAL_S = 30
@@ -56,7 +56,7 @@ _SHORTAGES = (errno.ENOSPC, errno.EDQUOT, errno.EMFILE, errno.ENFILE, errno.ENOM
 
 @dataclass(frozen=True)
 class WorkerContext:
-    """What the tenders of one worker share."""
+    """The objects that the monitors of one worker share."""
 
     store: Store
     host_id: HostIdentity
@@ -73,22 +73,22 @@ class Monitor:
         self._token = token
         self._spool = context.workspace.spool(token)
         self._log = context.workspace.log(token)
-        self._nudges = os.eventfd(0, os.EFD_CLOEXEC)
-        self._line: SupervisorConnection | None = None
+        self._wakeups = os.eventfd(0, os.EFD_CLOEXEC)
+        self._supervisor: SupervisorConnection | None = None
         self._member: Member | None = None
         self._reported = _NOTHING_NEW
         self._figures = Figures(context.workspace.scratch(token, "report"))
         self._changed_code: str | None = None
         self._prepared_at: int | None = None
-        """How long the log was when --prepare had ended."""
+        """The size of the log when --prepare ended."""
         self._tail = b""
         self._ask_at = self._tail_at = 0.0
         self._trouble = self._fault = ""
         self._supervisor_error: str | None = None
 
-    def nudge(self) -> None:
-        """Makes it ask the store again now."""
-        os.eventfd_write(self._nudges, 1)
+    def wake(self) -> None:
+        """Makes the monitor ask the store again now."""
+        os.eventfd_write(self._wakeups, 1)
 
     def run(self) -> None:
         tick_s = _FIRST_TICK_S
@@ -97,23 +97,23 @@ class Monitor:
                 if self._step():
                     return
             except (Error, OSError) as error:
-                # Whatever keeps us from the store or the disk, the job goes on.
+                # The job goes on while the store or the disk fails, and the step is tried again.
                 if str(error) != self._trouble:
                     self._trouble = str(error)
-                    log.warning("Member %s must wait: %s", self._token, error)
+                    log.warning("Monitoring member %s failed for now: %s", self._token, error)
             self._wait(tick_s)
             tick_s = _TICK_S
 
     def close(self) -> None:
-        os.close(self._nudges)
-        # The supervisor lets go of the spool file just before it says that it is free.
+        os.close(self._wakeups)
+        # The supervisor closes the spool file just before it says that it is free.
         if not self._context.closing.is_set():
             self._take_back_supervisor(_TICK_S)
-        if self._line:
-            self._context.supervisors.dismiss(self._line)
+        if self._supervisor:
+            self._context.supervisors.dismiss(self._supervisor)
 
     def _step(self) -> bool:
-        """True when the member needs no more tending."""
+        """Takes the next step. Returns True when the member needs no more monitoring."""
         workspace = self._context.workspace
         if not exists(workspace.spool("")):
             workspace.create()
@@ -127,24 +127,24 @@ class Monitor:
                     return False
                 # Trying again would fail again, and the card would stay booked for ever.
                 self._fail(file, summary(error))
-            # Only now, and under the lock: until the store has the result, this is its one copy.
+            # The files hold the only copy of the result, so they stay until the store has it.
             workspace.clear(self._token)
             return True
 
     def _advance(self, file: SpoolFile) -> bool:
-        """True once the store has the member's end."""
+        """Carries out the next operation. Returns True once the store has the member's end."""
         self._prepared_at = file.marks.get("prepared")
         claim = self._claim(file) if file.found is Found.FRESH else None
         member = claim.member if claim else None
         if file.found is Found.HELD:
             member = self._report(file)
         elif file.found is not Found.EXITED:
-            # No supervisor holds the file, so if we started one, it has died.
+            # No supervisor holds the file, so any that this monitor started has died.
             self._take_back_supervisor(_TICK_S)
         match decide(file.found, file.marks.get("id"), member):
             case Operation.WATCH:
                 if member and member.master_port:
-                    file.let_go(launch.rendezvous(member.master_port))
+                    file.allow_start(launch.rendezvous(member.master_port))
                 return False
             case Operation.STOP:
                 file.ask_to_stop(member.stop if member else None)
@@ -167,13 +167,13 @@ class Monitor:
         return True
 
     def _note_fault(self, error: Exception) -> None:
-        """Logs an error that is due to this member or to a bug. One that may pass is raised."""
+        """Logs an error that is due to this member or to a bug. Raises a temporary error again."""
         is_shortage = isinstance(error, OSError) and error.errno in _SHORTAGES
         if is_shortage or (isinstance(error, Error) and not isinstance(error, InputError)):
             raise error
         if summary(error) != self._fault:
             self._fault = summary(error)
-            log.error("Tending member %s failed.", self._token, exc_info=error)
+            log.error("Monitoring member %s failed.", self._token, exc_info=error)
 
     def _fail(self, file: SpoolFile, error: str) -> None:
         host = self._context.host_id.name
@@ -184,10 +184,11 @@ class Monitor:
             self._finish(self._lost(f"could not record its end: {error}"))
 
     def _claim(self, file: SpoolFile) -> Claim | None:
-        # Left unclaimed, the job goes back to the queue with the next heartbeat.
+        # A job that is not claimed goes back to the queue with the next heartbeat.
         if problem := self._context.workspace.disk_problem():
             raise Error(problem)
-        members, host_id = self._context.store.members, self._context.host_id
+        members = self._context.store.members
+        host_id = self._context.host_id
         while True:
             try:
                 port = launch.free_port()
@@ -196,19 +197,18 @@ class Monitor:
                 continue
 
     def _start(self, claim: Claim, file: SpoolFile) -> bool:
+        """Hands the member to a supervisor. Returns False if a booked card is gone."""
         context = self._context
         cards = {card.uuid: card for card in context.inventory.cards}
         if any(booking.uuid not in cards for booking in claim.member.bookings):
             return False
         booked = [cards[booking.uuid] for booking in claim.member.bookings]
-        order, root = (
-            launch.prepare(claim, booked, context.workspace, context.programs),
-            claim.spec.root or "",
-        )
+        job_launch = launch.prepare(claim, booked, context.workspace, context.programs)
+        root = claim.spec.root or ""
         if claim.snapshot:
             shim = snapshots.shim_folder(context.programs)
             copy = snapshots.unpacked(context.store, context.workspace, claim.snapshot, shim)
-            order = snapshots.redirect(order, root, copy, shim)
+            job_launch = snapshots.redirect(job_launch, root, copy, shim)
         elif claim.sources:
             changed = sources.changed(root, context.store.jobs.blob(claim.sources) or "{}")
             self._changed_code = printable(", ".join(changed), 200) or None
@@ -217,19 +217,18 @@ class Monitor:
                 url=context.store.connection.url,
                 host_id=context.host_id,
                 token=self._token,
-                command=order["command"],
+                command=job_launch["command"],
                 warm=claim.spec.warm,
             )
-            order["command"] = config.command_for(
-                context.workspace.scratch(self._token, "resident")
-            )
-        if self._line:
-            context.supervisors.dismiss(self._line)
-        self._line = context.supervisors.hand_over(order, file.fd)
+            config_file = context.workspace.scratch(self._token, "resident")
+            job_launch["command"] = config.command_for(config_file)
+        if self._supervisor:
+            context.supervisors.dismiss(self._supervisor)
+        self._supervisor = context.supervisors.hand_over(job_launch, file.fd)
         return True
 
     def _report(self, file: SpoolFile) -> Member | None:
-        """The store's record, which is asked for when there is news or the last answer is old."""
+        """Returns the store's record. Asks again only with news, or when the last answer is old."""
         now = time.monotonic()
         report = self._news().model_copy(update={"pid": file.marks.get("pid")})
         tail = read_end(self._log, _TAIL_BYTES) if now >= self._tail_at else self._tail
@@ -239,14 +238,18 @@ class Monitor:
                 self._context.host_id, self._token, news, tail if tail != self._tail else b""
             )
             if tail != self._tail:
-                self._tail, self._tail_at = tail, now + _TAIL_INTERVAL_S
-            self._reported, self._ask_at = report, now + _ASK_INTERVAL_S
+                self._tail = tail
+                self._tail_at = now + _TAIL_INTERVAL_S
+            self._reported = report
+            self._ask_at = now + _ASK_INTERVAL_S
         return self._member
 
     def _news(self) -> Report:
-        prepared, before = self._prepared_at is not None or None, self._reported
+        before = self._reported
+        prepared = None if self._prepared_at is None else True
         progress_file = self._context.workspace.scratch(self._token, "progress")
-        claimed, figures = None, before.figures
+        claimed = None
+        figures = before.figures
         try:
             claimed = progress.current(progress_file, self._log, self._prepared_at or 0)
             figures = self._figures.current()
@@ -267,17 +270,15 @@ class Monitor:
             self._finish(self._lost("restarted"))
         elif self._supervisor_error:
             self._finish(self._lost(f"lost its supervisor: {self._supervisor_error}"))
+        elif "started" in file.marks:
+            self._finish(self._lost("lost its supervisor"))
         else:
-            self._finish(
-                self._lost(f"lost its {'supervisor' if 'started' in file.marks else 'spool'}")
-            )
+            self._finish(self._lost("lost its spool"))
 
     def _was_claimed_before_a_restart(self, file: SpoolFile) -> bool:
         if file.marks["pid_space"] != spool.pid_space():
             return True
-        member = self._context.store.members.report(
-            self._context.host_id, self._token, _NOTHING_NEW
-        )
+        member = self._stored_member()
         return bool(member and spool.is_from_another_boot(member.spool_id or ""))
 
     def _record(self, file: SpoolFile, mark: Mapping[str, Any]) -> None:
@@ -295,7 +296,7 @@ class Monitor:
         self._finish(outcome, result if outcome.exit_code == 0 else b"")
 
     def _exception(self, result: bytes) -> str:
-        """A call leaves its exception in its result file, and a command in its log."""
+        """Returns the exception from a call's result file, or else from the command's log."""
         if result:
             return result[:1000].decode(errors="replace")
         line = tracebacks.last_exception(read_end(self._log, oom.WINDOW))
@@ -320,18 +321,20 @@ class Monitor:
         return outcomes.out_of_vram(outcome, job, member, bool(spec and spec.retry_oom), hosts)
 
     def _measured_member(self, *, patient: bool) -> Member | None:
-        """Waits for the agent to look at the cards, which may have failed or filled just now."""
+        """Returns the store's record. If `patient`, first waits for the cards to be measured."""
+        # A card may have failed or filled up just before the member exited.
         give_up = time.monotonic() + (_MEASURE_TIMEOUT_S if patient else 0)
         while True:
-            member = self._context.store.members.report(
-                self._context.host_id, self._token, _NOTHING_NEW
-            )
+            member = self._stored_member()
             if not member or not member.bookings or member.simulated or member.measured_after_exit:
                 return member
             if time.monotonic() >= give_up:
                 return member
             if self._context.closing.wait(_TICK_S / 5):
-                raise Error("the worker is stopping")
+                raise Error("The worker is stopping.")
+
+    def _stored_member(self) -> Member | None:
+        return self._context.store.members.report(self._context.host_id, self._token, _NOTHING_NEW)
 
     def _lost(self, what_happened: str) -> Outcome:
         return Outcome(cause="lost", reason=f"host {self._context.host_id.name} {what_happened}")
@@ -348,25 +351,25 @@ class Monitor:
         )
 
     def _wait(self, tick_s: float) -> None:
-        """Until the supervisor is done, a nudge comes, or the next tick."""
+        """Waits until the supervisor is done, `wake` is called, or the next tick is due."""
         events = select.poll()
-        events.register(self._nudges, select.POLLIN)
-        if self._line:
-            events.register(self._line.socket, select.POLLIN)
+        events.register(self._wakeups, select.POLLIN)
+        if self._supervisor:
+            events.register(self._supervisor.socket, select.POLLIN)
         for fd, _ in events.poll(tick_s * 1000):
-            if fd == self._nudges:
+            if fd == self._wakeups:
                 os.eventfd_read(fd)
                 self._ask_at = 0
             else:
                 self._take_back_supervisor(0)
 
     def _take_back_supervisor(self, timeout_s: float) -> None:
-        """Does nothing unless the supervisor is done, or dies, within the timeout."""
-        if not (self._line and wait([self._line.socket], timeout_s)):
+        """Returns the supervisor to the pool if it finishes or dies within the timeout."""
+        if not (self._supervisor and wait([self._supervisor.socket], timeout_s)):
             return
-        line, self._line = self._line, None
+        supervisor, self._supervisor = self._supervisor, None
         try:
-            self._context.supervisors.take_back(line)
+            self._context.supervisors.take_back(supervisor)
         except SupervisorError as error:
             log.warning("The supervisor of member %s died. %s", self._token, error)
             self._supervisor_error = printable(str(error).rpartition("\n")[2], 200)

@@ -9,7 +9,8 @@ _TEXTS = re.compile(
         [
             rb"CUDA out of memory|CUDA error: out of memory",  # PyTorch
             rb"RESOURCE_EXHAUSTED: Out of memory",  # JAX
-            rb"OOM when allocating tensor",  # TensorFlow, which uses the next one for files too
+            rb"OOM when allocating tensor",  # TensorFlow
+            # TensorFlow raises this error for full disks and for too many open files as well.
             rb"ResourceExhaustedError(?!.*(?:No space left|Too many open|quota exceeded))",
             rb"Out of memory allocating",  # CuPy
             rb"CUDA_ERROR_OUT_OF_MEMORY|cudaErrorMemoryAllocation|CUBLAS_STATUS_ALLOC_FAILED",
@@ -23,7 +24,7 @@ _LAST_WORDS = 8 << 10
 
 
 def ran_out(log_end: bytes) -> bool:
-    """Only the last failure counts: a job may run out, recover, and then fail of something else."""
+    """Judges only the last failure, since a job may run out, recover, and then fail otherwise."""
     first, *rest = _TRACEBACK.split(log_end)
     # Python prints what destructors raise on the way out, after the error that ended the job.
     tracebacks = zip(rest[::2], rest[1::2], strict=True)
@@ -35,7 +36,7 @@ def ran_out(log_end: bytes) -> bool:
         went_on = len(part) > _LAST_WORDS and not (parts and b"RESOURCE_EXHAUSTED" in part)
         if _TEXTS.search(part[-_LAST_WORDS:] if went_on else part):
             return True
-        # Above a launcher's error are those of its children, of which any may have been the first.
+        # A launcher's error follows those of its children, and any of them may be the cause.
         launched = launched or bool(_LAUNCHERS.search(part))
         if went_on or not (launched or (parts and _CHAINED.search(parts[-1][-200:]))):
             return False

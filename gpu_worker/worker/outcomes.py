@@ -1,4 +1,8 @@
-"""Turns a supervisor's exit mark into an outcome, with a reason that a person can act on."""
+"""Builds a member's outcome, with a reason that a person can act on.
+
+`from_exit_mark` reads the supervisor's exit mark. The other public functions refine its outcome
+when the monitor finds a deeper cause: a lost GPU, a stall, or too little VRAM.
+"""
 
 import errno
 import os
@@ -14,6 +18,9 @@ from vramq.broker.text import count, printable
 from vramq.broker.units import format_duration, format_size
 
 _LONGEST_REASON = 400
+# A job that was crowded out this often more likely fills the card itself, which cannot be seen on a
+# card with no per-process figures.
+_MOST_CROWDINGS = 3
 _FIXES = {
     errno.ENOENT: "Check its name, its #! line, and PATH",
     errno.EACCES: "Make it executable, or name its interpreter first",
@@ -22,18 +29,20 @@ _FIXES = {
 
 
 def from_exit_mark(mark: Mapping[str, Any], host: str, exception: str = "") -> Outcome:
-    """`exception` is the last line of the Python exception of which it died, if any."""
+    """Builds the outcome. `exception` describes the Python exception that ended the job."""
     cause = mark["cause"]
     if cause == "unstartable":
         exit_code = 127 if mark["errno"] == errno.ENOENT else 126
         reason: str | None = _why_unstartable(mark, host)
-        # The log is the host's business, so another host may do better.
-        cause = "lost" if mark["about"] == "log" else cause
+        # A log that cannot be written is the host's fault, so the job may run on another host.
+        if mark["about"] == "log":
+            cause = "lost"
     else:
         status = mark["status"]
         exit_code = 128 - status if status < 0 else status
         reason = _why_ended(mark, host, exception)
-        reason = f"--prepare: {reason}" if mark.get("preparing") else reason
+        if mark.get("preparing"):
+            reason = f"--prepare: {reason}"
     reason = "; ".join(filter(None, [reason, *_remarks(mark, host)])) or None
     return Outcome(
         cause=cause,
@@ -55,7 +64,8 @@ def _remarks(mark: Mapping[str, Any], host: str) -> Iterator[str]:
 
 
 def _why_unstartable(mark: Mapping[str, Any], host: str) -> str:
-    path, problem = printable(mark["path"], 200), os.strerror(mark["errno"])
+    path = printable(mark["path"], 200)
+    problem = os.strerror(mark["errno"])
     if mark["about"] == "folder":
         return f"cannot enter {path} on {host}: {problem}. Every host needs the job's folder"
     if mark["about"] == "log":
@@ -74,13 +84,11 @@ def _why_ended(mark: Mapping[str, Any], host: str, exception: str) -> str | None
         case "lost":
             return f"its supervisor on {host} was told to end, as at a shutdown"
     if status < 0:
-        known = -status in set(signal.Signals)
-        return f"killed by {signal.Signals(-status).name if known else f'signal {-status}'}"
+        try:
+            return f"killed by {signal.Signals(-status).name}"
+        except ValueError:
+            return f"killed by signal {-status}"
     return (exception or f"exited with code {status}") if status else None
-
-
-# After so many, the crowd is more likely the job itself, on a card with no per-process figures.
-_MOST_CROWDINGS = 3
 
 
 def on_bad_gpu(outcome: Outcome, member: Member) -> Outcome:
@@ -97,18 +105,18 @@ def stalled(outcome: Outcome) -> Outcome:
 def out_of_vram(
     outcome: Outcome, job: JobRecord, member: Member, retry: bool, hosts: Sequence[Inventory]
 ) -> Outcome:
-    """For a member that ran out of memory, or was stopped for passing its booking."""
+    """Refines the outcome of a member that ran out of VRAM, or was stopped for using too much."""
     request = job.shape.request
-    booked_mb, peak_mb = member.bookings[0].vram_mb, member.peak_vram_mb or 0
+    booked_mb = member.bookings[0].vram_mb
+    peak_mb = member.peak_vram_mb or 0
     booked = format_size(booked_mb)
     if member.crowded and peak_mb <= booked_mb and job.crowdings < _MOST_CROWDINGS:
         reason = f"out of VRAM within its {booked}, because others filled the card"
-        update = {"cause": "crowded", "reason": reason}
-        # An `auto` job may have been given a card that others were using. Next time it is not.
+        # An `auto` job may have been given a whole card that others were using. Asking for that
+        # size outright makes its next attempt wait for a free card.
         whole = request.auto and booked_mb in (c.capacity_mb for h in hosts for c in h.cards)
-        return outcome.model_copy(
-            update=update | {"growth": (booked_mb, booked_mb) if whole else None}
-        )
+        pinned = (booked_mb, booked_mb) if whole else None
+        return outcome.model_copy(update={"cause": "crowded", "reason": reason, "growth": pinned})
 
     reason = f"out of VRAM with {booked} booked"
     if outcome.cause == "stopped":
@@ -117,7 +125,8 @@ def out_of_vram(
         request, booked_mb, peak_mb, vram_sizes.largest_card_mb(request, hosts)
     )
     if member.layers:
-        growth, reason = None, f"{reason}. Give a larger --model-size"
+        growth = None
+        reason += ". Give a larger --model-size"
     elif growth is None:
         reason += ", and no card has more. Use a smaller batch or model, or more --gpus"
     elif not retry:

@@ -24,7 +24,7 @@ _NAMES = (
     "gpu_worker/job/supervisor.py",
     "gpu_worker/job/termination.py",
 )
-# They are read now, so that they match the code of this process even after an upgrade.
+# The files are read at import, so that they match this process's code even after an upgrade.
 FILES = {name: (_PACKAGE / name).read_bytes() for name in _NAMES}
 
 
@@ -36,13 +36,13 @@ class Programs:
         self._is_checked = False
 
     def path(self, name: str) -> str:
-        """Returns the path of the copy of something in gpu_worker/job/."""
+        """Returns the path of the copy of a file or folder in gpu_worker/job/."""
         if not (self._is_checked and self.root.exists()):
             self._write()
         return f"{self.root}/vramq/gpu_worker/job/{name}"
 
     def _write(self) -> None:
-        """This also mends a copy, and drops bytecode, that a power cut may have damaged."""
+        """Writes or repairs the copy, and drops bytecode that a power cut may have damaged."""
         for name, content in FILES.items():
             path = self.root / "vramq" / name
             write_if_different(path, 0o400, content)

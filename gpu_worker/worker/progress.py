@@ -1,4 +1,4 @@
-"""Reads a job's claim of progress from its progress file, or from a tqdm bar in its log."""
+"""Reads a job's progress from its progress file, or from a tqdm bar in its log."""
 
 import re
 
@@ -23,12 +23,12 @@ _CURSOR_UP = b"\x1b[A"
 
 
 def current(progress_file: str, log: str, log_start: int = 0) -> Progress | None:
-    """A job that has written to its progress file is taken at its word, whatever bars it draws."""
+    """Returns the job's progress. Its progress file takes precedence over any bars in its log."""
     return from_claims(_read(progress_file)) or from_bars(_read(log, log_start))
 
 
 def from_claims(data: bytes) -> Progress | None:
-    """The last good line, such as `0.4 epoch 2` or `40%`."""
+    """Parses the last valid line of a progress file, such as `0.4 epoch 2` or `40%`."""
     for line in reversed(data.splitlines()):
         if match := _CLAIM.fullmatch(line[:_LONGEST_LINE].decode("utf-8-sig", "replace").strip()):
             fraction = float(match[1]) / (100 if match[2] else 1)
@@ -38,7 +38,7 @@ def from_claims(data: bytes) -> Progress | None:
 
 
 def from_bars(data: bytes) -> Progress | None:
-    """The last outermost tqdm bar."""
+    """Parses the last tqdm bar that is not nested in another."""
     for line in reversed(data.splitlines()):
         if b"%" not in line or _CURSOR_UP in line:
             continue

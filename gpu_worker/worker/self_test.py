@@ -16,7 +16,7 @@ _TIME_LIMIT_S = 60
 
 
 def problem() -> str | None:
-    """What went wrong, or None."""
+    """Runs the test. Returns what went wrong, or None if it passed."""
     with (
         tempfile.TemporaryDirectory() as folder,
         contextlib.closing(SupervisorPool(Programs(Path(folder)))) as supervisors,

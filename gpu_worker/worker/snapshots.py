@@ -19,26 +19,28 @@ _SHELL_SCRIPT = re.compile(rb"#! ?(?:/usr/bin/env +(?:-S +)?)?(\S*\b(?:ba|da|z)?
 _OTHER_SHELL = re.compile(r"(?:\S*/)?(?:da|z)?sh")
 _OTHER_SCRIPT = re.compile(r".+\.(?:jl|R|lua|pl|js)")
 _OWN_PATH = re.compile(rb"\$(?:\{BASH_SOURCE(?:\[0\])?\}|BASH_SOURCE\b)")
-
+_MOST_CHECKED = 16
 
 _Stamps = dict[str, tuple[int, int] | None]
-# The copies whose content this process has compared with the store's, and how their files were.
+# This holds each file's size and change time, for the copies that were checked against the store.
 _checked: dict[Path, _Stamps] = {}
-_MOST_CHECKED = 16
 
 
 def shim_folder(programs: Programs) -> str:
     copy = programs.path("shim")
-    # PYTHONPATH cannot hold a colon, and bash expands BASH_ENV. The installed shim must do then.
+    # PYTHONPATH cannot hold a colon, and bash expands BASH_ENV. If the copy's path has such
+    # characters, the installed shim is used instead.
     return str(Path(job.__file__).with_name("shim")) if set(copy) & set(":$`\\") else copy
 
 
 def unpacked(store: Store, workspace: Workspace, digest: str, shim: str) -> Path:
-    """Writes each file that is missing or differs, as one may after a power cut."""
+    """Returns the snapshot's folder, after writing each file that is missing or damaged."""
     folder = workspace.path / "snapshots" / digest
-    if (known := _checked.get(folder)) and known == _stamps(folder, known):
+    known = _checked.get(folder)
+    if known and known == _stamps(folder, known):
         return folder
-    if (snapshot := store.jobs.blob(digest)) is None:
+    snapshot = store.jobs.blob(digest)
+    if snapshot is None:
         raise LookupError("the store no longer has its snapshot")
     folder.parent.mkdir(mode=0o700, exist_ok=True)
     names = []
@@ -70,27 +72,35 @@ def expire(store: Store, workspace: Workspace) -> None:
 
 
 def redirect(launch: Launch, root: str, copy: Path, shim: str) -> Launch:
-    """Python and bash find their way there through the shims. Other scripts are named outright."""
+    """Returns a launch that takes its code from the snapshot.
+
+    The shims redirect Python and bash. Other scripts are replaced by their copies in the command.
+    """
 
     def copied(word: str) -> str | None:
         path = Path(os.path.normpath(Path(os.path.realpath(launch["cwd"]), word)))
         with contextlib.suppress(ValueError, OSError):
-            if (found := copy / path.relative_to(root)).is_file():
+            found = copy / path.relative_to(root)
+            if found.is_file():
                 return str(found)
         return None
 
-    words, script = [_keeping_shim(word, shim) for word in launch["command"]], ""
-    if "/" in words[0] and (program := copied(words[0])):
+    words = [_keeping_shim(word, shim) for word in launch["command"]]
+    script = ""
+    program = copied(words[0]) if "/" in words[0] else None
+    if program:
         first = _first_line(Path(program))
         if shell := _SHELL_SCRIPT.match(first):
             words = [*map(os.fsdecode, filter(None, shell.groups())), *words]
         elif b"python" not in first:
             words[0] = program
     at = next((n for n, word in enumerate(words[1:], 1) if not word.startswith("-")), 0)
-    if at and (found := copied(words[at])):
+    found = copied(words[at]) if at else None
+    if found:
         if _OTHER_SHELL.fullmatch(words[0]) and "-c" not in words[:at]:
-            # Sourced, so that `dirname $0` still leads to the submitter's folder.
-            script, words[at:at] = found, ["-c", '. "$VRAMQ_SCRIPT"']
+            # The script is sourced, so that `dirname $0` still leads to the submitter's folder.
+            script = found
+            words[at:at] = ["-c", '. "$VRAMQ_SCRIPT"']
         elif _OTHER_SCRIPT.fullmatch(found):
             words[at] = found
     env = launch["env"]
@@ -107,12 +117,12 @@ def redirect(launch: Launch, root: str, copy: Path, shim: str) -> Launch:
 
 
 def _adapted(script: bytes, shim: str) -> bytes:
-    """It will be sourced under its usual name, which only $0 can have."""
+    """Adapts a script to being sourced from the snapshot, where only $0 has its usual path."""
     return os.fsencode(_keeping_shim(os.fsdecode(_OWN_PATH.sub(b"${0}", script)), shim))
 
 
 def _keeping_shim(text: str, shim: str) -> str:
-    """Launch scripts often set PYTHONPATH afresh."""
+    """Adds the shim to each assignment to PYTHONPATH, which launch scripts often overwrite."""
     return re.sub(r"(?<![\w{])PYTHONPATH=", lambda match: f"{match[0]}{shlex.quote(shim)}:", text)
 
 

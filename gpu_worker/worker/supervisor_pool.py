@@ -11,13 +11,14 @@ import time
 from vramq.gpu_worker.job import supervisor
 from vramq.gpu_worker.worker.programs import Programs
 
-# Longer holds memory after a burst of jobs; shorter makes a steady trickle start new ones.
+# An idle supervisor is kept this long. A longer time holds memory after a burst of jobs, and a
+# shorter one makes a steady trickle of jobs start new supervisors.
 _IDLE_S = 60
 _PIPE_BYTES = 64 << 10
 
 
 class SupervisorConnection:
-    """The socket to one supervisor. It turns readable when the member has ended."""
+    """The socket to one supervisor. It becomes readable when the member has ended."""
 
     def __init__(self, programs: Programs) -> None:
         script = programs.path("supervisor.py")
@@ -26,18 +27,18 @@ class SupervisorConnection:
             self.process = subprocess.Popen(
                 [sys.executable, "-I", "-S", "-X", "utf8", script, programs.root],
                 stdin=theirs.fileno(),
-                # It outlives the worker, and must not hold the worker's terminal or log.
+                # The supervisor outlives the worker, and must not hold its terminal or log open.
                 stdout=subprocess.DEVNULL,
                 stderr=subprocess.PIPE,
                 cwd="/",
-                # The interpreter may need this to start, and nothing else of ours.
+                # The interpreter may need this variable to start. It needs no others.
                 env={"LD_LIBRARY_PATH": os.environ.get("LD_LIBRARY_PATH", "")},
                 start_new_session=True,
             )
         self.idle_since = time.monotonic()
 
     def last_error(self) -> str:
-        """What a supervisor that has died wrote to stderr. One that was killed wrote nothing."""
+        """Returns what a dead supervisor wrote to stderr, which is nothing if it was killed."""
         assert self.process.stderr
         # Its socket may close a moment before it has written the last line.
         with contextlib.suppress(subprocess.TimeoutExpired):
@@ -46,7 +47,7 @@ class SupervisorConnection:
         return (self.process.stderr.read(_PIPE_BYTES) or b"").decode(errors="replace").strip()
 
     def close(self) -> None:
-        """Its supervisor exits once it has no member."""
+        """Closes the connection, so that the supervisor exits once it has no member."""
         assert self.process.stderr
         self.socket.close()
         self.process.stderr.close()
@@ -65,47 +66,47 @@ class SupervisorPool:
 
     def hand_over(self, launch: supervisor.Launch, spool: int) -> SupervisorConnection:
         with self._lock:
-            line = self._idle.pop() if self._idle else None
-        line = line or SupervisorConnection(self._programs)
+            connection = self._idle.pop() if self._idle else None
+        connection = connection or SupervisorConnection(self._programs)
         try:
-            supervisor.send_launch(line.socket, launch, spool)
+            supervisor.send_launch(connection.socket, launch, spool)
         except ConnectionError:
             # The supervisor has died, and `take_back` will say why.
             pass
         except OSError:
-            self.dismiss(line)
+            self.dismiss(connection)
             raise
-        return line
+        return connection
 
-    def take_back(self, line: SupervisorConnection) -> None:
-        """For a line that is readable. Raises SupervisorError if its supervisor died."""
+    def take_back(self, connection: SupervisorConnection) -> None:
+        """Takes back a supervisor whose socket is readable. Raises SupervisorError if it died."""
         try:
-            alive = bool(line.socket.recv(1))
+            alive = bool(connection.socket.recv(1))
         except OSError:
             alive = False
         if not alive:
-            last_error = line.last_error()
-            self.dismiss(line)
+            last_error = connection.last_error()
+            self.dismiss(connection)
             raise SupervisorError(last_error)
-        line.idle_since = time.monotonic()
+        connection.idle_since = time.monotonic()
         with self._lock:
-            self._idle.append(line)
+            self._idle.append(connection)
 
-    def dismiss(self, line: SupervisorConnection) -> None:
-        line.close()
+    def dismiss(self, connection: SupervisorConnection) -> None:
+        connection.close()
         with self._lock:
-            self._dismissed.append(line)
+            self._dismissed.append(connection)
 
     def trim(self) -> None:
-        """Dismisses those that were long idle, and reaps those that have exited."""
+        """Dismisses the supervisors that have long been idle, and reaps those that have exited."""
         with self._lock:
-            stale = [line for line in self._idle if line.idle_since < time.monotonic() - _IDLE_S]
+            stale = [each for each in self._idle if each.idle_since < time.monotonic() - _IDLE_S]
             del self._idle[: len(stale)]
-            self._dismissed = [line for line in self._dismissed if line.process.poll() is None]
-        for line in stale:
-            self.dismiss(line)
+            self._dismissed = [each for each in self._dismissed if each.process.poll() is None]
+        for connection in stale:
+            self.dismiss(connection)
 
     def close(self) -> None:
-        # Without the lock, since a signal handler calls this.
-        for line in list(self._idle):
-            line.socket.close()
+        # The lock is not taken, since a signal handler calls this.
+        for connection in list(self._idle):
+            connection.socket.close()

@@ -1,4 +1,4 @@
-"""Reused threads. Those of concurrent.futures would hold up a worker's exit."""
+"""A pool of daemon threads. The threads of concurrent.futures would delay a worker's exit."""
 
 import logging
 import threading
@@ -14,20 +14,20 @@ class Threads:
     def __init__(self) -> None:
         self._idle: list[_Mailbox] = []
 
-    def run(self, duty: Callable[[str], None], token: str) -> None:
-        """At once, in a new thread if none is idle."""
+    def run(self, task: Callable[[str], None], token: str) -> None:
+        """Calls `task(token)` at once in an idle thread, or in a new one if none is idle."""
         try:
             mailbox = self._idle.pop()
         except IndexError:
             mailbox = _Mailbox()
             threading.Thread(target=self._serve, args=[mailbox], daemon=True).start()
-        mailbox.put((duty, token))
+        mailbox.put((task, token))
 
     def _serve(self, mailbox: _Mailbox) -> None:
         while True:
-            duty, token = mailbox.get()
+            task, token = mailbox.get()
             try:
-                duty(token)
+                task(token)
             except Exception:
-                log.exception("Tending member %s failed, and will be tried again.", token)
+                log.exception("Monitoring member %s failed, and will be tried again.", token)
             self._idle.append(mailbox)

@@ -2,21 +2,24 @@
 
 import re
 
-# After more output than this, the job is taken to have gone on from the exception.
+# If more output than this follows an exception, the job is taken to have recovered from it.
 _MOST_BYTES_AFTER = 8 << 10
 
-# Colours, the rank that PyTorch puts before each line, and the margin of an exception group.
+# This matches colours, PyTorch's rank prefix on each line, and the margin of an exception group.
 _DECORATION = re.compile(r"\x1b\[[0-9;]*m|^\[(?:rank|default)[0-9]+\]: ?|^ +\| ")
 _FRAME = re.compile(r' +File ".*", line [0-9]+')
 _EXCEPTION = re.compile(r"[^\W\d][\w.<>]*(:( .*)?)?")
 _NOT_FATAL = ("Exception ignored", "Exception in thread")
-# A launcher's error only says that a child failed. The child's own comes before it.
+# A launcher's error only says that a child failed. The child's own error comes before it.
 _FROM_LAUNCHER = re.compile(r"[\w.]*ChildFailedError\b")
 
 
 def last_exception(log_end: bytes) -> str | None:
-    """Its type and message, as in `ValueError: no such data set`."""
-    found, after_frame, is_fatal, bytes_after = None, False, True, 0
+    """Returns the exception's type and message, as in `ValueError: no such data set`."""
+    found = None
+    after_frame = False
+    is_fatal = True
+    bytes_after = 0
     for raw_line in log_end.decode(errors="replace").splitlines():
         line = _DECORATION.sub("", raw_line).rstrip()
         bytes_after += len(raw_line) + 1
@@ -27,6 +30,8 @@ def last_exception(log_end: bytes) -> str | None:
         elif after_frame and _EXCEPTION.fullmatch(line):
             if is_fatal:
                 bytes_after = 0
-                found = found if found and _FROM_LAUNCHER.match(line) else line.removesuffix(":")
-            after_frame, is_fatal = False, True
+                if not (found and _FROM_LAUNCHER.match(line)):
+                    found = line.removesuffix(":")
+            after_frame = False
+            is_fatal = True
     return found if bytes_after <= _MOST_BYTES_AFTER else None

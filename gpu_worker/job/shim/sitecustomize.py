@@ -18,7 +18,8 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
-_ROOT, _COPY = os.environ.get("VRAMQ_ROOT", ""), os.environ.get("VRAMQ_SNAPSHOT", "")
+_ROOT = os.environ.get("VRAMQ_ROOT", "")
+_COPY = os.environ.get("VRAMQ_SNAPSHOT", "")
 _SHIM_FOLDERS = ("/gpu_worker/job/shim", "/gpu_worker/shim")
 _READ_FROM_COPY = (".py", ".yaml", ".yml", ".toml", ".gin", ".cfg", ".ini")
 _LOADERS = (
@@ -34,13 +35,14 @@ def _copied(path: str) -> str | None:
 
 
 class _Finder:
-    """For one folder. What git ignores there, such as a built extension, is taken as it is."""
+    """Finds a folder's modules in the snapshot, or else in the folder, as for a built extension."""
 
     def __init__(self, folder: str) -> None:
         copy = _copied(folder)
         if copy is None or not os.path.isdir(copy):
             raise ImportError(folder)
-        self._folder, self._copy = os.path.abspath(folder), copy
+        self._folder = os.path.abspath(folder)
+        self._copy = copy
         self._finders = [machinery.FileFinder(each, *_LOADERS) for each in (copy, self._folder)]
 
     def find_spec(self, name: str, target: ModuleType | None = None) -> machinery.ModuleSpec | None:
@@ -67,17 +69,23 @@ def run_script() -> None:
 
     del sys.argv[0]
     script = os.path.abspath(sys.argv[0])
-    sys.path[: sys.path[0] == ""] = [os.path.dirname(os.path.realpath(script))]
+    # The script's folder replaces the empty entry that `python -c` puts first.
+    if sys.path[0] == "":
+        del sys.path[0]
+    sys.path.insert(0, os.path.dirname(os.path.realpath(script)))
     runpy.run_path(script, run_name="__main__")
 
 
 def _redirect_reads() -> None:
-    """Of configuration, and of source, which tracebacks and JIT compilers read for themselves."""
-    real_open, get_code, written = io.open, machinery.SourceFileLoader.get_code, set()
+    """Redirects reads of configuration, and of source, which tracebacks and JIT compilers open."""
+    real_open = io.open
+    get_code = machinery.SourceFileLoader.get_code
+    written = set()
 
     def redirected_open(file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
         path = os.fspath(file) if isinstance(file, os.PathLike) else file
-        if isinstance(path, str) and path.endswith(_READ_FROM_COPY) and (copy := _copied(path)):
+        copy = _copied(path) if isinstance(path, str) and path.endswith(_READ_FROM_COPY) else None
+        if copy:
             if set(mode) & set("wax+"):
                 written.add(copy)
             elif copy not in written:
@@ -100,7 +108,7 @@ def _install() -> None:
     open_code = io.open_code
     io.open_code = lambda path: open_code(_copied(path) or path)
 
-    # The interpreter would open the main script itself, so it is started anew on `run_script`.
+    # The interpreter would open the main script itself, so it is restarted with `run_script`.
     script = getattr(sys, "argv", [""])[0]
     if script not in ("", "-", "-c", "-m") and os.path.isfile(_copied(script) or ""):
         with open("/proc/self/cmdline", "rb") as file:
@@ -109,7 +117,7 @@ def _install() -> None:
         os.execv(sys.executable, [sys.executable, *flags, *start, *sys.argv])
 
 
-def _run_the_one_we_hide() -> None:
+def _run_shadowed_sitecustomize() -> None:
     # The shim of another release may be on the path too, and would run this one again.
     folders = [folder for folder in sys.path if not folder.endswith(_SHIM_FOLDERS)]
     spec = machinery.PathFinder.find_spec("sitecustomize", folders)
@@ -119,4 +127,4 @@ def _run_the_one_we_hide() -> None:
 
 if _ROOT and _COPY:
     _install()
-_run_the_one_we_hide()
+_run_shadowed_sitecustomize()
