@@ -1,1 +1,1 @@
-"""The pure planner, and the beat process that runs it against the store."""
+"""The planner, which does no I/O, and the Celery beat process that runs it against the store."""

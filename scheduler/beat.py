@@ -1,4 +1,8 @@
-"""The scheduler's work: keep a view of the store, plan on it, commit, and sleep until woken."""
+"""The scheduler process: a Celery beat whose every tick plans, commits and does maintenance.
+
+Only the scheduler that holds the lease leads, and the others stand by. The leader keeps the cluster
+state in memory, reads only what changed, and sleeps until it has work.
+"""
 
 import contextlib
 import logging
@@ -20,10 +24,10 @@ from vramq.scheduler import deadlocks, planner
 
 log = logging.getLogger(__name__)
 
-_CHORE_INTERVAL_S = 1.0
+_MAINTENANCE_INTERVAL_S = 1.0
 _STANDBY_S = 0.5
-# Each report of how long the passes took is a synced write.
-_TALLY_INTERVAL_S = 5
+# Each report of how long the passes took costs a synced write, so reports are batched.
+_REPORT_INTERVAL_S = 5
 # Finding a set that makes the planner raise takes many plans, so it is left out for a while.
 _FAULT_PAUSE_S = 30
 # The search for a deadlock takes at most this share of the time.
@@ -40,56 +44,56 @@ class Loop:
         self._paused_until: dict[str, float] = {}
         self._view_is_whole = False
         self._plan_due = False
-        self._chores_due = self._tally_due = self._deadlocks_due = self._sleep_s = 0.0
+        self._maintenance_due = self._report_due = self._deadlocks_due = self._sleep_s = 0.0
         self._passes_s: list[float] = []
-        self._condition = ""
+        self._status = ""
         self._warnings: list[str] = []
 
     def step(self) -> None:
-        """A sleep, and the pass after it. Outlasts any trouble with Redis."""
+        """Sleeps until there is work, and runs one pass. An error from Redis is only logged."""
         try:
             busy_again_in = self.run_pass()
             if busy_again_in is None:
                 warnings = settings_mismatch(self._store.connection)
-                self._say(" ".join(["Standing by: another scheduler leads.", *warnings]))
+                self._log_status(" ".join(["Standing by: another scheduler leads.", *warnings]))
                 time.sleep(_STANDBY_S)
             else:
-                self._say(f"Leading, with strategy {self._policy.strategy}.")
+                self._log_status(f"Leading, with strategy {self._policy.strategy}.")
                 self._sleep_s = busy_again_in
         except BrokerError as error:
             # A lost reply may have held changes, which the store hands out only once.
             self._view_is_whole = False
-            self._say(str(error))
+            self._log_status(str(error))
             time.sleep(_STANDBY_S)
 
     def run_pass(self) -> float | None:
-        """Returns the seconds until there is work again, or None to a spare."""
-        changes = self._look()
+        """Returns the seconds until there is work again, or None if another scheduler leads."""
+        changes = self._update_view()
         if changes is None:
             return None
-        # Before the plan, which must not start a job that is past its deadline.
+        # Timers fire first, so that the plan starts no job that is past its deadline.
         if changes.next_timer_s is not None and changes.next_timer_s <= 0:
             self._leader.fire_timers()
             return 0
-        chores_are_due, busy = time.monotonic() >= self._chores_due, False
+        needs_maintenance = time.monotonic() >= self._maintenance_due
         # Time alone can make a job overdue, or bring its deadline near.
-        if self._plan_due or chores_are_due:
-            busy = self._plan_due = self._plan(
-                changes, may_reserve=chores_are_due or self._policy.has_caps
-            )
-        if chores_are_due:
-            unfinished = self._do_chores(changes)
-            self._chores_due = time.monotonic() + (0 if unfinished else _CHORE_INTERVAL_S)
-        until_chores = self._chores_due - time.monotonic()
-        until_timer = until_chores if changes.next_timer_s is None else changes.next_timer_s
-        return 0 if busy else min(until_chores, until_timer)
+        if self._plan_due or needs_maintenance:
+            may_reserve = needs_maintenance or self._policy.has_caps
+            self._plan_due = self._plan(changes, may_reserve=may_reserve)
+        if needs_maintenance:
+            unfinished = self._maintain(changes)
+            pause_s = 0 if unfinished else _MAINTENANCE_INTERVAL_S
+            self._maintenance_due = time.monotonic() + pause_s
+        until_maintenance = self._maintenance_due - time.monotonic()
+        until_timer = until_maintenance if changes.next_timer_s is None else changes.next_timer_s
+        return 0 if self._plan_due else min(until_maintenance, until_timer)
 
     def close(self) -> None:
         with contextlib.suppress(BrokerError):
             self._leader.resign()
 
-    def _look(self) -> Changes | None:
-        """Brings the view up to date, and returns the last batch of changes."""
+    def _update_view(self) -> Changes | None:
+        """Applies all changes, and returns the last batch, or None if another scheduler leads."""
         sleep_s, self._sleep_s = self._sleep_s, 0
         while changes := self._leader.look(afresh=not self._view_is_whole, sleep_s=sleep_s):
             sleep_s = 0
@@ -119,7 +123,7 @@ class Loop:
         )
 
     def _plan(self, changes: Changes, *, may_reserve: bool) -> bool:
-        """True if another plan should follow at once."""
+        """Plans and commits. Returns True if another plan should follow at once."""
         started = time.monotonic()
         self._paused_until = {id: at for id, at in self._paused_until.items() if at > started}
         cluster = self._cluster(changes, may_reserve=may_reserve)
@@ -141,38 +145,41 @@ class Loop:
             "This is a bug in vramq, and the scheduler's log has the traceback."
         )
 
-    def _do_chores(self, changes: Changes) -> bool:
-        """True if some are left."""
+    def _maintain(self, changes: Changes) -> bool:
+        """Does one round of maintenance. Returns True if some work is left."""
         for name, status in self._leader.check_hosts():
             log.warning("Host %s is %s: no heartbeat.", name, status)
-        if time.monotonic() >= self._tally_due:
+        if time.monotonic() >= self._report_due:
             passes_s, self._passes_s = self._passes_s, []
-            self._tally_due = time.monotonic() + _TALLY_INTERVAL_S
+            self._report_due = time.monotonic() + _REPORT_INTERVAL_S
             self._store.counters.add_passes(passes_s)
         if time.monotonic() >= self._deadlocks_due:
             self._look_for_deadlock(changes)
-        return self._store.submissions.admit_leftovers() | self._leader.expire()
+        more_to_admit = self._store.submissions.admit_leftovers()
+        more_to_expire = self._leader.expire()
+        return more_to_admit or more_to_expire
 
     def _look_for_deadlock(self, changes: Changes) -> None:
         started = time.monotonic()
         found = deadlocks.find(self._store, self._cluster(changes, may_reserve=False))
         pause_s = (time.monotonic() - started) / _DEADLOCK_SHARE
-        self._store.waits.set_deadlock(found, kept_s=pause_s + 10 * _CHORE_INTERVAL_S)
+        self._store.waits.set_deadlock(found, kept_s=pause_s + 10 * _MAINTENANCE_INTERVAL_S)
         self._deadlocks_due = started + pause_s
 
     def _warn_once(self, warnings: list[str]) -> None:
-        for warning in warnings if warnings != self._warnings else []:
-            log.warning("Warning: %s", warning)
+        if warnings != self._warnings:
+            for warning in warnings:
+                log.warning("Warning: %s", warning)
         self._warnings = warnings
 
-    def _say(self, condition: str) -> None:
-        if condition != self._condition:
-            self._condition = condition
-            log.info("%s", condition)
+    def _log_status(self, status: str) -> None:
+        if status != self._status:
+            self._status = status
+            log.info("%s", status)
 
 
 class PlacingScheduler(Scheduler):
-    """Has no schedule: each tick is a pass, which itself sleeps until there is work."""
+    """A beat scheduler with no schedule. Each tick sleeps until there is work, and runs a pass."""
 
     def setup_schedule(self) -> None:
         # Beat builds a second instance for its banner, and does not set that one up.

@@ -1,4 +1,4 @@
-"""Finds jobs that hold room while they wait for jobs which need that very room."""
+"""Finds running jobs that wait for queued jobs, while they occupy the room that those need."""
 
 from collections.abc import Collection
 from dataclasses import replace
@@ -20,7 +20,7 @@ def find(store: Store, cluster: ClusterState) -> Deadlock | None:
             waiting.setdefault(running.job, set()).update(by_token[running.token])
     ids = sorted({id for awaited in waiting.values() for id in awaited})
     queued = [job for job in store.jobs.find(ids) if job.state == "queued"]
-    # Assume that every waiting job is stuck, and let go of those that are not until none is left.
+    # Assume that every waiting job is stuck, then drop those that are not until nothing changes.
     while True:
         blocked = _blocked(store, cluster, queued, waiting.keys())
         stuck = {job: ids for job, ids in waiting.items() if ids & {*blocked, *waiting}}
@@ -33,7 +33,7 @@ def find(store: Store, cluster: ClusterState) -> Deadlock | None:
 def _blocked(
     store: Store, cluster: ClusterState, queued: list[JobRecord], stuck: Collection[int]
 ) -> set[int]:
-    """Those of the queued jobs that the stuck ones alone would keep from starting."""
+    """Returns the queued jobs that could not start even if all but the stuck jobs ended."""
     everyone = {each.job for host in cluster.hosts for each in host.running}
     sets = {ready.id: ready for ready in cluster.ready_sets}
     positions = store.cluster_state.positions([job.id for job in queued if job.is_ready])

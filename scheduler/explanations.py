@@ -21,9 +21,9 @@ from vramq.scheduler.reservations import find_opening
 class Explanation(NamedTuple):
     request: Request
     reasons: list[Reason]
-    """These are about the job and the queue."""
+    """The reasons that concern the job and the queue."""
     obstacles: list[Reason]
-    """These are about hosts and cards."""
+    """The reasons that concern hosts and cards."""
     feasible: list[str]
     """The cards that could hold the job, each as HOST:GPU."""
     suggested: list[str]
@@ -33,13 +33,13 @@ class Explanation(NamedTuple):
 class QueueEntry(NamedTuple):
     job: int
     reasons: list[Reason]
-    """Only the main reasons why the job waits."""
+    """The main reasons why the job waits."""
     followers: int
     """The number of like jobs behind this one that the planner does not see yet."""
 
 
 def explain(cluster: ClusterState, job: int, ready: ReadySet, ahead: int) -> Explanation:
-    """`ready` is the job's ready set, in which `ahead` jobs come before it."""
+    """Explains why a job waits. `ready` is its ready set, in which `ahead` jobs come before it."""
     try:
         return _explain(cluster, job, ready, ahead)
     except Exception as error:
@@ -219,7 +219,7 @@ def _reserved_for_other(plan: planner.Plan, binding: tuple[int, ...], host: Host
 
 
 def _too_few_cards(request: Request, host: Host) -> Reason | None:
-    """When a job needs several cards, no single card is the obstacle."""
+    """Counts the cards with room if the job needs several, since no one card is then at fault."""
     if request.gpus < 2 or not fit.host_has_room(request, host):
         return None
     cards = fit.suitable_cards(request, host.inventory.cards)

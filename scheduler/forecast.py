@@ -1,4 +1,4 @@
-"""When waiting jobs will start: the planner, run ahead on the estimates, with no new arrivals."""
+"""Estimates when jobs will start, by running the planner ahead as if no more jobs came."""
 
 import math
 from collections import Counter
@@ -12,7 +12,7 @@ from vramq.broker.jobs import JobRecord, Placement
 from vramq.scheduler import planner
 from vramq.scheduler.preemption import without_jobs
 
-# Bounds the work to a fraction of a second. A start that lies further ahead is not estimated.
+# These limits keep a forecast to a fraction of a second. Later starts are not estimated.
 _MOST_PLANS = 400
 _MOST_WORK = 6000
 
@@ -23,19 +23,19 @@ class Start(NamedTuple):
 
 
 def starts(cluster: ClusterState, wanted: Mapping[int, QueuePosition]) -> dict[int, Start]:
-    """Of the wanted jobs, those for which it can be told. A job with no estimate never ends."""
-    names = {position: job for job, position in wanted.items()}
+    """Returns the starts that can be foreseen. A job with no estimate is assumed never to end."""
+    job_at = {position: job for job, position in wanted.items()}
     sets = {ready.id: ready for ready in cluster.ready_sets}
     hosts = {host.name: host for host in cluster.hosts}
     placed: Counter[str] = Counter()
     found: dict[int, Start] = {}
-    today = cluster.now
+    real_now = cluster.now
     for _ in range(min(_MOST_PLANS, 1 + _MOST_WORK // (1 + len(sets) + len(hosts)))):
         plan = planner.plan(cluster)
         sets = {id: ready for id, ready in sets.items() if id not in plan.faults}
         for placement in plan.placements:
             ready = sets[placement.ready_set]
-            if job := names.get(QueuePosition(ready.id, placed[ready.id])):
+            if job := job_at.get(QueuePosition(ready.id, placed[ready.id])):
                 found[job] = Start(cluster.now, placement)
             placed[ready.id] += 1
             for rank, member in enumerate(placement.members):
@@ -45,7 +45,7 @@ def starts(cluster: ClusterState, wanted: Mapping[int, QueuePosition]) -> dict[i
                 hosts[member.host] = hosts[member.host].with_running(running)
         if len(found) == len(wanted):
             break
-        ends = {r.job: _end(r, today) for host in hosts.values() for r in host.running}
+        ends = {r.job: _end(r, real_now) for host in hosts.values() for r in host.running}
         ends |= {preemption.job: cluster.now for preemption in plan.preemptions}
         now = cluster.now if plan.partial else min(ends.values(), default=math.inf)
         if now == math.inf:
@@ -66,38 +66,42 @@ def starts(cluster: ClusterState, wanted: Mapping[int, QueuePosition]) -> dict[i
 def at_risk(
     cluster: ClusterState, jobs: Iterable[JobRecord], queued: Mapping[int, QueuePosition]
 ) -> set[int]:
-    """Of these live jobs with a deadline, those that are expected to miss it."""
+    """Returns the ids of those live jobs that are expected to miss their deadlines."""
     sets = {ready.id: ready for ready in cluster.ready_sets}
     running = {each.job: each for host in cluster.hosts for each in host.running}
-    jobs, now, risky = list(jobs), cluster.now, set()
+    jobs = list(jobs)
+    now = cluster.now
+    risky = set()
     waiting = {job.id for job in jobs if job.id in queued and job.is_ready}
     known = starts(cluster, {id: queued[id] for id in waiting}) if waiting else {}
     for job in jobs:
-        deadline, ready = (job.deadline or math.inf) / 1000, sets.get(queued.get(job.id, [""])[0])
+        deadline = (job.deadline or math.inf) / 1000
+        ready = sets.get(queued[job.id].ready_set) if job.id in queued else None
         needs_s = (ready.expected_s if ready else job.shape.request.time_s) or 0
-        if (eta_s := job.eta_s(round(now * 1000))) is not None:
+        eta_s = job.eta_s(round(now * 1000))
+        if eta_s is not None:
             end = now + eta_s
         elif job.id in running:
             end = running[job.id].since + (running[job.id].estimate_s or 0)
         elif job.id in known or job.begin_at:
             end = needs_s + (job.begin_at / 1000 if job.begin_at else known[job.id].at)
         else:
-            # With nothing to go by, expect it to wait as long again.
+            # Without an estimate, assume that the job will wait as long again as it has so far.
             end = 2 * now - job.submitted_at / 1000 + needs_s
         if end > deadline:
             risky.add(job.id)
     return risky
 
 
-def _end(running: Running, today: float) -> float:
+def _end(running: Running, real_now: float) -> float:
     if running.stopping:
-        return today
+        return real_now
     expected = running.since + (running.estimate_s or math.inf)
-    return max(today, min(running.ends_by, expected if expected >= today else math.inf))
+    return max(real_now, min(running.ends_by, expected if expected >= real_now else math.inf))
 
 
 def _rest(ready: ReadySet, placed: int) -> ReadySet:
-    """Jobs beyond the heads get ids that no real job has."""
+    """Returns the set without its first `placed` jobs. Jobs beyond the heads get made-up ids."""
     last = ready.heads[-1]
     heads = [
         ready.heads[n] if n < len(ready.heads) else Head((last.id << 32) + n, last.since)

@@ -1,4 +1,4 @@
-"""The hosts as one plan changes them: what it books, what it keeps, and each owner's share."""
+"""Tracks what one plan books and reserves on the hosts, and what each owner holds."""
 
 import functools
 import math
@@ -15,16 +15,19 @@ from vramq.scheduler.strategies import HostSet
 
 
 class ReservedRoom(NamedTuple):
-    """A reservation at work."""
+    """The room that a plan reserves for one waiting job."""
 
     members: Sequence[Member]
     priority: int
     by: float
-    """Work that is sure to end by then does not delay the job."""
+    """When the room will be free. Other jobs may use it if they are sure to end by then."""
     overdue: bool
 
     def binds(self, priority: int, ends_by: float) -> bool:
-        return self.priority + self.overdue > priority and not ends_by <= self.by < math.inf
+        """Returns whether a job with this priority and latest end must stay out of the room."""
+        outranks = self.priority >= priority if self.overdue else self.priority > priority
+        ends_in_time = ends_by <= self.by < math.inf
+        return outranks and not ends_in_time
 
 
 class Ledger:
@@ -32,9 +35,9 @@ class Ledger:
         names = map(attrgetter("name"), cluster.hosts)
         self.hosts: dict[str, Host] = dict(zip(names, cluster.hosts, strict=True))
         self.reserved: dict[int, ReservedRoom] = {}
-        """By the job that each is for."""
+        """The reserved room, by the id of the job that it is for."""
         self.cap_reservations: dict[str, tuple[int, ReservedRoom]] = {}
-        """By owner: the job for which room under the cap is kept."""
+        """The job that has reserved room under its owner's cap, by owner."""
         self.now = cluster.now
         self._cluster = cluster
         self._has_caps = cluster.policy.has_caps
@@ -52,12 +55,13 @@ class Ledger:
         self._host_sets.clear()
 
     def binding(self, job: int, priority: int, time_s: float | None) -> tuple[int, ...]:
-        """The jobs whose holds this one must respect, given its time limit."""
-        reserved, ends_by = self.reserved.items(), self.now + (time_s or math.inf)
+        """Returns the jobs whose reservations this job must respect, given its time limit."""
+        reserved = self.reserved.items()
+        ends_by = self.now + (time_s or math.inf)
         return tuple([id for id, room in reserved if id != job and room.binds(priority, ends_by)])
 
     def host_set(self, binding: tuple[int, ...] = ()) -> HostSet:
-        """The hosts, less what is kept for these jobs."""
+        """Returns the hosts, with the room that is reserved for these jobs counted as booked."""
         if binding not in self._host_sets:
             hosts = dict(self.hosts) if binding else self.hosts
             for other in binding:
@@ -66,7 +70,7 @@ class Ledger:
         return self._host_sets[binding]
 
     def over_cap(self, ready: ReadySet, job: int, members: Sequence[Member]) -> Reason | None:
-        """How its owner's caps stand in the job's way."""
+        """Returns the reason why its owner's caps hold the job back, or None if they do not."""
         owner = ready.shape.owner
         if not self._has_caps or not members[0].bookings:
             return None
@@ -78,7 +82,7 @@ class Ledger:
         return OverCap(owner=owner, excess=passed) if passed else None
 
     def _charge(self, booked: Iterable[tuple[str, Mapping[str, int]]]) -> Counter[str]:
-        """In MiB, and in millionths of a card."""
+        """Adds up the bookings, in MiB ("vram_mb") and in millionths of a card ("ppm")."""
         total: Counter[str] = Counter()
         for host, sizes in booked:
             for card in self.hosts[host].inventory.cards:
@@ -90,7 +94,9 @@ class Ledger:
     def _held(self) -> dict[str, Counter[str]]:
         held: dict[str, Counter[str]] = defaultdict(Counter)
         for host in self._cluster.hosts:
-            for running in host.running if host.status != "offline" else ():
+            if host.status == "offline":
+                continue
+            for running in host.running:
                 held[running.owner].update(self._charge([(host.name, running.amounts)]))
         return held
 

@@ -1,4 +1,4 @@
-"""The planner: a situation in, a plan out. It does no I/O and reads no clock.
+"""The planner turns a cluster state into a plan. It does no I/O and reads no clock.
 
 The scheduler, `why`, `--dry-run` and the simulator all call `plan`.
 """
@@ -28,7 +28,7 @@ from vramq.scheduler.reasons import Reason
 from vramq.scheduler.reservations import reserve
 from vramq.scheduler.strategies import Cost, HostSet, Spot
 
-# Keeps the commit script short.
+# Redis does nothing else while it commits a plan, so plans are kept small.
 _MOST_PLACEMENTS = 128
 _MOST_FAULTS = 8
 _COSTS: dict[Strategy, Cost] = {
@@ -48,9 +48,9 @@ class Plan:
     waiting: list[Request] = field(default_factory=list)
     """One request for each ready set that found no room."""
     capped: dict[str, Reason] = field(default_factory=dict)
-    """Which cap holds a ready set back, by its id."""
+    """The cap that holds each ready set back, by set id."""
     partial: bool = False
-    """It stopped short of the queue's end, so another plan should follow at once."""
+    """True if planning stopped before the end of the queue, so another plan should follow."""
     faults: dict[str, Exception] = field(default_factory=dict)
     """The ready sets that were skipped, by id, each with what planning for it raised."""
 
@@ -60,7 +60,7 @@ class Plan:
 
 
 def plan(cluster: ClusterState) -> Plan:
-    """A ready set that makes planning raise is skipped, so that it holds up no other job."""
+    """Returns a plan. A ready set that raises an error is skipped, so it holds up no other job."""
     cluster = replace(cluster, hosts=sorted(cluster.hosts, key=attrgetter("name")))
     sets = list(cluster.ready_sets)
     faults: dict[str, Exception] = {}
@@ -71,7 +71,8 @@ def plan(cluster: ClusterState) -> Plan:
         except Exception as error:
             return error
 
-    while isinstance(result := attempt(len(sets)), Exception):
+    result = attempt(len(sets))
+    while isinstance(result, Exception):
         # Sets are planned for together, so find the shortest prefix of them that raises. Its last
         # set is the one at fault.
         fewest = bisect.bisect(
@@ -84,6 +85,7 @@ def plan(cluster: ClusterState) -> Plan:
         end = fewest if len(faults) < _MOST_FAULTS else len(sets)
         faults[sets[fewest - 1].id] = error if isinstance(error, Exception) else result
         del sets[fewest - 1 : end]
+        result = attempt(len(sets))
     result.faults = faults
     return result
 
@@ -96,14 +98,15 @@ def _plan(cluster: ClusterState) -> Plan:
     if strategy == "auto" and _packing_may_help(cluster, first):
         wanted = _wanted_cards(first)
         packed = _Pass(cluster, strategies.pack(wanted), "auto, packing for the queue").run()
-        before, after = ({each.job for each in some.placements} for some in (first, packed))
+        before = {each.job for each in first.placements}
+        after = {each.job for each in packed.placements}
         if after > before or (after == before and _idle_cards(packed) > _idle_cards(first)):
             return packed
     return first
 
 
 class _Pass:
-    """Goes through the queue once, in order. A job that does not fit lets later ones pass."""
+    """One pass through the queue, in order. Later jobs may overtake a job that does not fit."""
 
     def __init__(self, cluster: ClusterState, cost: Cost, label: str) -> None:
         self._cluster = cluster
@@ -115,14 +118,16 @@ class _Pass:
         self._alone = len(cluster.ready_sets) == 1
 
     def run(self) -> Plan:
-        line = self._line_up()
-        while line and not self._plan.partial:
-            rank, position, ready, request = heapq.heappop(line)
-            # Its owner may have started jobs since it was ranked.
-            if self._plan.placements and (again := self._rank(ready, position)) > rank:
-                heapq.heappush(line, (again, position, ready, request))
-            elif self._serve(ready, request, position) and (position := position + 1) < ready.size:
-                heapq.heappush(line, (self._rank(ready, position), position, ready, request))
+        heap = self._build_heap()
+        while heap and not self._plan.partial:
+            rank, position, ready, request = heapq.heappop(heap)
+            # Each start counts against its owner, so the rank may have changed.
+            current_rank = self._rank(ready, position) if self._plan.placements else rank
+            if current_rank > rank:
+                heapq.heappush(heap, (current_rank, position, ready, request))
+            elif self._serve(ready, request, position) and position + 1 < ready.size:
+                position += 1
+                heapq.heappush(heap, (self._rank(ready, position), position, ready, request))
         placed = {placement.job for placement in self._plan.placements}
         self._plan.reservations = [r for r in self._plan.reservations if r.job not in placed]
         return self._plan
@@ -132,27 +137,31 @@ class _Pass:
             return 0, 0, 0, 0
         return self._ranker.rank(ready, ready.heads[min(position, len(ready.heads) - 1)])
 
-    def _line_up(self) -> list[tuple[Rank, int, ReadySet, Request]]:
-        """The sets that stand a chance, with cards first kept for those that have waited long."""
-        cluster, host_set, line = self._cluster, self._ledger.host_set(), []
+    def _build_heap(self) -> list[tuple[Rank, int, ReadySet, Request]]:
+        """Returns a heap of the sets that may start a job, and makes the plan's reservations."""
+        cluster = self._cluster
+        host_set = self._ledger.host_set()
+        heap = []
         for ready in cluster.ready_sets:
             request = ready.request(cluster.hosts)
             if self._alone or host_set.may_fit(request) or ready.priority > self._yields_above:
-                line.append((self._rank(ready, 0), 0, ready, request))
+                heap.append((self._rank(ready, 0), 0, ready, request))
             else:
                 self._plan.waiting.append(request)
-        if line:
+        if heap:
             self._plan.reservations = reserve(cluster, self._ledger, self._ranker)
         elif cluster.ready_sets:
             self._plan.reservations = list(cluster.reservations)
-        heapq.heapify(line)
-        return line
+        heapq.heapify(heap)
+        return heap
 
     def _serve(self, ready: ReadySet, request: Request, position: int) -> bool:
-        """Places a job, or makes room for it. If neither, the jobs behind it must wait too."""
-        result, ledger, known = self._plan, self._ledger, position < len(ready.heads)
+        """Places a job, or preempts for it. Returns False if the rest of its set must wait."""
+        result, ledger = self._plan, self._ledger
+        known = position < len(ready.heads)
         job = ready.heads[position].id if known else 0
-        host_set, spots = ledger.host_set(ledger.binding(job, ready.priority, request.time_s)), None
+        host_set = ledger.host_set(ledger.binding(job, ready.priority, request.time_s))
+        spots = None
         if self._alone or host_set.may_fit(request):
             spots = choose_spots(request, host_set, self._cost)
         if spots is None:
@@ -165,7 +174,7 @@ class _Pass:
             if cap := ledger.over_cap(ready, job, members):
                 result.capped[ready.id] = cap
                 return False
-        # Past the heads lie jobs that may be next in line, and whose ids are not known.
+        # The planner knows the ids of only a set's first jobs. The rest need another plan.
         if not known or len(result.placements) == _MOST_PLACEMENTS:
             result.partial = True
             result.waiting.append(request)
@@ -186,12 +195,14 @@ class _Pass:
     def _why_now(self, ready: ReadySet, job: int) -> str:
         if self._ranker.is_pressed(ready):
             return "; moved up for its deadline"
-        return "; cards were kept for it" * any(r.job == job for r in self._cluster.reservations)
+        if any(reservation.job == job for reservation in self._cluster.reservations):
+            return "; cards were kept for it"
+        return ""
 
     def _preempt(self, ready: ReadySet, request: Request, job: int, host_set: HostSet) -> bool:
         if ready.priority <= self._yields_above or request.free_room_only:
             return False
-        # Jobs that were already told to stop are as good as gone.
+        # Jobs that were already told to stop will free their room, so they count as ended.
         leaving = {each.job for host in host_set.hosts for each in host.running if each.stopping}
         leaving |= {each.job for each in self._plan.preemptions}
         hosts = [without_jobs(host, leaving) for host in host_set.hosts]
@@ -200,7 +211,7 @@ class _Pass:
         members = members_for(request, found.spots)
         if self._ledger.over_cap(ready, job, members):
             return False
-        self._ledger.reserve(job, ReservedRoom(members, ready.priority, -math.inf, True))
+        self._ledger.reserve(job, ReservedRoom(members, ready.priority, by=-math.inf, overdue=True))
         self._plan.preemptions += [Preemption(each.job, each.token, job) for each in found.victims]
         return True
 
@@ -210,7 +221,11 @@ class _Pass:
 
 
 def _packing_may_help(cluster: ClusterState, first: Plan) -> bool:
-    """Not if no waiting job would have fitted even before, unless it collects several cards."""
+    """Returns whether a pass that packs jobs onto fewer cards could do better than `first`.
+
+    That takes a job placed on part of a card, and a waiting job that either needs several cards or
+    might have fitted before the plan.
+    """
     members = [member for placement in first.placements for member in placement.members]
     hosts = first.ledger.hosts
     if not any(b.vram_mb < hosts[m.host].largest_card_mb for m in members for b in m.bookings):
@@ -220,7 +235,7 @@ def _packing_may_help(cluster: ClusterState, first: Plan) -> bool:
 
 
 def _wanted_cards(after: Plan) -> set[str]:
-    """The cards on which more free VRAM could let a waiting job start."""
+    """Returns the cards on which more free VRAM could let a waiting job start."""
     requests = {strategies.fit_key(r): r for r in after.waiting if r.gpus}.values()
     wanted: set[str] = set()
     for host in after.ledger.hosts.values():
@@ -230,7 +245,8 @@ def _wanted_cards(after: Plan) -> set[str]:
                 break
             if fit.host_has_room(request, host):
                 uuids = {card.uuid for card in fit.suitable_cards(request, host.inventory.cards)}
-                wanted, left = wanted | uuids, left - uuids
+                wanted |= uuids
+                left -= uuids
     return wanted
 
 
@@ -240,8 +256,11 @@ def _idle_cards(plan: Plan) -> int:
 
 def _describe(request: Request, spots: Sequence[Spot]) -> str:
     def one(host: Host, cards: list[Card]) -> str:
-        rooms = [f"gpu{c.index} had {format_size(fit.free_mb(host, c))} free" for c in cards]
-        holds = [f"holds {request.model}"] * bool(request.model and host.holds_model(request.model))
-        return f"{host.name} {', '.join((rooms or ['had cores free']) + holds)}"
+        facts = [f"gpu{c.index} had {format_size(fit.free_mb(host, c))} free" for c in cards]
+        if not cards:
+            facts.append("had cores free")
+        if request.model and host.holds_model(request.model):
+            facts.append(f"holds {request.model}")
+        return f"{host.name} {', '.join(facts)}"
 
     return printable("; ".join(one(spot.host, spot.cards) for spot in spots), 400)

@@ -11,18 +11,18 @@ from vramq.scheduler import strategies
 from vramq.scheduler.placement import choose_spots
 from vramq.scheduler.strategies import HostSet, Spot
 
-# Beyond so many combinations, a set from which none can be spared will do.
+# After this many combinations, the search settles for victims of which none can be spared.
 _MOST_TRIED = 500
 
 
 class Eviction(NamedTuple):
     spots: list[Spot]
     victims: Sequence[Running]
-    """A member of each job."""
+    """One member of each job to preempt."""
 
 
 def cheapest_eviction(request: Request, priority: int, hosts: Collection[Host]) -> Eviction | None:
-    """The fewest victims; then the least urgent; then those that lose the least work."""
+    """Prefers the fewest victims, then the least urgent, then those that lose the least work."""
     choices = [hosts] if request.is_gang else [[host] for host in hosts]
     options = (_among(request, priority, each) for each in choices)
     return min(filter(None, options), key=_cost, default=None)
@@ -43,7 +43,7 @@ def _among(request: Request, priority: int, hosts: Collection[Host]) -> Eviction
     candidates = sorted(by_job.values(), key=lambda each: (each.yields_above, -each.since))
     if not (best := evict(candidates)):
         return None
-    # The smallest are spared first, which on one card leaves the fewest.
+    # Sparing the smallest jobs first leaves the fewest victims, if all are on one card.
     for spared in sorted(
         candidates, key=lambda each: (each.vram_mb, -each.yields_above, each.since)
     ):

@@ -1,4 +1,4 @@
-"""Which waiting job goes first."""
+"""Decides which waiting job goes first."""
 
 import functools
 import math
@@ -7,22 +7,23 @@ from collections import Counter
 from vramq.broker.cluster_state import ClusterState, Head, ReadySet, Starts
 
 DAY_S = 86400
-# Waiting this long counts as much as being half the size, and twice as long a sixteenth. Shorter
-# evens out the waits, and lengthens their mean.
+# A job that has waited this long ranks as if it were half its size, and after twice as long, a
+# sixteenth. A shorter time evens out the waits, and lengthens their mean.
 AGEING_S = 6 * DAY_S
-# An owner with twice the jobs running counts this power of twice the size.
+# A job ranks as if it were (1 + its owner's running jobs) ** FAIR_SHARE times its size.
 FAIR_SHARE = 0.25
-# To an owner with nothing running, so many starts by others count as being half the size.
+# If an owner has nothing running, their jobs rank as half the size for every so many recent starts
+# that they lag behind the busiest owner.
 STARTS_PER_HALVING = 2
 
 _CPU_ONLY_SHARE = 1 / 16
 
 Rank = tuple[int, int, float, int]
-"""The lowest goes first."""
+"""The job with the lowest rank goes first."""
 
 
 class Ranker:
-    """Priority is strict. Within it come deadlines at risk, then small, short and long-waiting."""
+    """Ranks jobs by priority, then by deadlines at risk, then by size, wait and fair share."""
 
     def __init__(self, cluster: ClusterState) -> None:
         self._cluster = cluster
@@ -34,34 +35,30 @@ class Ranker:
         if cluster.policy.order == "fifo":
             return -ready.priority, 1, 0, head.id
         if ready.deadline is not None and self.is_pressed(ready):
-            return -ready.priority, -self.is_in_time(ready), ready.deadline, head.id
+            return -ready.priority, -1 if self.is_in_time(ready) else 0, ready.deadline, head.id
         if owner not in self._handicaps:
             self._handicaps[owner] = self._handicap(owner)
         cost = math.log2(self._work(ready)) + self._handicaps[owner]
-        return (
-            -ready.priority,
-            1,
-            cost - (max(0, cluster.now - head.since) / AGEING_S) ** 2,
-            head.id,
-        )
+        ageing = (max(0, cluster.now - head.since) / AGEING_S) ** 2
+        return -ready.priority, 1, cost - ageing, head.id
 
     def note_start(self, ready: ReadySet) -> None:
         self._started[ready.shape.owner] += 1
         self._handicaps.pop(ready.shape.owner, None)
 
     def is_pressed(self, ready: ReadySet) -> bool:
-        """Whether its deadline leaves too little time to let the rest of the queue go first."""
+        """Returns whether the set's deadline is too near to let the rest of the queue go first."""
         cluster = self._cluster
         if ready.deadline is None or cluster.policy.order == "fifo":
             return False
         return ready.deadline - cluster.now - cluster.run_time(ready) < self._backlog_s
 
     def is_in_time(self, ready: ReadySet) -> bool:
-        """Whether it could meet its deadline by starting now."""
+        """Returns whether a job of the set could meet its deadline by starting now."""
         return self._cluster.now + (ready.expected_s or 0) <= (ready.deadline or math.inf)
 
     def is_overtaken(self, ready: ReadySet) -> bool:
-        """Whether a more urgent job that runs now was started while this set's first waited."""
+        """Returns whether a more urgent running job started while the set's first job waited."""
         starts = self._latest_starts.items()
         return any(level > ready.priority and at > ready.heads[0].since for level, at in starts)
 
@@ -72,7 +69,7 @@ class Ranker:
         return (own - self._most_starts) / STARTS_PER_HALVING
 
     def _work(self, ready: ReadySet) -> float:
-        """Card-seconds."""
+        """Estimates the card-seconds that one job of the set will use."""
         request = ready.shape.request
         size_mb = ready.growth.vram_mb if ready.growth else request.vram_mb or ready.learned_mb
         share = min(1, size_mb / self._card_mb) if size_mb else 1

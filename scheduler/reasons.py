@@ -1,4 +1,4 @@
-"""Why a job waits, as values. views/reasons.py puts them into words."""
+"""The reasons why a job waits, as typed values. vramq/views/reasons.py puts them into words."""
 
 from typing import Any
 
@@ -80,7 +80,7 @@ class MissesDeadline(Reason):
 class OverCap(Reason):
     owner: str
     excess: str
-    """What the owner would hold, beside the cap."""
+    """A phrase that compares what the owner would hold with the cap."""
 
 
 class CapReserved(Reason):

@@ -1,4 +1,4 @@
-"""Keeps cards for a job that has waited long enough, so that smaller ones cannot starve it."""
+"""Reserves cards for a job that has waited long, so that smaller jobs cannot starve it."""
 
 import bisect
 import math
@@ -16,20 +16,21 @@ from vramq.scheduler.preemption import without_jobs
 from vramq.scheduler.queue_order import DAY_S, Rank, Ranker
 from vramq.scheduler.strategies import HostSet, Spot, fit_key, spread
 
-# A job first lets its equals pass for some multiple of the usual run time: a low one while few
-# wait, apart from one other owner's flood. Lower lengthens the mean wait; higher, the longest.
+# A job becomes overdue after a multiple of the usual run time. Until then, jobs of its priority may
+# overtake it. The multiple grows with the queue, leaving out the other owner who has queued the
+# most. Lower values lengthen the mean wait, and higher values the longest wait.
 RUNS_PER_WAITING_JOB = 2
 MOST_RUNS = 500
-SHORTEST_PATIENCE_S = 30
-LONGEST_PATIENCE_S = 4 * DAY_S
+SHORTEST_WAIT_S = 30
+LONGEST_WAIT_S = 4 * DAY_S
 HOSTS_PER_RESERVATION = 32
 
 
 class Opening(NamedTuple):
-    """Where a job will fit once others have ended. The lowest is the best."""
+    """A place where a job will fit once other jobs have ended."""
 
     by: float
-    """When those will have reached their time limits. Infinite if one has none."""
+    """When those jobs will have reached their time limits. It is infinite if one has no limit."""
     in_the_way: int
     since: float
     """When the first of them started."""
@@ -37,7 +38,7 @@ class Opening(NamedTuple):
 
 
 class _Candidate(NamedTuple):
-    place: tuple[int, bool, bool, bool]
+    precedence: tuple[int, bool, bool, bool]
     rank: Rank
     waited: float
     overdue: bool
@@ -45,24 +46,26 @@ class _Candidate(NamedTuple):
 
 
 def reserve(cluster: ClusterState, ledger: Ledger, ranker: Ranker) -> list[Reservation]:
-    """Puts holds in the ledger for the most urgent of the jobs that are due, on separate hosts."""
+    """Reserves room in the ledger for the most urgent candidates, each on hosts of its own."""
     kept = {reservation.job: reservation for reservation in cluster.reservations}
     if not (kept or cluster.may_reserve):
         return []
     if not (candidates := sorted(_candidates(cluster, ranker, kept))):
         return []
-    free, reservations, served = dict(ledger.hosts), [], []
+    free = dict(ledger.hosts)
+    reservations, served = [], []
     most = 1 + len(free) // HOSTS_PER_RESERVATION
     openings: dict[Hashable, Opening | None] = {}
     for _, _, waited, overdue, ready in candidates:
         job, request = ready.heads[0].id, ready.request(cluster.hosts)
-        if (key := (fit_key(request), job in kept and job)) not in openings:
+        key = (fit_key(request), job if job in kept else None)
+        if key not in openings:
             openings[key] = find_opening(request, free.values(), kept.get(job))
         if not (found := openings[key]):
             continue
-        # Kept cards idle while they empty, which may take as long again as their jobs have run.
+        # Reserved cards idle while they empty, which may take as long as their jobs have run.
         emptying_s = min(found.by - cluster.now, cluster.now - found.since)
-        if job not in kept and waited < min(emptying_s, LONGEST_PATIENCE_S):
+        if job not in kept and waited < min(emptying_s, LONGEST_WAIT_S):
             continue
         room = ReservedRoom(members_for(request, found.spots), ready.priority, found.by, overdue)
         if ledger.over_cap(ready, job, room.members):
@@ -74,7 +77,7 @@ def reserve(cluster: ClusterState, ledger: Ledger, ranker: Ranker) -> list[Reser
         cards = [card.uuid for spot in found.spots for card in spot.cards]
         reservations.append(Reservation(job=job, hosts=hosts, cards=cards, overdue=overdue))
         served.append(request)
-        # Past the limit, only hosts that are of no use to these jobs are left to others.
+        # At the limit, later jobs may reserve only hosts that the served jobs cannot use.
         wanted = served if len(reservations) >= most else []
         free = {n: h for n, h in free.items() if n not in hosts and not _suits_any(h, wanted)}
         openings.clear()
@@ -85,7 +88,8 @@ def reserve(cluster: ClusterState, ledger: Ledger, ranker: Ranker) -> list[Reser
 
 def _suits_any(host: Host, requests: Iterable[Request]) -> bool:
     for request in requests:
-        if (key := ("suits", fit_key(request))) not in host.memo:
+        key = ("suits", fit_key(request))
+        if key not in host.memo:
             host.remember(key, not fit.why_no_member(request, [host.inventory]))
         if host.memo[key]:
             return True
@@ -95,8 +99,9 @@ def _suits_any(host: Host, requests: Iterable[Request]) -> bool:
 def _candidates(
     cluster: ClusterState, ranker: Ranker, kept: Mapping[int, Reservation]
 ) -> Iterator[_Candidate]:
-    """Heads of sets that have waited too long, or that less urgent jobs may be passing."""
-    lowest, queued = min([ready.priority for ready in cluster.ready_sets]), Counter[str]()
+    """Yields the sets whose first job is overdue, or may be overtaken by less urgent jobs."""
+    lowest = min([ready.priority for ready in cluster.ready_sets])
+    queued: Counter[str] = Counter()
     for ready in cluster.ready_sets:
         queued[ready.shape.owner] += ready.size
     floods, total = queued.most_common(2), queued.total()
@@ -108,22 +113,22 @@ def _candidates(
         pressed = ranker.is_pressed(ready) and ranker.is_in_time(ready)
         waited = math.inf if pressed else cluster.now - head.since
         flood = next((number for owner, number in floods if owner != ready.shape.owner), 0)
-        # While more urgent jobs keep coming, they would only take what was kept.
+        # While more urgent jobs keep coming, they would take the reserved room, so do not hurry.
         if flood and ranker.is_overtaken(ready):
             flood = 0
         runs = min(RUNS_PER_WAITING_JOB * (total - flood), MOST_RUNS)
-        overdue = waited >= min(runs * usual_s, LONGEST_PATIENCE_S)
+        overdue = waited >= min(runs * usual_s, LONGEST_WAIT_S)
         overdue = overdue or (head.id in kept and kept[head.id].overdue)
-        if waited >= SHORTEST_PATIENCE_S and (overdue or ready.priority > lowest):
-            place = (-ready.priority, not pressed, not overdue, head.id not in kept)
+        if waited >= SHORTEST_WAIT_S and (overdue or ready.priority > lowest):
+            precedence = (-ready.priority, not pressed, not overdue, head.id not in kept)
             if not ready.request(cluster.hosts).free_room_only:
-                yield _Candidate(place, ranker.rank(ready, head), waited, overdue, ready)
+                yield _Candidate(precedence, ranker.rank(ready, head), waited, overdue, ready)
 
 
 def find_opening(
     request: Request, hosts: Iterable[Host], kept: Reservation | None
 ) -> Opening | None:
-    """On the cards already kept for the job, or else where it will fit soonest."""
+    """Finds an opening on the cards already reserved for the job, or else the earliest one."""
     hosts = [host for host in hosts if host.takes_jobs]
     before = [host for host in hosts if kept and host.name in kept.hosts]
     if request.is_gang:
@@ -132,7 +137,8 @@ def find_opening(
         cards = [card for card in host.inventory.cards if kept and card.uuid in kept.cards]
         if found := _opening_on(request, host, cards):
             return found
-    key, options = fit_key(request), []
+    key = fit_key(request)
+    options = []
     for host in hosts:
         if key not in host.memo:
             host.remember(key, _opening_on(request, host, host.inventory.cards))
@@ -164,10 +170,13 @@ def _opening_on(request: Request, host: Host, cards: list[Card]) -> Opening | No
         return None
     later, ended = host, 0
     leaving = sorted(host.running, key=lambda running: (running.ends_by, -running.since))
-    while (chosen := _emptiest(request, host, later, cards)) is None:
+    chosen = _emptiest(request, host, later, cards)
+    while chosen is None:
         if ended == len(leaving):
             return None
-        later, ended = later.without(leaving[ended]), ended + 1
+        later = later.without(leaving[ended])
+        ended += 1
+        chosen = _emptiest(request, host, later, cards)
     uuids = {card.uuid for card in chosen}
     gone = [each for each in leaving[:ended] if not uuids.isdisjoint(each.amounts)]
     gone = gone or leaving[:ended]
@@ -177,7 +186,7 @@ def _opening_on(request: Request, host: Host, cards: list[Card]) -> Opening | No
 
 
 def _emptiest(request: Request, now: Host, later: Host, cards: list[Card]) -> list[Card] | None:
-    """Of the cards that will have room by then, those that are emptiest now."""
+    """Returns the cards that are emptiest now, among those that will have room later."""
     gpus = request.gpus
     if not fit.may_hold(request, fit.rooms(later)):
         return None

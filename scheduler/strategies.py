@@ -1,4 +1,4 @@
-"""Which cards a job gets, among those that have room."""
+"""The strategies that choose cards for a job, among those that have room."""
 
 import functools
 from collections.abc import Callable, Collection, Container, Hashable, Sequence
@@ -11,7 +11,7 @@ from vramq.broker.hosts import Card, Host
 from vramq.broker.specs import Request
 
 Cost = Callable[[Request, Host, Card], tuple[float, ...]]
-"""The cheapest cards win. Ties go to the first host by name, and the first card."""
+"""The price of a card. The cheapest wins, and ties go to the first host by name and first card."""
 
 _Offer = tuple[list[float], list[int]]
 """A host's total cost, and the indices of the cards."""
@@ -19,7 +19,7 @@ _MOST_FINGERPRINTS = 8192
 
 
 class Spot(NamedTuple):
-    """Where one member goes."""
+    """The host and cards for one member of a job."""
 
     host: Host
     cards: list[Card]
@@ -27,15 +27,16 @@ class Spot(NamedTuple):
 
 
 class HostSet:
-    """Hosts to choose among, in order of name. Like hosts are priced once, and prices are kept."""
+    """Hosts to choose among, in order of name. Hosts with equal fingerprints are priced once."""
 
     def __init__(self, hosts: Collection[Host]) -> None:
         self.hosts = hosts
 
     def choose(self, request: Request, cost: Cost) -> Spot | None:
         offers: Sequence[tuple[_Offer | None, Host]]
-        if cost in _LASTING and not (request.host or request.avoid):
-            (seen, made), hosts = _offers(cost, fit_key(request)), self._by_fingerprint
+        if cost in _CACHEABLE and not (request.host or request.avoid):
+            seen, made = _offers(cost, fit_key(request))
+            hosts = self._by_fingerprint
             if len(seen) > _MOST_FINGERPRINTS:
                 seen.clear()
                 made.clear()
@@ -56,11 +57,12 @@ class HostSet:
         return Spot(host, [card for card in host.inventory.cards if card.index in indices])
 
     def may_fit(self, request: Request) -> bool:
-        """A quick first test."""
+        """Tests quickly for room. False is certain, but True is not."""
         return fit.may_hold(request, self._most_room)
 
     @functools.cached_property
     def _by_fingerprint(self) -> dict[str, Host]:
+        # The order is reversed so that the first host with each fingerprint wins.
         hosts = [*self.hosts][::-1]
         return dict(zip(map(attrgetter("fingerprint"), hosts), hosts, strict=True))
 
@@ -70,7 +72,7 @@ class HostSet:
 
     @functools.cached_property
     def _most_room(self) -> list[float]:
-        """At N, the most VRAM that N + 1 cards of one host each have free."""
+        """Returns a list whose item N is the most VRAM free on each of N + 1 cards of one host."""
         rooms = {fit.rooms(host) for host in self._by_fingerprint.values()}
         return [max(column) for column in zip_longest(*rooms, fillvalue=0)]
 
@@ -80,7 +82,7 @@ def first_fit(request: Request, host: Host, card: Card) -> tuple[float, ...]:
 
 
 def best_fit(request: Request, host: Host, card: Card) -> tuple[float, ...]:
-    """The tightest card, then the fullest host."""
+    """Prefers the card with the least free VRAM, then the host with the fewest idle cards."""
     return fit.free_mb(host, card), fit.idle_cards(host)
 
 
@@ -89,14 +91,14 @@ def worst_fit(request: Request, host: Host, card: Card) -> tuple[float, ...]:
 
 
 def spread(request: Request, host: Host, card: Card) -> tuple[float, ...]:
-    """An idle card, sparing large cards and empty hosts; failing that, the roomiest quiet one."""
+    """Prefers a small idle card on a well-used host, then the roomiest card that is not busy."""
     if fit.is_idle(host, card):
         return 0, card.capacity_mb, fit.idle_cards(host)
     return 1 + _is_busy(host, card), -fit.free_mb(host, card), 0
 
 
 def pack(wanted: Container[str]) -> Cost:
-    """Tightly, to leave room for the queue. An idle card that no waiting job wants is free."""
+    """Returns a cost that packs tightly, but first uses idle cards that no waiting job wants."""
 
     def cost(request: Request, host: Host, card: Card) -> tuple[float, ...]:
         spare = card.uuid not in wanted and fit.is_idle(host, card)
@@ -106,23 +108,23 @@ def pack(wanted: Container[str]) -> Cost:
 
 
 def least_share(request: Request, host: Host, card: Card) -> tuple[float, ...]:
-    """What counts least against an owner's cap."""
+    """Prefers the card on which the job counts least against its owner's cap."""
     booking_mb = fit.booking_mb(request, card)
     return booking_mb / card.capacity_mb, booking_mb
 
 
-# These depend on nothing but a host's outline.
-_LASTING = (first_fit, best_fit, worst_fit, spread)
+# These costs depend only on a host's fingerprint, so their offers can be cached.
+_CACHEABLE = (first_fit, best_fit, worst_fit, spread)
 
 
 @functools.lru_cache(maxsize=256)
 def _offers(cost: Cost, key: Hashable) -> tuple[set[str], dict[str, _Offer]]:
-    """The outlines that were asked, and the offers that they made."""
+    """Returns the cache for a cost and fit key: the fingerprints seen, and their offers."""
     return set(), {}
 
 
 def fit_key(request: Request) -> Hashable:
-    """Equal for requests that fit the same places."""
+    """Returns a key that is equal for requests that fit the same places."""
     sizes = request.gpus, request.vram_mb, request.least_mb, request.millicores, request.mem_mb
     gang = request.nodes, request.shard_layers, request.model_size_mb
     places = request.gpu_type, request.host, request.avoid, *request.require.items()
@@ -134,13 +136,10 @@ def _offer(request: Request, host: Host, cost: Cost) -> _Offer | None:
     if not (fit.may_hold(request, fit.rooms(host)) and fit.host_has_room(request, host)):
         return None
     if not gpus:
-        # Leaves the cores beside cards to the jobs that use those cards.
+        # A CPU-only job prefers a host without cards, to leave cores for the jobs that use cards.
         cores = host.inventory.millicores - host.booked.get("millicores", 0)
-        return [
-            bool(host.inventory.cards),
-            fit.idle_cards(host) if cost is best_fit else 0,
-            -cores,
-        ], []
+        idle_cards = fit.idle_cards(host) if cost is best_fit else 0
+        return [bool(host.inventory.cards), idle_cards, -cores], []
     offers = []
     roomy = (card for card in host.inventory.cards if fit.card_has_room(request, host, card))
     for group in fit.card_groups(request, roomy):

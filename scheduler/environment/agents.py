@@ -1,4 +1,4 @@
-"""Three agents to compare with. They see only the observation."""
+"""Three baseline agents to compare with. They see only the observation."""
 
 import random
 from collections.abc import Callable

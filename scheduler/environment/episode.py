@@ -19,7 +19,7 @@ _FIELDS = {"place": {"job_id", "gpu_id"}, "defer": set()}
 
 
 class SchedulingEnv:
-    """Actions and observations are plain dicts, as JSON would give them."""
+    """A scheduling environment whose actions and observations are plain, JSON-like dicts."""
 
     def __init__(self) -> None:
         self.reset()
@@ -30,7 +30,7 @@ class SchedulingEnv:
             fix = suggestion(str(scenario), SCENARIOS)
             raise InputError(f"There is no scenario {quoted(scenario)}. {fix}")
         if type(seed) is not int:
-            raise InputError(f"{quoted(seed)} is no seed. Give a whole number.")
+            raise InputError(f"{quoted(seed)} is not a valid seed. Give a whole number.")
         self._name, self._seed = scenario, seed
         self._scenario = SCENARIOS[scenario](random.Random(seed))
         self._simulation = Simulation(self._scenario.tasks, self._scenario.cluster)
@@ -39,7 +39,10 @@ class SchedulingEnv:
         return self._observe()
 
     def step(self, action: Mapping[str, Any]) -> dict[str, Any]:
-        """`place` takes no time, and `defer` lets one tick pass. A bad action changes nothing."""
+        """Applies an action, and returns the next observation.
+
+        `place` takes no time, and `defer` lets one tick pass. A bad action changes nothing.
+        """
         before = observations.score(self._simulation)
         try:
             self._check(action)
@@ -55,7 +58,7 @@ class SchedulingEnv:
 
     @property
     def state(self) -> dict[str, Any]:
-        """Where the episode stands. It tells nothing that an observation hides."""
+        """Returns the state of the episode, which reveals nothing that an observation hides."""
         simulation = self._simulation
         return {
             "scenario": self._name,
@@ -103,7 +106,8 @@ class SchedulingEnv:
         found = next((pair for pair in cards if pair[1].uuid == action["gpu_id"]), None)
         if found is None:
             raise InputError(f"There is no GPU {quoted(action['gpu_id'])}. Take one from `gpus`.")
-        (host, card), request = found, job.task.request
+        host, card = found
+        request = job.task.request
         if not (fit.host_has_room(request, host) and fit.card_has_room(request, host, card)):
             has = f"{fit.free_mb(host, card)} MiB free" if host.takes_jobs else "no live host"
             raise InputError(

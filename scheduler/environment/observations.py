@@ -1,4 +1,4 @@
-"""What an agent is shown: only what a real scheduler would be told. Times are ticks."""
+"""Builds observations, which hold only what a real scheduler would know. Times are in ticks."""
 
 import math
 from collections import defaultdict
@@ -15,7 +15,10 @@ _URGENT = 4
 
 
 def score(simulation: Simulation) -> float:
-    """Weighted by priority: half for completing in time, and half for doing so without delay."""
+    """Returns the score so far, from 0 to 1, with each job weighted by its priority.
+
+    A job earns half for completing in time, and up to half more for completing without delay.
+    """
     jobs = simulation.jobs.values()
     earned = sum(
         job.task.priority * (1 + job.task.duration_s / (job.ended_s - job.task.submit_s)) / 2
@@ -99,9 +102,8 @@ def _suggestion(simulation: Simulation, placement: Placement) -> dict[str, Any]:
 def _alerts(simulation: Simulation, pending: list[Job]) -> Iterator[str]:
     for job in pending:
         task = job.task
-        spare = (
-            (task.deadline_s or math.inf) - simulation.now - (task.request.time_s or 0)
-        ) / TICK_S
+        left_s = (task.deadline_s or math.inf) - simulation.now
+        spare = (left_s - (task.request.time_s or 0)) / TICK_S
         if spare < 0:
             yield f"Job {job.id} is expected to miss its deadline, even if it starts now."
         elif spare <= 2:

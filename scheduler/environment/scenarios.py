@@ -1,4 +1,4 @@
-"""The scenarios: each makes its cards, jobs and mishaps from a seed. Times are ticks."""
+"""The scenarios, each of which makes its cards, jobs and mishaps from a seed."""
 
 import random
 from collections.abc import Callable, Sequence
@@ -13,7 +13,7 @@ TICK_S = 60
 
 
 class Mishap(NamedTuple):
-    """From this tick on, the host is like this."""
+    """A change in a host's speed or presence, which applies from `tick` on."""
 
     tick: int
     host: str
@@ -31,29 +31,29 @@ class Scenario(NamedTuple):
 
 
 def steady(rng: random.Random) -> Scenario:
-    """Mixed jobs keep four cards a little over full."""
+    """Makes mixed jobs that ask for a little more than four cards can give."""
     tasks = _tasks(rng, 60, last_arrival=80, gib=[4, 8, 12, 16, 24], dated=0.2, slack=(3, 6))
     return Scenario(_cluster(a=[24, 24], b=[24, 24]), tasks)
 
 
 def deadlines(rng: random.Random) -> Scenario:
-    """Most jobs have a deadline with little to spare."""
+    """Makes jobs of which most have a tight deadline."""
     tasks = _tasks(rng, 50, last_arrival=70, gib=[8, 12, 16, 24], dated=0.8, slack=(1.5, 3.5))
     return Scenario(_cluster(a=[24, 24], b=[24, 24]), tasks)
 
 
 def fragmentation(rng: random.Random) -> Scenario:
-    """Small jobs that are put just anywhere leave no card for the large ones."""
+    """Makes small jobs that leave no card for the large ones if they are placed carelessly."""
     tasks = _tasks(rng, 70, last_arrival=70, gib=[3, 4, 6, 6, 10, 22, 38], dated=0.3, slack=(3, 5))
     return Scenario(_cluster(a=[40, 24], b=[16, 16]), tasks)
 
 
 def unreliable(rng: random.Random) -> Scenario:
-    """Of four hosts one fails, one runs slow, and one runs slow and says that it does not."""
+    """Makes four hosts, of which one fails, one is slow, and one is slow but hides it."""
     failing, slow, liar, _ = rng.sample("abcd", 4)
     mishaps = [Mishap(rng.randint(0, 20), slow, 0.5), Mishap(0, liar, 0.35)]
     for first in (rng.randint(10, 25), rng.randint(50, 65)):
-        # It hangs for a while before anyone notices.
+        # The host hangs for three ticks before it is seen to be offline.
         mishaps += [Mishap(first, failing, 1e-6), Mishap(first + 3, failing, online=False)]
         mishaps.append(Mishap(first + rng.randint(10, 18), failing))
     tasks = _tasks(rng, 40, last_arrival=80, gib=[8, 12, 16, 24], dated=0.4, slack=(3, 6))
@@ -79,7 +79,7 @@ def _tasks(
     dated: float,
     slack: tuple[float, float],
 ) -> list[Task]:
-    """A share `dated` of them must end within `slack` times their run time."""
+    """Makes jobs, of which the share `dated` must end within `slack` times their run time."""
     arrivals = [0, 0, 0, *sorted(rng.randint(0, last_arrival) for _ in range(number - 3))]
     tasks = []
     for position, arrival in enumerate(arrivals, 1):

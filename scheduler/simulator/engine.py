@@ -1,22 +1,15 @@
-"""A cluster in simulated time. It stands in for store and workers, never for the planner."""
+"""A cluster in simulated time. It replaces the store and workers, and uses the real planner."""
 
 import bisect
 import heapq
 import itertools
 import math
-from collections import Counter, defaultdict, deque
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
-from vramq.broker.cluster_state import (
-    HEADS,
-    ClusterState,
-    Head,
-    ReadySet,
-    Reservation,
-    Starts,
-)
+from vramq.broker.cluster_state import HEADS, ClusterState, Head, ReadySet, Reservation, Starts
 from vramq.broker.constants import RUN_TIME_WEIGHT
 from vramq.broker.hosts import Host, Inventory, Running
 from vramq.broker.jobs import Member, Placement
@@ -30,12 +23,12 @@ DEFAULT_PAIR_SPEED = 0.8
 
 @dataclass
 class Run:
-    """One attempt."""
+    """One attempt of a job."""
 
     member: Member
     start_s: float
     left_s: float
-    """Of work at full speed, as of `counted_at`."""
+    """The seconds of work at full speed that were left at `counted_at`."""
     counted_at: float
     speed: float = 0
     due_s: float = math.inf
@@ -53,7 +46,7 @@ class Job:
 
 
 class Simulation:
-    """`advance` lets time pass; `schedule`, or `start` by hand, places jobs."""
+    """A running simulation. `advance` lets time pass, and `schedule` or `start` places jobs."""
 
     def __init__(
         self,
@@ -75,23 +68,26 @@ class Simulation:
         self._queues: dict[str, list[Head]] = defaultdict(list)
         self._sets: dict[str, ReadySet] = {}
         self._run_times: dict[str | None, float] = {}
-        """By kind, and under None for all kinds."""
+        """The recent mean run time of each kind, and under None that of all kinds."""
         self._starts: dict[str, Starts] = {}
         self._reservations: Sequence[Reservation] = ()
         for job in self.jobs.values():
             self._at(job.task.submit_s, self._enqueue, job)
             if job.task.deadline_s is not None:
-                # Just after, so that a job which ends on its deadline has met it.
+                # The timeout comes just after the deadline, so a job that ends on it has met it.
                 self._at(math.nextafter(job.task.deadline_s, math.inf), self._time_out, job)
 
     def run(self, until: float = math.inf) -> None:
-        deque(self.steps(until), maxlen=0)
+        for _ in self.steps(until):
+            pass
 
     def steps(self, until: float) -> Iterator[None]:
-        while (moment := self.next_event()) <= until and moment < math.inf:
+        moment = self.next_event()
+        while moment <= until and moment < math.inf:
             self.advance(moment)
             self.schedule()
             yield
+            moment = self.next_event()
         if moment < math.inf:
             self.advance(until)
 
@@ -126,7 +122,7 @@ class Simulation:
         return plan
 
     def schedule(self) -> None:
-        """Carries out the planner's plans. A preempted job goes at once, and starts over."""
+        """Carries out the planner's plans. A preempted job stops at once, and starts over."""
         again = True
         while again and self._sets:
             plan = self.plan()
@@ -138,7 +134,7 @@ class Simulation:
             again = plan.partial or bool(plan.preemptions)
 
     def start(self, placement: Placement) -> None:
-        """The caller has checked that the queued job fits there."""
+        """Starts a queued job. The caller must have checked that the placement fits."""
         job, member = self.jobs[placement.job], placement.members[0]
         task = job.task
         self._dequeue(job)
@@ -152,20 +148,20 @@ class Simulation:
         self._set_speeds(member.host)
 
     def set_host(self, name: str, *, online: bool = True, speed: float = 1) -> None:
-        """A host that goes offline loses its jobs, which start over."""
-        for running in () if online else self.hosts[name].running:
-            self._stop(self.jobs[running.job])
-            self._enqueue(self.jobs[running.job])
+        """Sets a host's speed and status. If it goes offline, its jobs start over."""
+        if not online:
+            for running in self.hosts[name].running:
+                self._stop(self.jobs[running.job])
+                self._enqueue(self.jobs[running.job])
         self.hosts[name] = replace(self.hosts[name], status="active" if online else "offline")
         self._host_speeds[name] = speed
         self._set_speeds(name)
 
     def progress(self, job: Job) -> float:
-        """The true share of its work that a running job has done."""
+        """Returns the true share of its work that a running job has done."""
         run = job.runs[-1]
-        return 1 - (run.left_s - run.speed * (self.now - run.counted_at)) / (
-            job.task.duration_s or 1
-        )
+        left_s = run.left_s - run.speed * (self.now - run.counted_at)
+        return 1 - left_s / (job.task.duration_s or 1)
 
     def _at(
         self, when: float, action: Callable[[Job], None], job: Job, run: Run | None = None
@@ -208,7 +204,10 @@ class Simulation:
                 self._sets[set_id] = ready._replace(run_time_s=self._run_times[job.shape.kind])
 
     def _time_out(self, job: Job) -> None:
-        (self._stop if job.state == "running" else self._dequeue)(job)
+        if job.state == "running":
+            self._stop(job)
+        else:
+            self._dequeue(job)
         self._end(job, "timed_out")
 
     def _end(self, job: Job, state: Literal["complete", "timed_out"]) -> None:
@@ -223,7 +222,7 @@ class Simulation:
         self._set_speeds(host.name)
 
     def _set_speeds(self, name: str) -> None:
-        """With k jobs on its busiest card, a job runs at pair_speed ** log2(k)."""
+        """Slows each job to pair_speed ** log2(k), where k jobs share its busiest card."""
         jobs = [self.jobs[running.job] for running in self.hosts[name].running]
         crowd = Counter(b.uuid for job in jobs for b in job.runs[-1].member.bookings)
         for job in jobs:
@@ -250,7 +249,7 @@ def _shape(task: Task) -> Shape:
 
 
 def _head(job: Job) -> Head:
-    """As in the store, the time that a requeued job has run does not count as waiting."""
+    """Returns the job's queue entry. As in the store, time spent running is not waiting."""
     ran_s = sum(run.end_s - run.start_s for run in job.runs if run.end_s is not None)
     return Head(job.id, job.task.submit_s + ran_s)
 

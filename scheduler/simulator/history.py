@@ -1,4 +1,4 @@
-"""A cluster's own past as a workload."""
+"""Turns a cluster's job history into a workload."""
 
 from collections.abc import Iterable
 
@@ -9,7 +9,7 @@ from vramq.scheduler.simulator.workload import Task
 
 
 def as_workload(jobs: Iterable[JobRecord]) -> list[Task]:
-    """Of these ended jobs, those that ran their course: just as long, but on any host."""
+    """Returns tasks for the ended jobs that ran and were not cancelled, free to use any host."""
     ran = [
         job
         for job in jobs
@@ -22,7 +22,7 @@ def as_workload(jobs: Iterable[JobRecord]) -> list[Task]:
 
 
 def _task(job: JobRecord, member: Member, origin: int) -> Task:
-    """A workload has no gangs, so each member becomes a job."""
+    """Returns one member as a task of its own, since a workload has no gangs."""
     asked, attempt = job.shape.request, job.attempts[-1]
     booked_mb = member.bookings[0].vram_mb if asked.auto or asked.vram_mb or member.layers else None
     request = Request(

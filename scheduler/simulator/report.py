@@ -1,4 +1,4 @@
-"""What a replay came to."""
+"""Reports the figures and the schedule of a simulation."""
 
 import math
 from collections import defaultdict
@@ -11,7 +11,7 @@ from vramq.scheduler.simulator.engine import Simulation
 
 
 def figures(simulation: Simulation) -> dict[str, Any]:
-    """A wait lasts until the first start. A job that never started counts all that it waited."""
+    """Returns the figures. A job's wait lasts until its first start, or else its end or now."""
     now = simulation.now
     inventories = [host.inventory for host in simulation.hosts.values()]
     arrived = [job for job in simulation.jobs.values() if job.state != "future"]
@@ -26,7 +26,8 @@ def figures(simulation: Simulation) -> dict[str, Any]:
 
     waits: dict[int, list[float]] = defaultdict(list)
     for job in jobs:
-        until = job.runs[0].start_s if job.runs else now if job.ended_s is None else job.ended_s
+        end_s = now if job.ended_s is None else job.ended_s
+        until = job.runs[0].start_s if job.runs else end_s
         waits[job.task.priority].append(until - job.task.submit_s)
     ordered = sorted(wait for some in waits.values() for wait in some)
     complete = [job for job in jobs if job.state == "complete"]

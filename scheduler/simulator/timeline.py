@@ -17,7 +17,7 @@ _Box = list[tuple[float, float]]
 
 
 def draw(simulations: Sequence[Simulation], path: Path) -> None:
-    """A panel for each simulation, with a lane for each card."""
+    """Draws a panel for each simulation, with a lane for each card."""
     cards = [(h.name, card) for h in simulations[0].hosts.values() for card in h.inventory.cards]
     height = min(12, 1.5 + 0.3 * len(cards))
     figure = Figure(figsize=(12, height * len(simulations)), layout="constrained")
@@ -40,7 +40,7 @@ def draw(simulations: Sequence[Simulation], path: Path) -> None:
 
 
 def _boxes(simulation: Simulation) -> Iterator[tuple[_Box, int]]:
-    """Each is as high as its share of the card, and lies in the first gap that holds it."""
+    """Yields a box for each booking, as high as its share of the card, in the first free gap."""
     cards = [card for host in simulation.hosts.values() for card in host.inventory.cards]
     lanes = {card.uuid: (lane, card.capacity_mb) for lane, card in enumerate(cards)}
     taken: dict[str, list[tuple[float, float, float]]] = defaultdict(list)
@@ -52,7 +52,8 @@ def _boxes(simulation: Simulation) -> Iterator[tuple[_Box, int]]:
             share, top = booking.vram_mb / capacity_mb, 0.0
             others = taken[booking.uuid] = sorted(o for o in taken[booking.uuid] if o[2] > start)
             for low, high, _ in others:
-                top = max(top, high) if top + share > low + 1e-9 else top
+                if top + share > low + 1e-9:
+                    top = max(top, high)
             top = min(top, 1 - share)
             others.append((top, top + share, end))
             xs, ys = (start / 3600, end / 3600), (lane + 0.9 * top, lane + 0.9 * (top + share))

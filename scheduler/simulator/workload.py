@@ -1,4 +1,4 @@
-"""Workloads and clusters, and their files. docs/simulator.md has the formats."""
+"""Reads, writes and generates workloads and clusters. docs/simulator.md has the formats."""
 
 import math
 import random
@@ -16,18 +16,18 @@ from vramq.broker.units import GIB
 _JOB_COLUMNS = ["job_id", "submit_s", "duration_s", "gpus", "vram_mb", "cpus", "ram_mb"]
 _JOB_COLUMNS += ["priority", "owner", "time_limit_s", "deadline_s", "preemptible", "kind"]
 _HOST_COLUMNS = ("host", "gpus", "vram_mb", "cpus", "ram_mb", "gpu_name")
-_PLENTY = 1 << 40
+_UNLIMITED = 1 << 40
 _YES_NO = {"1": True, "true": True, "yes": True, "0": False, "false": False, "no": False}
 
 
 @dataclass(frozen=True)
 class Task:
-    """One job of a workload. Times are seconds from its start."""
+    """One job of a workload. Times are in seconds from the workload's start."""
 
     name: str
     submit_s: float
     duration_s: float
-    """Alone on its cards. The planner never sees this."""
+    """The run time when the job has its cards to itself. The planner never sees it."""
     request: Request
     priority: int = 3
     owner: str = "someone"
@@ -51,7 +51,7 @@ def read_jobs(path: Path) -> list[Task]:
         request = Request(
             gpus=1 if gpus is None else gpus,
             vram_mb=None if gpus == 0 else math.ceil(row.number("vram_mb", 1) or 0) or None,
-            millicores=round(1000 * (row.number("cpus", 0, 2048) or gpus == 0)),
+            millicores=round(1000 * (row.number("cpus", 0, 2048) or (1 if gpus == 0 else 0))),
             mem_mb=math.ceil(row.number("ram_mb") or 0),
             time_s=row.number("time_limit_s") or None,
         )
@@ -96,7 +96,7 @@ def host(
     ram_mb: int | None = None,
     model: str | None = None,
 ) -> Inventory:
-    """Cores and RAM that are not given are plenty."""
+    """Returns a host's inventory. Cores and RAM are unlimited unless they are given."""
     return Inventory(
         name=name,
         hostname=name,
@@ -105,9 +105,9 @@ def host(
             Card(uuid=f"{name}:{n}", index=n, model=model or f"{size} MiB", capacity_mb=size)
             for n, size in enumerate(cards_mb)
         ],
-        millicores=_PLENTY if cpus is None else round(cpus * 1000),
-        mem_mb=_PLENTY if ram_mb is None else ram_mb,
-        max_jobs=_PLENTY,
+        millicores=_UNLIMITED if cpus is None else round(cpus * 1000),
+        mem_mb=_UNLIMITED if ram_mb is None else ram_mb,
+        max_jobs=_UNLIMITED,
     )
 
 
@@ -122,12 +122,12 @@ def write_jobs(tasks: Iterable[Task], path: Path) -> None:
 
 
 def write_cluster(inventories: Iterable[Inventory], path: Path) -> None:
-    """The format has one size of card per row, so a mixed host becomes a row for each."""
+    """Writes a cluster file. A row has one kind of card, so a mixed host takes several rows."""
     rows = []
     for each in inventories:
         cards = [(card.capacity_mb, card.model) for card in each.cards]
-        cpus = None if each.millicores == _PLENTY else each.millicores / 1000
-        ram_mb = None if each.mem_mb == _PLENTY else each.mem_mb
+        cpus = None if each.millicores == _UNLIMITED else each.millicores / 1000
+        ram_mb = None if each.mem_mb == _UNLIMITED else each.mem_mb
         for position, (size, model) in enumerate([*dict.fromkeys(cards)] or [(0, "")]):
             name = f"{each.name}+{position}" if position else each.name
             rows.append([name, cards.count((size, model)), size, cpus, ram_mb, model])
@@ -135,7 +135,7 @@ def write_cluster(inventories: Iterable[Inventory], path: Path) -> None:
 
 
 def generate(number: int, seed: int, cluster: Sequence[Inventory]) -> list[Task]:
-    """Jobs that fit the cluster and ask for about all of it: mostly short, a few very long."""
+    """Generates jobs that about fill the cluster. Most are short, and a few are very long."""
     rng = random.Random(seed)
     cards = [card.capacity_mb for each in cluster for card in each.cards]
     if not cards:
@@ -147,7 +147,9 @@ def generate(number: int, seed: int, cluster: Sequence[Inventory]) -> list[Task]
         gpus = min(widest, rng.choices([1, 2, 4], [6, 3, 1])[0]) if share == 1 else 1
         drafts.append((gpus, share, round(min(2 * 86400, 10 + rng.lognormvariate(7, 1.3)))))
     work = sum(gpus * share * duration for gpus, share, duration in drafts)
-    gap_s, now, tasks = work * card_mb / sum(cards) / number, 0.0, []
+    gap_s = work * card_mb / sum(cards) / number
+    now = 0.0
+    tasks = []
     for position, (gpus, share, duration) in enumerate(drafts, 1):
         limit = round(duration * rng.uniform(1.5, 5))
         request = Request(

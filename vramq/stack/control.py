@@ -35,11 +35,12 @@ class Stack:
         self._say = say
 
     def pids(self) -> dict[str, int]:
-        """The live daemons."""
-        return {role: pid for role in daemons.ROLES if (pid := self.home.daemon_pid(role))}
+        """Returns the pid of each running daemon, by role."""
+        pids = {role: self.home.daemon_pid(role) for role in daemons.ROLES}
+        return {role: pid for role, pid in pids.items() if pid}
 
     def flower_url(self) -> str | None:
-        """With its credentials, once Flower is listening."""
+        """Returns Flower's URL with its credentials, or None until Flower is listening."""
         try:
             address = json.loads(self.home.daemon_file("flower", "json").read_text())
         except (OSError, ValueError):
@@ -74,7 +75,7 @@ class Stack:
             return options
 
     def revive(self) -> StackOptions:
-        """Starts the private stack as it last was, whatever the caller's surroundings."""
+        """Starts the private stack with its last options, whatever the caller's environment."""
         with self._in_control() as saved:
             options = self._running(saved) or saved
             if options is None or options.url:
@@ -84,24 +85,26 @@ class Stack:
             return options
 
     def down(self, *, kill: bool) -> int | None:
-        """Returns the number of jobs that go on, or None if nothing ran."""
+        """Stops the stack. Returns the number of jobs that go on, or None if nothing ran."""
         with self._in_control() as options:
-            notes, was_running = self.home.agent_records(), bool(self.pids())
-            if (own := self._own_agent(options)) and own.jobs() and shutdown.is_under_way():
+            records = list(self.home.agent_records().values())
+            was_running = bool(self.pids())
+            own = self._own_agent(options)
+            if own and own.jobs() and shutdown.is_under_way():
                 self._say("The machine is shutting down. Each running job gets its grace time.")
                 host_exit.mark_away(own)
                 shutdown.stop_jobs(Path(own.spool))
-            # Beside a stack, a worker in the foreground is its user's to stop.
-            foreground = [] if was_running else [n for n in notes.values() if self._live_pid(n)]
-            for note in foreground:
-                self._leave(note, kill=kill)
-                daemons.end(functools.partial(self._live_pid, note))
+            # If a stack runs too, a worker in the foreground is left for its user to stop.
+            foreground = [] if was_running else [each for each in records if self._live_pid(each)]
+            for record in foreground:
+                self._leave(record, kill=kill)
+                daemons.end(functools.partial(self._live_pid, record))
             had_jobs = bool(own and own.jobs())
             if kill and had_jobs and options and not self.home.has_agent(options.name):
                 daemons.stop(self.home, "up", "scheduler")
                 self._start(options, ["agent"] if options.url else ["redis", "agent"])
             self._stop(options, keep_redis=False, kill=kill)
-            going_on = sum(note.jobs() for note in notes.values() if not self._live_pid(note))
+            going_on = sum(record.jobs() for record in records if not self._live_pid(record))
             return going_on if was_running or foreground or going_on or had_jobs else None
 
     def _store(self, options: StackOptions) -> Store:
@@ -118,9 +121,11 @@ class Stack:
         return agent.pid if self.home.has_agent(agent.name) else None
 
     def _own_agent(self, options: StackOptions | None) -> AgentRecord | None:
-        """The stack's agent, live or not, unless a worker in the foreground has its name."""
-        note = self.home.agent_records().get(options.name) if options else None
-        return note if note and self._live_pid(note) in (None, self.pids().get("agent")) else None
+        """Returns the record of the stack's agent, unless a foreground worker has its name."""
+        record = self.home.agent_records().get(options.name) if options else None
+        if record and self._live_pid(record) in (None, self.pids().get("agent")):
+            return record
+        return None
 
     def _check_strands_nothing(self, saved: StackOptions | None, options: StackOptions) -> None:
         own = self._own_agent(saved)
@@ -132,7 +137,9 @@ class Stack:
             how = f"for the broker at {without_password(own.url)}. Keep to that URL"
         else:
             return
-        raise InputError(f"Jobs still run here {how} until they have ended, or `down --kill`.")
+        raise InputError(
+            f"Jobs still run here {how} until they have ended, or run `vramq down --kill`."
+        )
 
     def _run(self, options: StackOptions) -> None:
         daemons.stop_unreachable_redis(self.home, self._say)
@@ -169,7 +176,7 @@ class Stack:
             )
 
     def _start(self, options: StackOptions, roles: Sequence[str]) -> None:
-        """Returns when all are ready. If one fails, those that were started here are stopped."""
+        """Starts the daemons and waits for them. If one fails, it stops those that it started."""
         started: dict[str, subprocess.Popen[bytes]] = {}
         try:
             if "redis" in roles:
@@ -185,7 +192,7 @@ class Stack:
     def _start_together(
         self, options: StackOptions, roles: list[str], started: dict[str, subprocess.Popen[bytes]]
     ) -> None:
-        patience = {role: StartTimeout(self.home, role) for role in roles}
+        timeouts = {role: StartTimeout(self.home, role) for role in roles}
         while roles:
             for role in roles:
                 log = self.home.daemon_file(role, "log")
@@ -193,10 +200,11 @@ class Stack:
                     words = daemons.last_error(self.home, role)
                     kind = InputError if started[role].returncode == 2 else Error
                     raise kind(f"The {role} did not start: {words} (Its log is {log}.)")
-                if news := patience[role].check():
+                if news := timeouts[role].check():
                     self._say(news)
                 missing = role not in started and not self.home.daemon_pid(role)
-                if missing and (child := daemons.start(self.home, options, role, self._say)):
+                child = daemons.start(self.home, options, role, self._say) if missing else None
+                if child:
                     started[role] = child
             with contextlib.closing(self._store(options)) as store:
                 roles = [role for role in roles if not self._is_ready(role, store, options)]
@@ -218,7 +226,7 @@ class Stack:
 
     @contextlib.contextmanager
     def _in_control(self) -> Iterator[StackOptions | None]:
-        """One `up` or `down` at a time. Yields the saved layout."""
+        """Takes the lock that allows one `up` or `down` at a time. Yields the saved options."""
         self.home.check_is_ours()
         if earlier_queue := self.home.earlier_queue():
             self._say(f"Warning: {earlier_queue}")

@@ -1,4 +1,4 @@
-"""Starts and stops one daemon. Each holds the lock on its pid file for as long as it lives."""
+"""Starts and stops daemons. Each holds the lock on its pid file for as long as it lives."""
 
 import contextlib
 import fcntl
@@ -28,7 +28,7 @@ _POLL_S = 0.02
 def start(
     home: Home, options: StackOptions, role: str, say: Callable[[str], None]
 ) -> subprocess.Popen[bytes] | None:
-    """None if the daemon is running, or someone else is looking at it just now."""
+    """Starts a daemon. Returns None if it runs already, or another process is checking on it."""
     home.folder("daemons")
     if disk.is_full(home.path) and not home.daemon_pid(role):
         raise Error(f"The disk under {home.path} is full. Free some space; accepted jobs are kept.")
@@ -56,7 +56,7 @@ def start(
                 pass_fds=[pid_file.fileno()],
                 start_new_session=True,
                 umask=0o077,
-                # The child writes its own pid, so that it is known even if we die right now.
+                # The child writes its own pid, so that it is known even if this process dies now.
                 preexec_fn=lambda: pid_file.write(b"%d" % os.getpid()),
             )
 
@@ -66,8 +66,9 @@ def stop(home: Home, *roles: str) -> None:
 
 
 def stop_unreachable_redis(home: Home, say: Callable[[str], None]) -> None:
-    """A cleaner of /tmp may remove Redis's socket, which only a restart of Redis brings back."""
-    if not (pid := home.daemon_pid("redis")) or home.redis_socket.exists():
+    """Stops Redis if a cleaner of /tmp removed its socket, which only a restart brings back."""
+    pid = home.daemon_pid("redis")
+    if not pid or home.redis_socket.exists():
         return
     with contextlib.suppress(OSError):
         # The kernel still lists a removed socket. A Redis that is only starting has none yet.
@@ -78,7 +79,7 @@ def stop_unreachable_redis(home: Home, say: Callable[[str], None]) -> None:
 
 
 def end(*lookups: Callable[[], int | None]) -> None:
-    """Each lookup gives a pid while its process lives. Returns once they are gone."""
+    """Ends processes and waits for them. Each lookup returns a pid while its process lives."""
     for number in (signal.SIGTERM, signal.SIGKILL):
         for pid in filter(None, (lookup() for lookup in lookups)):
             with contextlib.suppress(ProcessLookupError):

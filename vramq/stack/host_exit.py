@@ -14,7 +14,7 @@ _POLL_S = 0.1
 
 
 def mark_away(agent: AgentRecord) -> bool:
-    """False if the broker could not be told."""
+    """Tells the broker that the host is away. Returns False if the broker could not be told."""
     try:
         with contextlib.closing(Store(agent.url)) as store:
             store.hosts.leave(HostIdentity(agent.name, agent.identity), away=True)
@@ -24,12 +24,12 @@ def mark_away(agent: AgentRecord) -> bool:
 
 
 def cancel_jobs(agent: AgentRecord) -> None:
-    """Returns when the host runs none. Its agent must be live."""
+    """Cancels the host's jobs, and returns when they have ended. Its agent must be running."""
     host_id = HostIdentity(agent.name, agent.identity)
     with contextlib.closing(Store(agent.url)) as store, contextlib.suppress(UnregisteredError):
         store.hosts.leave(host_id, away=True)
         assigned = store.members.assigned(host_id)
-        # A job that has moved on to another host is not ours to cancel; only its old copy ends.
+        # A job that has moved to another host is not cancelled. Only its old copy here ends.
         jobs = [
             job
             for job in store.jobs.find(sorted({each.job for each in assigned.values()}))

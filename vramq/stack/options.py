@@ -1,4 +1,4 @@
-"""What `up` was asked to run, kept for the keeper and for the next start."""
+"""The stack's options, which `up` saves for the watchdog and for the next start."""
 
 import contextlib
 import hashlib
@@ -26,8 +26,8 @@ DAEMON_VARIABLES = frozenset(
 
 
 def daemon_variables() -> dict[str, str]:
-    """What the caller's environment says to daemons."""
-    # A job's pinning is not meant for a stack that it starts.
+    """Returns the variables in the caller's environment that apply to the daemons."""
+    # A stack that a job starts must not inherit that job's choice of cards.
     names = DAEMON_VARIABLES - ({"CUDA_VISIBLE_DEVICES"} if "VRAMQ_TOKEN" in os.environ else set())
     return {name: os.environ[name] for name in sorted(names) if name in os.environ}
 
@@ -44,7 +44,7 @@ class StackOptions(Model):
     """A digest of the settings files, which the daemons read themselves."""
     appendfsync: str = "always"
     url: str | None = None
-    """A supplied Redis."""
+    """The URL of the user's own Redis, or None for the private one."""
     name: str = ""
     """The name under which the agent registers."""
 
@@ -57,7 +57,7 @@ class StackOptions(Model):
 
     @classmethod
     def repair(cls, home: Home, say: Callable[[str], None]) -> None:
-        """Says so if the file is damaged, and restores it from its copy if there is one."""
+        """Reports a damaged options file, and restores it from its copy if there is one."""
         path = home.path / "daemons" / _FILES[0]
         try:
             cls.loads(path.read_text())
@@ -76,7 +76,7 @@ class StackOptions(Model):
             write_atomically(home.folder("daemons") / name, self.dumps())
 
     def after(self, earlier: "StackOptions", settings: Settings, *, running: bool) -> Self:
-        """These options on top of the earlier ones, in the caller's surroundings.
+        """Returns these options merged with the earlier ones and with the caller's environment.
 
         Flags and --listen last until they are reset, so that adding one option drops no other.
         Variables and left-out roles last while the stack runs.
@@ -109,7 +109,7 @@ class StackOptions(Model):
         return [role for role, is_wanted in wanted.items() if is_wanted]
 
     def environment(self) -> dict[str, str]:
-        """The options as the daemons get them, out of sight of `ps`."""
+        """Returns the options as variables for the daemons, which keeps them out of `ps`."""
         settings = self.flags | {"url": self.url or "", "name": self.name}
         return self.variables | {
             f"VRAMQ_{key.upper()}": json.dumps(value) if isinstance(value, list) else str(value)
@@ -117,17 +117,22 @@ class StackOptions(Model):
         }
 
     def as_flags(self) -> list[str]:
-        """Those with which `up` asks for this layout."""
+        """Returns the flags of `up` that ask for these options."""
         words = []
         for key, value in (self.flags | {"listen": self.listen}).items():
             flag = "--capability" if key == "capabilities" else f"--{key.replace('_', '-')}"
             for item in value if isinstance(value, list) else [value]:
-                words += [flag, str(item)] if item else []
-        return words + ["--no-worker"] * (not self.worker) + ["--no-flower"] * (not self.flower)
+                if item:
+                    words += [flag, str(item)]
+        if not self.worker:
+            words.append("--no-worker")
+        if not self.flower:
+            words.append("--no-flower")
+        return words
 
 
 def parse_address(text: str) -> tuple[str, int]:
-    """The IP address and port of `--listen`."""
+    """Returns the IP address and port that `--listen` names."""
     match = re.fullmatch(r"\[?([^\[\]]+?)\]?:([0-9]{1,5})", text)
     if not match or not 0 < int(match[2]) < 65536:
         raise InputError(f"listen: {quoted(text)} is not HOST:PORT. Write it like 10.0.0.5:6380.")
@@ -139,5 +144,5 @@ def parse_address(text: str) -> tuple[str, int]:
         return socket.gethostbyname(match[1]), int(match[2])
     except (OSError, UnicodeError):
         raise InputError(
-            f"listen: {quoted(match[1])} is no known host name. Give an address of this host."
+            f"listen: {quoted(match[1])} is not a known host name. Give an address of this host."
         ) from None

@@ -1,4 +1,4 @@
-"""Mends the private Redis's files after a power cut, since Redis would refuse to start on them."""
+"""Repairs the private Redis's files after a power cut, since Redis would refuse to load them."""
 
 import os
 import re
@@ -20,7 +20,7 @@ Say = Callable[[str], None]
 
 
 def repair(folder: Path, program: str, say: Say) -> None:
-    """`folder` is Redis's own. Call this only while that Redis is not running."""
+    """Repairs the files in Redis's folder. Call this only while that Redis is not running."""
     files = folder / "appendonlydir"
     bases = sorted(files.glob("appendonly.aof.*.base.*"), key=_sequence)
     logs = sorted(files.glob("appendonly.aof.*.incr.aof"), key=_sequence)
@@ -29,7 +29,7 @@ def repair(folder: Path, program: str, say: Say) -> None:
         # The daemons write every second, so only damage leaves this file empty.
         if logs[-1].stat().st_size == 0:
             say(f"{logs[-1]} is empty. The jobs that Redis had recorded in it are lost.")
-        _mend_manifest(files / "appendonly.aof.manifest", bases, logs, say)
+        _repair_manifest(files / "appendonly.aof.manifest", bases, logs, say)
 
 
 def _cut_torn_end(log: Path, program: str, say: Say) -> None:
@@ -46,7 +46,8 @@ def _cut_torn_end(log: Path, program: str, say: Say) -> None:
         if sum(len(piece) - piece.count(0) for piece in pieces) > _MOST_BYTES_CUT:
             raise Error(
                 f"{log} is damaged at byte {whole:,} of {size:,}, and cutting it there would lose "
-                "much. Restore it from a backup, or copy it and run `redis-check-aof --fix` on it."
+                "too much data. Restore it from a backup, or copy it and run "
+                "`redis-check-aof --fix` on it."
             )
         file.seek(whole)
         with copy.open("wb") as kept:
@@ -55,14 +56,13 @@ def _cut_torn_end(log: Path, program: str, say: Say) -> None:
             os.fsync(kept.fileno())
         file.truncate(whole)
     say(
-        f"The end of Redis's append-only file was damaged, as by a power cut. "
-        f"Cut {count(size - whole, 'byte')}, "
-        f"and kept a copy in {copy}."
+        "The end of Redis's append-only file was damaged, as by a power cut. "
+        f"Cut {count(size - whole, 'byte')}, and kept a copy in {copy}."
     )
 
 
-def _mend_manifest(manifest: Path, bases: list[Path], logs: list[Path], say: Say) -> None:
-    """If the manifest names no append-only file, Redis starts one over the one that is there."""
+def _repair_manifest(manifest: Path, bases: list[Path], logs: list[Path], say: Say) -> None:
+    """Rewrites a damaged manifest, since Redis would overwrite a log that it does not name."""
     text = manifest.read_text(errors="replace") if manifest.exists() else ""
     is_whole = text.endswith("\n") and " type i" in text and "\0" not in text
     damaged = [base for base in bases if base.name in text and not _is_whole_base(base)]
@@ -86,7 +86,7 @@ def _mend_manifest(manifest: Path, bases: list[Path], logs: list[Path], say: Say
 
 
 def _is_whole_base(base: Path) -> bool:
-    """An RDB file ends with one marker byte and a checksum of eight."""
+    """Checks that an RDB file ends as it must, with a marker byte and an 8-byte checksum."""
     with base.open("rb") as file:
         file.seek(max(0, file.seek(0, os.SEEK_END) - 9))
         return base.suffix != ".rdb" or file.read(1) == bytes([_RDB_END])

@@ -1,4 +1,4 @@
-"""The private Redis: where its program comes from, and how it is set up."""
+"""Finds or installs the program for the private Redis, and writes its configuration."""
 
 import asyncio
 import fcntl
@@ -17,7 +17,7 @@ _INSTALL_TIMEOUT_S = 300
 
 
 def find_program(say: Callable[[str], None]) -> str:
-    """One from PATH, or else conda-forge's build, installed into the user's data folder."""
+    """Returns a server from PATH, or installs conda-forge's into the user's data folder."""
     if found := shutil.which("redis-server") or shutil.which("valkey-server"):
         return os.path.abspath(found)
     prefix = xdg_folder("DATA", ".local/share") / "redis"
@@ -49,11 +49,12 @@ async def _install(prefix: Path) -> None:
 def command(home: Home, options: StackOptions, say: Callable[[str], None]) -> list[str]:
     """Writes the configuration, and returns the command to run in Redis's folder."""
     folder = home.folder("redis")
-    # An older Redis that appears on PATH later could not read what this one wrote.
+    # The choice is saved, since an older Redis that appears on PATH could not read the data.
     choice = folder / "program"
     program = choice.read_text() if choice.exists() else ""
     if not (os.path.isfile(program) and os.access(program, os.X_OK)):
-        write_atomically(choice, program := find_program(say))
+        program = find_program(say)
+        write_atomically(choice, program)
     redis_files.repair(folder, program, say)
     lines = [
         f"unixsocket {home.redis_socket}",
@@ -64,9 +65,9 @@ def command(home: Home, options: StackOptions, say: Callable[[str], None]) -> li
         f"appendfsync {options.appendfsync}",
         'save ""',
         "maxmemory-policy noeviction",
-        # A busy card takes about ten. Redis lowers this to what its limit on open files allows.
+        # A busy card takes about ten connections. Redis lowers this to fit its open-file limit.
         "maxclients 60000",
-        # Keeps a job's hash in the compact encoding.
+        # This keeps a job's hash in Redis's compact encoding.
         "hash-max-ziplist-value 2048",
     ]
     if options.listen:

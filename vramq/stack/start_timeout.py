@@ -1,4 +1,4 @@
-"""How long `up` waits for a daemon to be ready: for as long as it is seen to work."""
+"""Decides how long `up` waits for a daemon. It waits longer while the daemon is seen to work."""
 
 import contextlib
 import time
@@ -13,7 +13,7 @@ LONGEST_WAIT_S = 1800
 
 # A daemon that only waits and retries uses less of a core than this.
 _WORKING_SHARE = 0.02
-# On a slow disk it uses little CPU, so this many bytes read count as one second of work.
+# A daemon on a slow disk uses little CPU, so reading this many bytes counts as a second of work.
 _BYTES_PER_WORK_S = 1 << 20
 
 
@@ -24,7 +24,7 @@ class StartTimeout:
         self._work_s = 0.0
 
     def check(self) -> str | None:
-        """Raises an error if the daemon has stopped working. It may return a line to say."""
+        """Returns a progress message if one is due. Raises an error if the daemon seems stuck."""
         now = time.monotonic()
         if now - self._looked < QUIET_TIMEOUT_S:
             return None
@@ -37,9 +37,12 @@ class StartTimeout:
 
     def _measure_work(self) -> float:
         total = 0.0
+        pid = self._home.daemon_pid(self._role)
+        if not pid:
+            return total
         with contextlib.suppress(psutil.Error):
-            daemon = psutil.Process(pid) if (pid := self._home.daemon_pid(self._role)) else None
-            for process in [daemon, *daemon.children(recursive=True)] if daemon else []:
+            daemon = psutil.Process(pid)
+            for process in [daemon, *daemon.children(recursive=True)]:
                 total += sum(process.cpu_times()[:4])
                 # Some kernels keep no count of I/O.
                 with contextlib.suppress(AttributeError):

@@ -1,4 +1,4 @@
-"""systemd units that start vramq at boot, and leave running jobs alone when they stop."""
+"""Writes systemd units that start vramq at boot, and leave running jobs alone when they stop."""
 
 import getpass
 import os
@@ -16,7 +16,7 @@ from vramq.broker.settings import xdg_folder
 class Unit:
     home: Home
     role: str
-    """`up` for the whole stack."""
+    """The command that the unit runs, which is `up` for the whole stack."""
     options: Sequence[str]
     system: bool
 
@@ -35,7 +35,8 @@ class Unit:
     def text(self) -> str:
         lines = ["[Unit]", f"Description=vramq {self.role}", "StartLimitIntervalSec=0"]
         if self.system:
-            # At a shutdown these stop after us, so jobs can save, and we can ask systemd.
+            # At a shutdown these units stop after vramq, so that jobs can still save their work and
+            # vramq can still query systemd.
             needs = "network-online.target remote-fs.target dbus.service"
             lines += ["Wants=network-online.target", f"After={needs}"]
         lines += ["", "[Service]"]
@@ -69,7 +70,7 @@ class Unit:
         return "\n".join(lines) + "\n"
 
     def save_variables(self, variables: Mapping[str, str]) -> None:
-        """Not in the unit, which anyone may read, since the URL holds a password."""
+        """Saves the variables outside the world-readable unit, since the URL holds a password."""
         self.home.folder("secrets")
         special = str.maketrans({c: "\\" + c for c in '\\"`$'})
         lines = (f'{name}="{value.translate(special)}"\n' for name, value in variables.items())

@@ -1,4 +1,4 @@
-"""The `up` daemon: it restarts any other that dies. They do not depend on it, and outlive it."""
+"""The watchdog, or `up` daemon, restarts any other daemon that dies. They can outlive it."""
 
 import logging
 import subprocess
@@ -18,7 +18,7 @@ _LONGEST_PAUSE_S = 4
 
 
 def keep(home: Home, options: StackOptions) -> None:
-    """Until SIGTERM, or until the state folder is removed."""
+    """Keeps the daemons running until SIGTERM, or until the state folder is removed."""
     children: list[subprocess.Popen[bytes]] = []
     started = dict.fromkeys(options.roles(), -float("inf"))
     pauses = dict.fromkeys(options.roles(), 0.0)

@@ -1,1 +1,1 @@
-"""What the commands and the web pages both show, in words and as JSON."""
+"""The text and JSON that both the commands and the web pages show."""

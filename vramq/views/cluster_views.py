@@ -1,4 +1,4 @@
-"""Hosts, cards and totals as JSON."""
+"""Describes hosts, cards and cluster totals as JSON."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -12,7 +12,7 @@ from vramq.service.models import ClusterStatus
 
 
 def health(host: Host) -> tuple[Status, str | None]:
-    """A host with a bad card is degraded, though its other cards still take jobs."""
+    """Returns a status and its reason. A bad card degrades a host, but other cards take jobs."""
     cards = {card.index: host.card_problem(card) for card in host.inventory.cards}
     bad = [f"gpu{index}: {problem}" for index, problem in cards.items() if problem]
     problems = "; ".join(host.inventory.broken + bad)
@@ -22,7 +22,8 @@ def health(host: Host) -> tuple[Status, str | None]:
         return "degraded", problems
     if fit.ram_is_full(host.reading):
         return "degraded", f"RAM is over {fit.FULL_RAM_PERCENT}% full"
-    drained = [f"gpu{c.index} {why}" for c in host.inventory.cards if (why := host.drain_reason(c))]
+    drains = {card.index: host.drain_reason(card) for card in host.inventory.cards}
+    drained = [f"gpu{index} {reason}" for index, reason in drains.items() if reason]
     return "active", host.drain_reason(None) or "; ".join(drained) or None
 
 
@@ -102,8 +103,9 @@ def status(cluster: ClusterStatus, at_risk: Sequence[JobRecord]) -> dict[str, An
 
 
 def totals(cluster: ClusterStatus) -> dict[str, Any]:
-    """Cards and load count only hosts that are not offline."""
-    rows, jobs = [worker(host, cluster.now) for host in cluster.hosts], cluster.counts
+    """Returns the cluster's totals. Those for cards and load leave out offline hosts."""
+    rows = [worker(host, cluster.now) for host in cluster.hosts]
+    jobs = cluster.counts
     statuses = Counter(row["status"] for row in rows)
     present = [row for row in rows if row["status"] != "offline"]
     ended = sum(jobs[state] for state in FINAL_STATES)

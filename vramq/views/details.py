@@ -1,4 +1,4 @@
-"""One job in full."""
+"""Describes one job in full, for `show` and the job's web page."""
 
 import shlex
 from typing import Any, NamedTuple
@@ -11,7 +11,7 @@ from vramq.broker.units import format_duration, format_percent, format_size
 from vramq.service.models import JobDetails
 from vramq.views import job_views
 
-# A booking this many times what the peak calls for is worth a word.
+# A smaller size is suggested when the booking is this many times what the peak calls for.
 _FAR_APART = 1.5
 _UNREADABLE_SPEC = Spec(command=["(unreadable)"], cwd="", umask=0, grace_s=0)
 
@@ -19,7 +19,7 @@ _UNREADABLE_SPEC = Spec(command=["(unreadable)"], cwd="", umask=0, grace_s=0)
 class Details(NamedTuple):
     json: dict[str, Any]
     fields: dict[str, Any]
-    """For people, by label. Those with no value are left out."""
+    """The values that people read, by label. Empty values are left out."""
     attempts: dict[str, str]
 
 
@@ -60,7 +60,7 @@ def _better_size(job: JobRecord) -> int | None:
     ):
         return None
     better = vram_sizes.with_margin(info.peak_vram_mb)
-    # Only a whole run, seen throughout, shows that less would do.
+    # Only a completed run that was measured throughout shows that less VRAM would do.
     known = job.state == "complete" and not job.attempts[-1].members[0].peak_is_partial
     far_apart = info.peak_vram_mb > info.vram_mb or (known and info.vram_mb > _FAR_APART * better)
     return better if far_apart else None
@@ -69,7 +69,9 @@ def _better_size(job: JobRecord) -> int | None:
 def _why_that_much(job: JobRecord) -> str:
     if any(attempt.cause == "out_of_memory" for attempt in job.attempts[:-1]):
         return ", since it ran out with less"
-    return ", by the peaks of its kind, or a whole card until one is known" * job.shape.request.auto
+    if job.shape.request.auto:
+        return ", by the peaks of its kind, or a whole card until one is known"
+    return ""
 
 
 def _member(member: Member) -> dict[str, Any]:
@@ -102,6 +104,7 @@ def _fields(
     info, seconds = job.info(), job_views.run_time(job, now)
     advice = details["suggested_vram_mb"]
     over = info.peak_vram_mb and info.vram_mb and info.peak_vram_mb > info.vram_mb
+    risk = ", at risk" if details["at_risk"] else ""
     runs = {"Function": spec.call.function} if spec.call else {"Command": shlex.join(spec.command)}
     return {
         "Job": job.id,
@@ -113,9 +116,8 @@ def _fields(
         "Observed": details["observed"] and _observed_text(details["observed"]),
         "Owner": job.owner,
         "Group": job.group,
-        "Priority": f"{job.priority}{', preemptible' * job.preemptible}",
-        "Deadline": job.deadline
-        and job_views.local_time(job.deadline) + ", at risk" * details["at_risk"],
+        "Priority": f"{job.priority}, preemptible" if job.preemptible else str(job.priority),
+        "Deadline": job.deadline and job_views.local_time(job.deadline) + risk,
         **runs,
         "Parameters": _pairs(details["params"]),
         "Figures": _pairs(details["figures"]),

@@ -1,4 +1,4 @@
-"""How a job reads in a table, and in a sentence."""
+"""Describes a job as a table row, or in a sentence."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -15,6 +15,7 @@ def row(job: JobRecord, now: int, *, at_risk: bool = False) -> list[object]:
     info = job.info()
     attempt = job.current_attempt
     seconds = run_time(job, now)
+    notes = ["deadline at risk" if at_risk else None, info.reason or info.progress_message]
     return [
         job.id,
         job.name,
@@ -25,9 +26,7 @@ def row(job: JobRecord, now: int, *, at_risk: bool = False) -> list[object]:
         vram(job, info.vram_mb if attempt else None),
         None if seconds is None else format_duration(round(seconds)),
         format_percent(info.progress) if attempt and info.progress is not None else None,
-        "; ".join(
-            filter(None, ["deadline at risk" * at_risk, info.reason or info.progress_message])
-        ),
+        "; ".join(filter(None, notes)),
     ]
 
 
@@ -54,7 +53,7 @@ def sweep_row(sweep: Sweep, *, at_risk: bool = False) -> list[object]:
         vram(job),
         None,
         f"{ended}/{sum(counts.values())}",
-        "deadline at risk; " * at_risk + tally(counts),
+        f"deadline at risk; {tally(counts)}" if at_risk else tally(counts),
     ]
 
 
@@ -68,7 +67,7 @@ def caption(jobs: Sequence[JobRecord]) -> str:
 
 
 def where(*members: Member, mark: str = "*") -> str:
-    """`mark` is added if the cards are simulated."""
+    """Returns the hosts and cards as in "lab:0,1", followed by `mark` if they are simulated."""
     cards: dict[str, list[str]] = {member.host: [] for member in members}
     for member in members:
         cards[member.host] += [str(booking.index) for booking in member.bookings]
@@ -77,7 +76,7 @@ def where(*members: Member, mark: str = "*") -> str:
 
 
 def run_time(job: JobRecord, now: int) -> float | None:
-    """Seconds, of the last attempt."""
+    """Returns how many seconds the current attempt has run, or None if it has not started."""
     attempt = job.current_attempt
     if not attempt or not attempt.started_at:
         return None
@@ -97,7 +96,7 @@ def local_time(ms: int) -> str:
 
 
 def eta(job: JobRecord, now: int) -> str | None:
-    """None also once it is overdue, since the pace then says nothing."""
+    """Returns the time left, or None if that is unknown or the job is past its estimate."""
     seconds = job.eta_s(now)
     return format_duration(math.ceil(seconds)) if seconds else None
 
@@ -109,6 +108,11 @@ def vram(job: JobRecord, booked_mb: int | None = None) -> str | None:
     size = request.model_size_mb or booked_mb or request.vram_mb
     if request.auto and not size:
         return "auto"
-    each = f"{round(size / GIB, 1):g}G" if size and size >= GIB else f"{size}M" if size else "all"
+    if not size:
+        each = "all"
+    elif size < GIB:
+        each = f"{size}M"
+    else:
+        each = f"{round(size / GIB, 1):g}G"
     cards = request.gpus * (request.nodes or 1)
     return each if cards == 1 else f"{cards}x{each}"

@@ -1,4 +1,4 @@
-"""The cluster at one moment, as the GPUs page and `top` show it."""
+"""Describes the cluster at one moment, for the GPUs page and `top`."""
 
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -17,7 +17,7 @@ class Slice(NamedTuple):
     """A part of a card's VRAM."""
 
     kind: str
-    """job, excess, outside or free."""
+    """One of "job", "excess", "outside" and "free"."""
     vram_mb: int
     job: int | None = None
 
@@ -36,9 +36,9 @@ class OverviewPage:
     totals: dict[str, Any]
     active: dict[int, JobRecord]
     queue: list[Waiting]
-    """Its head, in the planner's order; then jobs that wait for something other than room."""
+    """The first jobs in the planner's order, then jobs that wait for something other than room."""
     alarm: str | None
-    """Why no job can start, or else the latest fault."""
+    """The reason why no job can start, or else the latest fault."""
 
 
 def describe(overview: Overview) -> OverviewPage:
@@ -60,7 +60,7 @@ def describe(overview: Overview) -> OverviewPage:
 
 
 def slices(host: Host, card: Card) -> list[Slice]:
-    """They add up to the card, or to more when it is overrun."""
+    """Divides a card's VRAM by use. The parts add up to more than the card if it is overrun."""
     reading = host.card_reading(card)
     jobs = sorted((each.job, each.amounts.get(card.uuid, 0)) for each in host.running)
     parts = [

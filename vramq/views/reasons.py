@@ -42,7 +42,7 @@ def sentence(reason: Reason) -> str:
         case reasons.OverCap(owner=owner, excess=excess):
             return f"It waits on a cap: {owner} would hold {excess}."
         case reasons.CapReserved(owner=owner, job=job):
-            return f"It waits on a cap: what room {owner} has under it is kept for job {job}."
+            return f"It waits on a cap: the room left to {owner} is reserved for job {job}."
         case reasons.Preempts(jobs=jobs):
             return f"It displaces {_jobs(jobs)}."
         case reasons.RoomReserved(hosts=hosts):
@@ -70,7 +70,7 @@ def sentence(reason: Reason) -> str:
             sizes = format_size(free_mb), format_size(needed_mb)
             return f"{host} has {sizes[0]} of RAM free, and the job needs {sizes[1]}."
         case reasons.TooFewCards(host=host, free=free, needed=needed):
-            return f"{host} has room on {count(free, 'card')}, and it needs {needed} alike."
+            return f"{host} has room on {count(free, 'card')}, and it needs {needed} of one model."
         case reasons.CardOutOfService(host=host, index=index, cause=cause):
             return f"{host} gpu{index} takes no jobs: {cause}."
         case reasons.CardAvoided(host=host, index=index, has_sibling=True):

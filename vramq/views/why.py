@@ -1,4 +1,4 @@
-"""What `why` says of a job, and what `submit --dry-run` says of one that is not queued yet."""
+"""Explains a job for `why`, and a job that is not queued yet for `submit --dry-run`."""
 
 import shlex
 from collections.abc import Sequence
@@ -18,7 +18,8 @@ _MOST_COMMANDS = 20
 
 def describe_wait(report: WaitReport) -> dict[str, Any]:
     """Returns the JSON of `why`, in which `reasons` holds the sentences."""
-    job, found = report.job, report.forecast.explanation if report.forecast else None
+    job = report.job
+    found = report.forecast.explanation if report.forecast else None
     if report.forecast and found:
         sentences = [f"Job {job.id} needs {found.request.describe()}."]
         if found.request.avoid and not found.request.one_per_card:
@@ -40,21 +41,21 @@ def describe_wait(report: WaitReport) -> dict[str, Any]:
 
 
 def preview(jobs: Sequence[JobRequest], forecast: Forecast) -> list[str]:
-    """`forecast` is that of the first job."""
+    """Returns the lines that `--dry-run` prints. `forecast` is that of the first job."""
     lines = []
     if jobs[0].params is not None:
         lines = [f"{count(len(jobs), 'job')}:"]
         lines += [f"  {shlex.join(job.spec.command)}" for job in jobs[:_MOST_COMMANDS]]
         if len(jobs) > _MOST_COMMANDS:
             lines.append("  …")
-        lines.append("Of the first:")
+        lines.append("For the first job:")
     found, options = forecast.explanation, jobs[0].options
     needs = found.request.describe()
     is_delayed = options.begin or options.after or options.after_any
     if is_delayed or not found.start or found.start.at != forecast.now:
         lines.append(f"It would wait ({needs}).")
         if is_delayed:
-            lines.append("Were it free to start now:")
+            lines.append("If it were free to start now:")
         return lines + _sentences(forecast)
     placement = found.start.placement
     place = job_views.where(*placement.members, mark=job_views.SIMULATED_WORD)
@@ -80,8 +81,9 @@ def _not_waiting_for_room(report: WaitReport) -> str:
         return f"Job {job.id} waits for one of its group's {slots}."
     if job.begin_at:
         return f"Job {job.id} {job.info().reason}."
-    placed = f" Placed by {job.attempts[-1].rationale}." if job.state != "queued" else ""
-    return f"Job {job.id} is {job.state}{f': {job.reason}' if job.reason else ''}.{placed}"
+    reason = f": {job.reason}" if job.reason else ""
+    placed = f" It was placed by {job.attempts[-1].rationale}." if job.state != "queued" else ""
+    return f"Job {job.id} is {job.state}{reason}.{placed}"
 
 
 def _sentences(forecast: Forecast) -> list[str]:
@@ -89,7 +91,7 @@ def _sentences(forecast: Forecast) -> list[str]:
     sentences = reasons.sentences(found.reasons + found.obstacles[:_MOST_OBSTACLES])
     if len(found.obstacles) > _MOST_OBSTACLES:
         more = count(len(found.obstacles) - _MOST_OBSTACLES, "more reason")
-        sentences.append(f"And {more}: see `vramq gpus`.")
+        sentences.append(f"This list leaves out {more}. See `vramq gpus`.")
     if found.feasible:
         cards = ", ".join(found.feasible[:_MOST_CARDS])
         if len(found.feasible) > _MOST_CARDS:
