@@ -1,1 +1,1 @@
-"""What every part of vramq shares: the models, the fit rule, the settings and the Redis store."""
+"""The code that all of vramq shares: the models, the fit rule, the settings and the store."""

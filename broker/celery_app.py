@@ -1,4 +1,4 @@
-"""The Celery app. Redis holds the record of each job, so a message is only a knock on the door."""
+"""The Celery app. Redis holds each job's record, so a message only wakes a worker."""
 
 import os
 import ssl
@@ -29,11 +29,11 @@ def create_app(url: str) -> Celery:
         **_broker_options(url),
         broker_transport_options={
             "global_keyprefix": keys.CELERY,
-            # With emulated acks, a worker that loses Redis can stay alive but deaf.
+            # With emulated acks, a worker that loses Redis can stay alive but receive nothing.
             "ack_emulation": False,
-            # How long each wait for a message lasts. One that comes ends it at once.
+            # This is the longest wait for a message. A message ends the wait at once.
             "polling_interval": 5,
-            # Priorities are the planner's business, and each step is another list to watch.
+            # The planner handles priorities, and each step here is another list to watch.
             "priority_steps": [0],
         },
         broker_connection_retry_on_startup=True,
@@ -50,7 +50,7 @@ def create_app(url: str) -> Celery:
 
 
 def _broker_options(url: str) -> dict[str, Any]:
-    """A redis-py URL as Celery spells it."""
+    """Returns the Celery options that stand for a redis-py URL."""
     parts: dict[str, Any] = dict(parse_url(url))  # type: ignore[no-untyped-call]
     login = ""
     if "password" in parts:
@@ -59,10 +59,12 @@ def _broker_options(url: str) -> dict[str, Any]:
     if "path" in parts:
         return {"broker_url": f"redis+socket://{login}{parts['path']}?virtual_host={database}"}
     host = parts.get("host", "localhost")
-    address = f"{login}{f'[{host}]' if ':' in host else host}:{parts.get('port', 6379)}/{database}"
+    if ":" in host:
+        host = f"[{host}]"
+    address = f"{login}{host}:{parts.get('port', 6379)}/{database}"
     if not url.startswith("rediss://"):
         return {"broker_url": f"redis://{address}"}
-    # Left to itself, kombu would not check the server's certificate.
+    # By default, kombu does not check the server's certificate.
     tls = {key: value for key, value in parts.items() if key.startswith("ssl_")}
     return {
         "broker_url": f"rediss://{address}",

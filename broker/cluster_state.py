@@ -1,4 +1,4 @@
-"""All that the planner is given, and what it proposes besides placements. Times are seconds."""
+"""The planner's input, and its reservations and preemptions. Times are in seconds."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -19,7 +19,7 @@ _UNKNOWN_RUN_S = 3600
 class Head(NamedTuple):
     id: int
     since: float
-    """When its wait began, in seconds."""
+    """The time at which the job began to wait."""
 
 
 class ReadySet(NamedTuple):
@@ -29,14 +29,14 @@ class ReadySet(NamedTuple):
     priority: int
     shape: Shape
     heads: Sequence[Head]
-    """The first of its jobs, in order."""
+    """The first jobs of the set, in order."""
     size: int
     learned_mb: int | None = None
     growth: vram_sizes.Growth | None = None
     avoid: str | None = None
     """The card on which its jobs just failed."""
     run_time_s: float | None = None
-    """What jobs of its kind have lately taken."""
+    """The recent average run time of jobs of this kind."""
     deadline: float | None = None
 
     @property
@@ -48,7 +48,7 @@ class ReadySet(NamedTuple):
         return min(filter(None, [self.shape.request.time_s, self.run_time_s]), default=None)
 
     def request(self, hosts: Iterable[Host]) -> Request:
-        """What to find room for."""
+        """Returns the request to plan with, given learned sizes and cards to avoid."""
         request = self.shape.request
         if not (self.learned_mb or self.growth or self.avoid or request.one_per_card):
             return request
@@ -76,26 +76,26 @@ class Reservation(Model):
     hosts: list[str]
     cards: list[str]
     overdue: bool = False
-    """Whether it also binds jobs of the same priority."""
+    """Whether the cards are also closed to jobs of the same priority."""
 
 
 class Preemption(NamedTuple):
     job: int
     token: str
-    """Of one of its members, which tells the attempt."""
+    """The token of one of the job's members, which identifies the attempt."""
     for_job: int
 
 
 class QueuePosition(NamedTuple):
-    """Where a queued job waits, or would were it not held."""
+    """Where a queued job waits, or would wait if it were not held."""
 
     ready_set: str
     ahead: int
-    """Jobs of that set."""
+    """The number of jobs ahead of it in that set."""
 
 
 class Starts(NamedTuple):
-    """How many jobs an owner has lately started. placing.lua keeps the same sum."""
+    """How many jobs an owner has recently started. placement.lua keeps the same sum."""
 
     number: float = 0
     at: float = 0
@@ -111,12 +111,12 @@ class ClusterState:
     now: float = 0
     policy: Policy = field(default_factory=Policy)
     reservations: Sequence[Reservation] = ()
-    """Of the last plan. They stay put, so that freed room reaches the job it was freed for."""
+    """The last plan's reservations. They are kept so that freed room goes to the same job."""
     starts: Mapping[str, Starts] = field(default_factory=dict)
     usual_run_s: float | None = None
-    """What jobs of all kinds have lately taken."""
+    """The recent average run time of jobs of all kinds."""
     may_reserve: bool = True
-    """Whether to look for more jobs to keep cards for, which on a long queue is dear."""
+    """Whether to look for new reservations, which is slow on a long queue."""
 
     def run_time(self, ready: ReadySet) -> float:
         return ready.estimate_s or self.usual_run_s or _UNKNOWN_RUN_S

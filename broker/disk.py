@@ -1,4 +1,4 @@
-"""Whether a disk has room, and reads that a job cannot block. Only the standard library is used."""
+"""Checks for a full disk, and opens files without blocking. It needs only the standard library."""
 
 import errno
 import os
@@ -9,7 +9,7 @@ _LEAST_FREE = 64 << 20
 
 
 def is_full(folder: os.PathLike[str] | str) -> bool:
-    """Nearly full counts, so that work stops before writes fail."""
+    """Tells whether the disk is full or nearly so, so that work can stop before writes fail."""
     try:
         disk = os.statvfs(folder)
     except OSError:

@@ -29,7 +29,7 @@ class RefusalError(OutageError):
 
 
 def suggestion(word: str, known: Iterable[str]) -> str:
-    """The fix for a misspelt name: the nearest known one, or else all of them."""
+    """Returns the fix for a misspelt name: the nearest known name, or else all of them."""
     names = sorted(known)
     nearest = difflib.get_close_matches(word, names, n=1)
     return f"Did you mean {nearest[0]}?" if nearest else f"Use one of: {', '.join(names)}."

@@ -3,7 +3,7 @@
 import math
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 
 from vramq.broker.hosts import Card, CardReading, Host, Inventory, Reading
 from vramq.broker.policy import Policy
@@ -11,13 +11,14 @@ from vramq.broker.specs import Request
 from vramq.broker.text import count, printable, quoted
 from vramq.broker.units import GIB, format_size
 
-# What a desktop holds. Higher lets a whole-card job land beside someone's notebook.
+# A card counts as idle while outside processes, such as a desktop, hold no more than this. A higher
+# value lets a whole-card job start beside someone's notebook.
 DESKTOP_MB = 512
-# For a shard's CUDA context and activations.
+# Each shard needs this much for its CUDA context and activations.
 SHARD_OVERHEAD_MB = GIB
 FULL_RAM_PERCENT = 90
 _SATURATED_PERCENT = 90
-# Less than any CUDA context.
+# Every CUDA context is larger than this.
 _NO_CONTEXT_MB = 200
 
 _SOLD_GIB = (2, 3, 4, 5, 6, 8, 10, 11, 12, 16, 20, 24, 32, 40, 48, 64, 72, 80, 94, 96, 141, 180)
@@ -26,23 +27,23 @@ _LEAST_USABLE_SHARE = 0.9
 
 
 def advertised_mb(card: Card) -> int:
-    """The size on the box: 24G for a card with 23.6 GiB to use."""
+    """Returns the size that the card is sold as, such as 24G for 23.6 usable GiB."""
     sold = next((size * GIB for size in _SOLD_GIB if size * GIB >= card.capacity_mb), 0)
-    if card.capacity_mb >= sold * _LEAST_USABLE_SHARE > 0:
+    if sold and card.capacity_mb >= sold * _LEAST_USABLE_SHARE:
         return sold
-    return -(-card.capacity_mb // GIB) * GIB
+    return math.ceil(card.capacity_mb / GIB) * GIB
 
 
 def booking_mb(request: Request, card: Card) -> int:
-    """What the request would book on this card, which may be more than the card has."""
+    """Returns what the request would book on this card, which may exceed its capacity."""
     if request.vram_mb is None:
         return card.capacity_mb
     if request.vram_mb <= card.capacity_mb:
         return card.capacity_mb if card.exclusive else request.vram_mb
     will_do = request.least_mb is not None and request.least_mb <= card.capacity_mb
-    return (
-        card.capacity_mb if will_do or request.vram_mb == advertised_mb(card) else request.vram_mb
-    )
+    if will_do or request.vram_mb == advertised_mb(card):
+        return card.capacity_mb
+    return request.vram_mb
 
 
 def free_mb(host: Host, card: Card) -> int:
@@ -66,13 +67,13 @@ def card_has_room(request: Request, host: Host, card: Card) -> bool:
     if is_idle(host, card):
         return wanted <= card.capacity_mb
     if request.auto and wanted == card.capacity_mb and not (card.exclusive or host.booked_mb(card)):
-        # It wants the card only to be measured, and an outsider may never leave.
+        # The job wants a whole card only to be measured, and an outside process may never end.
         wanted = max(request.least_mb or 0, card.capacity_mb // 2)
     return wanted <= free_mb(host, card)
 
 
 def rooms(host: Host) -> tuple[float, ...]:
-    """Free MiB per card, largest first, and infinite for an idle one. A quick first test."""
+    """Returns each usable card's free MiB, largest first. An idle card counts as infinite."""
     found: tuple[float, ...] | None = host.memo.get("rooms")
     if found is None:
         cards = (c for c in host.inventory.cards if host.takes_jobs and _is_in_service(host, c))
@@ -86,7 +87,7 @@ def idle_cards(host: Host) -> int:
 
 
 def may_hold(request: Request, rooms: Sequence[float]) -> bool:
-    """False only if cards with these `rooms` cannot take the request."""
+    """Makes a quick first test, which fails only if these rooms cannot take the request."""
     gpus = request.gpus
     least_mb = (request.least_mb or 1) if request.auto else request.vram_mb or math.inf
     return (
@@ -101,7 +102,7 @@ def ram_is_full(reading: Reading) -> bool:
 
 
 def host_has_room(request: Request, host: Host) -> bool:
-    """Whether the host could take the job now, VRAM aside."""
+    """Tells whether the host could take the job now, apart from VRAM."""
     inventory, booked = host.inventory, host.booked
     return (
         host.takes_jobs
@@ -115,7 +116,7 @@ def host_has_room(request: Request, host: Host) -> bool:
 
 
 def could_host(request: Request, inventory: Inventory) -> bool:
-    """Whether the host could take the job if it were idle, cards aside."""
+    """Tells whether the host could take the job if it were idle, apart from cards."""
     return (
         request.host in (None, inventory.name)
         and _has_capabilities(request, inventory)
@@ -125,14 +126,14 @@ def could_host(request: Request, inventory: Inventory) -> bool:
 
 
 def usable_cards(request: Request, host: Host) -> list[Card]:
-    """The cards that the job could get here, once those now on them have ended."""
+    """Returns the cards that the job could get here once their current jobs have ended."""
     if not host.takes_jobs or not could_host(request, host.inventory):
         return []
     return suitable_cards(request, (c for c in host.inventory.cards if _is_in_service(host, c)))
 
 
 def card_groups(request: Request, cards: Iterable[Card]) -> list[list[Card]]:
-    """The groups of like cards that could hold the request if they were empty."""
+    """Returns the groups of cards of one model that could hold the request if they were empty."""
     groups = defaultdict(list)
     for card in cards:
         large_enough = booking_mb(request, card) <= card.capacity_mb
@@ -154,7 +155,7 @@ def _has_capabilities(request: Request, inventory: Inventory) -> bool:
 
 
 def _is_type(request: Request, card: Card) -> bool:
-    """Whole words only, so that A10 is no A100; case and separators do not matter."""
+    """Matches whole words, so that A10 does not match A100. Case and separators are ignored."""
     if request.gpu_type is None:
         return True
     letters = (re.escape(letter) for letter in request.gpu_type if letter not in " _-")
@@ -163,15 +164,17 @@ def _is_type(request: Request, card: Card) -> bool:
 
 
 def why_never(request: Request, inventories: Sequence[Inventory]) -> str | None:
-    """Why none of these hosts could run the job even when idle, or None if they could."""
-    if (problem := why_no_member(request, inventories)) or not request.is_gang:
+    """Returns why these hosts could not run the job even when idle, or None if they could."""
+    problem = why_no_member(request, inventories)
+    if problem or not request.is_gang:
         return problem
     able = [host for host in inventories if not why_no_member(request, [host])]
     if len(able) < (request.nodes or 0):
         return f"Only {count(len(able), 'host')} could take a member. Ask for fewer --nodes"
     if layers := request.shard_layers:
         cards = [card for host in able for card in suitable_cards(request, host.cards)]
-        if (most := sum(layers_held(request, card.capacity_mb) for card in cards)) < layers:
+        most = sum(layers_held(request, card.capacity_mb) for card in cards)
+        if most < layers:
             return (
                 f"The cards together hold {most} of its {layers} layers, "
                 f"with {format_size(SHARD_OVERHEAD_MB)} of overhead each. Use a smaller model"
@@ -185,7 +188,7 @@ def layers_held(request: Request, room_mb: int) -> int:
 
 
 def why_over_cap(request: Request, policy: Policy, inventories: Iterable[Inventory]) -> str | None:
-    """Why the job would pass its owner's cap even if it ran alone."""
+    """Returns why the job would exceed its owner's cap even if it ran alone, or None."""
     if not (request.gpus and policy.has_caps):
         return None
     cards = [card for host in inventories for card in suitable_cards(request, host.cards)]
@@ -194,38 +197,37 @@ def why_over_cap(request: Request, policy: Policy, inventories: Iterable[Invento
         (request.model_size_mb or number * booking_mb(request, c), c.capacity_mb) for c in cards
     ]
     problems = [policy.cap_passed(size_mb / card_mb, size_mb) for size_mb, card_mb in sizes]
-    return (
-        f"Even alone it would hold {problems[0]}. Ask for less"
-        if problems and all(problems)
-        else None
-    )
+    if problems and all(problems):
+        return f"Even alone it would hold {problems[0]}. Ask for less"
+    return None
 
 
 def why_no_member(request: Request, inventories: Sequence[Inventory]) -> str | None:
-    """Why none of these hosts could run even one member of the job."""
-
-    def most(measure: Callable[[Inventory], int]) -> int:
-        return max(map(measure, hosts))
-
-    # A card is avoided only for a while, so that says nothing about what could never run.
-    request = request.model_copy(update={"avoid": None}) if request.avoid else request
+    """Returns why none of these hosts could run even one member of the job, or None."""
+    # A card is avoided only for a while, so it still counts here.
+    if request.avoid:
+        request = request.model_copy(update={"avoid": None})
     hosts = [host for host in inventories if request.host in (None, host.name)]
     if not hosts:
         names = _listed(host.name for host in inventories)
         return f"No host is named {quoted(request.host)}. Use one of: {names}"
-    if not (hosts := [host for host in hosts if _has_capabilities(request, host)]):
+    hosts = [host for host in hosts if _has_capabilities(request, host)]
+    if not hosts:
         wanted = _listed(f"{key}={value}" for key, value in request.require.items())
         return f"No host offers {wanted}. Start a worker with that --capability"
-    if request.gpus and (problem := _why_no_cards(request, hosts)):
-        return problem
-    hosts = [host for host in hosts if not request.gpus or card_groups(request, host.cards)]
-    if request.millicores > (cores := most(lambda host: host.millicores)):
+    if request.gpus:
+        if problem := _why_no_cards(request, hosts):
+            return problem
+        hosts = [host for host in hosts if card_groups(request, host.cards)]
+    cores = max(host.millicores for host in hosts)
+    if request.millicores > cores:
         return (
             f"No suitable host has {request.millicores / 1000:g} cores; "
             f"the most is {cores / 1000:g}. Ask for fewer"
         )
     hosts = [host for host in hosts if host.millicores >= request.millicores]
-    if request.mem_mb > (ram := most(lambda host: host.mem_mb)):
+    ram = max(host.mem_mb for host in hosts)
+    if request.mem_mb > ram:
         return (
             f"No suitable host has {format_size(request.mem_mb)} of RAM; "
             f"the most is {format_size(ram)}. Ask for less"
@@ -242,7 +244,8 @@ def _why_no_cards(request: Request, hosts: Sequence[Inventory]) -> str | None:
             "No suitable host has a GPU. Use --gpus 0 for a CPU-only job, "
             "or simulate cards with `vramq up --fake-gpus 2x24G`"
         )
-    if not (typed := [card for card in cards if _is_type(request, card)]):
+    typed = [card for card in cards if _is_type(request, card)]
+    if not typed:
         models = _listed(card.model for card in cards)
         return f"No card is of type {quoted(request.gpu_type)}. Use one of: {models}"
     if request.vram_mb and all(booking_mb(request, card) > card.capacity_mb for card in typed):

@@ -1,4 +1,4 @@
-"""The state folder of one host, and where each thing lies in it."""
+"""The state folder of one host, and the paths of the files in it."""
 
 import contextlib
 import fcntl
@@ -18,12 +18,12 @@ from vramq.broker.errors import Error
 from vramq.broker.machine import Machine, default_name
 from vramq.broker.specs import Model
 
-# The kernel allows about 107 bytes, and Celery's URL parser only plain characters.
+# The kernel allows about 107 bytes, and Celery's URL parser allows only plain characters.
 _USABLE_SOCKET_PATH = re.compile(r"[A-Za-z0-9_./-]{1,100}")
 
 
 class AgentRecord(Model):
-    """What `down` must know of an agent, however it was started."""
+    """What `vramq down` needs to know about an agent, however the agent was started."""
 
     pid: int
     hostname: str
@@ -33,7 +33,7 @@ class AgentRecord(Model):
     spool: str
 
     def jobs(self) -> int:
-        """How many run, or have ended and are not yet recorded."""
+        """Counts the jobs that are running, or have ended and are not yet recorded."""
         return len(list(Path(self.spool).glob("*")))
 
 
@@ -42,7 +42,7 @@ class Home:
     path: Path
 
     def folder(self, *parts: str) -> Path:
-        """A subfolder that exists, and that only this user can enter."""
+        """Returns a subfolder that only this user can enter, and creates it if necessary."""
         folder = self.path.joinpath(*parts)
         try:
             self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -58,31 +58,31 @@ class Home:
         return self.path / f"daemons/{role}.{suffix}"
 
     def daemon_pid(self, role: str) -> int | None:
-        """The pid of a live daemon, whose proof of life is the lock on its pid file."""
+        """Returns the daemon's pid, or None unless it is alive and so holds its pid file's lock."""
         return int(_read_if_locked(self.daemon_file(role, "pid")) or 0) or None
 
     def agent_lock(self, name: str) -> Path:
-        """Held by the agent of that host name, whether or not `up` started it."""
+        """Returns the file that the host's agent locks, whether or not `vramq up` started it."""
         return self.path / "hosts" / name / "agent.lock"
 
     def has_agent(self, name: str) -> bool:
         return _read_if_locked(self.agent_lock(name)) is not None
 
-    def save_agent_record(self, note: AgentRecord) -> None:
-        write_atomically(self.agent_lock(note.name).with_suffix(".json"), note.dumps())
+    def save_agent_record(self, record: AgentRecord) -> None:
+        write_atomically(self.agent_lock(record.name).with_suffix(".json"), record.dumps())
 
     def agent_records(self) -> dict[str, AgentRecord]:
-        """Of the agents that run on this machine, or last did, by host name."""
-        notes = []
+        """Returns the records of this machine's running and past agents, by host name."""
+        records = []
         for path in self.path.glob("hosts/*/agent.json"):
-            # A note that a power cut has damaged is written again when its agent starts.
+            # A record that a power cut has damaged is written again when its agent starts.
             with contextlib.suppress(ValueError):
-                notes.append(AgentRecord.loads(path.read_text()))
+                records.append(AgentRecord.loads(path.read_text()))
         hostnames = self._hostnames()
-        return {note.name: note for note in notes if note.hostname in hostnames}
+        return {record.name: record for record in records if record.hostname in hostnames}
 
     def check_is_ours(self) -> None:
-        """Refuses a folder that another host is using, and a new one for a renamed host."""
+        """Raises if another host uses the folder, or if it is new because the host was renamed."""
         owner = _read_text(self.path / "daemons" / "hostname")
         if owner and owner != socket.gethostname() and self._is_live():
             machine = self._machine()
@@ -99,7 +99,7 @@ class Home:
                 )
 
     def earlier_queue(self) -> str | None:
-        """Where the queue may be, if this folder is new and the hostname may have changed."""
+        """Returns a hint about an earlier queue, if the hostname may have changed."""
         return next((_renamed(*found) for found in self._under_earlier_names()), None)
 
     def make_ours(self) -> None:
@@ -111,7 +111,7 @@ class Home:
         write_atomically(self.folder("daemons") / "hostname", socket.gethostname())
 
     def secret(self, name: str) -> str:
-        """A random value that is made once and then kept, with a copy in case of damage."""
+        """Returns a random value that is made once and stored, with a copy in case of damage."""
         path = self.folder("secrets") / name
         copy_path = path.with_name(f".{name}.copy")
         value = _read_text(path)
@@ -120,7 +120,7 @@ class Home:
         with path.with_name(".lock").open("w") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
             value, copy = _read_text(path), _read_text(copy_path)
-            # A file that was removed or edited is the user's doing. One that was cut short is not.
+            # Restore a file that was cut short. A removed or edited file is the user's choice.
             if path.exists() and copy.startswith(value):
                 value = copy
             value = value or secrets.token_hex(16)
@@ -140,13 +140,14 @@ class Home:
             return None
 
     def _hostnames(self) -> list[str]:
-        """The names under which this machine has used the folder, with today's last."""
-        machine, today = self._machine(), socket.gethostname()
+        """Returns the hostnames under which this machine has used the folder, the current last."""
+        machine = self._machine()
+        current = socket.gethostname()
         earlier = machine.hostnames if machine and machine.may_be_this_one() else []
-        return [*(name for name in earlier if name != today), today]
+        return [*(name for name in earlier if name != current), current]
 
     def _under_earlier_names(self) -> Iterator[tuple["Home", Machine]]:
-        """The default folder is named after the host, so a new hostname would hide the queue."""
+        """Yields this machine's earlier default folders, which a new hostname would hide."""
         if self.path.name != default_name() or (self.path / "daemons").exists():
             return
         for path in sorted(self.path.parent.glob("*/daemons/machine.json")):
@@ -164,7 +165,7 @@ class Home:
 
     @property
     def redis_url(self) -> str:
-        # A password from the start, so that a later --listen locks no client out.
+        # The password is set from the start, so that a later --listen locks no client out.
         return f"unix://:{self.secret('redis')}@{self.redis_socket}"
 
 
@@ -176,7 +177,7 @@ def _renamed(home: Home, machine: Machine) -> str:
 
 
 def _read_text(path: Path) -> str:
-    """Empty if the file is missing. The zeros that a power cut may leave are not part of it."""
+    """Returns the file's text without the zeros that a power cut may leave, or "" if missing."""
     try:
         return path.read_text().partition("\0")[0]
     except (FileNotFoundError, NotADirectoryError):
@@ -193,7 +194,7 @@ def _read_if_locked(path: Path) -> bytes | None:
 
 
 def _short_folder() -> Path:
-    # Not TMPDIR or XDG_RUNTIME_DIR: those differ between logins, or vanish at logout.
+    # TMPDIR and XDG_RUNTIME_DIR are not used, since they differ between logins or vanish at logout.
     folder = Path(f"/tmp/vramq-{os.getuid()}")
     folder.mkdir(mode=0o700, exist_ok=True)
     found = folder.lstat()
@@ -203,8 +204,8 @@ def _short_folder() -> Path:
 
 
 def write_atomically(path: Path, text: str) -> None:
-    """Even after a power cut, the file has the old text or the new. Only this user can read it."""
-    # On a full disk, an unchanged file must not stand in the way.
+    """Writes a private file, which holds either the old text or the new even after a power cut."""
+    # An unchanged file is not written again, since that would fail on a full disk.
     with contextlib.suppress(OSError, ValueError):
         if path.read_text() == text:
             return

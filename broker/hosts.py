@@ -21,14 +21,14 @@ WHOLE_HOST = "host"
 class Card(Model):
     uuid: str
     index: int
-    """Its place in PCI bus order, which is how jobs are told to count."""
+    """The card's position in PCI bus order, which is also the order that jobs are given."""
     model: str
     capacity_mb: int
     simulated: bool = False
     exclusive: bool = False
-    """Its compute mode allows one context, so it cannot be shared."""
+    """Whether the card's compute mode allows only one context, so that it cannot be shared."""
     unified: bool = False
-    """Its memory is the host's RAM."""
+    """Whether the card's memory is the host's RAM."""
 
 
 class Inventory(Model):
@@ -37,7 +37,7 @@ class Inventory(Model):
     name: str
     hostname: str
     address: str | None = None
-    """By which other hosts reach it, if not by its hostname."""
+    """The address at which other hosts reach this one, if that is not its hostname."""
     boot_id: str
     cards: list[Card] = []
     millicores: int
@@ -46,19 +46,19 @@ class Inventory(Model):
     capabilities: dict[str, str] = {}
     metadata: dict[str, str] = {}
     broken: list[str] = []
-    """Cards that could not be read at all."""
+    """A description of each card that could not be read at all."""
 
     @model_validator(mode="before")
     @classmethod
     def _leave_out_empty_cards(cls, fields: dict[str, Any]) -> dict[str, Any]:
-        """A card of 0 MiB would have room for any number of jobs that ask for a whole card."""
+        """Lists cards of 0 MiB as broken, since any number of whole-card jobs would fit them."""
         cards = [Card.model_validate(card) for card in dict(fields).get("cards", [])]
         empty = [f"gpu{card.index}: it reports no VRAM" for card in cards if card.capacity_mb <= 0]
         usable = [card for card in cards if card.capacity_mb > 0]
         return fields | {"cards": usable, "broken": [*fields.get("broken", []), *empty]}
 
     def queue(self, card: Card | None) -> str:
-        """The Celery queue of a card's worker, or of the worker for CPU-only jobs."""
+        """Returns the Celery queue of a card's worker, or of the worker for CPU-only jobs."""
         return f"gpu{card.index}@{self.name}" if card else f"cpu@{self.name}"
 
     def queues(self) -> dict[str, Card | None]:
@@ -74,13 +74,13 @@ class Inventory(Model):
         return (cards or "CPU slots only") + (f": {note}" if note else "")
 
     def capacity(self) -> dict[str, int]:
-        """By the same keys as `amounts`."""
+        """Returns what the host offers, under the same keys as `amounts`."""
         cards = {card.uuid: card.capacity_mb for card in self.cards}
         return {"jobs": self.max_jobs, "millicores": self.millicores, "mem_mb": self.mem_mb} | cards
 
 
 def amounts(member: Member | Assignment) -> dict[str, int]:
-    """What a member books. bookings.lua keeps the running sums under the same keys."""
+    """Returns what a member books. bookings.lua keeps the running sums under the same keys."""
     cards = {booking.uuid: booking.vram_mb for booking in member.bookings}
     return {"jobs": 1, "millicores": member.millicores, "mem_mb": member.mem_mb} | cards
 
@@ -98,10 +98,10 @@ class Outsider(Model):
 class CardReading(Model):
     used_mb: int = 0
     outside_mb: int = 0
-    """Held by processes that are not vramq's jobs, at its highest in the last seconds."""
+    """The most VRAM that processes outside vramq held in the last few seconds."""
     outsiders: list[Outsider] = []
     excess_mb: int = 0
-    """Held by jobs beyond their bookings."""
+    """The VRAM that jobs hold beyond their bookings."""
     busy_percent: int | None = None
     problem: str | None = None
     """Why the card takes no jobs."""
@@ -118,7 +118,7 @@ class Reading(Model):
 
 
 class Running(NamedTuple):
-    """A member that holds bookings, as the planner sees it. Times are seconds."""
+    """A member that holds bookings, as the planner sees it. Times are in seconds."""
 
     token: str
     job: int
@@ -128,18 +128,18 @@ class Running(NamedTuple):
     vram_mb: int
     since: float
     ends_by: float
-    """Infinite without a time limit."""
+    """The time at which its time limit ends, or infinity if it has none."""
     estimate_s: float | None = None
     preemptible: bool = False
     stopping: bool = False
     one_per_card: str | None = None
-    """As in Request."""
+    """Members that have the same value here never share a card."""
     yields_to_equals: bool = False
-    """A job of the same priority may preempt it too."""
+    """Whether a job of the same priority may preempt it too."""
 
     @property
     def yields_above(self) -> float:
-        """The priority above which a job may preempt this one."""
+        """Returns the priority above which a job may preempt this one."""
         if not self.preemptible:
             return math.inf
         return self.priority - 1 if self.yields_to_equals else self.priority
@@ -197,13 +197,13 @@ class Host:
     processes: Mapping[str, int] = field(default_factory=dict)
     """The pid of the agent, and of each Celery worker by its queue."""
     drained: Mapping[str, str] = field(default_factory=dict)
-    """Reasons, by card UUID or WHOLE_HOST."""
+    """The reason for each drain, by card UUID or WHOLE_HOST."""
     faults: Mapping[str, str] = field(default_factory=dict)
     """Why cards were taken out, by UUID."""
     running: tuple[Running, ...] = ()
     models: Sequence[str] = ()
 
-    # A host never changes, and most of them last through many plans.
+    # A Host is immutable and usually lasts through many plans, so these values are cached.
     @cached_property
     def name(self) -> str:
         return self.inventory.name
@@ -222,7 +222,7 @@ class Host:
 
     @cached_property
     def fingerprint(self) -> str:
-        """Equal for hosts on which the same requests fit in the same way, unless they name one."""
+        """Returns a text that is equal for hosts which fit requests alike, names aside."""
         inventory, booked = self.inventory, self.booked
         if not self.takes_jobs or booked.get("jobs", 0) >= inventory.max_jobs:
             return ""
@@ -233,18 +233,19 @@ class Host:
 
     @cached_property
     def _unbooked_fingerprint(self) -> str:
-        cards = [
-            f"{card.index} {card.model!r} {card.capacity_mb} {card.exclusive} "
-            f"{seen.outside_mb + seen.excess_mb} {seen.busy_percent} "
-            f"{bool(seen.problem or card.uuid in self.faults or card.uuid in self.drained)}"
-            for card in self.inventory.cards
-            for seen in [self.card_reading(card)]
-        ]
+        cards = []
+        for card in self.inventory.cards:
+            seen = self.card_reading(card)
+            closed = bool(seen.problem or card.uuid in self.faults or card.uuid in self.drained)
+            cards.append(
+                f"{card.index} {card.model!r} {card.capacity_mb} {card.exclusive} "
+                f"{seen.outside_mb + seen.excess_mb} {seen.busy_percent} {closed}"
+            )
         return f"{cards} {self.reading.memory_percent} {self.inventory.capabilities}"
 
     @cached_property
     def memo(self) -> dict[Hashable, Any]:
-        """What the planner has worked out about it."""
+        """Returns the cache of what the planner has computed about this host."""
         return {}
 
     def remember(self, key: Hashable, value: object) -> None:
@@ -253,7 +254,7 @@ class Host:
         self.memo[key] = value
 
     def holds_model(self, name: str) -> bool:
-        """With or without its publisher, in any case."""
+        """Tells whether the host holds the model. Case is ignored, and the publisher optional."""
         wanted = name.lower()
         return any(
             wanted in (each.lower(), each.lower().rpartition("/")[2]) for each in self.models
@@ -272,12 +273,13 @@ class Host:
         return self.booked.get(card.uuid, 0)
 
     def used_mb(self, card: Card) -> int:
-        """A simulated card holds what is booked on it."""
+        """Returns the VRAM in use. On a simulated card, that is what is booked."""
         return self.booked_mb(card) if card.simulated else self.card_reading(card).used_mb
 
     def plus(self, amounts: Mapping[str, int]) -> Self:
-        """The same host for the same amounts, so that what is known of it is kept."""
-        if (key := tuple(amounts.items())) not in self.memo:
+        """Returns the host with `amounts` booked. The result is cached, and so keeps its memo."""
+        key = tuple(amounts.items())
+        if key not in self.memo:
             self.remember(key, self._rebooked(amounts, 1, self.running))
         found: Self = self.memo[key]
         return found
@@ -286,7 +288,8 @@ class Host:
         return self._rebooked(running.amounts, 1, (*self.running, running))
 
     def without(self, running: Running) -> Self:
-        if (key := (running.token, running.since)) not in self.memo:
+        key = (running.token, running.since)
+        if key not in self.memo:
             others = tuple([each for each in self.running if each is not running])
             self.remember(key, self._rebooked(running.amounts, -1, others))
         found: Self = self.memo[key]
@@ -295,7 +298,7 @@ class Host:
     def _rebooked(
         self, amounts: Mapping[str, int], sign: int, running: tuple[Running, ...]
     ) -> Self:
-        """A copy that keeps what is known of this host, but for what bookings change."""
+        """Returns a copy that keeps the cached values which do not depend on bookings."""
         booked = dict(self.booked)
         for key, amount in amounts.items():
             booked[key] = booked.get(key, 0) + sign * amount

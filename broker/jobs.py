@@ -1,4 +1,4 @@
-"""What becomes of a job: job → attempts → members → bookings. Times are the broker's, in ms."""
+"""The records of jobs, attempts, members and bookings. Times are the broker's, in ms."""
 
 import json
 from datetime import datetime, timedelta, timezone
@@ -52,27 +52,27 @@ class Observation(Model):
     vram_mb: int | None = None
     cpu_s: float
     silent_s: int | None = None
-    """Since its last output."""
+    """The seconds since its last output."""
     idle_s: int
-    """Since its last sign of work."""
+    """The seconds since its last sign of work."""
     charted_mb: int | None = None
-    """The latest point of its history: the most that it held since the point before."""
+    """The latest point of its VRAM history: the most that it held since the point before."""
 
 
 class Findings(Model):
-    """What the agent concludes about a member. They change rarely, and are kept on the member."""
+    """What the agent concludes about a member. Findings rarely change, so the member holds them."""
 
     peak_vram_mb: int | None = None
     peak_is_partial: bool = False
-    """For a time, its use could not be told from its neighbours'."""
+    """Whether its VRAM could not be told from its neighbours' for part of the run."""
     over: bool = False
-    """It holds more than its booking now."""
+    """Whether it now holds more VRAM than it booked."""
     stalled: bool = False
     crowded: bool = False
-    """Others lately held so much of its card that it could not have its booking."""
+    """Whether others recently held so much of its card that it could not use its booking."""
     measured_after_exit: bool = False
     stop: str | None = None
-    """Why it is to be stopped."""
+    """Why the member must be stopped."""
 
 
 class Member(Findings):
@@ -80,35 +80,35 @@ class Member(Findings):
 
     host: str
     queue: str
-    """The Celery queue of the worker that tends it."""
+    """The Celery queue of the worker that monitors the member."""
     # Lua writes an empty list as {}.
     bookings: Annotated[list[Booking], BeforeValidator(list)] = []
     millicores: int = 0
     mem_mb: int = 0
     simulated: bool = False
     layers: tuple[int, int] | None = None
-    """Of a shard: its first layer, and the one after its last."""
+    """A shard's first layer, and the layer after its last."""
     master_address: str | None = None
-    """Of a gang: where rank 0 is reached."""
+    """The address at which a gang's members reach rank 0."""
 
     token: str = ""
     rank: int = 0
     phase: Literal["placed", "claimed", "ended"] = "placed"
     prepared: bool = False
     master_port: int | None = None
-    """Set once its whole gang is prepared, which lets it start."""
+    """The port of rank 0. It is set once the whole gang is prepared, and lets the member start."""
     spool_id: str | None = None
     port: int | None = None
     log: str | None = None
     pid: int | None = None
     abandoned: bool = False
-    """Its job went on without it while its host was offline."""
+    """Whether its job went on without it while its host was offline."""
     exit_code: int | None = None
     cpu_s: float | None = None
 
 
 class Assignment(Model):
-    """A member as its host's list shows it, to the workers there and to the planner."""
+    """A member's entry in its host's list, which that host's workers and the planner read."""
 
     job: int
     queue: str
@@ -152,7 +152,7 @@ class Placement(Model):
 
 
 class Progress(Model):
-    """What a job claims of itself."""
+    """The progress that a job reports."""
 
     fraction: float
     message: str | None = None
@@ -166,11 +166,11 @@ class Outcome(Model):
     reason: str | None = None
     cpu_s: float | None = None
     growth: tuple[int, int] | None = None
-    """Out of memory: the Growth with which to run again, if at all."""
+    """After running out of memory, the Growth with which the job runs again, if it does."""
     needs_mb: int | None = None
-    """Out of memory: what to expect of its kind from now on."""
+    """After running out of memory, the VRAM that jobs of its kind are now expected to need."""
     ended_ago_ms: int = 0
-    """An age, not a time, so that the host's clock need not agree with the broker's."""
+    """This is an age and not a time, so the host's clock need not agree with the broker's."""
 
 
 class JobInfo(Model):
@@ -200,7 +200,7 @@ class JobInfo(Model):
 
 
 def _decoded(value: object) -> object:
-    """The store keeps these fields as JSON text."""
+    """Decodes a field that the store keeps as JSON text."""
     return json.loads(value) if isinstance(value, str) else value
 
 
@@ -220,7 +220,7 @@ class JobRecord(Model):
     fault: str | None = None
     """What is wrong with its record."""
     reopened: int = 0
-    """How often `retry` was used on it."""
+    """How often `vramq retry` was used on the job."""
     begin_at: int | None = None
     deadline: int | None = None
     preemptible: bool = False
@@ -228,14 +228,14 @@ class JobRecord(Model):
     after: str | None = None
     """The digest of its Dependencies."""
     gate: str | None = None
-    """Set while it waits for them."""
+    """The token of the gate at which the job waits for its dependencies."""
     max_running: int | None = None
     throttled: bool = False
     params: Annotated[dict[str, str], BeforeValidator(_decoded)] | None = None
-    """Only the jobs of a sweep have them."""
+    """The job's parameters. Only the jobs of a sweep have them."""
     figures: Annotated[dict[str, Any], BeforeValidator(_decoded)] | None = None
     changed_code: str | None = None
-    """Files that, when it started, were no longer as at submission."""
+    """The files that changed between the job's submission and its start."""
     submitted_at: int
     finished_at: int | None = None
     exit_code: int | None = None
@@ -257,22 +257,21 @@ class JobRecord(Model):
 
     @property
     def current_attempt(self) -> Attempt | None:
-        """Its last, unless it is queued again."""
+        """Returns the last attempt, or None if there is none or the job is queued again."""
         return self.attempts[-1] if self.attempts and self.state != "queued" else None
 
     @property
     def is_ready(self) -> bool:
-        """Whether it waits only for room."""
+        """Tells whether the job waits only for room."""
         return self.state == "queued" and not (
             self.held or self.begin_at or self.gate or self.throttled or self.fault
         )
 
     def info(self) -> JobInfo:
         attempt = self.attempts[-1] if self.attempts else None
-        member = attempt.members[0] if attempt else None
-        beside = (
-            [m for m in attempt.members if m.host == attempt.members[0].host] if attempt else []
-        )
+        members = attempt.members if attempt else []
+        member = members[0] if members else None
+        beside = [each for each in members if each.host == members[0].host]
         bookings = [booking for each in beside for booking in each.bookings]
         return JobInfo(
             id=self.id,
@@ -299,10 +298,11 @@ class JobRecord(Model):
         )
 
     def pace(self) -> float | None:
-        """Claimed progress per second, from a running job's first claim to its latest."""
+        """Returns a running job's progress per second, from its first report to its latest."""
         if self.state != "running" or self.progress is None or not self.progress_at:
             return None
-        fraction, since = self.first_progress or 0, self.first_progress_at or self.progress_at
+        fraction = self.first_progress or 0
+        since = self.first_progress_at or self.progress_at
         if since == self.progress_at:
             fraction, since = 0, self.attempts[-1].started_at or since
         if self.progress <= fraction or self.progress_at <= since:
@@ -310,7 +310,8 @@ class JobRecord(Model):
         return (self.progress - fraction) / (self.progress_at - since) * 1000
 
     def eta_s(self, now: int) -> float | None:
-        if not (pace := self.pace()):
+        pace = self.pace()
+        if not pace:
             return None
         left_s = (1 - (self.progress or 0)) / pace - (now - (self.progress_at or now)) / 1000
         return min(max(0, left_s), _LONGEST_ETA_S)
@@ -343,24 +344,24 @@ class Sweep(NamedTuple):
 
 class Histogram(NamedTuple):
     counts: dict[float, int]
-    """By upper bound in seconds. Each count leaves out those of lower bounds."""
+    """The count of each bucket, by its upper bound in seconds. The counts are not cumulative."""
     total_s: float
 
 
 class Counts(NamedTuple):
     ended: dict[State, int]
     waits: dict[int, Histogram]
-    """By priority: from when a job could start to its first start."""
+    """The waits from when a job could start until its first start, by priority."""
     passes: Histogram
 
 
 def moment(ms: float) -> datetime:
-    """In UTC. A later time than a datetime can hold, as an estimate may be, becomes the last."""
+    """Returns the time in UTC. A time too late for a datetime becomes the latest possible one."""
     return _EPOCH + min(timedelta(milliseconds=min(max(ms, 0), 1e16)), _LAST_MOMENT - _EPOCH)
 
 
 def local_moment(ms: float) -> datetime:
-    """In this machine's time zone, unless the year there would be 10000."""
+    """Returns the time in this machine's zone, or in UTC if the local year would be 10000."""
     try:
         return moment(ms).astimezone()
     except (OverflowError, ValueError):

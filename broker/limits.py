@@ -14,20 +14,21 @@ Changes = dict[int, tuple[int, int]]
 
 
 def current() -> dict[str, int]:
-    """This process's soft limits, by name. Those that are unlimited are left out."""
+    """Returns this process's soft limits by name, without those that are unlimited."""
     soft = {name: resource.getrlimit(number)[0] for name, number in _NUMBERS.items()}
     return {name: value for name, value in soft.items() if value != resource.RLIM_INFINITY}
 
 
 def changes_for(wanted: Mapping[str, int] | None) -> Changes:
-    """What a child of this process must set. Jobs of release 0.2.0 have no limits of their own."""
+    """Returns the limits that a child must set. Jobs of release 0.2.0 have none of their own."""
     if wanted is None:
         return {}
     changes = {}
     for name, number in _NUMBERS.items():
         soft, hard = resource.getrlimit(number)
         finite = {wanted.get(name, hard), hard} - {resource.RLIM_INFINITY}
-        if (allowed := min(finite, default=resource.RLIM_INFINITY)) != soft:
+        allowed = min(finite, default=resource.RLIM_INFINITY)
+        if allowed != soft:
             changes[number] = allowed, hard
     return changes
 

@@ -28,11 +28,11 @@ class _Cut(NamedTuple):
     end: int = 0
     """The offsets between which the job's output is missing."""
     notice_end: int = 0
-    """The position in the file at which the output goes on."""
+    """The position in the file at which the output continues."""
 
 
 def read_chunk(path: str, offset: int, follow_cuts: bool = True) -> Chunk | None:
-    """A negative offset counts from the end. None if the log is not on this host.
+    """Reads from `offset`, or from the end if it is negative. Returns None if the log is not here.
 
     Without `follow_cuts`, offsets are positions in the file, as readers of release 0.2.0 count.
     """
@@ -40,7 +40,8 @@ def read_chunk(path: str, offset: int, follow_cuts: bool = True) -> Chunk | None
         with disk.open_regular(path) as file:
             cut = _find_cut(file) if follow_cuts else _Cut()
             if 0 <= offset < cut.end:
-                file.seek(position := min(offset, cut.start))
+                position = min(offset, cut.start)
+                file.seek(position)
                 return Chunk(file.read(cut.notice_end - position), cut.end)
             shift = cut.end - cut.notice_end
             file.seek(offset - shift if offset >= 0 else max(0, file.seek(0, os.SEEK_END) + offset))

@@ -14,17 +14,17 @@ from vramq.broker.specs import Model
 # From Python 3.11 on, -P keeps the modules in the current folder from hiding others.
 _SAFE_PATH = ["-P"] if sys.version_info >= (3, 11) else []
 VRAMQ_COMMAND = [sys.executable, *_SAFE_PATH, "-m", "vramq"]
-"""The words that start this very install of vramq."""
+"""The command that starts this installation of vramq."""
 
 
 class Machine(Model):
     machine_id: str
-    """It lasts through reboots, but machines that were cloned from one image may share it."""
+    """This id survives reboots, but machines that were cloned from one image may share it."""
     boot_id: str
     uts_namespace: str
-    """Containers on one kernel differ in this."""
+    """The namespace tells apart containers that share a kernel."""
     hostnames: list[str]
-    """Those that it has had, with the latest last."""
+    """The hostnames that the machine has had, with the latest last."""
 
     @classmethod
     def current(cls) -> Self:
@@ -44,7 +44,8 @@ class Machine(Model):
 
     def may_be_this_one(self) -> bool:
         here = self.current()
-        return self.boot_id == here.boot_id or self.machine_id == here.machine_id != ""
+        same_id = bool(self.machine_id) and self.machine_id == here.machine_id
+        return same_id or self.boot_id == here.boot_id
 
 
 def boot_id() -> str:
@@ -52,5 +53,5 @@ def boot_id() -> str:
 
 
 def default_name() -> str:
-    """The hostname, made fit to name a worker and a folder."""
+    """Returns the hostname, with only the characters that a worker's or folder's name may have."""
     return re.sub(r"[^A-Za-z0-9._-]", "-", socket.gethostname()).lstrip("._-") or "host"

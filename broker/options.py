@@ -46,7 +46,7 @@ class Option(NamedTuple):
 
     @property
     def is_quantity(self) -> bool:
-        """Whether the value may have decimals, which a spreadsheet may write with a comma."""
+        """Tells whether the value may have decimals, which a spreadsheet may write with a comma."""
         return self.metavar in ("SIZE", "CORES", "DURATION", "WHEN")
 
 

@@ -1,4 +1,4 @@
-"""The settings that the planner goes by. The leader stores them, so that `why` goes by the same."""
+"""The planner's settings. The leader stores them, so that `vramq why` uses the same ones."""
 
 from typing import Literal
 

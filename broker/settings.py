@@ -1,4 +1,4 @@
-"""Settings: a flag beats a VRAMQ_ variable, which beats the user's file, then the machine's."""
+"""The settings. Flags come first, then VRAMQ_ variables, the user's file and the machine's file."""
 
 import contextlib
 import json
@@ -55,7 +55,7 @@ def settings_files() -> list[Path]:
 
 
 def fake_sizes(text: str) -> list[int]:
-    """The MiB of each card in `2x24G,1x80G`."""
+    """Returns the MiB of each card in a list like `2x24G,1x80G`."""
     sizes: list[int] = []
     for part in text.split(","):
         match = re.fullmatch(r"\s*(?:([1-9][0-9]{0,3})\s*[xX]\s*)?([0-9.]+[^xX]*)", part)
@@ -63,7 +63,7 @@ def fake_sizes(text: str) -> list[int]:
             raise InputError(f"{quoted(text)} is not a list of cards. Write it like 2x24G,1x80G.")
         sizes += [parse_size(match[2])] * int(match[1] or 1)
     if len(sizes) > _MOST_FAKE_GPUS:
-        raise InputError(f"{quoted(text)} is too many cards. Declare {_MOST_FAKE_GPUS} at most.")
+        raise InputError(f"{quoted(text)} lists too many cards. Declare {_MOST_FAKE_GPUS} at most.")
     return sizes
 
 
@@ -80,7 +80,7 @@ def _home(path: Path) -> Path:
 
 def _url(text: str) -> str:
     if not text.startswith(("redis://", "rediss://", "unix://")):
-        # Not repeated, since it may hold a password.
+        # The message leaves out the URL, since it may hold a password.
         raise InputError("it must start with redis://, rediss:// or unix://.")
     return text
 
@@ -93,12 +93,13 @@ def _host_name(text: str) -> str:
 
 def _address(text: str) -> str:
     if not re.fullmatch(r"[A-Za-z0-9._:-]{1,253}", text):
-        raise InputError(f"{quoted(text)} is no address. Give this host's IP address or DNS name.")
+        raise InputError(f"{quoted(text)} is not an address. Give this host's IP or DNS name.")
     return text
 
 
 def _log_size(value: object) -> int:
-    if (size := parse_bytes(value)) < 4 << 10:
+    size = parse_bytes(value)
+    if size < 4 << 10:
         raise InputError(f"{quoted(value)} would not hold a traceback. Give at least 4K.")
     return size
 
@@ -108,7 +109,7 @@ def _joined(value: object) -> str:
 
 
 def _split(value: object) -> object:
-    """A variable holds `K=V,K=V`, or a JSON list when a value has a comma."""
+    """Splits a variable, which holds `K=V,K=V`, or a JSON list if a value has a comma."""
     if not isinstance(value, str):
         return value
     return json.loads(value) if value.startswith("[") else value.split(",")
@@ -207,13 +208,14 @@ def _read(path: Path) -> dict[str, Any]:
 
 
 def load_settings(**flags: Any) -> Settings:
-    """Flags that are None or an empty tuple were not given."""
+    """Loads the settings. A flag that is None or an empty tuple counts as not given."""
     given = {key: value for key, value in flags.items() if value is not None and value != ()}
 
     def source(key: str) -> str:
         if key in given:
             return key.replace("_", "-")
-        if os.environ.get(variable := f"VRAMQ_{key.upper()}"):
+        variable = f"VRAMQ_{key.upper()}"
+        if os.environ.get(variable):
             return variable
         files = [path for path in settings_files() if key in _read(path)]
         return f"{quoted(key)} in {files[0]}" if files else key
@@ -238,7 +240,7 @@ def _first_problem(error: ValidationError, source: Callable[[str], str]) -> Inpu
 
 
 def home_only_settings() -> Settings:
-    """For stopping daemons, which a mistake in some other setting must not prevent."""
+    """Loads the settings, or only `home` if some are wrong, so that daemons can be stopped."""
     try:
         return load_settings()
     except InputError:

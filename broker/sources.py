@@ -1,9 +1,10 @@
-"""The code in a project's folder: a copy of it, or digests by which to tell that it changed."""
+"""Copies the code in a project's folder, or takes digests that show whether it has changed."""
 
 import base64
 import hashlib
 import io
 import json
+import math
 import os
 import subprocess
 import zipfile
@@ -15,26 +16,28 @@ from vramq.broker.units import format_size
 
 _LARGEST_SNAPSHOT_MB = 32
 _CODE = (".py", ".sh", ".yaml", ".yml", ".toml", ".gin", ".cfg", ".ini", ".cu", ".jl", ".R")
-# Each job of a sweep checks these as it starts.
+# Each job of a sweep checks the watched files as it starts, so their number is limited.
 _MOST_WATCHED = 1000
 
 
 def snapshot(cwd: str) -> tuple[str, str]:
-    """The repository's root, and a zip in base64 of the files there that git does not ignore."""
-    if not (listing := _listed_by_git(cwd)):
+    """Returns the repository's root, and a base64 zip of the files that git does not ignore."""
+    listing = _listed_by_git(cwd)
+    if not listing:
         raise InputError(f"--snapshot needs git to say what to copy. Run `git init` in {cwd}.")
     root, names = listing
     sizes = {name: (root / name).stat().st_size for name in names}
-    if (total := sum(sizes.values())) > _LARGEST_SNAPSHOT_MB << 20:
+    total_mb = math.ceil(sum(sizes.values()) / 2**20)
+    if total_mb > _LARGEST_SNAPSHOT_MB:
         largest = ", ".join(sorted(sizes, key=sizes.__getitem__, reverse=True)[:3])
         raise InputError(
-            f"The snapshot is {format_size(-(-total >> 20))}, over {_LARGEST_SNAPSHOT_MB} MiB. "
+            f"The snapshot is {format_size(total_mb)}, over {_LARGEST_SNAPSHOT_MB} MiB. "
             f"Put data in .gitignore; the largest files are {largest}."
         )
     packed = io.BytesIO()
     with zipfile.ZipFile(packed, "w") as archive:
         for name in names:
-            # With no dates, the same code is stored once.
+            # The entries have no dates, so the same code gives the same zip and is stored once.
             entry = zipfile.ZipInfo(name)
             entry.external_attr = (root / name).stat().st_mode << 16
             archive.writestr(entry, (root / name).read_bytes(), zipfile.ZIP_DEFLATED)
@@ -42,7 +45,7 @@ def snapshot(cwd: str) -> tuple[str, str]:
 
 
 def files_in(snapshot: str) -> Iterator[tuple[str, int, bytes]]:
-    """The name, the read-only mode and the content of each."""
+    """Yields the name, read-only mode and content of each file in the snapshot."""
     with zipfile.ZipFile(io.BytesIO(base64.b64decode(snapshot))) as archive:
         for entry in archive.infolist():
             if Path(entry.filename).is_absolute() or ".." in Path(entry.filename).parts:
@@ -51,7 +54,7 @@ def files_in(snapshot: str) -> Iterator[tuple[str, int, bytes]]:
 
 
 def digests(cwd: str) -> tuple[str, str]:
-    """The project's root, and JSON for `changed`. Outside git, only the folder itself counts."""
+    """Returns the project's root and JSON for `changed`. Outside git, subfolders are skipped."""
     root, names = _listed_by_git(cwd) or (Path(cwd), sorted(p.name for p in Path(cwd).glob("*")))
     code = sorted(
         (name for name in names if name.endswith(_CODE)), key=lambda name: name.count("/")
@@ -71,11 +74,8 @@ def _listed_by_git(cwd: str) -> tuple[Path, list[str]] | None:
         return os.fsdecode(done.stdout)
 
     def files(folder: Path) -> list[Path]:
-        paths = [
-            folder / n
-            for n in git(folder, "ls-files", "-zco", "--exclude-standard").split("\0")
-            if n
-        ]
+        listing = git(folder, "ls-files", "-zco", "--exclude-standard")
+        paths = [folder / name for name in listing.split("\0") if name]
         nested = [path for path in paths if (path / ".git").exists() and not path.is_symlink()]
         return [p for p in paths if p.is_file()] + [p for each in nested for p in files(each)]
 

@@ -19,7 +19,7 @@ _ENCODER = json.JSONEncoder(sort_keys=True, separators=(",", ":"))
 class Model(BaseModel):
     """A stored value. Fields from a later release are ignored."""
 
-    # A command pays only for the models that it uses.
+    # Each model is built on first use, so that commands start quickly.
     model_config = ConfigDict(frozen=True, defer_build=True, ser_json_inf_nan="constants")
 
     # Pydantic's codec is quicker, but only the json module carries the bytes of
@@ -32,7 +32,7 @@ class Model(BaseModel):
             return json.dumps(self.model_dump(exclude_none=True))
 
     def canonical(self) -> str:
-        """The same text for equal values."""
+        """Returns JSON that is the same for equal values."""
         return _ENCODER.encode(self.model_dump(exclude_none=True))
 
     @classmethod
@@ -49,9 +49,9 @@ class Request(Model):
 
     gpus: int = 1
     vram_mb: int | None = None
-    """Per GPU. None is the whole card."""
+    """The VRAM on each GPU. None means the whole card."""
     auto: bool = False
-    """The size is learned from jobs of its kind."""
+    """Whether the size is learned from jobs of the same kind."""
     millicores: int = 0
     mem_mb: int = 0
     gpu_type: str | None = None
@@ -59,21 +59,21 @@ class Request(Model):
     host: str | None = None
     time_s: float | None = None
     nodes: int | None = None
-    """Hosts, each of which gets all of the above."""
+    """The number of hosts. Each of them provides all of the above."""
     shard_layers: int | None = None
     model_size_mb: int | None = None
     model: str | None = None
-    """Hosts that hold it are preferred."""
+    """The name of a model. Hosts that hold it are preferred."""
     pool: str | None = None
-    """Set for a warm process."""
+    """The pool that the job serves, if it is a warm process."""
 
-    # Set only for planning, and never stored.
+    # These fields are set only for planning, and are never stored.
     least_mb: int | None = None
-    """A card too small for vram_mb will do, whole, if it has this much."""
+    """A card that is smaller than vram_mb is booked whole if it has at least this much."""
     avoid: tuple[str, ...] | None = None
-    """The UUIDs of cards."""
+    """The UUIDs of the cards that the job must not get."""
     free_room_only: bool | None = None
-    """The job neither preempts others nor has cards reserved for it."""
+    """If set, the job neither preempts others nor has cards reserved for it."""
 
     @classmethod
     def from_options(cls, options: Options) -> Self:
@@ -88,7 +88,7 @@ class Request(Model):
 
     @property
     def one_per_card(self) -> str | None:
-        """Jobs that have the same value here never share a card."""
+        """Returns a key. Jobs that have the same key never share a card."""
         return self.pool
 
     @property
@@ -121,7 +121,7 @@ class Shape(Model):
 
     @functools.cached_property
     def text(self) -> str:
-        """The jobs of a submission mostly share one."""
+        """Returns the canonical JSON, cached since the jobs of a submission share a shape."""
         return self.canonical()
 
 
@@ -157,18 +157,18 @@ class Spec(Model):
     """What a host needs to start the job."""
 
     command: list[str]
-    """For a call, only the submitter's interpreter."""
+    """The command to run. For a call, it holds only the submitter's interpreter."""
     call: Call | None = None
     warm: Warm | None = None
     caller: Caller | None = None
     cwd: str
     env: dict[str, str] = {}
-    """Given with --env. The captured environment is stored apart, once per distinct value."""
+    """The variables of --env. The captured environment is stored separately, as a shared blob."""
     umask: int
     limits: dict[str, int] | None = None
     """The submitter's soft limits. See limits.py."""
     threads: int | None = None
-    """For the thread pools of numerical libraries, if the job gave --cpus."""
+    """The size of numerical libraries' thread pools, if the job gave --cpus."""
     time_s: float | None = None
     grace_s: float
     prepare: list[str] | None = None
@@ -176,7 +176,7 @@ class Spec(Model):
     """The folder that its sources or snapshot were taken from."""
     retry_oom: bool = False
     spare_vram: bool = False
-    """Keep frameworks from taking VRAM that they do not use, even on a whole card."""
+    """Whether to keep frameworks from taking VRAM that they do not use, even on a whole card."""
 
 
 class Dependencies(Model):
@@ -190,7 +190,7 @@ class NewJob(NamedTuple):
     spec: Spec
     params: Mapping[str, str] | None
     origin: str
-    """For errors: the line or item that it came from."""
+    """The line or item that the job came from, which error messages name."""
 
     name: str
     options: Options
@@ -202,7 +202,7 @@ class NewJob(NamedTuple):
 
     @property
     def terms(self) -> tuple[object, ...]:
-        """All but what differs among like jobs: spec, parameters and origin."""
+        """Returns the fields that copies share, which are all but spec, params and origin."""
         return self[3:]
 
     def deadline_at(self, now: float) -> float | None:

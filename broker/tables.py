@@ -1,4 +1,4 @@
-"""Reads CSV and TSV as people really save them, naming the line of each mistake; writes CSV."""
+"""Reads CSV and TSV in the forms that spreadsheets save, and writes CSV. Errors name the line."""
 
 import codecs
 import contextlib
@@ -35,7 +35,8 @@ class Row:
         return self.cells.get(column) or None
 
     def number(self, column: str, lowest: float = 0, highest: float = 1e15) -> float | None:
-        if (text := self.text(column)) is None:
+        text = self.text(column)
+        if text is None:
             return None
         self.refuse_grouping(column, highest)
         try:
@@ -48,7 +49,7 @@ class Row:
         return value
 
     def refuse_grouping(self, column: str, highest: float = math.inf) -> None:
-        """1,500 where the decimal mark is a point, or 1.500 where it is a comma."""
+        """Refuses 1,500 if the decimal mark is a point, and 1.500 if it is a comma."""
         text = self.cells[column]
         mark, decimal = (".", ",") if self.decimal_comma else (",", ".")
         grouped = re.match(rf"[1-9][0-9]{{0,2}}[{mark}][0-9]{{3}}(?![0-9eE])", text)
@@ -78,17 +79,15 @@ def rows(
     *,
     strict: bool = True,
 ) -> Iterator[Row]:
-    """Each has its required cells filled. If `strict`, a column that is nearly known is a slip."""
+    """Yields rows with their required cells filled. `strict` refuses misspelt column names."""
     known = {*required, *optional}
     delimiter, header_line = _find_header(text, known)
     reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True)
     columns: list[str] = []
     try:
-        for cells in reader:
-            where, cells = (
-                f"{name_of(path)} line {reader.line_num}",
-                [cell.strip() for cell in cells],
-            )
+        for raw_cells in reader:
+            where = f"{name_of(path)} line {reader.line_num}"
+            cells = [cell.strip() for cell in raw_cells]
             if reader.line_num < header_line or not any(cells):
                 continue
             if not columns:
@@ -125,11 +124,11 @@ def write_to(file: TextIO, header: Sequence[str], rows: Iterable[Sequence[object
 
 
 def _as_text(cell: str) -> str:
-    """A cell that no spreadsheet will take for a formula."""
+    """Returns the cell in a form that no spreadsheet will take for a formula."""
     is_number = re.fullmatch(r"[-+][0-9.]+(e[-+]?[0-9]+)?", cell)
-    return (
-        "'" + cell if cell.startswith(("=", "+", "-", "@", "\t", "\r")) and not is_number else cell
-    )
+    if cell.startswith(("=", "+", "-", "@", "\t", "\r")) and not is_number:
+        return "'" + cell
+    return cell
 
 
 def name_of(path: Path) -> str:
@@ -137,7 +136,7 @@ def name_of(path: Path) -> str:
 
 
 def decode(path: Path) -> str:
-    """The text of a file, or of stdin if the path is `-`."""
+    """Returns the text of a file, or of stdin if the path is `-`."""
     try:
         with (
             contextlib.nullcontext(sys.stdin.buffer) if path == _STDIN else path.open("rb") as file
@@ -175,10 +174,15 @@ def _first_lines(text: str) -> list[str]:
 
 
 def _find_header(text: str, known: set[str]) -> tuple[str, int]:
-    """The delimiter and line that give the most known names. A title may stand above."""
+    """Returns the delimiter and line with the most known names. A title may precede that line."""
     lines = _first_lines(text)
+
+    def known_names(choice: tuple[str, int]) -> int:
+        delimiter, number = choice
+        return len(known.intersection(map(column_name, lines[number - 1].split(delimiter))))
+
     choices = [(d, number) for number in range(1, len(lines) + 1) for d in _DELIMITERS]
-    return max(choices, key=lambda c: len(known & {*map(column_name, lines[c[1] - 1].split(c[0]))}))
+    return max(choices, key=known_names)
 
 
 def _check_header(

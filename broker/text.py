@@ -1,4 +1,4 @@
-"""Keeps users' text harmless wherever it is shown."""
+"""Formats text for messages, and escapes users' text so that it is safe to show."""
 
 import itertools
 import re
@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 
 def printable(text: str, limit: int | None = None) -> str:
-    """One line with control characters and stray bytes spelled out, cut to `limit`."""
+    """Returns one line of at most `limit` characters, with unprintable characters escaped."""
     if limit is not None:
         text = text[: limit + 1]
     if not text.isprintable():
@@ -17,7 +17,7 @@ def printable(text: str, limit: int | None = None) -> str:
 
 
 def quoted(value: object) -> str:
-    """A value as an error message repeats it."""
+    """Returns the value in quotes, shortened and escaped for an error message."""
     return f"'{printable(str(value), 80)}'"
 
 
@@ -26,12 +26,12 @@ def count(number: int, noun: str, plural: str | None = None) -> str:
 
 
 def summary(error: BaseException) -> str:
-    """An unexpected exception in one line, for a job's reason."""
+    """Describes an unexpected exception in one line, for a job's reason."""
     return printable(" ".join(f"{type(error).__name__}: {error}".split()), 300)
 
 
 def id_ranges(ids: Iterable[int], limit: int = 100) -> str:
-    """As in `3,5-8`."""
+    """Formats ids as ranges, like `3,5-8`."""
     runs = itertools.groupby(enumerate(sorted(ids)), key=lambda pair: pair[1] - pair[0])
     spans = ([id for _, id in run] for _, run in runs)
     return printable(",".join(f"{s[0]}-{s[-1]}" if s[1:] else str(s[0]) for s in spans), limit)

@@ -26,12 +26,12 @@ _LONGEST_DURATION = 3650 * 86400
 
 
 def parse_size(value: object) -> int:
-    """MiB, rounded up, from `8G`, `7.5 GiB`, `512M` or a bare number of MiB."""
+    """Returns MiB, rounded up, from `8G`, `7.5 GiB`, `512M` or a bare number of MiB."""
     return math.ceil(_mebibytes(value))
 
 
 def parse_bytes(value: object) -> int:
-    """The same sizes in bytes, for those that may be under 1 MiB."""
+    """Parses a size as `parse_size` does, but returns bytes, for sizes under 1 MiB."""
     return math.ceil(_mebibytes(value) * 2**20)
 
 
@@ -41,7 +41,7 @@ def _mebibytes(value: object) -> float:
         raise InputError(f"{quoted(value)} is not a size. Write it like 8G, 7.5G or 512M.")
     number, unit = float(match[1]), match[2]
     if number == 0:
-        raise InputError(f"{quoted(value)} is no size at all. Give one above zero, like 8G.")
+        raise InputError(f"{quoted(value)} is zero. Give a size above zero, like 8G.")
     if unit is None and number < _SMALLEST_BARE_SIZE:
         raise InputError(f"{quoted(value)} is ambiguous. Add a unit: {match[1]}G or {match[1]}M.")
     size = number * _MIB_PER[(unit or "m").lower()]
@@ -51,7 +51,7 @@ def _mebibytes(value: object) -> float:
 
 
 def parse_duration(value: object) -> float:
-    """Seconds from `90s`, `1h30m`, `01:30:00`, `2-00:00:00` or a timedelta."""
+    """Returns seconds from `90s`, `1h30m`, `01:30:00`, `2-00:00:00` or a timedelta."""
     seconds = value.total_seconds() if isinstance(value, timedelta) else _parse_seconds(str(value))
     if not 0 <= seconds <= _LONGEST_DURATION:
         raise InputError(f"{quoted(value)} is out of range. Give a duration from 0s to 3650d.")
@@ -79,7 +79,7 @@ def _parse_seconds(written: str) -> float:
 
 
 def parse_moment(value: object) -> datetime | timedelta:
-    """A date and time (local, unless it names a zone), or a delay for the broker's clock to add."""
+    """Returns a time (local unless it names a zone), or a delay to add to the broker's clock."""
     if isinstance(value, datetime):
         return _local(value)
     text = str(value).strip()
@@ -112,7 +112,7 @@ def _local(when: datetime) -> datetime:
         if when.tzinfo is None and when.year == datetime.max.year:
             # From Python 3.12 on, astimezone() looks a day ahead, which on 9999-12-31 fails.
             when = when.replace(tzinfo=when.replace(year=9995, day=1).astimezone().tzinfo)
-        # The store gives times back in timezone.utc, so they must exist there too.
+        # The store returns times in UTC, so the time must be in range there too.
         return when.astimezone(timezone.utc).astimezone()
     except (ValueError, OverflowError):
         raise InputError(f"{quoted(when)} is out of range. Give a date nearer to today.") from None
@@ -123,7 +123,7 @@ def format_size(mib: int) -> str:
 
 
 def format_duration(seconds: float) -> str:
-    """The two largest units, as in `45s`, `3m05s` or `2d04h`."""
+    """Formats a duration in its two largest units, like `45s`, `3m05s` or `2d04h`."""
     if seconds < 60:
         return f"{round(seconds, 1):g}s"
     minutes, seconds = divmod(int(seconds), 60)
@@ -135,5 +135,5 @@ def format_duration(seconds: float) -> str:
 
 
 def format_percent(fraction: float) -> str:
-    """Rounded down, so that 100% means done."""
+    """Formats a fraction, rounded down so that 100% means done."""
     return f"{int(round(fraction * 100, 6))}%"

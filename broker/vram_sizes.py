@@ -1,5 +1,6 @@
 """How much VRAM to book for a job whose size is learned, or has grown after running out."""
 
+import math
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -8,7 +9,7 @@ from vramq.broker.hosts import Inventory
 from vramq.broker.specs import Request
 from vramq.broker.units import GIB
 
-# Too little and like jobs run out; too much and fewer share a card.
+# With too small a margin, jobs run out of VRAM. With too large a one, fewer share a card.
 _MARGIN = 1.1
 _HEADROOM_MB = 256
 
@@ -18,7 +19,7 @@ class Growth(NamedTuple):
 
     vram_mb: int
     least_mb: int
-    """A smaller card will do, whole, if it has this much."""
+    """A card that is smaller than vram_mb is booked whole if it has at least this much."""
 
 
 def with_margin(peak_mb: int) -> int:
@@ -26,12 +27,12 @@ def with_margin(peak_mb: int) -> int:
 
 
 def flag_for(size_mb: int) -> str:
-    """Rounded up to half a GiB, as one would type it."""
-    return f"--vram {-(-2 * size_mb // GIB) / 2:g}G"
+    """Returns the --vram flag for a size, rounded up to half a GiB."""
+    return f"--vram {math.ceil(2 * size_mb / GIB) / 2:g}G"
 
 
 def largest_card_mb(request: Request, inventories: Iterable[Inventory]) -> int:
-    """Of the cards that the job could get, were it to ask for no VRAM."""
+    """Returns the size of the largest card that the job could get, whatever VRAM it asks for."""
     any_size = request.model_copy(update={"vram_mb": None})
     return max(
         (
@@ -47,7 +48,7 @@ def largest_card_mb(request: Request, inventories: Iterable[Inventory]) -> int:
 def sized(
     request: Request, learned_mb: int | None, growth: Growth | None, hosts: Iterable[Inventory]
 ) -> Request:
-    """The request to plan with. An `auto` job of a kind not yet measured takes a whole card."""
+    """Returns the request to plan with. An `auto` job of an unmeasured kind takes a whole card."""
     measured_since = request.auto and growth and (learned_mb or 0) >= growth.least_mb
     if growth and not measured_since:
         return request.model_copy(update=growth._asdict())
@@ -59,7 +60,7 @@ def sized(
 
 
 def grown(request: Request, booked_mb: int, peak_mb: int, largest_mb: int) -> Growth | None:
-    """None if no card has more. An `auto` job gets a whole card, to be measured afresh."""
+    """Returns the next size, or None if no card has more. An `auto` job gets a whole card."""
     least_mb = max(booked_mb, peak_mb) + 1
     if least_mb > largest_mb:
         return None

@@ -29,12 +29,12 @@ if TYPE_CHECKING:
 
 
 class Store:
-    """Connects on first use. Threads may share one."""
+    """The store's client. It connects on first use, and threads may share it."""
 
     def __init__(
         self, url: str, *, fix: Callable[[], str] | None = None, most_connections: int = 1000
     ) -> None:
-        """`fix` gives what an error tells the user to do when Redis cannot be reached."""
+        """Takes `fix`, which returns the advice that errors give when Redis cannot be reached."""
         self.connection = Connection(url, fix, most_connections)
         self.calls = Calls(self.connection)
         self.events = Events(self.connection)

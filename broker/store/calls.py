@@ -1,4 +1,4 @@
-"""The calls of warm functions. They never pass the planner; includes/pools.lua says how."""
+"""The calls of warm functions. They bypass the planner, as lua/includes/pools.lua describes."""
 
 import json
 from collections.abc import Sequence
@@ -22,7 +22,7 @@ class Calls:
         return bool(self._connection.command("EXISTS", keys.POOL + pool))
 
     def awaited_process(self, pool: str) -> int | None:
-        """The id of the job that the pool's calls wait for, if it has no process yet."""
+        """Returns the id of the job that the pool's calls wait for, if it has no process yet."""
         reads = [("HGET", keys.POOL + pool, "spare"), ("EXISTS", keys.WARM_PROCESSES + pool)]
         spare, has_process = self._connection.commands(reads)
         return int(spare) if spare and not has_process else None
@@ -30,10 +30,11 @@ class Calls:
     def queue(
         self, warm_job: NewJob, calls: Sequence[tuple[str, str]], timeout_s: float | None
     ) -> None:
-        """Each call is its id and its arguments. `resident` is the job of a process for them."""
+        """Queues pairs of a call's id and arguments. `warm_job` starts a process for them."""
         pool = warm_job.shape.request.pool or ""
         patience_ms = 0 if timeout_s is None else max(1, round(timeout_s * 1000))
-        batch, size = list[str](), 0
+        batch: list[str] = []
+        size = 0
         for position, call in enumerate(calls, 1):
             batch += call
             size += len(call[1])
@@ -46,7 +47,7 @@ class Calls:
         self._connection.script("cancel_call", call)
 
     def replies(self, client: str, after: str, block_s: float) -> tuple[str, dict[str, str]]:
-        """The next position, and outcomes by call."""
+        """Returns the next position in the client's stream, and the outcomes by call id."""
         key = keys.REPLIES + client
         found = self._connection.command(
             "XREAD", "COUNT", 1000, "BLOCK", round(block_s * 1000), "STREAMS", key, after
@@ -70,7 +71,7 @@ class Calls:
         return reply
 
     def await_one(self, pool: str, seconds: float) -> None:
-        """Until a call waits. Moving it to where it is takes nothing, so nothing can be lost."""
+        """Blocks until a call is waiting. The call is moved onto itself, so it cannot be lost."""
         key = keys.CALLS + pool
         self._connection.command("BLMOVE", key, key, "LEFT", "LEFT", f"{max(seconds, 0.01):.3f}")
 
@@ -79,6 +80,7 @@ class Calls:
 
 
 def _template(job: NewJob) -> str:
-    row, texts = job_row(job), {field: text for field, text in job_blobs(job).items() if text}
+    row = job_row(job)
+    texts = {field: text for field, text in job_blobs(job).items() if text}
     row["fields"] |= {field: digest_of(text) for field, text in texts.items()}
     return json.dumps({"row": row, "blobs": {digest_of(text): text for text in texts.values()}})

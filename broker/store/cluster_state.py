@@ -1,4 +1,4 @@
-"""Reads what the planner is given: whole for anyone who asks why, and in parts for the leader."""
+"""Reads the cluster state for `vramq why` and the like, and parses its parts for the leader."""
 
 import contextlib
 import functools
@@ -33,9 +33,11 @@ class ClusterStates:
         self._connection = connection
 
     def current(self) -> ClusterState:
-        """It is read in parts, so a job that starts meanwhile may be in it twice, or not at all."""
+        """Reads the state in parts, so a job that starts meanwhile may be doubled or missing."""
         names = self._connection.command("SMEMBERS", keys.READY_SETS)
-        wanted, ready_sets = [[name] for name in names], []
+        wanted = [[name] for name in names]
+        ready_sets = []
+        # The loop runs at least once, since each reply also holds the cluster's other fields.
         for start in range(0, len(wanted) + 1, _BATCH):
             cluster, rows = self._describe(wanted[start : start + _BATCH])
             for row in (row for row in rows if row[1]):
@@ -50,22 +52,22 @@ class ClusterStates:
         )
 
     def policy(self) -> Policy:
-        """The leader's."""
+        """Returns the policy that the leading scheduler stored."""
         return _policy(*self._connection.raw("HMGET", keys.META, *_POLICY_FIELDS))
 
     def positions(self, ids: Sequence[int]) -> dict[int, QueuePosition]:
-        """Of those that are queued."""
+        """Returns the position of each of these jobs that is queued."""
         rows = []
         for start in range(0, len(ids), _BATCH):
             rows += self._connection.script("find_in_sets", json.dumps(ids[start : start + _BATCH]))
         return {id: QueuePosition(*row) for id, row in zip(ids, rows, strict=True) if row}
 
     def ready_set(self, position: QueuePosition, shape: Shape) -> ReadySet:
-        """It is empty if its only jobs are held."""
+        """Returns the ready set at that position, which is empty if all its jobs are held."""
         return parse_ready_set(self._describe([[position.ready_set, shape.text]])[1][0])
 
     def ready_set_for(self, job: NewJob) -> ReadySet:
-        """An empty one, with what is known of the job's kind."""
+        """Returns an empty ready set that holds what is known about the job's kind."""
         return self.ready_set(QueuePosition(f"{job.options.priority}:::::", 0), job.shape)
 
     def _describe(self, wanted: Sequence[Sequence[str]]) -> Any:
@@ -75,7 +77,7 @@ class ClusterStates:
 def parse_cluster(
     now: int, usual_ms: str | None, starts: list[str], reservations: str | None
 ) -> dict[str, Any]:
-    """The fields of a Situation that are neither hosts, sets nor policy."""
+    """Returns the fields of a ClusterState other than its hosts, ready sets and policy."""
     counted = {owner: text.split() for owner, text in as_dict(starts).items()}
     return {
         "now": now / 1000,
@@ -89,7 +91,7 @@ def parse_ready_set(row: Sequence[Any]) -> ReadySet:
     id, size, heads, shape, learned, run_ms = row
     priority, _, vram_mb, least_mb, deadline, avoid = id.split(":", 5)
     if int(priority) not in PRIORITIES:
-        raise ValueError(f"{priority} is no priority")
+        raise ValueError(f"{priority} is not a priority")
     return ReadySet(
         id=id,
         priority=int(priority),

@@ -1,4 +1,4 @@
-"""The line to Redis: commands, scripts, the format check, and errors in users' words."""
+"""The connection to Redis. It runs commands and scripts, and explains their errors to users."""
 
 import contextlib
 import re
@@ -30,7 +30,7 @@ T = TypeVar("T")
 
 
 def patiently(action: Callable[[], T], seconds: float) -> T:
-    """Repeats an action through an outage that ends within `seconds`. A refusal stands."""
+    """Repeats an action during an outage, for up to `seconds`. A refused write is not repeated."""
     give_up = time.monotonic() + seconds
     while True:
         try:
@@ -42,7 +42,7 @@ def patiently(action: Callable[[], T], seconds: float) -> T:
 
 
 def as_dict(pairs: Sequence[str]) -> dict[str, str]:
-    """A hash that a script returned as a flat list."""
+    """Converts a hash that a script returned as a flat list."""
     return dict(zip(pairs[::2], pairs[1::2], strict=True))
 
 
@@ -72,7 +72,7 @@ class Connection:
                 "Write it like redis://:PASSWORD@HOST:6379/0."
             ) from None
         self._redis: Any = redis.Redis.from_pool(pool)
-        self._lines = RawConnections(
+        self._raw = RawConnections(
             lambda: pool.connection_class(**pool.connection_kwargs), most_connections
         )
 
@@ -94,15 +94,15 @@ class Connection:
             return self._redis.execute_command(*words)
 
     def raw(self, *words: Word) -> Any:
-        """Quicker than `command`, with the reply just as Redis sent it."""
+        """Runs a command faster than `command` does, and returns the reply as Redis sent it."""
         self._open_once()
         with self.translating():
-            return self._lines.call(words)
+            return self._raw.call(words)
 
     def commands(
         self, batch: Sequence[Sequence[object]], *, atomic: bool = False, may_fail: bool = False
     ) -> list[Any]:
-        """With `may_fail`, a command that Redis rejects gives its error as its reply."""
+        """Runs commands in one round trip. With `may_fail`, errors are returned as replies."""
         self._open_once()
         with self.translating(), self._redis.pipeline(transaction=atomic) as pipeline:
             for words in batch:
@@ -110,7 +110,7 @@ class Connection:
             return list(pipeline.execute(raise_on_error=not may_fail))
 
     def script(self, name: str, *arguments: Word, after: Words | None = None) -> Any:
-        """`after` is a command that goes first, in the same round trip and the same sync."""
+        """Runs a script after the command `after`, in the same round trip and disk sync."""
         self._open_once()
         return self._evaluate(name, arguments, after)
 
@@ -120,14 +120,14 @@ class Connection:
 
     @contextlib.contextmanager
     def subscription(self, channel: str) -> Iterator[PubSub]:
-        """Listening has begun by the time this yields."""
+        """Yields a listener once Redis has confirmed the subscription."""
         with self.translating(), self._redis.pubsub() as listener:
             listener.subscribe(keys.LOGS + channel)
             listener.get_message(timeout=_SOCKET_TIMEOUT_S)
             yield listener
 
     def close(self) -> None:
-        self._lines.close()
+        self._raw.close()
         self._redis.close()
 
     def _open_once(self) -> None:
@@ -138,9 +138,9 @@ class Connection:
         script = scripts.load(name)
         try:
             try:
-                return self._lines.call(("EVALSHA", script.sha, 0, *arguments), after)
+                return self._raw.call(("EVALSHA", script.sha, 0, *arguments), after)
             except redis.exceptions.NoScriptError:
-                return self._lines.call(("EVAL", script.source, 0, *arguments))
+                return self._raw.call(("EVAL", script.source, 0, *arguments))
         except redis.RedisError as error:
             raise self._explain(error) from error
 

@@ -1,4 +1,4 @@
-"""What users do to jobs that exist. Each method returns why it refused, or None, per job."""
+"""Changes existing jobs. Each method returns, for each job, why it was refused or None."""
 
 import itertools
 import json
@@ -32,11 +32,12 @@ class Control:
         return self._apply("set_priority", [job.id for job in jobs], priority)
 
     def retry(self, jobs: Sequence[JobRecord]) -> Refusals:
-        """A job waits for its dependencies again, so those are retried before its gate is made."""
+        """Retries jobs in order of id, so that dependencies are queued before a gate needs them."""
         refusals: dict[int, Refusal | None] = {}
         in_order = sorted(jobs, key=lambda job: job.id)
         for after, like in itertools.groupby(in_order, key=lambda job: job.after):
-            batch, gate = list(like), None
+            batch = list(like)
+            gate = None
             if after:
                 needs = Jobs(self._connection).dependencies(batch[0])
                 # Whether an expired dependency completed is known only if the job then ran.
@@ -44,13 +45,14 @@ class Control:
                     unknown = [job.id for job in batch if job.ended and not job.attempts]
                     refusals |= dict.fromkeys(unknown, "dependency_expired")
                     batch = [job for job in batch if job.id not in refusals]
-                gate = batch and build_gate(self._connection, needs)
+                if batch:
+                    gate = build_gate(self._connection, needs)
             targets = [(job.id, job.ended and job.reopened + 1, gate or False) for job in batch]
             refusals |= zip((job.id for job in batch), self._apply("retry", targets), strict=True)
         return [refusals[job.id] for job in jobs]
 
     def place(self, placement: Placement) -> str | None:
-        """It may also refuse with `full`."""
+        """Starts a job at a chosen place. Returns None, or a refusal, which may also be `full`."""
         refusal: str | None = self._connection.script(
             "place", placement.dumps(), secrets.token_hex(8)
         )

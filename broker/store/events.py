@@ -1,4 +1,4 @@
-"""The stream of changes to jobs. It is capped, so it tells when to look, not what is true."""
+"""The stream of changes to jobs. It is capped, so readers use it only to learn when to look."""
 
 from vramq.broker.jobs import State
 from vramq.broker.store import keys
@@ -8,7 +8,7 @@ _BATCH = 2000
 
 
 class Cursor:
-    """Reads on from where the stream ended when the cursor was made."""
+    """A position in the stream. It starts at the end, and so sees only later changes."""
 
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
@@ -16,23 +16,11 @@ class Cursor:
         self._position: str = newest[0][0] if newest else "0-0"
 
     def read(self, timeout: float = LONGEST_BLOCK_S) -> dict[int, State | None] | None:
-        """The latest state of the jobs that changed, or None if changes may have been missed."""
+        """Returns the state of each job that changed, or None if changes may have been missed."""
         block_ms = max(1, round(min(timeout, LONGEST_BLOCK_S) * 1000))
-        reply, oldest = self._connection.commands(
-            [
-                (
-                    "XREAD",
-                    "COUNT",
-                    _BATCH,
-                    "BLOCK",
-                    block_ms,
-                    "STREAMS",
-                    keys.EVENTS,
-                    self._position,
-                ),
-                ("XRANGE", keys.EVENTS, "-", "+", "COUNT", 1),
-            ]
-        )
+        read = ("XREAD", "COUNT", _BATCH, "BLOCK", block_ms, "STREAMS", keys.EVENTS, self._position)
+        read_oldest = ("XRANGE", keys.EVENTS, "-", "+", "COUNT", 1)
+        reply, oldest = self._connection.commands([read, read_oldest])
         entries = reply[0][1] if reply else []
         missed = bool(oldest) and _order(oldest[0][0]) > _order(self._position)
         if entries:

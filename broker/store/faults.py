@@ -1,11 +1,11 @@
-"""Faults: records that could not be read, updated or planned for, and so were passed over."""
+"""Reports and lists faults: records that were skipped since reading or using them failed."""
 
 from vramq.broker.constants import FAULT_SHOWN_MS
 from vramq.broker.store import keys
 from vramq.broker.store.connection import Connection
 
 UNREADABLE = (ValueError, KeyError, TypeError, AttributeError, RecursionError)
-"""What parsing a damaged record can raise."""
+"""The exceptions that parsing a damaged record can raise."""
 
 _MOST_SHOWN = 5
 
@@ -18,7 +18,7 @@ class Faults:
         self._connection.script("report_fault", sentence)
 
     def recent(self) -> list[str]:
-        """The latest few of the last ten minutes, as sentences, newest first."""
+        """Returns the latest few faults of the last ten minutes as sentences, newest first."""
         since = self._connection.now() - FAULT_SHOWN_MS
         words = ("ZREVRANGEBYSCORE", keys.FAULTS, "+inf", since, "LIMIT", 0, _MOST_SHOWN)
         return list(self._connection.command(*words))

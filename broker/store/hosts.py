@@ -1,4 +1,4 @@
-"""Hosts registering, heartbeating and leaving, and the reading of their records."""
+"""Registers hosts, stores their heartbeats and departures, and reads their records."""
 
 import contextlib
 import functools
@@ -78,7 +78,7 @@ class Hosts:
         return float(reply) if reply else None
 
     def leave(self, host_id: HostIdentity, *, away: bool) -> None:
-        """An away host keeps its jobs however long it stays away."""
+        """Records that the agent stops. An `away` host keeps its jobs however long it is gone."""
         self._connection.script("leave", *host_id, int(away))
 
     def give_up(self, name: str) -> int | None:
@@ -124,7 +124,7 @@ class Hosts:
                 hosts.append(parse_host(*rows[at : at + 3]))
         limit = self._connection.command("HGET", keys.META, "degraded_after_ms")
         silent_since = self._connection.now() - int(limit or DEFAULT_DEGRADED_AFTER_MS)
-        # The scheduler records silence, but there may be no scheduler.
+        # The scheduler marks silent hosts as degraded, but no scheduler may be running.
         return [
             replace(host, status="degraded", reason="no heartbeat")
             if host.status == "active" and (host.last_heartbeat or 0) < silent_since
@@ -161,7 +161,7 @@ def parse_host(
     )
 
 
-# A host is read again whenever one of its members changes, and most of it has not.
+# A host is read again whenever one of its members changes, but these parts are usually the same.
 _inventory = functools.lru_cache(maxsize=4096)(Inventory.loads)
 _reading = functools.lru_cache(maxsize=64)(Reading.loads)
 
@@ -175,7 +175,7 @@ def _running(token: str, text: str) -> Running | None:
 # Every worker reads all of its host's members each second.
 @functools.lru_cache(maxsize=512)
 def parse_assignment(text: str) -> Assignment | None:
-    """None if it cannot be read. The host's sums still count what the member has booked."""
+    """Returns None for unreadable text. The host's sums still count the member's bookings."""
     try:
         return Assignment.loads(text)
     except UNREADABLE:

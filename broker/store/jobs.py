@@ -30,7 +30,7 @@ class Jobs:
         return jobs
 
     def find(self, ids: Sequence[int]) -> list[JobRecord]:
-        """Those of the jobs that exist, in the order asked. A damaged one has a `fault`."""
+        """Returns the jobs that exist, in the order asked. A damaged job has a `fault`."""
         jobs = []
         shapes: dict[str, str | None] = {}
         for start in range(0, len(ids), _BATCH):
@@ -38,11 +38,13 @@ class Jobs:
             reads = [("HGETALL", f"{keys.JOB}{id}") for id in batch]
             replies = self._connection.commands(reads, may_fail=True)
             rows = [row if isinstance(row, dict) else {"state": ""} for row in replies]
-            if digests := list({row.get("shape", "") for row in rows if row}.difference(shapes)):
+            digests = list({row.get("shape", "") for row in rows if row}.difference(shapes))
+            if digests:
                 texts = self._connection.command("MGET", *(keys.BLOB + d for d in digests))
                 shapes |= zip(digests, texts, strict=True)
             for job_id, row in zip(batch, rows, strict=True):
-                if row and (job := self._record(job_id, row, shapes[row.get("shape", "")])):
+                job = self._record(job_id, row, shapes[row.get("shape", "")]) if row else None
+                if job:
                     jobs.append(job)
         return jobs
 
@@ -52,7 +54,7 @@ class Jobs:
         return [s if s is None or s in STATES else self._indexed_state(id) for id, s in replies]
 
     def spec(self, job_id: int) -> Spec | None:
-        """None if it is gone, or cannot be read."""
+        """Returns the job's spec, or None if it is gone or cannot be read."""
         try:
             return Spec.loads(self._connection.command("GET", f"{keys.SPEC}{job_id}") or "")
         except UNREADABLE:
@@ -69,28 +71,28 @@ class Jobs:
         return Dependencies.loads((job.after and self.blob(job.after)) or "{}")
 
     def awaited(self, job: JobRecord) -> list[int]:
-        """The dependencies that have yet to end."""
+        """Returns the ids of the job's dependencies that have not ended."""
         fields = self._connection.command("HKEYS", f"{keys.GATE}{job.gate}")
         return sorted(int(field) for field in fields if field.isdigit())
 
     def slot_holders(self, job: JobRecord) -> set[int]:
-        """The jobs that hold the slots of this job's group."""
+        """Returns the ids of the jobs that hold the slots of this job's group."""
         ids = self._connection.command("SMEMBERS", f"{keys.SLOTS}{job.owner}\n{job.group}")
         return set(map(int, ids))
 
     def group_cap(self, job: JobRecord) -> int | None:
-        """The latest --max-running of this job's group."""
+        """Returns the latest --max-running of this job's group."""
         cap = self._connection.command("HGET", keys.CAPS, f"{job.owner}\n{job.group}")
         return int(cap) if cap else job.max_running
 
     def result(self, job_id: int) -> Any:
-        """What a completed call returned. None for a command."""
+        """Returns the result of a completed call, or None for a command."""
         return json.loads(self._connection.command("GET", f"{keys.RESULT}{job_id}") or "null")
 
     def in_states(
         self, states: Iterable[State], limit: int | None = None, *, singles: bool = False
     ) -> list[int]:
-        """Per state, up to `limit` of the oldest live jobs, or of the last to end."""
+        """Returns up to `limit` ids per state: the oldest live jobs, or the last to end."""
         index = keys.SINGLES if singles else keys.STATE
         stop = -1 if limit is None else limit - 1
         batch = [
@@ -102,12 +104,12 @@ class Jobs:
         )
 
     def ends_of_queue(self, size: int) -> list[int]:
-        """The oldest and the newest queued jobs."""
+        """Returns the ids of the `size` oldest and the `size` newest queued jobs."""
         ranges = [("ZRANGE", keys.STATE + "queued", *span) for span in ((0, size - 1), (-size, -1))]
         return sorted({int(id) for ids in self._connection.commands(ranges) for id in ids})
 
     def requeued(self) -> list[int]:
-        """Queued jobs that have had an attempt."""
+        """Returns the ids of the queued jobs that have had an attempt."""
         ids = self.in_states(["queued"])
         attempts = self._connection.commands([("HGET", f"{keys.JOB}{id}", "attempt") for id in ids])
         return [id for id, number in zip(ids, attempts, strict=True) if int(number or 0)]
@@ -117,7 +119,7 @@ class Jobs:
         return sorted(int(id) for ids in self._connection.commands(batch) for id in ids)
 
     def vram_history(self, job_id: int) -> list[tuple[int, int]]:
-        """Times at which rank 0's measured VRAM changed, each with the MiB from then on."""
+        """Returns each time at which rank 0's measured VRAM changed, with the new MiB."""
         text = self._connection.command("GET", f"{keys.HISTORY}{job_id}") or ""
         return [(int(at), int(mb)) for at, mb in map(str.split, text.splitlines())]
 
@@ -126,11 +128,12 @@ class Jobs:
         return [int(id) for id in ids]
 
     def sweeps(self, most_ended: int | None = None) -> list[Sweep]:
-        """The live ones, and the last to end."""
+        """Returns the live sweeps, and up to `most_ended` of those that ended last."""
         live = self._connection.command("ZCOUNT", keys.SWEEPS, "+inf", "+inf")
         stop = -1 if most_ended is None else live + most_ended - 1
         names = self._connection.command("ZREVRANGE", keys.SWEEPS, 0, stop)
-        return [sweep for name in names if (sweep := self.sweep(*name.split("\n")))]
+        sweeps = (self.sweep(*name.split("\n")) for name in names)
+        return [sweep for sweep in sweeps if sweep]
 
     def sweep(self, owner: str, group: str) -> Sweep | None:
         name = f"{owner}\n{group}"
@@ -139,9 +142,9 @@ class Jobs:
             [("HGETALL", keys.SWEEP + name), *ends], atomic=True
         )
         jobs = self.find([int(id) for id in first]) if counts else []
-        return (
-            Sweep(jobs[0], int(last[0]), {s: int(n) for s, n in counts.items()}) if jobs else None
-        )
+        if not jobs:
+            return None
+        return Sweep(jobs[0], int(last[0]), {state: int(n) for state, n in counts.items()})
 
     def last_of(self, owner: str) -> int | None:
         return int(self._connection.command("HGET", keys.LAST, owner) or 0) or None
@@ -150,7 +153,7 @@ class Jobs:
         return int(self._connection.command("HGET", keys.META, "last_id") or 0)
 
     def kept_for(self) -> float | None:
-        """Seconds from a job's end to its removal, once a scheduler has set that."""
+        """Returns the seconds for which ended jobs are kept, once a scheduler has set them."""
         keep_ms = self._connection.command("HGET", keys.META, "keep_ms")
         return int(keep_ms) / 1000 if keep_ms else None
 
@@ -159,7 +162,7 @@ class Jobs:
         return dict(zip(STATES, self._connection.commands(batch, atomic=True), strict=True))
 
     def with_deadline(self) -> list[int]:
-        """Those that have not ended."""
+        """Returns the ids of the jobs that have a deadline and have not ended."""
         return sorted(map(int, self._connection.command("SMEMBERS", keys.DATED + "live")))
 
     def deadline_hit_rate(self) -> float | None:
@@ -178,7 +181,7 @@ class Jobs:
         except UNREADABLE:
             # A job that expired between our two reads has no shape either, and is in no index.
             state = self._indexed_state(job_id)
-            return state and _damaged(job_id, row, state)
+            return _damaged(job_id, row, state) if state else None
 
     def _indexed_state(self, job_id: int) -> State | None:
         reads = [("ZSCORE", keys.STATE + state, job_id) for state in STATES]
@@ -198,7 +201,7 @@ def _parse(job_id: int, row: dict[str, str], shape: Shape) -> JobRecord:
 
 
 def _damaged(job_id: int, row: dict[str, str], state: State) -> JobRecord:
-    """Enough of a job to list it, to wait for it and to cancel it."""
+    """Returns a stand-in record, with enough to list the job, wait for it and cancel it."""
     owner = printable(row.get("owner") or "?", 200)
     return JobRecord(
         id=job_id,

@@ -1,10 +1,10 @@
 """The key layout, written once. Lua says `keys.JOB .. id`, and the loader fills in the name.
 
-A name that ends in a colon is completed by what its comment starts with.
+A key that ends in a colon takes a suffix, which its comment names before the semicolon.
 """
 
 FORMAT = 1
-"""Raise it, and add a migration, when a change would mislead an earlier release."""
+"""The store's format. Raise it, with a migration, if an earlier release would misread a change."""
 
 PREFIX = "vramq:"
 
@@ -13,9 +13,9 @@ LEASE = PREFIX + "lease"  # string, expiring: the leading scheduler's token
 SETTINGS_MISMATCH = PREFIX + "dissent"  # string, expiring: the settings in which a spare differs
 WAKE = PREFIX + "wake"  # list: holds one item when the scheduler has work
 EVENTS = PREFIX + "events"  # stream: job, state, from
-TALLIES = PREFIX + "tallies"  # hash: counts that only grow; see tallies.py
+TALLIES = PREFIX + "tallies"  # hash: counts that only grow. See counters.py
 FAULTS = PREFIX + "faults"  # sorted set, expiring: sentences, by when they last happened
-CELERY = PREFIX + "celery:"  # queue name; list of knocks. Also the prefix of Celery's own keys
+CELERY = PREFIX + "celery:"  # queue name; list of wake-up messages. Celery's keys share the prefix
 
 JOB = PREFIX + "job:"  # id; hash: all that changes, with `attempt:N` as JSON
 SPEC = PREFIX + "spec:"  # id; string: the Spec
@@ -26,7 +26,7 @@ BLOB = PREFIX + "blob:"  # digest; string: what many jobs share. See BLOB_FIELDS
 BLOB_USERS = PREFIX + "blob-users"  # hash: digest → number of jobs
 
 STATE = PREFIX + "state:"  # state; sorted set of ids, by id, or by end time once final
-SINGLES = PREFIX + "singles:"  # state; the same, less the jobs of sweeps
+SINGLES = PREFIX + "singles:"  # state; like STATE, without the jobs of sweeps
 GROUP = PREFIX + "group:"  # owner, newline, group; sorted set of ids
 SWEEP = PREFIX + "sweep:"  # owner, newline, group; hash: state → number of jobs
 SWEEPS = PREFIX + "sweeps"  # sorted set: owner, newline, group, by end time, or infinity if live
@@ -34,9 +34,9 @@ DATED = PREFIX + "dated:"  # live, met or missed; set of the ids that have a dea
 KEYED = PREFIX + "keyed"  # hash: owner, newline, --key → id
 LAST = PREFIX + "last"  # hash: owner → id
 
-READY = PREFIX + "ready:"  # see ready.lua; sorted set of ids that may start
+READY = PREFIX + "ready:"  # set name (see ready.lua); sorted set of ids that may start
 READY_SETS = PREFIX + "ready-sets"  # set: the ready sets that hold a job
-UNEVEN_SETS = PREFIX + "uneven-sets"  # set: those with a job whose wait began after its submission
+UNEVEN_SETS = PREFIX + "uneven-sets"  # set: ready sets with a job whose wait began after submission
 CAPS = PREFIX + "caps"  # hash: owner, newline, group → its latest --max-running
 SLOTS = PREFIX + "slots:"  # owner, newline, group; set of the ids let through under --max-running
 THROTTLED = PREFIX + "throttled:"  # owner, newline, group; sorted set of ids that wait for a slot
@@ -45,12 +45,12 @@ GATED = PREFIX + "gated:"  # token of a gate; sorted set of the ids that wait at
 WATCHERS = PREFIX + "watchers:"  # id, or a cascade's name; set: gates that wait for the job to end
 WAITS = PREFIX + "waits"  # sorted set, expiring: member token, space, the id that it waits for
 DEADLOCK = PREFIX + "deadlock"  # string, expiring: the Deadlock that the scheduler last found
-TIMERS = PREFIX + "timers"  # sorted set: see fire_timers.lua; by due time
+TIMERS = PREFIX + "timers"  # sorted set: timers by due time. See fire_timers.lua
 CHANGED_SETS = PREFIX + "changed-sets"  # set: ready sets that the leader must read again
 CHANGED_HOSTS = PREFIX + "changed-hosts"  # set: hosts that the leader must read again
 
 PEAKS = PREFIX + "peaks:"  # digest of a kind; list, expiring: its latest VRAM peaks
-RUN_TIME = PREFIX + "run-time:"  # digest of a kind, or `all`; hash, expiring: see learning.lua
+RUN_TIME = PREFIX + "run-time:"  # digest of a kind, or `all`; hash, expiring: see estimates.lua
 STARTS = PREFIX + "starts"  # hash: owner → its recent starts, and when they were counted
 FAILURES = PREFIX + "failures:"  # card UUID; hash, expiring: job → 1 once it completed elsewhere
 WITNESS = PREFIX + "witness:"  # digest of a shape; hash, expiring: see suspects.lua
@@ -58,11 +58,11 @@ WITNESS = PREFIX + "witness:"  # digest of a shape; hash, expiring: see suspects
 STAGED = PREFIX + "staged:"  # submission token; hash: chunk number → jobs. Expires uncommitted
 UPLOAD = PREFIX + "upload:"  # submission token, digest; string, expiring: a large blob
 ADMITTING = PREFIX + "committed"  # set: tokens of committed submissions with chunks left
-OLD_ADMITTING = PREFIX + "admitting"  # the same, of release 0.1, whose scheduler would drop twins
+OLD_ADMITTING = PREFIX + "admitting"  # set: the same for release 0.1, which cannot admit copies
 RECEIPT = PREFIX + "receipt:"  # submission token; hash, expiring: chunk number → ids
 
 POOL = PREFIX + "pool:"  # digest of a warm function's job; hash: see pools.lua
-WARM_PROCESSES = PREFIX + "residents:"  # pool; hash: job id → the call that it is on, or ''
+WARM_PROCESSES = PREFIX + "residents:"  # pool; hash: job id → the call that it runs, or ''
 CALLS = PREFIX + "calls:"  # pool; list of the ids of the calls that wait
 CALL = PREFIX + "call:"  # client token, dash, number; hash: pool, and while live its arguments
 REPLIES = PREFIX + "replies:"  # client token; stream, expiring: call, outcome

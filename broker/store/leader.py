@@ -1,4 +1,4 @@
-"""What only the leading scheduler does. Each script checks the lease again."""
+"""The operations of the leading scheduler. Each script checks the lease again."""
 
 import json
 import logging
@@ -27,13 +27,13 @@ LEASE_MS = 5000
 
 @dataclass(frozen=True)
 class Changes:
-    """The hosts and ready sets that changed since the last look. None means gone."""
+    """The hosts and ready sets that changed since the last look. None marks one that is gone."""
 
     afresh: bool
-    """The changes start from nothing."""
+    """Whether the leader must drop its view and rebuild it from these changes."""
     more: bool
     cluster: dict[str, Any]
-    """The other fields of a Situation, as they are now."""
+    """The other fields of a ClusterState, as they are now."""
     hosts: dict[str, Host | None]
     ready_sets: dict[str, ReadySet | None]
     next_timer_s: float | None
@@ -57,7 +57,7 @@ class Leader:
         )
 
     def look(self, *, afresh: bool, sleep_s: float = 0) -> Changes | None:
-        """Sleeps until a wake-up, and takes or renews the lease. None if another holds it."""
+        """Waits for work, then takes or renews the lease. Returns None if another holds it."""
         sleep = ("BLPOP", keys.WAKE, f"{max(sleep_s, 0.01):.3f}") if sleep_s > 0 else None
         arguments = (self._token, LEASE_MS, int(afresh), self._policy, HEADS)
         reply = self._connection.script("lead", *arguments, after=sleep)
@@ -88,7 +88,7 @@ class Leader:
         self._connection.script("fire_timers", self._token)
 
     def expire(self) -> bool:
-        """True if more jobs may be due."""
+        """Removes a batch of expired jobs. Returns True if more may be due."""
         return bool(self._connection.script("expire", self._token))
 
     def check_hosts(self) -> list[tuple[str, str]]:
@@ -120,13 +120,13 @@ class Leader:
 
 
 def leader_version(connection: Connection) -> str | None:
-    """The vramq version of the leading scheduler, or None if none leads."""
+    """Returns the vramq version of the leading scheduler, or None if none leads."""
     leads, version = connection.commands([("EXISTS", keys.LEASE), ("HGET", keys.META, "version")])
     return version if leads else None
 
 
 def settings_mismatch(connection: Connection) -> list[str]:
-    """A warning, if a spare scheduler would lead with other settings."""
+    """Returns a warning if a spare scheduler has other settings than the leader."""
     fields = (connection.command("GET", keys.SETTINGS_MISMATCH) or "").split()
     names = {"keep_ms": "keep_for", "offline_after_ms": "offline_after_s"}
     differing = sorted(names.get(field, field) for field in fields if field != "degraded_after_ms")

@@ -1,4 +1,4 @@
-"""Logs through Redis: a stored tail, and whole logs relayed from their host.
+"""Reads logs through Redis: either the stored tail, or the whole log relayed from its host.
 
 The relay uses channels, not keys, so that no log passes through Redis's memory limit or its disk.
 """
@@ -24,9 +24,9 @@ class Logs:
         return _bytes(self._connection.command("HGET", f"{keys.TAIL}{job_id}", member.token) or "")
 
     def fetch(self, member: Member, offset: int) -> Chunk | None:
-        """A chunk of a log, or None if its host does not answer or no longer has it."""
+        """Returns a chunk of a log, or None if its host does not answer or no longer has it."""
         # The name holds the member's random token, so a file at this path is the log.
-        if (chunk := read_chunk(member.log or "", offset)) is not None:
+        if chunk := read_chunk(member.log or "", offset):
             return chunk
         reader = self._channel(secrets.token_hex(16))
         request = json.dumps(
@@ -36,11 +36,9 @@ class Logs:
             if not self._publish(self._channel(member.host), request):
                 return None
             reply = listener.get_message(timeout=_REPLY_TIMEOUT_S)
-        return (
-            _parse_reply(_bytes(reply["data"]), offset)
-            if reply and reply["type"] == "message"
-            else None
-        )
+        if reply and reply["type"] == "message":
+            return _parse_reply(_bytes(reply["data"]), offset)
+        return None
 
     def serve(
         self, host: str, read: Callable[[str, int, bool], Chunk | None], closing: threading.Event
@@ -64,7 +62,7 @@ class Logs:
 
 
 def _reply(chunk: Chunk | None, format: int) -> bytes:
-    """Format 1, of release 0.2.0, has no offset, since its logs were never cut."""
+    """Encodes a chunk. Format 1 is that of release 0.2.0, which cut no logs and sent no offset."""
     if chunk is None:
         return b"-"
     if format == 1:

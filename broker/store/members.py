@@ -1,4 +1,4 @@
-"""What a worker asks of the store about the members on its host."""
+"""The operations of a worker on the members of its host."""
 
 import json
 from collections.abc import Mapping
@@ -22,10 +22,10 @@ class Claim(NamedTuple):
     environment: Mapping[str, str] | None
     world_size: int = 1
     layers: int | None = None
-    """Of the whole model."""
+    """The number of layers in the whole model."""
     sources: str | None = None
     snapshot: str | None = None
-    """Digests of blobs."""
+    """`sources` and `snapshot` are the digests of blobs."""
 
 
 class Report(Model):
@@ -35,25 +35,27 @@ class Report(Model):
     prepared: bool | None = None
     progress: Progress | None = None
     figures: str | None = None
-    """As JSON, which Lua leaves alone."""
+    """The job's figures as JSON text, which Lua stores without parsing."""
     changed_code: str | None = None
 
 
 class Members:
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
-        # Its digest and its variables. Like jobs share one, and it is most of a claim.
+        # The last environment's digest and variables are cached, since similar jobs share an
+        # environment and it is most of a claim's reply.
         self._last_environment: tuple[str, Mapping[str, str]] = ("", {})
 
     def assigned(self, host_id: HostIdentity) -> dict[str, Assignment]:
-        """The members that hold bookings on this host, by token."""
+        """Returns the members that hold bookings on this host, by token."""
         rows = as_dict(self._script("assigned", host_id))
-        return {token: found for token, text in rows.items() if (found := parse_assignment(text))}
+        parsed = {token: parse_assignment(text) for token, text in rows.items()}
+        return {token: assignment for token, assignment in parsed.items() if assignment}
 
     def claim(
         self, host_id: HostIdentity, token: str, spool_id: str, port: int, log: str
     ) -> Claim | None:
-        """None if the member is not wanted. An earlier claim stands, and is what comes back."""
+        """Claims a member, or returns its earlier claim. Returns None if it is not wanted."""
         known, variables = self._last_environment
         reply = self._script("claim", host_id, token, spool_id, port, log, known)
         if reply == "port taken":

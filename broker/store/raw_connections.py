@@ -17,52 +17,54 @@ class RawConnections:
     def __init__(self, connect: Callable[[], Any], most: int) -> None:
         self._connect = connect
         self._idle: list[Any] = []
-        # A semaphore, without the cost of threading's.
+        # This queue acts as a semaphore, and is faster than threading.Semaphore.
         self._tickets: SimpleQueue[None] = SimpleQueue()
         for _ in range(most):
             self._tickets.put(None)
 
     def call(self, words: Words, after: Words | None = None) -> Any:
-        """It may be sent twice, so it must be safe to repeat. `after` goes just before it."""
+        """Sends `after` and then a command, which must be safe to repeat. Returns the reply."""
         self._tickets.get()
-        line = None
+        connection = None
         try:
-            return _exchange(line := self._take(), words, after)
+            connection = self._take()
+            return _exchange(connection, words, after)
         except redis.ConnectionError:
-            # It may only have gone stale.
-            return _exchange(line, words, after)
+            # The connection may only have gone stale, so the command is tried once more.
+            return _exchange(connection, words, after)
         finally:
-            if line:
-                self._idle.append(line)
+            if connection:
+                self._idle.append(connection)
             self._tickets.put(None)
 
     def close(self) -> None:
-        for line in self._idle:
-            line.disconnect()
+        for connection in self._idle:
+            connection.disconnect()
 
     def _take(self) -> Any:
-        try:
-            while (line := self._idle.pop()).pid != os.getpid():
-                pass
-        except IndexError:
-            return self._connect()
-        return line
+        """Returns an idle connection or a new one. Those inherited through a fork are dropped."""
+        while True:
+            try:
+                connection = self._idle.pop()
+            except IndexError:
+                return self._connect()
+            if connection.pid == os.getpid():
+                return connection
 
 
-def _exchange(line: Any, words: Words, after: Words | None) -> Any:
+def _exchange(connection: Any, words: Words, after: Words | None) -> Any:
     try:
-        line.send_packed_command(
-            [_packed(after) + _packed(words) if after else _packed(words)], False
-        )
+        packed = _packed(after) + _packed(words) if after else _packed(words)
+        connection.send_packed_command([packed], check_health=False)
         if after:
             with contextlib.suppress(redis.ResponseError):
-                line.read_response()
-        return line.read_response()
+                connection.read_response()
+        return connection.read_response()
     except redis.ResponseError:
         raise
     except BaseException:
-        # Its reply may still come, and must not be taken for the next one's.
-        line.disconnect()
+        # The reply may still arrive, and must not be read as the next command's reply.
+        connection.disconnect()
         raise
 
 

@@ -18,7 +18,7 @@ class Script(NamedTuple):
 
 
 def commands() -> set[str]:
-    """The names of the Redis commands that the scripts use."""
+    """Returns the names of the Redis commands that the scripts use."""
     sources = (path.read_text(encoding="utf-8") for path in _FOLDER.rglob("*.lua"))
     return {name for text in sources for name in re.findall(r"redis\.p?call\(\s*'(\w+)'", text)}
 

@@ -1,4 +1,4 @@
-"""Checks that a Redis user's ACL allows all that vramq and Celery will ask for."""
+"""Checks that a Redis server allows what vramq and Celery need, and stores jobs durably."""
 
 import contextlib
 import json
@@ -10,7 +10,7 @@ from vramq.broker.store import keys, scripts
 from vramq.broker.store.connection import ACL_FIX, Connection
 from vramq.broker.text import without_password
 
-# Those of the Lua scripts are read from the scripts.
+# These are the commands that Python sends. The Lua scripts' commands are read from the scripts.
 _COMMANDS = """
 BLMOVE BLPOP BRPOP HKEYS MGET PING SUNION UNLINK XRANGE XREVRANGE XTRIM ZREMRANGEBYSCORE
 ZREVRANGE ZREVRANGEBYSCORE
@@ -18,12 +18,14 @@ ZREVRANGE ZREVRANGEBYSCORE
 
 
 def check_rights(connection: Connection) -> None:
-    """Otherwise a missing right would show only later, perhaps in the middle of a transition."""
+    """Raises if the ACL lacks a right, which could otherwise fail a transition halfway."""
     database = parse_url(connection.url).get("db", 0)  # type: ignore[no-untyped-call]
     celery = f"{keys.CELERY}/{database}"
     commands = [
         *sorted({*scripts.commands(), *_COMMANDS.split()} - {"TIME"}),
-        *(["MULTI"], ["EXEC"], ["TIME"]),
+        ["MULTI"],
+        ["EXEC"],
+        ["TIME"],
         ["XREAD", "STREAMS", keys.EVENTS, "0"],
         ["LPUSH", keys.CELERY + "queue", "message"],
         ["SUBSCRIBE", keys.LOGS + "host"],
@@ -42,11 +44,12 @@ def check_rights(connection: Connection) -> None:
 
 
 def durability_warnings(connection: Connection) -> list[str]:
-    """Each with its fix. A server that hides its settings gets the benefit of the doubt."""
+    """Returns a warning for each setting that may lose jobs, unless the server hides it."""
     found = []
     with contextlib.suppress(BrokerError):
         info = connection.command("INFO")
-        if (policy := info.get("maxmemory_policy", "noeviction")) != "noeviction":
+        policy = info.get("maxmemory_policy", "noeviction")
+        if policy != "noeviction":
             found.append(
                 f"Redis may evict jobs (maxmemory-policy {policy}). Set that to noeviction."
             )

@@ -14,11 +14,13 @@ from vramq.broker.specs import Dependencies, NewJob
 from vramq.broker.store import keys
 from vramq.broker.store.connection import Connection, patiently
 
-# These keep each script short, so that heartbeats and claims get their turn.
+# These limits keep each script short, so that heartbeats and claims get their turn.
 _CHUNK_JOBS = 250
 _COPIES_PER_JOB = 4
+"""So many copies count as one job towards the size of a chunk."""
 _CHUNK_BYTES = 2 << 20
 _LARGEST_INLINE_BLOB = 128 << 10
+_GATE_BATCH = 1000
 _UPLOAD_KEPT_S = 3600
 _PATIENCE_S = 10
 
@@ -26,7 +28,7 @@ _PATIENCE_S = 10
 class Receipt(NamedTuple):
     id: int
     known: bool
-    """Its --key had been submitted before, and this is the first job's id."""
+    """Whether its --key had been submitted before, in which case `id` is the earlier job's."""
 
 
 class Submissions:
@@ -64,8 +66,9 @@ class Submissions:
         return [Receipt(*pair) for receipt in receipts for pair in json.loads(receipt)]
 
     def admit_leftovers(self) -> bool:
-        """Does one chunk for a submitter that died after committing. True if there was one."""
-        if not (tokens := self._connection.raw("SUNION", keys.ADMITTING, keys.OLD_ADMITTING)):
+        """Admits one chunk whose submitter died after committing. Returns False if none is left."""
+        tokens = self._connection.raw("SUNION", keys.ADMITTING, keys.OLD_ADMITTING)
+        if not tokens:
             return False
         token = tokens[0]
         numbers = self._connection.command("HKEYS", keys.STAGED + token)
@@ -76,7 +79,7 @@ class Submissions:
         return patiently(lambda: self._connection.script(name, *arguments), _PATIENCE_S)
 
     def _chunks(self, jobs: Sequence[NewJob], uploads: dict[str, str]) -> Iterator[str]:
-        """A job like the one before it is sent as its twin: only a spec and parameters.
+        """Yields the jobs as JSON chunks. A copy of the previous job sends only spec and params.
 
         Blobs that are too large to repeat in each chunk are put in `uploads`.
         """
@@ -84,16 +87,20 @@ class Submissions:
         gated: dict[int, tuple[str, str]] = {}
         rows: list[dict[str, Any]] = []
         blobs: dict[str, str] = {}
-        size, copies, model = 0, 0, None
+        size = copies = 0
+        original = None
         for position, job in enumerate(jobs, 1):
-            if model and _is_copy(job, model):
+            if original and _is_copy(job, original):
                 spec = job.spec.dumps()
+                # "twins" is the stored name of a row's copies.
                 rows[-1]["twins"].append((spec, job.params is not None and json.dumps(job.params)))
                 copies += 1
             else:
-                row, after = job_row(job), None
+                row = job_row(job)
                 spec = row["spec"]
-                row["twins"], model = [], job if _is_ready_at_once(job) else None
+                row["twins"] = []
+                original = job if _is_ready_at_once(job) else None
+                after = None
                 if needs := job.dependencies:
                     if id(needs) not in gated:
                         gated[id(needs)] = needs.dumps(), build_gate(self._connection, needs)
@@ -101,15 +108,19 @@ class Submissions:
                 for field, text in (job_blobs(job) | {"after": after}).items():
                     if text is not None:
                         name = row["fields"][field] = digest(text)
-                        home = blobs if len(text) <= _LARGEST_INLINE_BLOB else uploads
-                        size += len(text) if home is blobs and name not in blobs else 0
-                        home[name] = text
+                        if len(text) > _LARGEST_INLINE_BLOB:
+                            uploads[name] = text
+                        elif name not in blobs:
+                            blobs[name] = text
+                            size += len(text)
                 rows.append(row)
             size += len(spec)
             is_full = len(rows) + copies // _COPIES_PER_JOB >= _CHUNK_JOBS or size >= _CHUNK_BYTES
             if is_full or position == len(jobs):
                 yield json.dumps({"blobs": blobs, "jobs": rows})
-                rows, blobs, size, copies, model = [], {}, 0, 0, None
+                rows, blobs = [], {}
+                size = copies = 0
+                original = None
 
 
 def _is_ready_at_once(job: NewJob) -> bool:
@@ -118,8 +129,8 @@ def _is_ready_at_once(job: NewJob) -> bool:
     return not (waits or options.key or options.deadline is not None)
 
 
-def _is_copy(job: NewJob, model: NewJob) -> bool:
-    return job.terms == model.terms and (job.params is None) == (model.params is None)
+def _is_copy(job: NewJob, original: NewJob) -> bool:
+    return job.terms == original.terms and (job.params is None) == (original.params is None)
 
 
 def job_blobs(job: NewJob) -> dict[str, str | None]:
@@ -151,13 +162,10 @@ def digest_of(text: str) -> str:
     return hashlib.sha256(text.encode()).hexdigest()[:32]
 
 
-_GATE_BATCH = 1000
-
-
 def build_gate(connection: Connection, dependencies: Dependencies) -> str:
-    """Returns its token. A gate that no job comes to goes when its dependencies have ended."""
+    """Builds a gate and returns its token. An unused gate ends with its dependencies."""
     gate = secrets.token_hex(8)
-    for strict, ids in enumerate([dependencies.after_any, dependencies.after]):
+    for strict, ids in ((0, dependencies.after_any), (1, dependencies.after)):
         for start in range(0, len(ids), _GATE_BATCH):
             connection.script("watch", gate, strict, json.dumps(ids[start : start + _GATE_BATCH]))
     return gate

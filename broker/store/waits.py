@@ -1,4 +1,4 @@
-"""Which running members are waiting for which jobs. A wait counts while its client repeats it."""
+"""Records which running members wait for which jobs. A wait expires unless it is repeated."""
 
 from collections import defaultdict
 from collections.abc import Iterable
@@ -45,7 +45,7 @@ class Waits:
         )
 
     def current(self) -> dict[str, set[int]]:
-        """The ids that each member waits for, by its token."""
+        """Returns the ids that each member waits for, by its token."""
         since = self._connection.now() - _KEPT_MS
         found = defaultdict(set)
         for entry in self._connection.command("ZRANGEBYSCORE", keys.WAITS, since, "+inf"):
@@ -54,7 +54,7 @@ class Waits:
         return dict(found)
 
     def deadlock(self) -> Deadlock | None:
-        """As the scheduler last found it."""
+        """Returns the deadlock that the scheduler last found, if any."""
         text = self._connection.command("GET", keys.DEADLOCK)
         return Deadlock.loads(text) if text else None
 

@@ -1,4 +1,4 @@
--- Queues calls of a warm function. A call that is known is left as it is.
+-- Queues calls of a warm function. A call that was already queued is left as it is.
 -- ARGV: pool, its template or '', ms that a call may wait or 0, then each call's id and arguments.
 -- Returns 1, or nil if the template is needed.
 --#include pools

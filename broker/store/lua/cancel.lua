@@ -1,4 +1,4 @@
--- queued, starting → cancelled; running → stopping, which its last member's end makes final.
+-- Cancels jobs: queued, starting → cancelled; running → stopping, and cancelled once its last member ends.
 -- ARGV: ids, the name of who cancels them. Returns, per job, the state that refused, or nil.
 --#include outcomes
 

@@ -1,4 +1,4 @@
--- Silent hosts → degraded → offline, where their jobs follow --on-lost.
+-- Marks silent hosts as degraded, and later as offline. The jobs of an offline host follow --on-lost.
 -- ARGV: leader token. Returns the hosts that changed, each with its new status.
 --#include hosts
 --#include outcomes
@@ -12,7 +12,7 @@ local silent = redis.call(
 local changed = {}
 for i = 1, #silent, 2 do
   local host = silent[i]
-  -- While no scheduler led, Redis may have been away, and the silence not the host's.
+  -- Silence from before this leader does not count, since Redis itself may have been down.
   local silence = now - math.max(tonumber(silent[i + 1]), tonumber(policy.leading_since))
   if silence > tonumber(policy.offline_after_ms) then
     set_status(host, 'offline', 'no heartbeat')

@@ -1,5 +1,5 @@
--- ARGV: a list of commands. Each is a name, or a list of a name and its arguments.
--- Returns those that the user's ACL denies. A Redis before 7 cannot tell.
+-- Checks commands against the user's ACL. Redis before version 7 cannot check, and so denies none.
+-- ARGV: a list of commands. Each is a name, or a list of a name and its arguments. Returns those that are denied.
 local function is_allowed(words, may_pad)
   -- Redis wants a valid number of arguments, so made-up keys are added until it has one.
   for _ = 1, may_pad and 7 or 1 do

@@ -1,4 +1,4 @@
--- starting → running. A member is claimed once; a later call learns of that first claim.
+-- Claims a member: starting → running. A member is claimed once, and a later call returns that first claim.
 -- ARGV: host, identity, member token, spool id, a free port, the log's path, the digest of an
 -- environment that the caller has.
 -- Returns job id, attempt number, member, spec, the environment's digest, the environment unless
@@ -7,8 +7,9 @@
 --#include hosts
 local host, identity, token, spool_id, port, log, known = unpack(ARGV)
 
-local function tally_wait(job)
-  local seconds, bound = (now - (job.waiting_since or job.submitted_at)) / 1000, 'inf'
+local function count_wait(job)
+  local seconds = (now - (job.waiting_since or job.submitted_at)) / 1000
+  local bound = 'inf'
   for _, each in ipairs(constants.WAIT_BOUNDS_S) do
     if bound == 'inf' and seconds <= each then bound = each end
   end
@@ -26,7 +27,7 @@ if member.phase == 'placed' then
   attempt.started_at = attempt.started_at or now
   save_attempt(job, attempt)
   if job.state == 'starting' then
-    if attempt.number == (job.reopened_after or 0) + 1 then tally_wait(job) end
+    if attempt.number == (job.reopened_after or 0) + 1 then count_wait(job) end
     set_state(job, 'running', {
       reason = false, progress = false, progress_message = false, figures = false, changed_code = false,
     })

@@ -22,7 +22,7 @@ local function preempt(id, token, for_job)
 end
 
 local function start(placement)
-  -- The job leaves its set whatever its record holds, or it would be planned for again and again.
+  -- The job leaves its set even if its record is damaged, or it would be planned again and again.
   leave_set(placement.ready_set, placement.job)
   local job = load_job(placement.job)
   if not job or job.state ~= 'queued' or job.held then return end

@@ -1,4 +1,4 @@
--- Reads ready sets as the leader would get them. A set that holds no job yet needs its shape.
+-- Reads ready sets as the leader would get them. For a set that holds no job yet, the caller gives the shape.
 -- ARGV: heads per set, a list of [set] or [set, shape]. Returns the cluster, and the sets.
 --#include ready_sets
 local sets = {}

@@ -1,10 +1,10 @@
 -- Keeps new jobs off a host or a card, or lets them on again. Running jobs stay.
 -- ARGV: host, a card's UUID or 'host', the reason or '' to resume.
--- Resuming a host resumes its cards, also those that were taken out.
+-- Resuming a host also resumes its cards, including those that were taken out for failures.
 --#include hosts
 local host, part, reason = unpack(ARGV)
 
--- A gang of which any member was claimed counts as running, and goes on.
+-- A gang counts as running once any member is claimed, and is not withdrawn.
 local function withdraw_if_drained(job, attempt, member)
   local is_drained = part == 'host'
   for _, booking in ipairs(member.bookings) do

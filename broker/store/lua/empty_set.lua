@@ -1,6 +1,6 @@
--- Takes a batch of jobs out of a ready set that cannot be read. A job that belongs in another set
--- is moved there, and the others are set aside. Release 0.2.0 wrote far deadlines into the names of
--- sets with an exponent, and moving their jobs mends that.
+-- Takes a batch of jobs out of a ready set that cannot be read. A job that belongs in another set is moved there, and
+-- the others are set aside. Moving repairs the sets of release 0.2.0, which wrote distant deadlines into their names
+-- with an exponent.
 -- ARGV: leader token, the set, what is wrong with it.
 --#include ready
 local set, problem = ARGV[2], ARGV[3]

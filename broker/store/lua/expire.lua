@@ -1,4 +1,4 @@
--- Removes a batch of the jobs that ended longer ago than they are kept, and all that is theirs.
+-- Removes a batch of the jobs that ended more than keep_for ago, with all their data.
 -- ARGV: leader token. Returns 1 if more may be due.
 --#include removal
 local BATCH = 200
@@ -9,7 +9,7 @@ local room = BATCH
 for state in pairs(FINAL) do
   for _, id in ipairs(redis.call('ZRANGEBYSCORE', keys.STATE .. state, '-inf', cutoff, 'LIMIT', 0, room)) do
     contain('job ' .. id, function() remove(load_job(id)) end)
-    -- One that could not be removed must not stand in the way of those after it.
+    -- A job that could not be removed must not block the jobs after it.
     redis.call('ZREM', keys.STATE .. state, id)
     room = room - 1
   end

@@ -1,5 +1,6 @@
--- ARGV: ids. Returns, per queued job, the ready set that it waits in or would, and how many jobs
--- of that set are ahead of it. Nil for any other job.
+-- Finds where queued jobs wait.
+-- ARGV: ids. Returns, per queued job, the ready set that it is in or would enter, and the number of jobs ahead of it
+-- there. Returns nil for any other job.
 --#include ready
 local found = {}
 for i, id in ipairs(cjson.decode(ARGV[1])) do

@@ -6,7 +6,8 @@
 --#include pools
 --#include suspects
 
-local actions, budget = {}, 250
+local actions = {}
+local budget = 250
 local POSTPONED_MS = 60000
 
 -- Tells the gates that watched a job how it ended.
@@ -53,6 +54,7 @@ function actions.call(id)
   withdraw_call(id, cjson.encode({timed_out = true}))
 end
 
+-- Acts on the end of a warm process's job.
 function actions.resident(subject)
   lose_warm_process(string.match(subject, '^(%d+) (.*)$'))
 end
@@ -61,7 +63,7 @@ function actions.forgive(id)
   forgive(load_job(id))
 end
 
--- For a host that has been offline for as long as jobs are kept.
+-- Removes a host that has been offline for as long as jobs are kept.
 function actions.forget(host)
   if redis.call('EXISTS', keys.MEMBERS .. host) == 1 then return forget_later(host) end
   for _, uuid in ipairs(redis.call('HKEYS', keys.CAPACITY .. host)) do

@@ -1,5 +1,4 @@
--- A host that is not heartbeating → offline, and all its jobs lost, even if it was only away and
--- even under --on-lost wait.
+-- Marks a silent host as offline and all its jobs as lost, even if it was only away or they have --on-lost wait.
 -- ARGV: host. Returns the number of its members, or nil if it is live.
 --#include hosts
 --#include outcomes

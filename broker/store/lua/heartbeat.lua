@@ -1,8 +1,8 @@
--- Any status → active, or degraded if the reading names a problem; unless the host has left.
--- A host that is back gets its jobs back.
+-- Stores a heartbeat. Unless the host has left, it becomes active, or degraded if the reading names a problem. A host
+-- that returns gets its abandoned members back.
 -- ARGV: host, identity, reading, 1 if the planner should see it, the findings that have changed,
 -- all observations, pids, its models ('' if unchanged).
--- Returns the seconds between heartbeats ('' before any scheduler has led), or nil if unseated.
+-- Returns the seconds between heartbeats ('' before any scheduler has led), or nil if the host is not registered.
 --#include hosts
 --#include outcomes
 local host, identity, reading, replan, findings, observations, processes, models = unpack(ARGV)
@@ -12,7 +12,9 @@ local status, left, seen = unpack(redis.call('HMGET', keys.HOST .. host, 'status
 
 seen = cjson.decode(seen or '{}')
 for token, observed in pairs(cjson.decode(observations)) do
-  local id, changed = string.match(token, '^(%d+)%-%d+%-0%-'), observed.charted_mb ~= (seen[token] or {}).charted_mb
+  -- Only rank 0 has a VRAM history.
+  local id = string.match(token, '^(%d+)%-%d+%-0%-')
+  local changed = observed.charted_mb ~= (seen[token] or {}).charted_mb
   if id and observed.charted_mb and changed and redis.call('HEXISTS', keys.MEMBERS .. host, token) == 1 then
     redis.call('APPEND', keys.HISTORY .. id, string.format('%d %d\n', now, observed.charted_mb))
   end

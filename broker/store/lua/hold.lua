@@ -1,4 +1,4 @@
--- queued, starting → queued, and outside the ready sets until released.
+-- Holds jobs: queued, starting → queued. They stay outside the ready sets until they are released.
 -- ARGV: ids. Returns, per job, the state that refused, or nil.
 --#include attempts
 

@@ -1,4 +1,4 @@
--- Returns each host's inventory and status, by name.
+-- Returns each host's inventory and status, in order of name.
 local names, rows = redis.call('SMEMBERS', keys.HOSTS), {}
 table.sort(names)
 for i, name in ipairs(names) do

@@ -1,6 +1,6 @@
 -- Takes or renews the lease, and hands the leader a batch of what has changed.
 -- ARGV: leader token, lease in ms, 1 to start afresh, the leader's settings, heads per ready set.
--- Returns nil to a spare. Else: afresh, more, cluster, hosts, ready sets, ms to the next timer.
+-- Returns nil to a spare scheduler. The leader gets afresh, more, cluster, hosts, ready sets, ms to the next timer.
 --#include ready_sets
 local token, lease_ms, heads = ARGV[1], tonumber(ARGV[2]), tonumber(ARGV[5])
 local BATCH = 100
@@ -8,7 +8,7 @@ local BATCH = 100
 local holder = redis.call('GET', keys.LEASE)
 local policy = cjson.decode(ARGV[4])
 if holder and holder ~= token then
-  -- Settings go with the lease, so a spare that has others must not go unnoticed.
+  -- Only the leader's settings apply, so a spare with other settings is reported.
   local meta, differing = read_hash(keys.META), {}
   for name, value in pairs(policy) do
     if name ~= 'version' and tostring(value) ~= meta[name] then differing[#differing + 1] = name end

@@ -1,5 +1,5 @@
--- A host's agent is stopping, so it gets no more work until it registers again.
--- An away host keeps its jobs. Any other goes offline after the usual timeout.
+-- Records that a host's agent is stopping. The host gets no more work until it registers again.
+-- An away host keeps its jobs. Any other host with jobs goes offline after the usual timeout.
 -- ARGV: host, identity, 1 if away.
 --#include hosts
 local host, identity = ARGV[1], ARGV[2]

@@ -1,10 +1,10 @@
--- Any status → registered. The identity tells a restart from another host of the same name.
+-- Registers a host: any status → registered. The identity tells a restart from another host of the same name.
 -- ARGV: host, identity, inventory, capacity.
 -- Returns nil; {'name'} if the name is in use; or {'card', index, host} if a card is.
 --#include hosts
 local host, identity, inventory = ARGV[1], ARGV[2], cjson.decode(ARGV[3])
 
--- Only a host's own state folder can tell whether its jobs still run, until they are given up.
+-- Only a host itself can tell whether its jobs still run, so its bookings count until it is given up.
 local function may_be_using(name, what)
   local status, away = unpack(redis.call('HMGET', keys.HOST .. name, 'status', 'away'))
   local given_up = status == 'offline' and not away

@@ -20,7 +20,8 @@ if not is_registered(host, identity) then return 'unregistered' end
 local job, attempt, member = load_member(host, token)
 if not job then return false end
 
-local pid, just_prepared = member.pid, report.prepared and not member.prepared
+local pid = member.pid
+local just_prepared = report.prepared and not member.prepared
 if just_prepared then
   member.prepared = true
   if member.rank == 0 then update_job(job, {progress = false, progress_message = false}) end

@@ -1,4 +1,4 @@
--- Keeps a fault for people to see.
+-- Records a fault for users to see.
 -- ARGV: a sentence.
 --#include faults
 report_fault(ARGV[1])

@@ -1,7 +1,6 @@
--- A final state → queued, under the same id and with fresh retry budgets. A deadline that has
--- passed is dropped.
--- ARGV: triples of an id; the number that this reopening gets, so that a repeat does nothing, or
--- false for a job that the caller saw live; and its new gate, or false.
+-- Retries jobs: a final state → queued, with the same id and fresh retry budgets. A passed deadline is dropped.
+-- ARGV: a list of [id, number, new gate or false]. The number counts the job's reopenings, so that a repeated call does
+-- nothing. It is false for a job that the caller saw live.
 -- Returns, per job, the state that refused, or nil.
 --#include ready
 

@@ -1,4 +1,4 @@
--- Moves jobs to another priority. For a running one, that decides who may preempt it.
+-- Changes the priority of jobs. A running job's priority decides which jobs may preempt it.
 -- ARGV: ids, the priority. Returns, per job, the state that refused, or nil.
 --#include attempts
 

@@ -1,8 +1,8 @@
--- A resident joins its pool, hands in the call that it was on, and takes the next.
+-- Lets a warm process join its pool, hand in the call that it ran, and take the next one.
 -- ARGV: pool, job id, 'join', 'take' or 'leave', the id of the call handed in or '', its outcome.
--- An outcome with no call is why the resident could not load.
--- Returns the id and arguments of a call, which a repeat returns again; or the number that wait;
--- or -1 if its job has ended.
+-- An outcome without a call says why the process could not load its function.
+-- Returns a call's id and arguments, which a repeat returns again; or else the number of waiting calls; or -1 if the
+-- process's job has ended.
 --#include pools
 local pool, id, step, handed_in, outcome = unpack(ARGV)
 local processes = keys.WARM_PROCESSES .. pool

@@ -1,4 +1,4 @@
--- Makes a gate wait for a batch of jobs. One that has expired counts as complete.
+-- Makes a gate wait for a batch of jobs. A job that has expired counts as complete.
 -- ARGV: the gate's token, 1 if they must complete or 0 if they need only end, ids.
 --#include gates
 local gate, strict = ARGV[1], ARGV[2]

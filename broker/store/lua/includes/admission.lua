@@ -1,9 +1,9 @@
 --#include slots
 
--- Long enough for a submitter to repeat a call whose reply was lost.
+-- A receipt is kept long enough for a submitter to repeat a call whose reply was lost.
 local RECEIPT_MS = 600000
 
--- A blob that is not among `blobs` was uploaded under the submission's token.
+-- Creates and queues one job. A blob that is not among `blobs` was uploaded under the submission's token.
 local function create_job(row, blobs, token)
   local fields = row.fields
   local job = {id = redis.call('HINCRBY', keys.META, 'last_id', 1)}
@@ -65,6 +65,7 @@ local function admit(token, number, text)
     local known = key and redis.call('HGET', keys.KEYED, row.fields.owner .. '\n' .. key)
     local job = not known and create_job(row, chunk.blobs, token)
     receipt[#receipt + 1] = string.format('[%d,%s]', known or job.id, tostring(not job))
+    -- 'twins' is the stored name of the row's copies.
     if row.twins and #row.twins > 0 then copy_job(job, row.twins, receipt) end
   end
   receipt = '[' .. table.concat(receipt, ',') .. ']'

@@ -1,7 +1,7 @@
 --#include end_job
 --#include bookings
 
--- One that cannot be read comes back with no members.
+-- Returns an attempt, by default the latest. An attempt that cannot be read has no members.
 local function load_attempt(job, number)
   number = tonumber(number or job.attempt)
   local attempt = decode_table(job['attempt:' .. number])
@@ -76,7 +76,7 @@ local function take_report(job, member, report, tail)
     local fraction = report.progress.fraction
     local fields = {progress = fraction, progress_message = report.progress.message or false}
     if fraction ~= tonumber(job.progress) then fields.progress_at = now end
-    -- The rate is measured from the first claim, or from where the claims last went back.
+    -- The rate is measured from the first report, or from the last report that went backwards.
     if not job.progress or fraction < tonumber(job.progress) then
       fields.first_progress, fields.first_progress_at = fraction, now
     end

@@ -9,7 +9,7 @@ local function read_hash(key)
   return hash
 end
 
--- A field whose value is false is removed.
+-- Sets the fields of a hash, and removes those whose value is false.
 local function write_hash(key, fields)
   local set, unset = {}, {}
   for name, value in pairs(fields) do

@@ -1,6 +1,6 @@
 --#include faults
 
--- The same keys as hosts.amounts() in Python, less those that are zero.
+-- Returns what a member books, under the same keys as hosts.amounts() in Python. Zero amounts are left out.
 local function amounts(member)
   local wanted = {jobs = 1}
   for _, what in ipairs({'millicores', 'mem_mb'}) do
@@ -36,7 +36,7 @@ local function add_to_booked(member, sign)
   redis.call('SADD', keys.CHANGED_HOSTS, member.host)
 end
 
--- `placement` says how long the job may run, and is expected to.
+-- Books a member on its host. `placement` gives the job's time limit and estimated run time.
 local function book(job, member, placement)
   add_to_booked(member, 1)
   local assignment = {

@@ -1,4 +1,4 @@
--- What is known of each kind of job: the VRAM that it needs, and how long it runs.
+-- Learns how much VRAM each kind of job needs, and how long it runs.
 --#include basics
 
 -- The size of a kind is the largest of its latest peaks, so that it can also come down.
@@ -15,7 +15,7 @@ local function tell_leader()
   redis.call('SUNIONSTORE', keys.CHANGED_SETS, keys.CHANGED_SETS, keys.READY_SETS)
 end
 
--- A negative entry is a guess, made when a job ran out.
+-- Returns the kind's size, or false. A negative peak is a guess that was made when a job ran out of memory.
 local function learned_mb(kind, measured_only)
   local most = 0
   for _, peak in ipairs(redis.call('LRANGE', keys.PEAKS .. kind, 0, -1)) do

@@ -1,4 +1,4 @@
--- The boundary around one record. An error in it is reported, and the script goes on with the next.
+-- Contains errors to one record: the error is reported, and the script goes on with the next record.
 --#include basics
 
 local MOST_FAULTS = 100

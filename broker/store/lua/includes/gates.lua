@@ -1,12 +1,12 @@
--- A gate holds back the jobs of one submission that have the same dependencies, so that a sweep
--- after a sweep costs their sum and not their product. Its hash has a field for each dependency
--- that has yet to end, 1 if that must complete, and `broken` once one has not. No hash: it is open.
+-- A gate holds back the jobs of one submission that have the same dependencies, so that M jobs after N jobs cost M + N
+-- and not M × N. Its hash has a field for each dependency that has not ended, which is 1 if that job must complete. The
+-- field `broken` is set once such a job ends otherwise. A gate without a hash is open.
 --#include jobs
 
--- Long enough for the last jobs of a large submission to find it so.
+-- A broken gate is kept long enough for the last jobs of a large submission to see that it is broken.
 local BROKEN_KEPT_S = 7 * 86400
 
--- Cascades can be long, so the scheduler runs them in batches, as timers.
+-- Sets a timer that is due now. Cascades can be long, so the scheduler runs them in batches.
 local function soon(action, subject)
   redis.call('ZADD', keys.TIMERS, now, action .. ':' .. subject)
   wake_scheduler()
@@ -17,7 +17,7 @@ local function break_gate(gate, id, state)
   redis.call('EXPIRE', keys.GATE .. gate, BROKEN_KEPT_S)
 end
 
--- True if the job now waits at its gate.
+-- Puts the job at its gate and returns true, unless it has no gate or the gate is open.
 local function is_gated(job)
   if not job.gate then return false end
   if redis.call('EXISTS', keys.GATE .. job.gate) == 0 then
@@ -29,7 +29,8 @@ local function is_gated(job)
   return true
 end
 
--- Under a name of its own, since the job may be retried, and watched anew, before this is done.
+-- Starts the cascade that tells gates of the job's end. The set of watchers is renamed, since the job may be retried
+-- and watched again before the cascade is done.
 local function tell_watchers(job)
   if redis.call('EXISTS', keys.WATCHERS .. job.id) == 0 then return end
   local name = table.concat({job.id, job.state, job.reopened or 0}, ' ')

@@ -11,7 +11,7 @@ local function is_live(host)
 end
 
 local function forget_later(host)
-  -- At least a day, so that a short keep_for does not hide an outage.
+  -- A host is remembered for at least a day, so that a short keep_for does not hide an outage.
   local keep_ms = math.max(86400000, tonumber(redis.call('HGET', keys.META, 'keep_ms') or 0))
   redis.call('ZADD', keys.TIMERS, now + keep_ms, 'forget:' .. host)
 end

@@ -2,14 +2,14 @@
 
 local FINAL = {complete = true, failed = true, timed_out = true, cancelled = true}
 local KEPT_EVENTS = 10000
--- Fields of a job that hold the digest of a blob.
+-- These fields of a job hold the digest of a blob.
 local BLOB_FIELDS = {'shape', 'environment', 'after', 'sources', 'snapshot'}
 
 local STATES = {
   queued = true, starting = true, running = true, stopping = true,
   complete = true, failed = true, timed_out = true, cancelled = true,
 }
--- What stands in for a field that every job must have, when it is missing or is no number.
+-- Every job must have these numbers. The values here replace any that is missing or is not a number.
 local REQUIRED_NUMBERS = {attempt = 0, priority = 1, retries = 0, submitted_at = now}
 local OPTIONAL_NUMBERS = {'begin_at', 'deadline', 'finished_at', 'max_running', 'waiting_since'}
 
@@ -19,8 +19,8 @@ local function indexed_state(id)
   end
 end
 
--- A damaged job comes back usable, so that it can be cancelled and removed. `damage` then names a
--- field that could not be read.
+-- Returns the job, or nil. A damaged job is made usable, so that it can be cancelled and removed, and its `damage`
+-- names a field that could not be read.
 local function load_job(id)
   local job = read_hash(keys.JOB .. id)
   if not STATES[job.state] then job.state, job.damage = indexed_state(id), 'state' end
@@ -44,9 +44,10 @@ local function update_job(job, fields)
   end
 end
 
--- With `from`, it stands for all the jobs from that id on.
+-- Adds an event for the job. With `from`, the event covers all ids from that one to the job's.
 local function announce(job, from)
-  redis.call('XADD', keys.EVENTS, 'MAXLEN', '~', KEPT_EVENTS, '*', 'job', job.id, 'state', job.state, 'from', from or '')
+  redis.call('XADD', keys.EVENTS, 'MAXLEN', '~', KEPT_EVENTS, '*',
+    'job', job.id, 'state', job.state, 'from', from or '')
 end
 
 local function dated_set(job)

@@ -1,6 +1,6 @@
 --#include attempts
 
--- Causes that are not the job's fault have budgets of their own: a counter, and its limit.
+-- Causes that are not the job's fault have their own retry budgets. Each is a counter's field and its limit.
 local BUDGETS = {
   lost = {'losses', 3},
   bad_gpu = {'bad_gpus', 3},
@@ -13,7 +13,7 @@ local function succeeded(outcome)
   return outcome.cause == 'exited' and outcome.exit_code == 0
 end
 
--- Decides what follows the current attempt, whose cause is set. A cancel beats a requeue.
+-- Ends or requeues the job after its current attempt, whose cause is set. A cancelled job is never requeued.
 -- A job that ran out of memory runs again only with a `growth`.
 local function conclude(job, attempt, finished_at)
   local growth = attempt.growth
@@ -47,8 +47,8 @@ local function conclude(job, attempt, finished_at)
   end
 end
 
--- Takes in how one member ended. The first to go wrong speaks for the attempt, and takes the others
--- with it; but an exit code gives way to a cause that explains it. True once none is left to end.
+-- Records how one member ended, and returns true once all have ended. The first member that fails sets the attempt's
+-- cause, and the others are stopped. A later cause with its own budget replaces a plain exit, since it explains it.
 local function take_outcome(job, attempt, member, outcome)
   local explains = attempt.cause == 'exited' and BUDGETS[outcome.cause]
   if not attempt.cause or succeeded(attempt) or explains then
@@ -104,8 +104,8 @@ local function stop_job(job, state, reason)
   end
 end
 
--- An abandoned member's host is back. Its job takes it again, unless that has ended or a newer
--- attempt was claimed; then the member must stop.
+-- Gives an abandoned member back to its job when its host returns. The member is stopped instead if the job has ended
+-- or a newer attempt was claimed.
 local function adopt(job, attempt, member)
   local newest_claimed = job.state == 'starting' and job.attempt - 1 or job.attempt
   if FINAL[job.state] or member.stop or newest_claimed ~= attempt.number then

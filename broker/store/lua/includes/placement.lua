@@ -22,7 +22,7 @@ local function count_start(owner)
   redis.call('HSET', keys.STARTS, owner, string.format('%.3f %d', number + 1, now))
 end
 
--- Books the members of a job that has left the queue, and knocks.
+-- Books the members of a job that has left the queue, and sends their workers a wake-up message.
 -- `salt` makes their tokens unguessable.
 local function place(job, placement, salt)
   local attempt = {

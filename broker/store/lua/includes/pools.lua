@@ -1,19 +1,19 @@
--- A pool is the warm processes of one function, its processes, and the calls that wait for them.
--- Its hash holds `template`, the job of a resident; `spare`, such a job that has yet to join;
--- `stunted`, if one could not load while others run; and `failure`, the outcome of that.
+-- A pool is the warm processes of one function, and the calls that wait for them. Its hash has these fields:
+-- `template` is the job that starts a process. `spare` is the id of such a job that has not joined yet.
+-- `stunted` is set if a process could not load while others run, and `failure` is the outcome of a failed load.
 --#include admission
 --#include outcomes
 --#include removal
 
 local REPLIES_KEPT_S = 600
--- Long enough for a caller to repeat a request whose reply was lost.
+-- An ended call is kept long enough for a caller to repeat a request whose reply was lost.
 local ENDED_CALL_KEPT_S = 60
 
 local function failure(message)
   return cjson.encode({error = message})
 end
 
--- Does nothing to a call that has ended.
+-- Sends the call's outcome to its caller, unless the call has already ended.
 local function end_call(id, outcome)
   if redis.call('HDEL', keys.CALL .. id, 'arguments') == 0 then return end
   redis.call('EXPIRE', keys.CALL .. id, ENDED_CALL_KEPT_S)
@@ -23,7 +23,7 @@ local function end_call(id, outcome)
   redis.call('EXPIRE', replies, REPLIES_KEPT_S)
 end
 
--- Queues one more resident while calls outnumber the free ones, and drops it once none waits.
+-- Queues one more warm process while calls outnumber the free processes, and drops it once no call waits.
 local function resize(pool)
   local key, waiting = keys.POOL .. pool, redis.call('LLEN', keys.CALLS .. pool)
   local spare, stunted = unpack(redis.call('HMGET', key, 'spare', 'stunted'))
@@ -51,7 +51,8 @@ local function withdraw_call(id, outcome)
   if redis.call('LREM', keys.CALLS .. pool, 1, id) == 1 then resize(pool) end
 end
 
--- After a resident's job has ended. One that could not load would fail again and again.
+-- Updates the pool after a warm process's job has ended. If the process could not load, a new one would fail too, so
+-- the pool stops growing, or fails its waiting calls if no process is left.
 local function lose_warm_process(id, pool)
   local key, job = keys.POOL .. pool, load_job(id)
   local call = redis.call('HGET', keys.WARM_PROCESSES .. pool, id)

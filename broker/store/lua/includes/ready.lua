@@ -1,15 +1,15 @@
 --#include gates
 
--- All that the planner knows of a job: also its size after running out, and a card to avoid.
+-- Returns the name of the job's ready set, which holds all that the planner knows of the job.
 local function ready_set_of(job)
-  -- Left to itself, Lua writes a number of 15 digits with an exponent.
+  -- By default, Lua writes a number of 15 digits with an exponent.
   local deadline = job.deadline and string.format('%d', job.deadline) or ''
   return table.concat({
     job.priority, job.shape, job.grown_mb or '', job.least_mb or '', deadline, job.avoid or '',
   }, ':')
 end
 
--- True if the job now waits for one of its group's slots.
+-- Gives the job one of its group's slots, or makes it wait for one and returns true.
 local function is_throttled(job)
   if not job.max_running then return false end
   local slots = keys.SLOTS .. group_of(job)
@@ -26,7 +26,7 @@ local function is_throttled(job)
   return true
 end
 
--- Spares a batch of like jobs two writes for each.
+-- Remembering the last set saves two writes for each job in a batch of similar jobs.
 local last_filled
 
 -- Puts a queued job where it waits: at a gate, nowhere if held, on a timer, for a slot, or in its
@@ -50,7 +50,7 @@ local function enqueue(job)
   wake_scheduler()
 end
 
--- True if the job was in that ready set.
+-- Removes the job from a ready set, and returns whether it was there.
 local function leave_set(set, id)
   if redis.call('ZREM', keys.READY .. set, id) == 0 then return false end
   redis.call('SADD', keys.CHANGED_SETS, set)

@@ -1,4 +1,4 @@
--- Reads what the planner is given. situations.py parses it.
+-- Reads the planner's input. store/cluster_state.py parses it.
 --#include ready
 --#include estimates
 
@@ -15,7 +15,7 @@ local function describe_set(set, most_heads, shape)
   local readable, kind, auto = pcall(kind_of, shape)
   if not readable then return {set, redis.call('ZCARD', keys.READY .. set)} end
   local heads, ids = {}, redis.call('ZRANGE', keys.READY .. set, 0, most_heads - 1)
-  -- Jobs between two that were submitted at once were submitted with them.
+  -- If the first and last heads were submitted together, so were those between, and their times need no reading.
   local first = ids[1] and waiting_since(ids[1])
   local alike = #ids < 2
     or waiting_since(ids[#ids]) == first and redis.call('SISMEMBER', keys.UNEVEN_SETS, set) == 0

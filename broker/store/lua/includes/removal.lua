@@ -1,6 +1,6 @@
 --#include attempts
 
--- Removes an ended job, and all that is its alone.
+-- Removes an ended job, and all data that no other job uses.
 local function remove(job)
   for number = 1, job.attempt do
     for _, member in ipairs(load_attempt(job, number).members) do

@@ -27,7 +27,7 @@ local function fit_slots_to_cap(group)
   if take_back_slots(group, excess) == SLOTS_PER_BATCH then soon('slots', group) end
 end
 
--- The latest cap holds for all of the group's capped jobs.
+-- Sets the group's cap. The latest cap applies to all of the group's capped jobs.
 local function set_cap(group, cap)
   if tonumber(redis.call('HGET', keys.CAPS, group)) == cap then return end
   redis.call('HSET', keys.CAPS, group, cap)

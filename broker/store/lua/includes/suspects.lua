@@ -5,11 +5,11 @@
 local PROOFS_NEEDED = 3
 local MOST_SUSPICIONS = 1000
 local REMEMBERED_S = 86400
--- A retry keeps off the card that it failed on for a moment, or for longer while that card is in
--- doubt. Else a bad card, being always free, would use up every job's retries.
+-- A retry avoids the card that it failed on for a short time, or for longer while that card is suspected. Otherwise a
+-- bad card, which is always free, would use up every job's retries.
 local AVOID_MS, LONGEST_AVOID_MS = 15000, 900000
 
--- Only an attempt on a single card points to a card.
+-- Returns the attempt's card and host. The card is false unless there is exactly one, which can then be blamed.
 local function only_card(attempt)
   local member = attempt.members[1]
   return #attempt.members == 1 and #member.bookings == 1 and member.bookings[1].uuid, member.host
@@ -24,8 +24,9 @@ local function set_fault(host, uuid, reason)
   redis.call('DEL', keys.FAILURES .. uuid)
 end
 
--- Jobs that fail once on any card, and then complete, look just like a bad card's victims. So if
--- the next of them fails elsewhere too, the card is put back and they are no longer believed.
+-- Tells whether the job's failure counts against the card. Jobs that always fail once and then complete look like
+-- victims of a bad card. If a job of the shape that got a card taken out fails on another card too, the first card is
+-- put back and that shape's failures no longer count.
 local function is_believed(job, uuid)
   local witness = read_hash(keys.WITNESS .. job.shape)
   if witness.card and witness.card ~= uuid then
@@ -74,7 +75,7 @@ local function note_success(job, attempt)
       redis.call('DEL', keys.FAILURES .. booking.uuid)
     end
   end
-  -- What failed before a `retry` by hand may have been mended in between.
+  -- Attempts before a `vramq retry` do not count, since the user may have fixed the job.
   local first = (job.reopened_after or 0) + 1
   if attempt.number == first then redis.call('DEL', keys.WITNESS .. job.shape) end
   for number = first, attempt.number - 1 do
