@@ -65,7 +65,7 @@ def command(lab, monkeypatch, capsys):
         ("show 999999", "There is no job 999999"),
         ("logs abc", "Write it like 7"),
         ("wait 1-99999999999", "There is no job"),
-        ("cancel 8-5", "is no job id"),
+        ("cancel 8-5", "is not a job id"),
         ("cancel", "Say which jobs"),
         ("cancel --group none", "has no group 'none'"),
         ("update 1 --priority 0", "from 1 to 5"),

@@ -53,7 +53,7 @@ def test_with_every_daemon_dead_jobs_end_truly_and_time_limits_hold(site):
     kill(*daemon_pids(site))
     ends.exit(7)
     until(lambda: not alive(pids[0]) and not alive(pids[3]))
-    until(lambda: "Waiting on" in waiter.log.read_text())
+    until(lambda: "Still waiting" in waiter.log.read_text())
 
     site.up()
     assert (ends.job.wait(60).exit_code, overruns.job.wait(60).state) == (7, "timed_out")

@@ -117,7 +117,7 @@ def test_up_names_what_an_acl_lacks(new_site, new_redis, rules, named):
 def another_users_agent(prefix):
     """Only the part of an agent that others can see, under a uid that has no account."""
     code = (
-        "import os, sys; from gpu_worker import neighbours; os.setuid(54321); "
+        "import os, sys; from vramq.gpu_worker.agent import neighbours; os.setuid(54321); "
         "sign = neighbours.announce('abc123'); print(flush=True); sys.stdin.read()"
     )
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}

@@ -106,7 +106,7 @@ def test_columns_fill_the_placeholders_of_a_command():
 @pytest.mark.parametrize(
     ("name", "text", "message"),
     [
-        ("j.csv", "command,vrma\nls,8G\n", "line 2: 'vrma' is no option.*Did you mean vram"),
+        ("j.csv", "command,vrma\nls,8G\n", "line 2: 'vrma' is not an option.*Did you mean vram"),
         ("j.csv", "command,vram\nls,8G\nls,lots\n", "line 3: vram: 'lots' is not a size"),
         ("j.csv", "command,vram\n,8G\n", "line 2: There is no command"),
         ("j.csv", "command;vram\nls;1.500M\n", "line 2: vram '1.500M' is ambiguous"),
@@ -114,7 +114,7 @@ def test_columns_fill_the_placeholders_of_a_command():
         ("j.csv", "command\n", "has no jobs"),
         ("j.txt", "ls\necho 'a\n", "line 2: .* Check its quotes"),
         ("j.txt", "ls >out\n", "line 1: .* Add --shell"),
-        ("j.jsonl", '{"command": "ls"}\n{oops\n', "line 2: this is no JSON object"),
+        ("j.jsonl", '{"command": "ls"}\n{oops\n', "line 2: this is not a JSON object"),
         ("j.jsonl", '{"command": "ls", "gpu": 2}\n', "Did you mean gpus"),
         ("j.jsonl", '{"command": "ls", "vram": 8G}\n', "line 1: .* after the key 'vram'"),
         ("j.jsonl", '{"command": "ls", "VRAM": "1G", "vram": "2G"}', "'vram' is there twice"),
@@ -225,11 +225,11 @@ def warnings_for(text, name="jobs", **given):
         ("run {lr:.2f}", {"param": "lr=1,2"}, "jobs line 1: {lr:.2f} is left as it is"),
         ("command\tlr\nt {lr}\t0,5\nt {lr}\t0,7", {}, "jobs line 2: lr '0,5' could be a number"),
         ("command;lr;on\nt {lr} {on};0.5;0,1\n", {}, "jobs line 2: on '0,1' could be a number"),
-        ("source a.sh\n", {}, "jobs line 1: what it sources does not reach"),
-        ("command,vram\nt {vram},8\n", {}, "jobs line 2: '8' is no valid vram"),
+        ("source a.sh\n", {}, "jobs line 1: `source` does not affect"),
+        ("command,vram\nt {vram},8\n", {}, "jobs line 2: '8' is not a valid vram"),
         ("a &\nwait\nb\n", {}, "jobs line 2: `wait` does not hold back"),
         ("command,lr\nt {lr} {note},1\n", {}, "jobs line 2: {note} is left as it is"),
-        ("command,gpus\nt {gpus},1\nt {gpus},x\n", {}, "jobs line 3: 'x' is no valid gpus"),
+        ("command,gpus\nt {gpus},1\nt {gpus},x\n", {}, "jobs line 3: 'x' is not a valid gpus"),
     ],
 )
 def test_what_would_go_wrong_gets_a_warning_that_names_the_line(text, given, start):

@@ -70,7 +70,7 @@ def read(path: Path, defaults: Entry, warn: Callable[[str], None]) -> list[Entry
         used.update(map(tables.column_name, entry.values))
     if misspelt := min(unused.keys() - used, default=None):
         raise InputError(
-            f"{unused[misspelt]}: {quoted(misspelt)} is no option, and no command has "
+            f"{unused[misspelt]}: {quoted(misspelt)} is not an option, and no command has "
             f"{{{misspelt}}}. {suggestion(misspelt, known)}"
         )
     return entries
@@ -111,7 +111,7 @@ def _only_parameters(
         if unsuited and (len(unsuited) < len(filled) or name in (*_NUMERIC, "gpus", "priority")):
             where, cell = unsuited[0]
             warn(
-                f"{where}: {quoted(cell)} is no valid {name}, so no row gets that option. "
+                f"{where}: {quoted(cell)} is not a valid {name}, so no row gets that option. "
                 f"The column only fills {{{name}}}."
             )
     return found
@@ -232,9 +232,9 @@ def _json_object(line: str) -> Cells:
         key = _last_key(line[: getattr(error, "pos", None)])
         place = f", after the key {key}" if key else ""
         problem = str(getattr(error, "msg", "A number is too long"))
-        raise InputError(f"this is no JSON object ({problem}{place}). {fix}") from None
+        raise InputError(f"this is not a JSON object ({problem}{place}). {fix}") from None
     if not isinstance(row, dict):
-        raise InputError(f"this is no JSON object. {fix}")
+        raise InputError(f"this is not a JSON object. {fix}")
     return _without_repeats([(tables.column_name(name), value) for name, value in row.items()])
 
 

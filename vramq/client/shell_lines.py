@@ -60,7 +60,7 @@ def commands(
             if barrier:
                 warn(f"{barrier}: `wait` does not hold back the jobs below it. Use --after.")
             if _SOURCES.fullmatch(bare):
-                warn(f"{where}: what it sources does not reach the other lines. Each is a job.")
+                warn(f"{where}: `source` does not affect the other lines, which are other jobs.")
             barrier = None
             yield where, command
 

@@ -88,7 +88,7 @@ def _range(store: Store, word: str, owner: str) -> range:
         return range(last, last + 1)
     match = re.fullmatch(r"([0-9]{1,15})(?:-([0-9]{1,15}))?", word.strip())
     if not match or int(match[1]) > int(match[2] or match[1]):
-        raise InputError(f"{quoted(word)} is no job id. Write it like 7, 3,5-8 or last.")
+        raise InputError(f"{quoted(word)} is not a job id. Write it like 7, 3,5-8 or last.")
     first, last = int(match[1]), int(match[2] or match[1])
     # The end is checked here, so that a range of billions is never expanded.
     if match[2] and last > store.jobs.last_id():

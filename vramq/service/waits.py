@@ -104,7 +104,7 @@ def until_ended(
             deadlock = None if ended else deadlocks.note_wait(pending, warn)
         except OutageError as error:
             if cursor and warn:
-                warn(f"{error} Waiting on.")
+                warn(f"{error} Still waiting.")
             cursor = None
             ended = []
             time.sleep(min(left, _RETRY_S))
