@@ -52,10 +52,10 @@ class Option(NamedTuple):
 
 def _option(default: object, *declaration: Any, **details: Any) -> Any:
     option = Option(*declaration, **details)
-    return field(
-        default_factory=dict if default == {} else lambda: default,
-        metadata={"option": option, "description": option.help},
-    )
+    metadata = {"option": option, "description": option.help}
+    if default == {}:
+        return field(default_factory=dict, metadata=metadata)
+    return field(default=default, metadata=metadata)
 
 
 def _variables(value: object) -> dict[str, str]:
@@ -107,7 +107,7 @@ class Options:
         None, _time_limit, "DURATION", "Stop it after it has run so long, like 90s, 1h30m or 2d.",
         warm=True, request="time_s", spec="time_s")
     deadline: datetime | timedelta | None = _option(
-        None, parse_moment, "WHEN", "Move it up to end by then, and stop it then.",
+        None, parse_moment, "WHEN", "Stop it at this time. Its turn comes sooner if time is short.",
         manual="planner.md#deadlines")
     preemptible: bool = _option(
         False, yes_or_no, None, "It may be stopped and queued again for a more urgent job.",
@@ -153,7 +153,7 @@ class Options:
         "What to do if its host goes offline or reboots.",
         "requeue", manual="failures.md#lost-jobs", record="on_lost")
     grace: float = _option(
-        30, parse_duration, "DURATION", "The time from SIGTERM to SIGKILL when it is stopped.",
+        30.0, parse_duration, "DURATION", "The time from SIGTERM to SIGKILL when it is stopped.",
         "30s", manual="#stopping", warm=True, spec="grace_s")
 
     begin: datetime | timedelta | None = _option(
@@ -209,7 +209,7 @@ class Options:
             try:
                 if value is not None:
                     values[name] = OPTIONS[name].parse(value)
-            except InputError as error:
+            except ValueError as error:
                 raise InputError(f"{name}: {error}") from None
         options = cls(**values)
         options._check_together()
@@ -221,7 +221,7 @@ class Options:
         try:
             if value is not None and name in OPTIONS:
                 OPTIONS[name].parse(value)
-        except InputError:
+        except ValueError:
             return False
         return name in OPTIONS
 

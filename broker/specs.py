@@ -191,7 +191,6 @@ class NewJob(NamedTuple):
     params: Mapping[str, str] | None
     origin: str
     """The line or item that the job came from, which error messages name."""
-
     name: str
     options: Options
     shape: Shape
@@ -199,11 +198,6 @@ class NewJob(NamedTuple):
     sources: str | None
     snapshot: str | None
     dependencies: Dependencies | None = None
-
-    @property
-    def terms(self) -> tuple[object, ...]:
-        """Returns the fields that copies share, which are all but spec, params and origin."""
-        return self[3:]
 
     def deadline_at(self, now: float) -> float | None:
         deadline = self.options.deadline

@@ -2,10 +2,17 @@
 
 import math
 import re
+import sys
 from datetime import datetime, timedelta, timezone
 
 from vramq.broker.errors import InputError
 from vramq.broker.text import quoted
+
+if sys.version_info >= (3, 11):
+    _parse_date = datetime.fromisoformat
+else:
+    # In Python 3.10, fromisoformat refuses common forms, such as a closing Z.
+    from dateutil.parser import isoparse as _parse_date
 
 GIB = 1024
 """Sizes are kept in MiB."""
@@ -98,13 +105,6 @@ def parse_moment(value: object) -> datetime | timedelta:
             f"{quoted(text)} is not a time. Give a delay like 2h, or a date like 2030-01-31T18:00."
         ) from None
     return _local(when)
-
-
-def _parse_date(text: str) -> datetime:
-    # In Python 3.10, datetime.fromisoformat refuses forms such as a closing Z.
-    from dateutil.parser import isoparse
-
-    return isoparse(text)
 
 
 def _local(when: datetime) -> datetime:

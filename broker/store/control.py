@@ -52,7 +52,7 @@ class Control:
         return [refusals[job.id] for job in jobs]
 
     def place(self, placement: Placement) -> str | None:
-        """Starts a job at a chosen place. Returns None, or a refusal, which may also be `full`."""
+        """Starts a job on chosen cards. Returns None, the state that forbids it, or `full`."""
         refusal: str | None = self._connection.script(
             "place", placement.dumps(), secrets.token_hex(8)
         )

@@ -17,27 +17,33 @@ class Script(NamedTuple):
     sha: str
 
 
+@functools.cache
+def _files() -> dict[str, str]:
+    """Reads all files at once, so that an upgrade cannot change them under a running process."""
+    paths = {f"{path.parent.name}/{path.stem}": path for path in _FOLDER.rglob("*.lua")}
+    return {name: path.read_text(encoding="utf-8") for name, path in paths.items()}
+
+
 def commands() -> set[str]:
     """Returns the names of the Redis commands that the scripts use."""
-    sources = (path.read_text(encoding="utf-8") for path in _FOLDER.rglob("*.lua"))
-    return {name for text in sources for name in re.findall(r"redis\.p?call\(\s*'(\w+)'", text)}
+    return set(re.findall(r"redis\.p?call\(\s*'(\w+)'", "\n".join(_files().values())))
 
 
 @functools.cache
 def load(name: str) -> Script:
     included: set[str] = set()
 
-    def expand(path: Path) -> str:
-        return re.sub(r"(?m)^--#include (\w+)$", include, path.read_text(encoding="utf-8"))
+    def expand(file: str) -> str:
+        return re.sub(r"(?m)^--#include (\w+)$", include, _files()[file])
 
     def include(match: re.Match[str]) -> str:
         if match[1] in included:
             return ""
         included.add(match[1])
-        return expand(_FOLDER / "includes" / f"{match[1]}.lua")
+        return expand(f"includes/{match[1]}")
 
-    guard = "" if name == "open" else expand(_FOLDER / "includes" / "format.lua")
-    source = guard + expand(_FOLDER / f"{name}.lua")
+    guard = "" if name == "open" else expand("includes/format")
+    source = guard + expand(f"lua/{name}")
     source = re.sub(r"\bkeys\.([A-Z_]+)", lambda match: repr(getattr(keys, match[1])), source)
     source = re.sub(r"\bconstants\.([A-Z_]+)", _constant, source)
     return Script(source, hashlib.sha1(source.encode(), usedforsecurity=False).hexdigest())

@@ -130,7 +130,18 @@ def _is_ready_at_once(job: NewJob) -> bool:
 
 
 def _is_copy(job: NewJob, original: NewJob) -> bool:
-    return job.terms == original.terms and (job.params is None) == (original.params is None)
+    """Tells whether the jobs would be stored alike, apart from their specs and params."""
+    if _stored_parts(job) != _stored_parts(original):
+        return False
+    return job.options is original.options or (
+        _is_ready_at_once(job)
+        and job.options.values_for("record") == original.options.values_for("record")
+    )
+
+
+def _stored_parts(job: NewJob) -> tuple[object, ...]:
+    blobs = job.shape, job.environment, job.sources, job.snapshot
+    return job.name, blobs, job.params is None, job.spec.prepare is None
 
 
 def job_blobs(job: NewJob) -> dict[str, str | None]:

@@ -96,6 +96,9 @@ def test_why_and_dry_run_give_cards_and_a_start(lab, tmp_path):
         "would start now on lab:0" in lab.run("submit", "--dry-run", "--vram", "8G", "true").stdout
     )
     assert (
+        "would start now" in lab.run("submit", "--dry-run", "--begin", "2020-01-01", "true").stdout
+    )
+    assert (
         "No card holds" in lab.run("submit", "--dry-run", "--vram", "99G", "true", status=2).stderr
     )
     assert lab.store.jobs.last_id() == last

@@ -117,7 +117,7 @@ def test_it_leaves_for_a_job_of_its_priority_after_the_call_in_flight(lab, call,
     assert [info.state for info in lab.client.wait([equal, humble], 60)] == ["complete"] * 2
 
 
-def test_a_call_times_out_in_the_queue_or_at_its_limit_and_can_be_cancelled(lab, call, here):
+def test_a_call_times_out_in_the_queue_or_at_its_limit(call):
     options = {"gpus": 2, "time": "4s"}
     pid = call(**options).result(60)
     endless, waiting = call("until never", **options), call(queue_timeout=0.2, **options)
@@ -126,6 +126,16 @@ def test_a_call_times_out_in_the_queue_or_at_its_limit_and_can_be_cancelled(lab,
     with pytest.raises(vramq.JobError, match="time limit of 4s"):
         endless.result(60)
     assert call(**options).result(60) == pid
+
+
+def test_a_running_call_can_be_cancelled_and_its_process_serves_the_next(call, here):
+    pid = call(gpus=2).result(60)
+    endless = call("until never", gpus=2)
+    until((here / "busy").exists)
+    with pytest.raises(TimeoutError, match="The call did not end within 0 s"):
+        endless.exception(0)
+    assert endless.cancel()
+    assert call(gpus=2).result(60) == pid
 
 
 def test_calls_outlast_the_daemons_and_redis(new_site, here):
@@ -168,10 +178,19 @@ def test_the_async_client(lab, here):
             "2\n",
         ]
         later = await client.submit(["true"], begin="1h")
-        with pytest.raises(TimeoutError):
-            await client.wait([later], 0.1)
+        for wait in (client.wait([later], 0.1), later.result(0.1)):
+            with pytest.raises(TimeoutError, match=rf"Job {later.id} did not end within 0\.1 s"):
+                await wait
         await later.cancel()
-        assert (await later.wait(60)).state == "cancelled"
+        assert (await later.wait(0)).state == "cancelled"
+        assert [info.id for info in await client.wait([later, *jobs], 0)] == [
+            job.id for job in (later, *jobs)
+        ]
+
+        endless = await client.call(WORK, ["until never"], gpus=2)
+        with pytest.raises(TimeoutError, match=r"The call did not end within 0\.1 s"):
+            await endless.result(0.1)
+        await endless.cancel()
         await client.close()
 
     with mock.patch.dict(os.environ, lab.variables):

@@ -29,6 +29,8 @@ def runs_a_projects_jobs(bin, fresh_machine, folder):
     shutil.copytree(JOBS / "project", folder)
     there = {"env": fresh_machine | {"PATH": f"{bin}:/usr/bin:/bin"}, "cwd": folder}
     assert run("python", "-I", "-c", TAKEN_NAMES, **there) == "[]\n"
+    # A clone in the current folder must not hide the installed package.
+    (folder / "vramq").mkdir()
     try:
         assert run("submit", "--gpus", "0", "--follow", "--", "echo", "hi", **there) == "hi\n"
         assert run("python", "cli.py", **there) == "3.0 theirs 10 10 timed out\n"
@@ -55,7 +57,7 @@ def test_an_install_runs_jobs_and_takes_only_its_own_name(clone, fresh_machine, 
 
 def lowest_versions():
     dependencies = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
-    return [each.replace(">=", "==") for each in dependencies]
+    return [each.replace(">=", "==", 1) for each in dependencies]
 
 
 @pytest.mark.parametrize(

@@ -5,6 +5,7 @@ from tests.support.builders import new_job
 from tests.support.processes import until
 from vramq.broker.errors import BrokerError, OutageError
 from vramq.broker.store import keys
+from vramq.broker.store.submissions import job_row
 from vramq.client.job_requests import RequestBuilder
 
 
@@ -61,7 +62,7 @@ def test_a_submitter_that_dies_after_the_commit_queues_everything(store, monkeyp
     with pytest.raises(KeyboardInterrupt):
         store.submissions.submit([new_job()] * 2400)
     monkeypatch.undo()
-    # The first release's scheduler would admit a chunk without its copys.
+    # The first release's scheduler would admit a chunk without its copies.
     assert not store.connection.command("EXISTS", "vramq:admitting")
     store.connection.command("RENAME", keys.ADMITTING, release)
     while store.submissions.admit_leftovers():
@@ -111,6 +112,36 @@ def test_like_jobs_are_stored_as_if_each_came_alone(store, options):
     alone = [store.submissions.submit([job])[0].id for job in jobs]
     assert [*map(row, together)] == [*map(row, alone)]
     assert [*map(store.jobs.spec, together)] == [*map(store.jobs.spec, alone)]
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"env": {"A": "b"}},
+        {"priority": 5},
+        {"name": "other"},
+        {"vram": "2G"},
+        {"prepare": "true"},
+        {"no_env": True},
+        {"key": "k"},
+        {"begin": "1h"},
+        {"deadline": "1h"},
+    ],
+)
+def test_a_job_keeps_the_options_that_its_neighbour_lacks(store, options):
+    jobs = builders.as_jobs(
+        RequestBuilder().build_each([{"command": "true"}, {"command": "true", **options}])
+    )
+    store.submissions.submit(jobs)
+    stored = store.connection.command("HGETALL", f"{keys.JOB}2")
+    row = job_row(jobs[1])
+    assert stored.items() >= {name: str(value) for name, value in row["fields"].items()}.items()
+    assert ("begin_at" in stored, "deadline" in stored, "environment" in stored) == (
+        "begin" in options,
+        "deadline" in options,
+        "no_env" not in options,
+    )
+    assert (store.jobs.spec(2), store.jobs.get(2).shape) == (jobs[1].spec, jobs[1].shape)
 
 
 def test_each_copy_has_its_own_parameters_and_event(store):

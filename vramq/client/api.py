@@ -223,7 +223,7 @@ def _handles(jobs: object) -> list[Job]:
     handles = list(jobs) if isinstance(jobs, Iterable) else None
     if handles is None or not all(isinstance(job, Job) for job in handles):
         raise InputError(
-            "Give a list of jobs. client.job(id) turns an id into one; "
-            "for warm calls, use concurrent.futures.wait or as_completed."
+            "Give a list of Job objects. client.job(id) turns an id into a Job. "
+            "For warm calls, use concurrent.futures.wait or as_completed."
         )
     return handles

@@ -13,7 +13,7 @@ from concurrent import futures
 from concurrent.futures import Future, InvalidStateError
 from typing import Any
 
-from vramq.broker.errors import BrokerError, InputError, JobError
+from vramq.broker.errors import BrokerError, Error, JobError
 from vramq.broker.units import Timeout, timeout_seconds
 from vramq.service.models import WarmRequest
 from vramq.service.warm_calls import WarmCalls
@@ -40,20 +40,26 @@ class Call(Future[Any]):
 
     def result(self, timeout: Timeout = None) -> Any:
         """Returns the function's result. Raises JobError, with the traceback, if it failed."""
+        self.exception(timeout)
+        return super().result()
+
+    def exception(self, timeout: Timeout = None) -> BaseException | None:
+        """Waits as `result` does, and returns the error that it would raise, or None."""
+        timeout_s = timeout_seconds(timeout)
         try:
-            return super().result(timeout_seconds(timeout))
+            return super().exception(timeout_s)
         except futures.TimeoutError:
-            if self.done():
-                raise
-            if deadlock := self._open_calls.deadlock:
-                raise _CallTimeoutError(deadlock) from None
-            raise _CallTimeoutError from None
+            raise self._timeout_error(timeout_s or 0) from None
 
     def cancel(self) -> bool:
         """Takes the call off the queue, or interrupts it. Returns False if it has ended."""
         if not self.done():
             self._open_calls.service.cancel(self._id)
         return super().cancel()
+
+    def _timeout_error(self, timeout_s: float) -> TimeoutError:
+        message = f"The call did not end within {timeout_s:g} s, and will go on."
+        return _CallTimeoutError(self._open_calls.deadlock or message)
 
 
 class OpenCalls:
@@ -82,10 +88,10 @@ class OpenCalls:
             pool = self.service.queue(request, [*zip(ids, arguments, strict=True)], timeout_s)
             with self._lock:
                 self._pools.add(pool)
-        except InputError:
+        except Error:
             with self._lock:
                 for id in ids:
-                    del self._open[id]
+                    self._open.pop(id, None)
             raise
         finally:
             with self._lock:

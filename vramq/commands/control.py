@@ -53,7 +53,11 @@ def retry(ids: tuple[str, ...], group: str | None, owner: str | None) -> int:
     changes = current_service().retry(Selection(ids, group, owner))
     if not (changes.changed or changes.refused):
         note("No job of that group has failed. Retry cancelled ones by id.")
-    return _report("Queued again:", changes, "Only a submitted job that has ended can run again.")
+    return _report(
+        "Queued again:",
+        changes,
+        "Only ended jobs can run again. Warm processes and interactive jobs never can.",
+    )
 
 
 @click.command()

@@ -2,6 +2,7 @@
 
 import shlex
 from collections.abc import Sequence
+from datetime import datetime
 from typing import Any
 
 from vramq.broker.jobs import local_moment, moment
@@ -51,7 +52,8 @@ def preview(jobs: Sequence[JobRequest], forecast: Forecast) -> list[str]:
         lines.append("For the first job:")
     found, options = forecast.explanation, jobs[0].options
     needs = found.request.describe()
-    is_delayed = options.begin or options.after or options.after_any
+    has_begun = isinstance(options.begin, datetime) and options.begin.timestamp() <= forecast.now
+    is_delayed = (options.begin and not has_begun) or options.after or options.after_any
     if is_delayed or not found.start or found.start.at != forecast.now:
         lines.append(f"It would wait ({needs}).")
         if is_delayed:
