@@ -1,6 +1,7 @@
 """The blocking Python client: `vramq.Client` and `vramq.Job`."""
 
 import contextlib
+import gc
 import itertools
 import warnings
 from collections import deque
@@ -107,7 +108,8 @@ class Client:
         """Queues all of the jobs or none. Each is a dict of "command" and options."""
         given = list(itertools.islice(jobs, MOST_JOBS + 1))
         builder = RequestBuilder()
-        return self._submit(_with_warnings(builder, builder.build_each(given)))
+        with _garbage_collection_paused():
+            return self._submit(_with_warnings(builder, builder.build_each(given)))
 
     def call(
         self,
@@ -189,6 +191,18 @@ class Client:
             Job(self._service, receipt.id, request.options.owner)
             for receipt, request in zip(receipts, requests, strict=True)
         ]
+
+
+@contextlib.contextmanager
+def _garbage_collection_paused() -> Iterator[None]:
+    """Requests hold no cycles, and searching for some takes a fifth of a large submission's CPU."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def _with_warnings(builder: RequestBuilder, requests: list[JobRequest]) -> list[JobRequest]:
