@@ -179,8 +179,10 @@ def test_the_async_client(lab, here):
         ]
         later = await client.submit(["true"], begin="1h")
         for wait in (client.wait([later], 0.1), later.result(0.1)):
-            with pytest.raises(TimeoutError, match=rf"Job {later.id} did not end within 0\.1 s"):
+            with pytest.raises(TimeoutError, match="The wait timed out"):
                 await wait
+        with pytest.raises(vramq.InputError, match="Give a list"):
+            await client.wait(later)
         await later.cancel()
         assert (await later.wait(0)).state == "cancelled"
         assert [info.id for info in await client.wait([later, *jobs], 0)] == [
@@ -188,7 +190,7 @@ def test_the_async_client(lab, here):
         ]
 
         endless = await client.call(WORK, ["until never"], gpus=2)
-        with pytest.raises(TimeoutError, match=r"The call did not end within 0\.1 s"):
+        with pytest.raises(TimeoutError, match="The wait timed out"):
             await endless.result(0.1)
         await endless.cancel()
         await client.close()

@@ -196,13 +196,15 @@ class Client:
 @contextlib.contextmanager
 def _garbage_collection_paused() -> Iterator[None]:
     """Requests hold no cycles, and searching for some takes a fifth of a large submission's CPU."""
-    was_enabled = gc.isenabled()
+    # Only the thread that turned it off may turn it on, or threads could leave it off for good.
+    if not gc.isenabled():
+        yield
+        return
     gc.disable()
     try:
         yield
     finally:
-        if was_enabled:
-            gc.enable()
+        gc.enable()
 
 
 def _with_warnings(builder: RequestBuilder, requests: list[JobRequest]) -> list[JobRequest]:

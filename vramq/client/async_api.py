@@ -2,11 +2,11 @@
 
 import asyncio
 import contextlib
-import math
 import time
-from collections.abc import AsyncIterator, Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Iterable, Mapping, Sequence
 from typing import Any
 
+import async_timeout
 from typing_extensions import Self
 
 from vramq.broker.errors import Error, InputError
@@ -14,27 +14,8 @@ from vramq.broker.jobs import JobInfo
 from vramq.broker.units import Timeout, timeout_seconds
 from vramq.client.api import Client, Command, Job, cancel_all
 from vramq.client.calls import Call
-from vramq.service.waits import timeout_message
 
 _FIRST_PAUSE_S, _LONGEST_PAUSE_S = 0.01, 0.5
-
-
-class _Backoff:
-    """The growing pauses between the checks of one wait."""
-
-    def __init__(self, timeout: Timeout) -> None:
-        timeout_s = timeout_seconds(timeout)
-        self._timeout_s = math.inf if timeout_s is None else timeout_s
-        self._deadline = time.monotonic() + self._timeout_s
-        self._pause_s = _FIRST_PAUSE_S
-
-    async def pause(self, pending: Collection[int]) -> None:
-        """Sleeps until the next check of these jobs. Raises TimeoutError if no time is left."""
-        left_s = self._deadline - time.monotonic()
-        if left_s <= 0:
-            raise TimeoutError(timeout_message(pending, self._timeout_s))
-        await asyncio.sleep(min(self._pause_s, left_s))
-        self._pause_s = min(1.5 * self._pause_s, _LONGEST_PAUSE_S)
 
 
 class AsyncJob:
@@ -48,11 +29,16 @@ class AsyncJob:
         return await asyncio.to_thread(self._job.info)
 
     async def wait(self, timeout: Timeout = None) -> JobInfo:
-        backoff = _Backoff(timeout)
-        while True:
-            with contextlib.suppress(TimeoutError):
-                return await asyncio.to_thread(self._job.wait, 0)
-            await backoff.pause([self.id])
+        timeout_s = timeout_seconds(timeout)
+        if timeout_s == 0:
+            return await asyncio.to_thread(self._job.wait, 0)
+        pause = _FIRST_PAUSE_S
+        async with _timeout(timeout_s):
+            while True:
+                with contextlib.suppress(TimeoutError):
+                    return await asyncio.to_thread(self._job.wait, 0)
+                await asyncio.sleep(pause)
+                pause = min(1.5 * pause, _LONGEST_PAUSE_S)
 
     async def result(self, timeout: Timeout = None) -> Any:
         await self.wait(timeout)
@@ -72,11 +58,10 @@ class AsyncCall:
         self._call = call
 
     async def result(self, timeout: Timeout = None) -> Any:
-        try:
-            return await _result(self._call, timeout_seconds(timeout))
-        except asyncio.CancelledError:
-            await asyncio.to_thread(cancel_all, [self._call])
-            raise
+        timeout_s = timeout_seconds(timeout)
+        if timeout_s == 0:
+            return await asyncio.to_thread(self._call.result, 0)
+        return (await _results([self._call], timeout_s))[0]
 
     async def cancel(self) -> None:
         await asyncio.to_thread(self._call.cancel)
@@ -110,33 +95,30 @@ class AsyncClient:
     ) -> list[Any]:
         """Returns the results in order. A failure or a cancelled task cancels the other calls."""
         arguments = [(args, dict[str, Any]()) for args in zip(*iterables, strict=False)]
-        calls = await self._queue(function, arguments, options)
-        try:
-            return [await _result(call, None) for call in calls]
-        except (Exception, asyncio.CancelledError):
-            await asyncio.to_thread(cancel_all, calls)
-            raise
+        return await _results(await self._queue(function, arguments, options), None)
 
     async def job(self, id: int, *, owner: str | None = None) -> AsyncJob:
         return AsyncJob(await asyncio.to_thread(self._client.job, id, owner=owner))
 
     async def wait(self, jobs: Iterable[AsyncJob], timeout: Timeout = None) -> list[JobInfo]:
-        handles = _handles(jobs)
-        async for _ in self.as_completed(handles, timeout):
-            pass
-        return await asyncio.to_thread(self._client.wait, [job._job for job in handles])
+        handles, timeout_s = _handles(jobs), timeout_seconds(timeout)
+        if timeout_s == 0:
+            return await asyncio.to_thread(self._client.wait, [job._job for job in handles], 0)
+        async with _timeout(timeout_s):
+            return [await job.wait() for job in handles]
 
     async def as_completed(
         self, jobs: Iterable[AsyncJob], timeout: Timeout = None
     ) -> AsyncIterator[AsyncJob]:
         pending = {job._job: job for job in _handles(jobs)}
-        backoff = _Backoff(timeout)
+        limit = timeout_seconds(timeout)
+        started = time.monotonic()
         while pending:
-            ended = await asyncio.to_thread(self._ended, [*pending])
-            for job in ended:
+            for job in await asyncio.to_thread(self._ended, [*pending]):
                 yield pending.pop(job)
-            if not ended:
-                await backoff.pause([job.id for job in pending])
+            left_s = None if limit is None else started + limit - time.monotonic()
+            async with _timeout(left_s if pending else None):
+                await asyncio.sleep(_LONGEST_PAUSE_S / 5 if pending else 0)
 
     async def close(self) -> None:
         await asyncio.to_thread(self._client.close)
@@ -164,22 +146,45 @@ class AsyncClient:
             raise
 
 
-async def _result(call: Job | Call, timeout_s: float | None) -> Any:
+async def _results(calls: Sequence[Job | Call], timeout_s: float | None) -> list[Any]:
+    """Returns the calls' results. After a timeout the calls keep running, as they do in Client."""
+
+    async def collect() -> list[Any]:
+        try:
+            return [await _result(call) for call in calls]
+        except Exception:
+            await asyncio.to_thread(cancel_all, calls)
+            raise
+
+    try:
+        async with _timeout(timeout_s):
+            return await collect()
+    except asyncio.CancelledError:
+        await asyncio.to_thread(cancel_all, calls)
+        raise
+
+
+@contextlib.asynccontextmanager
+async def _timeout(seconds: float | None) -> AsyncIterator[None]:
+    """Works like asyncio.timeout, which Python 3.10 lacks."""
+    try:
+        async with async_timeout.timeout(seconds):
+            yield
+    except asyncio.TimeoutError as error:
+        message = str(error) or "The wait timed out. What it waited for will go on."
+        raise TimeoutError(message) from None
+
+
+async def _result(call: Job | Call) -> Any:
     if isinstance(call, Job):
-        return await AsyncJob(call).result(timeout_s)
-    if call.done() and not call.cancelled():
-        return call.result()
-    outcome = asyncio.wrap_future(call)
-    # asyncio.wait never cancels the future, which would block the event loop on Redis.
-    await asyncio.wait([outcome], timeout=timeout_s)
-    if not outcome.done():
-        raise call._timeout_error(timeout_s or 0)
-    return outcome.result()
+        return await AsyncJob(call).result()
+    # Without the shield, a cancellation would block the event loop on Redis.
+    return await asyncio.shield(asyncio.wrap_future(call))
 
 
-def _handles(jobs: Iterable[AsyncJob]) -> list[AsyncJob]:
-    handles = list(jobs)
-    if not all(isinstance(job, AsyncJob) for job in handles):
+def _handles(jobs: object) -> list[AsyncJob]:
+    handles = list(jobs) if isinstance(jobs, Iterable) else None
+    if handles is None or not all(isinstance(job, AsyncJob) for job in handles):
         raise InputError(
             "Give a list of jobs. To wait for calls, pass each call.result() to asyncio.gather."
         )

@@ -49,17 +49,14 @@ class Call(Future[Any]):
         try:
             return super().exception(timeout_s)
         except futures.TimeoutError:
-            raise self._timeout_error(timeout_s or 0) from None
+            message = f"The call did not end within {timeout_s:g} s, and will go on."
+            raise _CallTimeoutError(self._open_calls.deadlock or message) from None
 
     def cancel(self) -> bool:
         """Takes the call off the queue, or interrupts it. Returns False if it has ended."""
         if not self.done():
             self._open_calls.service.cancel(self._id)
         return super().cancel()
-
-    def _timeout_error(self, timeout_s: float) -> TimeoutError:
-        message = f"The call did not end within {timeout_s:g} s, and will go on."
-        return _CallTimeoutError(self._open_calls.deadlock or message)
 
 
 class OpenCalls:

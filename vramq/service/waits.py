@@ -113,10 +113,6 @@ def until_ended(
             yield job
         # The caller may have used up the time, so all jobs are read once more before a timeout.
         if pending and not left:
-            message = timeout_message(pending, timeout_s or 0)
+            which = f"Job {min(pending)}" if len(pending) == 1 else count(len(pending), "job")
+            message = f"{which} did not end within {timeout_s:g} s, and will go on."
             raise TimeoutError(f"{message} {deadlock}" if deadlock else message)
-
-
-def timeout_message(pending: Collection[int], timeout_s: float) -> str:
-    which = f"Job {min(pending)}" if len(pending) == 1 else count(len(pending), "job")
-    return f"{which} did not end within {timeout_s:g} s, and will go on."
