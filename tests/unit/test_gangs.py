@@ -53,7 +53,7 @@ def test_shards_cover_every_layer_once_and_fit_exactly_when_they_could(free, lay
     for shards in (placement.members for placement in placements):
         assert [n for each in shards for n in range(*each.layers)] == list(range(layers))
         for each in shards:
-            share_mb = len(range(*each.layers)) / layers * (gib << 10)
+            share_mb = len(range(*each.layers)) * (gib << 10) / layers
             assert (
                 1024
                 < share_mb + 1024
