@@ -20,8 +20,8 @@ class Script(NamedTuple):
 @functools.cache
 def _files() -> dict[str, str]:
     """Reads all files at once, so that an upgrade cannot change them under a running process."""
-    paths = {f"{path.parent.name}/{path.stem}": path for path in _FOLDER.rglob("*.lua")}
-    return {name: path.read_text(encoding="utf-8") for name, path in paths.items()}
+    paths = _FOLDER.rglob("*.lua")
+    return {str(path.relative_to(_FOLDER)): path.read_text(encoding="utf-8") for path in paths}
 
 
 def commands() -> set[str]:
@@ -40,10 +40,10 @@ def load(name: str) -> Script:
         if match[1] in included:
             return ""
         included.add(match[1])
-        return expand(f"includes/{match[1]}")
+        return expand(f"includes/{match[1]}.lua")
 
-    guard = "" if name == "open" else expand("includes/format")
-    source = guard + expand(f"lua/{name}")
+    guard = "" if name == "open" else expand("includes/format.lua")
+    source = guard + expand(f"{name}.lua")
     source = re.sub(r"\bkeys\.([A-Z_]+)", lambda match: repr(getattr(keys, match[1])), source)
     source = re.sub(r"\bconstants\.([A-Z_]+)", _constant, source)
     return Script(source, hashlib.sha1(source.encode(), usedforsecurity=False).hexdigest())

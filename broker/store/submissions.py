@@ -140,8 +140,7 @@ def _is_copy(job: NewJob, original: NewJob) -> bool:
 
 
 def _stored_parts(job: NewJob) -> tuple[object, ...]:
-    blobs = job.shape, job.environment, job.sources, job.snapshot
-    return job.name, blobs, job.params is None, job.spec.prepare is None
+    return job.name, job_blobs(job), job.params is None, job.spec.prepare is None
 
 
 def job_blobs(job: NewJob) -> dict[str, str | None]:

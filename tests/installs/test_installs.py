@@ -57,7 +57,7 @@ def test_an_install_runs_jobs_and_takes_only_its_own_name(clone, fresh_machine, 
 
 def lowest_versions():
     dependencies = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
-    return [each.replace(">=", "==", 1) for each in dependencies]
+    return [each.replace(">=", "==") for each in dependencies]
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ import warnings
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from os import PathLike
-from typing import Any, overload
+from typing import Any, TypeVar, overload
 
 from typing_extensions import Self
 
@@ -25,6 +25,7 @@ from vramq.service import Service
 from vramq.service.models import JobRequest, Selection
 
 Command = str | PathLike[str] | Sequence[str | bytes | PathLike[str] | float]
+_Handle = TypeVar("_Handle")
 
 
 class Job:
@@ -235,11 +236,17 @@ def _id(value: object) -> int:
     return int(str(value))
 
 
-def _handles(jobs: object) -> list[Job]:
+def list_of(kind: type[_Handle], jobs: object, message: str) -> list[_Handle]:
+    """Returns the jobs as a list. Raises InputError with the message unless each is a `kind`."""
     handles = list(jobs) if isinstance(jobs, Iterable) else None
-    if handles is None or not all(isinstance(job, Job) for job in handles):
-        raise InputError(
-            "Give a list of Job objects. client.job(id) turns an id into a Job. "
-            "For warm calls, use concurrent.futures.wait or as_completed."
-        )
+    if handles is None or not all(isinstance(job, kind) for job in handles):
+        raise InputError(message)
     return handles
+
+
+def _handles(jobs: object) -> list[Job]:
+    message = (
+        "Give a list of Job objects. client.job(id) turns an id into a Job. "
+        "For warm calls, use concurrent.futures.wait or as_completed."
+    )
+    return list_of(Job, jobs, message)

@@ -9,10 +9,10 @@ from typing import Any
 import async_timeout
 from typing_extensions import Self
 
-from vramq.broker.errors import Error, InputError
+from vramq.broker.errors import Error
 from vramq.broker.jobs import JobInfo
 from vramq.broker.units import Timeout, timeout_seconds
-from vramq.client.api import Client, Command, Job, cancel_all
+from vramq.client.api import Client, Command, Job, cancel_all, list_of
 from vramq.client.calls import Call
 
 _FIRST_PAUSE_S, _LONGEST_PAUSE_S = 0.01, 0.5
@@ -183,9 +183,5 @@ async def _result(call: Job | Call) -> Any:
 
 
 def _handles(jobs: object) -> list[AsyncJob]:
-    handles = list(jobs) if isinstance(jobs, Iterable) else None
-    if handles is None or not all(isinstance(job, AsyncJob) for job in handles):
-        raise InputError(
-            "Give a list of jobs. To wait for calls, pass each call.result() to asyncio.gather."
-        )
-    return handles
+    message = "Give a list of jobs. To wait for calls, pass each call.result() to asyncio.gather."
+    return list_of(AsyncJob, jobs, message)
