@@ -85,8 +85,12 @@ class Worker:
         def run_monitor(job_id: int, token: str) -> None:
             self._threads.run(self.run_monitor, token)
 
-        signals.heartbeat_sent.connect(lambda **_: on_heartbeat(), weak=False)
-        signals.worker_ready.connect(lambda **_: on_heartbeat(), weak=False)
+        def on_ready(**_: object) -> None:
+            # Celery may send heartbeats before the worker consumes, and those prove nothing.
+            signals.heartbeat_sent.connect(lambda **_: on_heartbeat(), weak=False)
+            on_heartbeat()
+
+        signals.worker_ready.connect(on_ready, weak=False)
         signals.worker_shutting_down.connect(lambda **_: self.close(), weak=False)
         self._repeat(self.reconcile)
         if self._card is None:
