@@ -4,17 +4,23 @@ export PATH := $(BIN):$(PATH)
 # The tests start thousands of processes, which would each compile our modules again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-failures test-browser test-manual test-installs test-torch chaos fuzz bench lint docs
+.PHONY: demo test test-failures test-shared test-vm test-browser test-manual test-installs test-torch chaos fuzz bench lint docs
 
 demo: .venv/.runtime
 	@sh examples/demo.sh
 
 # More workers than cores, since most tests wait on other processes.
 test: .venv/.dev
-	$(BIN)/pytest -n 4 --dist loadfile -m "not (failures or browser or manual or installs or torch)"
+	$(BIN)/pytest -n 4 --dist loadfile -m "not (failures or browser or manual or installs or torch or shared or vm)"
 
 test-failures: .venv/.dev
 	$(BIN)/pytest -n 4 --dist loadfile -m failures
+
+test-shared: .venv/.dev
+	$(BIN)/pytest -n 3 --dist loadfile -m "shared and not torch"
+
+test-vm: .venv/.dev
+	$(BIN)/pytest --timeout 3600 -m vm
 
 test-browser: .venv/.dev
 	$(BIN)/pytest -m browser

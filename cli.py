@@ -47,6 +47,13 @@ _COMMANDS = {
         "give-up": ("drain", "Count a stopped host's jobs as lost"),
         "doctor": ("doctor", "Check the set-up, and name each fix"),
     },
+    "People": {
+        "token": ("admin", "Create, list or revoke tokens for the API"),
+        "reserve": ("admin", "Keep cards for a person over a period"),
+        "reservations": ("admin", "List the cards that are kept for people"),
+        "unreserve": ("admin", "End a reservation"),
+        "audit": ("admin", "List what admins have done"),
+    },
     "Simulation": {
         "simulate": ("simulate", "Replay a workload through the planner"),
         "scenarios": ("scenarios", "Score or serve the place/defer environment"),
@@ -62,7 +69,8 @@ _COMMANDS = {
     },
 }
 _LISTED = {name: entry for group in _COMMANDS.values() for name, entry in group.items()}
-_MODULES = {name: _LISTED[name][0] for name in _LISTED} | {"keep": "watchdog", "revive": "stack"}
+_HIDDEN = {"keep": "watchdog", "revive": "stack", "api": "roles"}
+_MODULES = {name: _LISTED[name][0] for name in _LISTED} | _HIDDEN
 
 
 class LazyGroup(click.Group):
@@ -86,7 +94,7 @@ class LazyGroup(click.Group):
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         for section, commands in _COMMANDS.items():
             with formatter.section(section):
-                formatter.write_dl([(f"{name:10}", line) for name, (_, line) in commands.items()])
+                formatter.write_dl([(f"{name:12}", line) for name, (_, line) in commands.items()])
 
 
 @click.group(cls=LazyGroup, context_settings={"help_option_names": ["-h", "--help"]})

@@ -1,12 +1,14 @@
 """The planner's input, and its reservations and preemptions. Times are in seconds."""
 
+import functools
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from vramq.broker import fit, vram_sizes
 from vramq.broker.constants import STARTS_HALF_LIFE_S
-from vramq.broker.hosts import Host
+from vramq.broker.hosts import Host, OwnerReservation
 from vramq.broker.policy import Policy
 from vramq.broker.specs import Model, Request, Shape
 
@@ -120,3 +122,25 @@ class ClusterState:
 
     def run_time(self, ready: ReadySet) -> float:
         return ready.estimate_s or self.usual_run_s or _UNKNOWN_RUN_S
+
+    @functools.cached_property
+    def owner_reservations(self) -> list[OwnerReservation]:
+        reserved = (each for host in self.hosts for each in host.reserved)
+        return [each for each in reserved if each.until_at > self.now * 1000]
+
+    def closed_to(self, ready: ReadySet) -> dict[str, OwnerReservation]:
+        """Returns the cards that are kept for other owners while the set's jobs might run."""
+        ends_by = self.now + (ready.shape.request.time_s or math.inf)
+        # Of several reservations of one card, the earliest is the one to name.
+        in_order = sorted(self.owner_reservations, key=lambda each: -each.begin_at)
+        binding = (r for r in in_order if r.excludes(ready.shape.owner, self.now, ends_by))
+        return {uuid: reservation for reservation in binding for uuid in reservation.cards}
+
+    def request(self, ready: ReadySet) -> Request:
+        """Returns the set's request, with the cards that are closed to it among those to avoid."""
+        request = ready.request(self.hosts)
+        if not (self.owner_reservations and request.gpus and (closed := self.closed_to(ready))):
+            return request
+        return request.model_copy(
+            update={"avoid": tuple(sorted({*(request.avoid or ()), *closed}))}
+        )

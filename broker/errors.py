@@ -12,8 +12,20 @@ class InputError(Error, ValueError):
     """An option, a setting or a job id was refused, and nothing was changed."""
 
 
+class UnknownJobError(InputError):
+    """There is no such job, or it has expired."""
+
+
+class AccessError(InputError):
+    """The caller may not do that, and nothing was changed."""
+
+
 class BrokerError(Error):
-    """The Redis behind vramq cannot be reached, or refuses the request."""
+    """The Redis or the API server behind vramq cannot be reached, or refuses the request."""
+
+
+class LoginError(BrokerError):
+    """The API server does not know who the caller is."""
 
 
 class JobError(Error):
@@ -26,6 +38,10 @@ class OutageError(BrokerError):
 
 class RefusalError(OutageError):
     """Redis is up, but has no disk space or memory for a write. The call had no effect."""
+
+
+class RateError(RefusalError):
+    """The caller sends too many requests. This one had no effect."""
 
 
 def suggestion(word: str, known: Iterable[str]) -> str:

@@ -21,6 +21,13 @@ from vramq.broker.specs import Model
 # The kernel allows about 107 bytes, and Celery's URL parser allows only plain characters.
 _USABLE_SOCKET_PATH = re.compile(r"[A-Za-z0-9_./-]{1,100}")
 
+SHARED_HOME = Path("/var/lib/vramq")
+"""The usual state folder of shared mode."""
+RUN_FOLDER = Path("/run/vramq")
+"""Root's own files in shared mode."""
+SHARED_HOME_LINK = RUN_FOLDER / "home"
+"""A link to the state folder of the shared queue that runs on this host."""
+
 
 class AgentRecord(Model):
     """What `vramq down` needs to know about an agent, however the agent was started."""
@@ -59,7 +66,7 @@ class Home:
 
     def daemon_pid(self, role: str) -> int | None:
         """Returns the daemon's pid, or None unless it is alive and so holds its pid file's lock."""
-        return int(_read_if_locked(self.daemon_file(role, "pid")) or 0) or None
+        return locked_pid(self.daemon_file(role, "pid"))
 
     def agent_lock(self, name: str) -> Path:
         """Returns the file that the host's agent locks, whether or not `vramq up` started it."""
@@ -157,16 +164,58 @@ class Home:
                 yield home, machine
 
     @property
+    def is_shared(self) -> bool:
+        """Tells whether the folder is that of a queue in shared mode."""
+        return os.path.exists(self.shared_marker)
+
+    @property
+    def belongs_to_caller(self) -> bool:
+        return self.path.stat().st_uid == os.getuid()
+
+    @property
+    def shared_marker(self) -> Path:
+        return self.path / "shared"
+
+    @property
+    def supervisor_socket(self) -> Path:
+        """Returns where the root supervisor listens. That is not in the daemons' own folder."""
+        return RUN_FOLDER / f"supervisor-{self._digest[:12]}.sock"
+
+    @property
+    def api_socket(self) -> Path:
+        inside = self.path / "api.sock"
+        return inside if can_be_socket(inside) else _short_folder() / f"{self._digest}.api"
+
+    @property
+    def api_certificate(self) -> Path:
+        """Returns the self-signed certificate of the API, if the admin has given no other."""
+        return self.path / "api.crt"
+
+    @property
+    def api_url(self) -> str:
+        return f"http+unix://{self.api_socket}"
+
+    @property
     def redis_socket(self) -> Path:
         inside = self.path / "redis" / "socket"
-        if _USABLE_SOCKET_PATH.fullmatch(str(inside)):
-            return inside
-        return _short_folder() / hashlib.sha256(bytes(self.path)).hexdigest()[:24]
+        return inside if can_be_socket(inside) else _short_folder() / self._digest
+
+    @property
+    def _digest(self) -> str:
+        return hashlib.sha256(bytes(self.path)).hexdigest()[:24]
 
     @property
     def redis_url(self) -> str:
         # The password is set from the start, so that a later --listen locks no client out.
         return f"unix://:{self.secret('redis')}@{self.redis_socket}"
+
+
+def locked_pid(pid_file: Path) -> int | None:
+    return int(_read_if_locked(pid_file) or 0) or None
+
+
+def can_be_socket(path: Path) -> bool:
+    return _USABLE_SOCKET_PATH.fullmatch(str(path)) is not None
 
 
 def _renamed(home: Home, machine: Machine) -> str:

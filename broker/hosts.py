@@ -117,6 +117,22 @@ class Reading(Model):
     """Why the host cannot start jobs."""
 
 
+class OwnerReservation(Model):
+    """Cards of one host that are kept for one owner's jobs over a period."""
+
+    id: int = 0
+    owner: str
+    cards: list[str]
+    begin_at: int
+    until_at: int
+    made_by: str
+
+    def excludes(self, owner: str, start_s: float, end_s: float) -> bool:
+        """Tells whether a job that may run between these times must keep off the cards."""
+        overlaps = start_s * 1000 < self.until_at and end_s * 1000 > self.begin_at
+        return overlaps and owner != self.owner
+
+
 class Running(NamedTuple):
     """A member that holds bookings, as the planner sees it. Times are in seconds."""
 
@@ -202,6 +218,7 @@ class Host:
     """Why cards were taken out, by UUID."""
     running: tuple[Running, ...] = ()
     models: Sequence[str] = ()
+    reserved: Sequence[OwnerReservation] = ()
 
     # A Host is immutable and usually lasts through many plans, so these values are cached.
     @cached_property

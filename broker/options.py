@@ -74,6 +74,12 @@ def _folder(value: object) -> str:
     return os.path.abspath(os.path.expanduser(value))
 
 
+def _distant_folder(value: object) -> str:
+    if not isinstance(value, str | os.PathLike) or not os.path.isabs(value) or "\0" in str(value):
+        raise InputError(f"{quoted(value)} is not a full path. Give one that starts with /.")
+    return os.fspath(value)
+
+
 def _size_or_auto(value: object) -> int | str:
     return "auto" if str(value).strip().lower() == "auto" else parse_size(value)
 
@@ -200,15 +206,19 @@ class Options:
     # fmt: on
 
     @classmethod
-    def parse(cls, given: Mapping[str, Any]) -> "Options":
-        """Checks what a user gave. An option that is None takes its default."""
+    def parse(cls, given: Mapping[str, Any], *, is_local: bool = True) -> "Options":
+        """Checks what a user gave. An option that is None takes its default.
+
+        Unless `is_local`, the job is for another machine or account, and no file is looked at.
+        """
         values: dict[str, Any] = {}
         for name, value in given.items():
             if name not in OPTIONS:
                 raise InputError(f"{name} is unknown. {suggestion(str(name), OPTIONS)}")
             try:
                 if value is not None:
-                    values[name] = OPTIONS[name].parse(value)
+                    is_distant = name == "cwd" and not is_local
+                    values[name] = (_distant_folder if is_distant else OPTIONS[name].parse)(value)
             except ValueError as error:
                 raise InputError(f"{name}: {error}") from None
         options = cls(**values)
@@ -224,6 +234,11 @@ class Options:
         except ValueError:
             return False
         return name in OPTIONS
+
+    @property
+    def threads(self) -> int | None:
+        """Returns the cores per card, because a job usually runs one process for each card."""
+        return None if self.cpus is None else max(1, int(self.cpus / max(1, self.gpus)))
 
     def values_for(self, target: Literal["request", "spec", "record"]) -> dict[str, Any]:
         """Returns the values that go straight into the target, by the names of its fields."""

@@ -1,4 +1,4 @@
-"""The planner's settings. The leader stores them, so that `vramq why` uses the same ones."""
+"""The queue's policy. The leading scheduler stores it, so that every host uses the same one."""
 
 from typing import Literal
 
@@ -15,6 +15,13 @@ class Policy(Model):
     max_gpus_per_owner: float | None = None
     """A shared card counts by the share that is booked."""
     max_vram_per_owner: int | None = None
+
+    admins: str = ""
+    """The admins' accounts and `@groups`, separated by commas."""
+    default_time: float | None = None
+    max_time: float | None = None
+    max_priority: int | None = None
+    max_queued_per_owner: int | None = None
 
     @property
     def has_caps(self) -> bool:

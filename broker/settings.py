@@ -27,6 +27,7 @@ from pydantic_settings import (
 from typing_extensions import Self
 
 from vramq.broker.errors import InputError, suggestion
+from vramq.broker.home import SHARED_HOME, SHARED_HOME_LINK, Home
 from vramq.broker.machine import default_name
 from vramq.broker.policy import Order, Policy, Strategy
 from vramq.broker.text import quoted
@@ -44,6 +45,10 @@ Capabilities = Annotated[dict[str, str], BeforeValidator(printable_pairs)]
 
 MACHINE_FILE = Path("/etc/vramq.toml")
 _MOST_FAKE_GPUS = 64
+_API_SCHEMES = ("https://", "http+unix://")
+_HTTPS_URL = re.compile(
+    r"https://([\w.-]+|\[[0-9a-fA-F:.]+\])(:[0-9]{1,4}|:[1-6][0-9]{4})?/?", re.ASCII
+)
 
 
 def xdg_folder(kind: str, default: str) -> Path:
@@ -79,9 +84,13 @@ def _home(path: Path) -> Path:
 
 
 def _url(text: str) -> str:
-    if not text.startswith(("redis://", "rediss://", "unix://")):
+    if not text.startswith(("redis://", "rediss://", "unix://", *_API_SCHEMES)):
         # The message leaves out the URL, since it may hold a password.
-        raise InputError("it must start with redis://, rediss:// or unix://.")
+        raise InputError(
+            "it must start with redis://, rediss://, unix://, https:// or http+unix://."
+        )
+    if text.startswith("https://") and not _HTTPS_URL.fullmatch(text):
+        raise InputError("write it like https://HOST:PORT, and put the token in VRAMQ_API_TOKEN.")
     return text
 
 
@@ -95,6 +104,27 @@ def _address(text: str) -> str:
     if not re.fullmatch(r"[A-Za-z0-9._:-]{1,253}", text):
         raise InputError(f"{quoted(text)} is not an address. Give this host's IP or DNS name.")
     return text
+
+
+def _admins(entries: list[str]) -> list[str]:
+    names = [entry.strip() for entry in entries if entry.strip()]
+    for name in names:
+        if "," in name or not name.isprintable():
+            raise InputError(f'{quoted(name)} is not one name. Write it like ["ada", "@staff"].')
+    return names
+
+
+def _limit(value: object) -> float:
+    seconds = parse_duration(value)
+    if not seconds:
+        raise InputError("a limit of zero would end each job at once. Leave it out for no limit.")
+    return seconds
+
+
+def _token(text: str) -> str:
+    if not re.fullmatch(r"\w+", text.strip(), re.ASCII):
+        raise InputError("that is not a token. Copy the line that `vramq token create` printed.")
+    return text.strip()
 
 
 def _log_size(value: object) -> int:
@@ -132,6 +162,11 @@ class Settings(BaseSettings):
     order: Annotated[Order, BeforeValidator(one_of(*get_args(Order)))] = "smart"
     max_gpus_per_owner: Annotated[float, BeforeValidator(number(0.01, 1e6))] | None = None
     max_vram_per_owner: Size | None = None
+    admins: Annotated[list[str], BeforeValidator(_split), AfterValidator(_admins), NoDecode] = []
+    default_time: Annotated[float, BeforeValidator(_limit)] | None = None
+    max_time: Annotated[float, BeforeValidator(_limit)] | None = None
+    max_priority: Annotated[int, BeforeValidator(whole_number(1, 5))] | None = None
+    max_queued_per_owner: Annotated[int, BeforeValidator(whole_number(1, 10**9))] | None = None
     # Too low loads Redis; too high leaves outside use of a card unseen for longer.
     heartbeat_s: Annotated[float, BeforeValidator(number(0.05, 3600))] = 2
     # Too low starts second copies after a network hiccup; too high delays recovery.
@@ -155,13 +190,43 @@ class Settings(BaseSettings):
     fake_gpus: Annotated[str, AfterValidator(_fake_gpus)] | None = None
     max_jobs: Annotated[int, BeforeValidator(whole_number(1, 4096))] | None = None
     capabilities: Annotated[Capabilities, BeforeValidator(_split), NoDecode] = {}
+    device_filter: bool = False
+
+    api_listen: str | None = None
+    api_certificate: Annotated[Path, AfterValidator(Path.absolute)] | None = None
+    api_key: Annotated[Path, AfterValidator(Path.absolute)] | None = None
+    api_token: Annotated[str, AfterValidator(_token)] | None = Field(default=None, repr=False)
+    api_ca: Annotated[Path, AfterValidator(Path.expanduser)] | None = None
 
     flower_address: str = "127.0.0.1"
     flower_port: Annotated[int, BeforeValidator(whole_number(0, 65535))] = 5555
     flower_password: str | None = Field(default=None, repr=False)
 
     def policy(self) -> Policy:
-        return Policy(**{name: getattr(self, name) for name in Policy.model_fields})
+        values = {name: getattr(self, name) for name in Policy.model_fields}
+        return Policy.model_validate(values | {"admins": ",".join(self.admins)})
+
+    @property
+    def is_remote(self) -> bool:
+        """Tells whether the queue is reached over TLS, from a machine that may lack its files."""
+        return bool(self.url and self.url.startswith("https://"))
+
+    def api_url(self) -> str | None:
+        """Returns the URL of the API through which to use the queue, or None to use its Redis."""
+        if self.url:
+            return self.url if self.url.startswith(_API_SCHEMES) else None
+        shared = self.shared_home()
+        is_daemon = shared and shared.path == self.home and shared.belongs_to_caller
+        return shared.api_url if shared and not is_daemon else None
+
+    def shared_home(self) -> Home | None:
+        """Returns the folder of this host's shared queue, unless the user has a private queue."""
+        if Home(self.home).is_shared:
+            return Home(self.home)
+        if self.home != _home(_default_home()) or os.path.exists(self.home / "daemons/layout.json"):
+            return None
+        homes = (Home(path.resolve()) for path in (SHARED_HOME_LINK, SHARED_HOME))
+        return next((home for home in homes if home.is_shared), None)
 
     @field_validator("keep_for")
     @classmethod
@@ -179,6 +244,14 @@ class Settings(BaseSettings):
             )
         return self
 
+    @model_validator(mode="after")
+    def _check_together(self) -> Self:
+        if self.default_time and self.max_time and self.default_time > self.max_time:
+            raise InputError("default_time is longer than max_time. Shorten it.")
+        if bool(self.api_certificate) != bool(self.api_key):
+            raise InputError("api_certificate and api_key go together. Give both, or neither.")
+        return self
+
     @classmethod
     def settings_customise_sources(
         cls,
@@ -188,11 +261,11 @@ class Settings(BaseSettings):
         dotenv_settings: PydanticBaseSettingsSource,
         file_secret_settings: PydanticBaseSettingsSource,
     ) -> tuple[PydanticBaseSettingsSource, ...]:
-        files = (InitSettingsSource(settings_cls, _read(path)) for path in settings_files())
+        files = (InitSettingsSource(settings_cls, read_file(path)) for path in settings_files())
         return (init_settings, env_settings, *files)
 
 
-def _read(path: Path) -> dict[str, Any]:
+def read_file(path: Path) -> dict[str, Any]:
     try:
         return tomllib.loads(path.read_text(encoding="utf-8-sig"))
     except (FileNotFoundError, NotADirectoryError):
@@ -217,7 +290,7 @@ def load_settings(**flags: Any) -> Settings:
         variable = f"VRAMQ_{key.upper()}"
         if os.environ.get(variable):
             return variable
-        files = [path for path in settings_files() if key in _read(path)]
+        files = [path for path in settings_files() if key in read_file(path)]
         return f"{quoted(key)} in {files[0]}" if files else key
 
     try:
@@ -247,6 +320,6 @@ def home_only_settings() -> Settings:
         homes = [os.environ.get("VRAMQ_HOME")]
         for path in settings_files():
             with contextlib.suppress(InputError):
-                homes.append(_read(path).get("home"))
+                homes.append(read_file(path).get("home"))
         home = next(filter(None, homes), _default_home())
         return Settings.model_construct(home=_home(Path(str(home))))

@@ -158,6 +158,8 @@ class Spec(Model):
 
     command: list[str]
     """The command to run. For a call, it holds only the submitter's interpreter."""
+    uid: int | None = None
+    """In shared mode, the owner's uid. A host on which the owner has another refuses the job."""
     call: Call | None = None
     warm: Warm | None = None
     caller: Caller | None = None

@@ -1,7 +1,9 @@
 """Parsers for the values that users type. Each returns the value, or raises InputError."""
 
+import ipaddress
 import os
 import re
+import socket
 from collections.abc import Callable, Mapping
 
 from vramq.broker.errors import InputError, suggestion
@@ -90,6 +92,25 @@ def printable_pairs(value: object) -> dict[str, str]:
         if not pair.isprintable():
             raise InputError(f"{quoted(pair)} holds unprintable characters. Leave them out.")
     return found
+
+
+def parse_address(text: str, setting: str = "listen") -> tuple[str, int]:
+    """Returns the IP address and port that a setting such as `--listen` names."""
+    match = re.fullmatch(r"\[?([^\[\]]+?)\]?:([0-9]{1,5})", text)
+    if not match or not 0 < int(match[2]) < 65536:
+        raise InputError(
+            f"{setting}: {quoted(text)} is not HOST:PORT. Write it like 10.0.0.5:6380."
+        )
+    try:
+        return str(ipaddress.ip_address(match[1])), int(match[2])
+    except ValueError:
+        pass
+    try:
+        return socket.gethostbyname(match[1]), int(match[2])
+    except (OSError, UnicodeError):
+        raise InputError(
+            f"{setting}: {quoted(match[1])} is not a known host name. Give an address of this host."
+        ) from None
 
 
 def _pair_value(value: object) -> str:

@@ -111,6 +111,10 @@ class SpoolFile:
         if "go" not in self.marks:
             append_marks(self.fd, go=variables)
 
+    def note_owner(self, owner: str) -> None:
+        """Notes under which account the member runs, in case its supervisor is lost."""
+        append_marks(self.fd, owner=owner)
+
     def ask_to_stop(self, why: str | None) -> None:
         if "stop" not in self.marks:
             hurry = {"hurry_s": _HURRIED_GRACE_S} if why == "over_booking" else {}

@@ -1,17 +1,14 @@
 """The folders in which a host keeps its members' spool files, logs and scratch files."""
 
-import contextlib
 import os
 import re
 import shutil
-import tempfile
-from pathlib import Path
 
 from vramq.broker import disk
 from vramq.broker.home import Home
 
 _TOKEN = re.compile(r"[0-9]+-[0-9]+-[0-9]+-[0-9a-f]+")
-_SCRATCH_KINDS = ("progress", "report", "call", "result", "resident")
+_SCRATCH_KINDS = ("progress", "report", "call", "result", "resident", "start", "changes")
 
 
 def is_token(text: object) -> bool:
@@ -30,7 +27,8 @@ class Workspace:
         self, home: Home, host: str, store_uuid: str, max_log_bytes: int | None = None
     ) -> None:
         self.max_log_bytes = max_log_bytes
-        self._home = home
+        self.is_shared = home.is_shared
+        self.home = home
         self._parts = ("hosts", host, store_uuid[:12])
         self.path = home.path.joinpath(*self._parts)
         self._folder = str(self.path)
@@ -38,7 +36,11 @@ class Workspace:
 
     def create(self) -> None:
         for name in ("spool", "scratch", "logs"):
-            self._home.folder(*self._parts, name)
+            self.home.folder(*self._parts, name)
+        if self.is_shared:
+            # Owners pass through these folders to their own scratch files, but cannot list them.
+            for depth in range(1, len(self._parts) + 2):
+                self.home.path.joinpath(*(*self._parts, "scratch")[:depth]).chmod(0o711)
 
     # These return strings, since every job needs a dozen paths and a Path is slow to make.
     def spool(self, token: str) -> str:
@@ -51,7 +53,7 @@ class Workspace:
         return f"{self._folder}/scratch/{token}.{kind}"
 
     def disk_problem(self) -> str | None:
-        return f"the disk under {self._home.path} is full" if disk.is_full(self._folder) else None
+        return f"the disk under {self.home.path} is full" if disk.is_full(self._folder) else None
 
     def spooled_tokens(self) -> set[str]:
         try:
@@ -101,15 +103,3 @@ def read_end(path: str, size: int, start: int = 0) -> bytes:
             return os.pread(file.fileno(), size, max(start, end - size))
     except OSError:
         return b""
-
-
-def write_if_different(path: Path, mode: int, content: bytes) -> None:
-    with contextlib.suppress(OSError), disk.open_regular(str(path)) as file:
-        if file.read(len(content) + 1) == content:
-            return
-    path.parent.mkdir(parents=True, exist_ok=True)
-    # The file is replaced atomically, since other jobs may be running from it or writing it too.
-    with tempfile.NamedTemporaryFile(dir=path.parent, prefix=".", delete=False) as draft:
-        draft.write(content)
-    os.chmod(draft.name, mode)
-    os.replace(draft.name, path)

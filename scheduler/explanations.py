@@ -2,12 +2,12 @@
 
 import heapq
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 from vramq.broker import fit
 from vramq.broker.cluster_state import ClusterState, QueuePosition, ReadySet
-from vramq.broker.hosts import Card, Host
+from vramq.broker.hosts import Card, Host, OwnerReservation
 from vramq.broker.specs import Request
 from vramq.broker.text import summary
 from vramq.scheduler import forecast, planner, reasons
@@ -75,24 +75,38 @@ def queue_head(cluster: ClusterState, most: int) -> list[QueueEntry]:
     return entries
 
 
-def obstacles(request: Request, host: Host) -> list[Reason]:
-    """Tells what is in the way on a host that could run the request if it were idle."""
+def obstacles(
+    request: Request, host: Host, closed: Mapping[str, OwnerReservation] | None = None
+) -> list[Reason]:
+    """Tells what is in the way on a host that could run the request if it were idle.
+
+    `closed` holds the reservations for other owners that the request avoids, by card UUID.
+    """
+    closed = closed or {}
     found = list(_host_obstacles(request, host))
     cards = fit.suitable_cards(request, host.inventory.cards) if request.gpus else []
     roomy = [card for card in cards if fit.card_has_room(request, host, card)]
     full = [card for card in cards if card not in roomy]
     if request.shard_layers:
-        found += [_card_obstacle(host, card) for card in full]
+        found += [*_reserved_cards(host, closed), *(_card_obstacle(host, card) for card in full)]
     elif not fit.card_groups(request, roomy):
+        found += _reserved_cards(host, closed)
         full.sort(key=lambda card: -fit.free_mb(host, card))
         found += [_card_obstacle(host, card) for card in full]
         has_sibling = bool(request.one_per_card)
         found += [
             reasons.CardAvoided(host=host.name, index=card.index, has_sibling=has_sibling)
             for card in host.inventory.cards
-            if card.uuid in (request.avoid or ())
+            if card.uuid in (request.avoid or ()) and card.uuid not in closed
         ]
     return found
+
+
+def _reserved_cards(host: Host, closed: Mapping[str, OwnerReservation]) -> Iterator[Reason]:
+    for reservation in host.reserved:
+        gpus = [card.index for card in host.inventory.cards if closed.get(card.uuid) == reservation]
+        if gpus:
+            yield reasons.ReservedForOwner(host=host.name, gpus=gpus, reservation=reservation)
 
 
 def _failure(error: Exception) -> Reason:
@@ -108,6 +122,7 @@ def _explain(cluster: ClusterState, job: int, ready: ReadySet, ahead: int) -> Ex
         found.reasons.append(never)
         return found
 
+    request, closed = cluster.request(ready), cluster.closed_to(ready)
     plan = planner.plan(cluster)
     if ready.id in plan.faults:
         raise plan.faults[ready.id]
@@ -120,7 +135,7 @@ def _explain(cluster: ClusterState, job: int, ready: ReadySet, ahead: int) -> Ex
         cards = fit.usable_cards(request, host) if request.gpus else []
         found.feasible.extend(f"{host.name}:{card.index}" for card in cards)
         found.obstacles.extend(
-            obstacles(request, host)
+            obstacles(request, host, closed)
             or [_reserved_for_other(plan, binding, host) or reasons.HasRoom(host=host.name)]
         )
     start = forecast.starts(cluster, {job: QueuePosition(ready.id, ahead)}).get(job)
@@ -140,15 +155,15 @@ def _main_reasons(
     cluster: ClusterState, plan: planner.Plan, hosts: list[Host], ready: ReadySet, job: int
 ) -> list[Reason]:
     """Looks only at the hosts that come nearest to having room, which are first in `hosts`."""
-    request = ready.request(cluster.hosts)
-    if never := _why_never(cluster, request):
+    if never := _why_never(cluster, ready.request(cluster.hosts)):
         return [never]
+    request = cluster.request(ready)
     if decisions := list(_decisions(plan, job, ready)):
         return decisions
     binding = plan.ledger.binding(job, ready.priority, request.time_s)
     able = (host for host in hosts if not fit.why_no_member(request, [host.inventory]))
     for host in itertools.islice(able, request.nodes or 1):
-        if in_the_way := obstacles(request, host):
+        if in_the_way := obstacles(request, host, cluster.closed_to(ready)):
             return [_too_few_cards(request, host) or in_the_way[0]]
         if reserved := _reserved_for_other(plan, binding, host):
             return [reserved]

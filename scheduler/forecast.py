@@ -47,7 +47,9 @@ def starts(cluster: ClusterState, wanted: Mapping[int, QueuePosition]) -> dict[i
             break
         ends = {r.job: _end(r, real_now) for host in hosts.values() for r in host.running}
         ends |= {preemption.job: cluster.now for preemption in plan.preemptions}
-        now = cluster.now if plan.partial else min(ends.values(), default=math.inf)
+        # The extra millisecond keeps a rounding error from leaving the reservation in force.
+        freed = [(each.until_at + 1) / 1000 for each in cluster.owner_reservations]
+        now = cluster.now if plan.partial else min([*ends.values(), *freed], default=math.inf)
         if now == math.inf:
             break
         ended = {job for job, end in ends.items() if end <= now}

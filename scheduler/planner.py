@@ -143,7 +143,7 @@ class _Pass:
         host_set = self._ledger.host_set()
         heap = []
         for ready in cluster.ready_sets:
-            request = ready.request(cluster.hosts)
+            request = cluster.request(ready)
             if self._alone or host_set.may_fit(request) or ready.priority > self._yields_above:
                 heap.append((self._rank(ready, 0), 0, ready, request))
             else:

@@ -9,7 +9,7 @@ from pydantic import (
     model_validator,
 )
 
-from vramq.broker.hosts import Outsider, Status
+from vramq.broker.hosts import Outsider, OwnerReservation, Status
 from vramq.broker.specs import Model
 
 
@@ -111,6 +111,12 @@ class ReservedForOther(Reason):
     host: str
     job: int
     left_s: float
+
+
+class ReservedForOwner(Reason):
+    host: str
+    gpus: list[int]
+    reservation: OwnerReservation
 
 
 class HostNotActive(Reason):

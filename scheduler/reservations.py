@@ -57,7 +57,7 @@ def reserve(cluster: ClusterState, ledger: Ledger, ranker: Ranker) -> list[Reser
     most = 1 + len(free) // HOSTS_PER_RESERVATION
     openings: dict[Hashable, Opening | None] = {}
     for _, _, waited, overdue, ready in candidates:
-        job, request = ready.heads[0].id, ready.request(cluster.hosts)
+        job, request = ready.heads[0].id, cluster.request(ready)
         key = (fit_key(request), job if job in kept else None)
         if key not in openings:
             openings[key] = find_opening(request, free.values(), kept.get(job))

@@ -9,7 +9,9 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from vramq.broker import disk
+from vramq.broker.errors import InputError
 from vramq.broker.home import Home
+from vramq.broker.store.audit import Audit
 from vramq.broker.store.calls import Calls
 from vramq.broker.store.cluster_state import ClusterStates
 from vramq.broker.store.connection import Connection
@@ -21,7 +23,9 @@ from vramq.broker.store.hosts import Hosts
 from vramq.broker.store.jobs import Jobs
 from vramq.broker.store.logs import Logs
 from vramq.broker.store.members import Members
+from vramq.broker.store.mode import Mode
 from vramq.broker.store.submissions import Submissions
+from vramq.broker.store.tokens import Tokens
 from vramq.broker.store.waits import Waits
 
 if TYPE_CHECKING:
@@ -48,21 +52,33 @@ class Store:
         self.submissions = Submissions(self.connection)
         self.counters = Counters(self.connection)
         self.waits = Waits(self.connection)
+        self.mode = Mode(self.connection)
+        self.tokens = Tokens(self.connection)
+        self.audit = Audit(self.connection)
 
     def close(self) -> None:
         self.connection.close()
 
 
-def open_store(settings: "Settings") -> Store:
+def open_store(settings: "Settings", most_connections: int = 1000) -> Store:
     """Returns the store at the URL of the settings, or else this host's private one."""
-    if settings.url:
-        return Store(settings.url)
+    if settings.api_url():
+        raise InputError(
+            "A daemon needs the queue's Redis, and not its API. Give a redis:// URL, or in shared "
+            "mode run `sudo vramq up --shared`."
+        )
     home = Home(settings.home)
-    home.check_is_ours()
 
     def fix() -> str:
         if disk.is_full(home.path):
             return f"The disk under {home.path} is full. Free some space; accepted jobs are kept."
         return home.earlier_queue() or "Start vramq on this host with `vramq up`, or set VRAMQ_URL."
 
-    return Store(home.redis_url, fix=fix)
+    if settings.url:
+        store = Store(settings.url, most_connections=most_connections)
+    else:
+        home.check_is_ours()
+        store = Store(home.redis_url, fix=fix, most_connections=most_connections)
+    if home.is_shared:
+        store.logs.only_under = home.path
+    return store

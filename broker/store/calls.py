@@ -13,6 +13,8 @@ _BATCH = 250
 _BATCH_BYTES = 2 << 20
 _PATIENCE_S = 10
 
+Step = Literal["join", "take", "leave"]
+
 
 class Calls:
     def __init__(self, connection: Connection) -> None:
@@ -62,9 +64,7 @@ class Calls:
     def are_live(self, calls: Sequence[str]) -> list[bool]:
         return self._connection.commands([("HEXISTS", keys.CALL + id, "arguments") for id in calls])
 
-    def take(
-        self, pool: str, job: int, step: Literal["join", "take", "leave"], call: str, outcome: str
-    ) -> list[str] | int:
+    def take(self, pool: str, job: int, step: Step, call: str, outcome: str) -> list[str] | int:
         reply: list[str] | int = self._connection.script(
             "take_call", pool, job, step, call, outcome
         )

@@ -9,7 +9,16 @@ from typing import Any, NamedTuple
 
 from vramq.broker.constants import DEFAULT_DEGRADED_AFTER_MS
 from vramq.broker.errors import Error
-from vramq.broker.hosts import WHOLE_HOST, Card, Host, Inventory, Reading, Running, Status
+from vramq.broker.hosts import (
+    WHOLE_HOST,
+    Card,
+    Host,
+    Inventory,
+    OwnerReservation,
+    Reading,
+    Running,
+    Status,
+)
 from vramq.broker.jobs import Assignment, Findings, Member, Observation
 from vramq.broker.specs import Model
 from vramq.broker.store import keys
@@ -92,6 +101,14 @@ class Hosts:
     def resume(self, name: str, card: Card | None) -> None:
         self.drain(name, card, reason="")
 
+    def reserve(self, name: str, wanted: OwnerReservation) -> tuple[int, bool]:
+        """Returns the new reservation's id and True, or the id of one in its way and False."""
+        id, is_made = self._connection.script("reserve", name, wanted.dumps())
+        return id, bool(is_made)
+
+    def unreserve(self, name: str, id: int) -> None:
+        self._connection.script("unreserve", name, id)
+
     def inventories(self) -> list[tuple[Inventory, Status]]:
         found = []
         for text, status in self._connection.script("inventories"):
@@ -156,6 +173,7 @@ def parse_host(
         processes=json.loads(row.get("processes", "{}")),
         drained=json.loads(row.get("drained", "{}")),
         faults=json.loads(row.get("faults", "{}")),
+        reserved=[OwnerReservation(**each) for each in json.loads(row.get("reserved", "[]"))],
         models=json.loads(row.get("models", "[]")),
         running=tuple(filter(None, (_running(*member) for member in sorted(members.items())))),
     )

@@ -1,10 +1,11 @@
 """Reads jobs."""
 
 import json
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from vramq.broker.errors import InputError
+from vramq.broker.errors import InputError, UnknownJobError
 from vramq.broker.jobs import ACTIVE_STATES, FINAL_STATES, STATES, JobRecord, State, Sweep
 from vramq.broker.specs import Dependencies, Request, Shape, Spec, load_shape
 from vramq.broker.store import keys
@@ -114,6 +115,10 @@ class Jobs:
         attempts = self._connection.commands([("HGET", f"{keys.JOB}{id}", "attempt") for id in ids])
         return [id for id, number in zip(ids, attempts, strict=True) if int(number or 0)]
 
+    def queued_by_owner(self) -> Counter[str]:
+        reads = [("HGET", f"{keys.JOB}{id}", "owner") for id in self.in_states(["queued"])]
+        return Counter(self._connection.commands(reads, may_fail=True))
+
     def ended_since(self, since: int) -> list[int]:
         batch = [("ZRANGEBYSCORE", keys.STATE + state, since, "+inf") for state in FINAL_STATES]
         return sorted(int(id) for ids in self._connection.commands(batch) for id in ids)
@@ -172,8 +177,8 @@ class Jobs:
 
     def unknown(self, job_id: int) -> InputError:
         if 0 < job_id <= self.last_id():
-            return InputError(f"Job {job_id} has expired. `vramq ls --all` lists those kept.")
-        return InputError(f"There is no job {job_id}. `vramq ls --all` lists the jobs.")
+            return UnknownJobError(f"Job {job_id} has expired. `vramq ls --all` lists those kept.")
+        return UnknownJobError(f"There is no job {job_id}. `vramq ls --all` lists the jobs.")
 
     def _record(self, job_id: int, row: dict[str, str], shape: str | None) -> JobRecord | None:
         try:

@@ -8,7 +8,7 @@ FORMAT = 1
 
 PREFIX = "vramq:"
 
-META = PREFIX + "meta"  # hash: format, uuid, last_id, reservations, the leader's settings
+META = PREFIX + "meta"  # hash: format, uuid, shared, last ids, reservations, the policy
 LEASE = PREFIX + "lease"  # string, expiring: the leading scheduler's token
 SETTINGS_MISMATCH = PREFIX + "dissent"  # string, expiring: the settings in which a spare differs
 WAKE = PREFIX + "wake"  # list: holds one item when the scheduler has work
@@ -66,6 +66,9 @@ WARM_PROCESSES = PREFIX + "residents:"  # pool; hash: job id → the call that i
 CALLS = PREFIX + "calls:"  # pool; list of the ids of the calls that wait
 CALL = PREFIX + "call:"  # client token, dash, number; hash: pool, and while live its arguments
 REPLIES = PREFIX + "replies:"  # client token; stream, expiring: call, outcome
+
+TOKENS = PREFIX + "tokens"  # hash: id → an API token's record, and the hash of its secret
+AUDIT = PREFIX + "audit"  # list, capped: what admins have done
 
 HOSTS = PREFIX + "hosts"  # set of names
 HOST = PREFIX + "host:"  # name; hash: inventory, reading, status, identity, times

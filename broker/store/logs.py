@@ -4,9 +4,11 @@ The relay uses channels, not keys, so that no log passes through Redis's memory 
 """
 
 import json
+import re
 import secrets
 import threading
 from collections.abc import Callable
+from pathlib import Path
 
 from vramq.broker.jobs import Member
 from vramq.broker.log_files import Chunk, read_chunk
@@ -19,6 +21,8 @@ _REPLY_TIMEOUT_S = 5
 class Logs:
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
+        self.only_under: Path | None = None
+        """If this state folder is set, a log is read from this machine only if it lies there."""
 
     def tail(self, job_id: int, member: Member) -> bytes:
         return _bytes(self._connection.command("HGET", f"{keys.TAIL}{job_id}", member.token) or "")
@@ -26,7 +30,7 @@ class Logs:
     def fetch(self, member: Member, offset: int) -> Chunk | None:
         """Returns a chunk of a log, or None if its host does not answer or no longer has it."""
         # The name holds the member's random token, so a file at this path is the log.
-        if chunk := read_chunk(member.log or "", offset):
+        if self._may_open(member.log or "") and (chunk := read_chunk(member.log or "", offset)):
             return chunk
         reader = self._channel(secrets.token_hex(16))
         request = json.dumps(
@@ -52,6 +56,13 @@ class Logs:
                     format = request.get("format", 1)
                     chunk = read(request["token"], request["offset"], format > 1)
                     self._publish(request["reader"], _reply(chunk, format))
+
+    def _may_open(self, path: str) -> bool:
+        # A queue that was moved to shared mode names logs in folders that a user still controls.
+        if self.only_under is None:
+            return True
+        in_home = re.escape(str(self.only_under)) + r"/hosts/\w[\w.-]*/\w+/logs/[\w-]+\.log"
+        return re.fullmatch(in_home, path) is not None
 
     def _channel(self, name: str) -> str:
         # Channels span all of a server's databases.

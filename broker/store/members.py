@@ -26,6 +26,7 @@ class Claim(NamedTuple):
     sources: str | None = None
     snapshot: str | None = None
     """`sources` and `snapshot` are the digests of blobs."""
+    owner: str = ""
 
 
 class Report(Model):

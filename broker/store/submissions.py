@@ -23,6 +23,7 @@ _LARGEST_INLINE_BLOB = 128 << 10
 _GATE_BATCH = 1000
 _UPLOAD_KEPT_S = 3600
 _PATIENCE_S = 10
+IN_DOUBT = " The submission may have been accepted: check `vramq ls`."
 
 
 class Receipt(NamedTuple):
@@ -35,11 +36,14 @@ class Submissions:
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
 
-    def submit(self, jobs: Sequence[NewJob]) -> list[Receipt]:
-        """Stages all chunks but the first, and commits with that one."""
+    def submit(self, jobs: Sequence[NewJob], token: str | None = None) -> list[Receipt]:
+        """Stages all chunks but the first, and commits with that one.
+
+        For ten minutes, the same jobs under the same `token` get the same receipts again.
+        """
         if not jobs:
             return []
-        token = secrets.token_hex(16)
+        token = token or secrets.token_hex(16)
         uploads: dict[str, str] = {}
         first, *rest = self._chunks(jobs, uploads)
         for digest, text in uploads.items():
@@ -57,13 +61,14 @@ class Submissions:
         except OutageError as error:
             if isinstance(error, RefusalError) and not receipts:
                 raise
-            raise OutageError(
-                f"{error} The submission may have been accepted: check `vramq ls`."
-            ) from error
+            raise OutageError(f"{error}{IN_DOUBT}") from error
         if uploads:
             with contextlib.suppress(BrokerError):
                 self._connection.command("UNLINK", *(keys.UPLOAD + token + d for d in uploads))
         return [Receipt(*pair) for receipt in receipts for pair in json.loads(receipt)]
+
+    def is_committed(self, token: str) -> bool:
+        return bool(self._connection.command("EXISTS", keys.RECEIPT + token))
 
     def admit_leftovers(self) -> bool:
         """Admits one chunk whose submitter died after committing. Returns False if none is left."""

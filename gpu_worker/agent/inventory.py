@@ -1,5 +1,6 @@
 """Finds out what this host offers."""
 
+import contextlib
 import os
 import platform
 import resource
@@ -9,12 +10,14 @@ from importlib import metadata
 import psutil
 
 from vramq.broker.errors import InputError
+from vramq.broker.home import Home
 from vramq.broker.hosts import Card, Inventory
 from vramq.broker.machine import boot_id
 from vramq.broker.settings import Settings, fake_sizes
 from vramq.broker.text import count, quoted
 from vramq.broker.units import GIB
 from vramq.gpu_worker.agent import nvml, probes
+from vramq.gpu_worker.worker.supervisor_pool import RootConnection
 
 # This is high enough that a card runs out of VRAM before it reaches this limit.
 _JOBS_PER_CARD = 32
@@ -24,6 +27,11 @@ _FILES_PER_JOB = 5
 
 def take_inventory(settings: Settings) -> Inventory:
     details = {"vramq": metadata.version("vramq"), "python": platform.python_version()}
+    if (home := Home(settings.home)).is_shared:
+        with contextlib.closing(RootConnection(home.supervisor_socket)) as supervisor:
+            details["enforced"] = supervisor.enforced
+        if settings.device_filter and supervisor.enforced:
+            details["enforced"] += " devices"
     if settings.fake_gpus:
         sizes = enumerate(fake_sizes(settings.fake_gpus))
         simulated = [_simulated(settings.name, *card) for card in sizes]

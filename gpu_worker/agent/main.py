@@ -79,6 +79,7 @@ class Agent:
                 for path in map(workspace.spool, workspace.spooled_tokens()):
                     spool.check_format(path, spool.peek(path))
                 check_rights(self._store.connection)
+                self._store.mode.join(self._home)
                 self._store.hosts.register(self._host_id, self._inventory)
             except OutageError as error:
                 self._log_if_changed(f"{error} Waiting for it.")
@@ -99,8 +100,9 @@ class Agent:
 
     def _serve(self, workspace: Workspace) -> None:
         def work(queue: str, on_heartbeat: Callable[[], None]) -> None:
-            url = self._store.connection.url
-            Worker(url, self._host_id, self._inventory, workspace, queue).run(on_heartbeat)
+            url, device_filter = self._store.connection.url, self._settings.device_filter
+            worker = Worker(url, self._host_id, self._inventory, workspace, queue, device_filter)
+            worker.run(on_heartbeat)
 
         # The connection is closed first, so that the forked workers do not inherit it.
         self._store.close()

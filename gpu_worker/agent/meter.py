@@ -2,8 +2,10 @@
 
 import contextlib
 import os
+import re
 import time
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import psutil
@@ -18,6 +20,7 @@ from vramq.gpu_worker.agent.nvml import Sample
 from vramq.gpu_worker.agent.observer import Observer, Signs
 from vramq.gpu_worker.agent.probes import Probe
 from vramq.gpu_worker.job.processes import Process, describe_process, process_table
+from vramq.gpu_worker.worker.supervisor_pool import NO_ROOT_SUPERVISOR
 from vramq.gpu_worker.workspace import Workspace, size_of
 
 _OUTSIDERS_NAMED = 3
@@ -68,7 +71,7 @@ class Meter:
             cards={uuid: self._card_reading(uuid) for uuid in self._probes},
             cpu_percent=psutil.cpu_percent(),
             memory_percent=psutil.virtual_memory().percent,
-            problem=self._workspace.disk_problem(),
+            problem=self._workspace.disk_problem() or self._supervisor_problem(),
         )
         result = Measurement(reading, {}, {})
         for token, observer in self._observers.items():
@@ -79,6 +82,14 @@ class Meter:
     def close(self) -> None:
         for probe in self._probes.values():
             probe.close()
+
+    def _supervisor_problem(self) -> str | None:
+        if not self._workspace.is_shared:
+            return None
+        # A connection would start a supervisor, so the kernel's list of sockets is read instead.
+        path = bytes(self._workspace.home.supervisor_socket)
+        listening = re.compile(rb" 00010000 .* %s$" % re.escape(path), re.MULTILINE)
+        return None if listening.search(Path("/proc/net/unix").read_bytes()) else NO_ROOT_SUPERVISOR
 
     def _read_cards(
         self, assigned: Mapping[str, Assignment], supervisors: Mapping[int, str], patience_s: float

@@ -87,7 +87,8 @@ def read_marks(spool: int) -> dict[str, Any]:
 
 
 def send_launch(connection: socket.socket, launch: Launch, spool: int) -> None:
-    body = marshal.dumps(launch)  # type: ignore[arg-type]
+    # marshal is quicker, but it is not safe for root to load what another account sends.
+    body = json.dumps(launch).encode() if "owner" in launch else marshal.dumps(dict(launch))
     message = _LENGTH.pack(len(body)) + body
     sent = socket.send_fds(connection, [message], [spool])
     if sent < len(message):
@@ -97,29 +98,6 @@ def send_launch(connection: socket.socket, launch: Launch, spool: int) -> None:
 def _children_cpu_s() -> float:
     times = os.times()
     return times.children_user + times.children_system
-
-
-def _spawn(command: list[str], env: dict[str, str], launch: Launch, output: int) -> int:
-    """Starts a process and returns its pid. In conda's Pythons, posix_spawn cannot do setsid."""
-    changes = limits.changes_for(launch.get("limits"))
-    try:
-        process = subprocess.Popen(
-            command,
-            env=env,
-            cwd=launch["cwd"],
-            umask=launch["umask"],
-            stdin=subprocess.DEVNULL,
-            stdout=output,
-            stderr=output,
-            start_new_session=True,
-            # When there is no preexec_fn, subprocess can use vfork, which is quicker.
-            preexec_fn=functools.partial(limits.apply, changes) if changes else None,
-        )
-    except ValueError:
-        raise OSError(errno.EINVAL, "", command[0]) from None
-    # The supervisor reaps all its children itself, so subprocess must not wait for this one.
-    process.returncode = 0
-    return process.pid
 
 
 class Supervisor:
@@ -166,10 +144,12 @@ class Supervisor:
             if not more:
                 return None
             message += more
-        body = message[_LENGTH.size :]
+        return self._decode(message[_LENGTH.size :]), fds[0]
+
+    def _decode(self, body: bytes) -> Launch:
         # A worker of release 0.1, left running through an upgrade, sends JSON.
-        launch = json.loads(body) if body.startswith(b'{"') else marshal.loads(body)
-        return launch, fds[0]
+        launch: Launch = json.loads(body) if body.startswith(b'{"') else marshal.loads(body)
+        return launch
 
     def _run(self, launch: Launch, spool: int) -> None:
         self._leader = -1
@@ -209,7 +189,7 @@ class Supervisor:
             if (ending["cause"], ending["status"]) != ("exited", 0):
                 return ending | {"preparing": True}
             with contextlib.suppress(OSError, KeyError):
-                os.unlink(launch["env"]["VRAMQ_PROGRESS"])
+                os.truncate(launch["env"]["VRAMQ_PROGRESS"], 0)
         if launch["prepare"] or launch["gang"]:
             assert self._output
             self._sleep(0)
@@ -228,7 +208,7 @@ class Supervisor:
         added = read_marks(spool).get("go", {}) if shares_port else {}
         assert self._output
         self._status = None
-        self._leader = _spawn(command, launch["env"] | added, launch, self._output.sink)
+        self._leader = self._spawn(command, launch["env"] | added, launch, self._output.sink)
         with contextlib.suppress(OSError):
             if process := processes.describe_process(self._leader):
                 append_marks(spool, pid=self._leader, born=process.born)
@@ -242,6 +222,28 @@ class Supervisor:
         if self._reap():
             self._end_tree(min(launch["grace_s"], read_marks(spool).get("hurry_s", float("inf"))))
         return {"cause": cause, "status": self._status, "leftovers": leftovers}
+
+    def _spawn(self, command: list[str], env: dict[str, str], launch: Launch, output: int) -> int:
+        """Starts a process and returns its pid. conda's posix_spawn cannot do setsid."""
+        changes = limits.changes_for(launch.get("limits"))
+        try:
+            process = subprocess.Popen(
+                command,
+                env=env,
+                cwd=launch["cwd"],
+                umask=launch["umask"],
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
+                start_new_session=True,
+                # When there is no preexec_fn, subprocess can use vfork, which is quicker.
+                preexec_fn=functools.partial(limits.apply, changes) if changes else None,
+            )
+        except ValueError:
+            raise OSError(errno.EINVAL, "", command[0]) from None
+        # The supervisor reaps all its children itself, so subprocess must not wait for this one.
+        process.returncode = 0
+        return process.pid
 
     def _note_leader_exit(self, spool: int) -> None:
         ending = {"cause": "exited", "status": self._status, "at": time.time()}
@@ -297,8 +299,11 @@ class Supervisor:
         while self._reap() and time.monotonic() < kill_at:
             self._sleep(min(kill_at - time.monotonic(), termination.advance()))
         while self._reap():
-            processes.send_signal(processes.own_descendants(), signal.SIGKILL)
+            self._kill_tree()
             self._sleep(_KILL_POLL_S)
+
+    def _kill_tree(self) -> None:
+        processes.send_signal(processes.own_descendants(), signal.SIGKILL)
 
     def _reap(self) -> bool:
         """Reaps the children that have exited. Returns True while any descendant lives."""

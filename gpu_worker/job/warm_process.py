@@ -15,17 +15,15 @@ import sys
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import Literal
 
 from vramq.broker.errors import BrokerError
 from vramq.broker.specs import Model, Warm
-from vramq.broker.store import Store
+from vramq.broker.store.calls import Step
 from vramq.broker.store.hosts import HostIdentity
-from vramq.broker.store.members import Report
 from vramq.broker.units import format_duration
-from vramq.gpu_worker.job import runner
+from vramq.gpu_worker.job import runner, warm_pools
 from vramq.gpu_worker.job.processes import adopt_orphans, own_descendants, send_signal
-from vramq.gpu_worker.workspace import job_id_of
+from vramq.gpu_worker.job.warm_pools import Pool
 
 _TICK_S = 0.25
 # Native code does not see an interrupt, so the runner is killed if it has not reacted by then.
@@ -107,7 +105,7 @@ class Runner:
 class WarmProcess:
     def __init__(self, config: WarmProcessConfig) -> None:
         self._config = config
-        self._store = Store(config.url)
+        self._pool = warm_pools.connect(config.url, config.host_id, config.token, config.warm.pool)
         self._runner: Runner | None = None
         self._told_to_leave = False
         self._stay_until = 0.0
@@ -144,7 +142,7 @@ class WarmProcess:
                 return
             else:
                 with contextlib.suppress(BrokerError):
-                    self._store.calls.await_one(warm.pool, min(_TICK_S, idle_at - time.monotonic()))
+                    self._pool.await_call(min(_TICK_S, idle_at - time.monotonic()))
                 taken = self._step("take")
 
     def _call(self, call: str, arguments: str) -> str:
@@ -157,7 +155,7 @@ class WarmProcess:
                     self._step("leave", call, str(error))
                     raise
             running.ask(arguments)
-            guard = _Guard(self._store, running, call, self._config.warm.call_time_s)
+            guard = _Guard(self._pool, running, call, self._config.warm.call_time_s)
             answer = running.answer(self._exit_if_stopped, guard.check)
             if answer is None or answer == runner.STALE:
                 ending = self._unload()
@@ -184,21 +182,15 @@ class WarmProcess:
         """Exits at once if the job was stopped. Only a preemption lets the current work finish."""
         if self._told_to_leave and self._runner:
             with contextlib.suppress(BrokerError):
-                member = self._store.members.report(
-                    self._config.host_id, self._config.token, Report()
-                )
-                if not member or member.stop != "preempted":
+                if not self._pool.is_preempted():
                     self._runner.process.kill()
                     sys.exit(128 + signal.SIGTERM)
 
-    def _step(
-        self, step: Literal["join", "take", "leave"], call: str = "", outcome: str = ""
-    ) -> list[str] | int:
+    def _step(self, step: Step, call: str = "", outcome: str = "") -> list[str] | int:
         """Returns a call's id and arguments, the number of waiting calls, or _JOB_ENDED."""
-        job = job_id_of(self._config.token)
         while True:
             try:
-                return self._store.calls.take(self._config.warm.pool, job, step, call, outcome)
+                return self._pool.take(step, call, outcome)
             except BrokerError:
                 time.sleep(_TICK_S)
 
@@ -209,8 +201,8 @@ class WarmProcess:
 class _Guard:
     """Interrupts a call that was cancelled, or has passed its time limit."""
 
-    def __init__(self, store: Store, running: Runner, call: str, limit_s: float | None) -> None:
-        self._store = store
+    def __init__(self, pool: Pool, running: Runner, call: str, limit_s: float | None) -> None:
+        self._pool = pool
         self._runner = running
         self._call = call
         self._limit_s = limit_s
@@ -226,7 +218,7 @@ class _Guard:
             self._interrupt(f"passed its time limit of {format_duration(self._limit_s)}")
         else:
             with contextlib.suppress(BrokerError):
-                if not self._store.calls.are_live([self._call])[0]:
+                if not self._pool.is_live(self._call):
                     self._interrupt("cancelled")
 
     def _interrupt(self, why: str) -> None:

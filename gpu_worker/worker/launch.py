@@ -10,9 +10,10 @@ from pathlib import Path
 
 from vramq.broker.hosts import Card
 from vramq.broker.store.members import Claim
-from vramq.gpu_worker.job import stand_in
+from vramq.gpu_worker.job import stand_in, warm_process
 from vramq.gpu_worker.job.supervisor import Launch
 from vramq.gpu_worker.worker import variables
+from vramq.gpu_worker.worker.context import WorkerContext
 from vramq.gpu_worker.worker.programs import Programs
 from vramq.gpu_worker.workspace import Workspace
 
@@ -63,6 +64,16 @@ def prepare(
         limits=spec.limits,
         max_log_bytes=workspace.max_log_bytes,
     )
+
+
+def warm_command(context: WorkerContext, claim: Claim, command: list[str], url: str) -> list[str]:
+    """Returns the command of a warm process, which takes its calls from `url`."""
+    assert claim.spec.warm
+    token = claim.member.token
+    config = warm_process.WarmProcessConfig(
+        url=url, host_id=context.host_id, token=token, command=command, warm=claim.spec.warm
+    )
+    return config.command_for(context.workspace.scratch(token, "resident"))
 
 
 def rendezvous(port: object) -> dict[str, str]:

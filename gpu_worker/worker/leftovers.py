@@ -1,5 +1,9 @@
-"""Ends the processes of a member whose supervisor is gone."""
+"""Ends the processes of a member whose supervisor is gone.
 
+In shared mode the worker may not signal them, so it has this module run under the owner's account.
+"""
+
+import json
 import os
 import signal
 import threading
@@ -13,6 +17,8 @@ from vramq.gpu_worker.job.termination import Termination, Tree
 from vramq.gpu_worker.worker.variables import TOKEN_VARIABLE
 
 _KILL_POLL_S = 0.1
+MEMBER_VARIABLE = "VRAMQ_LOST_MEMBER"
+"""When this module is run, this variable holds the token and the marks as JSON."""
 
 
 def end(token: str, marks: Mapping[str, Any], closing: threading.Event) -> bool:
@@ -56,3 +62,8 @@ def _find(token: str, known: Mapping[int, int]) -> Tree:
     sessions = {table[pid].session for pid in proven} - {os.getsid(0)}
     ours = proven | {pid for pid, process in table.items() if process.session in sessions}
     return {pid: table[pid] for pid in ours | processes.descendants(table, ours)}
+
+
+if __name__ == "__main__":
+    lost_token, lost_marks = json.loads(os.environ[MEMBER_VARIABLE])
+    end(lost_token, lost_marks, threading.Event())

@@ -6,7 +6,6 @@ import time
 
 from vramq.broker.log_files import Chunk, read_chunk
 from vramq.broker.store import Store
-from vramq.gpu_worker.worker import snapshots
 from vramq.gpu_worker.workspace import Workspace, is_token, job_id_of, remove
 
 _LONGEST_PAUSE_S = 3600
@@ -43,5 +42,7 @@ class LogFiles:
                 for token, state in zip(batch, states, strict=True):
                     if state is None:
                         remove(self._workspace.log(token))
-        snapshots.expire(self._store, self._workspace)
+        for folder in (self._workspace.path / "snapshots").glob("[!.]*"):
+            if not self._store.jobs.has_blob(folder.name):
+                remove(str(folder))
         self._expire_at = time.monotonic() + min(keep_s / 2, _LONGEST_PAUSE_S)

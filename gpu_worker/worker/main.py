@@ -18,8 +18,9 @@ from vramq.broker.errors import Error
 from vramq.broker.hosts import Inventory
 from vramq.broker.store import Store
 from vramq.broker.store.hosts import HostIdentity
+from vramq.gpu_worker.worker.context import WorkerContext
 from vramq.gpu_worker.worker.logs import LogFiles
-from vramq.gpu_worker.worker.monitor import Monitor, WorkerContext
+from vramq.gpu_worker.worker.monitor import Monitor
 from vramq.gpu_worker.worker.programs import Programs
 from vramq.gpu_worker.worker.supervisor_pool import SupervisorPool
 from vramq.gpu_worker.worker.threads import Threads
@@ -52,17 +53,20 @@ class Worker:
         inventory: Inventory,
         workspace: Workspace,
         queue: str,
+        device_filter: bool = False,
     ) -> None:
         store = Store(url, most_connections=_CONNECTIONS)
-        programs = Programs(workspace.path)
+        programs = Programs(workspace.path, public=workspace.is_shared)
+        root_socket = workspace.home.supervisor_socket if workspace.is_shared else None
         self._context = WorkerContext(
             store,
             host_id,
             inventory,
             workspace,
             programs,
-            SupervisorPool(programs),
+            SupervisorPool(programs, root_socket),
             threading.Event(),
+            device_filter,
         )
         self._queue = queue
         self._card = inventory.queues()[queue]

@@ -4,23 +4,19 @@ import errno
 import logging
 import os
 import select
-import threading
 import time
 from collections.abc import Mapping
-from dataclasses import dataclass
 from multiprocessing.connection import wait
 from typing import Any
 
 from vramq.broker import sources
 from vramq.broker.errors import Error, InputError
-from vramq.broker.hosts import Inventory
 from vramq.broker.jobs import Member, Outcome
-from vramq.broker.store import Store
-from vramq.broker.store.hosts import HostIdentity
 from vramq.broker.store.members import Claim, PortTakenError, Report
 from vramq.broker.text import printable, summary
 from vramq.gpu_worker import spool
-from vramq.gpu_worker.job import runner, warm_process
+from vramq.gpu_worker.job import runner, snapshots
+from vramq.gpu_worker.job.supervisor import Launch
 from vramq.gpu_worker.spool import Found, Operation, SpoolFile, decide
 from vramq.gpu_worker.worker import (
     launch,
@@ -28,17 +24,16 @@ from vramq.gpu_worker.worker import (
     oom,
     outcomes,
     progress,
-    snapshots,
+    shared_launch,
     tracebacks,
 )
+from vramq.gpu_worker.worker.context import WorkerContext
 from vramq.gpu_worker.worker.figures import Figures
-from vramq.gpu_worker.worker.programs import Programs
 from vramq.gpu_worker.worker.supervisor_pool import (
     SupervisorConnection,
     SupervisorError,
-    SupervisorPool,
 )
-from vramq.gpu_worker.workspace import Workspace, exists, job_id_of, read_end
+from vramq.gpu_worker.workspace import exists, job_id_of, read_end
 
 log = logging.getLogger(__name__)
 
@@ -52,19 +47,6 @@ _TAIL_INTERVAL_S = 30
 _TAIL_BYTES = 8 << 10
 _NOTHING_NEW = Report()
 _SHORTAGES = (errno.ENOSPC, errno.EDQUOT, errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.EAGAIN)
-
-
-@dataclass(frozen=True)
-class WorkerContext:
-    """The objects that the monitors of one worker share."""
-
-    store: Store
-    host_id: HostIdentity
-    inventory: Inventory
-    workspace: Workspace
-    programs: Programs
-    supervisors: SupervisorPool
-    closing: threading.Event
 
 
 class Monitor:
@@ -153,18 +135,24 @@ class Monitor:
                 self._fail(file, self._supervisor_error)
             case Operation.START:
                 assert claim
-                if self._start(claim, file):
+                refusal = self._start(claim, file)
+                if refusal is None:
                     return False
-                self._finish(self._lost("no longer has the card that was booked"))
+                self._finish(refusal)
             case Operation.RECORD:
                 self._record(file, file.marks["exit"])
             case Operation.RECORD_UNSTARTED:
                 self._finish(Outcome(cause="stopped", reason="stopped before it started"))
             case Operation.RECORD_LOST:
-                if not leftovers.end(self._token, file.marks, self._context.closing):
+                if not self._end_leftovers(file):
                     return False
                 self._record_orphan(file)
         return True
+
+    def _end_leftovers(self, file: SpoolFile) -> bool:
+        if self._context.workspace.is_shared:
+            return shared_launch.end_leftovers(self._context, self._token, file.marks)
+        return leftovers.end(self._token, file.marks, self._context.closing)
 
     def _note_fault(self, error: Exception) -> None:
         """Logs an error that is due to this member or to a bug. Raises a temporary error again."""
@@ -196,36 +184,42 @@ class Monitor:
             except PortTakenError:
                 continue
 
-    def _start(self, claim: Claim, file: SpoolFile) -> bool:
-        """Hands the member to a supervisor. Returns False if a booked card is gone."""
+    def _start(self, claim: Claim, file: SpoolFile) -> Outcome | None:
+        """Hands the member to a supervisor. Returns an outcome if this host cannot run it."""
         context = self._context
         cards = {card.uuid: card for card in context.inventory.cards}
         if any(booking.uuid not in cards for booking in claim.member.bookings):
-            return False
+            return self._lost("no longer has the card that was booked")
+        if context.workspace.is_shared and (refusal := shared_launch.refusal(claim)):
+            return refusal
         booked = [cards[booking.uuid] for booking in claim.member.bookings]
         job_launch = launch.prepare(claim, booked, context.workspace, context.programs)
+        if context.workspace.is_shared:
+            job_launch = shared_launch.prepare(context, claim, booked, job_launch)
+            file.note_owner(claim.owner)
+        else:
+            job_launch = self._as_own_job(claim, job_launch)
+        if self._supervisor:
+            context.supervisors.dismiss(self._supervisor)
+        self._supervisor = context.supervisors.hand_over(job_launch, file.fd)
+        return None
+
+    def _as_own_job(self, claim: Claim, job_launch: Launch) -> Launch:
+        """Completes the launch of a job that runs under the worker's own account."""
+        context = self._context
         root = claim.spec.root or ""
-        if claim.snapshot:
-            shim = snapshots.shim_folder(context.programs)
-            copy = snapshots.unpacked(context.store, context.workspace, claim.snapshot, shim)
+        if digest := claim.snapshot:
+            shim = context.programs.shim_folder()
+            copy = context.workspace.path / "snapshots" / digest
+            snapshots.unpack(copy, lambda: context.store.jobs.blob(digest), shim)
             job_launch = snapshots.redirect(job_launch, root, copy, shim)
         elif claim.sources:
             changed = sources.changed(root, context.store.jobs.blob(claim.sources) or "{}")
             self._changed_code = printable(", ".join(changed), 200) or None
         if claim.spec.warm:
-            config = warm_process.WarmProcessConfig(
-                url=context.store.connection.url,
-                host_id=context.host_id,
-                token=self._token,
-                command=job_launch["command"],
-                warm=claim.spec.warm,
-            )
-            config_file = context.workspace.scratch(self._token, "resident")
-            job_launch["command"] = config.command_for(config_file)
-        if self._supervisor:
-            context.supervisors.dismiss(self._supervisor)
-        self._supervisor = context.supervisors.hand_over(job_launch, file.fd)
-        return True
+            url = context.store.connection.url
+            job_launch["command"] = launch.warm_command(context, claim, job_launch["command"], url)
+        return job_launch
 
     def _report(self, file: SpoolFile) -> Member | None:
         """Returns the store's record. Asks again only with news, or when the last answer is old."""
@@ -256,6 +250,8 @@ class Monitor:
         except Exception as error:
             # Whatever the job has written, it must still be possible to stop it and record it.
             self._note_fault(error)
+        if self._context.workspace.is_shared:
+            self._changed_code = shared_launch.changed_code(self._context, self._token)
         return Report(
             prepared=prepared,
             progress=claimed or (before.progress if prepared == before.prepared else None),

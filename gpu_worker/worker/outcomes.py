@@ -76,6 +76,8 @@ def _why_unstartable(mark: Mapping[str, Any], host: str) -> str:
 
 def _why_ended(mark: Mapping[str, Any], host: str, exception: str) -> str | None:
     status = mark["status"]
+    if "mem_mb" in mark:
+        return f"passed its --mem of {format_size(mark['mem_mb'])}. Ask for more RAM"
     match mark["cause"]:
         case "time_limit":
             return f"passed its time limit of {format_duration(mark['time_s'])}"

@@ -8,7 +8,7 @@ import hashlib
 import shutil
 from pathlib import Path
 
-from vramq.gpu_worker.workspace import write_if_different
+from vramq.broker.disk import write_if_different
 
 _PACKAGE = Path(__file__).parents[2]
 _NAMES = (
@@ -29,7 +29,9 @@ FILES = {name: (_PACKAGE / name).read_bytes() for name in _NAMES}
 
 
 class Programs:
-    def __init__(self, parent: Path) -> None:
+    def __init__(self, parent: Path, *, public: bool = False) -> None:
+        """With `public`, every account can read the copy, as shared mode needs."""
+        self._public = public
         digest = hashlib.sha256(b"".join(FILES.values())).hexdigest()[:16]
         self.root = parent / "programs" / digest
         """The folder that holds the copy's `vramq` package."""
@@ -41,10 +43,19 @@ class Programs:
             self._write()
         return f"{self.root}/vramq/gpu_worker/job/{name}"
 
+    def shim_folder(self) -> str:
+        copy = self.path("shim")
+        # PYTHONPATH cannot hold a colon, and bash expands BASH_ENV. If the copy's path has such
+        # characters, the installed shim is used instead.
+        return str(_PACKAGE / "gpu_worker/job/shim") if set(copy) & set(":$`\\") else copy
+
     def _write(self) -> None:
         """Writes or repairs the copy, and drops bytecode that a power cut may have damaged."""
         for name, content in FILES.items():
             path = self.root / "vramq" / name
-            write_if_different(path, 0o400, content)
+            write_if_different(path, 0o444 if self._public else 0o400, content)
             shutil.rmtree(path.parent / "__pycache__", ignore_errors=True)
+        if self._public:
+            for folder in [self.root.parent, *self.root.glob("**/")]:
+                folder.chmod(0o755)
         self._is_checked = True

@@ -7,7 +7,9 @@ import subprocess
 import sys
 import threading
 import time
+from pathlib import Path
 
+from vramq.broker.errors import Error
 from vramq.gpu_worker.job import supervisor
 from vramq.gpu_worker.worker.programs import Programs
 
@@ -15,6 +17,11 @@ from vramq.gpu_worker.worker.programs import Programs
 # shorter one makes a steady trickle of jobs start new supervisors.
 _IDLE_S = 60
 _PIPE_BYTES = 64 << 10
+_GREETING_TIMEOUT_S = 60
+NO_ROOT_SUPERVISOR = (
+    "its root supervisor does not answer. As root, run `vramq up --shared` there, or "
+    "`systemctl restart vramq-supervisor.socket`"
+)
 
 
 class SupervisorConnection:
@@ -46,6 +53,9 @@ class SupervisorConnection:
         os.set_blocking(self.process.stderr.fileno(), False)
         return (self.process.stderr.read(_PIPE_BYTES) or b"").decode(errors="replace").strip()
 
+    def has_exited(self) -> bool:
+        return self.process.poll() is not None
+
     def close(self) -> None:
         """Closes the connection, so that the supervisor exits once it has no member."""
         assert self.process.stderr
@@ -53,13 +63,43 @@ class SupervisorConnection:
         self.process.stderr.close()
 
 
+class RootConnection(SupervisorConnection):
+    """The socket to a root supervisor, which is no child of the worker's."""
+
+    def __init__(self, path: Path) -> None:
+        self.socket = socket.socket(socket.AF_UNIX)
+        greeting = b""
+        with contextlib.suppress(OSError):
+            self.socket.settimeout(_GREETING_TIMEOUT_S)
+            self.socket.connect(str(path))
+            greeting = self.socket.recv(_PIPE_BYTES)
+            self.socket.settimeout(None)
+        if not greeting:
+            self.socket.close()
+            raise Error(f"This host can start no job, since {NO_ROOT_SUPERVISOR}.")
+        self.enforced = greeting.decode().strip()
+        """The word `cgroup` if jobs get one, followed by the controllers that limit it."""
+        self.idle_since = time.monotonic()
+
+    def last_error(self) -> str:
+        return ""
+
+    def has_exited(self) -> bool:
+        return True
+
+    def close(self) -> None:
+        self.socket.close()
+
+
 class SupervisorError(Exception):
     """A supervisor died. The text is its traceback, if it left one."""
 
 
 class SupervisorPool:
-    def __init__(self, programs: Programs) -> None:
+    def __init__(self, programs: Programs, root_socket: Path | None = None) -> None:
+        """In shared mode, the supervisors come from `root_socket`."""
         self._programs = programs
+        self._root_socket = root_socket
         self._lock = threading.Lock()
         self._idle: list[SupervisorConnection] = []
         self._dismissed: list[SupervisorConnection] = []
@@ -67,6 +107,8 @@ class SupervisorPool:
     def hand_over(self, launch: supervisor.Launch, spool: int) -> SupervisorConnection:
         with self._lock:
             connection = self._idle.pop() if self._idle else None
+        if connection is None and self._root_socket:
+            connection = RootConnection(self._root_socket)
         connection = connection or SupervisorConnection(self._programs)
         try:
             supervisor.send_launch(connection.socket, launch, spool)
@@ -102,7 +144,7 @@ class SupervisorPool:
         with self._lock:
             stale = [each for each in self._idle if each.idle_since < time.monotonic() - _IDLE_S]
             del self._idle[: len(stale)]
-            self._dismissed = [each for each in self._dismissed if each.process.poll() is None]
+            self._dismissed = [each for each in self._dismissed if not each.has_exited()]
         for connection in stale:
             self.dismiss(connection)
 

@@ -76,7 +76,7 @@ class Job:
 
 
 class Client:
-    """Talks to the broker at `url`, at VRAMQ_URL, or else to this host's private one.
+    """Talks to the queue at `url`, at VRAMQ_URL, or else to your own or this host's shared one.
 
     The private broker is started by the first submission. Threads may share a client.
     """
@@ -84,7 +84,7 @@ class Client:
     def __init__(self, url: str | None = None) -> None:
         self._settings = load_settings(url=url)
         self._service = Service.connect(self._settings)
-        self._open_calls = OpenCalls(self._service.warm_calls)
+        self._open_calls = OpenCalls(self._service)
 
     @overload
     def submit(
@@ -101,14 +101,14 @@ class Client:
 
         Returns a Job, or with `array`, `param` or `file` a list of them.
         """
-        builder = RequestBuilder()
+        builder = RequestBuilder(is_local=not self._settings.is_remote)
         jobs = self._submit(_with_warnings(builder, builder.build(command, options)))
         return jobs if sweeps.is_sweep(options) else jobs[0]
 
     def submit_many(self, jobs: Iterable[Mapping[str, Any]]) -> list[Job]:
         """Queues all of the jobs or none. Each is a dict of "command" and options."""
         given = list(itertools.islice(jobs, MOST_JOBS + 1))
-        builder = RequestBuilder()
+        builder = RequestBuilder(is_local=not self._settings.is_remote)
         with _garbage_collection_paused():
             return self._submit(_with_warnings(builder, builder.build_each(given)))
 

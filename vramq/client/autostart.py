@@ -10,9 +10,9 @@ from vramq.broker.settings import Settings
 
 
 def ensure_started(settings: Settings) -> None:
-    """Starts the private stack, unless a URL is set or its watchdog and Redis already run."""
+    """Starts the private stack, unless another queue is to be used or it already runs."""
     home = Home(settings.home)
-    if settings.url:
+    if settings.url or settings.shared_home():
         return
     if home.daemon_pid("up") and home.daemon_pid("redis") and home.redis_socket.exists():
         return

@@ -15,8 +15,8 @@ from typing import Any
 
 from vramq.broker.errors import BrokerError, Error, JobError
 from vramq.broker.units import Timeout, timeout_seconds
+from vramq.service import Service
 from vramq.service.models import WarmRequest
-from vramq.service.warm_calls import WarmCalls
 
 _BLOCK_S = 1.0
 _MOST_CHECKED = 1000
@@ -55,7 +55,7 @@ class Call(Future[Any]):
     def cancel(self) -> bool:
         """Takes the call off the queue, or interrupts it. Returns False if it has ended."""
         if not self.done():
-            self._open_calls.service.cancel(self._id)
+            self._open_calls.service.cancel_call(self._id)
         return super().cancel()
 
 
@@ -64,7 +64,7 @@ class OpenCalls:
 
     _listening: bool
 
-    def __init__(self, service: WarmCalls) -> None:
+    def __init__(self, service: Service) -> None:
         self.service = service
         self._reset()
 
@@ -82,7 +82,7 @@ class OpenCalls:
                 self._listening = True
                 threading.Thread(target=self._listen, daemon=True).start()
         try:
-            pool = self.service.queue(request, [*zip(ids, arguments, strict=True)], timeout_s)
+            pool = self.service.queue_calls(request, [*zip(ids, arguments, strict=True)], timeout_s)
             with self._lock:
                 self._pools.add(pool)
         except Error:
@@ -113,7 +113,7 @@ class OpenCalls:
         missing: list[str] = []
         while True:
             try:
-                self._position, outcomes = self.service.replies(
+                self._position, outcomes = self.service.call_replies(
                     self._token, self._position, _BLOCK_S
                 )
                 if not outcomes:
@@ -131,7 +131,7 @@ class OpenCalls:
                             self._pools = set()
                             self.deadlock = None
                             return
-                    self.deadlock = self.service.note_wait(list(self._pools))
+                    self.deadlock = self.service.note_awaited_pools(list(self._pools))
             except BrokerError:
                 time.sleep(_BLOCK_S / 2)
 
@@ -139,7 +139,7 @@ class OpenCalls:
         with self._lock:
             sent = (id for id in self._open if id not in self._sending)
             ids = list(itertools.islice(sent, _MOST_CHECKED))
-        return self.service.ended(ids)
+        return self.service.ended_calls(ids)
 
     def _settle(self, id: str, outcome: dict[str, Any]) -> None:
         with self._lock:

@@ -28,7 +28,9 @@ _PLAIN_TYPES = {str, int, float, bool, type(None)}
 class RequestBuilder:
     """One builder serves one submission, so that the caller's surroundings are read only once."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, is_local: bool = True) -> None:
+        """Unless `is_local`, the jobs' folders and programs need not exist on this machine."""
+        self._is_local = is_local
         self.warnings: list[str] = []
         """Warnings about the input that was read, such as a job file."""
         self._snapshot = functools.cache(sources.snapshot)
@@ -68,7 +70,7 @@ class RequestBuilder:
             if len(words) > 1 and any(re.search(r"""[\s'"]|^$""", word) for word in words):
                 raise InputError("--shell takes one string. Put quotes around the whole command.")
             words = in_shell(" ".join(words))
-        else:
+        elif self._is_local:
             on_our_path = not (options.force or options.no_env or "PATH" in options.env)
             self._check_program(words[0], options.cwd or self._cwd, on_our_path)
         command_lines.check_size(words)
@@ -108,10 +110,10 @@ class RequestBuilder:
     def _parse(self, given: Mapping[str, Any]) -> Options:
         """Parses options. Equal options are checked only once, and give the same object."""
         if not _PLAIN_TYPES.issuperset(map(type, given.values())):
-            return Options.parse(given)
+            return Options.parse(given, is_local=self._is_local)
         key = repr(given)
         if key not in self._options:
-            self._options[key] = Options.parse(given)
+            self._options[key] = Options.parse(given, is_local=self._is_local)
         return self._options[key]
 
     def _request(self, spec: Spec, options: Options, origin: str = "") -> JobRequest:
@@ -132,7 +134,7 @@ class RequestBuilder:
                 "root": self._snapshot(cwd)[0] if options.snapshot else None,
                 "umask": self._umask,
                 "limits": self._limits,
-                "threads": _threads(options),
+                "threads": options.threads,
                 "retry_oom": auto if options.retry_oom is None else options.retry_oom,
                 "spare_vram": auto,
             }
@@ -149,7 +151,7 @@ class RequestBuilder:
 
     @functools.cached_property
     def _environment(self) -> str:
-        return _as_json(tuple(os.environb.items()))
+        return _as_json(tuple(pair for pair in os.environb.items() if not _is_login(*pair)))
 
     @functools.cached_property
     def _limits(self) -> dict[str, int]:
@@ -163,9 +165,9 @@ class RequestBuilder:
         return int(found[1], 8) if found else 0o022
 
 
-def _threads(options: Options) -> int | None:
-    """Returns the cores per card, because a job usually runs one process for each card."""
-    return None if options.cpus is None else max(1, int(options.cpus / max(1, options.gpus)))
+def _is_login(name: bytes, value: bytes) -> bool:
+    """Tells whether a variable is part of a login over TLS, which must not reach the store."""
+    return name == b"VRAMQ_API_TOKEN" or (name == b"VRAMQ_URL" and value.startswith(b"https://"))
 
 
 def encoded_arguments(args: Iterable[Any], kwargs: Mapping[str, Any]) -> str:

@@ -1,9 +1,11 @@
 """The commands that report on the cluster: `status`, `workers` and `gpus`."""
 
+import os
 from typing import Any
 
 import click
 
+from vramq.broker import accounts
 from vramq.broker.hosts import Outsider
 from vramq.broker.settings import Settings
 from vramq.broker.text import count, printable, without_password
@@ -18,6 +20,7 @@ from vramq.commands.output import (
     url_to_show,
 )
 from vramq.service import Service
+from vramq.stack import shared_home
 from vramq.stack.control import Stack
 from vramq.stack.options import StackOptions
 from vramq.views import cluster_views, job_views
@@ -61,7 +64,8 @@ def status(as_json: bool) -> None:
             "Scheduler": "running"
             if totals["scheduler_running"]
             else "none, so no job will start. Run `vramq up`.",
-            "Redis": without_password(service.url),
+            "Redis": None if settings.api_url() else without_password(service.url),
+            "API": stack.get("api_url"),
             "Flower": url_to_show(stack.get("flower_url")),
             "Daemons": ", ".join(f"{p['role']} {p['pid']}" for p in stack.get("processes", [])),
         }
@@ -69,6 +73,20 @@ def status(as_json: bool) -> None:
 
 
 def _stack(settings: Settings, url: str) -> dict[str, Any]:
+    """Describes this host's daemons, as far as the caller may see them."""
+    if not settings.api_url():
+        return _daemons(settings, url)
+    home = settings.shared_home()
+    if not (home and home.api_url == url and os.geteuid() == 0):
+        return {"api_url": url}
+    account = shared_home.owner_of(home)
+    with accounts.acting_as(account.pw_uid, account.pw_gid):
+        options = StackOptions.saved(home) or StackOptions()
+        theirs = settings.model_copy(update={"home": home.path, "url": options.url})
+        return _daemons(theirs, url)
+
+
+def _daemons(settings: Settings, url: str) -> dict[str, Any]:
     stack = Stack(settings, note)
     options = StackOptions.saved(stack.home)
     pids = stack.pids()
@@ -79,7 +97,12 @@ def _stack(settings: Settings, url: str) -> dict[str, Any]:
         processes += [
             {"role": "worker", "pid": p} for q, p in host.processes.items() if q != "agent"
         ]
-    return {"url": url, "flower_url": stack.flower_url(), "processes": processes}
+    return {
+        "url": url,
+        "api_url": stack.home.api_url,
+        "flower_url": stack.flower_url(),
+        "processes": processes,
+    }
 
 
 @click.command()

@@ -1,6 +1,7 @@
 """The `doctor` command, which checks this host and the cluster."""
 
 import getpass
+import os
 import re
 import shutil
 import subprocess
@@ -13,6 +14,7 @@ from typing import Literal, NamedTuple
 import click
 
 from vramq.broker import disk
+from vramq.broker.api_connection import is_api_url
 from vramq.broker.errors import Error
 from vramq.broker.hosts import Host
 from vramq.broker.settings import Settings
@@ -23,10 +25,12 @@ from vramq.commands.output import print_json
 from vramq.gpu_worker.agent import neighbours, probes
 from vramq.gpu_worker.worker import self_test
 from vramq.service import Service
+from vramq.stack import install_check
 from vramq.views.cluster_views import health
 
 _NETWORK_FILE_SYSTEMS = ("nfs", "cifs", "smb", "lustre", "gpfs", "ceph", "beegfs", "fuse.sshfs")
 _OLDEST_REDIS = 7
+_LIMITS = {"memory": "--mem", "cpu": "--cpus"}
 
 
 class Finding(NamedTuple):
@@ -47,13 +51,12 @@ def doctor(as_json: bool) -> int:
       vramq doctor
     """
     settings = current_settings()
-    findings = [
-        check_driver(),
-        check_supervisor(),
-        *check_cluster(settings),
-        check_state(settings.home),
-        check_logout(),
-    ]
+    findings = [] if settings.is_remote else [check_driver(), check_supervisor()]
+    findings += check_cluster(settings)
+    if shared := settings.shared_home():
+        findings += [check_install(), check_state(shared.path), check_process_list()]
+    elif not settings.api_url():
+        findings += [check_state(settings.home), check_logout()]
     if as_json:
         print_json([finding._asdict() for finding in findings])
     else:
@@ -90,7 +93,7 @@ def check_cluster(settings: Settings) -> Iterator[Finding]:
         warnings = service.setup_warnings()
         cluster = service.status()
     except Error as error:
-        yield Finding("redis", "problem", str(error))
+        yield Finding("api" if settings.api_url() else "redis", "problem", str(error))
         return
     yield from _check_redis(version, warnings.redis, service.url)
     scheduler, hosts = cluster.scheduler_version, cluster.hosts
@@ -102,6 +105,7 @@ def check_cluster(settings: Settings) -> Iterator[Finding]:
         )
     yield from (Finding("scheduler", "warning", text) for text in warnings.schedulers)
     yield from _check_workers(hosts)
+    yield from _check_cgroups(hosts)
     if rivals := neighbours.warning(service.store_id()):
         yield Finding("workers", "warning", rivals)
     yield from (Finding("queue", "warning", fault) for fault in cluster.faults)
@@ -122,7 +126,11 @@ def _check_redis(version: str, warnings: list[str], url: str) -> Iterator[Findin
         warnings.append(f"Redis {version} is untested. Use {_OLDEST_REDIS} or later, or Valkey.")
     yield from (Finding("redis", "warning", warning) for warning in warnings)
     if not warnings:
-        yield Finding("redis", "ok", f"{version} at {without_password(url)}.")
+        yield Finding(
+            "redis",
+            "ok",
+            f"{version} {'behind' if is_api_url(url) else 'at'} {without_password(url)}.",
+        )
 
 
 def _check_workers(hosts: list[Host]) -> Iterator[Finding]:
@@ -142,6 +150,41 @@ def _check_workers(hosts: list[Host]) -> Iterator[Finding]:
         yield Finding("workers", "ok", f"{count(active, 'host')} active.")
     else:
         yield Finding("workers", "problem", "No host is active. Run `vramq up` or `vramq worker`.")
+
+
+def _check_cgroups(hosts: list[Host]) -> Iterator[Finding]:
+    """Says what the hosts of a shared queue enforce. A personal host enforces none of it."""
+    by_abilities: dict[str, list[str]] = {}
+    for host in hosts:
+        if host.status != "offline" and "enforced" in host.inventory.metadata:
+            by_abilities.setdefault(host.inventory.metadata["enforced"], []).append(host.name)
+    for abilities, names in by_abilities.items():
+        where, has = printable(", ".join(names), 200), abilities.split()
+        cards = "A job can open cards that it did not book; see device_filter."
+        if "devices" in has:
+            cards = "A job can open only its own cards."
+        missing = [flag for name, flag in _LIMITS.items() if name not in has]
+        if missing:
+            fix = "That needs cgroup v2, and `vramq service --install --shared`."
+            text = f"Not enforced on {where}: {' and '.join(missing)}. {fix} {cards}"
+            yield Finding("cgroups", "warning", text)
+        else:
+            yield Finding("cgroups", "ok", f"--mem and --cpus are enforced on {where}. {cards}")
+
+
+def check_install() -> Finding:
+    if problem := install_check.problem():
+        # An ordinary user may run a copy of their own, which only talks to the API.
+        return Finding("install", "problem" if os.geteuid() == 0 else "warning", problem)
+    return Finding("install", "ok", "Only root can change this installation of vramq.")
+
+
+def check_process_list(mounts: Path = Path("/proc/self/mounts")) -> Finding:
+    if re.search(r"(?m)^\S+ /proc .*hidepid=", mounts.read_text(errors="replace")):
+        fix = "Keep the daemons' account in the group of its gid= option, or jobs are not measured."
+        return Finding("processes", "ok", f"/proc hides other people's processes. {fix}")
+    fix = "Keep secrets out of arguments, or mount /proc with hidepid."
+    return Finding("processes", "ok", f"`ps` shows running jobs' arguments to every user. {fix}")
 
 
 def check_state(home: Path, mounts: Path = Path("/proc/self/mounts")) -> Finding:

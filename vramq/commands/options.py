@@ -43,7 +43,7 @@ def together(*decorators: Callable[[F], F]) -> Callable[[F], F]:
 
 
 def url_option(command: F) -> F:
-    help = "A Redis to use instead of the private one. Prefer VRAMQ_URL if it holds a password."
+    help = "The Redis or the API of another queue. Prefer VRAMQ_URL if it holds a password."
     option = click.option(
         "--url", metavar="URL", expose_value=False, callback=_remember_url, help=help
     )
@@ -87,6 +87,15 @@ def worker_options(command: F) -> F:
         click.option(
             "--capability", "capabilities", metavar="K=V", multiple=True, help="Offer to --require."
         ),
+    )(command)
+
+
+def shared_options(command: F) -> F:
+    return together(
+        click.option(
+            "--shared", "is_shared", is_flag=True, help="As root: one queue for all of the users."
+        ),
+        click.option("--account", metavar="NAME", help="The daemons' account.  [default: vramq]"),
     )(command)
 
 

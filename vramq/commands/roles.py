@@ -69,6 +69,14 @@ def worker(**flags: Any) -> None:
     Agent(_become_daemon(flags)).run()
 
 
+@click.command(hidden=True)
+def api() -> None:
+    """Serve the HTTP API. `up` runs this."""
+    from vramq.api import server
+
+    server.run(_become_daemon({}))
+
+
 @click.command()
 @click.option("--address", "flower_address", metavar="IP", help="[default: 127.0.0.1]")
 @click.option(

@@ -4,14 +4,17 @@ import os
 
 import click
 
+from vramq.broker import accounts
 from vramq.broker.errors import InputError, suggestion
 from vramq.broker.home import Home
 from vramq.broker.settings import Settings
 from vramq.broker.text import quoted
 from vramq.commands import roles, stack
 from vramq.commands.context import current_settings
-from vramq.commands.options import url_option, without_url
+from vramq.commands.options import shared_options, url_option, without_url
 from vramq.commands.output import note
+from vramq.stack import shared, shared_home, shared_units
+from vramq.stack.control import Stack
 from vramq.stack.options import StackOptions, daemon_variables
 from vramq.stack.systemd import Unit
 
@@ -26,13 +29,19 @@ _ROLES = {
 @click.command(context_settings={"ignore_unknown_options": True})
 @click.option("--install", is_flag=True, help="Write and enable the unit, instead of printing it.")
 @click.option("--system/--user", default=None, help="[default: --system for root, else --user]")
+@shared_options
 @url_option
 @click.argument("words", metavar="[up|worker|scheduler|flower] [ITS OPTIONS]", nargs=-1)
-def service(words: tuple[str, ...], install: bool, system: bool | None) -> None:
+def service(
+    words: tuple[str, ...], install: bool, system: bool | None, is_shared: bool, account: str | None
+) -> None:
     """Print or install a systemd unit that starts a role at boot. Jobs outlive its restarts.
 
     Without a role, the unit runs `up` with the options that it last had. The URL and your other
     VRAMQ_ settings are saved for the unit, in a file that only you can read.
+
+    With --shared, the units serve all of the users, and are started too. The role `worker` then
+    joins this host to the shared queue at VRAMQ_URL.
 
     \b
     Example:
@@ -45,7 +54,12 @@ def service(words: tuple[str, ...], install: bool, system: bool | None) -> None:
     # The role's options are parsed here, so that a mistake shows now and not at the next boot.
     given = _ROLES[role].make_context(role, list(options), parent=context.parent).params
     settings = current_settings(**{k: v for k, v in given.items() if k in Settings.model_fields})
+    if is_shared:
+        _shared(settings, role, without_url(options), account, install=install)
+        return
     home = Home(settings.home)
+    if account or home.is_shared:
+        raise InputError("--account and a shared queue's folder need --shared. Add it.")
     saved = None if words else StackOptions.saved(home)
     if saved:
         options = saved.as_flags()
@@ -69,3 +83,31 @@ def service(words: tuple[str, ...], install: bool, system: bool | None) -> None:
     note(f"  {systemctl} daemon-reload && {systemctl} start {unit.name}")
     if not unit.system:
         note("To have it start at boot and outlast your logout: loginctl enable-linger")
+
+
+def _shared(
+    settings: Settings, role: str, options: list[str], account: str | None, *, install: bool
+) -> None:
+    if role == "worker" and settings.url:
+        options += ["--no-scheduler", "--no-flower"]
+    elif role != "up":
+        raise InputError(
+            "--shared takes no role, or `worker` with VRAMQ_URL set. On the queue's first host, "
+            "add --listen, which prints the command for the other hosts."
+        )
+    home = shared.home_for(settings)
+    if not install:
+        texts = shared_units.texts(home, account or shared_home.DEFAULT_ACCOUNT, options)
+        print(*(f"# {name}\n{text}" for name, text in texts.items()), sep="\n", end="")
+        return
+    owner = shared.set_up(home, account, note)
+    shared.stop_unless_systemd_runs_it(home)
+    variables = shared.variables(settings) | {"PATH": os.environ.get("PATH", os.defpath)}
+    shared_units.install(home, owner.pw_name, options, variables)
+    if not shared_units.start():
+        note("Installed and enabled the units, but systemd does not run here.")
+        note("To start the queue now: vramq up --shared")
+        return
+    with accounts.acting_as(owner.pw_uid, owner.pw_gid):
+        running = Stack(settings.model_copy(update={"home": home.path}), note)
+        stack.describe(running, StackOptions.saved(home) or StackOptions())

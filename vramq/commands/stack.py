@@ -5,19 +5,23 @@ import os
 import shlex
 import socket
 import sys
+from collections.abc import Mapping
 from typing import Any
 
 import click
 
+from vramq.broker.errors import InputError
 from vramq.broker.home import Home
-from vramq.broker.settings import home_only_settings, load_settings
+from vramq.broker.settings import Settings, home_only_settings, load_settings
 from vramq.broker.text import count, printable
+from vramq.broker.validation import parse_address
 from vramq.commands.context import current_settings
-from vramq.commands.options import strategy_option, url_option, worker_options
+from vramq.commands.options import shared_options, strategy_option, url_option, worker_options
 from vramq.commands.output import note, url_to_show
 from vramq.gpu_worker.agent import neighbours
+from vramq.stack import shared
 from vramq.stack.control import Stack
-from vramq.stack.options import StackOptions, parse_address
+from vramq.stack.options import StackOptions
 
 
 @click.command()
@@ -25,10 +29,13 @@ from vramq.stack.options import StackOptions, parse_address
 @strategy_option
 @click.option("--no-worker", is_flag=True, help="Run no jobs on this host.")
 @click.option("--no-flower", is_flag=True, help="Run no web view.")
+@click.option("--no-scheduler", is_flag=True, help="Leave the planning to another host.")
 @click.option("--listen", metavar="HOST:PORT", help="Let other hosts reach the private Redis.")
+@click.option("--api-listen", metavar="HOST:PORT", help="Serve the API over TLS too, for tokens.")
 @click.option("--reset", is_flag=True, help="Forget the options of earlier runs.")
+@shared_options
 @url_option
-def up(no_worker: bool, no_flower: bool, listen: str | None, reset: bool, **given: Any) -> None:
+def up(reset: bool, is_shared: bool, account: str | None, **given: Any) -> int:
     """Start Redis, the scheduler, the workers and Flower, and restart any that dies.
 
     It is safe to repeat. Options are remembered; new ones restart the daemons, and jobs go on.
@@ -37,15 +44,35 @@ def up(no_worker: bool, no_flower: bool, listen: str | None, reset: bool, **give
     Example:
       vramq up --fake-gpus 2x24G
     """
-    stack = Stack(current_settings(**given), _say)
-    flags = {key: list(v) if isinstance(v, tuple) else v for key, v in given.items() if v}
-    asked = StackOptions(worker=not no_worker, flower=not no_flower, listen=listen, flags=flags)
+    asked = stack_options(given)
+    settings = current_settings(**{key: given[key] for key in asked.flags})
+    home = Home(settings.home)
+    if is_shared or (home.is_shared and not home.belongs_to_caller):
+        home = shared.home_for(settings)
+        flags = [*asked.as_flags(), *(["--reset"] if reset else [])]
+        return shared.up(home, shared.set_up(home, account, _say), settings, flags)
+    if account:
+        raise InputError("--account is for shared mode. Add --shared, or leave it out.")
+    stack = Stack(settings, _say)
     options = stack.up(asked, reset=reset)
-    _describe(stack, options)
+    describe(stack, options)
     if sorted(options.as_flags()) != sorted(asked.as_flags()):
         _say(f"Options in force: {shlex.join(options.as_flags())}. `up --reset` forgets them.")
-    if options.listen:
-        _say_how_to_join(stack.home, options.listen)
+    return 0
+
+
+def stack_options(given: Mapping[str, Any]) -> StackOptions:
+    """Returns the options that the flags of `up` ask for."""
+    settings = {
+        key: value for key, value in given.items() if value and key in Settings.model_fields
+    }
+    return StackOptions(
+        worker=not given["no_worker"],
+        flower=not given["no_flower"],
+        scheduler=not given["no_scheduler"],
+        listen=given["listen"],
+        flags={key: list(v) if isinstance(v, tuple) else v for key, v in settings.items()},
+    )
 
 
 @click.command(hidden=True)
@@ -53,10 +80,10 @@ def up(no_worker: bool, no_flower: bool, listen: str | None, reset: bool, **give
 def revive(home: str) -> None:
     """Start the private stack for a submission that found it down."""
     stack = Stack(load_settings(home=home), _say)
-    _describe(stack, stack.revive())
+    describe(stack, stack.revive(), says_how_to_join=False)
 
 
-def _describe(stack: Stack, options: StackOptions) -> None:
+def describe(stack: Stack, options: StackOptions, *, says_how_to_join: bool = True) -> None:
     with contextlib.closing(stack.service(options)) as service:
         host = stack.host(options)
         warnings = service.setup_warnings()
@@ -69,38 +96,59 @@ def _describe(stack: Stack, options: StackOptions) -> None:
     _say(f"vramq is up. {host.inventory.describe() if host else 'This host runs no jobs'}.")
     if flower_url := url_to_show(stack.flower_url()):
         _say(f"Flower: {flower_url}")
+    if stack.home.is_shared:
+        _say("The queue is shared: every user of this host can `submit`, under their own account.")
+    if listen := options.flags.get("api_listen") or stack.settings.api_listen:
+        certificate = stack.settings.api_certificate or stack.home.api_certificate
+        _say(f"API: https://{_public_address(listen)}, with the certificate {certificate}")
+    if options.listen and says_how_to_join:
+        _say_how_to_join(stack.home, options.listen)
 
 
-def _say_how_to_join(home: Home, listen: str) -> None:
+def _public_address(listen: str) -> str:
     address, port = parse_address(listen)
     if address in ("0.0.0.0", "::"):
         address = socket.getfqdn()
-    host = f"[{address}]" if ":" in address else address
+    return f"[{address}]:{port}" if ":" in address else f"{address}:{port}"
+
+
+def _say_how_to_join(home: Home, listen: str) -> None:
     output = os.fstat(sys.stdout.fileno())
     in_journal = os.environ.get("JOURNAL_STREAM") == f"{output.st_dev}:{output.st_ino}"
     password = "PASSWORD" if in_journal else home.secret("redis")
+    url = f"VRAMQ_URL=redis://:{password}@{_public_address(listen)}"
     _say("Join another host with:")
-    _say(f"  VRAMQ_URL=redis://:{password}@{host}:{port} vramq worker")
-    _say("Whoever has that password can run commands as every worker's account.")
+    if home.is_shared:
+        _say(f"  sudo {url} vramq service --install --shared worker")
+        _say("Whoever has that password can run commands as every user.")
+    else:
+        _say(f"  {url} vramq worker")
+        _say("Whoever has that password can run commands as every worker's account.")
     _say("The traffic is not encrypted, so use a network that you trust.")
 
 
 @click.command()
 @click.option("--kill", is_flag=True, help="Cancel this host's running jobs first.")
-def down(kill: bool) -> None:
+def down(kill: bool) -> int:
     """Stop this host's daemons, or its `vramq worker`. Running jobs go on, and count as running.
 
     \b
     Example:
       vramq down --kill
     """
-    going_on = Stack(home_only_settings(), _say).down(kill=kill)
-    if going_on is None:
-        _say("vramq was not running on this host.")
-        return
-    _say("vramq is down.")
+    settings = home_only_settings()
+    stack = Stack(settings, _say)
+    home = settings.shared_home()
+    if os.geteuid() == 0 and not home and not stack.pids() and shared.home_for(settings).is_shared:
+        # Root may have had a private queue once, which would hide the shared one.
+        home = shared.home_for(settings)
+    if home and not (home == stack.home and home.belongs_to_caller):
+        return shared.down(home, kill=kill)
+    going_on = stack.down(kill=kill)
+    _say("vramq was not running on this host." if going_on is None else "vramq is down.")
     if going_on:
         _say(f"{count(going_on, 'job')} still running, to be picked up at the next start.")
+    return 0
 
 
 def _say(text: str) -> None:

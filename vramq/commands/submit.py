@@ -45,13 +45,13 @@ def submit(
     from vramq.service import Service
 
     _refuse_subcommand(command)
-    builder = RequestBuilder()
+    settings = current_settings()
+    builder = RequestBuilder(is_local=not settings.is_remote)
     requests = builder.build(command, given)
     for warning in [*builder.warnings, *pitfalls.warnings(requests)]:
         click.echo(f"Warning: {printable(warning)}", err=True)
     for warning in hints.submit_warnings(command, given):
         click.echo(warning, err=True)
-    settings = current_settings()
     service = Service.connect(settings)
     if dry_run:
         from vramq.views.why import preview

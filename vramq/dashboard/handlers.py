@@ -1,7 +1,9 @@
 """The routes that vramq adds to Flower, or takes over from it."""
 
 import asyncio
-from collections.abc import Callable
+import base64
+import contextlib
+from collections.abc import Callable, Hashable
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -12,7 +14,7 @@ from flower.views.workers import WorkersView
 from tornado import web
 from tornado.iostream import StreamClosedError
 
-from vramq.broker.errors import BrokerError, InputError
+from vramq.broker.errors import AccessError, BrokerError, InputError
 from vramq.broker.jobs import Member
 from vramq.broker.text import count, printable
 from vramq.broker.units import format_duration, format_percent
@@ -60,23 +62,43 @@ def routes(service: Service) -> list[Any]:
 
 class _UsesService:
     def initialize(self, service: Service, cache: Cache) -> None:
-        self.service, self.cache = service, cache
+        self.service, self._cache = service, cache
+
+    def cached(self, key: Hashable, compute: Callable[[], T]) -> T:
+        principal = self.service.principal
+        return self._cache.get((principal.name if principal.is_restricted else None, key), compute)
+
+    async def log_in(self, handler: BaseHandler) -> None:
+        """Lets in the holder of an API token. Without one, Flower checks its own password."""
+        with contextlib.suppress(ValueError, BrokerError):
+            login = base64.b64decode(handler.request.headers.get("Authorization", "")[6:]).decode()
+            if token := login.partition(":")[2]:
+                self.service = await asyncio.to_thread(self.service.logged_in, token)
+                handler.current_user = self.service.principal.name
 
     async def ask(self, question: Callable[[], T]) -> T:
         """Runs `question` in a thread, so that a slow Redis holds up no other request."""
         try:
             return await asyncio.to_thread(question)
         except (InputError, BrokerError) as error:
-            status = 503 if isinstance(error, BrokerError) else 404
+            status = 403 if isinstance(error, AccessError) else 404
+            if isinstance(error, BrokerError):
+                status = 503
             raise web.HTTPError(status, "%s", str(error)) from None
 
 
 class _Page(_UsesService, BaseHandler):  # type: ignore[misc]
+    async def prepare(self) -> None:
+        await self.log_in(self)
+
     def get_template_namespace(self) -> dict[str, Any]:
         return dict(super().get_template_namespace()) | _TEMPLATE_NAMES
 
 
 class _Api(_UsesService, BaseApiHandler):  # type: ignore[misc]
+    async def prepare(self) -> None:
+        await self.log_in(self)
+
     def write_error(self, status_code: int, **details: Any) -> None:
         # Without this challenge, a browser that came in by a job's page would not send its login.
         if status_code == 401:
@@ -98,7 +120,7 @@ class Gpus(_Page):
     @web.authenticated
     async def get(self) -> None:
         view = await self.ask(
-            lambda: self.cache.get("gpus", lambda: overview.describe(self.service.overview()))
+            lambda: self.cached("gpus", lambda: overview.describe(self.service.overview()))
         )
         self.render("vramq/gpus.html", view=view)
 
@@ -114,7 +136,7 @@ class JobPage(_Page):
         job = found.job
         why = []
         if job.state == "queued":
-            report = self.cache.get((job_id, job.is_ready), lambda: self.service.explain(job_id))
+            report = self.cached((job_id, job.is_ready), lambda: self.service.explain(job_id))
             why = describe_wait(report)["reasons"]
         logs = {f"{a.number}-{m.rank}": m for a in job.attempts for m in a.members if m.log}
         latest = next((name for name in reversed(logs) if name.endswith("-0")), None)
@@ -131,15 +153,13 @@ class JobPage(_Page):
         }
 
     def _end_of_log(self, job_id: int, member: Member) -> str:
-        return self.cache.get(
-            member.token, lambda: log_view.end_of_log(self.service, job_id, member)
-        )
+        return self.cached(member.token, lambda: log_view.end_of_log(self.service, job_id, member))
 
 
 class WholeLog(_Page):
     @web.authenticated
     async def get(self, job_id: str) -> None:
-        chunks = await self.ask(lambda: self.service.logs(int(job_id), note=lambda _: None))
+        chunks = self.service.logs(int(job_id), note=lambda _: None)
         self.set_header("Content-Type", "text/plain; charset=UTF-8")
         while (chunk := await self.ask(lambda: next(chunks, None))) is not None:
             self.write(chunk)
@@ -166,9 +186,7 @@ class Cancel(_Api):
 class Listing(_Api):
     @web.authenticated
     async def get(self, name: str) -> None:
-        self.write(
-            await self.ask(lambda: self.cache.get(name, lambda: _LISTINGS[name](self.service)))
-        )
+        self.write(await self.ask(lambda: self.cached(name, lambda: _LISTINGS[name](self.service))))
 
 
 class Metrics(_UsesService, BaseHandler):  # type: ignore[misc]
@@ -176,7 +194,7 @@ class Metrics(_UsesService, BaseHandler):  # type: ignore[misc]
 
     async def get(self) -> None:
         ours = await self.ask(
-            lambda: self.cache.get("metrics", lambda: metrics.exposition(self.service))
+            lambda: self.cached("metrics", lambda: metrics.exposition(self.service))
         )
         self.set_header("Content-Type", "text/plain; version=0.0.4; charset=utf-8")
         self.write(ours + prometheus_client.generate_latest())

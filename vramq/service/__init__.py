@@ -1,17 +1,34 @@
 """The only path from the commands, the Python client and the web pages to the store.
 
-The service applies the rules that every caller must follow, such as who may change a job. It
-takes and returns the values in models.py, and prints nothing.
+The service applies the rules that every caller must follow, such as who may change a job. It takes
+and returns the values in models.py, and prints nothing. Each method that is marked as an operation
+is also a route of the HTTP API, and its docstring is that route's description.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
+import time
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
+from vramq.broker.errors import AccessError, InputError, OutageError
 from vramq.broker.hosts import Host
 from vramq.broker.jobs import JobRecord, Member, State
 from vramq.broker.settings import Settings
 from vramq.broker.store import Store, open_store
-from vramq.service import cluster, control, logs, queries, selection, submission, waits
+from vramq.broker.store.audit import AuditEntry
+from vramq.broker.store.calls import Step
+from vramq.broker.store.tokens import ApiToken
+from vramq.service import (
+    cluster,
+    control,
+    logins,
+    logs,
+    privacy,
+    queries,
+    reservations,
+    selection,
+    submission,
+    waits,
+)
 from vramq.service.models import (
     Changes,
     ClusterStatus,
@@ -20,88 +37,132 @@ from vramq.service.models import (
     JobFilter,
     JobRequest,
     Listing,
+    LogPart,
     Metrics,
+    NewToken,
     Overview,
     Principal,
+    Reserved,
     Selection,
     SetupWarnings,
     Submission,
     WaitReport,
+    WarmRequest,
 )
+from vramq.service.operations import Operation, operation
+from vramq.service.reservations import When
 from vramq.service.usage import Since, Usage, report_usage
-from vramq.service.waits import DeadlockWatch, Warn
+from vramq.service.waits import DeadlockWatch, Pulse, Warn
 from vramq.service.warm_calls import WarmCalls
+
+_RETRY_S = 0.2
 
 
 class Service:
     """The operations on jobs and hosts. A service connects on first use; threads may share it."""
 
-    def __init__(self, store: Store, principal: Principal) -> None:
+    def __init__(self, store: Store, principal: Principal, pulse: Pulse = lambda: None) -> None:
         self.principal = principal
         self.url = store.connection.url
         self._store = store
+        self._pulse = pulse
         self._deadlocks = DeadlockWatch(store, principal.member_token)
-        self.warm_calls = WarmCalls(store, principal, self._deadlocks)
+        self._calls = WarmCalls(store, principal, self._deadlocks)
 
-    @classmethod
-    def connect(cls, settings: Settings, principal: Principal | None = None) -> "Service":
-        return cls(open_store(settings), principal or Principal.current())
+    @staticmethod
+    def connect(settings: Settings, principal: Principal | None = None) -> "Service":
+        """Returns a service that works through the API if the settings lead to one."""
+        if url := settings.api_url():
+            from vramq.service.remote import RemoteService
+
+            return RemoteService(url, settings)
+        return Service(open_store(settings), principal or Principal.current())
 
     def close(self) -> None:
         self._store.close()
 
+    def perform(self, operation: Operation, *args: Any, **kwargs: Any) -> Any:
+        """Runs an operation if the caller may, and returns as much as the caller may see."""
+        if self.principal.is_restricted and operation.access == "admin":
+            raise AccessError("Only an admin of this queue may do that. Ask one.")
+        if self.principal.is_restricted and operation.access == "owner":
+            job_id = operation.arguments(*args, **kwargs)["job_id"]
+            privacy.check_may_use(self.principal, self._store.jobs.get(job_id))
+        return privacy.visible(self.principal, operation.method(self, *args, **kwargs))
+
+    def logged_in(self, token: str) -> "Service":
+        """Returns a service for the holder of an API token. Raises LoginError if there is none."""
+        principal = logins.by_token(self._store, token, is_shared=self._store.mode.is_shared())
+        return Service(self._store, principal)
+
     # Submitting jobs
 
-    def submit(self, requests: Sequence[JobRequest]) -> Submission:
-        """Queues all of the jobs, or none."""
-        return submission.submit(self._store, self.principal, requests)
+    @operation("anyone", is_large=True)
+    def submit(self, requests: Sequence[JobRequest], request_id: str | None = None) -> Submission:
+        """Queues all of the jobs, or none. A repeat under the same id queues nothing more."""
+        return submission.submit(self._store, self.principal, requests, request_id)
 
+    @operation("anyone", is_large=True)
     def preview(self, requests: Sequence[JobRequest]) -> Forecast:
         """Checks the jobs, queues nothing, and tells what would become of the first."""
         jobs, _ = submission.prepare(self._store, self.principal, requests)
+        if not jobs:
+            raise InputError("There is no job to preview. Give at least one.")
         return queries.preview(self._store, jobs[0])
 
     # Reading jobs
 
+    @operation("anyone")
     def get(self, job_id: int) -> JobRecord:
         return self._store.jobs.get(job_id)
 
+    @operation("anyone", is_large=True)
     def find(self, ids: Sequence[int]) -> list[JobRecord]:
-        """Returns those of the jobs that exist."""
-        return self._store.jobs.find(ids)
+        """Returns those of the jobs that exist, each once."""
+        return self._store.jobs.find([*dict.fromkeys(ids)])
 
+    @operation("anyone", is_large=True)
     def states(self, ids: Sequence[int]) -> list[State | None]:
         return self._store.jobs.states(ids)
 
+    @operation("anyone")
     def select(self, jobs: Selection) -> list[JobRecord]:
-        """Returns all of the jobs, or raises InputError."""
+        """Returns all of the jobs, or fails."""
         return selection.select(self._store, self.principal, jobs)
 
-    def in_states(self, states: Iterable[State], limit: int | None = None) -> list[JobRecord]:
+    @operation("anyone")
+    def in_states(self, states: Sequence[State], limit: int | None = None) -> list[JobRecord]:
         """For each state, returns up to `limit` of the oldest live jobs, or of the last to end."""
-        return self.find(self._store.jobs.in_states(states, limit))
+        return self._store.jobs.find(self._store.jobs.in_states(set(states), limit))
 
+    @operation("anyone")
     def list_jobs(self, wanted: JobFilter) -> Listing:
         return queries.list_jobs(self._store, self.principal, wanted)
 
+    @operation("anyone")
     def details(self, job_id: int) -> JobDetails:
-        return queries.details(self._store, self.get(job_id))
+        return queries.details(self._store, self._store.jobs.get(job_id))
 
+    @operation("anyone")
     def explain(self, job_id: int) -> WaitReport:
-        return queries.explain(self._store, self.get(job_id))
+        return queries.explain(self._store, self._store.jobs.get(job_id))
 
+    @operation("anyone", is_large=True)
     def at_risk(self, ids: Sequence[int] | None = None) -> list[JobRecord]:
         """Returns those of the jobs, or of all jobs, that are expected to miss their deadlines."""
-        jobs = self.find(self._store.jobs.with_deadline() if ids is None else ids)
-        return queries.at_risk(self._store, jobs)
+        wanted = self._store.jobs.with_deadline() if ids is None else [*dict.fromkeys(ids)]
+        return queries.at_risk(self._store, self._store.jobs.find(wanted))
 
+    @operation("owner")
     def result(self, job_id: int) -> Any:
-        """Returns what a completed call returned, or None for a command."""
+        """Returns what a completed call returned, or nothing for a command."""
         return self._store.jobs.result(job_id)
 
+    @operation("anyone")
     def results(self, group: str, owner: str | None = None) -> list[JobRecord]:
         return queries.with_parameters(self._store, self.select(Selection((), group, owner)))
 
+    @operation("anyone")
     def usage(self, since: Since) -> dict[str, Usage]:
         return report_usage(self._store, since)
 
@@ -111,76 +172,210 @@ class Service:
         self, ids: Iterable[int], timeout_s: float | None = None, warn: Warn | None = None
     ) -> Iterator[JobRecord]:
         """Yields each job once, as it ends. `warn` is told of an outage or a deadlock."""
-        return waits.until_ended(self._store, self._deadlocks, ids, timeout_s, warn)
+        return self.ends([*ids], timeout_s, warn)
 
+    @operation("anyone", is_large=True, waits=True)
+    def ends(
+        self, ids: Sequence[int], timeout_s: float | None = None, note: Warn | None = None
+    ) -> Iterator[JobRecord]:
+        """Sends each job once, as it ends."""
+        return waits.until_ended(self._store, self._deadlocks, ids, timeout_s, note, self._pulse)
+
+    @operation("anyone", waits=True)
     def watch(self) -> Iterator[list[int] | None]:
-        """Yields the ids of changed jobs. None, which comes first, stands for all jobs."""
-        return waits.watch(self._store)
+        """Sends the ids of changed jobs. Null, which comes first, stands for all jobs."""
+        return waits.watch(self._store, self._pulse)
 
     def logs(
         self, job_id: int, *, follow: bool = False, attempt: int | None = None, note: Warn
     ) -> Iterator[bytes]:
-        """Yields the output of one attempt, or of each. `note` gets vramq's own remarks."""
-        reader = logs.LogReader(self._store, self._deadlocks, self.get(job_id), note)
-        return reader.read(follow=follow, attempt=attempt)
+        """Yields the output of one attempt, or of each. Following goes on through an outage."""
+        offsets: dict[str, int] = {}
+        while True:
+            try:
+                for part in self.log_parts(job_id, follow, attempt, offsets, note):
+                    offsets[part.member] = part.next_offset
+                    yield part.text.encode(errors="surrogateescape")
+                return
+            except OutageError:
+                if not follow:
+                    raise
+                self._pulse()
+                time.sleep(_RETRY_S)
+
+    @operation("owner", waits=True)
+    def log_parts(
+        self,
+        job_id: int,
+        follow: bool = False,
+        attempt: int | None = None,
+        offsets: Mapping[str, int] | None = None,
+        note: Warn = lambda _: None,
+    ) -> Iterator[LogPart]:
+        """Sends the output of one attempt or of each, from these offsets in its members' logs."""
+
+        def meanwhile() -> None:
+            self._pulse()
+            self._deadlocks.note_wait([job_id], note)
+
+        reader = logs.LogReader(self._store, self._store.jobs.get(job_id), offsets or {}, note)
+        return reader.follow(attempt, meanwhile) if follow else reader.read(attempt)
 
     def end_of_log(self, job_id: int, member: Member, size: int) -> bytes:
+        """Reads a log for the web pages. It trusts `member`, and so is no operation."""
+        privacy.check_may_use(self.principal, self._store.jobs.get(job_id))
         chunk = self._store.logs.fetch(member, -size)
         return chunk.data if chunk else self._store.logs.tail(job_id, member)
 
     # Changing jobs
 
+    @operation("anyone")
     def cancel(self, jobs: Selection) -> Changes:
         return control.cancel(self._store, self.principal, jobs)
 
+    @operation("anyone")
     def retry(self, jobs: Selection) -> Changes:
         return control.retry(self._store, self.principal, jobs)
 
+    @operation("anyone")
     def hold(self, jobs: Selection) -> Changes:
         return control.hold(self._store, self.principal, jobs)
 
+    @operation("anyone")
     def release(self, jobs: Selection) -> Changes:
         return control.release(self._store, self.principal, jobs)
 
+    @operation("anyone")
     def update(self, jobs: Selection, priority: int) -> Changes:
         return control.update(self._store, self.principal, jobs, priority)
 
+    @operation("admin")
     def place(self, job_id: int, where: str, owner: str | None = None) -> control.Placed:
+        """Starts a queued job on that host or those cards, ahead of the queue."""
         return control.place(self._store, self.principal, self.get(job_id), where, owner)
+
+    # Calls of warm functions
+
+    @operation("anyone", is_large=True, is_warm=True)
+    def queue_calls(
+        self, request: WarmRequest, calls: Sequence[tuple[str, str]], timeout_s: float | None
+    ) -> str:
+        """Queues pairs of a call's id and its arguments. Returns the id of their pool."""
+        return self._calls.queue(request, calls, timeout_s)
+
+    @operation("anyone", is_warm=True)
+    def cancel_call(self, call: str) -> None:
+        self._calls.cancel(call)
+
+    @operation("anyone", waits=True, is_warm=True)
+    def call_replies(self, client: str, after: str, block_s: float) -> tuple[str, dict[str, str]]:
+        """Returns the position from which to read on, and the outcomes by call."""
+        return self._calls.replies(client, after, block_s)
+
+    @operation("anyone", is_warm=True)
+    def drop_replies(self, client: str, before: str) -> None:
+        self._calls.drop_replies(client, before)
+
+    @operation("anyone", is_warm=True)
+    def ended_calls(self, calls: Sequence[str]) -> list[str]:
+        return self._calls.ended(calls)
+
+    @operation("anyone", is_warm=True)
+    def note_awaited_pools(self, pools: Sequence[str]) -> str | None:
+        """Tells the scheduler that the caller waits for these pools. Returns any deadlock."""
+        return self._calls.note_wait(pools)
+
+    @operation("anyone", is_large=True, is_warm=True)
+    def take_call(self, step: Step, call: str, outcome: str) -> list[str] | int:
+        """Lets a warm process hand in the call that it ran, and take the next one."""
+        return self._calls.take(step, call, outcome)
+
+    @operation("anyone", waits=True, is_warm=True)
+    def await_call(self, seconds: float) -> None:
+        """Lets a warm process wait for a call."""
+        self._calls.await_call(seconds)
+
+    @operation("anyone", is_warm=True)
+    def is_preempted(self) -> bool:
+        """Tells a warm process whether it is being stopped only to make room."""
+        return self._calls.is_preempted()
 
     # The cluster
 
+    @operation("anyone")
     def now(self) -> int:
         return self._store.connection.now()
 
+    @operation("anyone")
     def store_id(self) -> str:
         return self._store.connection.uuid
 
+    @operation("anyone")
     def hosts(self) -> list[Host]:
         return self._store.hosts.all()
 
+    @operation("anyone")
     def status(self) -> ClusterStatus:
-        return cluster.status(self._store, self.hosts())
+        return cluster.status(self._store, self._store.hosts.all())
 
+    @operation("anyone")
     def overview(self) -> Overview:
         return cluster.overview(self._store)
 
     def metrics(self) -> Metrics:
+        """Reads the whole cluster state, from which the pages make their anonymous metrics."""
         return cluster.metrics(self._store)
 
+    @operation("anyone")
     def setup_warnings(self) -> SetupWarnings:
         return cluster.setup_warnings(self._store)
 
+    @operation("anyone")
     def check_redis(self) -> str:
-        """Raises BrokerError unless Redis allows all that vramq needs. Returns its version."""
+        """Fails unless Redis allows all that vramq needs. Returns its version."""
         return cluster.check_redis(self._store)
 
+    @operation("admin")
     def drain(self, where: str, reason: str | None) -> cluster.Target:
         return cluster.drain(self._store, self.principal, where, reason)
 
+    @operation("admin")
     def resume(self, where: str) -> cluster.Target:
-        return cluster.resume(self._store, where)
+        return cluster.resume(self._store, self.principal, where)
 
+    @operation("admin")
     def give_up(self, host: str) -> int:
         """Counts the jobs of a silent host as lost, and returns their number."""
-        return cluster.give_up(self._store, host)
+        return cluster.give_up(self._store, self.principal, host)
+
+    @operation("admin")
+    def reserve(self, where: str, owner: str, until: When, begin: When | None = None) -> Reserved:
+        """Keeps the cards of `HOST` or `HOST:0,1` for one owner's jobs over a period."""
+        return reservations.reserve(self._store, self.principal, where, owner, until, begin)
+
+    @operation("anyone")
+    def reservations(self) -> list[Reserved]:
+        return reservations.current(self._store)
+
+    @operation("admin")
+    def unreserve(self, id: int) -> None:
+        reservations.unreserve(self._store, self.principal, id)
+
+    # People
+
+    @operation("anyone")
+    def create_token(self, user: str | None = None) -> NewToken:
+        return logins.create_token(self._store, self.principal, user)
+
+    @operation("anyone")
+    def tokens(self) -> list[ApiToken]:
+        return logins.list_tokens(self._store, self.principal)
+
+    @operation("anyone")
+    def revoke_token(self, id: str) -> None:
+        logins.revoke_token(self._store, self.principal, id)
+
+    @operation("admin")
+    def audit(self, number: int = 100) -> list[AuditEntry]:
+        """Returns the last things that admins did, oldest first."""
+        return self._store.audit.latest(number)

@@ -70,22 +70,25 @@ def drain(store: Store, principal: Principal, where: str, reason: str | None) ->
     host, card = target = _target(store, where)
     why = f"drained by {principal.name}" + (f": {printable(reason, 200)}" if reason else "")
     store.hosts.drain(host.name, card, why)
+    store.audit.record(principal.name, f"drained {where}" + (f": {reason}" if reason else ""))
     return target
 
 
-def resume(store: Store, where: str) -> Target:
+def resume(store: Store, principal: Principal, where: str) -> Target:
     host, card = target = _target(store, where)
     store.hosts.resume(host.name, card)
+    store.audit.record(principal.name, f"resumed {where}")
     return target
 
 
-def give_up(store: Store, name: str) -> int:
+def give_up(store: Store, principal: Principal, name: str) -> int:
     host, card = _target(store, name)
     if card:
         raise InputError(f"Only a whole host can be given up. For a card: vramq drain {name}")
     members = store.hosts.give_up(host.name)
     if members is None:
         raise InputError(f"{name} is live. Drain it, or stop its worker first.")
+    store.audit.record(principal.name, f"gave up {name}")
     return members
 
 

@@ -1,20 +1,22 @@
 """Changes jobs that exist, after checking whose they are."""
 
-from collections.abc import Iterable, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
 from vramq.broker import fit
 from vramq.broker.errors import Error, InputError
 from vramq.broker.jobs import ACTIVE_STATES, JobRecord, Member, Placement, Refusal, State
+from vramq.broker.options import Options
 from vramq.broker.specs import Request
 from vramq.broker.store import Store
-from vramq.broker.text import count, quoted
+from vramq.broker.text import count, id_ranges, quoted
 from vramq.scheduler import explanations
 from vramq.scheduler.placement import members_for
 from vramq.scheduler.reasons import NeverFits, Reason
 from vramq.scheduler.strategies import HostSet, spread
-from vramq.service import selection
+from vramq.service import policy_checks, privacy, selection
 from vramq.service.models import Changes, Principal, Selection
 
 _LIVE: tuple[State, ...] = ("queued", *ACTIVE_STATES)
@@ -31,7 +33,9 @@ def cancel(store: Store, principal: Principal, named: Selection) -> Changes:
     jobs = _own_jobs(store, principal, named, _LIVE)
     # Queued jobs go first, or they would start in the room that the running ones leave.
     jobs.sort(key=lambda job: (job.state != "queued", -job.id))
-    return _changes(jobs, store.control.cancel(jobs, by=principal.name))
+    return _changes(
+        store, principal, "cancelled", jobs, store.control.cancel(jobs, by=principal.name)
+    )
 
 
 def retry(store: Store, principal: Principal, named: Selection) -> Changes:
@@ -39,25 +43,30 @@ def retry(store: Store, principal: Principal, named: Selection) -> Changes:
     if not named.ids:
         # A job that was cancelled because its dependency failed counts as failed.
         jobs = [job for job in jobs if not job.was_cancelled_by_user]
-    return _changes(jobs, store.control.retry(jobs))
+    owners = (job.owner for job in jobs if job.ended)
+    policy_checks.check_queued(store, store.cluster_state.policy(), principal, owners)
+    return _changes(store, principal, "retried", jobs, store.control.retry(jobs))
 
 
 def hold(store: Store, principal: Principal, named: Selection) -> Changes:
     jobs = _own_jobs(store, principal, named, ("queued", "starting"))
-    return _changes(jobs, store.control.hold(jobs))
+    return _changes(store, principal, "held", jobs, store.control.hold(jobs))
 
 
 def release(store: Store, principal: Principal, named: Selection) -> Changes:
     jobs = _own_jobs(store, principal, named, ("queued",))
     not_held = [job.id for job in jobs if not (job.held or job.ended)]
     jobs = [job for job in jobs if job.held or job.ended]
-    changes = _changes(jobs, store.control.release(jobs))
+    changes = _changes(store, principal, "released", jobs, store.control.release(jobs))
     return changes._replace(skipped=not_held) if named.group is None else changes
 
 
 def update(store: Store, principal: Principal, named: Selection, priority: int) -> Changes:
     jobs = _own_jobs(store, principal, named, _LIVE)
-    return _changes(jobs, store.control.set_priority(jobs, priority))
+    priority = Options.parse({"priority": priority}).priority
+    policy_checks.check_priority(store.cluster_state.policy(), principal, priority)
+    refusals = store.control.set_priority(jobs, priority)
+    return _changes(store, principal, f"gave priority {priority} to", jobs, refusals, always=True)
 
 
 def place(
@@ -94,7 +103,26 @@ def place(
     if refusal := store.control.place(placement):
         what = f"{where} is full" if refusal == "full" else f"job {job.id} is {refusal}"
         raise Error(f"Meanwhile {what}, so nothing was changed. See `vramq ls`.")
+    audit(store, principal, f"used `place` to start, on {where},", {job.id: job.owner}, always=True)
     return Placed(request, member)
+
+
+def audit(
+    store: Store,
+    principal: Principal,
+    verb: str,
+    owners: Mapping[int, str],
+    *,
+    always: bool = False,
+) -> None:
+    """Records a change to other people's jobs. With `always`, an admin's own jobs count too."""
+    includes_own = always and principal.is_admin
+    ids: dict[str, list[int]] = defaultdict(list)
+    for id, owner in owners.items():
+        if owner != principal.name or includes_own:
+            ids[owner].append(id)
+    for owner in ids:
+        store.audit.record(principal.name, f"{verb} job {id_ranges(ids[owner], 300)} of {owner}")
 
 
 def _own_jobs(
@@ -112,6 +140,7 @@ def _own_jobs(
 
 def _check_owner(jobs: Iterable[JobRecord], principal: Principal, owner: str | None) -> None:
     for job in jobs:
+        privacy.check_may_use(principal, job)
         if job.owner != (owner or principal.name) and not principal.is_admin:
             raise InputError(
                 f"Job {job.id} belongs to {quoted(job.owner)}, so nothing was changed. "
@@ -119,8 +148,18 @@ def _check_owner(jobs: Iterable[JobRecord], principal: Principal, owner: str | N
             )
 
 
-def _changes(jobs: Sequence[JobRecord], refusals: Sequence[Refusal | None]) -> Changes:
+def _changes(
+    store: Store,
+    principal: Principal,
+    verb: str,
+    jobs: Sequence[JobRecord],
+    refusals: Sequence[Refusal | None],
+    *,
+    always: bool = False,
+) -> Changes:
     by_id = dict(zip((job.id for job in jobs), refusals, strict=True))
+    owners = {job.id: job.owner for job in jobs if not by_id[job.id]}
+    audit(store, principal, verb, owners, always=always)
     return Changes(
         changed=[id for id, refusal in by_id.items() if not refusal],
         refused={id: refusal for id, refusal in by_id.items() if refusal},

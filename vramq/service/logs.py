@@ -1,51 +1,70 @@
 """Reads a job's output from its file, or else from its host, or else from the tail in Redis."""
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 
-from vramq.broker.errors import OutageError
 from vramq.broker.jobs import Attempt, JobRecord, Member
 from vramq.broker.log_files import CHUNK_BYTES
 from vramq.broker.store import Store
-from vramq.service.waits import DeadlockWatch
+from vramq.service.models import LogPart
 
-_POLL_S = 0.2
+# A running job's log is looked at this often, since a file on another host announces no growth.
+_LOOK_INTERVAL_S = 0.2
 
 
 class LogReader:
     def __init__(
-        self, store: Store, deadlocks: DeadlockWatch, job: JobRecord, note: Callable[[str], None]
+        self, store: Store, job: JobRecord, offsets: Mapping[str, int], note: Callable[[str], None]
     ) -> None:
-        """`note` receives vramq's own remarks, which are not part of the job's output."""
+        """Reads on from `offsets`, by member. `note` gets vramq's own remarks."""
         self._store = store
-        self._deadlocks = deadlocks
         self._job = job
         self._note = note
-        self._offsets: dict[str, int] = {}
+        self._offsets = dict(offsets)
         self._done: set[str] = set()
-        self._announced: set[int] = set()
+        self._announced = {
+            attempt.number
+            for attempt in job.attempts
+            if any(member.token in offsets for member in attempt.members)
+        }
         self._unfinished: dict[str, bytes] = {}
 
-    def read(self, *, follow: bool, attempt: int | None = None) -> Iterator[bytes]:
-        """Yields the output of one attempt, or of each in turn."""
-        while True:
-            # The record is read before the logs, so if it shows an end, all output is on disk.
-            attempts = [each for each in self._job.attempts if attempt in (None, each.number)]
-            over = self._job.ended or bool(attempt and attempts and attempts[0].finished_at)
-            try:
-                for each in attempts:
-                    yield from self._read_attempt(each, is_final=over or not follow)
-                if over or not follow:
-                    return
-                time.sleep(_POLL_S)
-                self._deadlocks.note_wait([self._job.id], self._note)
-                self._job = self._store.jobs.get(self._job.id)
-            except OutageError:
-                if not follow:
-                    raise
-                time.sleep(_POLL_S)
+    def read(self, attempt: int | None) -> Iterator[LogPart]:
+        """Yields the output so far of one attempt, or of each in turn."""
+        for each in self._attempts(attempt):
+            yield from self._read_attempt(each, is_final=True)
 
-    def _read_attempt(self, attempt: Attempt, *, is_final: bool) -> Iterator[bytes]:
+    def follow(self, attempt: int | None, meanwhile: Callable[[], None]) -> Iterator[LogPart]:
+        """Yields the output as it comes. The job is read again only when it has changed."""
+        cursor = self._store.events.cursor()
+        changes: Mapping[int, object] | None = None
+        while True:
+            if changes is None or self._job.id in changes or self._awaits_claim():
+                self._job = self._store.jobs.get(self._job.id)
+            # The record is read before the logs, so if it shows an end, all output is on disk.
+            attempts = self._attempts(attempt)
+            over = self._job.ended or bool(attempt and attempts and attempts[0].finished_at)
+            for each in attempts:
+                yield from self._read_attempt(each, is_final=over)
+            if over:
+                return
+            meanwhile()
+            look_at = time.monotonic() + _LOOK_INTERVAL_S
+            changes = {}
+            while changes is not None and self._job.id not in changes:
+                if time.monotonic() >= look_at:
+                    break
+                changes = cursor.read(look_at - time.monotonic())
+
+    def _attempts(self, number: int | None) -> list[Attempt]:
+        return [each for each in self._job.attempts if number in (None, each.number)]
+
+    def _awaits_claim(self) -> bool:
+        """Tells whether a gang's member may yet get a log, which changes no job's state."""
+        attempt = self._job.current_attempt
+        return bool(attempt and any(member.log is None for member in attempt.members))
+
+    def _read_attempt(self, attempt: Attempt, *, is_final: bool) -> Iterator[LogPart]:
         for member in attempt.members:
             if member.log is None or member.token in self._done:
                 continue
@@ -54,7 +73,10 @@ class LogReader:
                 self._note(f"Attempt {attempt.number}, on {', '.join(hosts)}:")
             self._announced.add(attempt.number)
             chunks = self._read_member(member, is_final=is_final or bool(attempt.finished_at))
-            yield from self._labelled(member, chunks) if len(attempt.members) > 1 else chunks
+            token = member.token
+            for data in self._labelled(member, chunks) if len(attempt.members) > 1 else chunks:
+                offset = self._offsets[token] - len(self._unfinished.get(token, b""))
+                yield LogPart(data.decode(errors="surrogateescape"), token, offset)
 
     def _read_member(self, member: Member, *, is_final: bool) -> Iterator[bytes]:
         self._offsets.setdefault(member.token, 0)

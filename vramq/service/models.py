@@ -6,11 +6,12 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from vramq.broker.cluster_state import ClusterState
-from vramq.broker.hosts import Host
+from vramq.broker.hosts import Host, OwnerReservation
 from vramq.broker.jobs import STATES, Counts, JobRecord, Observation, Refusal, State, Sweep
 from vramq.broker.options import Options
 from vramq.broker.specs import Dependencies, Spec
 from vramq.broker.store.submissions import Receipt
+from vramq.broker.store.tokens import ApiToken
 from vramq.broker.store.waits import Deadlock
 from vramq.broker.text import printable
 from vramq.scheduler.explanations import Explanation, QueueEntry
@@ -24,6 +25,21 @@ class Principal(NamedTuple):
     """An admin may change any job without naming its owner."""
     member_token: str | None = None
     """This is set if the caller is itself a running job."""
+    uid: int | None = None
+    """In shared mode, the uid that the kernel or a token has vouched for."""
+
+    @property
+    def is_verified(self) -> bool:
+        return self.uid is not None
+
+    @property
+    def is_restricted(self) -> bool:
+        """Tells whether the caller is an ordinary user of a shared queue."""
+        return self.is_verified and not self.is_admin
+
+    def may_use(self, owner: str) -> bool:
+        """Tells whether the caller may read and change what belongs to that owner."""
+        return owner == self.name or not self.is_restricted
 
     @classmethod
     def current(cls) -> "Principal":
@@ -165,3 +181,25 @@ class Metrics(NamedTuple):
 class SetupWarnings(NamedTuple):
     redis: list[str]
     schedulers: list[str]
+
+
+class LogPart(NamedTuple):
+    text: str
+    """A piece of a job's output. Bytes that are not UTF-8 are held as surrogates."""
+    member: str
+    next_offset: int
+    """A reader that was cut off goes on from this offset in that member's log."""
+
+
+class NewToken(NamedTuple):
+    token: ApiToken
+    text: str
+    """What the user logs in with. It is shown only this once."""
+
+
+class Reserved(NamedTuple):
+    reservation: OwnerReservation
+    host: str
+    gpus: list[int]
+    in_the_way: list[int]
+    """The jobs of other owners that are on the cards, and may still be when it begins."""

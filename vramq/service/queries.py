@@ -11,6 +11,7 @@ from vramq.broker.specs import NewJob
 from vramq.broker.store import Store
 from vramq.broker.store.leader import leader_version
 from vramq.scheduler import explanations, forecast
+from vramq.service import privacy
 from vramq.service.models import Forecast, JobDetails, JobFilter, Listing, Principal, WaitReport
 
 _QUEUED_SHOWN = 100
@@ -21,6 +22,7 @@ _ENDED_SWEEPS_SHOWN = 5
 def list_jobs(store: Store, principal: Principal, wanted: JobFilter) -> Listing:
     states, owner, group, name, recent_only, fold_sweeps = wanted
     if group is not None:
+        privacy.check_may_use_groups(principal, owner or principal.name)
         jobs = store.jobs.find(store.jobs.in_group(owner or principal.name, group))
     elif recent_only:
         jobs = _recent(store, singles=fold_sweeps)
@@ -28,7 +30,7 @@ def list_jobs(store: Store, principal: Principal, wanted: JobFilter) -> Listing:
         jobs = store.jobs.find(store.jobs.in_states(states, singles=fold_sweeps))
     jobs = [job for job in jobs if job.state in states and owner in (None, job.owner)]
     if name:
-        jobs = [job for job in jobs if _is_named(job, name)]
+        jobs = [job for job in jobs if principal.may_use(job.owner) and _is_named(job, name)]
     sweeps = store.jobs.sweeps(_ENDED_SWEEPS_SHOWN if recent_only else None) if fold_sweeps else []
     sweeps = [sweep for sweep in sweeps if owner in (None, sweep.first.owner)]
     shown = len(jobs) + sum(sum(sweep.counts.values()) for sweep in sweeps)

@@ -1,7 +1,8 @@
 """Finds the jobs and the cards that a user means, as by `3,5-8`, `last` or `HOST:0`."""
 
+import itertools
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from vramq.broker.errors import InputError, suggestion
 from vramq.broker.hosts import Card, Host
@@ -9,9 +10,11 @@ from vramq.broker.jobs import JobRecord
 from vramq.broker.specs import Dependencies
 from vramq.broker.store import Store
 from vramq.broker.text import quoted
+from vramq.service import privacy
 from vramq.service.models import Principal, Selection
 
 _MOST_DEPENDENCIES = 100_000
+_MOST_IDS = 5_000_000
 _IDS = re.compile(r"(\s*([0-9]+(-[0-9]+)?|last)\s*(,|$))+")
 
 
@@ -19,8 +22,9 @@ def select(store: Store, principal: Principal, named: Selection) -> list[JobReco
     owner = named.owner or principal.name
     if not named.ids and named.group is None:
         raise InputError("Say which jobs: 7, 3,5-8, last, or --group NAME.")
-    found = [id for word in named.ids for id in ids(store, word, owner)]
+    found = ids(store, ",".join(named.ids), owner) if named.ids else []
     if named.group is not None:
+        privacy.check_may_use_groups(principal, owner)
         found += group(store, named.group, owner)
     return store.jobs.get_all(list(dict.fromkeys(found)))
 
@@ -41,7 +45,15 @@ def select_cards(store: Store, where: str) -> tuple[Host, list[Card]]:
 
 
 def ids(store: Store, word: str, owner: str) -> list[int]:
-    return [id for part in word.split(",") for id in _range(store, part.strip(), owner)]
+    return _at_most(id for part in word.split(",") for id in _range(store, part.strip(), owner))
+
+
+def _at_most(ids: Iterable[int]) -> list[int]:
+    """Lists the ids, unless ranges that repeat each other would fill the memory."""
+    found = list(itertools.islice(ids, _MOST_IDS + 1))
+    if len(found) > _MOST_IDS:
+        raise InputError(f"That names over {_MOST_IDS:,} jobs. Name fewer at a time.")
+    return found
 
 
 def group(store: Store, name: str, owner: str) -> list[int]:
@@ -59,7 +71,8 @@ def dependencies(
     """Resolves ids and group names to job ids. A group means the jobs that it has now."""
 
     def resolve(words: Sequence[str]) -> list[int]:
-        found = sorted({id for word in words for id in _ids_or_group(store, word, owner)})
+        named = _at_most(id for word in words for id in _ids_or_group(store, word, owner))
+        found = sorted(set(named))
         if len(found) > _MOST_DEPENDENCIES:
             raise InputError(
                 f"A job takes at most {_MOST_DEPENDENCIES:,} dependencies. Name fewer."
@@ -76,7 +89,8 @@ def _ids_or_group(store: Store, word: str, owner: str) -> list[int]:
     if _IDS.fullmatch(word):
         return ids(store, word, owner)
     if "," in word and not store.jobs.in_group(owner, word):
-        return [id for part in word.split(",") for id in _ids_or_group(store, part.strip(), owner)]
+        parts = (part.strip() for part in word.split(","))
+        return _at_most(id for part in parts for id in _ids_or_group(store, part, owner))
     return group(store, word, owner)
 
 

@@ -1,32 +1,53 @@
 """Turns requests into jobs, checks them against the cluster, and queues them."""
 
+import contextlib
 import functools
-from collections.abc import Sequence
+import os
+import threading
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 
-from vramq.broker import fit
-from vramq.broker.errors import InputError
+from vramq.broker import accounts, fit
+from vramq.broker.errors import AccessError, InputError
+from vramq.broker.options import Options
+from vramq.broker.policy import Policy
 from vramq.broker.specs import NewJob, Request, Shape
 from vramq.broker.store import Store
-from vramq.broker.text import printable
-from vramq.service import kinds, selection
+from vramq.broker.store.submissions import digest_of
+from vramq.broker.text import printable, quoted
+from vramq.service import control, kinds, policy_checks, selection
 from vramq.service.models import JobRequest, Principal, Submission
 
 _LONGEST_NAME = 60
 _LONGEST_KIND = 1000
+_locks: dict[str, threading.Lock] = defaultdict(threading.Lock)
 
 
-def submit(store: Store, principal: Principal, requests: Sequence[JobRequest]) -> Submission:
-    jobs, awaits_host = prepare(store, principal, requests)
-    return Submission(store.submissions.submit(jobs), awaits_host)
+def submit(
+    store: Store, principal: Principal, requests: Sequence[JobRequest], request_id: str | None
+) -> Submission:
+    token = None if request_id is None else digest_of(repr((principal.name, request_id)))
+    # Two submissions of one person must not both pass max_queued_per_owner.
+    with _locks[principal.name] if principal.is_restricted else contextlib.nullcontext():
+        is_repeat = bool(token and store.submissions.is_committed(token))
+        jobs, awaits_host = prepare(store, principal, requests, is_repeat=is_repeat)
+        receipts = store.submissions.submit(jobs, token)
+    if principal.is_verified and not is_repeat:
+        owners = {r.id: job.shape.owner for r, job in zip(receipts, jobs, strict=True)}
+        control.audit(store, principal, "submitted", owners)
+    return Submission(receipts, awaits_host)
 
 
 def prepare(
-    store: Store, principal: Principal, requests: Sequence[JobRequest]
+    store: Store, principal: Principal, requests: Sequence[JobRequest], *, is_repeat: bool = False
 ) -> tuple[list[NewJob], bool]:
     """Returns the jobs, ready for the store, and the answer of `check_fit`."""
-    jobs = new_jobs(principal, requests)
     # This read comes first, so that an outage is reported while nothing can have been queued.
-    awaits_host = check_fit(store, jobs)
+    policy = store.cluster_state.policy()
+    jobs = new_jobs(principal, _under_policy(policy, principal, requests))
+    awaits_host = check_fit(store, policy, jobs)
+    if not is_repeat:
+        policy_checks.check_queued(store, policy, principal, (job.shape.owner for job in jobs))
     resolve = functools.cache(functools.partial(selection.dependencies, store))
     for position, job in enumerate(jobs):
         if job.options.after or job.options.after_any:
@@ -35,9 +56,39 @@ def prepare(
     return jobs, awaits_host
 
 
-def new_jobs(principal: Principal, requests: Sequence[JobRequest]) -> list[NewJob]:
+def _under_policy(
+    policy: Policy, principal: Principal, requests: Sequence[JobRequest]
+) -> Iterator[JobRequest]:
+    applied: dict[int, Options] = {}
+    for request in requests:
+        if id(request.options) not in applied:
+            applied[id(request.options)] = policy_checks.applied(policy, principal, request.options)
+        options = applied[id(request.options)]
+        if options is request.options:
+            yield request
+        else:
+            spec = request.spec.model_copy(update={"time_s": options.time})
+            yield request._replace(spec=spec, options=options)
+
+
+def _uid_of(owner: str, principal: Principal) -> int:
+    """Returns the uid under which a job will run in shared mode, if the caller may ask for that."""
+    if not principal.may_use(owner):
+        raise AccessError("In shared mode, jobs belong to whoever submits them. Leave out --owner.")
+    problem = accounts.why_not_owner(owner, None, os.getuid())
+    account = accounts.find(owner)
+    if problem or not account:
+        raise InputError(
+            f"{quoted(owner)} cannot own a job, since {problem}. "
+            "Submit it from a person's account, or as an admin name one with --owner."
+        )
+    return account.pw_uid
+
+
+def new_jobs(principal: Principal, requests: Iterable[JobRequest]) -> list[NewJob]:
     """Derives the name, the owner and the kind of each job."""
     jobs = []
+    uid_of = functools.cache(_uid_of)
     # The jobs of a large submission mostly share their options, and then share one shape too.
     known: dict[object, tuple[str, Shape]] = {}
     for spec, options, environment, snapshot, sources, params, origin in requests:
@@ -46,11 +97,16 @@ def new_jobs(principal: Principal, requests: Sequence[JobRequest]) -> list[NewJo
         else:
             kind, name = kinds.of(spec.command)
             name = spec.command[-1] if options.shell else name
-        key = id(options), spec.cwd, kind, name
+        owner, place = options.owner or principal.name, spec.cwd
+        if principal.is_verified:
+            spec = spec.model_copy(update={"uid": uid_of(owner, principal)})
+            # Sizes are learned by kind, and one person's jobs must not resize another's.
+            place = f"{owner}: {place}"
+        key = id(options), place, kind, name
         if key not in known:
             shape = Shape(
-                owner=options.owner or principal.name,
-                kind=printable(f"{spec.cwd}: {kind}", _LONGEST_KIND),
+                owner=owner,
+                kind=printable(f"{place}: {kind}", _LONGEST_KIND),
                 request=Request.from_options(options),
             )
             known[key] = options.name or printable(name, _LONGEST_NAME) or "job", shape
@@ -61,11 +117,10 @@ def new_jobs(principal: Principal, requests: Sequence[JobRequest]) -> list[NewJo
     return jobs
 
 
-def check_fit(store: Store, jobs: Sequence[NewJob]) -> bool:
+def check_fit(store: Store, policy: Policy, jobs: Sequence[NewJob]) -> bool:
     """Refuses a job that no known host could run. Returns True if one needs an offline host."""
     known = store.hosts.inventories()
     online = [inventory for inventory, status in known if status != "offline"]
-    policy = store.cluster_state.policy()
     checked = set()
     awaits_host = False
     for job in jobs:

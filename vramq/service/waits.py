@@ -13,6 +13,8 @@ from vramq.broker.store.waits import REPEAT_S
 from vramq.broker.text import count
 
 Warn = Callable[[str], None]
+Pulse = Callable[[], None]
+"""A wait calls this at least every few seconds. It may raise an error to end the wait."""
 
 _RETRY_S = 0.5
 _MANY = 32
@@ -55,19 +57,20 @@ class DeadlockWatch:
             deadlock = self._store.waits.deadlock()
             cause = deadlock.describe() if deadlock and any(map(deadlock.involves, ids)) else None
             if cause and not self._cause:
-                (warn or _warn)(cause)
+                (warn or warn_in_python)(cause)
             self._cause = cause
         return self._cause
 
 
-def _warn(cause: str) -> None:
+def warn_in_python(cause: str) -> None:
     warnings.warn(cause, RuntimeWarning, stacklevel=1)
 
 
-def watch(store: Store) -> Iterator[list[int] | None]:
+def watch(store: Store, pulse: Pulse) -> Iterator[list[int] | None]:
     cursor = store.events.cursor()
     yield None
     while True:
+        pulse()
         changes = cursor.read()
         if changes is None:
             cursor = store.events.cursor()
@@ -80,12 +83,14 @@ def until_ended(
     ids: Iterable[int],
     timeout_s: float | None,
     warn: Warn | None,
+    pulse: Pulse,
 ) -> Iterator[JobRecord]:
     deadline = time.monotonic() + (math.inf if timeout_s is None else timeout_s)
     pending = set(ids)
     cursor: Cursor | None = None
     deadlock = None
     while pending:
+        pulse()
         left = max(0, deadline - time.monotonic())
         try:
             if cursor and len(pending) > _MANY:
@@ -113,6 +118,12 @@ def until_ended(
             yield job
         # The caller may have used up the time, so all jobs are read once more before a timeout.
         if pending and not left:
-            which = f"Job {min(pending)}" if len(pending) == 1 else count(len(pending), "job")
-            message = f"{which} did not end within {timeout_s:g} s, and will go on."
-            raise TimeoutError(f"{message} {deadlock}" if deadlock else message)
+            raise timed_out(pending, timeout_s, deadlock)
+
+
+def timed_out(
+    pending: Collection[int], timeout_s: float | None, deadlock: str | None = None
+) -> TimeoutError:
+    which = f"Job {min(pending)}" if len(pending) == 1 else count(len(pending), "job")
+    message = f"{which} did not end within {timeout_s:g} s, and will go on."
+    return TimeoutError(f"{message} {deadlock}" if deadlock else message)

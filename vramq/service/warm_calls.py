@@ -1,11 +1,17 @@
 """The service's operations on the calls of warm functions, which bypass the planner."""
 
 from collections.abc import Collection, Sequence
+from dataclasses import replace
 
+from vramq.broker.errors import AccessError
+from vramq.broker.jobs import JobRecord
 from vramq.broker.specs import NewJob, Shape, Warm
 from vramq.broker.store import Store
+from vramq.broker.store.calls import Step
+from vramq.broker.store.connection import LONGEST_BLOCK_S
 from vramq.broker.store.submissions import digest_of
-from vramq.service import submission
+from vramq.gpu_worker.workspace import is_token, job_id_of
+from vramq.service import policy_checks, submission
 from vramq.service.models import Principal, WarmRequest
 from vramq.service.waits import DeadlockWatch
 
@@ -15,38 +21,80 @@ class WarmCalls:
         self._store = store
         self._principal = principal
         self._deadlocks = deadlocks
+        # In shared mode, the ids of a person's calls and clients are stored behind this prefix. So
+        # no id that they can give names another person's call.
+        self._prefix = "" if principal.uid is None else f"{principal.uid:08x}"
+        self._own_job: JobRecord | None = None
+
+    # The side of the caller
 
     def queue(
         self, request: WarmRequest, calls: Sequence[tuple[str, str]], timeout_s: float | None
     ) -> str:
-        """Queues pairs of a call's id and its arguments. Returns the id of their pool."""
-        job = process_job(self._principal, request)
+        principal, policy = self._principal, self._store.cluster_state.policy()
+        # The time limit is for each call. The process yields to other jobs instead of having one.
+        options = policy_checks.applied(policy, principal, request.job.options)
+        request = request._replace(
+            job=request.job._replace(options=replace(options, time=None, preemptible=True)),
+            call_time_s=policy_checks.time_limit(policy, principal, request.call_time_s),
+        )
+        job = process_job(principal, request)
+        if principal.is_verified and job.shape.owner != principal.name:
+            raise AccessError("In shared mode, warm calls do not take `owner`. Remove it.")
         pool = job.shape.request.pool or ""
         if not self._store.calls.has_pool(pool):
-            submission.check_fit(self._store, [job])
-        self._store.calls.queue(job, calls, timeout_s)
+            submission.check_fit(self._store, policy, [job])
+            policy_checks.check_queued(self._store, policy, principal, [job.shape.owner])
+        self._store.calls.queue(job, [(self._prefix + id, text) for id, text in calls], timeout_s)
         return pool
 
     def cancel(self, call: str) -> None:
-        self._store.calls.cancel(call)
+        self._store.calls.cancel(self._prefix + call)
 
     def replies(self, client: str, after: str, block_s: float) -> tuple[str, dict[str, str]]:
-        """Returns the position from which to read on, and the outcomes by call."""
-        return self._store.calls.replies(client, after, block_s)
+        position, found = self._store.calls.replies(self._prefix + client, after, _bounded(block_s))
+        return position, {id.removeprefix(self._prefix): text for id, text in found.items()}
 
     def drop_replies(self, client: str, before: str) -> None:
-        self._store.calls.drop_replies(client, before)
+        self._store.calls.drop_replies(self._prefix + client, before)
 
     def ended(self, calls: Sequence[str]) -> list[str]:
-        are_live = self._store.calls.are_live(calls)
+        are_live = self._store.calls.are_live([self._prefix + call for call in calls])
         return [call for call, is_live in zip(calls, are_live, strict=True) if not is_live]
 
     def note_wait(self, pools: Collection[str]) -> str | None:
-        """Tells the scheduler that the caller waits for these pools. Returns any deadlock."""
         if not self._principal.member_token:
             return None
         ids = map(self._store.calls.awaited_process, pools)
         return self._deadlocks.note_wait([id for id in ids if id])
+
+    # The side of a warm process, which in shared mode has no other way to the store
+
+    def take(self, step: Step, call: str, outcome: str) -> list[str] | int:
+        job, pool = self._process()
+        taken = self._store.calls.take(pool, job, step, call and self._prefix + call, outcome)
+        return taken if isinstance(taken, int) else [taken[0].removeprefix(self._prefix), taken[1]]
+
+    def await_call(self, seconds: float) -> None:
+        self._store.calls.await_one(self._process()[1], _bounded(seconds))
+
+    def is_preempted(self) -> bool:
+        attempts = self._store.jobs.get(self._process()[0]).attempts
+        return bool(attempts and attempts[-1].members[0].stop == "preempted")
+
+    def _process(self) -> tuple[int, str]:
+        """Returns the id and the pool of the warm process that is calling."""
+        token = self._principal.member_token
+        if self._own_job is None and token and is_token(token):
+            self._own_job = self._store.jobs.get(job_id_of(token))
+        job = self._own_job
+        if not (job and job.shape.request.pool and job.owner == self._principal.name):
+            raise AccessError("Only a warm process may do that, and only for its own function.")
+        return job.id, job.shape.request.pool
+
+
+def _bounded(seconds: float) -> float:
+    return min(max(seconds, 0.01), LONGEST_BLOCK_S)
 
 
 def process_job(principal: Principal, request: WarmRequest) -> NewJob:

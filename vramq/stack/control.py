@@ -17,12 +17,13 @@ from vramq.broker.settings import Settings
 from vramq.broker.store import Store
 from vramq.broker.store.leader import leader_version
 from vramq.broker.store.server_checks import check_rights
-from vramq.broker.text import without_password
+from vramq.broker.text import count, without_password
+from vramq.broker.validation import parse_address
 from vramq.gpu_worker.agent import shutdown
 from vramq.service import Service
 from vramq.service.models import Principal
 from vramq.stack import daemons, host_exit
-from vramq.stack.options import StackOptions, parse_address
+from vramq.stack.options import StackOptions
 from vramq.stack.start_timeout import StartTimeout
 
 _POLL_S = 0.03
@@ -31,7 +32,7 @@ _POLL_S = 0.03
 class Stack:
     def __init__(self, settings: Settings, say: Callable[[str], None]) -> None:
         self.home = Home(settings.home)
-        self._settings = settings
+        self.settings = settings
         self._say = say
 
     def pids(self) -> dict[str, int]:
@@ -62,9 +63,13 @@ class Stack:
     def up(self, given: StackOptions, *, reset: bool = False) -> StackOptions:
         """Starts what is missing, and restarts the daemons if their options have changed."""
         with self._in_control() as saved:
+            if self.settings.url and self.settings.api_url():
+                raise InputError(
+                    "`up` needs the URL of a Redis, and not of an API. Unset VRAMQ_URL."
+                )
             running = self._running(saved)
             earlier = saved if saved and not reset else StackOptions()
-            options = given.after(earlier, self._settings, running=bool(running))
+            options = given.after(earlier, self.settings, running=bool(running))
             self._check_strands_nothing(saved, options)
             if options.listen and options.listen != (running and running.listen):
                 _check_can_listen(options)
@@ -79,7 +84,7 @@ class Stack:
         with self._in_control() as saved:
             options = self._running(saved) or saved
             if options is None or options.url:
-                options = StackOptions().after(StackOptions(), self._settings, running=False)
+                options = StackOptions().after(StackOptions(), self.settings, running=False)
             self._check_strands_nothing(saved, options)
             self._run(options)
             return options
@@ -112,7 +117,7 @@ class Stack:
 
     def _running(self, saved: StackOptions | None) -> StackOptions | None:
         running = saved if self.pids() else None
-        if running and running.url != self._settings.url:
+        if running and running.url != self.settings.url:
             where = without_password(running.url or "a private Redis")
             raise Error(f"vramq runs here on {where}. Use that, or run `vramq down` first.")
         return running
@@ -161,7 +166,7 @@ class Stack:
         daemons.stop(self.home, "up", "scheduler")
         if own := self._own_agent(options):
             self._leave(own, kill=kill and bool(self._live_pid(own)))
-        daemons.stop(self.home, "agent", "flower")
+        daemons.stop(self.home, "agent", "api", "flower")
         if not keep_redis:
             daemons.stop(self.home, "redis")
 
@@ -183,6 +188,11 @@ class Stack:
                 self._start_together(options, ["redis"], started)
             with contextlib.closing(self._store(options)) as store:
                 check_rights(store.connection)
+                if held := store.mode.join(self.home):
+                    self._say(
+                        f"Held {count(held, 'waiting job')}, since personal mode does not verify "
+                        "owners. Each starts under its owner's account after `vramq release`."
+                    )
             self._start_together(options, [role for role in roles if role != "redis"], started)
         except BaseException:
             daemons.stop(self.home, *started.keys() - {"redis"})
@@ -219,6 +229,8 @@ class Stack:
                     return bool(self.home.daemon_pid(role) and leader_version(store.connection))
                 case "agent":
                     return self.host(options) is not None
+                case "api":
+                    return bool(self.home.daemon_pid(role)) and _is_listening(self.home.api_socket)
                 case _:
                     return self.flower_url() is not None
         except OutageError:
@@ -235,6 +247,11 @@ class Stack:
             self.home.make_ours()
             StackOptions.repair(self.home, self._say)
             yield StackOptions.saved(self.home)
+
+
+def _is_listening(path: Path) -> bool:
+    with socket.socket(socket.AF_UNIX) as probe:
+        return probe.connect_ex(str(path)) == 0
 
 
 def _check_can_listen(options: StackOptions) -> None:

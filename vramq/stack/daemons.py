@@ -17,9 +17,15 @@ from vramq.broker.machine import VRAMQ_COMMAND
 from vramq.stack import redis_server
 from vramq.stack.options import DAEMON_VARIABLES, StackOptions
 
-ROLES = ("up", "redis", "scheduler", "agent", "flower")
+ROLES = ("up", "redis", "scheduler", "agent", "api", "flower")
 
-_COMMANDS = {"up": "keep", "scheduler": "scheduler", "agent": "worker", "flower": "flower"}
+_COMMANDS = {
+    "up": "keep",
+    "scheduler": "scheduler",
+    "agent": "worker",
+    "api": "api",
+    "flower": "flower",
+}
 _LARGEST_LOG = 10 << 20
 _STOP_TIMEOUT_S = 15
 _POLL_S = 0.02
@@ -32,7 +38,7 @@ def start(
     home.folder("daemons")
     if disk.is_full(home.path) and not home.daemon_pid(role):
         raise Error(f"The disk under {home.path} is full. Free some space; accepted jobs are kept.")
-    with open(home.daemon_file(role, "pid"), "ab", buffering=0, opener=_private) as pid_file:
+    with open(home.daemon_file(role, "pid"), "ab", buffering=0, opener=private) as pid_file:
         try:
             fcntl.flock(pid_file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
@@ -45,7 +51,7 @@ def start(
         log_path = home.daemon_file(role, "log")
         if log_path.exists() and log_path.stat().st_size > _LARGEST_LOG:
             log_path.replace(home.daemon_file(role, "log.1"))
-        with open(log_path, "ab", opener=_private) as log:
+        with open(log_path, "ab", opener=private) as log:
             return subprocess.Popen(
                 command,
                 cwd=cwd,
@@ -99,10 +105,10 @@ def last_error(home: Home, role: str) -> str:
 
 def _environment(home: Home, options: StackOptions) -> dict[str, str]:
     # Without the token, a stack that a job started cannot pass for that job's processes.
-    dropped = DAEMON_VARIABLES | {"VRAMQ_TOKEN"}
+    dropped = DAEMON_VARIABLES | {"VRAMQ_TOKEN", "VRAMQ_API_TOKEN"}
     inherited = {name: value for name, value in os.environ.items() if name not in dropped}
     return inherited | options.environment() | {"VRAMQ_HOME": str(home.path)}
 
 
-def _private(path: str, flags: int) -> int:
+def private(path: str, flags: int) -> int:
     return os.open(path, flags, 0o600)

@@ -2,25 +2,21 @@
 
 import contextlib
 import hashlib
-import ipaddress
 import json
 import os
-import re
-import socket
 from collections.abc import Callable
 from typing import Any
 
 from typing_extensions import Self
 
-from vramq.broker.errors import InputError
 from vramq.broker.home import Home, write_atomically
 from vramq.broker.settings import Settings, settings_files
 from vramq.broker.specs import Model
-from vramq.broker.text import quoted
 
 _FILES = ("layout.json", "layout.copy.json")
+_NOT_FOR_DAEMONS = {"url", "home", "api_token", "api_ca"}
 DAEMON_VARIABLES = frozenset(
-    {f"VRAMQ_{key.upper()}" for key in Settings.model_fields.keys() - {"url", "home"}}
+    {f"VRAMQ_{key.upper()}" for key in Settings.model_fields.keys() - _NOT_FOR_DAEMONS}
     | {"CUDA_VISIBLE_DEVICES"}
 )
 
@@ -35,6 +31,7 @@ def daemon_variables() -> dict[str, str]:
 class StackOptions(Model):
     worker: bool = True
     flower: bool = True
+    scheduler: bool = True
     listen: str | None = None
     flags: dict[str, Any] = {}
     """The settings that were given as flags."""
@@ -89,6 +86,7 @@ class StackOptions(Model):
             update={
                 "worker": roles_from.worker,
                 "flower": roles_from.flower,
+                "scheduler": roles_from.scheduler,
                 "listen": self.listen or (None if settings.url else earlier.listen),
                 "flags": flags,
                 "variables": variables,
@@ -102,7 +100,8 @@ class StackOptions(Model):
     def roles(self) -> list[str]:
         wanted = {
             "redis": not self.url,
-            "scheduler": True,
+            "scheduler": self.scheduler,
+            "api": True,
             "agent": self.worker,
             "flower": self.flower,
         }
@@ -128,21 +127,6 @@ class StackOptions(Model):
             words.append("--no-worker")
         if not self.flower:
             words.append("--no-flower")
+        if not self.scheduler:
+            words.append("--no-scheduler")
         return words
-
-
-def parse_address(text: str) -> tuple[str, int]:
-    """Returns the IP address and port that `--listen` names."""
-    match = re.fullmatch(r"\[?([^\[\]]+?)\]?:([0-9]{1,5})", text)
-    if not match or not 0 < int(match[2]) < 65536:
-        raise InputError(f"listen: {quoted(text)} is not HOST:PORT. Write it like 10.0.0.5:6380.")
-    try:
-        return str(ipaddress.ip_address(match[1])), int(match[2])
-    except ValueError:
-        pass
-    try:
-        return socket.gethostbyname(match[1]), int(match[2])
-    except (OSError, UnicodeError):
-        raise InputError(
-            f"listen: {quoted(match[1])} is not a known host name. Give an address of this host."
-        ) from None

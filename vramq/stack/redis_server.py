@@ -10,8 +10,9 @@ from pathlib import Path
 from vramq.broker.errors import Error
 from vramq.broker.home import Home, write_atomically
 from vramq.broker.settings import xdg_folder
+from vramq.broker.validation import parse_address
 from vramq.stack import redis_files
-from vramq.stack.options import StackOptions, parse_address
+from vramq.stack.options import StackOptions
 
 _INSTALL_TIMEOUT_S = 300
 

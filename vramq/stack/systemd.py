@@ -19,6 +19,11 @@ class Unit:
     """The command that the unit runs, which is `up` for the whole stack."""
     options: Sequence[str]
     system: bool
+    account: str | None = None
+    """The account of a system unit, if that is not the caller's."""
+    root_variables_file: Path | None = None
+    unit_lines: Sequence[str] = ()
+    service_lines: Sequence[str] = ()
 
     @property
     def name(self) -> str:
@@ -30,7 +35,7 @@ class Unit:
 
     @property
     def variables_file(self) -> Path:
-        return self.home.path / "secrets" / f"{self.role}.env"
+        return self.root_variables_file or self.home.path / "secrets" / f"{self.role}.env"
 
     def text(self) -> str:
         lines = ["[Unit]", f"Description=vramq {self.role}", "StartLimitIntervalSec=0"]
@@ -39,17 +44,17 @@ class Unit:
             # vramq can still query systemd.
             needs = "network-online.target remote-fs.target dbus.service"
             lines += ["Wants=network-online.target", f"After={needs}"]
-        lines += ["", "[Service]"]
+        lines += [*self.unit_lines, "", "[Service]", *self.service_lines]
         if self.system:
-            lines.append(f"User={getpass.getuser()}")
+            lines.append(f"User={self.account or getpass.getuser()}")
         lines += [
             f"Environment={_quoted(f'VRAMQ_HOME={self.home.path}')}",
             f"EnvironmentFile=-{_literal(self.variables_file)}",
-            f"ExecStart={_command([*VRAMQ_COMMAND, self.role, *self.options])}",
+            f"ExecStart={command_line([*VRAMQ_COMMAND, self.role, *self.options])}",
         ]
         if self.role == "up":
             lines += [
-                f"ExecStop={_command([*VRAMQ_COMMAND, 'down'])}",
+                f"ExecStop={command_line([*VRAMQ_COMMAND, 'down'])}",
                 "Type=forking",
                 f"PIDFile={_literal(self.home.daemon_file('up', 'pid'))}",
                 "TimeoutStartSec=infinity",
@@ -71,7 +76,8 @@ class Unit:
 
     def save_variables(self, variables: Mapping[str, str]) -> None:
         """Saves the variables outside the world-readable unit, since the URL holds a password."""
-        self.home.folder("secrets")
+        if not self.root_variables_file:
+            self.home.folder("secrets")
         special = str.maketrans({c: "\\" + c for c in '\\"`$'})
         lines = (f'{name}="{value.translate(special)}"\n' for name, value in variables.items())
         write_atomically(self.variables_file, "".join(lines))
@@ -102,5 +108,5 @@ def _quoted(word: str) -> str:
     return f'"{escaped}"' if escaped != word or {" ", "'", ";"} & set(word) or not word else word
 
 
-def _command(words: Sequence[str]) -> str:
+def command_line(words: Sequence[str]) -> str:
     return " ".join(_quoted(word).replace("$", "$$") for word in words)

@@ -3,7 +3,16 @@
 import math
 from collections.abc import Mapping, Sequence
 
-from vramq.broker.jobs import FINAL_STATES, STATES, JobRecord, Member, State, Sweep, local_moment
+from vramq.broker.jobs import (
+    FINAL_STATES,
+    STATES,
+    JobRecord,
+    Member,
+    State,
+    Sweep,
+    local_moment,
+    moment,
+)
 from vramq.broker.units import GIB, format_duration, format_percent
 
 SIMULATED_WORD = " (simulated)"
@@ -93,6 +102,10 @@ def ending(job: JobRecord) -> str:
 
 def local_time(ms: int) -> str:
     return f"{local_moment(ms):%Y-%m-%d %H:%M:%S %Z}"
+
+
+def iso_time(ms: int) -> str:
+    return moment(ms).isoformat()
 
 
 def eta(job: JobRecord, now: int) -> str | None:

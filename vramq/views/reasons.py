@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable
 
+from vramq.broker.jobs import local_moment
 from vramq.broker.text import count
 from vramq.broker.units import GIB, format_duration, format_size
 from vramq.scheduler import reasons
@@ -56,6 +57,15 @@ def sentence(reason: Reason) -> str:
             if 1 < left_s < math.inf:
                 text += f" A --time under {format_duration(left_s)} would let it in."
             return text
+        case reasons.ReservedForOwner(host=host, gpus=gpus, reservation=kept):
+            begin, until = (
+                f"{local_moment(at):%Y-%m-%d %H:%M}" for at in (kept.begin_at, kept.until_at)
+            )
+            return (
+                f"{host}:{','.join(map(str, gpus))} is reserved for {kept.owner} from {begin} "
+                f"until {until} (reservation {kept.id}). Other people's jobs start there only if "
+                "their --time ends before it begins."
+            )
         case reasons.HostNotActive(host=host, status=status, cause=cause):
             return f"{host} is {status}: {cause}." if cause else f"{host} is {status}."
         case reasons.HostDrained(host=host, cause=cause):

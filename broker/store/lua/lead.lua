@@ -11,7 +11,7 @@ if holder and holder ~= token then
   -- Only the leader's settings apply, so a spare with other settings is reported.
   local meta, differing = read_hash(keys.META), {}
   for name, value in pairs(policy) do
-    if name ~= 'version' and tostring(value) ~= meta[name] then differing[#differing + 1] = name end
+    if name ~= 'version' and tostring(value) ~= (meta[name] or '') then differing[#differing + 1] = name end
   end
   if #differing > 0 then redis.call('SET', keys.SETTINGS_MISMATCH, table.concat(differing, ' '), 'PX', lease_ms) end
   return false

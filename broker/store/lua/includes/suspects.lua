@@ -57,6 +57,19 @@ local function proofs_against(uuid)
   return proofs
 end
 
+-- In shared mode one person could stage the failures, so they must be those of several.
+local function are_enough(proofs)
+  if #proofs < PROOFS_NEEDED then return false end
+  if redis.call('HEXISTS', keys.META, 'shared') == 0 then return true end
+  local first
+  for _, id in ipairs(proofs) do
+    local owner = redis.call('HGET', keys.JOB .. id, 'owner')
+    first = first or owner
+    if owner and owner ~= first then return true end
+  end
+  return false
+end
+
 local function forgive(job)
   if not job or not job.avoid then return end
   local in_doubt = redis.call('HLEN', keys.FAILURES .. job.avoid) >= PROOFS_NEEDED
@@ -83,7 +96,7 @@ local function note_success(job, attempt)
     if uuid and redis.call('HEXISTS', keys.FAILURES .. uuid, job.id) == 1 then
       redis.call('HSET', keys.FAILURES .. uuid, job.id, 1)
       local proofs = proofs_against(uuid)
-      if #proofs >= PROOFS_NEEDED then
+      if are_enough(proofs) then
         set_fault(host, uuid, 'taken out, since jobs ' .. table.concat(proofs, ', ')
           .. ' failed on it and then completed elsewhere; `vramq resume` puts it back')
         write_hash(keys.WITNESS .. job.shape, {host = host, card = uuid})

@@ -4,16 +4,11 @@ import contextlib
 import os
 import re
 import shlex
-import shutil
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
-from vramq.broker import sources
-from vramq.broker.store import Store
-from vramq.gpu_worker import job
+from vramq.broker import disk, sources
 from vramq.gpu_worker.job.supervisor import Launch
-from vramq.gpu_worker.worker.programs import Programs
-from vramq.gpu_worker.workspace import Workspace, write_if_different
 
 _SHELL_SCRIPT = re.compile(rb"#! ?(?:/usr/bin/env +(?:-S +)?)?(\S*\b(?:ba|da|z)?sh)\b *(-\w+)?")
 _OTHER_SHELL = re.compile(r"(?:\S*/)?(?:da|z)?sh")
@@ -26,34 +21,25 @@ _Stamps = dict[str, tuple[int, int] | None]
 _checked: dict[Path, _Stamps] = {}
 
 
-def shim_folder(programs: Programs) -> str:
-    copy = programs.path("shim")
-    # PYTHONPATH cannot hold a colon, and bash expands BASH_ENV. If the copy's path has such
-    # characters, the installed shim is used instead.
-    return str(Path(job.__file__).with_name("shim")) if set(copy) & set(":$`\\") else copy
-
-
-def unpacked(store: Store, workspace: Workspace, digest: str, shim: str) -> Path:
-    """Returns the snapshot's folder, after writing each file that is missing or damaged."""
-    folder = workspace.path / "snapshots" / digest
+def unpack(folder: Path, fetch: Callable[[], str | None], shim: str) -> None:
+    """Writes each file of the snapshot that is missing from the folder, or damaged."""
     known = _checked.get(folder)
     if known and known == _stamps(folder, known):
-        return folder
-    snapshot = store.jobs.blob(digest)
+        return
+    snapshot = fetch()
     if snapshot is None:
         raise LookupError("the store no longer has its snapshot")
-    folder.parent.mkdir(mode=0o700, exist_ok=True)
+    folder.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
     names = []
     for name, mode, content in sources.files_in(snapshot):
         is_shell_script = name.endswith(".sh") or _SHELL_SCRIPT.match(content)
-        write_if_different(
+        disk.write_if_different(
             folder / name, mode, _adapted(content, shim) if is_shell_script else content
         )
         names.append(name)
     if len(_checked) >= _MOST_CHECKED:
         _checked.clear()
     _checked[folder] = _stamps(folder, names)
-    return folder
 
 
 def _stamps(folder: Path, names: Iterable[str]) -> _Stamps:
@@ -63,12 +49,6 @@ def _stamps(folder: Path, names: Iterable[str]) -> _Stamps:
             found = os.stat(f"{folder}/{name}")
             stamps[name] = found.st_size, found.st_ctime_ns
     return stamps
-
-
-def expire(store: Store, workspace: Workspace) -> None:
-    for folder in (workspace.path / "snapshots").glob("[!.]*"):
-        if not store.jobs.has_blob(folder.name):
-            shutil.rmtree(folder, ignore_errors=True)
 
 
 def redirect(launch: Launch, root: str, copy: Path, shim: str) -> Launch:

@@ -1,0 +1,96 @@
+"""The machine's accounts, and which of them may own jobs in shared mode.
+
+The root supervisor imports this module, so it uses only the standard library.
+"""
+
+import contextlib
+import functools
+import grp
+import os
+import pwd
+import re
+import socket
+import struct
+from collections.abc import Iterable, Iterator
+
+Account = pwd.struct_passwd
+
+_USUAL_FIRST_UID = 1000
+_NOBODY = 65534
+_CREDENTIALS = struct.Struct("iII")
+
+
+def find(name_or_uid: str | int) -> Account | None:
+    try:
+        if isinstance(name_or_uid, int):
+            return pwd.getpwuid(name_or_uid)
+        return pwd.getpwnam(name_or_uid)
+    except (KeyError, ValueError):
+        return None
+
+
+def why_not_owner(name: str, uid: int | None, daemon_uid: int) -> str | None:
+    """Returns why this host runs no job as that account. `uid` is the one that the job expects."""
+    account = find(name)
+    if account is None:
+        return "there is no such account"
+    if uid not in (None, account.pw_uid):
+        return f"its uid is {account.pw_uid} here, and {uid} where the job was submitted"
+    if account.pw_uid < _first_uid() or account.pw_uid in (_NOBODY, daemon_uid):
+        return "jobs never run as root or as a system account"
+    return None
+
+
+def is_listed(account: Account, entries: Iterable[str]) -> bool:
+    """Tells whether an entry names the account, or names one of its groups as `@group`."""
+    for entry in entries:
+        if entry == account.pw_name:
+            return True
+        with contextlib.suppress(KeyError):
+            if entry.startswith("@") and grp.getgrnam(entry[1:]).gr_gid in _groups(account):
+                return True
+    return False
+
+
+def peer_uid(connection: socket.socket) -> int:
+    """Asks the kernel who is at the other end of a Unix socket."""
+    answer = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
+    return int(_CREDENTIALS.unpack(answer)[1])
+
+
+def become(account: Account) -> None:
+    """Gives up root for good."""
+    os.setgroups(_groups(account))
+    os.setresgid(account.pw_gid, account.pw_gid, account.pw_gid)
+    os.setresuid(account.pw_uid, account.pw_uid, account.pw_uid)
+
+
+@contextlib.contextmanager
+def acting_as(uid: int, gid: int) -> Iterator[None]:
+    """Gives a root process only that account's rights until the block ends. Blocks may nest."""
+    before = os.geteuid(), os.getegid(), os.getgroups()
+    _switch(uid, gid, [])
+    try:
+        yield
+    finally:
+        _switch(*before)
+
+
+def _switch(uid: int, gid: int, groups: list[int]) -> None:
+    os.seteuid(0)
+    os.setgroups(groups)
+    os.setegid(gid)
+    os.seteuid(uid)
+
+
+def _groups(account: Account) -> list[int]:
+    return os.getgrouplist(account.pw_name, account.pw_gid)
+
+
+@functools.cache
+def _first_uid() -> int:
+    """Returns the lowest uid that this machine gives to people."""
+    with contextlib.suppress(OSError), open("/etc/login.defs", "rb") as file:
+        if found := re.search(rb"(?m)^\s*UID_MIN\s+([1-9][0-9]*)", file.read()):
+            return int(found[1])
+    return _USUAL_FIRST_UID

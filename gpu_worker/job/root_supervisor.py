@@ -1,0 +1,197 @@
+"""The supervisor of shared mode, which starts each job under its owner's account.
+
+    root_supervisor.py unit      serves the connection on stdin, in a cgroup that systemd delegated
+    root_supervisor.py listen    accepts connections on stdin, and forks a supervisor for each
+
+Only the daemons' account can open the socket. The supervisor acts as that account, and takes root's
+rights only to hand files to the owner, to manage the job's cgroup, to start the job and to signal
+it. Nothing that the owner supplied is opened, resolved or run before the process is the owner's.
+It runs from the installed package, and uses only the standard library.
+"""
+
+import contextlib
+import errno
+import json
+import os
+import signal
+import socket
+import stat
+import sys
+from typing import NoReturn, cast
+
+if __name__ == "__main__":
+    # The interpreter starts without site-packages, so it cannot yet find vramq.
+    sys.path.append(__file__.rsplit("/", 4)[0])
+
+from vramq.broker import accounts, limits
+from vramq.gpu_worker.job import cgroups
+from vramq.gpu_worker.job.supervisor import Launch, Supervisor
+
+_CANNOT_START = 126
+
+
+class SharedLaunch(Launch):
+    owner: str
+    uid: int | None
+    """The owner's uid on the host where the job was submitted."""
+    files: list[str]
+    """The scratch files that the owner gets. The job cannot replace them, only write to them."""
+    mem_mb: int
+    millicores: int
+    minors: list[int] | None
+    """The minor numbers of the cards that the job may open, or None for all cards."""
+
+
+class RootSupervisor(Supervisor):
+    def __init__(self, connection: socket.socket, subtree: cgroups.Subtree | None) -> None:
+        super().__init__(connection)
+        daemon = accounts.find(accounts.peer_uid(connection))
+        if daemon is None or daemon.pw_uid == 0:
+            sys.exit("Only the account of vramq's daemons may use the supervisor.")
+        self._daemon = daemon
+        self._subtree = subtree
+        self._cgroup: cgroups.Cgroup | None = None
+        self._start_errors = -1
+
+    def serve(self) -> None:
+        # The first line tells the worker what will be enforced.
+        enforced = ["cgroup", *self._subtree.controllers] if self._subtree else []
+        with contextlib.suppress(ConnectionError), self._as_daemon():
+            self._connection.sendall(" ".join(enforced).encode() + b"\n")
+            super().serve()
+
+    def _decode(self, body: bytes) -> Launch:
+        return cast(Launch, json.loads(body))
+
+    def _execute(self, command: list[str], launch: Launch, spool: int) -> dict[str, object]:
+        try:
+            ending = super()._execute(command, launch, spool)
+            # The pipe is read only now, since the owner could suspend the child that holds it.
+            with contextlib.suppress(BlockingIOError):
+                if report := os.read(self._start_errors, 1 << 16):
+                    number, _, path = report.partition(b" ")
+                    raise OSError(int(number), "", path)
+            if self._cgroup and self._cgroup.passed_its_memory():
+                ending["mem_mb"] = cast(SharedLaunch, launch)["mem_mb"]
+            return ending
+        finally:
+            with contextlib.suppress(OSError):
+                os.close(self._start_errors)
+            if self._cgroup:
+                with _as_root():
+                    self._cgroup.remove()
+            self._cgroup, self._start_errors = None, -1
+
+    def _spawn(self, command: list[str], env: dict[str, str], launch: Launch, output: int) -> int:
+        shared = cast(SharedLaunch, launch)
+        owner = accounts.find(shared["owner"])
+        if not owner or accounts.why_not_owner(owner.pw_name, shared["uid"], self._daemon.pw_uid):
+            raise OSError(errno.EPERM, "", f"a job as {shared['owner']}")
+        for path in shared["files"]:
+            self._hand_over(path, owner)
+        with _as_root():
+            # A job can open /dev/stdout only if the pipe is its own.
+            os.fchown(output, owner.pw_uid, -1)
+            if self._subtree:
+                amounts = shared["mem_mb"], shared["millicores"]
+                self._cgroup = self._subtree.new_cgroup(*amounts, shared["minors"])
+            self._start_errors, errors = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+            try:
+                return os.fork() or self._start_job(command, env, launch, owner, output, errors)
+            finally:
+                os.close(errors)
+
+    def _hand_over(self, path: str, owner: accounts.Account) -> None:
+        """Gives a file of the daemons to the owner. The daemons can still use it, by its group."""
+        fd = os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW | os.O_NONBLOCK, 0o600)
+        try:
+            found = os.fstat(fd)
+            if found.st_uid == self._daemon.pw_uid and stat.S_ISREG(found.st_mode):
+                os.fchmod(fd, 0o660)
+                with _as_root():
+                    os.fchown(fd, owner.pw_uid, self._daemon.pw_gid)
+        finally:
+            os.close(fd)
+
+    def _start_job(
+        self,
+        command: list[str],
+        env: dict[str, str],
+        launch: Launch,
+        owner: accounts.Account,
+        output: int,
+        errors: int,
+    ) -> NoReturn:
+        """Runs in the child. `subprocess` would enter the job's folder while it is still root."""
+        culprit = f"a job as {owner.pw_name}"
+        try:
+            signal.set_wakeup_fd(-1)
+            for number in (signal.SIGTERM, signal.SIGPIPE, signal.SIGXFSZ):
+                signal.signal(number, signal.SIG_DFL)
+            os.setsid()
+            if self._cgroup:
+                self._cgroup.enter()
+            for fd, source in enumerate([os.open(os.devnull, os.O_RDONLY), output, output]):
+                os.dup2(source, fd)
+            os.closerange(3, errors)
+            os.closerange(errors + 1, os.sysconf("SC_OPEN_MAX"))
+            accounts.become(owner)
+
+            os.umask(launch["umask"])
+            culprit = launch["cwd"]
+            os.chdir(culprit)
+            culprit = command[0]
+            limits.apply(limits.changes_for(launch["limits"]))
+            os.execvpe(culprit, command, env)
+        except Exception as error:
+            code = getattr(error, "errno", None) or errno.EINVAL
+            os.write(errors, b"%d %s" % (code, os.fsencode(culprit[:4096])))
+        finally:
+            os._exit(_CANNOT_START)
+
+    def _end_tree(self, grace_s: float) -> None:
+        with _as_root():
+            super()._end_tree(grace_s)
+
+    def _kill_tree(self) -> None:
+        if self._cgroup:
+            self._cgroup.kill()
+        super()._kill_tree()
+
+    def _sleep(self, seconds: float) -> None:
+        # This writes the log, which root must not do even while it ends a job.
+        with self._as_daemon():
+            super()._sleep(seconds)
+
+    def _as_daemon(self) -> contextlib.AbstractContextManager[None]:
+        return accounts.acting_as(self._daemon.pw_uid, self._daemon.pw_gid)
+
+
+def _as_root() -> contextlib.AbstractContextManager[None]:
+    return accounts.acting_as(0, 0)
+
+
+def _fork_for_each_connection(listener: socket.socket) -> None:
+    """Returns only in a child, in which the connection has taken the listener's place."""
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+    while True:
+        connection = listener.accept()[0]
+        if os.fork() == 0:
+            break
+        connection.close()
+    os.dup2(connection.detach(), listener.fileno())
+    # This lets go of the lock on the listener's pid file.
+    os.closerange(3, os.sysconf("SC_OPEN_MAX"))
+    os.setsid()
+
+
+def main(mode: str) -> None:
+    subtree = cgroups.Subtree.find(is_delegated=mode == "unit")
+    connection = socket.socket(fileno=sys.stdin.fileno())
+    if mode == "listen":
+        _fork_for_each_connection(connection)
+    RootSupervisor(connection, subtree).serve()
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])

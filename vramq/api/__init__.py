@@ -1,0 +1,1 @@
+"""The HTTP API: the service, on a Unix socket and over TLS."""

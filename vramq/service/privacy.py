@@ -1,0 +1,116 @@
+"""Takes out of an answer what its reader may not see in shared mode.
+
+Other people see a job's id, owner, state, resources and times. The public fields are listed here by
+name, so a new field is private until it is added.
+"""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any, TypeVar
+
+from vramq.broker.errors import AccessError
+from vramq.broker.hosts import Host
+from vramq.broker.jobs import Attempt, JobRecord, Member
+from vramq.broker.specs import Dependencies, Request, Shape, Spec
+from vramq.broker.text import quoted
+from vramq.service.models import ClusterStatus, JobDetails, Listing, Principal, WaitReport
+
+T = TypeVar("T")
+
+PRIVATE = "(private)"
+_OF_A_JOB = {
+    *("id", "owner", "priority", "state", "cancelled_by", "held", "preemptible", "throttled"),
+    *("submitted_at", "begin_at", "deadline", "finished_at", "exit_code", "max_running", "gate"),
+    *("progress", "progress_at", "first_progress", "first_progress_at"),
+}
+_OF_AN_ATTEMPT = {"number", "placed_at", "started_at", "finished_at", "cause", "exit_code"}
+_OF_A_MEMBER = {
+    *("host", "queue", "bookings", "millicores", "mem_mb", "simulated", "rank", "layers", "phase"),
+    *("exit_code", "cpu_s", "peak_vram_mb", "peak_is_partial", "over", "stalled"),
+}
+_OF_A_REQUEST = {
+    *("gpus", "vram_mb", "auto", "millicores", "mem_mb", "gpu_type", "host", "time_s", "nodes"),
+    *("shard_layers", "model_size_mb"),
+}
+_PRIVATE_SPEC = Spec(command=[PRIVATE], cwd="", umask=0, grace_s=0)
+
+
+def check_may_use(principal: Principal, job: JobRecord) -> None:
+    if not principal.may_use(job.owner):
+        raise AccessError(
+            f"Job {job.id} belongs to {quoted(job.owner)}. Only its owner and the admins may read "
+            "or change it."
+        )
+
+
+def check_may_use_groups(principal: Principal, owner: str) -> None:
+    if not principal.may_use(owner):
+        raise AccessError(f"The groups of {quoted(owner)} are private. Leave out --owner.")
+
+
+def visible(principal: Principal, answer: T) -> T:
+    """Returns the answer as the principal may see it."""
+    seen: T = _visible(principal, answer) if principal.is_restricted else answer
+    return seen
+
+
+def _visible(principal: Principal, answer: Any) -> Any:
+    match answer:
+        case JobRecord():
+            return answer if principal.may_use(answer.owner) else _public_job(answer)
+        case Host():
+            running = (each._replace(token="", one_per_card=None) for each in answer.running)
+            return replace(answer, running=tuple(running))
+        case JobDetails() if not principal.may_use(answer.job.owner):
+            answer = answer._replace(spec=_PRIVATE_SPEC, dependencies=Dependencies())
+        case WaitReport() if not principal.may_use(answer.job.owner):
+            answer = _public_report(answer)
+        case ClusterStatus() | Listing():
+            # A fault may quote a damaged record.
+            answer = answer._replace(faults=[])
+        case Iterator():
+            return (_visible(principal, item) for item in answer)
+    if isinstance(answer, list | tuple):
+        items = [_visible(principal, item) for item in answer]
+        return answer._make(items) if hasattr(answer, "_make") else type(answer)(items)
+    return answer
+
+
+def _public_job(job: JobRecord) -> JobRecord:
+    return JobRecord(
+        **_fields(job, _OF_A_JOB),
+        name=PRIVATE,
+        shape=Shape(owner=job.owner, kind="", request=_public_request(job.shape.request)),
+        fault=job.fault and "its record is damaged",
+        params=None if job.params is None else {},
+        attempts=[_public_attempt(attempt) for attempt in job.attempts],
+    )
+
+
+def _public_attempt(attempt: Attempt) -> Attempt:
+    return Attempt(
+        **_fields(attempt, _OF_AN_ATTEMPT),
+        members=[Member(**_fields(member, _OF_A_MEMBER)) for member in attempt.members],
+        # The real one may name the job's model.
+        rationale="the scheduler",
+        reason=attempt.reason and "did not complete",
+    )
+
+
+def _public_request(request: Request) -> Request:
+    return Request(**_fields(request, _OF_A_REQUEST))
+
+
+def _public_report(report: WaitReport) -> WaitReport:
+    if report.forecast is None:
+        return report
+    found = report.forecast.explanation
+    start = found.start
+    if start:
+        start = start._replace(placement=start.placement.model_copy(update={"rationale": ""}))
+    found = found._replace(request=_public_request(found.request), start=start)
+    return report._replace(forecast=report.forecast._replace(explanation=found))
+
+
+def _fields(model: object, names: set[str]) -> dict[str, Any]:
+    return {name: getattr(model, name) for name in names}

@@ -1,0 +1,164 @@
+"""The form in which the arguments and answers of operations cross the API."""
+
+import functools
+import inspect
+import json
+import typing
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from pydantic import BaseModel, ConfigDict, TypeAdapter, create_model
+
+from vramq.broker.errors import InputError
+from vramq.broker.options import OPTIONS, Options
+from vramq.broker.specs import Spec
+from vramq.service.models import JobRequest, WarmRequest
+from vramq.service.operations import NOTE, Operation
+
+_LARGEST_ENVIRONMENT = 1 << 20
+
+
+class BatchJob(NamedTuple):
+    """A JobRequest whose shared parts are positions in the lists of its batch."""
+
+    spec: Spec
+    options: int
+    environment: int | None = None
+    snapshot: int | None = None
+    sources: int | None = None
+    params: Mapping[str, str] | None = None
+    origin: str = ""
+
+
+class Batch(NamedTuple):
+    """The jobs of a submission. What they have in common, such as a snapshot, is sent once."""
+
+    jobs: list[BatchJob]
+    options: list[Options]
+    texts: list[str]
+
+    @classmethod
+    def of(cls, requests: Sequence[JobRequest]) -> "Batch":
+        options = {id(request.options): request.options for request in requests}
+        positions = {key: position for position, key in enumerate(options)}
+        texts: dict[str, int] = {}
+
+        def position(text: str | None) -> int | None:
+            return None if text is None else texts.setdefault(text, len(texts))
+
+        jobs = [
+            BatchJob(
+                request.spec,
+                positions[id(request.options)],
+                position(request.environment),
+                position(request.snapshot),
+                position(request.sources),
+                request.params,
+                request.origin,
+            )
+            for request in requests
+        ]
+        return cls(jobs, [*options.values()], [*texts])
+
+    def requests(self) -> list[JobRequest]:
+        """Returns the requests, after checking all that a client of vramq's would have checked."""
+        options = [_checked_options(each) for each in self.options]
+
+        def text(position: int | None) -> str | None:
+            return None if position is None else self.texts[position]
+
+        try:
+            requests = [
+                JobRequest(
+                    _checked_spec(job.spec, options[job.options]),
+                    options[job.options],
+                    text(job.environment),
+                    text(job.snapshot),
+                    text(job.sources),
+                    job.params,
+                    job.origin,
+                )
+                for job in self.jobs
+            ]
+        except IndexError:
+            raise InputError("A job names a position that the batch lacks. Correct it.") from None
+        for environment in {request.environment for request in requests}:
+            _check_environment(environment)
+        return requests
+
+
+@functools.cache
+def arguments_model(operation: Operation) -> type[BaseModel]:
+    """Returns the model of a request's body, which is made from the method's signature."""
+    hints = typing.get_type_hints(operation.method)
+    fields: dict[str, Any] = {
+        name: (
+            Batch if hints[name] == Sequence[JobRequest] else hints[name],
+            ... if parameter.default is parameter.empty else parameter.default,
+        )
+        for name, parameter in inspect.signature(operation.method).parameters.items()
+        if name not in ("self", NOTE)
+    }
+    title = operation.name.title().replace("_", "") + "Arguments"
+    return create_model(title, __config__=ConfigDict(extra="forbid", allow_inf_nan=False), **fields)
+
+
+def streams(operation: Operation) -> bool:
+    return typing.get_origin(_return_type(operation)) is Iterator
+
+
+@functools.cache
+def answer_adapter(operation: Operation) -> TypeAdapter[Any]:
+    """Returns the adapter of the answer, or of each item if the operation streams."""
+    answer = _return_type(operation)
+    return TypeAdapter(typing.get_args(answer)[0] if streams(operation) else answer)
+
+
+def packed(arguments: Mapping[str, Any]) -> dict[str, Any]:
+    return {
+        name: Batch.of(value) if name == "requests" else value for name, value in arguments.items()
+    }
+
+
+def unpacked(operation: Operation, body: object) -> dict[str, Any]:
+    """Returns the arguments that a request's body holds. Raises pydantic's error, or InputError."""
+    arguments = dict(arguments_model(operation).model_validate(body))
+    for name, value in arguments.items():
+        if isinstance(value, Batch):
+            arguments[name] = value.requests()
+        elif isinstance(value, WarmRequest):
+            arguments[name] = value._replace(job=Batch.of([value.job]).requests()[0])
+    return arguments
+
+
+@functools.cache
+def _return_type(operation: Operation) -> Any:
+    return typing.get_type_hints(operation.method)["return"]
+
+
+def _checked_options(options: Options) -> Options:
+    """Parses the options again, from the text in which a user would type them."""
+    units = {"SIZE": "{}M", "DURATION": "{:f}s"}
+    given = {}
+    for name, option in OPTIONS.items():
+        value = getattr(options, name)
+        has_unit = option.metavar in units and isinstance(value, int | float)
+        given[name] = units[option.metavar or ""].format(value) if has_unit else value
+    return Options.parse(given, is_local=False)
+
+
+def _checked_spec(spec: Spec, options: Options) -> Spec:
+    if not spec.command or spec.prepare == [] or not 0 <= spec.umask <= 0o777:
+        raise InputError("A job has an empty command or a wrong umask. Correct it.")
+    # The policy is checked against the options, so the spec must not say otherwise.
+    derived = {"time_s": options.time, "grace_s": options.grace, "threads": options.threads}
+    return spec.model_copy(update=derived | {"warm": None, "uid": None})
+
+
+def _check_environment(text: str | None) -> None:
+    try:
+        variables = json.loads(text or "{}") if len(text or "") <= _LARGEST_ENVIRONMENT else None
+    except (ValueError, RecursionError):
+        variables = None
+    if not isinstance(variables, dict) or not all(isinstance(v, str) for v in variables.values()):
+        raise InputError("An environment must be a JSON object of strings, of at most 1 MiB.")

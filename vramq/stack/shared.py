@@ -1,0 +1,165 @@
+"""Root's part of `up` and `down` in shared mode.
+
+Root starts the listener of the root supervisors. It leaves all else to the ordinary `up` and
+`down`, which it runs under the daemons' account.
+"""
+
+import fcntl
+import json
+import os
+import socket
+import subprocess
+import sys
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from vramq.broker.accounts import Account
+from vramq.broker.errors import Error
+from vramq.broker.home import RUN_FOLDER, SHARED_HOME, SHARED_HOME_LINK, Home, locked_pid
+from vramq.broker.machine import VRAMQ_COMMAND
+from vramq.broker.settings import Settings, read_file, settings_files
+from vramq.gpu_worker.job import root_supervisor
+from vramq.stack import daemons, install_check, shared_home
+from vramq.stack.options import DAEMON_VARIABLES, daemon_variables
+
+SUPERVISOR_COMMAND = [sys.executable, "-I", "-S", "-X", "utf8", root_supervisor.__file__]
+# The daemons may need these to find Redis, to install it, or to load NVIDIA's library.
+_PASSED_ON = (
+    *("PATH", "LANG", "LD_LIBRARY_PATH", "SSL_CERT_FILE", "SSL_CERT_DIR"),
+    *("http_proxy", "https_proxy", "no_proxy", "HTTP_PROXY", "HTTPS_PROXY", "NO_PROXY"),
+)
+
+
+def home_for(settings: Settings) -> Home:
+    """Returns the folder that the admin has named, or else the host's shared one."""
+    if "home" in settings.model_fields_set:
+        return Home(settings.home)
+    linked = Home(SHARED_HOME_LINK.resolve())
+    return linked if linked.is_shared else Home(SHARED_HOME)
+
+
+def set_up(home: Home, account_name: str | None, say: Callable[[str], None]) -> Account:
+    """Checks the installation, and returns the daemons' account."""
+    check_is_root()
+    if problem := install_check.problem():
+        raise Error(problem)
+    return shared_home.prepare(home, account_name, say)
+
+
+def check_is_root() -> None:
+    if os.geteuid() != 0:
+        raise Error("Only root can start or stop a queue in shared mode. Run this with sudo.")
+
+
+def variables(settings: Settings) -> dict[str, str]:
+    """Returns root's own settings as variables, since the daemons cannot read root's files."""
+    found = {}
+    for key, value in read_file(settings_files()[0]).items():
+        if isinstance(value, dict):
+            value = [f"{name}={text}" for name, text in getattr(settings, key).items()]
+        if key == "devices":
+            value = settings.devices
+        if f"VRAMQ_{key.upper()}" in DAEMON_VARIABLES:
+            found[f"VRAMQ_{key.upper()}"] = (
+                json.dumps(value) if isinstance(value, list) else str(value)
+            )
+    return found | daemon_variables() | ({"VRAMQ_URL": settings.url} if settings.url else {})
+
+
+def up(home: Home, account: Account, settings: Settings, flags: Sequence[str]) -> int:
+    if _unit_is_active():
+        raise Error("systemd runs vramq here. Use `vramq service --install --shared` instead.")
+    was_listening = bool(_listener_pid(home))
+    _start_listener(home, account)
+    status = run_as(account, home, ["up", *flags], variables(settings))
+    if status and not was_listening:
+        daemons.end(lambda: _listener_pid(home))
+    elif not Home(SHARED_HOME_LINK).is_shared:
+        SHARED_HOME_LINK.unlink(missing_ok=True)
+        SHARED_HOME_LINK.symlink_to(home.path)
+    return status
+
+
+def down(home: Home, *, kill: bool) -> int:
+    check_is_root()
+    account = shared_home.owner_of(home)
+    if kill and not _unit_is_active():
+        # Cancelling the jobs may start the agent, which needs the listener.
+        _start_listener(home, account)
+    status = run_as(account, home, ["down", *(["--kill"] if kill else [])], {})
+    if _unit_is_active():
+        subprocess.run(["systemctl", "stop", "vramq.service"], check=False)
+    daemons.end(lambda: _listener_pid(home))
+    if SHARED_HOME_LINK.resolve() == home.path:
+        SHARED_HOME_LINK.unlink()
+    return status
+
+
+def stop_unless_systemd_runs_it(home: Home) -> None:
+    """Stops daemons that `up --shared` started, so that units can take over. Jobs go on."""
+    if _listener_pid(home):
+        down(home, kill=False)
+
+
+def run_as(account: Account, home: Home, words: Sequence[str], settings: dict[str, str]) -> int:
+    """Runs a vramq command under the daemons' account, and returns its exit status."""
+    env = {name: os.environ[name] for name in _PASSED_ON if name in os.environ}
+    env |= {"HOME": str(home.path), "USER": account.pw_name, "VRAMQ_HOME": str(home.path)}
+    return subprocess.call(
+        [*VRAMQ_COMMAND, *words],
+        env=env | settings,
+        cwd="/",
+        stdin=subprocess.DEVNULL,
+        user=account.pw_uid,
+        group=account.pw_gid,
+        extra_groups=os.getgrouplist(account.pw_name, account.pw_gid),
+        umask=0o077,
+    )
+
+
+def _unit_is_active() -> bool:
+    if not os.path.isdir("/run/systemd/system"):
+        return False
+    ask = ["systemctl", "is-active", "--quiet", "vramq-supervisor.socket"]
+    return subprocess.call(ask) == 0
+
+
+def _pid_file(home: Home) -> Path:
+    return home.supervisor_socket.with_suffix(".pid")
+
+
+def _listener_pid(home: Home) -> int | None:
+    return locked_pid(_pid_file(home))
+
+
+def _start_listener(home: Home, account: Account) -> None:
+    RUN_FOLDER.mkdir(exist_ok=True)
+    RUN_FOLDER.chmod(0o755)
+    path = home.supervisor_socket
+    with (
+        open(_pid_file(home), "ab", buffering=0, opener=daemons.private) as pid_file,
+        open(path.with_suffix(".log"), "ab", opener=daemons.private) as log,
+        socket.socket(socket.AF_UNIX) as listener,
+    ):
+        try:
+            fcntl.flock(pid_file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return
+        pid_file.truncate(0)
+        path.unlink(missing_ok=True)
+        listener.bind(str(path))
+        # Nobody can connect before `listen`, so the socket is never open to others.
+        path.chmod(0o600)
+        os.chown(path, account.pw_uid, account.pw_gid)
+        listener.listen(socket.SOMAXCONN)
+        child = subprocess.Popen(
+            [*SUPERVISOR_COMMAND, "listen"],
+            env={},
+            cwd="/",
+            stdin=listener.fileno(),
+            stdout=log,
+            stderr=log,
+            pass_fds=[pid_file.fileno()],
+            start_new_session=True,
+        )
+        pid_file.write(b"%d" % child.pid)

@@ -1,0 +1,130 @@
+"""Makes the account and the state folder of shared mode, or converts a personal queue's folder.
+
+This runs as root. Once the folder belongs to the daemons' account, root writes nothing in it.
+"""
+
+import grp
+import os
+import pwd
+import shutil
+import subprocess
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+
+from vramq.broker import accounts
+from vramq.broker.accounts import Account
+from vramq.broker.errors import Error, InputError
+from vramq.broker.home import SHARED_HOME, Home, can_be_socket
+from vramq.broker.text import quoted
+from vramq.stack import daemons, install_check
+
+DEFAULT_ACCOUNT = "vramq"
+# The passwords are left behind, since the earlier account knows them. So are the saved options.
+_KEPT_FILES = ("redis/appendonlydir/*", "secrets/identity", "hosts/*/*/logs/*.log")
+
+
+def prepare(home: Home, account_name: str | None, say: Callable[[str], None]) -> Account:
+    """Returns the daemons' account, after making whatever is missing."""
+    _check_place(home)
+    if home.is_shared:
+        account = owner_of(home)
+        if account_name not in (None, account.pw_name):
+            raise InputError(f"{home.path} belongs to {account.pw_name}. Leave out --account.")
+        return account
+    earlier = _earlier_account(home)
+    account = _account(account_name or DEFAULT_ACCOUNT, home, say)
+    draft = Home(Path(tempfile.mkdtemp(dir=home.path.parent, prefix=f".{home.path.name}-")))
+    try:
+        if earlier:
+            _copy_queue(home, earlier, draft)
+        draft.shared_marker.write_text(earlier.pw_name if earlier else "")
+        for path in [*draft.path.rglob("*"), draft.path]:
+            path.chmod(0o700 if path.is_dir() else 0o600)
+            os.chown(path, account.pw_uid, account.pw_gid)
+        os.sync()
+    except BaseException:
+        shutil.rmtree(draft.path)
+        raise
+    if earlier:
+        backup = tempfile.mkdtemp(dir=home.path.parent, prefix=f"{home.path.name}.personal-")
+        home.path.rename(backup)
+        say(f"The queue has moved to shared mode. Its earlier folder is kept as {backup}.")
+    draft.path.rename(home.path)
+    home.path.chmod(0o711)
+    return account
+
+
+def owner_of(home: Home) -> Account:
+    """Returns the daemons' account of a shared state folder."""
+    account = accounts.find(home.path.stat().st_uid)
+    if account is None or account.pw_uid == 0:
+        raise Error(
+            f"{home.path} must belong to the daemons' account. Give it back, with chown -R."
+        )
+    return account
+
+
+def _check_place(home: Home) -> None:
+    fix = f"Use {SHARED_HOME}. To keep a queue's history, move its folder there first."
+    if not can_be_socket(home.path / "redis" / "socket"):
+        raise InputError(f"{home.path} is too long for a socket, or has unusual characters. {fix}")
+    if not home.path.parent.exists():
+        subprocess.run(["mkdir", "-p", home.path.parent], check=True, umask=0o022)
+    if problem := install_check.replaceable(home.path) or install_check.closed(home.path):
+        raise InputError(f"{problem}, so {home.path} cannot hold a shared queue. {fix}")
+
+
+def _earlier_account(home: Home) -> Account | None:
+    """Returns the account whose personal queue is in the folder, or None if the folder is empty."""
+    if not (home.path.exists() and any(home.path.iterdir())):
+        return None
+    account = accounts.find(home.path.stat().st_uid)
+    if account is None or not (home.path / "secrets").is_dir():
+        raise InputError(f"{home.path} holds files, but no queue. Give an empty or a new folder.")
+    with accounts.acting_as(account.pw_uid, account.pw_gid):
+        has_daemons = any(map(home.daemon_pid, daemons.ROLES))
+        has_daemons = has_daemons or any(map(home.has_agent, home.agent_records()))
+        has_jobs = any(home.path.glob("hosts/*/*/spool/*"))
+    if has_daemons or has_jobs:
+        raise Error(
+            f"The personal queue in {home.path} is still in use. As {account.pw_name}, wait for "
+            "its running jobs or cancel them, and run `vramq down`."
+        )
+    return account
+
+
+def _copy_queue(home: Home, earlier: Account, copy: Home) -> None:
+    """Copies the files with the earlier account's rights, since it may have made links of them."""
+    with accounts.acting_as(earlier.pw_uid, earlier.pw_gid):
+        paths = [path for kept in _KEPT_FILES for path in home.path.glob(kept) if path.is_file()]
+    for path in paths:
+        target = copy.path / path.relative_to(home.path)
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with accounts.acting_as(earlier.pw_uid, earlier.pw_gid):
+            source = path.open("rb")
+        with source, target.open("wb") as file:
+            shutil.copyfileobj(source, file)
+        about = path.stat()
+        os.utime(target, (about.st_atime, about.st_mtime))
+
+
+def _account(name: str, home: Home, say: Callable[[str], None]) -> Account:
+    if accounts.find(name) is None:
+        useradd = shutil.which("useradd") or "/usr/sbin/useradd"
+        flags = ["--system", "--user-group", "--no-create-home", "--shell", "/usr/sbin/nologin"]
+        command = [useradd, *flags, "--home-dir", str(home.path), "--", name]
+        made = subprocess.run(command, capture_output=True, text=True)
+        if made.returncode:
+            raise InputError(f"Cannot make the account {quoted(name)}: {made.stderr.strip()}")
+        say(f"Made the account {name}, under which the daemons run.")
+    account = pwd.getpwnam(name)
+    sharers = {each.pw_name for each in pwd.getpwall() if each.pw_gid == account.pw_gid}
+    sharers.update(*(each.gr_mem for each in grp.getgrall() if each.gr_gid == account.pw_gid))
+    # The jobs' scratch files are open to this group.
+    if account.pw_uid == 0 or sharers - {name}:
+        raise InputError(
+            f"The daemons cannot run as {quoted(name)}. Give an --account that is not root and has "
+            "a group of its own, or a new name."
+        )
+    return account
