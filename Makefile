@@ -4,17 +4,20 @@ export PATH := $(BIN):$(PATH)
 # The tests start thousands of processes, which would each compile our modules again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-failures test-shared test-vm test-browser test-manual test-installs test-torch chaos fuzz bench lint docs
+.PHONY: demo test test-failures test-api test-shared test-vm test-browser test-manual test-installs test-torch chaos fuzz bench lint docs
 
 demo: .venv/.runtime
 	@sh examples/demo.sh
 
 # More workers than cores, since most tests wait on other processes.
 test: .venv/.dev
-	$(BIN)/pytest -n 4 --dist loadfile -m "not (failures or browser or manual or installs or torch or shared or vm)"
+	$(BIN)/pytest -n 4 --dist loadfile -m "not (failures or browser or manual or installs or torch or api or shared or vm)"
 
 test-failures: .venv/.dev
 	$(BIN)/pytest -n 4 --dist loadfile -m failures
+
+test-api: .venv/.dev
+	$(BIN)/pytest -n 4 --dist loadfile -m api
 
 test-shared: .venv/.dev
 	$(BIN)/pytest -n 3 --dist loadfile -m "shared and not torch"
@@ -37,6 +40,7 @@ test-torch: .venv/.examples
 SEED ?= 1
 chaos: .venv/.dev
 	$(BIN)/pytest -s --timeout 3600 --chaos 1000,100,$(SEED) tests/acceptance/test_chaos.py
+	$(BIN)/pytest -s --timeout 3600 --chaos 1000,100,$(SEED) tests/shared/test_chaos.py
 
 fuzz: .venv/.dev
 	$(BIN)/pytest -n 2 --timeout 3600 -m hypothesis --hypothesis-profile long --hypothesis-seed $(SEED)

@@ -94,9 +94,30 @@ def site(new_site):
 
 
 @pytest.fixture(scope="module")
-def _shared_lab(tmp_path_factory):
+def _shared_lab(request, tmp_path_factory):
+    transport = getattr(request, "param", "redis")
     with contextlib.closing(Site(tmp_path_factory.mktemp("lab"))) as site:
-        yield site.up("--capability", "zone=east")
+        listen = (
+            ["--api-listen", f"127.0.0.1:{processes.free_port()}"] if transport == "tls" else []
+        )
+        site.up("--capability", "zone=east", *listen)
+        assert site.store.connection.open()
+        if transport == "socket":
+            site.variables["VRAMQ_URL"] = site.home.api_url
+        if transport == "tls":
+            site.variables |= {
+                "VRAMQ_API_TOKEN": site.run("token", "create").stdout.strip(),
+                "VRAMQ_API_CA": str(site.home.api_certificate),
+                "VRAMQ_URL": f"https://{listen[1]}",
+            }
+        yield site
+
+
+def pytest_generate_tests(metafunc):
+    """Runs the tests that are marked `transports` through the API too, in `make test-api`."""
+    if metafunc.definition.get_closest_marker("transports") and "lab" in metafunc.fixturenames:
+        over_api = [pytest.param(name, marks=pytest.mark.api) for name in ("socket", "tls")]
+        metafunc.parametrize("_shared_lab", ["redis", *over_api], indirect=True, scope="module")
 
 
 @pytest.fixture

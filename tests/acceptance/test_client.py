@@ -7,6 +7,8 @@ import pytest
 import vramq
 from tests.support.site import JOBS
 
+pytestmark = pytest.mark.transports
+
 
 @pytest.fixture
 def functions(monkeypatch):

@@ -3,8 +3,12 @@
 import signal
 import sys
 
+import pytest
+
 from tests.support.processes import alive, until
 from tests.support.site import JOBS
+
+pytestmark = pytest.mark.transports
 
 
 def family(lab, tmp_path, *arguments, **options):

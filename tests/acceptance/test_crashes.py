@@ -14,6 +14,8 @@ from vramq.broker.celery_app import create_app
 from vramq.broker.store import keys
 from vramq.broker.store.leader import leader_version
 
+pytestmark = pytest.mark.failures
+
 DAEMONS = ["up", "redis", "scheduler", "agent"]
 
 

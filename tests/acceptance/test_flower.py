@@ -203,7 +203,7 @@ def test_metrics_count_jobs_and_name_none(site):
 def test_hosts_and_totals_are_served_as_the_commands_give_them(site):
     served, printed = site.flower("/api/vramq/workers"), site.json("workers")
     assert (served["total"], served["workers"][0].keys()) == (1, printed["workers"][0].keys())
-    local = {"url", "flower_url", "processes"}
+    local = {"url", "api_url", "flower_url", "processes"}
     assert site.flower("/api/vramq/status").keys() == site.json("status").keys() - local
     assert site.flower("/?json=1")["data"]
 

@@ -30,7 +30,7 @@ def test_up_is_safe_to_repeat_and_down_leaves_nothing(site):
     with ThreadPoolExecutor() as pool:
         list(pool.map(lambda _: site.up(flower=True), range(3)))
     first = pids(site)
-    roles = {"up": 1, "redis": 1, "scheduler": 1, "agent": 1, "worker": 3, "flower": 1}
+    roles = {"up": 1, "redis": 1, "scheduler": 1, "agent": 1, "worker": 3, "api": 1, "flower": 1}
     assert Counter(first.values()) == roles
     site.run("up")
     assert pids(site) == first
@@ -172,6 +172,7 @@ def test_roles_in_the_foreground_on_a_supplied_redis(new_site, new_redis):
     assert (status["offline_workers"], status["scheduler_running"]) == (1, False)
 
 
+@pytest.mark.failures
 def test_five_thousand_tiny_jobs_under_a_low_limit_on_open_files(new_site):
     site = new_site(prefix=["sh", "-c", 'ulimit -n 128 && exec "$@"', "sh"]).up()
     jobs = site.client.submit_many([{"command": ["true"], "vram": "1G"}] * 5000)

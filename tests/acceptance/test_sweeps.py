@@ -76,6 +76,8 @@ if [[ "${BASH_SOURCE[0]}" == "$0" ]]; then main "$@"; fi
         "train.py": """
 import inspect, multiprocessing, pathlib, sys
 from pkg import model
+
+pytestmark = pytest.mark.transports
 def word(): return 'old' + model.WORD
 if __name__ == '__main__':
     with multiprocessing.get_context('spawn').Pool(1) as pool:

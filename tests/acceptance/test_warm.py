@@ -12,6 +12,8 @@ import vramq
 from tests.support.processes import alive, kill, until
 from tests.support.site import JOBS
 
+pytestmark = pytest.mark.transports
+
 WORK = "warm_functions:work"
 
 

@@ -2,6 +2,8 @@
 
 import pytest
 
+from vramq.broker.store import keys
+
 
 @pytest.fixture
 def rig(rig):
@@ -13,8 +15,8 @@ def faults(rig):
     return rig.store.hosts.find("a").faults
 
 
-def run_to_end(rig, fails_on):
-    job_id = rig.submit(retries=3)
+def run_to_end(rig, fails_on, **options):
+    job_id = rig.submit(retries=3, **options)
     while not rig.job(job_id).ended:
         member = rig.start(job_id)
         rig.finish(member, exit_code=int(member.bookings[0].index in fails_on))
@@ -70,3 +72,12 @@ def test_jobs_that_fail_once_wherever_they_start_give_the_card_back(rig):
         rig.finish(rig.start(job_id))
         taken_out.append(len(faults(rig)))
     assert taken_out == [0, 0, 1, 0, 0, 0, 0, 0]
+
+
+def test_in_shared_mode_one_owners_failures_alone_take_no_card_out(rig):
+    rig.command("HSET", keys.META, "shared", 1)
+    for _ in range(4):
+        run_to_end(rig, {0})
+    assert faults(rig) == {}
+    run_to_end(rig, {0}, owner="bob")
+    assert "failed on it" in faults(rig)["a0"]

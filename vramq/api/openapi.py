@@ -81,7 +81,6 @@ def _plain_routes(job: Schema) -> Schema:
     attempt = {"name": "attempt", "in": "query", "schema": integer}
     listing = _object(jobs={"type": "array", "items": job})
     ids = _object(ids={"type": "array", "items": integer})
-    cancelled = _object(id=integer, cancelled=boolean)
     return {
         "/v1/openapi.json": {"get": _route("Returns this schema.", {"type": "object"})},
         "/v1/jobs": {
@@ -97,9 +96,7 @@ def _plain_routes(job: Schema) -> Schema:
                 media="text/plain",
             )
         },
-        "/v1/jobs/{id}/cancel": {
-            "post": _route("Cancels a job." + _WHO["owner"], cancelled, _JOB_ID)
-        },
+        "/v1/jobs/{id}/cancel": {"post": _route("Cancels a job." + _WHO["owner"], job, _JOB_ID)},
     }
 
 

@@ -94,8 +94,8 @@ class Logs(Route):
 class Cancel(Route):
     async def post(self, job_id: str) -> None:
         def cancel(service: Service) -> object:
-            changes = service.cancel(Selection([job_id]))
-            return {"id": int(job_id), "cancelled": bool(changes.changed)}
+            service.cancel(Selection([job_id]))
+            return service.get(int(job_id)).info()
 
         await self.answer(cancel)
 

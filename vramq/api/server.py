@@ -34,6 +34,10 @@ _BODY_TIMEOUT_S = 300
 _BACKLOG = 1024
 # With Python's default of 5 ms, a large request would delay each step of a small one by that much.
 _SWITCH_INTERVAL_S = 0.001
+_TOO_MANY_HEAD = (
+    b"HTTP/1.1 429 Too Many Requests\r\nConnection: close\r\n"
+    b"Content-Type: application/json\r\nContent-Length: %d\r\n\r\n"
+)
 _TOO_MANY = json.dumps(
     {
         "error": f"You have {limits.MOST_CONNECTIONS} connections to the API. Close some.",
@@ -59,9 +63,8 @@ class _Server(httpserver.HTTPServer):
             super().handle_stream(stream, address)
             return
         if is_local:
-            head = b"HTTP/1.1 429 Too Many Requests\r\nContent-Length: %d\r\n\r\n" % len(_TOO_MANY)
             with contextlib.suppress(OSError):
-                stream.socket.send(head + _TOO_MANY)
+                stream.socket.send(_TOO_MANY_HEAD % len(_TOO_MANY) + _TOO_MANY)
         stream.close()
 
     def on_close(self, server_conn: Any) -> None:

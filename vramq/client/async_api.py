@@ -1,4 +1,4 @@
-"""The asyncio client. Short requests run in a thread, and long waits hold no thread."""
+"""The asyncio client. Short requests run in a thread, and all long waits share one."""
 
 import asyncio
 import contextlib
@@ -12,10 +12,12 @@ from typing_extensions import Self
 from vramq.broker.errors import Error
 from vramq.broker.jobs import JobInfo
 from vramq.broker.units import Timeout, timeout_seconds
+from vramq.client import changes
 from vramq.client.api import Client, Command, Job, cancel_all, list_of
 from vramq.client.calls import Call
 
-_FIRST_PAUSE_S, _LONGEST_PAUSE_S = 0.01, 0.5
+# This pause lets many jobs that end together be fetched together.
+_BATCHING_S = 0.1
 
 
 class AsyncJob:
@@ -32,13 +34,12 @@ class AsyncJob:
         timeout_s = timeout_seconds(timeout)
         if timeout_s == 0:
             return await asyncio.to_thread(self._job.wait, 0)
-        pause = _FIRST_PAUSE_S
-        async with _timeout(timeout_s):
-            while True:
-                with contextlib.suppress(TimeoutError):
-                    return await asyncio.to_thread(self._job.wait, 0)
-                await asyncio.sleep(pause)
-                pause = min(1.5 * pause, _LONGEST_PAUSE_S)
+        with changes.of(self._job._service, {self.id}) as next_change:
+            async with _timeout(timeout_s):
+                while True:
+                    with contextlib.suppress(TimeoutError):
+                        return await asyncio.to_thread(self._job.wait, 0)
+                    await next_change()
 
     async def result(self, timeout: Timeout = None) -> Any:
         await self.wait(timeout)
@@ -113,12 +114,16 @@ class AsyncClient:
         pending = {job._job: job for job in _handles(jobs)}
         limit = timeout_seconds(timeout)
         started = time.monotonic()
-        while pending:
-            for job in await asyncio.to_thread(self._ended, [*pending]):
-                yield pending.pop(job)
-            left_s = None if limit is None else started + limit - time.monotonic()
-            async with _timeout(left_s if pending else None):
-                await asyncio.sleep(_LONGEST_PAUSE_S / 5 if pending else 0)
+        with changes.of(self._client._service, {job.id for job in pending}) as next_change:
+            while pending:
+                for job in await asyncio.to_thread(self._ended, [*pending]):
+                    yield pending.pop(job)
+                if pending:
+                    async with _timeout(
+                        None if limit is None else started + limit - time.monotonic()
+                    ):
+                        await asyncio.sleep(_BATCHING_S)
+                        await next_change()
 
     async def close(self) -> None:
         await asyncio.to_thread(self._client.close)

@@ -62,8 +62,8 @@ def release(store: Store, principal: Principal, named: Selection) -> Changes:
 
 
 def update(store: Store, principal: Principal, named: Selection, priority: int) -> Changes:
-    jobs = _own_jobs(store, principal, named, _LIVE)
     priority = Options.parse({"priority": priority}).priority
+    jobs = _own_jobs(store, principal, named, _LIVE)
     policy_checks.check_priority(store.cluster_state.policy(), principal, priority)
     refusals = store.control.set_priority(jobs, priority)
     return _changes(store, principal, f"gave priority {priority} to", jobs, refusals, always=True)

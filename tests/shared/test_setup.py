@@ -1,0 +1,122 @@
+"""Setting shared mode up: a first host, a second one, and a queue that was personal."""
+
+import json
+import subprocess
+
+import pytest
+
+from tests.support.machine import HOME
+from tests.support.processes import free_port, until
+from tests.support.site import ROOT
+
+pytestmark = pytest.mark.shared
+
+RELEASE = "03b859b"
+
+
+def test_only_root_starts_and_stops_it_and_users_never_fall_back_to_a_queue_of_their_own(
+    new_machine,
+):
+    lab = new_machine()
+    assert "Run this with sudo" in lab.ada.run("up", "--shared", status=1).stderr
+    assert (
+        "a group of its own" in lab.root.run("up", "--shared", "--account", "root", status=2).stderr
+    )
+    in_a_home = {"VRAMQ_HOME": "/home/ada/queue"}
+    assert "belongs to ada" in lab.root.run("up", "--shared", env=in_a_home, status=2).stderr
+    lab.up()
+    assert lab.ada.json("status")["api_url"] == f"http+unix://{HOME}/api.sock"
+    findings = {each["check"]: each for each in lab.root.json("doctor")}
+    assert findings["install"]["verdict"] == "ok"
+    assert findings["cgroups"]["detail"].startswith("Not enforced on lab: --mem and --cpus.")
+
+    job = lab.ada.submit("echo > started; until [ -e go ]; do sleep 0.05; done; echo done")
+    lab.ada.await_file("started")
+    follower = lab.ada.spawn("vramq", "logs", "-f", job)
+    assert "Run this with sudo" in lab.ada.run("down", status=1).stderr
+    until(lambda: lab.ada.json("show", job)["state"] == "running")
+    assert "1 job still running" in lab.root.run("down").stdout
+    assert "Ask its admin to start it" in lab.bob.run("submit", "true", status=1).stderr
+    assert not lab.bob.file(".local").exists()
+    lab.ada.file("go").touch()
+    lab.up()
+    assert lab.ada.run("logs", "-f", job).stdout == follower.communicate()[0] == "done\n"
+    assert lab.ada.json("show", job)["attempts"] == 1
+
+
+def test_an_installation_that_a_user_could_change_is_refused(new_machine):
+    lab = new_machine()
+    package = ROOT / "vramq" / "_in_job.py"
+    lab.up()
+    lab.root.sh(f"install -o bob {package} /run/theirs.py; mount --bind /run/theirs.py {package}")
+    assert "_in_job.py belongs to bob" in lab.root.run("doctor", status=1).stdout
+    for words in (["up", "--shared"], ["service", "--install", "--shared"]):
+        assert "_in_job.py belongs to bob" in lab.root.run(*words, status=1).stderr
+
+
+def test_a_second_host_joins_with_one_command_and_runs_gangs_and_serves_logs(new_machine):
+    head, far = new_machine('max_time = "1h"'), new_machine()
+    flags = ["--shared", "--name", "lab", "--fake-gpus", "1x24G", "--no-flower"]
+    said = head.root.run("up", *flags, "--listen", f"127.0.0.1:{free_port()}").stdout
+    url = {"VRAMQ_URL": said.partition("VRAMQ_URL=")[2].split()[0]}
+    assert "vramq service --install --shared worker" in said
+    assert "in shared mode" in far.bob.run("worker", env=url, status=1).stderr
+    joining = ["--name", "far", "--fake-gpus", "1x24G", "--no-scheduler", "--no-flower"]
+    far.root.run("up", "--shared", *joining, env=url)
+
+    lines = far.ada.output("echo $VRAMQ_RANK $(id -un)", "--nodes", "2", "--prepare", "true")
+    assert sorted(lines.splitlines()) == ["[rank 0] 0 ada", "[rank 1] 1 ada"]
+    assert head.ada.output("id -un", "--host", "far") == "ada\n"
+    assert "max_time" in far.ada.run("submit", "--time", "2h", "true", status=2).stderr
+    assert "belongs to 'ada'" in far.bob.run("logs", "1", status=2).stderr
+
+
+def test_the_units_keep_the_password_out_of_the_daemons_folder_and_of_everyones_sight(new_machine):
+    lab = new_machine()
+    url = {"VRAMQ_URL": "redis://:hunter2@127.0.0.1:1"}
+    said = lab.root.run("service", "--install", "--shared", "worker", env=url).stderr
+    assert "systemd does not run here" in said
+    unit = lab.bob.sh("cat /etc/systemd/system/vramq*")
+    assert "User=vramq\n" in unit
+    assert "up --reset --no-scheduler --no-flower\n" in unit
+    assert "hunter2" not in unit + lab.bob.sh("cat /etc/vramq.env 2>&1 || :")
+    assert "hunter2" in lab.root.sh("cat /etc/vramq.env")
+
+
+def test_a_queue_of_the_last_release_moves_to_shared_mode_with_its_history(new_machine):
+    archive = subprocess.run(["git", "archive", RELEASE], cwd=ROOT, capture_output=True)
+    if archive.returncode:
+        pytest.skip("this shallow clone lacks the last release")
+    lab = new_machine()
+    lab.path("/run/release.tar").write_bytes(archive.stdout)
+    lab.root.sh("mkdir /run/release; tar -C /run/release -xf /run/release.tar")
+    old = {"PYTHONPATH": "/run/release", "XDG_CONFIG_HOME": "/none", "VRAMQ_NAME": "lab"}
+    lab.path("/etc/vramq.toml").rename(lab.path("/etc/later.toml"))
+    lab.ada.run("up", "--fake-gpus", "2x24G", "--no-flower", env=old)
+    assert lab.ada.output("echo history", env=old) == "history\n"
+    lab.ada.run("drain", "lab", env=old)
+    own = lab.ada.submit("id -un", env=old)
+    named = lab.ada.submit("id -un", "--owner", "bob", "--cwd", "/", env=old)
+    [folder] = (path.name for path in lab.ada.file(".local/state/vramq").iterdir())
+    earlier = f"/home/ada/.local/state/vramq/{folder}"
+    password = lab.path(f"{earlier}/secrets/redis").read_text()
+    lab.ada.run("down", env=old)
+
+    lab.root.sh(f"mv /etc/later.toml /etc/vramq.toml; mv {earlier} {HOME}")
+    said = lab.root.run(
+        "up", "--shared", "--name", "lab", "--fake-gpus", "2x24G", "--no-flower"
+    ).stdout
+    assert "Held 1 waiting job" in said
+    assert lab.path(f"{HOME}/secrets/redis").read_text() != password
+    # The job's record still names its log in ada's home, where she may now put a link.
+    log = json.loads(lab.ada.request("POST", "/v1/operations/get", '{"job_id": 1}')[1])
+    log = log["attempts"][0]["members"][0]["log"]
+    lab.ada.sh(f"chmod 755 .; mkdir -p $(dirname {log}); chmod -R 755 .local")
+    lab.ada.sh(f"ln -s {HOME}/secrets/redis {log}")
+    assert lab.ada.run("logs", "1").stdout == "history\n"
+
+    lab.eve.run("resume", "lab")
+    assert lab.ada.run("logs", "-f", own).stdout == "ada\n"
+    assert lab.bob.json("show", named)["reason"] == "held"
+    lab.bob.run("release", named)
+    assert lab.bob.run("logs", "-f", named).stdout == "bob\n"

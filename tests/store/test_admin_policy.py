@@ -1,0 +1,141 @@
+"""The admin's policy and reservations, as the service applies them."""
+
+import os
+from datetime import timedelta
+from types import SimpleNamespace
+
+import pytest
+
+from tests.support.rig import Rig
+from vramq.broker import accounts
+from vramq.broker.errors import InputError
+from vramq.client.job_requests import RequestBuilder
+from vramq.service import Service, wire
+from vramq.service.models import Principal, Selection
+from vramq.views.why import describe_wait
+
+HOUR = timedelta(hours=1)
+UIDS = {"ada": 58001, "bob": 58002, "eve": 58004}
+
+
+@pytest.fixture(autouse=True)
+def _accounts(monkeypatch):
+    known = {name: SimpleNamespace(pw_name=name, pw_uid=uid) for name, uid in UIDS.items()}
+    monkeypatch.setattr(accounts, "find", known.get)
+
+
+def lab(store, **settings):
+    rig = Rig(store, **settings)
+    rig.join(cards=[24, 24])
+    rig.leader.look(afresh=True)
+    people = (Principal(name, name == "eve", uid=uid) for name, uid in UIDS.items())
+    return rig, *(Service(store, principal) for principal in people)
+
+
+def submit(service, **options):
+    return service.submit(RequestBuilder().build(["true"], options)).receipts[0].id
+
+
+@pytest.mark.parametrize(
+    ("settings", "asked", "limit_s"),
+    [
+        ({}, None, None),
+        ({"default_time": "1h"}, None, 3600),
+        ({"default_time": "1h"}, "9d", 9 * 86400),
+        ({"max_time": "2h"}, None, 7200),
+        ({"default_time": "1h", "max_time": "2h"}, "2h", 7200),
+    ],
+)
+def test_the_time_limit_reaches_both_the_planner_and_the_supervisor(
+    store, settings, asked, limit_s
+):
+    _, ada, *_ = lab(store, **settings)
+    job = ada.details(submit(ada, time=asked))
+    assert job.job.shape.request.time_s == job.spec.time_s == limit_s
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"time": "3h", "force": True}, "at most 2h00m"),
+        ({"priority": 4}, "at most 2"),
+        ({"grace": "2h"}, "at most 1h"),
+        ({"array": "0-3"}, "limit of 3"),
+    ],
+)
+def test_a_user_cannot_pass_a_limit_and_an_admin_can(store, options, message):
+    _, ada, _, eve = lab(store, max_time="2h", max_priority=2, max_queued_per_owner=3)
+    with pytest.raises(InputError, match=message):
+        submit(ada, **options)
+    assert store.jobs.last_id() == 0
+    assert submit(eve, **options) == 1
+
+
+def test_update_and_retry_keep_to_the_limits(store):
+    _, ada, bob, eve = lab(store, max_priority=2, max_queued_per_owner=1)
+    first = Selection([str(submit(ada))])
+    assert ada.get(1).priority == 2
+    with pytest.raises(InputError, match="max_priority"):
+        ada.update(first, 3)
+    eve.update(first, 5)
+    ada.cancel(first)
+    submit(ada)
+    submit(bob)
+    with pytest.raises(InputError, match="has 1 queued job, and 1 more"):
+        ada.retry(first)
+    assert [(e.user, e.action) for e in eve.audit()] == [("eve", "gave priority 5 to job 1 of ada")]
+
+
+def test_a_repeat_of_an_accepted_submission_is_not_refused_for_the_jobs_that_it_queued(store):
+    _, ada, bob, _ = lab(store, max_queued_per_owner=1)
+    requests = RequestBuilder().build(["true"], {})
+    assert ada.submit(requests, "id") == ada.submit(requests, "id")
+    assert bob.submit(requests, "id").receipts[0].id == 2
+
+
+def test_a_request_that_lies_is_corrected_or_refused():
+    [honest] = RequestBuilder().build(["true"], {"time": "1m"})
+    spec = honest.spec.model_copy(update={"time_s": None, "grace_s": 1e9, "uid": 0})
+    assert wire.Batch.of([honest._replace(spec=spec)]).requests() == [honest]
+    for lie in ({"priority": 9}, {"gpus": -1}, {"mem": -5}, {"owner": "a\nb"}, {"time": 0.0}):
+        options = type(honest.options)(**lie)
+        with pytest.raises(InputError, match=next(iter(lie))):
+            wire.Batch.of([honest._replace(options=options)]).requests()
+
+
+def test_sizes_are_learned_for_each_owner(store):
+    _, ada, bob, _ = lab(store)
+    kinds = {service.get(submit(service, vram="auto")).shape.kind for service in (ada, bob)}
+    assert kinds == {f"{name}: {os.getcwd()}: true" for name in ("ada", "bob")}
+
+
+def test_reserved_cards_take_only_their_owners_jobs_and_those_that_end_in_time(store):
+    rig, ada, bob, eve = lab(store)
+    eve.reserve("a", "ada", 3 * HOUR, HOUR)
+    endless, long, short = (submit(bob, time=time) for time in (None, "2h", "30m"))
+    hers = submit(ada)
+    assert [placement.job for placement in rig.plan()] == [short, hers]
+    ada.cancel(Selection([str(hers)]))
+    for job in (endless, long):
+        why = describe_wait(bob.explain(job))
+        assert "a:0,1 is reserved for ada from" in " ".join(why["reasons"])
+    until_at = bob.reservations()[0].reservation.until_at
+    assert bob.explain(long).forecast.explanation.start.at == pytest.approx(until_at / 1000, abs=1)
+    eve.unreserve(1)
+    assert [placement.job for placement in rig.plan()] == [endless, long]
+    assert bob.reservations() == []
+
+
+def test_a_reservation_names_the_jobs_in_its_way_and_refuses_an_overlap(store):
+    rig, _, bob, eve = lab(store)
+    job = submit(bob)
+    rig.start(job)
+    assert eve.reserve("a:0", "ada", 2 * HOUR).in_the_way == [job]
+    assert eve.reserve("a:1", "ada", 2 * HOUR).in_the_way == []
+    assert eve.reserve("a", "bob", 4 * HOUR, 3 * HOUR).reservation.id == 3
+    with pytest.raises(InputError, match="Reservation 1 has some of those cards"):
+        eve.reserve("a:0", "bob", 3 * HOUR, HOUR)
+    with pytest.raises(InputError, match="must come after --begin"):
+        eve.reserve("a:0", "bob", HOUR, 9 * HOUR)
+    with pytest.raises(InputError, match="no account named 'adda'"):
+        eve.reserve("a:0", "adda", HOUR)

@@ -1,0 +1,49 @@
+import json
+import math
+
+import pytest
+
+from vramq.api import limits
+from vramq.broker import json_codec
+from vramq.broker.errors import InputError, RateError
+from vramq.service.models import Selection
+
+
+def test_json_keeps_text_and_writes_infinity_as_a_number():
+    value = {"a": ['\\"Infinity\\', "\udc80", math.inf, -math.inf], "b": Selection(["1"])}
+    text = json_codec.encode(value)
+    read = json.loads(text, parse_constant=pytest.fail)
+    assert read == value | {"b": {"ids": ["1"], "group": None, "owner": None}}
+
+
+def test_nesting_is_counted_outside_of_strings():
+    def nested(depth):
+        return ('{"a":[' * (depth // 2) + '"\\\\", "\\"[[[["' + "]}" * (depth // 2)).encode()
+
+    assert json_codec.decode(nested(64))
+    with pytest.raises(InputError, match="more than 64 levels"):
+        json_codec.decode(nested(66))
+
+
+def test_a_caller_gets_a_burst_and_then_a_steady_rate(monkeypatch):
+    clock = [0.0]
+    monkeypatch.setattr(limits.time, "monotonic", lambda: clock[0])
+    flooder, other = limits.Allowance(), limits.Allowance()
+    for number in (limits.BURST, limits.REQUESTS_PER_S):
+        for _ in range(number):
+            flooder.admit(0, is_warm=False)
+        with pytest.raises(RateError, match="more than 200 requests a second"):
+            flooder.admit(0, is_warm=False)
+        other.admit(0, is_warm=False)
+        clock[0] += 1
+
+
+def test_one_callers_requests_hold_a_bounded_amount_of_memory(monkeypatch):
+    clock = iter(range(0, 1000, 100))
+    monkeypatch.setattr(limits.time, "monotonic", lambda: next(clock))
+    caller = limits.Allowance()
+    caller.admit(limits.LARGEST_SUBMISSION, is_warm=False)
+    with pytest.raises(RateError, match="not done yet"):
+        caller.admit(limits.LARGEST_SUBMISSION, is_warm=False)
+    caller.release(limits.LARGEST_SUBMISSION)
+    caller.admit(limits.LARGEST_SUBMISSION, is_warm=False)
