@@ -10,6 +10,8 @@ import pytest
 from tests.support.processes import until
 from tests.support.site import ROOT
 
+pytestmark = pytest.mark.transports
+
 TRIAL = "import sys, vramq; lr = float(sys.argv[1]); vramq.report(loss=1 / lr, note='=x')"
 TRIAL += "; print('lr', lr)"
 
@@ -76,8 +78,6 @@ if [[ "${BASH_SOURCE[0]}" == "$0" ]]; then main "$@"; fi
         "train.py": """
 import inspect, multiprocessing, pathlib, sys
 from pkg import model
-
-pytestmark = pytest.mark.transports
 def word(): return 'old' + model.WORD
 if __name__ == '__main__':
     with multiprocessing.get_context('spawn').Pool(1) as pool:

@@ -5,6 +5,7 @@ import json
 import os
 import subprocess
 import sys
+import threading
 import urllib.request
 from pathlib import Path
 from unittest import mock
@@ -60,6 +61,7 @@ class Site:
         self._gated = []
         self._foreground = []
         self._client = self._store = None
+        self._lock = threading.Lock()
 
     def run(self, *words, status=0, env=None, cwd=None, text=True):
         """Runs `vramq WORDS`, or `submit`. A status of None accepts any."""
@@ -100,8 +102,11 @@ class Site:
 
     @property
     def client(self):
-        with mock.patch.dict(os.environ, self.variables):
-            self._client = self._client or vramq.Client()
+        # Patching empties the environment for a moment, which no other thread may see.
+        with self._lock:
+            if self._client is None:
+                with mock.patch.dict(os.environ, self.variables):
+                    self._client = vramq.Client()
         return self._client
 
     @property

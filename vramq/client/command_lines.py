@@ -77,7 +77,12 @@ def check_program(program: str, cwd: str, on_our_path: bool) -> None:
                 f"{quoted(program)} is in the folder, but not on PATH. "
                 "Put ./ or its interpreter, such as bash or python, before it."
             )
-        return
+    else:
+        check_is_name(program)
+
+
+def check_is_name(program: str) -> None:
+    """Refuses a first word that was meant for a shell."""
     if len(program.split()) > 1:
         raise InputError(
             f"{quoted(program)} is one word, and no program has that name. "

@@ -73,6 +73,8 @@ class RequestBuilder:
         elif self._is_local:
             on_our_path = not (options.force or options.no_env or "PATH" in options.env)
             self._check_program(words[0], options.cwd or self._cwd, on_our_path)
+        elif not words[0].startswith(("/", "./")):
+            command_lines.check_is_name(words[0])
         command_lines.check_size(words)
         spec = Spec(command=[*map(portable, words)], **self._fields_of_spec(options))
         return self._request(spec, options, origin)
