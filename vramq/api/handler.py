@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import json
 import logging
+import re
 import socket
 import time
 from collections.abc import Callable, Iterable
@@ -41,7 +42,7 @@ class Handler(web.RequestHandler):
         self._chunks: list[bytes] = []
         self._held_bytes = 0
         self._is_closed = False
-        self._is_streaming = False
+        self._is_answering = self._is_streaming = False
         self._loop = asyncio.get_running_loop()
         self._pulse_at = time.monotonic() + _PULSE_INTERVAL_S
 
@@ -58,18 +59,23 @@ class Handler(web.RequestHandler):
         """Refuses a request before its body is read, if it is too large or comes from nobody."""
         self._credentials = self._read_credentials()
         self._allowance = self._callers.allowance(self._credentials)
-        size = int(self.request.headers.get("Content-Length", "0"))
+        length = self.request.headers.get("Content-Length", "0")
+        has_length = (
+            re.fullmatch("[0-9]{1,18}", length) and "Transfer-Encoding" not in self.request.headers
+        )
+        size = int(length) if has_length else 0
+        admitted = size if size <= self.largest_request else 0
         try:
-            self._allowance.admit(size if size <= self.largest_request else 0, is_warm=self.is_warm)
+            self._allowance.admit(admitted, is_warm=self.is_warm)
         except RateError:
             await asyncio.sleep(_REFUSAL_DELAY_S)
             raise
-        if "Transfer-Encoding" in self.request.headers:
+        self._held_bytes = admitted
+        if not has_length:
             raise web.HTTPError(411, "The request has no Content-Length. Give one.")
         if size > self.largest_request:
             most = f"{self.largest_request >> 20} MiB"
             raise web.HTTPError(413, f"The request is over {most}. Split it into smaller ones.")
-        self._held_bytes = size
         self.principal = await asyncio.to_thread(self._callers.identify, self._credentials)
 
     def data_received(self, chunk: bytes) -> None:
@@ -81,7 +87,9 @@ class Handler(web.RequestHandler):
     def on_connection_close(self) -> None:
         super().on_connection_close()
         self._is_closed = True
-        self._release()
+        # A request that is being answered holds its body until `on_finish`.
+        if not self._is_answering:
+            self._release()
 
     @property
     def body(self) -> bytes:
@@ -89,12 +97,15 @@ class Handler(web.RequestHandler):
 
     async def answer(self, work: Callable[[Service], object]) -> None:
         """Answers with what `work` returns, as JSON."""
+        self._is_answering = True
         service = self._callers.service(self.principal)
         async with contextlib.nullcontext() if self.waits else self._allowance.turns:
-            self.write(await asyncio.to_thread(lambda: json_codec.encode(work(service))))
+            if not self._is_closed:
+                self.write(await asyncio.to_thread(lambda: json_codec.encode(work(service))))
 
     async def stream(self, work: Callable[[Service], Iterable[bytes]]) -> None:
         """Sends each part as it comes. `work` may fail before the answer has begun."""
+        self._is_answering = True
         service = self._callers.new_service(self.principal, self._pulse)
 
         def run() -> None:
