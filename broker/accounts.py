@@ -4,6 +4,7 @@ The root supervisor imports this module, so it uses only the standard library.
 """
 
 import contextlib
+import ctypes
 import functools
 import grp
 import os
@@ -17,6 +18,8 @@ Account = pwd.struct_passwd
 
 _USUAL_FIRST_UID = 1000
 _NOBODY = 65534
+_KEYCTL_SYSCALL = {"x86_64": 250, "aarch64": 219, "ppc64le": 271}
+_JOIN_SESSION_KEYRING = 1
 _CREDENTIALS = struct.Struct("iII")
 
 
@@ -60,6 +63,10 @@ def peer_uid(connection: socket.socket) -> int:
 
 def become(account: Account) -> None:
     """Gives up root for good."""
+    # The session keyring survives a change of account, and may hold root's or another job's keys.
+    # This call fails only where the kernel or a container offers no keyrings.
+    keyctl = _KEYCTL_SYSCALL.get(os.uname().machine, -1)
+    ctypes.CDLL(None).syscall(keyctl, _JOIN_SESSION_KEYRING, None)
     os.setgroups(_groups(account))
     os.setresgid(account.pw_gid, account.pw_gid, account.pw_gid)
     os.setresuid(account.pw_uid, account.pw_uid, account.pw_uid)

@@ -44,6 +44,14 @@ class AgentRecord(Model):
         return len(list(Path(self.spool).glob("*")))
 
 
+class SharedMarker(Model):
+    """What root notes in a state folder when it gives the folder to the daemons' account."""
+
+    daemon_uid: int
+    earlier_account: str | None = None
+    """The account that ran the queue in personal mode, if one did."""
+
+
 @dataclass(frozen=True)
 class Home:
     path: Path
@@ -165,8 +173,11 @@ class Home:
 
     @property
     def is_shared(self) -> bool:
-        """Tells whether the folder is that of a queue in shared mode."""
-        return os.path.exists(self.shared_marker)
+        """Tells whether root has made this the folder of a queue in shared mode."""
+        with contextlib.suppress(OSError):
+            marker = self.shared_marker.lstat()
+            return marker.st_uid == 0 and stat.S_ISREG(marker.st_mode)
+        return False
 
     @property
     def belongs_to_caller(self) -> bool:

@@ -46,7 +46,8 @@ def read_chunk(path: str, offset: int, follow_cuts: bool = True) -> Chunk | None
             shift = cut.end - cut.notice_end
             file.seek(offset - shift if offset >= 0 else max(0, file.seek(0, os.SEEK_END) + offset))
             return Chunk(file.read(CHUNK_BYTES), file.tell() + shift)
-    except OSError:
+    except (OSError, ValueError, OverflowError):
+        # The last two come from an offset that no file can have.
         return None
 
 

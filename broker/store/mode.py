@@ -1,7 +1,7 @@
 """Records whether the queue is in shared mode, so that all its hosts treat owners alike."""
 
 from vramq.broker.errors import Error
-from vramq.broker.home import Home
+from vramq.broker.home import Home, SharedMarker
 from vramq.broker.store import keys
 from vramq.broker.store.connection import Connection
 from vramq.broker.store.control import Control
@@ -35,9 +35,10 @@ class Mode:
                 "Keep the queue in that mode until its running jobs have ended."
             )
         # Anyone could name any owner in personal mode, so such a job waits for its owner's consent.
-        earlier_account = home.shared_marker.read_text()
+        earlier_account = SharedMarker.loads(home.shared_marker.read_text()).earlier_account
         waiting = jobs.find(jobs.in_states(["queued", "starting"]))
         doubtful = [job for job in waiting if job.owner != earlier_account and not job.held]
         Control(self._connection).hold(doubtful)
+        self._connection.command("DEL", keys.TOKENS)
         self._connection.command("HSET", keys.META, "shared", 1)
         return len(doubtful)

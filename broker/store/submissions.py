@@ -58,6 +58,8 @@ class Submissions:
             if receipts[0] is None:
                 raise BrokerError("Redis dropped part of the submission. Submit it again.")
             receipts += [self._script("admit", token, n) for n in range(2, len(rest) + 2)]
+            if None in receipts:
+                raise BrokerError("Part of the submission failed. `vramq ls` shows what is queued.")
         except OutageError as error:
             if isinstance(error, RefusalError) and not receipts:
                 raise

@@ -11,7 +11,7 @@ import struct
 from collections.abc import Sequence
 
 _ROOT = "/sys/fs/cgroup"
-# A cgroup that limits its children may hold no process itself, so vramq's move into this child.
+# A cgroup that limits its children may hold no process itself, so ours move to this child.
 _LEAF = "vramq"
 _CONTROLLERS = {"memory", "cpu"}
 _CPU_PERIOD_US = 100_000

@@ -17,6 +17,7 @@ import signal
 import socket
 import stat
 import sys
+import time
 from typing import NoReturn, cast
 
 if __name__ == "__main__":
@@ -66,7 +67,7 @@ class RootSupervisor(Supervisor):
     def _execute(self, command: list[str], launch: Launch, spool: int) -> dict[str, object]:
         try:
             ending = super()._execute(command, launch, spool)
-            # The pipe is read only now, since the owner could suspend the child that holds it.
+            # Waiting for this pipe at the start would hang if the owner suspended the child.
             with contextlib.suppress(BlockingIOError):
                 if report := os.read(self._start_errors, 1 << 16):
                     number, _, path = report.partition(b" ")
@@ -175,17 +176,23 @@ def _fork_for_each_connection(listener: socket.socket) -> None:
     """Returns only in a child, in which the connection has taken the listener's place."""
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     while True:
-        connection = listener.accept()[0]
-        if os.fork() == 0:
-            break
-        connection.close()
-    os.dup2(connection.detach(), listener.fileno())
+        try:
+            with listener.accept()[0] as connection:
+                if os.fork() == 0:
+                    os.dup2(connection.fileno(), listener.fileno())
+                    break
+        except OSError as error:
+            # A job may have used up the machine's processes or memory for a while.
+            print(error, file=sys.stderr)
+            time.sleep(1)
     # This lets go of the lock on the listener's pid file.
     os.closerange(3, os.sysconf("SC_OPEN_MAX"))
     os.setsid()
 
 
 def main(mode: str) -> None:
+    # The supervisor reads a job's cgroup with the rights of the daemons' account.
+    os.umask(0o022)
     subtree = cgroups.Subtree.find(is_delegated=mode == "unit")
     connection = socket.socket(fileno=sys.stdin.fileno())
     if mode == "listen":

@@ -92,7 +92,10 @@ def changed_code(context: WorkerContext, token: str) -> str | None:
 
 
 def end_leftovers(context: WorkerContext, token: str, marks: Mapping[str, Any]) -> bool:
-    """Has a lost member's processes ended as their owner. Returns False if the worker closes."""
+    """Ends a lost member's processes, by a command that runs as their owner.
+
+    Returns False if that must be tried again.
+    """
     if "owner" not in marks or marks["pid_space"] != spool.pid_space():
         return True
     clean_up = SharedLaunch(

@@ -1,6 +1,7 @@
 """Every kind of job runs under its owner's account, and touches only what the owner could."""
 
 import json
+import os
 import re
 
 import psutil
@@ -31,6 +32,15 @@ def test_a_job_inherits_no_descriptor_capability_or_ignored_signal(lab):
     seen = lab.ada.output("ls /proc/$$/fd; grep -E '^(CapPrm|CapEff|SigIgn)' /proc/$$/status")
     assert re.findall(r"(?m)^[0-9]+$", seen) == ["0", "1", "2"]
     assert set(re.findall(r":\s+(\w+)", seen)) == {"0" * 16}
+
+
+def test_no_job_gets_the_session_keyring_of_another(lab):
+    keyctl = {"x86_64": 250, "aarch64": 219}[os.uname().machine]
+    script = f"python -c 'import ctypes; print(ctypes.CDLL(None).syscall({keyctl}, 0, -3, 0))'"
+    keyrings = {int(person.output(script, "--gpus", "2")) for person in (lab.ada, lab.ada, lab.bob)}
+    if keyrings == {-1}:
+        pytest.skip("this kernel offers no keyrings")
+    assert len(keyrings) == 3
 
 
 def test_only_the_supervisors_run_as_root(lab):

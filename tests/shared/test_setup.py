@@ -54,15 +54,29 @@ def test_an_installation_that_a_user_could_change_is_refused(new_machine):
         assert "_in_job.py belongs to bob" in lab.root.run(*words, status=1).stderr
 
 
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ("echo 'flower_password = \"x\"' >> /etc/vramq.toml", "can read `flower_password`"),
+        ("chown bob /etc/vramq.toml", "belongs to bob"),
+    ],
+)
+def test_a_settings_file_that_is_unsafe_to_share_is_refused(new_machine, change, message):
+    lab = new_machine()
+    lab.root.sh(change)
+    assert message in lab.root.run("up", "--shared", status=1).stderr
+
+
 def test_a_second_host_joins_with_one_command_and_runs_gangs_and_serves_logs(new_machine):
     head, far = new_machine('max_time = "1h"'), new_machine()
     flags = ["--shared", "--name", "lab", "--fake-gpus", "1x24G", "--no-flower"]
     said = head.root.run("up", *flags, "--listen", f"127.0.0.1:{free_port()}").stdout
-    url = {"VRAMQ_URL": said.partition("VRAMQ_URL=")[2].split()[0]}
-    assert "vramq service --install --shared worker" in said
+    url = {"VRAMQ_URL": said.partition("URL, which is ")[2].split()[0]}
+    assert "vramq service --install --shared --join" in said
     assert "in shared mode" in far.bob.run("worker", env=url, status=1).stderr
-    joining = ["--name", "far", "--fake-gpus", "1x24G", "--no-scheduler", "--no-flower"]
-    far.root.run("up", "--shared", *joining, env=url)
+    joining = "vramq up --shared --join --name far --fake-gpus 1x24G"
+    far.root.sh(f"echo {url['VRAMQ_URL']} | setsid -w {joining}")
+    assert far.pids().keys() == {"up", "agent", "api", "worker"}
 
     lines = far.ada.output("echo $VRAMQ_RANK $(id -un)", "--nodes", "2", "--prepare", "true")
     assert sorted(lines.splitlines()) == ["[rank 0] 0 ada", "[rank 1] 1 ada"]
@@ -74,7 +88,7 @@ def test_a_second_host_joins_with_one_command_and_runs_gangs_and_serves_logs(new
 def test_the_units_keep_the_password_out_of_the_daemons_folder_and_of_everyones_sight(new_machine):
     lab = new_machine()
     url = {"VRAMQ_URL": "redis://:hunter2@127.0.0.1:1"}
-    said = lab.root.run("service", "--install", "--shared", "worker", env=url).stderr
+    said = lab.root.run("service", "--install", "--shared", "--join", env=url).stderr
     assert "systemd does not run here" in said
     unit = lab.bob.sh("cat /etc/systemd/system/vramq*")
     assert "User=vramq\n" in unit
@@ -101,6 +115,8 @@ def test_a_queue_of_the_last_release_moves_to_shared_mode_with_its_history(new_m
     earlier = f"/home/ada/.local/state/vramq/{folder}"
     password = lab.path(f"{earlier}/secrets/redis").read_text()
     lab.ada.run("down", env=old)
+    # With this marker, ada's folder must not pass for a shared one, and she for the daemons.
+    lab.ada.sh(f"""echo '{{"daemon_uid": {lab.ada.uid}}}' > {earlier}/shared""")
 
     lab.root.sh(f"mv /etc/later.toml /etc/vramq.toml; mv {earlier} {HOME}")
     said = lab.root.run(

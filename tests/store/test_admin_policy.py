@@ -9,6 +9,7 @@ import pytest
 from tests.support.rig import Rig
 from vramq.broker import accounts
 from vramq.broker.errors import InputError
+from vramq.broker.store import keys
 from vramq.client.job_requests import RequestBuilder
 from vramq.service import Service, wire
 from vramq.service.models import Principal, Selection
@@ -139,3 +140,22 @@ def test_a_reservation_names_the_jobs_in_its_way_and_refuses_an_overlap(store):
         eve.reserve("a:0", "bob", HOUR, 9 * HOUR)
     with pytest.raises(InputError, match="no account named 'adda'"):
         eve.reserve("a:0", "adda", HOUR)
+
+
+@pytest.mark.parametrize(
+    ("params", "group", "message"),
+    [({}, None, "Give it a group"), ({"a": "x" * (129 << 10)}, "g", "128 KiB")],
+)
+def test_parameters_that_the_store_could_not_take_are_refused(params, group, message):
+    [request] = RequestBuilder().build(["true"], {"group": group})
+    with pytest.raises(InputError, match=message):
+        wire.Batch.of([request._replace(params=params)]).requests()
+
+
+def test_a_chunk_that_cannot_be_admitted_is_dropped_and_reported(store):
+    store.connection.command("HSET", keys.STAGED + "token", 2, "damaged")
+    store.connection.command("SADD", keys.ADMITTING, "token")
+    assert store.submissions.admit_leftovers()
+    assert not store.submissions.admit_leftovers()
+    assert "submission" in store.faults.recent()[0]
+    store.connection.command("DEL", keys.FAULTS)

@@ -42,3 +42,10 @@ def test_same_kind(first, second):
 )
 def test_other_kind(first, second):
     assert kind(first) != kind(second)
+
+
+@pytest.mark.parametrize(
+    "command", [["env", "=" * 1_000_000 + "\n", "a"], ["env"] * 100_000 + ["a"]]
+)
+def test_a_huge_command_has_a_kind_too(command):
+    assert kinds.of(command).name == "env"

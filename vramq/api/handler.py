@@ -108,8 +108,10 @@ class Handler(web.RequestHandler):
         self._is_answering = True
         service = self._callers.new_service(self.principal, self._pulse)
 
+        async with self._allowance.turns:
+            parts = await asyncio.to_thread(work, service)
+
         def run() -> None:
-            parts = work(service)
             self.send(b"")
             for part in parts:
                 self.send(part)

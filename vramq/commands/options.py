@@ -95,6 +95,7 @@ def shared_options(command: F) -> F:
         click.option(
             "--shared", "is_shared", is_flag=True, help="As root: one queue for all of the users."
         ),
+        click.option("--join", is_flag=True, help="Add this host to another host's shared queue."),
         click.option("--account", metavar="NAME", help="The daemons' account.  [default: vramq]"),
     )(command)
 

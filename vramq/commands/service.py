@@ -13,7 +13,7 @@ from vramq.commands import roles, stack
 from vramq.commands.context import current_settings
 from vramq.commands.options import shared_options, url_option, without_url
 from vramq.commands.output import note
-from vramq.stack import shared, shared_home, shared_units
+from vramq.stack import install_check, shared, shared_home, shared_units
 from vramq.stack.control import Stack
 from vramq.stack.options import StackOptions, daemon_variables
 from vramq.stack.systemd import Unit
@@ -33,15 +33,19 @@ _ROLES = {
 @url_option
 @click.argument("words", metavar="[up|worker|scheduler|flower] [ITS OPTIONS]", nargs=-1)
 def service(
-    words: tuple[str, ...], install: bool, system: bool | None, is_shared: bool, account: str | None
+    words: tuple[str, ...],
+    install: bool,
+    system: bool | None,
+    is_shared: bool,
+    join: bool,
+    account: str | None,
 ) -> None:
     """Print or install a systemd unit that starts a role at boot. Jobs outlive its restarts.
 
     Without a role, the unit runs `up` with the options that it last had. The URL and your other
     VRAMQ_ settings are saved for the unit, in a file that only you can read.
 
-    With --shared, the units serve all of the users, and are started too. The role `worker` then
-    joins this host to the shared queue at VRAMQ_URL.
+    With --shared, the units serve all of the users, and are started too.
 
     \b
     Example:
@@ -55,11 +59,16 @@ def service(
     given = _ROLES[role].make_context(role, list(options), parent=context.parent).params
     settings = current_settings(**{k: v for k, v in given.items() if k in Settings.model_fields})
     if is_shared:
-        _shared(settings, role, without_url(options), account, install=install)
+        if role != "up" and not (role == "worker" and settings.url):
+            raise InputError("--shared takes no role. To add this host to a queue, give --join.")
+        if join or role == "worker":
+            options += ["--no-scheduler", "--no-flower"]
+            settings = stack.with_joined_url(settings)
+        _shared(settings, without_url(options), account, install=install)
         return
     home = Home(settings.home)
-    if account or home.is_shared:
-        raise InputError("--account and a shared queue's folder need --shared. Add it.")
+    if account or join or home.is_shared:
+        raise InputError("--account, --join and a shared queue's folder need --shared. Add it.")
     saved = None if words else StackOptions.saved(home)
     if saved:
         options = saved.as_flags()
@@ -85,16 +94,7 @@ def service(
         note("To have it start at boot and outlast your logout: loginctl enable-linger")
 
 
-def _shared(
-    settings: Settings, role: str, options: list[str], account: str | None, *, install: bool
-) -> None:
-    if role == "worker" and settings.url:
-        options += ["--no-scheduler", "--no-flower"]
-    elif role != "up":
-        raise InputError(
-            "--shared takes no role, or `worker` with VRAMQ_URL set. On the queue's first host, "
-            "add --listen, which prints the command for the other hosts."
-        )
+def _shared(settings: Settings, options: list[str], account: str | None, *, install: bool) -> None:
     home = shared.home_for(settings)
     if not install:
         texts = shared_units.texts(home, account or shared_home.DEFAULT_ACCOUNT, options)
@@ -102,7 +102,7 @@ def _shared(
         return
     owner = shared.set_up(home, account, note)
     shared.stop_unless_systemd_runs_it(home)
-    variables = shared.variables(settings) | {"PATH": os.environ.get("PATH", os.defpath)}
+    variables = shared.variables(settings) | {"PATH": install_check.trusted_path()}
     shared_units.install(home, owner.pw_name, options, variables)
     if not shared_units.start():
         note("Installed and enabled the units, but systemd does not run here.")

@@ -35,7 +35,7 @@ from vramq.stack.options import StackOptions
 @click.option("--reset", is_flag=True, help="Forget the options of earlier runs.")
 @shared_options
 @url_option
-def up(reset: bool, is_shared: bool, account: str | None, **given: Any) -> int:
+def up(reset: bool, is_shared: bool, join: bool, account: str | None, **given: Any) -> int:
     """Start Redis, the scheduler, the workers and Flower, and restart any that dies.
 
     It is safe to repeat. Options are remembered; new ones restart the daemons, and jobs go on.
@@ -44,21 +44,34 @@ def up(reset: bool, is_shared: bool, account: str | None, **given: Any) -> int:
     Example:
       vramq up --fake-gpus 2x24G
     """
+    if join:
+        given |= {"no_scheduler": True, "no_flower": True}
     asked = stack_options(given)
     settings = current_settings(**{key: given[key] for key in asked.flags})
     home = Home(settings.home)
     if is_shared or (home.is_shared and not home.belongs_to_caller):
         home = shared.home_for(settings)
+        if join:
+            settings = with_joined_url(settings)
         flags = [*asked.as_flags(), *(["--reset"] if reset else [])]
         return shared.up(home, shared.set_up(home, account, _say), settings, flags)
-    if account:
-        raise InputError("--account is for shared mode. Add --shared, or leave it out.")
+    if account or join:
+        raise InputError("--account and --join are for shared mode. Add --shared.")
     stack = Stack(settings, _say)
     options = stack.up(asked, reset=reset)
     describe(stack, options)
     if sorted(options.as_flags()) != sorted(asked.as_flags()):
         _say(f"Options in force: {shlex.join(options.as_flags())}. `up --reset` forgets them.")
     return 0
+
+
+def with_joined_url(settings: Settings) -> Settings:
+    """Asks for the queue's URL. As an argument of sudo, its password would show in `ps`."""
+    shared.check_is_root()
+    if settings.url:
+        return settings
+    url = click.prompt("The queue's URL, as its first host printed it", hide_input=True, err=True)
+    return settings.model_copy(update={"url": load_settings(url=url.strip()).url})
 
 
 def stack_options(given: Mapping[str, Any]) -> StackOptions:
@@ -116,13 +129,14 @@ def _say_how_to_join(home: Home, listen: str) -> None:
     output = os.fstat(sys.stdout.fileno())
     in_journal = os.environ.get("JOURNAL_STREAM") == f"{output.st_dev}:{output.st_ino}"
     password = "PASSWORD" if in_journal else home.secret("redis")
-    url = f"VRAMQ_URL=redis://:{password}@{_public_address(listen)}"
+    url = f"redis://:{password}@{_public_address(listen)}"
     _say("Join another host with:")
     if home.is_shared:
-        _say(f"  sudo {url} vramq service --install --shared worker")
+        _say("  sudo vramq service --install --shared --join")
+        _say(f"It asks for the queue's URL, which is {url}")
         _say("Whoever has that password can run commands as every user.")
     else:
-        _say(f"  {url} vramq worker")
+        _say(f"  VRAMQ_URL={url} vramq worker")
         _say("Whoever has that password can run commands as every worker's account.")
     _say("The traffic is not encrypted, so use a network that you trust.")
 

@@ -103,7 +103,7 @@ def place(
     if refusal := store.control.place(placement):
         what = f"{where} is full" if refusal == "full" else f"job {job.id} is {refusal}"
         raise Error(f"Meanwhile {what}, so nothing was changed. See `vramq ls`.")
-    audit(store, principal, f"used `place` to start, on {where},", {job.id: job.owner}, always=True)
+    audit(store, principal, "placed", {job.id: job.owner}, always=True)
     return Placed(request, member)
 
 

@@ -14,6 +14,9 @@ _SUBCOMMAND = re.compile(r"[A-Za-z][A-Za-z_-]*")
 _NUMBER = re.compile(r"(?<!\.)[0-9.]*[0-9](?:e-?[0-9]+)?")
 SHELLS = ("sh", "bash", "dash", "zsh")
 _WRAPPERS = ("env", "nice", "nohup", "time", "timeout", "stdbuf", "uv", "poetry", "pixi")
+_WRAPPERS_ARGUMENT = re.compile(r"-.*|[^=]*=.*|[0-9.]+\w?|run", re.DOTALL)
+# The API server derives kinds too, so no command may take it long.
+_MOST_WORDS = 200
 
 
 class Kind(NamedTuple):
@@ -23,7 +26,7 @@ class Kind(NamedTuple):
 
 
 def of(command: Sequence[str]) -> Kind:
-    words = _unwrapped(command)
+    words = _unwrapped(command[:_MOST_WORDS])
     script = _script(words)
     return Kind(_text(words, script), (script or command[0]).rpartition("/")[2])
 
@@ -60,7 +63,7 @@ def _unwrapped(words: Sequence[str]) -> Sequence[str]:
         if _SCRIPT.fullmatch(word):
             break
     if len(words) > 1 and words[0].rpartition("/")[2] in _WRAPPERS:
-        rest = [*itertools.dropwhile(re.compile(r"-.*|.*=.*|[0-9.]+\w?|run").fullmatch, words[1:])]
+        rest = [*itertools.dropwhile(_WRAPPERS_ARGUMENT.fullmatch, words[1:])]
         return _unwrapped(rest) if rest else words
     return words
 

@@ -50,6 +50,8 @@ def create_token(store: Store, principal: Principal, user: str | None) -> NewTok
     account = accounts.find(user) if principal.is_verified else None
     if principal.is_verified and account is None:
         raise InputError(f"This host has no account named {quoted(user)}. Check the name.")
+    if account and user != principal.name and accounts.why_not_owner(user, None, os.getuid()):
+        raise InputError(f"{quoted(user)} is a system account. Make the token for a person.")
     if sum(token.user == user for token in store.tokens.all()) >= _MOST_TOKENS:
         raise InputError(f"{quoted(user)} has {_MOST_TOKENS} tokens already. Revoke some first.")
     made = NewToken(*store.tokens.create(user, account.pw_uid if account else None, principal.name))

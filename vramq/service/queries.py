@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from vramq.broker.cluster_state import Head
+from vramq.broker.errors import InputError
 from vramq.broker.jobs import ACTIVE_STATES, FINAL_STATES, JobRecord, Observation
 from vramq.broker.specs import NewJob
 from vramq.broker.store import Store
@@ -16,11 +17,14 @@ from vramq.service.models import Forecast, JobDetails, JobFilter, Listing, Princ
 
 _QUEUED_SHOWN = 100
 _ENDED_SHOWN = 20
+_LONGEST_PATTERN = 1000
 _ENDED_SWEEPS_SHOWN = 5
 
 
 def list_jobs(store: Store, principal: Principal, wanted: JobFilter) -> Listing:
     states, owner, group, name, recent_only, fold_sweeps = wanted
+    if name and len(name) > _LONGEST_PATTERN:
+        raise InputError(f"name: give at most {_LONGEST_PATTERN:,} characters.")
     if group is not None:
         privacy.check_may_use_groups(principal, owner or principal.name)
         jobs = store.jobs.find(store.jobs.in_group(owner or principal.name, group))

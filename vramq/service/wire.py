@@ -16,6 +16,9 @@ from vramq.service.models import JobRequest, WarmRequest
 from vramq.service.operations import NOTE, Operation
 
 _LARGEST_ENVIRONMENT = 1 << 20
+_LARGEST_COMMAND = 1 << 20
+_LARGEST_PARAMS = 128 << 10
+_MOST_PARAMS = 1000
 
 
 class BatchJob(NamedTuple):
@@ -82,6 +85,8 @@ class Batch(NamedTuple):
             ]
         except IndexError:
             raise InputError("A job names a position that the batch lacks. Correct it.") from None
+        for request in requests:
+            _check_params(request)
         for environment in {request.environment for request in requests}:
             _check_environment(environment)
         return requests
@@ -127,7 +132,7 @@ def unpacked(operation: Operation, body: object) -> dict[str, Any]:
         if isinstance(value, Batch):
             arguments[name] = value.requests()
         elif isinstance(value, WarmRequest):
-            arguments[name] = value._replace(job=Batch.of([value.job]).requests()[0])
+            arguments[name] = value._replace(job=_check_warm(Batch.of([value.job]).requests()[0]))
     return arguments
 
 
@@ -150,9 +155,29 @@ def _checked_options(options: Options) -> Options:
 def _checked_spec(spec: Spec, options: Options) -> Spec:
     if not spec.command or spec.prepare == [] or not 0 <= spec.umask <= 0o777:
         raise InputError("A job has an empty command or a wrong umask. Correct it.")
+    if sum(map(len, spec.command)) + len(spec.command) > _LARGEST_COMMAND:
+        raise InputError("The command is over 1 MiB. Put the data in a file.")
     # The policy is checked against the options, so the spec must not say otherwise.
     derived = {"time_s": options.time, "grace_s": options.grace, "threads": options.threads}
     return spec.model_copy(update=derived | {"warm": None, "uid": None})
+
+
+def _check_params(request: JobRequest) -> None:
+    params = request.params
+    if params is not None and not request.options.group:
+        raise InputError("A job with parameters is part of a sweep. Give it a group.")
+    # Parameters are read with the job's record, so everyone's listings pay for their size.
+    size = sum(len(name) + len(value) for name, value in (params or {}).items())
+    if len(params or {}) > _MOST_PARAMS or size > _LARGEST_PARAMS:
+        raise InputError("A job has over 1,000 parameters, or 128 KiB of them. Put them in a file.")
+
+
+def _check_warm(job: JobRequest) -> JobRequest:
+    plain = Options(preemptible=job.options.preemptible)
+    for name, option in OPTIONS.items():
+        if not option.warm and getattr(job.options, name) != getattr(plain, name):
+            raise InputError(f"Warm calls do not take `{name}`. Remove it.")
+    return job
 
 
 def _check_environment(text: str | None) -> None:

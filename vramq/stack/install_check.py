@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import site
 import stat
 import sys
 import sysconfig
@@ -9,8 +10,10 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from vramq.broker import accounts
+from vramq.broker.settings import MACHINE_FILE, read_file
 
-FIX = (
+_SECRET_SETTINGS = {"url", "flower_password", "api_token"}
+_FIX = (
     "Install vramq as root, outside any home folder: sudo python3 -m venv /opt/vramq, and then "
     "sudo /opt/vramq/bin/pip install with the path of vramq's source."
 )
@@ -23,15 +26,37 @@ def problem() -> str | None:
         Path(__file__).parents[1],
         *(Path(paths[n]) for n in ("purelib", "platlib", "stdlib")),
     ]
+    folders += filter(Path.exists, map(Path, site.getsitepackages()))
     files = [Path(sys.executable), Path(sys.prefix, "pyvenv.cfg"), Path(sys.argv[0]).absolute()]
     seen: set[Path] = set()
     for start in [*filter(Path.exists, files), *folders]:
         if found := next(_problems(start, seen), None):
-            return f"{found}, so shared mode cannot use this installation. {FIX}"
+            return f"{found}, so shared mode cannot use this installation. {_FIX}"
     server = shutil.which("redis-server") or shutil.which("valkey-server")
     if server and (found := changeable(Path(server).absolute())):
         return f"{found}. Take {server} off root's PATH, or install Redis as root."
+    return _settings_problem()
+
+
+def _settings_problem() -> str | None:
+    if not MACHINE_FILE.exists():
+        return None
+    if found := changeable(MACHINE_FILE):
+        return f"{found}, and it names the admins. Let only root change it."
+    if not MACHINE_FILE.stat().st_mode & stat.S_IROTH:
+        return f"Every user's commands read {MACHINE_FILE}. Run chmod 644 on it."
+    if secrets := sorted(read_file(MACHINE_FILE).keys() & _SECRET_SETTINGS):
+        return (
+            f"Every user can read `{secrets[0]}` in {MACHINE_FILE}. "
+            "Move it to root's ~/.config/vramq/config.toml."
+        )
     return None
+
+
+def trusted_path() -> str:
+    """Returns PATH without the folders in which an ordinary user could put a program."""
+    folders = (Path(entry) for entry in os.get_exec_path() if os.path.isabs(entry))
+    return os.pathsep.join(str(f) for f in folders if f.is_dir() and not changeable(f))
 
 
 def changeable(path: Path) -> str | None:

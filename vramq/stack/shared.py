@@ -13,11 +13,13 @@ import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
+from vramq.broker import accounts
 from vramq.broker.accounts import Account
 from vramq.broker.errors import Error
 from vramq.broker.home import RUN_FOLDER, SHARED_HOME, SHARED_HOME_LINK, Home, locked_pid
 from vramq.broker.machine import VRAMQ_COMMAND
 from vramq.broker.settings import Settings, read_file, settings_files
+from vramq.broker.text import printable
 from vramq.gpu_worker.job import root_supervisor
 from vramq.stack import daemons, install_check, shared_home
 from vramq.stack.options import DAEMON_VARIABLES, daemon_variables
@@ -25,7 +27,7 @@ from vramq.stack.options import DAEMON_VARIABLES, daemon_variables
 SUPERVISOR_COMMAND = [sys.executable, "-I", "-S", "-X", "utf8", root_supervisor.__file__]
 # The daemons may need these to find Redis, to install it, or to load NVIDIA's library.
 _PASSED_ON = (
-    *("PATH", "LANG", "LD_LIBRARY_PATH", "SSL_CERT_FILE", "SSL_CERT_DIR"),
+    *("LANG", "LD_LIBRARY_PATH", "SSL_CERT_FILE", "SSL_CERT_DIR"),
     *("http_proxy", "https_proxy", "no_proxy", "HTTP_PROXY", "HTTPS_PROXY", "NO_PROXY"),
 )
 
@@ -105,16 +107,24 @@ def run_as(account: Account, home: Home, words: Sequence[str], settings: dict[st
     """Runs a vramq command under the daemons' account, and returns its exit status."""
     env = {name: os.environ[name] for name in _PASSED_ON if name in os.environ}
     env |= {"HOME": str(home.path), "USER": account.pw_name, "VRAMQ_HOME": str(home.path)}
-    return subprocess.call(
+    # The daemons' account gets no hold on root's terminal, so its output passes through here.
+    with subprocess.Popen(
         [*VRAMQ_COMMAND, *words],
-        env=env | settings,
+        env=env | {"PATH": install_check.trusted_path()} | settings,
         cwd="/",
         stdin=subprocess.DEVNULL,
-        user=account.pw_uid,
-        group=account.pw_gid,
-        extra_groups=os.getgrouplist(account.pw_name, account.pw_gid),
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        errors="replace",
+        start_new_session=True,
+        preexec_fn=lambda: accounts.become(account),
         umask=0o077,
-    )
+    ) as child:
+        for line in child.stdout or ():
+            print(printable(line.rstrip("\n")), flush=True)
+        for line in child.communicate()[1].splitlines():
+            print(printable(line), file=sys.stderr)
+    return child.returncode
 
 
 def _unit_is_active() -> bool:

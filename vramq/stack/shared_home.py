@@ -3,6 +3,7 @@
 This runs as root. Once the folder belongs to the daemons' account, root writes nothing in it.
 """
 
+import contextlib
 import grp
 import os
 import pwd
@@ -12,15 +13,15 @@ import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
-from vramq.broker import accounts
+from vramq.broker import accounts, disk
 from vramq.broker.accounts import Account
 from vramq.broker.errors import Error, InputError
-from vramq.broker.home import SHARED_HOME, Home, can_be_socket
+from vramq.broker.home import SHARED_HOME, Home, SharedMarker, can_be_socket
 from vramq.broker.text import quoted
 from vramq.stack import daemons, install_check
 
 DEFAULT_ACCOUNT = "vramq"
-# The passwords are left behind, since the earlier account knows them. So are the saved options.
+# Only these are copied. The earlier account knows the old passwords, and chose the old options.
 _KEPT_FILES = ("redis/appendonlydir/*", "secrets/identity", "hosts/*/*/logs/*.log")
 
 
@@ -38,10 +39,15 @@ def prepare(home: Home, account_name: str | None, say: Callable[[str], None]) ->
     try:
         if earlier:
             _copy_queue(home, earlier, draft)
-        draft.shared_marker.write_text(earlier.pw_name if earlier else "")
-        for path in [*draft.path.rglob("*"), draft.path]:
+        for path in draft.path.rglob("*"):
             path.chmod(0o700 if path.is_dir() else 0o600)
             os.chown(path, account.pw_uid, account.pw_gid)
+        marker = SharedMarker(
+            daemon_uid=account.pw_uid, earlier_account=earlier.pw_name if earlier else None
+        )
+        draft.shared_marker.write_text(marker.dumps())
+        draft.shared_marker.chmod(0o644)
+        os.chown(draft.path, account.pw_uid, account.pw_gid)
         os.sync()
     except BaseException:
         shutil.rmtree(draft.path)
@@ -57,12 +63,14 @@ def prepare(home: Home, account_name: str | None, say: Callable[[str], None]) ->
 
 def owner_of(home: Home) -> Account:
     """Returns the daemons' account of a shared state folder."""
-    account = accounts.find(home.path.stat().st_uid)
-    if account is None or account.pw_uid == 0:
-        raise Error(
-            f"{home.path} must belong to the daemons' account. Give it back, with chown -R."
-        )
-    return account
+    uid = home.path.stat().st_uid
+    account = accounts.find(uid)
+    # Root's marker names the account, so a user's own folder cannot pass for a shared one.
+    with contextlib.suppress(ValueError), disk.open_regular(str(home.shared_marker)) as file:
+        is_roots = os.fstat(file.fileno()).st_uid == 0
+        if account and is_roots and SharedMarker.loads(file.read(4096).decode()).daemon_uid == uid:
+            return account
+    raise Error(f"{home.path} does not belong to the account that it was made for. Give it back.")
 
 
 def _check_place(home: Home) -> None:
