@@ -44,6 +44,13 @@ def why_not_owner(name: str, uid: int | None, daemon_uid: int) -> str | None:
     return None
 
 
+def exists(entry: str) -> bool:
+    """Tells whether there is such an account, or for `@name` such a group."""
+    with contextlib.suppress(KeyError):
+        return bool(grp.getgrnam(entry[1:]) if entry.startswith("@") else find(entry))
+    return False
+
+
 def is_listed(account: Account, entries: Iterable[str]) -> bool:
     """Tells whether an entry names the account, or names one of its groups as `@group`."""
     for entry in entries:

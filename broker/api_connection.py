@@ -157,7 +157,8 @@ class ApiConnection:
             context = ssl.create_default_context(cafile=self._certificate)
         except OSError as error:
             raise InputError(
-                f"Cannot use the certificate {self._certificate}: {error.strerror}. Correct api_ca."
+                f"Cannot use the certificate {self._certificate}: {error.strerror}. "
+                "Correct VRAMQ_API_CA."
             ) from None
         address = urlsplit(self.url)
         connection = http.client.HTTPSConnection(

@@ -203,6 +203,11 @@ class Home:
         return self.path / "api.crt"
 
     @property
+    def flower_address(self) -> Path:
+        """Returns the file that tells a shared queue's users where its web pages are."""
+        return self.path / "flower.url"
+
+    @property
     def api_url(self) -> str:
         return f"http+unix://{self.api_socket}"
 

@@ -135,7 +135,8 @@ class Options:
     name: str | None = _option(
         None, label, "TEXT", "The name in listings.", "from the command", warm=True)
     owner: str | None = _option(
-        None, label, "NAME", "Whose job it is.", "your login", warm=True)
+        None, label, "NAME", "Whose job it is. In shared mode, only admins may name another.",
+        "your login", warm=True)
     group: str | None = _option(
         None, label, "NAME", "A label by which to list, wait for and cancel jobs.", record="group")
     key: str | None = _option(

@@ -261,8 +261,18 @@ class Settings(BaseSettings):
         dotenv_settings: PydanticBaseSettingsSource,
         file_secret_settings: PydanticBaseSettingsSource,
     ) -> tuple[PydanticBaseSettingsSource, ...]:
-        files = (InitSettingsSource(settings_cls, read_file(path)) for path in settings_files())
+        files = (InitSettingsSource(settings_cls, read_file(path)) for path in cls.files())
         return (init_settings, env_settings, *files)
+
+    @classmethod
+    def files(cls) -> list[Path]:
+        return settings_files()
+
+
+class _UsersSettings(Settings):
+    @classmethod
+    def files(cls) -> list[Path]:
+        return [path for path in settings_files() if path != MACHINE_FILE]
 
 
 def read_file(path: Path) -> dict[str, Any]:
@@ -295,7 +305,13 @@ def load_settings(**flags: Any) -> Settings:
 
     try:
         return Settings(**given)
-    except ValidationError as error:
+    except (ValidationError, InputError) as error:
+        # An admin's mistake in the machine's file must not lock the users out of a shared queue.
+        with contextlib.suppress(ValidationError, InputError):
+            if os.geteuid() != 0 and (settings := _UsersSettings(**given)).api_url():
+                return settings
+        if isinstance(error, InputError):
+            raise
         raise _first_problem(error, source) from None
 
 

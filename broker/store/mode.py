@@ -17,10 +17,10 @@ class Mode:
     def is_shared(self) -> bool:
         return bool(self._connection.command("HEXISTS", keys.META, "shared"))
 
-    def join(self, home: Home) -> int:
-        """Makes the queue shared if the host is. Returns the number of jobs that this held."""
+    def join(self, home: Home) -> list[int]:
+        """Makes the queue shared if the host is. Returns the ids of the jobs that this held."""
         if home.is_shared == self.is_shared():
-            return 0
+            return []
         if not home.is_shared:
             raise Error(
                 "This queue is in shared mode, and this host would run everyone's jobs under one "
@@ -41,4 +41,4 @@ class Mode:
         Control(self._connection).hold(doubtful)
         self._connection.command("DEL", keys.TOKENS)
         self._connection.command("HSET", keys.META, "shared", 1)
-        return len(doubtful)
+        return [job.id for job in doubtful]

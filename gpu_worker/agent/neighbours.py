@@ -9,6 +9,8 @@ import re
 import socket
 from pathlib import Path
 
+from vramq.broker.home import SHARED_HOME_LINK, Home
+
 _NAME = re.compile(r"@vramq-agent-([0-9]{1,10})-([0-9a-f]+)-[0-9a-f]+$", re.MULTILINE)
 
 
@@ -24,10 +26,15 @@ def warning(store_uuid: str) -> str | None:
     others = {int(uid) for uid, store in agents if not store_uuid.startswith(store)} - {os.getuid()}
     if not others:
         return None
+    fix = "Share one queue through VRAMQ_URL, or give each its own cards with `vramq up --devices`."
+    if Home(SHARED_HOME_LINK).is_shared:
+        fix = (
+            "To use this host's shared queue, the owner of a private one runs `vramq down` and "
+            "moves its folder out of ~/.local/state/vramq."
+        )
     return (
-        f"{', '.join(sorted(map(_login, others)))} also runs vramq on this machine, with another "
-        "queue, so both queues may book the same cards. Share one queue through VRAMQ_URL, or "
-        "give each its own cards with `vramq up --devices`."
+        f"The account {', '.join(sorted(map(_login, others)))} also runs vramq on this machine, "
+        f"with another queue, so both queues may book the same cards. {fix}"
     )
 
 

@@ -67,7 +67,10 @@ def _why_unstartable(mark: Mapping[str, Any], host: str) -> str:
     path = printable(mark["path"], 200)
     problem = os.strerror(mark["errno"])
     if mark["about"] == "folder":
-        return f"cannot enter {path} on {host}: {problem}. Every host needs the job's folder"
+        return (
+            f"cannot enter {path} on {host}: {problem}. "
+            "Give --cwd with a folder that every host has"
+        )
     if mark["about"] == "log":
         return f"cannot write its log on {host}: {problem}"
     fix = _FIXES.get(mark["errno"])

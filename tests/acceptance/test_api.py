@@ -43,6 +43,8 @@ def test_a_job_is_submitted_shown_followed_and_cancelled(lab):
     job = submit(lab, "sh", "-c", r'printf "\377$A$VRAMQ_HOME"; exit 3', env={"A": "é"})
     assert request(lab, "GET", f"/v1/jobs/{job}/logs?follow=1") == (200, b"\xff" + "é".encode())
     assert request(lab, "GET", f"/v1/jobs/{job}") == (200, lab.json("show", job))
+    status, answer = request(lab, "GET", f"/v1/jobs/{job}/logs?attempt=2")
+    assert (status, "has no attempt 2" in answer["error"]) == (400, True)
     waiting = submit(lab, "true", begin="1h")
     for _ in range(2):
         status, answer = request(lab, "POST", f"/v1/jobs/{waiting}/cancel")
@@ -64,7 +66,8 @@ def test_a_repeated_request_submits_once(lab):
         ("GET", "/v1/jobs/999999/logs", None, 404, "There is no job 999999"),
         ("GET", "/v1/jobs/1/logs?follow=maybe", None, 400, "Give true or false"),
         ("GET", "/v2", None, 404, "no such route"),
-        ("PUT", "/v1/jobs", None, 405, "no such route"),
+        ("PUT", "/v1/jobs", None, 405, "takes another method"),
+        ("GET", "/v1/jobs?state=queued", None, 400, "takes no 'state'"),
         ("POST", "/v1/jobs", b"", 400, "is not JSON"),
         ("POST", "/v1/jobs", b"\xff", 400, "is not JSON in UTF-8"),
         ("POST", "/v1/jobs", b"[]", 400, "only a list of jobs"),

@@ -96,6 +96,7 @@ MATRIX = {
     "hosts": [({}, EVERYONE)],
     "status": [({}, EVERYONE)],
     "overview": [({}, EVERYONE)],
+    "policy": [({}, EVERYONE)],
     "setup_warnings": [({}, EVERYONE)],
     "check_redis": [({}, EVERYONE)],
     "drain": [({"where": "lab:1", "reason": None}, ADMIN)],
@@ -201,7 +202,7 @@ def test_no_file_and_no_job_of_their_own_shows_another_user_a_secret(lab):
 
 def test_the_pages_take_a_token_and_show_each_person_only_their_own(lab):
     address = lab.root.json("status")["flower_url"].partition("@")[2]
-    assert "flower_url" not in lab.bob.json("status")
+    assert lab.bob.json("status")["flower_url"] == f"http://{address}"
 
     def fetch(token, path, *flags):
         curl = ["curl", "-s", "--noproxy", "*", "-w", "%{http_code}", "-u", f"me:{token}", *flags]

@@ -30,6 +30,15 @@ def test_only_root_starts_and_stops_it_and_users_never_fall_back_to_a_queue_of_t
     assert findings["install"]["verdict"] == "ok"
     assert findings["cgroups"]["detail"].startswith("Not enforced on lab: --mem and --cpus.")
 
+    assert "Just `submit`" in lab.ada.run("up", status=1).stderr
+    assert findings["policy"]["detail"] == "Admins: root, @keepers."
+    settings = lab.path("/etc/vramq.toml")
+    settings.write_text(settings.read_text() + "max_priority = 3\n")
+    assert "`max_priority` in /etc/vramq.toml is not in force" in lab.root.run("doctor").stdout
+    settings.write_text("max_tiem = 3")
+    assert lab.ada.json("ls") == []
+    settings.write_text('admins = ["eev"]\nflower_port = 0')
+
     job = lab.ada.submit("echo > started; until [ -e go ]; do sleep 0.05; done; echo done")
     lab.ada.await_file("started")
     follower = lab.ada.spawn("vramq", "logs", "-f", job)
@@ -42,6 +51,7 @@ def test_only_root_starts_and_stops_it_and_users_never_fall_back_to_a_queue_of_t
     lab.up()
     assert lab.ada.run("logs", "-f", job).stdout == follower.communicate()[0] == "done\n"
     assert lab.ada.json("show", job)["attempts"] == 1
+    assert "`admins` names 'eev'" in lab.ada.run("doctor").stdout
 
 
 def test_an_installation_that_a_user_could_change_is_refused(new_machine):
@@ -122,7 +132,7 @@ def test_a_queue_of_the_last_release_moves_to_shared_mode_with_its_history(new_m
     said = lab.root.run(
         "up", "--shared", "--name", "lab", "--fake-gpus", "2x24G", "--no-flower"
     ).stdout
-    assert "Held 1 waiting job" in said
+    assert f"Held job {named}," in said
     assert lab.path(f"{HOME}/secrets/redis").read_text() != password
     # The job's record still names its log in ada's home, where she may now put a link.
     log = json.loads(lab.ada.request("POST", "/v1/operations/get", '{"job_id": 1}')[1])

@@ -19,7 +19,7 @@ from vramq.api.callers import Callers, Credentials
 from vramq.broker import accounts, json_codec
 from vramq.broker.api_connection import MEMBER_HEADER, STATUSES
 from vramq.broker.errors import InputError, LoginError, OutageError, RateError
-from vramq.broker.text import printable
+from vramq.broker.text import printable, quoted
 from vramq.service import Service
 
 log = logging.getLogger(__name__)
@@ -32,6 +32,7 @@ _PULSE_INTERVAL_S = 10
 
 class Handler(web.RequestHandler):
     largest_request = limits.LARGEST_REQUEST
+    query_names: frozenset[str] = frozenset()
     is_warm = False
     waits = False
     keep_alive = b""
@@ -77,6 +78,8 @@ class Handler(web.RequestHandler):
             most = f"{self.largest_request >> 20} MiB"
             raise web.HTTPError(413, f"The request is over {most}. Split it into smaller ones.")
         self.principal = await asyncio.to_thread(self._callers.identify, self._credentials)
+        if unknown := self.request.query_arguments.keys() - self.query_names:
+            raise InputError(f"This route takes no {quoted(min(unknown))}. See /v1/openapi.json.")
 
     def data_received(self, chunk: bytes) -> None:
         self._chunks.append(chunk)
@@ -186,7 +189,12 @@ def describe(error: BaseException) -> tuple[int, dict[str, str]]:
         if isinstance(error, kind):
             return status, {"error": str(error), "kind": kind.__name__}
     if isinstance(error, web.HTTPError):
-        message = error.get_message() or "There is no such route. See /v1/openapi.json."
+        what = (
+            "This route takes another method"
+            if error.status_code == 405
+            else "There is no such route"
+        )
+        message = error.get_message() or f"{what}. See /v1/openapi.json."
         return error.status_code, {"error": message, "kind": "InputError"}
     message = "The API server failed, which is a bug in vramq. Its log has the traceback."
     return 500, {"error": message, "kind": "Error"}

@@ -10,7 +10,7 @@ from vramq.api import limits, openapi, plain_jobs
 from vramq.api.callers import Callers
 from vramq.api.handler import Handler, describe
 from vramq.broker import json_codec
-from vramq.broker.errors import Error
+from vramq.broker.errors import Error, InputError
 from vramq.broker.validation import whole_number, yes_or_no
 from vramq.service import Service, wire
 from vramq.service.models import JobFilter, Selection
@@ -78,6 +78,8 @@ class Job(Route):
 
 
 class Logs(Route):
+    query_names = frozenset({"follow", "attempt"})
+
     async def get(self, job_id: str) -> None:
         follow = yes_or_no(self.get_query_argument("follow", "no"))
         given = self.get_query_argument("attempt", None)
@@ -85,6 +87,8 @@ class Logs(Route):
 
         def read(service: Service) -> Iterator[bytes]:
             parts = service.log_parts(int(job_id), follow, attempt)
+            if attempt and attempt > len(service.get(int(job_id)).attempts):
+                raise InputError(f"Job {job_id} has no attempt {attempt}. Give a lower one.")
             self.set_header("Content-Type", "text/plain; charset=utf-8")
             return (part.text.encode(errors="surrogateescape") for part in parts)
 

@@ -77,8 +77,11 @@ def _stack(settings: Settings, url: str) -> dict[str, Any]:
     if not settings.api_url():
         return _daemons(settings, url)
     home = settings.shared_home()
-    if not (home and home.api_url == url and os.geteuid() == 0):
+    if not (home and home.api_url == url):
         return {"api_url": url}
+    if os.geteuid() != 0:
+        pages = home.flower_address
+        return {"api_url": url, "flower_url": pages.read_text() if pages.exists() else None}
     account = shared_home.owner_of(home)
     with accounts.acting_as(account.pw_uid, account.pw_gid):
         options = StackOptions.saved(home) or StackOptions()

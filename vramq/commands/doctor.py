@@ -17,8 +17,10 @@ from vramq.broker import disk
 from vramq.broker.api_connection import is_api_url
 from vramq.broker.errors import Error
 from vramq.broker.hosts import Host
-from vramq.broker.settings import Settings
+from vramq.broker.policy import Policy
+from vramq.broker.settings import MACHINE_FILE, Settings, read_file
 from vramq.broker.text import count, printable, without_password
+from vramq.broker.units import format_duration
 from vramq.commands.context import current_settings
 from vramq.commands.options import json_option, url_option
 from vramq.commands.output import print_json
@@ -92,6 +94,7 @@ def check_cluster(settings: Settings) -> Iterator[Finding]:
         version = service.check_redis()
         warnings = service.setup_warnings()
         cluster = service.status()
+        policy = service.policy()
     except Error as error:
         yield Finding("api" if settings.api_url() else "redis", "problem", str(error))
         return
@@ -106,7 +109,9 @@ def check_cluster(settings: Settings) -> Iterator[Finding]:
     yield from (Finding("scheduler", "warning", text) for text in warnings.schedulers)
     yield from _check_workers(hosts)
     yield from _check_cgroups(hosts)
-    if rivals := neighbours.warning(service.store_id()):
+    if settings.api_url():
+        yield _check_policy(policy, settings)
+    if not settings.is_remote and (rivals := neighbours.warning(service.store_id())):
         yield Finding("workers", "warning", rivals)
     yield from (Finding("queue", "warning", fault) for fault in cluster.faults)
 
@@ -152,6 +157,26 @@ def _check_workers(hosts: list[Host]) -> Iterator[Finding]:
         yield Finding("workers", "problem", "No host is active. Run `vramq up` or `vramq worker`.")
 
 
+def _check_policy(policy: Policy, settings: Settings) -> Finding:
+    written = read_file(MACHINE_FILE).keys() if os.geteuid() == 0 else set()
+    if stale := [
+        name
+        for name, value in settings.policy()
+        if name in written and value != getattr(policy, name)
+    ]:
+        fix = (
+            "On the first host, `systemctl restart vramq` or `vramq up --shared` applies its file."
+        )
+        return Finding(
+            "policy", "warning", f"`{stale[0]}` in {MACHINE_FILE} is not in force. {fix}"
+        )
+    parts = [f"Admins: {', '.join(['root', *filter(None, policy.admins.split(','))])}"]
+    for name, value in policy:
+        if value and name.startswith(("max_", "default_")):
+            parts.append(f"{name} is {format_duration(value) if name.endswith('time') else value}")
+    return Finding("policy", "ok", "; ".join(parts) + ".")
+
+
 def _check_cgroups(hosts: list[Host]) -> Iterator[Finding]:
     """Says what the hosts of a shared queue enforce. A personal host enforces none of it."""
     by_abilities: dict[str, list[str]] = {}
@@ -165,7 +190,7 @@ def _check_cgroups(hosts: list[Host]) -> Iterator[Finding]:
             cards = "A job can open only its own cards."
         missing = [flag for name, flag in _LIMITS.items() if name not in has]
         if missing:
-            fix = "That needs cgroup v2, and `vramq service --install --shared`."
+            fix = "That needs systemd with cgroup v2, and vramq's units."
             text = f"Not enforced on {where}: {' and '.join(missing)}. {fix} {cards}"
             yield Finding("cgroups", "warning", text)
         else:

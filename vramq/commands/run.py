@@ -3,6 +3,7 @@
 import contextlib
 import os
 import socket
+from datetime import timedelta
 from typing import Any
 
 import click
@@ -25,13 +26,16 @@ from vramq.service import Service
 from vramq.service.models import JobRequest, Selection
 from vramq.views import job_views
 
+_USUAL_TIME_S = 8 * 3600
 _POLL_S = 1
 _RECORD_TIMEOUT_S = 5
 
 
 @click.command(context_settings={"allow_interspersed_args": False})
 @job_options("vram", "gpus", "priority", "cpus", "mem", "gpu_type")
-@click.option("--time", metavar="DURATION", default="8h", help="Limit on run time.  [default: 8h]")
+@click.option(
+    "--time", metavar="DURATION", help="Limit on run time.  [default: 8h, or the queue's]"
+)
 @click.option("--host", metavar="NAME", help="The worker to use, if this machine has several.")
 @job_options("name", "owner", "grace", "force", "shell")
 @url_option
@@ -48,7 +52,10 @@ def run(command: tuple[str, ...], **given: Any) -> int:
     settings = current_settings()
     ensure_started(settings)
     with contextlib.closing(Service.connect(settings)) as service:
+        policy = service.policy()
+        usual_s = policy.default_time or min(_USUAL_TIME_S, policy.max_time or _USUAL_TIME_S)
         here = {
+            "time": timedelta(seconds=usual_s) if given["time"] is None else given["time"],
             "host": _this_host(service, settings, given["host"]),
             "no_env": True,
             "on_lost": "fail",

@@ -10,7 +10,7 @@ from typing import Any
 
 import click
 
-from vramq.broker.errors import InputError
+from vramq.broker.errors import Error, InputError
 from vramq.broker.home import Home
 from vramq.broker.settings import Settings, home_only_settings, load_settings
 from vramq.broker.text import count, printable
@@ -48,8 +48,14 @@ def up(reset: bool, is_shared: bool, join: bool, account: str | None, **given: A
         given |= {"no_scheduler": True, "no_flower": True}
     asked = stack_options(given)
     settings = current_settings(**{key: given[key] for key in asked.flags})
+    finds_shared = bool(settings.api_url() and not settings.url)
+    if finds_shared and not is_shared and os.geteuid() != 0:
+        raise Error(
+            "This host has a shared queue, which its admin starts. Just `submit`. "
+            "To try a private queue beside it, set VRAMQ_HOME to a new folder."
+        )
     home = Home(settings.home)
-    if is_shared or (home.is_shared and not home.belongs_to_caller):
+    if is_shared or finds_shared or (home.is_shared and not home.belongs_to_caller):
         home = shared.home_for(settings)
         if join:
             settings = with_joined_url(settings)

@@ -32,6 +32,10 @@ _INSPECT_INTERVAL_MS = 3000
 
 def run(settings: Settings, on_listening: Callable[[str], None]) -> None:
     """Serves Flower until it is stopped. `on_listening` gets the URL, with its credentials."""
+    if settings.api_url():
+        raise InputError(
+            "Flower needs the queue's Redis. `vramq status` shows the queue's own Flower."
+        )
     service = Service.connect(settings, _WEB_USER)
     home = Home(settings.home)
     password = settings.flower_password or home.secret("flower")
@@ -69,6 +73,9 @@ def run(settings: Settings, on_listening: Callable[[str], None]) -> None:
     if home.daemon_pid("flower") in (None, os.getpid()):
         note = json.dumps({"pid": os.getpid(), "url": url})
         write_atomically(home.folder("daemons") / "flower.json", note)
+        if home.is_shared:
+            write_atomically(home.flower_address, f"http://{host}:{port}")
+            home.flower_address.chmod(0o644)
     on_listening(url)
     app.start()
 

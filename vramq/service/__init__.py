@@ -12,6 +12,7 @@ from typing import Any
 from vramq.broker.errors import AccessError, InputError, OutageError
 from vramq.broker.hosts import Host
 from vramq.broker.jobs import JobRecord, Member, State
+from vramq.broker.policy import Policy
 from vramq.broker.settings import Settings
 from vramq.broker.store import Store, open_store
 from vramq.broker.store.audit import AuditEntry
@@ -84,7 +85,7 @@ class Service:
     def perform(self, operation: Operation, *args: Any, **kwargs: Any) -> Any:
         """Runs an operation if the caller may, and returns as much as the caller may see."""
         if self.principal.is_restricted and operation.access == "admin":
-            raise AccessError("Only an admin of this queue may do that. Ask one.")
+            raise AccessError("Only an admin of this queue may do that. `vramq doctor` names them.")
         if self.principal.is_restricted and operation.access == "owner":
             job_id = operation.arguments(*args, **kwargs)["job_id"]
             privacy.check_may_use(self.principal, self._store.jobs.get(job_id))
@@ -325,6 +326,11 @@ class Service:
     def metrics(self) -> Metrics:
         """Reads the whole cluster state, from which the pages make their anonymous metrics."""
         return cluster.metrics(self._store)
+
+    @operation("anyone")
+    def policy(self) -> Policy:
+        """Returns the policy in force, which is that of the leading scheduler."""
+        return self._store.cluster_state.policy()
 
     @operation("anyone")
     def setup_warnings(self) -> SetupWarnings:

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from vramq.broker import accounts
 from vramq.broker.errors import InputError
 from vramq.broker.hosts import Card, Host
 from vramq.broker.jobs import ACTIVE_STATES
@@ -56,7 +57,14 @@ def metrics(store: Store) -> Metrics:
 
 
 def setup_warnings(store: Store) -> SetupWarnings:
-    return SetupWarnings(durability_warnings(store.connection), settings_mismatch(store.connection))
+    admins = filter(None, store.cluster_state.policy().admins.split(","))
+    unknown = [
+        f"`admins` names {quoted(name)}, which is no account or group on this host. Correct it."
+        for name in admins
+        if not accounts.exists(name)
+    ]
+    about_settings = settings_mismatch(store.connection) + unknown
+    return SetupWarnings(durability_warnings(store.connection), about_settings)
 
 
 def check_redis(store: Store) -> str:

@@ -17,7 +17,7 @@ from vramq.broker.settings import Settings
 from vramq.broker.store import Store
 from vramq.broker.store.leader import leader_version
 from vramq.broker.store.server_checks import check_rights
-from vramq.broker.text import count, without_password
+from vramq.broker.text import id_ranges, without_password
 from vramq.broker.validation import parse_address
 from vramq.gpu_worker.agent import shutdown
 from vramq.service import Service
@@ -167,6 +167,7 @@ class Stack:
         if own := self._own_agent(options):
             self._leave(own, kill=kill and bool(self._live_pid(own)))
         daemons.stop(self.home, "agent", "api", "flower")
+        self.home.flower_address.unlink(missing_ok=True)
         if not keep_redis:
             daemons.stop(self.home, "redis")
 
@@ -190,7 +191,7 @@ class Stack:
                 check_rights(store.connection)
                 if held := store.mode.join(self.home):
                     self._say(
-                        f"Held {count(held, 'waiting job')}, since personal mode does not verify "
+                        f"Held job {id_ranges(held)}, since personal mode does not verify "
                         "owners. Each starts under its owner's account after `vramq release`."
                     )
             self._start_together(options, [role for role in roles if role != "redis"], started)
