@@ -38,7 +38,8 @@ def after_the_cut(tmp_path_factory):
         pid = until(lambda: next((a.members[0].pid for a in site.store.jobs.get(2).attempts), 0))
         cut_the_power(site, site.supervisor_of(pid), pid)
         assert running.id == 2
-        shutil.copytree(site.home.path, folder / "state", ignore=shutil.ignore_patterns("socket"))
+        sockets = shutil.ignore_patterns("socket", "*.sock")
+        shutil.copytree(site.home.path, folder / "state", ignore=sockets)
         yield site, folder / "state"
 
 
