@@ -4,14 +4,14 @@ export PATH := $(BIN):$(PATH)
 # The tests start thousands of processes, which would each compile our modules again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-failures test-api test-shared test-vm test-browser test-manual test-installs test-torch chaos fuzz bench lint docs
+.PHONY: demo test test-failures test-api test-shared test-vm test-browser test-manual test-installs test-torch test-frameworks chaos fuzz bench lint docs
 
 demo: .venv/.runtime
 	@sh examples/demo.sh
 
 # More workers than cores, since most tests wait on other processes.
 test: .venv/.dev
-	$(BIN)/pytest -n 4 --dist loadfile -m "not (failures or browser or manual or installs or torch or api or shared or vm)"
+	$(BIN)/pytest -n 4 --dist loadfile -m "not (failures or browser or manual or installs or torch or frameworks or api or shared or vm)"
 
 test-failures: .venv/.dev
 	$(BIN)/pytest -n 4 --dist loadfile -m failures
@@ -36,6 +36,9 @@ test-installs: .venv/.dev
 
 test-torch: .venv/.examples
 	$(BIN)/pytest -m torch
+
+test-frameworks: .venv/.frameworks
+	$(BIN)/pytest -m frameworks
 
 SEED ?= 1
 chaos: .venv/.dev
@@ -71,4 +74,8 @@ docs: .venv/.dev
 
 .venv/.examples: .venv/.dev
 	$(BIN)/pip install --quiet --disable-pip-version-check --editable '.[examples]'
+	@touch $@
+
+.venv/.frameworks: .venv/.examples
+	$(BIN)/pip install --quiet --disable-pip-version-check --editable '.[frameworks]'
 	@touch $@

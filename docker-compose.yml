@@ -19,6 +19,10 @@ x-role: &role
 x-worker: &worker
   <<: *role
   user: ${JOB_USER:-1000:1000}
+  # NCCL and data loaders need more shared memory than Docker's 64 MiB, and NCCL locks memory.
+  shm_size: ${JOB_SHM_SIZE:-8g}
+  ulimits:
+    memlock: -1
   # Jobs run in the folder that they were submitted from, so it has the same path inside.
   volumes:
     - state:/var/lib/vramq

@@ -21,7 +21,10 @@ _SATURATED_PERCENT = 90
 # Every CUDA context is larger than this.
 _NO_CONTEXT_MB = 200
 
-_SOLD_GIB = (2, 3, 4, 5, 6, 8, 10, 11, 12, 16, 20, 24, 32, 40, 48, 64, 72, 80, 94, 96, 141, 180)
+_SOLD_GIB = (
+    *(2, 3, 4, 5, 6, 8, 10, 11, 12, 16, 20, 24, 32, 40, 48, 64, 72, 80, 94, 96),
+    *(141, 144, 180, 192, 288),
+)
 # ECC takes a sixteenth of some cards, and the driver reserves a little more.
 _LEAST_USABLE_SHARE = 0.9
 
@@ -86,6 +89,11 @@ def idle_cards(host: Host) -> int:
     return rooms(host).count(math.inf)
 
 
+def idle_indices(host: Host) -> list[int]:
+    cards = host.inventory.cards
+    return [card.index for card in cards if _is_in_service(host, card) and is_idle(host, card)]
+
+
 def may_hold(request: Request, rooms: Sequence[float]) -> bool:
     """Makes a quick first test, which fails only if these rooms cannot take the request."""
     gpus = request.gpus
@@ -135,7 +143,11 @@ def usable_cards(request: Request, host: Host) -> list[Card]:
 def card_groups(request: Request, cards: Iterable[Card]) -> list[list[Card]]:
     """Returns the groups of cards of one model that could hold the request if they were empty."""
     groups = defaultdict(list)
+    # A job gets at most one MIG instance, since instances cannot talk to each other.
+    takes_several = request.gpus > 1 or request.is_gang
     for card in cards:
+        if takes_several and card.is_mig:
+            continue
         large_enough = booking_mb(request, card) <= card.capacity_mb
         if large_enough and card.uuid not in (request.avoid or ()) and _is_type(request, card):
             groups[card.model].append(card)
@@ -244,6 +256,10 @@ def _why_no_cards(request: Request, hosts: Sequence[Inventory]) -> str | None:
             "No suitable host has a GPU. Use --gpus 0 for a CPU-only job, "
             "or simulate cards with `vramq up --fake-gpus 2x24G`"
         )
+    if request.gpus > 1 or request.is_gang:
+        cards = [card for card in cards if not card.is_mig]
+        if not cards:
+            return "All the cards are MIG instances, and a job gets at most one. Ask for one GPU"
     typed = [card for card in cards if _is_type(request, card)]
     if not typed:
         models = _listed(card.model for card in cards)
@@ -255,7 +271,8 @@ def _why_no_cards(request: Request, hosts: Sequence[Inventory]) -> str | None:
             f"the largest has {format_size(largest)} ({largest} MiB). Ask for less"
         )
     single = request.model_copy(update={"gpus": 1})
-    widest = max(len(group) for host in hosts for group in card_groups(single, host.cards))
+    whole = ([card for card in host.cards if not card.is_mig] for host in hosts)
+    widest = max(len(group) for each in whole for group in card_groups(single, each))
     return (
         f"No host has {count(request.gpus, 'suitable GPU')} of one model; "
         f"the most is {widest}. Ask for fewer"

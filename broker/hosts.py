@@ -11,6 +11,7 @@ from pydantic import model_validator
 from typing_extensions import Self
 
 from vramq.broker.jobs import Assignment, Member, Placement
+from vramq.broker.links import Link
 from vramq.broker.specs import Model
 from vramq.broker.units import format_size
 
@@ -21,7 +22,7 @@ WHOLE_HOST = "host"
 class Card(Model):
     uuid: str
     index: int
-    """The card's position in PCI bus order, which is also the order that jobs are given."""
+    """The card's position in PCI bus order. MIG instances are numbered after all the devices."""
     model: str
     capacity_mb: int
     simulated: bool = False
@@ -29,10 +30,20 @@ class Card(Model):
     """Whether the card's compute mode allows only one context, so that it cannot be shared."""
     unified: bool = False
     """Whether the card's memory is the host's RAM."""
+    parent: int | None = None
+    """For a MIG instance, the position of the device that it is a part of."""
+    minor: int | None = None
+    """The N of its device's /dev/nvidiaN, which need not be its index."""
+    cuda_total_mb: int | None = None
+    """The size that CUDA reports, if the card has only a part of that memory."""
+
+    @property
+    def is_mig(self) -> bool:
+        return self.parent is not None
 
 
 class Inventory(Model):
-    """What a host offers. It changes only when its agent starts."""
+    """What a host offers. It changes only when its agent registers."""
 
     name: str
     hostname: str
@@ -40,6 +51,7 @@ class Inventory(Model):
     """The address at which other hosts reach this one, if that is not its hostname."""
     boot_id: str
     cards: list[Card] = []
+    links: tuple[Link, ...] = ()
     millicores: int
     mem_mb: int
     max_jobs: int
@@ -90,9 +102,12 @@ class Outsider(Model):
     name: str
     user: str
     vram_mb: int
+    job: int | None = None
+    """The job that it belongs to, if that job did not book this card."""
 
     def describe(self) -> str:
-        return f"pid {self.pid}, {self.name}, user {self.user}"
+        process = f"pid {self.pid}, {self.name}, user {self.user}"
+        return f"job {self.job}, which did not book this card, {process}" if self.job else process
 
 
 class CardReading(Model):
@@ -105,12 +120,18 @@ class CardReading(Model):
     busy_percent: int | None = None
     problem: str | None = None
     """Why the card takes no jobs."""
+    fault: str | None = None
+    """A new fault, which one heartbeat adds to the host's `driver_faults`."""
+    is_released: bool = False
+    """Whether the agent has let go of the card, since it is drained and has no jobs."""
 
 
 class Reading(Model):
     """One heartbeat's view of a host."""
 
     cards: dict[str, CardReading] = {}
+    indices_may_shift: bool = False
+    """Whether CUDA may number the cards differently, so that jobs must get them by UUID."""
     cpu_percent: float = 0
     memory_percent: float = 0
     problem: str | None = None
@@ -215,7 +236,9 @@ class Host:
     drained: Mapping[str, str] = field(default_factory=dict)
     """The reason for each drain, by card UUID or WHOLE_HOST."""
     faults: Mapping[str, str] = field(default_factory=dict)
-    """Why cards were taken out, by UUID."""
+    """Why cards were taken out for their jobs' failures, by UUID."""
+    driver_faults: Mapping[str, str] = field(default_factory=dict)
+    """Why cards were taken out for what the driver reported, by UUID. A reboot clears these."""
     running: tuple[Running, ...] = ()
     models: Sequence[str] = ()
     reserved: Sequence[OwnerReservation] = ()
@@ -253,12 +276,13 @@ class Host:
         cards = []
         for card in self.inventory.cards:
             seen = self.card_reading(card)
-            closed = bool(seen.problem or card.uuid in self.faults or card.uuid in self.drained)
+            closed = bool(self.card_problem(card) or card.uuid in self.drained)
             cards.append(
-                f"{card.index} {card.model!r} {card.capacity_mb} {card.exclusive} "
+                f"{card.index} {card.model!r} {card.capacity_mb} {card.exclusive} {card.is_mig} "
                 f"{seen.outside_mb + seen.excess_mb} {seen.busy_percent} {closed}"
             )
-        return f"{cards} {self.reading.memory_percent} {self.inventory.capabilities}"
+        links, capabilities = hash(self.inventory.links), self.inventory.capabilities
+        return f"{cards} {links} {self.reading.memory_percent} {capabilities}"
 
     @cached_property
     def memo(self) -> dict[Hashable, Any]:
@@ -281,7 +305,11 @@ class Host:
         return self.reading.cards.get(card.uuid, _UNREAD)
 
     def card_problem(self, card: Card) -> str | None:
-        return self.card_reading(card).problem or self.faults.get(card.uuid)
+        reading = self.card_reading(card)
+        problem = self.driver_faults.get(card.uuid) or reading.problem or self.faults.get(card.uuid)
+        if reading.is_released and not (self.drain_reason(card) or self.drain_reason(None)):
+            return problem or "not measured since it was resumed"
+        return problem
 
     def drain_reason(self, card: Card | None) -> str | None:
         return self.drained.get(card.uuid if card else WHOLE_HOST)

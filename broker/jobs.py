@@ -25,10 +25,11 @@ Cause = Literal[
     "out_of_memory",
     "crowded",
     "bad_gpu",
+    "fabric_not_ready",
     "preempted",
 ]
 """Why a member ended."""
-StopReason = Literal["bad_gpu", "over_booking", "stalled"]
+StopReason = Literal["bad_gpu", "over_booking", "wrong_card", "stalled"]
 """Why a host's agent wants a member stopped."""
 Refusal = Literal[State, "expired", "damaged", "warm", "interactive", "dependency_expired"]
 """Why a job could not be changed. A state means that the job is in that state."""

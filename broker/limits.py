@@ -16,6 +16,8 @@ Changes = dict[int, tuple[int, int]]
 def current() -> dict[str, int]:
     """Returns this process's soft limits by name, without those that are unlimited."""
     soft = {name: resource.getrlimit(number)[0] for name, number in _NUMBERS.items()}
+    # NCCL must lock far more memory than a login may, so a job gets all that its host allows.
+    del soft["MEMLOCK"]
     return {name: value for name, value in soft.items() if value != resource.RLIM_INFINITY}
 
 

@@ -56,6 +56,8 @@ def xdg_folder(kind: str, default: str) -> Path:
 
 
 def settings_files() -> list[Path]:
+    if os.environ.get("VRAMQ_NO_CONFIG"):
+        return []
     return [xdg_folder("CONFIG", ".config") / "config.toml", MACHINE_FILE]
 
 

@@ -117,7 +117,7 @@ class SpoolFile:
 
     def ask_to_stop(self, why: str | None) -> None:
         if "stop" not in self.marks:
-            hurry = {"hurry_s": _HURRIED_GRACE_S} if why == "over_booking" else {}
+            hurry = {"hurry_s": _HURRIED_GRACE_S} if why in ("over_booking", "wrong_card") else {}
             append_marks(self.fd, stop=why, **hurry)
 
 

@@ -1,7 +1,7 @@
 """The strategies that choose cards for a job, among those that have room."""
 
 import functools
-from collections.abc import Callable, Collection, Container, Hashable, Sequence
+from collections.abc import Callable, Collection, Container, Hashable, Mapping, Sequence
 from itertools import zip_longest
 from operator import attrgetter
 from typing import NamedTuple
@@ -9,6 +9,7 @@ from typing import NamedTuple
 from vramq.broker import fit
 from vramq.broker.hosts import Card, Host
 from vramq.broker.specs import Request
+from vramq.scheduler import linked_cards
 
 Cost = Callable[[Request, Host, Card], tuple[float, ...]]
 """The price of a card. The cheapest wins, and ties go to the first host by name and first card."""
@@ -83,11 +84,11 @@ def first_fit(request: Request, host: Host, card: Card) -> tuple[float, ...]:
 
 def best_fit(request: Request, host: Host, card: Card) -> tuple[float, ...]:
     """Prefers the card with the least free VRAM, then the host with the fewest idle cards."""
-    return fit.free_mb(host, card), fit.idle_cards(host)
+    return _room_mb(host, card), fit.idle_cards(host)
 
 
 def worst_fit(request: Request, host: Host, card: Card) -> tuple[float, ...]:
-    return (-fit.free_mb(host, card),)
+    return (-_room_mb(host, card),)
 
 
 def spread(request: Request, host: Host, card: Card) -> tuple[float, ...]:
@@ -143,10 +144,37 @@ def _offer(request: Request, host: Host, cost: Cost) -> _Offer | None:
     offers = []
     roomy = (card for card in host.inventory.cards if fit.card_has_room(request, host, card))
     for group in fit.card_groups(request, roomy):
-        priced = sorted([(cost(request, host, card), card.index) for card in group])[:gpus]
-        total = [sum(column) for column in zip(*(costs for costs, _ in priced), strict=True)]
-        offers.append((total, [index for _, index in priced]))
+        prices = {card.index: cost(request, host, card) for card in group}
+        offers.append(_best_offer(host, prices, gpus, links_come_first=cost is not least_share))
     return min(offers, key=lambda offer: offer[0], default=None)
+
+
+def _best_offer(
+    host: Host, prices: Mapping[int, tuple[float, ...]], gpus: int, links_come_first: bool
+) -> _Offer:
+    """Takes the best-linked cards, then the cheapest, then those that break up the fewest links."""
+    links = host.inventory.links
+    cheapest_first = sorted(prices, key=lambda index: (prices[index], index))
+    sets: Sequence[Sequence[int]] = [cheapest_first[:gpus]]
+    idle: list[int] = []
+    if links:
+        sets = linked_cards.best_sets(links, cheapest_first, gpus)
+        idle = fit.idle_indices(host)
+
+    def price(cards: Sequence[int]) -> list[float]:
+        return [sum(column) for column in zip(*(prices[index] for index in cards), strict=True)]
+
+    total = min(map(price, sets))
+    lost, cards = min(
+        (linked_cards.score_lost(links, each, idle), each) for each in sets if price(each) == total
+    )
+    lacks_nvlink = links_come_first and gpus > 1 and not linked_cards.has_nvlink(links, cards)
+    return [lacks_nvlink, *total, lost], [*cards]
+
+
+def _room_mb(host: Host, card: Card) -> int:
+    # A desktop's few MiB must not decide between idle cards, since their links should.
+    return card.capacity_mb if fit.is_idle(host, card) else fit.free_mb(host, card)
 
 
 def _is_busy(host: Host, card: Card) -> bool:

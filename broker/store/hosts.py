@@ -101,6 +101,14 @@ class Hosts:
     def resume(self, name: str, card: Card | None) -> None:
         self.drain(name, card, reason="")
 
+    def drained(self, name: str) -> set[str]:
+        """Returns the UUIDs of the host's drained cards, and WHOLE_HOST if all of it is."""
+        text = self._connection.command("HGET", keys.HOST + name, "drained")
+        return set(json.loads(text or "{}"))
+
+    def reading(self, name: str) -> Reading:
+        return _reading(self._connection.command("HGET", keys.HOST + name, "reading") or "{}")
+
     def reserve(self, name: str, wanted: OwnerReservation) -> tuple[int, bool]:
         """Returns the new reservation's id and True, or the id of one in its way and False."""
         id, is_made = self._connection.script("reserve", name, wanted.dumps())
@@ -173,6 +181,7 @@ def parse_host(
         processes=json.loads(row.get("processes", "{}")),
         drained=json.loads(row.get("drained", "{}")),
         faults=json.loads(row.get("faults", "{}")),
+        driver_faults=json.loads(row.get("driver_faults", "{}")),
         reserved=[OwnerReservation(**each) for each in json.loads(row.get("reserved", "[]"))],
         models=json.loads(row.get("models", "[]")),
         running=tuple(filter(None, (_running(*member) for member in sorted(members.items())))),

@@ -27,6 +27,7 @@ class Claim(NamedTuple):
     snapshot: str | None = None
     """`sources` and `snapshot` are the digests of blobs."""
     owner: str = ""
+    is_enforced: bool = False
 
 
 class Report(Model):
@@ -63,12 +64,13 @@ class Members:
             raise PortTakenError
         if reply is None:
             return None
-        job, attempt, member, spec, digest, environment, *rest = reply
+        job, attempt, member, spec, digest, environment, *rest, enforced = reply
         if environment:
             variables = json.loads(environment)
             self._last_environment = digest, variables
         captured = variables if digest else None
-        return Claim(job, attempt, Member.loads(member), Spec.loads(spec), captured, *rest)
+        claim = Claim(job, attempt, Member.loads(member), Spec.loads(spec), captured, *rest)
+        return claim._replace(is_enforced=bool(enforced))
 
     def report(
         self, host_id: HostIdentity, token: str, report: Report, tail: bytes = b""

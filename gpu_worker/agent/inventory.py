@@ -3,9 +3,12 @@
 import contextlib
 import os
 import platform
+import re
 import resource
 import socket
 from importlib import metadata
+from pathlib import Path
+from typing import NamedTuple
 
 import psutil
 
@@ -16,7 +19,8 @@ from vramq.broker.machine import boot_id
 from vramq.broker.settings import Settings, fake_sizes
 from vramq.broker.text import count, quoted
 from vramq.broker.units import GIB
-from vramq.gpu_worker.agent import nvml, probes
+from vramq.gpu_worker.agent import nvml
+from vramq.gpu_worker.agent.discovery import Discovery, discover
 from vramq.gpu_worker.worker.supervisor_pool import RootConnection
 
 # This is high enough that a card runs out of VRAM before it reaches this limit.
@@ -25,37 +29,28 @@ _FILES_PER_WORKER = 40
 _FILES_PER_JOB = 5
 
 
-def take_inventory(settings: Settings) -> Inventory:
+class Hardware(NamedTuple):
+    inventory: Inventory
+    devices: list[nvml.Device]
+    """The real devices that the agent watches, each with only the cards that it offers."""
+    indices_may_shift: bool
+
+
+def take_inventory(settings: Settings) -> Hardware:
     details = {"vramq": metadata.version("vramq"), "python": platform.python_version()}
     if (home := Home(settings.home)).is_shared:
         with contextlib.closing(RootConnection(home.supervisor_socket)) as supervisor:
             details["enforced"] = supervisor.enforced
         if settings.device_filter and supervisor.enforced:
             details["enforced"] += " devices"
-    if settings.fake_gpus:
-        sizes = enumerate(fake_sizes(settings.fake_gpus))
-        simulated = [_simulated(settings.name, *card) for card in sizes]
-        found = probes.Discovery(nvml.Driver(None, len(simulated)), simulated, {}, {})
-    else:
-        found = probes.discover()
+    found = _simulated(settings.name, settings.fake_gpus) if settings.fake_gpus else discover()
     if found.driver.version:
         details["driver"] = found.driver.version
-    everything = _indices(found)
-    chosen = everything
-    notes = []
-    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-    if settings.devices is not None:
-        chosen = _named(settings.devices, found)
-    elif visible is not None:
-        # A variable that is meant for real cards need not fit the simulated ones.
-        chosen = _visible(visible, found) or (everything if settings.fake_gpus else set())
-        if chosen != everything:
-            notes.append(f"CUDA_VISIBLE_DEVICES is {quoted(visible)}")
-    cards = [card for card in found.cards if card.index in chosen]
-    found = found._replace(
-        left_out={index: why for index, why in found.left_out.items() if index in chosen},
-        broken={index: why for index, why in found.broken.items() if index in chosen},
-    )
+    indices_may_shift = found.indices_may_shift
+    mem_mb = (psutil.virtual_memory().total >> 20) - sum(map(_vram_counted_as_ram, found.devices))
+    chosen, notes = _chosen(settings, found)
+    found = _narrowed(found, chosen)
+    cards = found.cards
     notes += found.notes()
     notes += [f"gpu{c.index} is in exclusive mode, and is not shared" for c in cards if c.exclusive]
     notes += [f"gpu{card.index} shares the host's RAM" for card in cards if card.unified]
@@ -66,19 +61,32 @@ def take_inventory(settings: Settings) -> Inventory:
         notes.append(f"the limit on open files allows {count(max_jobs, 'job')} at once")
     if notes:
         details["note"] = "; ".join(notes)
-    return Inventory(
+    inventory = Inventory(
         name=settings.name,
         hostname=socket.gethostname(),
         address=settings.address,
         boot_id=boot_id(),
         cards=cards,
+        links=tuple(found.links),
         millicores=cores * 1000,
-        mem_mb=psutil.virtual_memory().total >> 20,
+        mem_mb=mem_mb,
         max_jobs=max_jobs,
         capabilities=settings.capabilities,
         metadata=details,
-        broken=[f"gpu{index}: {why}" for index, why in found.broken.items()],
+        broken=[f"gpu{n}: {why.text}" for n, why in found.troubles.items() if not why.forbidden],
     )
+    # A device without MIG instances is watched for new ones.
+    watched = [device for device in found.devices if device.cards or not device.layout]
+    return Hardware(inventory, [] if settings.fake_gpus else watched, indices_may_shift)
+
+
+def _vram_counted_as_ram(device: nvml.Device) -> int:
+    """Returns the MiB that Linux counts as RAM because the device is a NUMA node."""
+    node = Path(f"/sys/devices/system/node/node{device.numa_node}")
+    if not node.exists() or (node / "cpulist").read_text().strip():
+        return 0
+    total = re.search(r"MemTotal:\s*([0-9]+) kB", (node / "meminfo").read_text())
+    return int(total[1]) >> 10 if total else 0
 
 
 def _raise_file_limit(jobs: int) -> int:
@@ -89,48 +97,84 @@ def _raise_file_limit(jobs: int) -> int:
     return max(1, min(jobs, (soft - _FILES_PER_WORKER) // _FILES_PER_JOB))
 
 
-def _simulated(host: str, index: int, size: int) -> Card:
-    return Card(
-        uuid=f"SIM-{host}-{index}",
-        index=index,
-        model=f"Simulated {size / GIB:g}G",
-        capacity_mb=size,
-        simulated=True,
+def _simulated(host: str, fake_gpus: str) -> Discovery:
+    devices = []
+    for index, size in enumerate(fake_sizes(fake_gpus)):
+        card = Card(
+            uuid=f"SIM-{host}-{index}",
+            index=index,
+            model=f"Simulated {size / GIB:g}G",
+            capacity_mb=size,
+            simulated=True,
+            minor=index,
+        )
+        devices.append(nvml.Device(index, card.uuid, None, [card], frozenset([card.uuid])))
+    return Discovery(nvml.Driver(None, len(devices)), devices, {}, [])
+
+
+def _chosen(settings: Settings, found: Discovery) -> tuple[set[int], list[str]]:
+    """Returns the indices that the worker may use, and a note if its environment narrows them."""
+    everything = set(range(found.driver.device_count))
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if settings.devices is not None:
+        return _named(settings.devices, found), []
+    if visible is None:
+        return everything, []
+    # A variable that is meant for real cards need not fit the simulated ones.
+    chosen = _visible(visible, found) or (everything if settings.fake_gpus else set())
+    return chosen, [] if chosen == everything else [f"CUDA_VISIBLE_DEVICES is {quoted(visible)}"]
+
+
+def _narrowed(found: Discovery, chosen: set[int]) -> Discovery:
+    """Keeps what was chosen. Choosing a device in MIG mode chooses all its instances."""
+    devices = []
+    for device in found.devices:
+        cards = [card for card in device.cards if {card.index, device.position} & chosen]
+        if cards or device.position in chosen:
+            devices.append(device._replace(cards=cards))
+    return found._replace(
+        devices=devices,
+        troubles={position: why for position, why in found.troubles.items() if position in chosen},
+        links=[link for link in found.links if {link.first, link.second} <= chosen],
     )
 
 
-def _indices(found: probes.Discovery) -> set[int]:
-    """Returns every card's index, so that naming a card that is left out is not an error."""
-    return set(range(found.driver.card_count))
-
-
-def _lookup(name: str, found: probes.Discovery) -> int | None:
-    """Returns the index of the one card that an index or the start of a UUID names, or None."""
+def _lookup(name: str, found: Discovery, numbered: list[int]) -> int | None:
+    """Returns the index that a place in `numbered`, or the start of one UUID, names."""
     name = name.strip()
-    if name.startswith("GPU-"):
-        matches = [card.index for card in found.cards if card.uuid.startswith(name)]
+    if name.startswith(("GPU-", "MIG-")):
+        indices = {device.uuid: device.position for device in found.devices}
+        indices |= {card.uuid: card.index for card in found.cards}
+        matches = [index for uuid, index in indices.items() if uuid.startswith(name)]
     else:
-        matches = [index for index in _indices(found) if name == str(index)]
+        matches = [index for place, index in enumerate(numbered) if name == str(place)]
     return matches[0] if len(matches) == 1 else None
 
 
-def _named(devices: str, found: probes.Discovery) -> set[int]:
+def _named(devices: str, found: Discovery) -> set[int]:
+    # Naming a device that is left out is not an error.
+    indices = sorted({*range(found.driver.device_count), *(card.index for card in found.cards)})
     chosen = set()
     for name in devices.split(","):
-        index = _lookup(name, found)
+        index = _lookup(name, found, indices)
         if index is None:
-            indices = ", ".join(map(str, sorted(_indices(found))))
-            fix = f"Use any of: {indices}" if indices else "It has no GPUs, so drop the option"
+            listed = ", ".join(map(str, indices))
+            fix = f"Use any of: {listed}" if indices else "It has no GPUs, so drop the option"
             raise InputError(f"devices: this host has no GPU {quoted(name)}. {fix}.")
         chosen.add(index)
     return chosen
 
 
-def _visible(variable: str, found: probes.Discovery) -> set[int]:
-    """Reads CUDA_VISIBLE_DEVICES as CUDA does, which stops at the first name that is not a card."""
+def _visible(variable: str, found: Discovery) -> set[int]:
+    """Reads CUDA_VISIBLE_DEVICES as CUDA does.
+
+    CUDA numbers only the devices that it may open, and stops at the first name that it lacks.
+    """
+    forbidden = {position for position, why in found.troubles.items() if why.forbidden}
+    numbered = [n for n in range(found.driver.device_count) if n not in forbidden]
     chosen = set()
     for name in variable.split(","):
-        index = _lookup(name, found)
+        index = _lookup(name, found, numbered)
         if index is None:
             break
         chosen.add(index)

@@ -6,13 +6,13 @@ import logging
 import os
 import signal
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from multiprocessing.connection import wait
 
 from vramq.broker import fit
-from vramq.broker.errors import BrokerError, Error, OutageError
+from vramq.broker.errors import BrokerError, Error, InputError, OutageError
 from vramq.broker.home import AgentRecord, Home
-from vramq.broker.hosts import Reading
+from vramq.broker.hosts import Inventory, Reading
 from vramq.broker.jobs import Findings
 from vramq.broker.settings import Settings
 from vramq.broker.store import open_store
@@ -43,7 +43,8 @@ class Agent:
         self._store = open_store(settings)
         self._home = Home(settings.home)
         self._host_id = HostIdentity(settings.name, self._home.secret("identity"))
-        self._inventory = take_inventory(settings)
+        self._hardware = take_inventory(settings)
+        self._drained: Collection[str] = ()
         self._planned_on: object = None
         self._findings: dict[str, Findings] = {}
         self._models: list[str] | None = None
@@ -51,6 +52,10 @@ class Agent:
         self._stopping = False
         self._condition = ""
         self._signals, self._wakeup = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+
+    @property
+    def _inventory(self) -> Inventory:
+        return self._hardware.inventory
 
     def run(self) -> None:
         """Runs until SIGTERM or Ctrl-C. Running jobs go on, and the next agent picks them up."""
@@ -99,6 +104,8 @@ class Agent:
         return None
 
     def _serve(self, workspace: Workspace) -> None:
+        """Serves until the agent is stopped, or the host has other cards to register."""
+
         def work(queue: str, on_heartbeat: Callable[[], None]) -> None:
             url, device_filter = self._store.connection.url, self._settings.device_filter
             worker = Worker(url, self._host_id, self._inventory, workspace, queue, device_filter)
@@ -109,14 +116,19 @@ class Agent:
         with (
             contextlib.closing(CeleryWorkers(self._inventory.queues(), work)) as workers,
             contextlib.closing(
-                Meter(self._inventory, workspace, self._settings.stall_after)
+                Meter(self._hardware, workspace, self._settings.stall_after)
             ) as meter,
         ):
             # The first measurement waits for NVML to start. Later ones must not delay the agent.
             patience_s = _FIRST_PATIENCE_S
             self._beat_at = 0.0
             self._models = None
+            layouts = dict(meter.cards.layouts)
             while not self._stopping:
+                if layouts != meter.cards.layouts:
+                    layouts = dict(meter.cards.layouts)
+                    if self._retake_inventory():
+                        return
                 started = time.monotonic()
                 try:
                     if started >= self._beat_at or workspace.spooled_tokens():
@@ -136,12 +148,25 @@ class Agent:
                     self._store.hosts.leave(self._host_id, away=True)
                 shutdown.stop_jobs(workspace.path / "spool")
 
+    def _retake_inventory(self) -> bool:
+        try:
+            self._hardware = take_inventory(self._settings)
+        except InputError as error:
+            log.warning("The MIG partitioning has changed, and a setting no longer fits. %s", error)
+            return False
+        log.info("The MIG partitioning has changed. %s.", self._inventory.describe())
+        return True
+
     def _measure(self, meter: Meter, workers: CeleryWorkers, patience_s: float) -> None:
         """Sends a heartbeat when one is due, and at once when there is a new finding."""
         started = time.monotonic()
-        seen = meter.measure(self._store.members.assigned(self._host_id), patience_s)
+        assigned = self._store.members.assigned(self._host_id)
+        if started >= self._beat_at and self._hardware.devices:
+            self._drained = self._store.hosts.drained(self._host_id.name)
+        seen = meter.measure(assigned, self._drained, patience_s)
         news = {t: f for t, f in seen.findings.items() if f != self._findings.get(t, Findings())}
-        if not news and started < self._beat_at:
+        has_new_fault = any(card.fault for card in seen.reading.cards.values())
+        if not (news or has_new_fault) and started < self._beat_at:
             return
         held = self._models
         if held is None or started >= self._models_due:
@@ -156,6 +181,7 @@ class Agent:
             processes={"agent": os.getpid()} | workers.pids(),
             models=None if held == self._models else held,
         )
+        meter.cards.note_reported()
         self._models = held
         self._planned_on = _planning_facts(seen.reading)
         self._findings = seen.findings
@@ -196,7 +222,7 @@ class Agent:
 def _planning_facts(reading: Reading) -> object:
     """Returns the part of a reading that the planner uses. Only a change wakes the scheduler."""
     cards = {
-        u: (c.outside_mb, c.excess_mb, c.problem, fit.is_saturated(c))
+        u: (c.outside_mb, c.excess_mb, c.problem, c.fault, c.is_released, fit.is_saturated(c))
         for u, c in reading.cards.items()
     }
     return cards, fit.ram_is_full(reading)

@@ -33,8 +33,11 @@ class Signs(NamedTuple):
     own_busy_percent: int | None = None
     """The utilisation of a card that the member has to itself."""
     awaits_gang: bool = False
-    card_lost: bool = False
+    card_failed: bool = False
     card_unread: bool = False
+    card_suspect: bool = False
+    """Whether a card has a fault that may spare the member, but would explain its failure."""
+    on_wrong_card: bool = False
     measured_after_exit: bool = False
 
 
@@ -107,10 +110,13 @@ class Observer:
         return self._charted_mb
 
     def _stop(self, signs: Signs, idle_s: float) -> StopReason | None:
-        # A failing card is not always reported as lost. If NVML cannot read a card just when its
-        # job exits, the card gets the blame.
-        if signs.card_lost or (signs.card_unread and signs.measured_after_exit):
+        # A failing card is not always reported as lost. If a card is unreadable or suspect just
+        # when its job exits, the card gets the blame.
+        in_doubt = signs.card_unread or signs.card_suspect
+        if signs.card_failed or (in_doubt and signs.measured_after_exit):
             return "bad_gpu"
+        if signs.on_wrong_card and self._assignment.enforce:
+            return "wrong_card"
         if signs.over and self._assignment.enforce:
             return "over_booking"
         return "stalled" if idle_s >= (self._assignment.stall_s or float("inf")) else None

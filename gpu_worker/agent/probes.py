@@ -1,19 +1,16 @@
-"""Calls NVML from one child process for each card, so that a bad card cannot affect the others."""
+"""Calls NVML from one child process for each device, so that a bad one cannot affect the others."""
 
 import contextlib
-import functools
 import time
 from multiprocessing.connection import Connection
 from typing import NamedTuple
 
-from vramq.broker.hosts import Card
 from vramq.gpu_worker.agent import nvml
 from vramq.gpu_worker.agent.children import Child
+from vramq.gpu_worker.agent.nvml_health import Health, XidListener, read_health
 
-# Without persistence mode, the first call wakes every card.
-_DRIVER_TIMEOUT_S = 60
 # A busy driver can take seconds to answer.
-_HUNG_AFTER_S = 10
+HUNG_AFTER_S = 10
 _RETRY_AFTER_S = 5
 
 
@@ -21,62 +18,34 @@ class Trouble(NamedTuple):
     text: str
     lost: bool = False
     """Whether the card is certainly gone. If only NVML fails, the card's jobs may still be fine."""
+    forbidden: bool = False
+    """Whether the card is kept from this process on purpose, as in a container."""
 
 
-_HANGS = Trouble("NVML hangs on it")
+HANGS = Trouble("NVML hangs on it")
 
 
-class Discovery(NamedTuple):
-    driver: nvml.Driver
-    cards: list[Card]
-    left_out: dict[int, str]
-    """The reason, by index, for each card whose configuration keeps it from taking jobs."""
-    broken: dict[int, str]
+class Answer(NamedTuple):
+    """What a probe found on its device. After trouble, it holds only that and the Xids."""
 
-    def notes(self) -> list[str]:
-        missing = sorted((self.left_out | self.broken).items())
-        return [
-            *filter(None, [self.driver.problem]),
-            *(f"gpu{index} is left out: {why}" for index, why in missing),
-        ]
-
-
-def discover() -> Discovery:
-    # This child stays until the end, which keeps the cards awake for the others.
-    first = Child(_describe_driver)
-    try:
-        driver: nvml.Driver = first.receive(_DRIVER_TIMEOUT_S)
-    except (TimeoutError, EOFError):
-        driver = nvml.Driver(None, 0, "the NVIDIA driver hung or crashed")
-    children = [Child(functools.partial(_describe_card, n)) for n in range(driver.card_count)]
-    until = time.monotonic() + _HUNG_AFTER_S + len(children)
-    answers = dict(enumerate(_answer(child, until) or _HANGS for child in children))
-    for child in (*children, first):
-        child.kill()
-
-    found = {index: a for index, a in answers.items() if isinstance(a, nvml.Found)}
-    # Jobs number the cards in PCI bus order, which may differ from NVML's order.
-    by_bus = (entry.card for entry in sorted(found.values(), key=lambda entry: entry.bus))
-    ranked = dict(zip(found, by_bus, strict=True))
-    return Discovery(
-        driver,
-        [c.model_copy(update={"index": i}) for i, c in ranked.items() if isinstance(c, Card)],
-        {index: why for index, why in ranked.items() if isinstance(why, str)},
-        {index: answer.text for index, answer in answers.items() if isinstance(answer, Trouble)},
-    )
+    trouble: Trouble | None = None
+    xids: dict[str, list[int]] = {}
+    """The new Xids of each card, by UUID."""
+    samples: dict[str, nvml.Sample] = {}
+    health: Health | None = None
+    layout: frozenset[str] | None = None
+    hears_xids: bool = False
 
 
 class Probe:
-    def __init__(self, card: Card) -> None:
-        self.card = card
-        self.problem: str | None = "not measured yet"
-        self.lost = False
+    def __init__(self, device: nvml.Device) -> None:
+        self.device = device
         self._child: Child | None = None
         self._asked_at: float | None = None
         self._retry_at = 0.0
 
     def ask(self) -> bool:
-        """Asks for a sample. Returns False if one is still pending, or the card failed recently."""
+        """Asks for an answer. Returns False if one is pending, or the device failed recently."""
         if self._asked_at is not None or time.monotonic() < self._retry_at:
             return False
         self._child = self._child or Child(self._serve)
@@ -86,38 +55,61 @@ class Probe:
             self._child.pipe.send(None)
         return True
 
-    def collect(self, until: float) -> nvml.Sample | None:
-        """Returns the sample if it arrives by the monotonic time `until`."""
+    def collect(self, until: float) -> Answer | None:
+        """Returns the answer if it arrives by the monotonic time `until`, or is overdue."""
         if self._child is None or self._asked_at is None:
             return None
-        answer = _answer(self._child, until)
-        if answer is None and time.monotonic() - self._asked_at < _HUNG_AFTER_S:
+        sent = answer_of(self._child, until)
+        if sent is None and time.monotonic() - self._asked_at < HUNG_AFTER_S:
             return None
         self._asked_at = None
-        if isinstance(answer, nvml.Sample):
-            self.problem, self.lost = None, False
-            return answer
-        self.problem, self.lost = answer if isinstance(answer, Trouble) else _HANGS
-        self._retry_at = time.monotonic() + _RETRY_AFTER_S
-        self.close()
-        return None
+        if not isinstance(sent, Answer):
+            sent = Answer(sent if isinstance(sent, Trouble) else HANGS)
+        if sent.trouble:
+            self._retry_at = time.monotonic() + _RETRY_AFTER_S
+            self.close()
+        return sent
 
     def close(self) -> None:
+        """Lets go of NVML, until the next `ask`."""
         if self._child:
             self._child.kill()
         self._child = self._asked_at = None
 
     def _serve(self, pipe: Connection) -> None:
         try:
-            handle = nvml.open_card(self.card)
-            while True:
-                pipe.recv()
-                pipe.send(nvml.sample(handle, self.card))
+            handle = nvml.open_device(self.device)
+            listener = XidListener(handle)
+            handles = nvml.card_handles(handle, self.device.uuid)
+            instances = {uuid: nvml.instance_id(each) for uuid, each in handles.items()}
         except nvml.ERRORS as error:
-            pipe.send(_trouble(error))
+            pipe.send(trouble_from(error))
+            return
+        while True:
+            pipe.recv()
+            answer = self._read(handle)
+            # The Xids are taken even after trouble, since they may name its cause.
+            new = listener.take()
+            xids = {
+                uuid: [xid.number for xid in new if own is None or xid.instance in (None, own)]
+                for uuid, own in instances.items()
+            }
+            pipe.send(answer._replace(xids=xids, hears_xids=listener.is_listening))
+
+    def _read(self, handle: nvml.Handle) -> Answer:
+        try:
+            handles = nvml.card_handles(handle, self.device.uuid)
+            samples = {
+                card.uuid: nvml.sample(handles[card.uuid], self.device, card)
+                for card in self.device.cards
+                if card.uuid in handles
+            }
+            return Answer(samples=samples, health=read_health(handle), layout=frozenset(handles))
+        except nvml.ERRORS as error:
+            return Answer(trouble_from(error))
 
 
-def _answer(child: Child, until: float) -> object:
+def answer_of(child: Child, until: float) -> object:
     """Returns the child's answer, or None if it has not come by the monotonic time `until`."""
     try:
         return child.receive(max(0, until - time.monotonic()))
@@ -127,19 +119,9 @@ def _answer(child: Child, until: float) -> object:
         return Trouble("NVML crashes on it")
 
 
-def _describe_driver(pipe: Connection) -> None:
-    pipe.send(nvml.driver())
-    pipe.recv()
-
-
-def _describe_card(position: int, pipe: Connection) -> None:
-    try:
-        pipe.send(nvml.describe(position))
-    except nvml.ERRORS as error:
-        pipe.send(_trouble(error))
-
-
-def _trouble(error: Exception) -> Trouble:
+def trouble_from(error: Exception) -> Trouble:
     if isinstance(error, nvml.LOST):
         return Trouble("the driver has lost it; a reset or a reboot may bring it back", lost=True)
+    if isinstance(error, nvml.FORBIDDEN):
+        return Trouble("this process may not open it", forbidden=True)
     return Trouble(f"NVML cannot read it ({error})")

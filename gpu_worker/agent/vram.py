@@ -28,6 +28,8 @@ class Split(NamedTuple):
     """The MiB of a member that has no such figure but is alone on the card."""
     blurred: bool
     """Whether some of the memory could belong to any of the members that have no figure."""
+    trespassers: set[str]
+    """The members that hold VRAM on the card without a booking there."""
 
 
 class Account:
@@ -48,10 +50,11 @@ class Account:
         measured: Counter[str] = Counter()
         for pid, size in sample.processes.items():
             if pid in owners:
-                # A job counts as an outsider on a card that it did not book.
-                measured[owners[pid] if owners[pid] in booked else OUTSIDER] += size
+                measured[owners[pid]] += size
         unexplained = max(0, sample.used_mb - measured.total())
-        outside = measured.pop(OUTSIDER, 0)
+        # A member counts as an outsider on a card that it did not book.
+        unbooked = {owner: measured.pop(owner) for owner in measured.keys() - booked.keys()}
+        outside = sum(unbooked.values())
 
         for token, size in booked.items():
             before = self._recent.get(token, (0, now))[0]
@@ -79,4 +82,6 @@ class Account:
             excess_mb=sum(max(0, size - booked[token]) for token, size in measured.items()),
             busy_percent=round(fmean(busy)) if busy else None,
         )
-        return Split(reading, measured, inferred, blurred=rise > _NOISE_MB and not alone)
+        blurred = rise > _NOISE_MB and not alone
+        trespassers = {owner for owner, size in unbooked.items() if size > _NOISE_MB} - {OUTSIDER}
+        return Split(reading, measured, inferred, blurred, trespassers)

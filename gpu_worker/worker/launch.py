@@ -12,7 +12,7 @@ from vramq.broker.hosts import Card
 from vramq.broker.store.members import Claim
 from vramq.gpu_worker.job import stand_in, warm_process
 from vramq.gpu_worker.job.supervisor import Launch
-from vramq.gpu_worker.worker import variables
+from vramq.gpu_worker.worker import launchers, variables
 from vramq.gpu_worker.worker.context import WorkerContext
 from vramq.gpu_worker.worker.programs import Programs
 from vramq.gpu_worker.workspace import Workspace
@@ -35,7 +35,11 @@ def free_port() -> int:
 
 
 def prepare(
-    claim: Claim, cards: Sequence[Card], workspace: Workspace, programs: Programs
+    claim: Claim,
+    cards: Sequence[Card],
+    workspace: Workspace,
+    programs: Programs,
+    by_uuid: bool = False,
 ) -> Launch:
     """Builds the launch. `cards` are the booked cards, with the indices they have in this boot."""
     spec = claim.spec
@@ -48,9 +52,11 @@ def prepare(
         command = [*command, programs.path("runner.py"), call_file, result_file]
     elif spec.caller:
         command = [sys.executable, "-I", "-S", programs.path("stand_in.py"), spec.caller.socket]
+    else:
+        command = launchers.with_rendezvous(command, claim)
     return Launch(
         command=command,
-        env=_environment(claim, cards, workspace),
+        env=_environment(claim, cards, workspace) | variables.pinning(cards, by_uuid),
         # The caller's folder need not be open to the worker's account.
         cwd="/" if spec.caller else spec.cwd,
         umask=spec.umask,
@@ -64,6 +70,16 @@ def prepare(
         limits=spec.limits,
         max_log_bytes=workspace.max_log_bytes,
     )
+
+
+def needs_uuids(context: WorkerContext, cards: Sequence[Card]) -> bool:
+    """Tells whether an index might lead CUDA to another card than the one that was booked."""
+    if not cards or cards[0].simulated:
+        return False
+    # Behind the device filter, CUDA may number only the cards that it can open.
+    if context.device_filter and context.workspace.is_shared:
+        return True
+    return context.store.hosts.reading(context.host_id.name).indices_may_shift
 
 
 def warm_command(context: WorkerContext, claim: Claim, command: list[str], url: str) -> list[str]:
@@ -86,7 +102,7 @@ def _environment(claim: Claim, cards: Sequence[Card], workspace: Workspace) -> d
     if claim.environment is None:
         inherited = {name: os.environ[name] for name in _BASIC_VARIABLES if name in os.environ}
     else:
-        inherited = variables.inheritable(claim.environment)
+        inherited = variables.inheritable(claim.environment, claim.spec.env)
     overridable = rendezvous(claim.spec.env.get("MASTER_PORT", member.port))
     overridable |= _gang_variables(claim)
     overridable |= {"PWD": claim.spec.cwd, "PET_NPROC_PER_NODE": str(len(cards) or 1)}
@@ -94,13 +110,10 @@ def _environment(claim: Claim, cards: Sequence[Card], workspace: Workspace) -> d
         overridable[stand_in.SECRET_VARIABLE] = claim.spec.caller.secret
     vram_mb = member.bookings[0].vram_mb if cards else 0
     fixed = {
-        # The cards are named by index, since some frameworks crash on UUIDs here.
-        "CUDA_VISIBLE_DEVICES": ",".join(str(card.index) for card in cards),
-        "CUDA_DEVICE_ORDER": "PCI_BUS_ID",
         "VRAMQ_JOB_ID": str(claim.job),
         "VRAMQ_ATTEMPT": str(claim.attempt),
         "VRAMQ_VRAM_MB": str(vram_mb),
-        "VRAMQ_VRAM_FRACTION": str(vram_mb * 10000 // cards[0].capacity_mb / 10000 if cards else 0),
+        **variables.fractions(vram_mb, cards[0] if cards else None),
         "VRAMQ_PROGRESS": workspace.scratch(member.token, "progress"),
         "VRAMQ_REPORT": workspace.scratch(member.token, "report"),
         variables.TOKEN_VARIABLE: member.token,
@@ -110,7 +123,8 @@ def _environment(claim: Claim, cards: Sequence[Card], workspace: Workspace) -> d
     given = inherited | claim.spec.env
     caps = variables.thread_caps(claim.spec.threads, given)
     if cards and (vram_mb < cards[0].capacity_mb or claim.spec.spare_vram):
-        caps |= variables.vram_caps(vram_mb, cards[0], given)
+        is_strict = claim.is_enforced or claim.spec.retry_oom
+        caps |= variables.vram_caps(vram_mb, cards[0], given, is_strict)
     if caps:
         defaults |= caps | {variables.CAPS_VARIABLE: json.dumps(caps)}
     return {**defaults, **inherited, **overridable, **claim.spec.env, **fixed}
@@ -122,7 +136,7 @@ def _gang_variables(claim: Claim) -> dict[str, str]:
         return {}
     values = {
         **dict.fromkeys(["MASTER_ADDR", "PET_MASTER_ADDR"], member.master_address),
-        **dict.fromkeys(["VRAMQ_RANK", "PET_NODE_RANK"], member.rank),
+        **dict.fromkeys(["VRAMQ_RANK", "PET_NODE_RANK", "NODE_RANK"], member.rank),
         **dict.fromkeys(["VRAMQ_WORLD_SIZE", "PET_NNODES"], claim.world_size),
     }
     if len(member.bookings) <= 1:

@@ -18,6 +18,7 @@ from vramq.broker.errors import Error
 from vramq.broker.hosts import Inventory
 from vramq.broker.store import Store
 from vramq.broker.store.hosts import HostIdentity
+from vramq.gpu_worker.worker import variables
 from vramq.gpu_worker.worker.context import WorkerContext
 from vramq.gpu_worker.worker.logs import LogFiles
 from vramq.gpu_worker.worker.monitor import Monitor
@@ -76,8 +77,7 @@ class Worker:
 
     def run(self, on_heartbeat: Callable[[], None]) -> None:
         """Runs the worker, whose consumer loop calls `on_heartbeat` for as long as it works."""
-        os.environ["CUDA_DEVICE_ORDER"] = "PCI_BUS_ID"
-        os.environ["CUDA_VISIBLE_DEVICES"] = str(self._card.index) if self._card else ""
+        os.environ.update(variables.pinning([self._card] if self._card else [], by_uuid=False))
         # Celery's warning about root takes eight lines from every worker. The agent warns once.
         warnings.simplefilter("ignore", SecurityWarning)
         # kombu's JSON reader builds a new decoder for every call, and each message is read twice.

@@ -193,7 +193,8 @@ class Monitor:
         if context.workspace.is_shared and (refusal := shared_launch.refusal(claim)):
             return refusal
         booked = [cards[booking.uuid] for booking in claim.member.bookings]
-        job_launch = launch.prepare(claim, booked, context.workspace, context.programs)
+        by_uuid = launch.needs_uuids(context, booked)
+        job_launch = launch.prepare(claim, booked, context.workspace, context.programs, by_uuid)
         if context.workspace.is_shared:
             job_launch = shared_launch.prepare(context, claim, booked, job_launch)
             file.note_owner(claim.owner)
@@ -303,13 +304,17 @@ class Monitor:
         stopped_for = file.marks.get("stop") if outcome.cause == "stopped" else None
         if stopped_for == "stalled":
             return outcomes.stalled(outcome)
+        if stopped_for == "wrong_card":
+            return outcomes.on_wrong_card(outcome)
         member = self._measured_member(patient=outcome.cause == "exited")
         if member is None or not member.bookings:
             return outcome
+        output = read_end(self._log, oom.WINDOW) if outcome.cause == "exited" else b""
+        if not member.simulated and outcomes.FABRIC_ERROR.search(output):
+            return outcomes.without_fabric(outcome, member)
         if member.stop == "bad_gpu":
             return outcomes.on_bad_gpu(outcome, member)
-        ran_out = outcome.cause == "exited" and oom.ran_out(read_end(self._log, oom.WINDOW))
-        if not ran_out and stopped_for != "over_booking":
+        if not oom.ran_out(output) and stopped_for != "over_booking":
             return outcome
         job = store.jobs.get(job_id_of(self._token))
         hosts = [host for host, status in store.hosts.inventories() if status != "offline"]

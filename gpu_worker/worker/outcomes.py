@@ -1,11 +1,12 @@
 """Builds a member's outcome, with a reason that a person can act on.
 
 `from_exit_mark` reads the supervisor's exit mark. The other public functions refine its outcome
-when the monitor finds a deeper cause: a lost GPU, a stall, or too little VRAM.
+when the monitor finds a deeper cause: a failed GPU, a stall, or too little VRAM.
 """
 
 import errno
 import os
+import re
 import signal
 import time
 from collections.abc import Iterator, Mapping, Sequence
@@ -16,6 +17,12 @@ from vramq.broker.hosts import Inventory
 from vramq.broker.jobs import JobRecord, Member, Outcome
 from vramq.broker.text import count, printable
 from vramq.broker.units import format_duration, format_size
+
+# This is CUDA's error 802, in the words of its runtime, of its driver and of their callers.
+FABRIC_ERROR = re.compile(
+    rb"(802|CUDA|[Cc]uda).{0,80}system not yet initialized"
+    rb"|cudaErrorSystemNotReady|CUDA_ERROR_SYSTEM_NOT_READY"
+)
 
 _LONGEST_REASON = 400
 # A job that was crowded out this often more likely fills the card itself, which cannot be seen on a
@@ -98,8 +105,24 @@ def _why_ended(mark: Mapping[str, Any], host: str, exception: str) -> str | None
 
 def on_bad_gpu(outcome: Outcome, member: Member) -> Outcome:
     cards = ",".join(str(booking.index) for booking in member.bookings)
-    reason = f"a GPU of {member.host}:{cards} was lost"
+    reason = f"a GPU of {member.host}:{cards} failed. See `vramq gpus`"
     return outcome.model_copy(update={"cause": "bad_gpu", "reason": reason})
+
+
+def without_fabric(outcome: Outcome, member: Member) -> Outcome:
+    reason = (
+        f"the NVLink fabric of {member.host} was not ready (CUDA error 802). "
+        "Check `systemctl status nvidia-fabricmanager` there"
+    )
+    return outcome.model_copy(update={"cause": "fabric_not_ready", "reason": reason})
+
+
+def on_wrong_card(outcome: Outcome) -> Outcome:
+    reason = (
+        "stopped for using a card that it did not book. "
+        "Keep the job and its launcher from changing CUDA_VISIBLE_DEVICES"
+    )
+    return outcome.model_copy(update={"reason": reason})
 
 
 def stalled(outcome: Outcome) -> Outcome:

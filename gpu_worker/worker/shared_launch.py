@@ -7,7 +7,6 @@ the owner's own files runs as the owner, in gpu_worker/job/starter.py.
 import contextlib
 import json
 import os
-import re
 import sys
 import tempfile
 from collections.abc import Mapping, Sequence
@@ -28,7 +27,6 @@ from vramq.gpu_worker.worker import launch, leftovers
 from vramq.gpu_worker.worker.context import WorkerContext
 from vramq.gpu_worker.workspace import read_end
 
-_DRIVER_CARDS = Path("/proc/driver/nvidia/gpus")
 _POLL_S = 0.2
 # Ending a lost member's processes may take this long beyond their grace time.
 _CLEAN_UP_MARGIN_S = 60
@@ -56,9 +54,6 @@ def prepare(
     if claim.environment is None:
         identity["SHELL"] = owner.pw_shell
     base["env"] |= {name: value for name, value in identity.items() if name not in spec.env}
-    if context.device_filter and not any(card.simulated for card in cards):
-        # CUDA may number only the cards that it can open, which would shift their indices.
-        base["env"]["CUDA_VISIBLE_DEVICES"] = ",".join(card.uuid for card in cards)
     if base["caller"] and not _is_process_of(owner, base["caller"]):
         base["caller"] = None
 
@@ -160,11 +155,6 @@ def _is_process_of(owner: accounts.Account, pid: int) -> bool:
 
 
 def _minor_number(card: Card) -> int:
-    """Returns the N of the card's /dev/nvidiaN, which need not be its index."""
-    if card.simulated:
-        return card.index
-    for path in _DRIVER_CARDS.glob("*/information"):
-        text = path.read_text()
-        if card.uuid in text and (found := re.search(r"Device Minor:\s*([0-9]+)", text)):
-            return int(found[1])
-    raise LookupError(f"{_DRIVER_CARDS} lacks gpu{card.index}. Turn device_filter off")
+    if card.minor is None:
+        raise LookupError(f"NVML names no device file for gpu{card.index}. Turn device_filter off")
+    return card.minor

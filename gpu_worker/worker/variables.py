@@ -3,8 +3,9 @@
 import contextlib
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
+from vramq.broker import fit
 from vramq.broker.hosts import Card
 
 TOKEN_VARIABLE = "VRAMQ_TOKEN"
@@ -34,16 +35,41 @@ _OF_A_RANK = re.compile(
 _THREAD_VARIABLES = [f"{name}_NUM_THREADS" for name in ("OMP", "MKL", "OPENBLAS", "NUMEXPR")]
 # A CUDA context takes at most this much of a booking, outside any framework's pool.
 _CONTEXT_MB = 640
+# JAX has two names for this setting, and refuses to start if both are set. Every version reads the
+# first.
+_JAX_FRACTIONS = ("XLA_PYTHON_CLIENT_MEM_FRACTION", "XLA_CLIENT_MEM_FRACTION")
 
 
-def inheritable(submitters: Mapping[str, str]) -> dict[str, str]:
-    """Returns the submitter's variables, except those that describe the submitter's allocation."""
+def inheritable(submitters: Mapping[str, str], own: Mapping[str, str]) -> dict[str, str]:
+    """Returns the submitter's variables, except those that describe the submitter's allocation.
+
+    `own` holds the variables of --env.
+    """
     dropped = set(filter(_OF_OTHER_LAUNCHERS.fullmatch, submitters))
     if TOKEN_VARIABLE in submitters:
         dropped |= {TOKEN_VARIABLE, *filter(_OF_OUR_JOB.fullmatch, submitters), *_caps(submitters)}
     if any(map(_IN_AN_ALLOCATION.fullmatch, submitters)) or {"RANK", "WORLD_SIZE"} <= {*submitters}:
         dropped.update(filter(_OF_A_RANK.fullmatch, submitters))
+    if not own.keys().isdisjoint(_JAX_FRACTIONS):
+        dropped.update(_JAX_FRACTIONS)
     return {name: value for name, value in submitters.items() if name not in dropped}
+
+
+def pinning(cards: Sequence[Card], by_uuid: bool) -> dict[str, str]:
+    # Indices are preferred, since DeepSpeed's launcher and older vLLM crash on UUIDs.
+    names = (card.uuid if by_uuid or card.is_mig else str(card.index) for card in cards)
+    return {"CUDA_VISIBLE_DEVICES": ",".join(names), "CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
+
+
+def fractions(vram_mb: int, card: Card | None) -> dict[str, str]:
+    """Returns a booking as shares of its card, with and without the CUDA context."""
+    whole = allocator = 0.0
+    if card:
+        # vLLM starts only if its share is free, beside its own context and any desktop.
+        most_mb = _pool_mb(card.capacity_mb - min(fit.DESKTOP_MB, card.capacity_mb // 8))
+        whole = _share(min(vram_mb, most_mb), card)
+        allocator = _share(min(_pool_mb(vram_mb), most_mb), card)
+    return {"VRAMQ_VRAM_FRACTION": f"{whole:g}", "VRAMQ_ALLOCATOR_FRACTION": f"{allocator:g}"}
 
 
 def thread_caps(threads: int | None, given: Mapping[str, str]) -> dict[str, str]:
@@ -54,18 +80,36 @@ def thread_caps(threads: int | None, given: Mapping[str, str]) -> dict[str, str]
     return {name: str(threads) for name in _THREAD_VARIABLES if name not in given}
 
 
-def vram_caps(vram_mb: int, card: Card, given: Mapping[str, str]) -> dict[str, str]:
-    """Returns VRAM limits. Without them, JAX takes 75% of a card, and TensorFlow nearly all."""
-    pool_mb = vram_mb - min(_CONTEXT_MB, vram_mb // 4)
+def vram_caps(
+    vram_mb: int, card: Card, given: Mapping[str, str], is_strict: bool
+) -> dict[str, str]:
+    """Returns VRAM limits. Without them, JAX takes 75% of a card, and TensorFlow nearly all.
+
+    PyTorch takes only what it uses, so it is limited only if an overrun must not go on.
+    """
+    pool_mb = _pool_mb(vram_mb)
+    share = f"{_share(pool_mb, card):.4f}"
     caps = {
         "TF_FORCE_GPU_ALLOW_GROWTH": "true",
         "CUPY_GPU_MEMORY_LIMIT": str(pool_mb << 20),
         "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
     }
-    # JAX has two names for this setting, and refuses to start if both are set.
-    if "XLA_CLIENT_MEM_FRACTION" not in given:
-        caps["XLA_PYTHON_CLIENT_MEM_FRACTION"] = f"{pool_mb / card.capacity_mb:.4f}"
+    if given.keys().isdisjoint(_JAX_FRACTIONS):
+        caps[_JAX_FRACTIONS[0]] = share
+    if is_strict and vram_mb < card.capacity_mb:
+        # PyTorch knows this option from 2.10 on. Older versions would refuse it in
+        # PYTORCH_CUDA_ALLOC_CONF, but their CUDA allocator does not read this variable.
+        caps["PYTORCH_ALLOC_CONF"] = f"per_process_memory_fraction:{share}"
     return {name: value for name, value in caps.items() if name not in given}
+
+
+def _pool_mb(vram_mb: int) -> int:
+    return vram_mb - min(_CONTEXT_MB, vram_mb // 4)
+
+
+def _share(size_mb: int, card: Card) -> float:
+    """Returns a size as a share of the total that CUDA reports, rounded down to four places."""
+    return max(1, size_mb * 10000 // (card.cuda_total_mb or card.capacity_mb)) / 10000
 
 
 def _caps(submitters: Mapping[str, str]) -> set[str]:

@@ -105,3 +105,15 @@ def test_a_job_goes_where_its_model_is(lab):
         lab.submit("true", model=model).wait(60).host for model in ("org/tiny", "mine", "other")
     ]
     assert hosts == ["far", "far", "lab"]
+
+
+def test_launchers_get_the_port_and_ranks_that_they_take_only_as_options(lab, tmp_path):
+    for name in ("deepspeed", "accelerate"):
+        (tmp_path / name).write_text('#!/bin/sh\necho "$NODE_RANK $*" | sed "s/$MASTER_PORT/PORT/"')
+        (tmp_path / name).chmod(0o755)
+    alone = lab.submit(tmp_path / "deepspeed", "t.py", "$HOME; 'x'")
+    gang = lab.submit(tmp_path / "accelerate", "launch", "t.py", nodes=2)
+    assert [job.wait(60).state for job in (alone, gang)] == ["complete"] * 2
+    assert alone.logs() == " --master_port PORT t.py $HOME; 'x'\n"
+    assert "[rank 1] 1 launch --main_process_port PORT --main_process_ip " in gang.logs()
+    assert "--machine_rank 1 --num_machines 2 --num_processes 2 t.py" in gang.logs()

@@ -1,75 +1,10 @@
-"""Bad cards, and the variety of real ones, through the NVML stand-in."""
+"""The variety of real cards, through the NVML stand-in."""
 
 import psutil
 import pytest
 
 from tests.support.nvml import StandIn
-from tests.support.processes import alive, until
-
-
-def worker(site):
-    return site.json("workers")["workers"][0]
-
-
-def card_problems(site):
-    host = site.store.hosts.find("lab")
-    return [host.card_problem(card) for card in host.inventory.cards]
-
-
-def test_the_jobs_of_a_lost_card_run_elsewhere_without_using_retries(new_site, nvml):
-    nvml.set_cards({}, {})
-    site = new_site(**nvml.variables).up(cards=None)
-    site.run("drain", "lab:1")
-    hangs, crashes = site.gated(), site.gated()
-    first = hangs.started()
-    crashes.started()
-    site.run("resume", "lab")
-    nvml.set_cards({"quirks": "lost"}, {})
-    crashes.exit(1)
-
-    hangs.started(2)
-    assert (alive(first), hangs.job.info().gpus) == (False, [1])
-    assert (crashes.job.wait(60).attempts, crashes.job.info().gpus) == (2, [1])
-    found = worker(site)
-    assert (found["status"], "gpu0: the driver has lost it" in found["reason"]) == (
-        "degraded",
-        True,
-    )
-    nvml.set_cards({}, {})
-    until(lambda: card_problems(site) == [None, None])
-
-
-def test_a_card_on_which_jobs_keep_failing_is_taken_out(new_site, nvml):
-    nvml.set_cards({}, {})
-    site = new_site(**nvml.variables).up(cards=None)
-    command = ["sh", "-c", "[ $CUDA_VISIBLE_DEVICES = 1 ]"]
-    for _ in range(3):
-        site.submit(*command, retries=1).result(60)
-    assert site.submit(*command).wait(60).state == "complete"
-    found = worker(site)
-    assert (found["status"], "gpu0: taken out" in found["reason"]) == ("degraded", True)
-    site.run("resume", "lab:0")
-    assert site.submit("true").wait(60).gpus == [0]
-
-
-def test_nvml_that_hangs_or_crashes_costs_only_that_card_and_no_job(new_site, nvml):
-    nvml.set_cards({}, {}, {})
-    site = new_site(**nvml.variables).up(cards=None)
-    running = site.gated(gpus=2)
-    pid = running.started()
-    nvml.set_cards({"quirks": "hang"}, {"quirks": "crash"}, {})
-    until(lambda: card_problems(site) == ["NVML hangs on it", "NVML crashes on it", None])
-    assert site.submit("true").wait(60).gpus == [2]
-    assert (alive(pid), running.job.info().attempts) == (True, 1)
-
-
-def test_cards_that_cannot_be_used_are_left_out_at_the_start(new_site, nvml):
-    nvml.set_cards(*({"quirks": quirk} for quirk in ("mig", "lost", "crash", "hang", "")))
-    site = new_site(**nvml.variables)
-    printed = site.run("up", "--no-flower", "--devices", "0,1,2,3,4").stdout
-    for index, text in enumerate(["it is in MIG mode", "the driver has", "NVML cra", "NVML hangs"]):
-        assert f"gpu{index} is left out: {text}" in printed
-    assert (site.submit("true").wait(60).gpus, worker(site)["status"]) == ([4], "degraded")
+from tests.support.processes import until
 
 
 @pytest.mark.parametrize("quirk", ["no-figures", "foreign-pids", "an old driver"])
@@ -115,3 +50,72 @@ def test_a_card_that_is_left_out_keeps_its_place_in_bus_order(new_site, nvml):
     site = new_site(**nvml.variables).up(cards=None)
     assert site.submit("true").wait(60).gpus == [1]
     assert "gpu0 is left out: it is in MIG mode" in site.run("gpus").stdout
+
+
+def test_a_card_that_this_process_may_not_open_does_not_shift_jobs(new_site, nvml):
+    nvml.set_cards({"quirks": "forbidden"}, {}, {})
+    site = new_site(**nvml.variables).up(cards=None)
+    job = site.submit(*nvml.command(500, 0), env=site.variables)
+    assert (job.wait(60).gpus, job.logs()) == ([1], "GPU-2\n")
+    assert site.json("workers")["workers"][0]["status"] == "active"
+
+
+@pytest.mark.parametrize("enforce", [False, True])
+def test_a_job_on_a_card_that_it_did_not_book(new_site, nvml, gate, enforce):
+    nvml.set_cards({}, {})
+    site = new_site(**nvml.variables).up(cards=None)
+    command = ["env", "CUDA_VISIBLE_DEVICES=1", *nvml.command(3000, gate)]
+    with pytest.warns(UserWarning, match="sets CUDA_VISIBLE_DEVICES"):
+        job = site.submit(*command, env=site.variables, enforce=enforce)
+    if enforce:
+        assert "stopped for using a card that it did not book" in job.wait(60).reason
+        assert (job.info().state, job.info().attempts) == ("failed", 1)
+    else:
+        until(lambda: site.json("gpus")[1]["free_mb"] == 24164 - 3000)
+        assert f"job {job.id}, which did not book this card" in site.run("gpus").stdout
+        gate.touch()
+        assert job.wait(60).state == "complete"
+
+
+def test_the_clients_of_mps_are_measured(new_site, nvml, gate):
+    nvml.set_cards({"quirks": "mps"})
+    site = new_site(**nvml.variables).up(cards=None)
+    jobs = [site.submit(*nvml.command(mib, gate), env=site.variables) for mib in (700, 900)]
+    until(lambda: [job.info().peak_vram_mb for job in jobs] == [700, 900])
+
+
+def test_cached_pages_on_a_card_that_is_a_numa_node_keep_no_job_out(new_site, nvml):
+    gb200 = {"name": "NVIDIA GB200", "total": 189471, "reserved": 0}
+    nvml.set_cards(gb200 | {"quirks": "numa=99 cached=90000"})
+    site = new_site(**nvml.variables).up(cards=None)
+    info = site.submit("true", vram="192G").wait(60)
+    assert (info.state, info.vram_mb) == ("complete", 189471)
+
+
+def test_the_process_list_of_a_driver_that_garbles_it_is_not_read(new_site, nvml, gate):
+    nvml.set_cards({})
+    (nvml.folder / "driver").write_text("535.86.10")
+    outsider = nvml.outsider(8000, gate)
+    site = new_site(**nvml.variables).up(cards=None)
+    until(lambda: site.json("gpus")[0]["outside_mb"] == 8000)
+    assert site.json("gpus")[0]["outsiders"] == []
+    gate.touch()
+    outsider.wait()
+
+
+def test_a_job_of_several_cards_gets_those_with_an_nvlink(new_site, nvml):
+    quirks = ["pcie=1 nvlinks=4,4", "pcie=1", "pcie=2", "pcie=2 nvlinks=1,1"]
+    nvml.set_cards(*({"quirks": each} for each in quirks))
+    site = new_site(**nvml.variables).up(cards=None)
+    assert site.json("gpus")[0]["links"] == {"1": "PIX", "2": "SYS", "3": "NV2"}
+    assert "lab:0 - PIX SYS NV2" in " ".join(site.run("gpus", "--links").stdout.split())
+    small = site.gated()
+    small.started()
+    assert small.job.info().gpus == [1]
+    assert site.submit("true", gpus=2).wait(60).gpus == [0, 3]
+
+
+def test_links_through_an_nvswitch_are_found(new_site, nvml):
+    nvml.set_cards(*[{"quirks": f"nvlinks={','.join('0' * 18)}"}] * 2)
+    site = new_site(**nvml.variables).up(cards=None)
+    assert site.json("gpus")[0]["links"] == {"1": "NVS18"}

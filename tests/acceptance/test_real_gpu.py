@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from tests.support.processes import until
-from vramq.gpu_worker.agent import probes
+from vramq.gpu_worker.agent.discovery import discover
 
 pytestmark = pytest.mark.gpu
 
@@ -21,7 +21,7 @@ time.sleep(int(sys.argv[2]))
 
 @pytest.fixture
 def site(new_site):
-    if not probes.discover().cards:
+    if not discover().cards:
         pytest.skip("no NVIDIA card")
     if not importlib.util.find_spec("torch"):
         pytest.skip("PyTorch is not installed")
@@ -72,3 +72,8 @@ torch.cuda.set_per_process_memory_fraction(float(os.environ["VRAMQ_VRAM_FRACTION
 
 def test_enforce_stops_an_overrun(site):
     assert "over the 1.0 GiB" in site.python(HOLD, 2048, 600, enforce=True).wait(120).reason
+
+
+def test_the_doctor_finds_nothing_wrong(site):
+    verdicts = {each["check"]: each["verdict"] for each in site.json("doctor", "--gpu")}
+    assert [verdicts[name] for name in ("pinning", "memory", "release", "enforce")] == ["ok"] * 4

@@ -105,7 +105,7 @@ def test_the_job_has_the_submitters_umask_and_no_ignored_signal(lab):
     ("options", "cards", "vram_mb", "fraction"),
     [
         ({"vram": "6G"}, "0", "6144", 0.25),
-        ({"vram": None}, "0", "24576", 1),
+        ({"vram": None}, "0", "24576", 0.9531),
         ({"vram": "12G", "gpus": 2}, "0,1", "12288", 0.5),
         ({"vram": None, "gpus": 0}, "", "0", 0),
     ],

@@ -77,3 +77,8 @@ def test_each_services_command_works(services, new_site):
         site.close()
         redis.terminate()
         redis.wait()
+
+
+def test_jobs_get_the_shared_and_locked_memory_that_nccl_needs(services):
+    worker = services["worker"]
+    assert (int(worker["shm_size"]), worker["ulimits"]) == (8 << 30, {"memlock": -1})

@@ -1,5 +1,6 @@
-"""Builds the NVML stand-in, and sets what it shows."""
+"""Builds the stand-ins for NVML and CUDA, and sets what they show."""
 
+import fcntl
 import os
 import shutil
 import subprocess
@@ -10,6 +11,8 @@ import pytest
 
 from tests.support.site import JOBS
 
+LIBRARIES = {"libnvidia-ml.so.1": "nvml_stand_in.c", "libcuda.so.1": "cuda_stand_in.c"}
+
 
 class StandIn:
     def __init__(self, folder, *, old_driver=False):
@@ -17,27 +20,44 @@ class StandIn:
             pytest.skip("the NVML stand-in needs a C compiler")
         self.folder = folder
         (folder / "held").mkdir(parents=True)
-        source = Path(__file__).with_name("nvml_stand_in.c")
+        (folder / "open").mkdir()
+        (folder / "xids").touch()
+        (folder / "driver").write_text("580.0-stand-in")
         flags = ["-shared", "-fPIC", "-Wall", *(["-DOLD_DRIVER"] if old_driver else [])]
-        subprocess.run(["cc", *flags, "-o", folder / "libnvidia-ml.so.1", source], check=True)
+        for library, source in LIBRARIES.items():
+            command = ["cc", *flags, "-o", folder / library, Path(__file__).with_name(source)]
+            subprocess.run(command, check=True)
         self.variables = {"LD_LIBRARY_PATH": str(folder), "NVML_STAND_IN": str(folder)}
 
     def set_cards(self, *cards):
-        """In NVML's order. The UUID of each is GPU-<its bus>."""
+        """In NVML's order. Unless a card has a `uuid`, that is GPU-<its bus>."""
         defaults = {
             "name": "NVIDIA GeForce RTX 4090",
             "total": 24564,
             "reserved": 400,
             "quirks": "",
         }
-        lines = [
-            "GPU-{bus}|{name}|{bus}|{total}|{reserved}|{quirks}\n".format(
-                **defaults | {"bus": n} | card
-            )
-            for n, card in enumerate(cards, 1)
-        ]
+        lines = []
+        for number, given in enumerate(cards, 1):
+            card = defaults | {"bus": number} | given
+            card.setdefault("uuid", f"GPU-{card['bus']}")
+            (self.folder / "open" / card["uuid"]).touch()
+            lines.append("{uuid}|{name}|{bus}|{total}|{reserved}|{quirks}\n".format(**card))
         (self.folder / "draft").write_text("".join(lines))
         (self.folder / "draft").rename(self.folder / "cards")
+
+    def send_xid(self, uuid, xid, instance=-1):
+        with (self.folder / "xids").open("a") as events:
+            events.write(f"{uuid} {xid} {instance}\n")
+
+    def can_reset(self, uuid):
+        """Tells whether no process has the device open."""
+        with (self.folder / "open" / uuid).open() as device:
+            try:
+                fcntl.flock(device, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                return False
+        return True
 
     def command(self, mib, gate, *more):
         """Holds this much on the first visible card, until a file exists or for so many seconds."""

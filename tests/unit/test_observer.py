@@ -41,7 +41,7 @@ def test_only_an_option_or_a_lost_card_stops_a_job():
     assert findings_after(lambda t: Signs(), 31, stall_s=30).stop == "stalled"
     assert findings_after(lambda t: Signs(over=True), 1).stop is None
     assert findings_after(lambda t: Signs(over=True), 1, enforce=True).stop == "over_booking"
-    assert findings_after(lambda t: Signs(card_lost=True), 1).stop == "bad_gpu"
+    assert findings_after(lambda t: Signs(card_failed=True), 1).stop == "bad_gpu"
 
 
 def test_an_unreadable_card_is_blamed_only_once_its_job_has_ended():

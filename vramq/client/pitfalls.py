@@ -5,28 +5,22 @@ import re
 from collections.abc import Iterator, Sequence
 
 from vramq.broker.text import count, printable, quoted
-from vramq.client import placeholders, shell_lines
+from vramq.client import launcher_options, placeholders, shell_lines
 from vramq.service.models import JobRequest
 
-_PINNING = re.compile(r"(?<![\w{])CUDA_VISIBLE_DEVICES=(?![\"']?\$\{?CUDA_VISIBLE_DEVICES)")
 _FORMATTED = re.compile(rf"(?<!\$)\{{({placeholders.NAME}):[^{{}}\s]{{1,12}}\}}")
 _MOST_PER_KIND = 3
 
 
 def warnings(jobs: Sequence[JobRequest]) -> list[str]:
-    kinds = (_own_pinning(jobs), _shared_outputs(jobs), _unfilled(jobs), _formatted(jobs[:1]))
+    kinds = (_launchers(jobs), _shared_outputs(jobs), _unfilled(jobs), _formatted(jobs[:1]))
     return [printable(text) for kind in kinds for text in list(kind)[:_MOST_PER_KIND]]
 
 
-def _own_pinning(jobs: Sequence[JobRequest]) -> Iterator[str]:
-    if found := [job for job in jobs if any(map(_PINNING.search, job.spec.command))]:
-        others = (
-            f" The same goes for {count(len(found) - 1, 'more job')}." if len(found) > 1 else ""
-        )
-        yield (
-            f"{_origin(found[0])}the command sets CUDA_VISIBLE_DEVICES, so it will not use the "
-            f"card that is booked for it.{others} Remove that, since vramq sets it."
-        )
+def _launchers(jobs: Sequence[JobRequest]) -> Iterator[str]:
+    for text, some in launcher_options.mistakes(jobs).items():
+        others = f" The same goes for {count(len(some) - 1, 'more job')}." if some[1:] else ""
+        yield f"{_origin(some[0])}{text}{others}"
 
 
 def _shared_outputs(jobs: Sequence[JobRequest]) -> Iterator[str]:

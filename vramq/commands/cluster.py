@@ -6,7 +6,8 @@ from typing import Any
 import click
 
 from vramq.broker import accounts
-from vramq.broker.hosts import Outsider
+from vramq.broker.hosts import Host, Outsider
+from vramq.broker.links import LEGEND
 from vramq.broker.settings import Settings
 from vramq.broker.text import count, printable, without_password
 from vramq.broker.units import GIB, format_size
@@ -17,6 +18,7 @@ from vramq.commands.output import (
     print_fields,
     print_json,
     print_table,
+    print_wide_table,
     url_to_show,
 )
 from vramq.service import Service
@@ -147,9 +149,10 @@ def workers(as_json: bool) -> None:
 
 
 @click.command()
+@click.option("--links", is_flag=True, help="Show how each host's cards are connected.")
 @json_option
 @url_option
-def gpus(as_json: bool) -> None:
+def gpus(links: bool, as_json: bool) -> None:
     """List the cards, with their VRAM: booked by jobs, used outside the queue, and free.
 
     \b
@@ -167,6 +170,9 @@ def gpus(as_json: bool) -> None:
         notes.append(f"No GPUs on {count(len(hosts), 'host')}. Try `vramq up --fake-gpus 2x24G`.")
         print(*map(printable, notes), sep="\n")
         return
+    if links:
+        _print_links(hosts)
+        return
     rows = [
         [
             f"{card['host']}:{card['index']}",
@@ -176,8 +182,7 @@ def gpus(as_json: bool) -> None:
                 for part in ("capacity", "booked", "outside", "free")
             ),
             None if card["busy_percent"] is None else f"{card['busy_percent']}%",
-            card["problem"]
-            or (f"{format_size(card['excess_mb'])} over" if card["excess_mb"] else ""),
+            _card_note(card),
         ]
         for card in cards
     ]
@@ -186,5 +191,32 @@ def gpus(as_json: bool) -> None:
         for outsider in map(Outsider.model_validate, card["outsiders"]):
             size = format_size(outsider.vram_mb)
             print(f"{card['host']}:{card['index']} has {size} outside: {outsider.describe()}")
+        # A table may cut a long note, and the end of a fault's text says what to do.
+        if ". " in (card["problem"] or ""):
+            print(printable(f"{card['host']}:{card['index']}: {card['problem']}."))
     for text in notes:
         print(printable(text))
+
+
+def _card_note(card: dict[str, Any]) -> str:
+    problem = (card["problem"] or "").partition(". ")[0]
+    notes = {
+        problem: problem,
+        "released": card["released"],
+        f"{format_size(card['excess_mb'])} over": card["excess_mb"],
+        f"MIG instance of gpu{card['mig_parent']}": card["mig_parent"] is not None,
+    }
+    return "; ".join(text for text, applies in notes.items() if applies)
+
+
+def _print_links(hosts: list[Host]) -> None:
+    linked = [host for host in hosts if host.inventory.links]
+    for host in linked:
+        cards = [card for card in host.inventory.cards if not card.is_mig]
+        labels = [cluster_views.links(host, card) for card in cards]
+        rows = [
+            [f"{host.name}:{card.index}", *(own.get(str(other.index)) for other in cards)]
+            for card, own in zip(cards, labels, strict=True)
+        ]
+        print_wide_table(["GPU", *(str(card.index) for card in cards)], rows)
+    print(LEGEND if linked else "No host has reported links between its cards.")

@@ -97,7 +97,7 @@ def _run(settings: Settings, request: JobRequest, session: terminal.Session) -> 
     cards = variables["CUDA_VISIBLE_DEVICES"]
     limit = format_duration(spec.time_s or 0)
     note(f"Job {job_id} has {f'GPU {cards}' if cards else 'its cores'} for up to {limit}.")
-    own = inheritable(os.environ)
+    own = inheritable(os.environ, {})
     status = session.run(spec.command, spec.cwd, thread_caps(spec.threads, own) | own | variables)
     with contextlib.suppress(BrokerError, TimeoutError):
         job: JobRecord = next(service.wait([job_id], _RECORD_TIMEOUT_S))

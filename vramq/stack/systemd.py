@@ -44,6 +44,8 @@ class Unit:
             # vramq can still query systemd.
             needs = "network-online.target remote-fs.target dbus.service"
             lines += ["Wants=network-online.target", f"After={needs}"]
+            # CUDA fails until these have started. systemd ignores any that is not installed.
+            lines.append("After=nvidia-persistenced.service nvidia-fabricmanager.service")
         lines += [*self.unit_lines, "", "[Service]", *self.service_lines]
         if self.system:
             lines.append(f"User={self.account or getpass.getuser()}")
@@ -68,6 +70,8 @@ class Unit:
             "KillMode=process",
             "OOMPolicy=continue",
             "TasksMax=infinity",
+            "# NCCL locks memory.",
+            "LimitMEMLOCK=infinity",
             "",
             "[Install]",
             f"WantedBy={self.target}",

@@ -74,6 +74,8 @@ def gpu(host: Host, card: Card) -> dict[str, Any]:
         "uuid": card.uuid,
         "model": card.model,
         "simulated": card.simulated,
+        "mig_parent": card.parent,
+        "links": links(host, card),
         "capacity_mb": card.capacity_mb,
         "booked_mb": host.booked_mb(card),
         "used_mb": host.used_mb(card),
@@ -82,10 +84,20 @@ def gpu(host: Host, card: Card) -> dict[str, Any]:
         "busy_percent": reading.busy_percent,
         "outsiders": [outsider.model_dump() for outsider in reading.outsiders],
         "excess_mb": reading.excess_mb,
+        "released": reading.is_released,
         "problem": host.card_problem(card)
         or host.drain_reason(card)
         or host.drain_reason(None)
         or absent,
+    }
+
+
+def links(host: Host, card: Card) -> dict[str, str]:
+    """Returns the label of the card's link to each other card, by that card's index."""
+    return {
+        str(link.second if link.first == card.index else link.first): link.label
+        for link in host.inventory.links
+        if card.index in (link.first, link.second)
     }
 
 

@@ -3,7 +3,8 @@
 -- environment that the caller has.
 -- Returns job id, attempt number, member, spec, the environment's digest, the environment unless
 -- the caller has it, the numbers of members and of layers, the digests of its sources and
--- snapshot, and the owner; nil if the member is not wanted; 'port taken'; or 'unregistered'.
+-- snapshot, the owner, and 1 if its booking is enforced; nil if the member is not wanted; 'port taken';
+-- or 'unregistered'.
 --#include hosts
 local host, identity, token, spool_id, port, log, known = unpack(ARGV)
 
@@ -39,5 +40,5 @@ return {
   job.environment or false,
   job.environment and job.environment ~= known and redis.call('GET', keys.BLOB .. job.environment) or false,
   #attempt.members, (attempt.members[#attempt.members].layers or {})[2] or false,
-  job.sources or false, job.snapshot or false, job.owner,
+  job.sources or false, job.snapshot or false, job.owner, is_enforced(job) and 1 or 0,
 }

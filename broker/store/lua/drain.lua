@@ -1,6 +1,6 @@
 -- Keeps new jobs off a host or a card, or lets them on again. Running jobs stay.
 -- ARGV: host, a card's UUID or 'host', the reason or '' to resume.
--- Resuming a host also resumes its cards, including those that were taken out for failures.
+-- Resuming a host also resumes its cards, including those that were taken out.
 --#include hosts
 local host, part, reason = unpack(ARGV)
 
@@ -16,14 +16,14 @@ local function withdraw_if_drained(job, attempt, member)
   end
 end
 
-local record = read_hash(keys.HOST .. host)
-if not record.inventory then return end
-local drained, faults = cjson.decode(record.drained or '{}'), cjson.decode(record.faults or '{}')
-if reason == '' then faults[part] = nil end
-if reason == '' and part == 'host' then drained, faults = {}, {} end
-drained[part] = reason ~= '' and reason or nil
-
-redis.call('HSET', keys.HOST .. host, 'drained', cjson.encode(drained), 'faults', cjson.encode(faults))
-if reason ~= '' then each_member(host, withdraw_if_drained) end
-redis.call('SADD', keys.CHANGED_HOSTS, host)
+if redis.call('HEXISTS', keys.HOST .. host, 'inventory') == 0 then return end
+if reason ~= '' then
+  set_card_note(host, 'drained', part, reason)
+  each_member(host, withdraw_if_drained)
+else
+  for _, field in ipairs({'drained', 'faults', 'driver_faults'}) do
+    if part == 'host' then redis.call('HDEL', keys.HOST .. host, field) end
+    set_card_note(host, field, part, nil)
+  end
+end
 wake_scheduler()

@@ -1,5 +1,5 @@
 -- Stores a heartbeat. Unless the host has left, it becomes active, or degraded if the reading names a problem. A host
--- that returns gets its abandoned members back.
+-- that returns gets its abandoned members back. A card with a new fault is taken out.
 -- ARGV: host, identity, reading, 1 if the planner should see it, the findings that have changed,
 -- all observations, pids, its models ('' if unchanged).
 -- Returns the seconds between heartbeats ('' before any scheduler has led), or nil if the host is not registered.
@@ -23,6 +23,10 @@ end
 write_hash(keys.HOST .. host, {
   reading = reading, observations = observations, processes = processes, last_heartbeat = now,
 })
+reading = cjson.decode(reading)
+for uuid, card in pairs(reading.cards) do
+  if card.fault then set_card_note(host, 'driver_faults', uuid, card.fault) end
+end
 if models ~= '' then
   redis.call('HSET', keys.HOST .. host, 'models', models)
   redis.call('SADD', keys.CHANGED_HOSTS, host)
@@ -34,7 +38,7 @@ if not left then
       if member.abandoned then adopt(job, attempt, member) end
     end)
   end
-  local problem = cjson.decode(reading).problem
+  local problem = reading.problem
   if problem then
     set_status(host, 'degraded', problem)
     withdraw_unclaimed(host)

@@ -21,10 +21,14 @@ for _, card in ipairs(inventory.cards) do
   end
 end
 
+-- A reboot resets every card.
+local has_rebooted = redis.call('HGET', keys.HOST .. host, 'boot_id') ~= inventory.boot_id
+if has_rebooted then redis.call('HDEL', keys.HOST .. host, 'driver_faults') end
+
 redis.call('SADD', keys.HOSTS, host)
 redis.call('ZADD', keys.HEARTBEATS, now, host)
 write_hash(keys.HOST .. host, {
-  identity = identity, inventory = ARGV[3], registered_at = now,
+  identity = identity, inventory = ARGV[3], boot_id = inventory.boot_id, registered_at = now,
   reading = false, observations = false, processes = false, away = false, left = false,
 })
 redis.call('DEL', keys.CAPACITY .. host)

@@ -13,7 +13,7 @@ return change_each(ARGV[1], function(job, target)
     reopened = number, reopened_after = job.attempt, gate = target[3],
     finished_at = false, exit_code = false, reason = false, cancel = false, cancelled_by = false,
     failures = false, losses = false, bad_gpus = false, crowdings = false, growths = false,
-    progress = false, progress_message = false, waiting_since = now, ends_as = false,
+    fabric_waits = false, progress = false, progress_message = false, waiting_since = now, ends_as = false,
     deadline = job.deadline and tonumber(job.deadline) > now and job.deadline or false,
   })
   redis.call('DEL', keys.RESULT .. job.id)

@@ -36,12 +36,16 @@ local function add_to_booked(member, sign)
   redis.call('SADD', keys.CHANGED_HOSTS, member.host)
 end
 
+local function is_enforced(job)
+  return job.enforce or redis.call('HGET', keys.META, 'enforce') == '1'
+end
+
 -- Books a member on its host. `placement` gives the job's time limit and estimated run time.
 local function book(job, member, placement)
   add_to_booked(member, 1)
   local assignment = {
     job = job.id, queue = member.queue, bookings = member.bookings, stall_s = job.stall_s,
-    enforce = job.enforce or redis.call('HGET', keys.META, 'enforce') or nil,
+    enforce = is_enforced(job) or nil,
     millicores = member.millicores, mem_mb = member.mem_mb,
     owner = job.owner, priority = job.priority, preemptible = job.preemptible, pool = job.pool,
     since = now, time_s = placement.time_s, estimate_s = placement.estimate_s,

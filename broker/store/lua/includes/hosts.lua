@@ -23,6 +23,14 @@ local function set_status(host, status, reason)
   wake_scheduler()
 end
 
+-- Sets a card's entry in one of the host's fields that say why cards take no jobs. A nil note removes it.
+local function set_card_note(host, field, uuid, note)
+  local notes = cjson.decode(redis.call('HGET', keys.HOST .. host, field) or '{}')
+  notes[uuid] = note
+  redis.call('HSET', keys.HOST .. host, field, cjson.encode(notes))
+  redis.call('SADD', keys.CHANGED_HOSTS, host)
+end
+
 -- Calls visit(job, attempt, member), if the member holds bookings on this host.
 local function with_member(host, token, visit)
   contain('member ' .. token, function()

@@ -4,10 +4,13 @@
 local BUDGETS = {
   lost = {'losses', 3},
   bad_gpu = {'bad_gpus', 3},
+  fabric_not_ready = {'fabric_waits', 240},
   crowded = {'crowdings', 3},
   out_of_memory = {'growths', 10},
   preempted = {'preemptions', math.huge},
 }
+-- With this pause between its attempts, a job waits an hour for a fabric.
+local FABRIC_PAUSE_MS = 15000
 
 local function succeeded(outcome)
   return outcome.cause == 'exited' and outcome.exit_code == 0
@@ -37,6 +40,7 @@ local function conclude(job, attempt, finished_at)
   local used = tonumber(job[budget] or 0)
   if used < limit then
     if growth then update_job(job, {grown_mb = growth[1], least_mb = growth[2]}) end
+    if budget == 'fabric_waits' then update_job(job, {begin_at = now + FABRIC_PAUSE_MS}) end
     requeue(job, {
       [budget] = used + 1, reason = 'attempt ' .. attempt.number .. ': ' .. reason,
       -- It keeps the wait that it had before, but the time that it ran does not count as waiting.

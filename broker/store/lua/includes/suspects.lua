@@ -1,6 +1,6 @@
 -- Finds cards on which jobs fail that succeed elsewhere. Failures alone prove nothing against a
 -- card: a broken sweep fails everywhere. One success on a card clears it.
---#include attempts
+--#include hosts
 
 local PROOFS_NEEDED = 3
 local MOST_SUSPICIONS = 1000
@@ -17,10 +17,7 @@ end
 
 local function set_fault(host, uuid, reason)
   if redis.call('EXISTS', keys.HOST .. host) == 0 then return end
-  local faults = cjson.decode(redis.call('HGET', keys.HOST .. host, 'faults') or '{}')
-  faults[uuid] = reason
-  redis.call('HSET', keys.HOST .. host, 'faults', cjson.encode(faults))
-  redis.call('SADD', keys.CHANGED_HOSTS, host)
+  set_card_note(host, 'faults', uuid, reason)
   redis.call('DEL', keys.FAILURES .. uuid)
 end
 

@@ -9,7 +9,6 @@ import sys
 from collections.abc import Iterator
 from importlib import metadata
 from pathlib import Path
-from typing import Literal, NamedTuple
 
 import click
 
@@ -20,11 +19,14 @@ from vramq.broker.hosts import Host
 from vramq.broker.policy import Policy
 from vramq.broker.settings import MACHINE_FILE, Settings, read_file
 from vramq.broker.text import count, printable, without_password
-from vramq.broker.units import format_duration
+from vramq.broker.units import GIB, format_duration
 from vramq.commands.context import current_settings
+from vramq.commands.doctor import cards, trial_jobs
+from vramq.commands.doctor.findings import Finding
 from vramq.commands.options import json_option, url_option
 from vramq.commands.output import print_json
-from vramq.gpu_worker.agent import neighbours, probes
+from vramq.gpu_worker.agent import neighbours
+from vramq.gpu_worker.agent.discovery import Discovery, discover
 from vramq.gpu_worker.worker import self_test
 from vramq.service import Service
 from vramq.stack import install_check
@@ -32,51 +34,67 @@ from vramq.views.cluster_views import health
 
 _NETWORK_FILE_SYSTEMS = ("nfs", "cifs", "smb", "lustre", "gpfs", "ceph", "beegfs", "fuse.sshfs")
 _OLDEST_REDIS = 7
+_YES = ("yes", "true", "on", "1")
 _LIMITS = {"memory": "--mem", "cpu": "--cpus"}
 
 
-class Finding(NamedTuple):
-    check: str
-    verdict: Literal["ok", "warning", "problem"]
-    detail: str
-    """What was found. For a warning or a problem, it ends with the fix."""
-
-
 @click.command()
+@click.option("--gpu", is_flag=True, help="Try this host's real cards, and print a report.")
 @json_option
 @url_option
-def doctor(as_json: bool) -> int:
+def doctor(gpu: bool, as_json: bool) -> int:
     """Check this host and the cluster, and name the fix for each fault. Exits with 1 on a problem.
+
+    With --gpu, two small jobs show whether vramq pins, measures and limits jobs on your cards.
 
     \b
     Example:
       vramq doctor
     """
-    settings = current_settings()
-    findings = [] if settings.is_remote else [check_driver(), check_supervisor()]
-    findings += check_cluster(settings)
-    if shared := settings.shared_home():
-        findings += [check_install(), check_state(shared.path), check_process_list()]
-    elif not settings.api_url():
-        findings += [check_state(settings.home), check_logout()]
+    findings = []
+    for finding in (check_gpus if gpu else check_all)(current_settings()):
+        findings.append(finding)
+        if not as_json:
+            print(f"{finding.verdict:8} {finding.check:10} {printable(finding.detail)}", flush=True)
     if as_json:
         print_json([finding._asdict() for finding in findings])
-    else:
-        for finding in findings:
-            print(f"{finding.verdict:8} {finding.check:10} {printable(finding.detail)}")
     return int(any(finding.verdict == "problem" for finding in findings))
 
 
-def check_driver() -> Finding:
-    found = probes.discover()
+def check_all(settings: Settings) -> Iterator[Finding]:
+    if not settings.is_remote:
+        yield from (check_driver(discover()), check_supervisor())
+    yield from check_cluster(settings)
+    if shared := settings.shared_home():
+        yield from (check_install(), check_state(shared.path), check_process_list())
+        yield from check_shared_memory()
+    elif not settings.api_url():
+        yield from (check_state(settings.home), check_logout())
+        yield from check_shared_memory()
+
+
+def check_gpus(settings: Settings) -> Iterator[Finding]:
+    found = discover()
+    if not found.cards:
+        notes = "; ".join(found.notes()) or "the driver lists none"
+        yield Finding("driver", "problem", f"There is no card to try: {notes}. See `nvidia-smi`.")
+        return
+    yield check_driver(found)
+    yield from cards.check(found)
+    yield from check_shared_memory()
+    yield from trial_jobs.check(settings)
+
+
+def check_driver(found: Discovery) -> Finding:
     notes = found.notes()
     if not notes:
-        cards = count(len(found.cards), "GPU")
-        return Finding("driver", "ok", f"NVIDIA {found.driver.version}, with {cards}.")
+        gpus = count(len(found.cards), "GPU")
+        return Finding("driver", "ok", f"NVIDIA {found.driver.version}, with {gpus}.")
     fix = "Make `nvidia-smi` work (after a driver upgrade, reboot), or try --fake-gpus."
-    if not (found.driver.problem or found.broken):
+    if not (found.driver.problem or found.troubles):
         fix = "To use such a card, change its mode with `nvidia-smi`, and restart the worker."
-    return Finding("driver", "warning", f"{'; '.join(notes)}. {fix}")
+    version = f"NVIDIA {found.driver.version}: " if found.driver.version else ""
+    return Finding("driver", "warning", f"{version}{'; '.join(notes)}. {fix}")
 
 
 def check_supervisor() -> Finding:
@@ -240,7 +258,7 @@ def check_logout(root: Path = Path("/")) -> Finding:
     elif only:
         kills = user in only.split()
     else:
-        kills = logind.get("KillUserProcesses", "no").lower() in ("yes", "true", "on", "1")
+        kills = logind.get("KillUserProcesses", "no").lower() in _YES
         kills = kills and not (spared is None and user == "root")
     if not kills:
         return Finding("logout", "ok", "Logging out does not end jobs.")
@@ -252,8 +270,24 @@ def check_logout(root: Path = Path("/")) -> Finding:
     )
 
 
+def check_shared_memory(root: Path = Path("/")) -> Iterator[Finding]:
+    """Warns of what breaks NCCL and data loaders, which both work through /dev/shm."""
+    folder = root / "dev/shm"
+    if folder.is_dir() and (size_mb := shutil.disk_usage(folder).total >> 20) < GIB:
+        fix = "Give it at least 1 GiB, in Docker with --shm-size."
+        yield Finding("shm", "warning", f"/dev/shm has only {size_mb} MiB. {fix}")
+    has_logind = (root / "run/systemd/seats").exists()
+    if has_logind and _logind_settings(root).get("RemoveIPC", "yes").lower() in _YES:
+        yield Finding(
+            "shm",
+            "warning",
+            "systemd-logind empties a user's part of /dev/shm at their last logout, which crashes "
+            "their running trainers. Set RemoveIPC=no in /etc/systemd/logind.conf.",
+        )
+
+
 def _logind_settings(root: Path) -> dict[str, str]:
-    """Returns logind's Kill* settings. Its files override the default that logind reports."""
+    """Returns logind's settings. Its files override the default that logind reports."""
     settings = {}
     if root == Path("/") and shutil.which("busctl"):
         address = ["org.freedesktop.login1", "/org/freedesktop/login1"]
@@ -265,5 +299,5 @@ def _logind_settings(root: Path) -> dict[str, str]:
     for path in [*(f / "logind.conf" for f in folders), *(drop_ins[n] for n in sorted(drop_ins))]:
         if path.is_file():
             text = path.read_text(errors="replace")
-            settings |= dict(re.findall(r"(?m)^\s*(Kill\w+)[ \t]*=[ \t]*(.*?)\s*$", text))
+            settings |= dict(re.findall(r"(?m)^\s*(\w+)[ \t]*=[ \t]*(.*?)\s*$", text))
     return settings

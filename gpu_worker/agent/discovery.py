@@ -1,0 +1,94 @@
+"""Finds this host's devices, their cards and their links."""
+
+import functools
+import itertools
+import time
+from collections.abc import Callable, Iterable
+from multiprocessing.connection import Connection
+from typing import NamedTuple
+
+from vramq.broker.hosts import Card
+from vramq.broker.links import Link
+from vramq.gpu_worker.agent import nvml, nvml_links
+from vramq.gpu_worker.agent.children import Child
+from vramq.gpu_worker.agent.probes import HANGS, HUNG_AFTER_S, Trouble, answer_of, trouble_from
+
+# Without persistence mode, the first call wakes every device.
+_DRIVER_TIMEOUT_S = 60
+
+
+class Discovery(NamedTuple):
+    driver: nvml.Driver
+    devices: list[nvml.Device]
+    troubles: dict[int, Trouble]
+    """What keeps each of the other devices from being read, by position."""
+    links: list[Link]
+
+    @property
+    def cards(self) -> list[Card]:
+        cards = (card for device in self.devices for card in device.cards)
+        return sorted(cards, key=lambda card: card.index)
+
+    @property
+    def indices_may_shift(self) -> bool:
+        """Tells whether CUDA may skip a device, and so number the others differently."""
+        return bool(self.troubles) or any(device.is_partitioned for device in self.devices)
+
+    def notes(self) -> list[str]:
+        missing = {device.position: device.left_out for device in self.devices if device.left_out}
+        missing |= {position: trouble.text for position, trouble in self.troubles.items()}
+        return [
+            *filter(None, [self.driver.problem]),
+            *(f"gpu{position} is left out: {why}" for position, why in sorted(missing.items())),
+        ]
+
+
+def discover() -> Discovery:
+    # This child stays until the end, which keeps the devices awake for the others.
+    first = Child(functools.partial(_send, nvml.driver))
+    try:
+        driver: nvml.Driver = first.receive(_DRIVER_TIMEOUT_S)
+    except (TimeoutError, EOFError):
+        driver = nvml.Driver(None, 0, "the NVIDIA driver hung or crashed")
+    answers = _in_children(functools.partial(nvml.describe, n) for n in range(driver.device_count))
+    troubles = {n: answer for n, answer in enumerate(answers) if isinstance(answer, Trouble)}
+    devices = _numbered([a for a in answers if isinstance(a, nvml.Device)], driver.device_count)
+    links: object = []
+    if len(whole := [device for device in devices if not device.is_partitioned]) > 1:
+        [links] = _in_children([functools.partial(nvml_links.read_links, whole)])
+    first.kill()
+    return Discovery(driver, devices, troubles, links if isinstance(links, list) else [])
+
+
+def _numbered(found: list[nvml.Device], device_count: int) -> list[nvml.Device]:
+    """Numbers the devices in PCI bus order, as jobs do, and the MIG instances after them all."""
+    by_bus = sorted(found, key=lambda device: device.bus_id or "")
+    spare_indices = itertools.count(device_count)
+    devices = []
+    for position, device in zip((each.position for each in found), by_bus, strict=True):
+        cards = []
+        for card in device.cards:
+            numbers = {"index": position}
+            if device.is_partitioned:
+                numbers = {"index": next(spare_indices), "parent": position}
+            cards.append(card.model_copy(update=numbers))
+        devices.append(device._replace(position=position, cards=cards))
+    return devices
+
+
+def _in_children(calls: Iterable[Callable[[], object]]) -> list[object]:
+    """Makes each call in a child of its own. Returns each one's result, or its Trouble."""
+    children = [Child(functools.partial(_send, call)) for call in calls]
+    until = time.monotonic() + HUNG_AFTER_S + len(children)
+    answers = [answer_of(child, until) for child in children]
+    for child in children:
+        child.kill()
+    return [HANGS if answer is None else answer for answer in answers]
+
+
+def _send(call: Callable[[], object], pipe: Connection) -> None:
+    try:
+        pipe.send(call())
+    except nvml.ERRORS as error:
+        pipe.send(trouble_from(error))
+    pipe.recv()
