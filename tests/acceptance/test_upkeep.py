@@ -35,6 +35,7 @@ def test_a_printed_unit_is_valid_and_holds_no_password(new_site, tmp_path, words
     site = new_site(VRAMQ_HOME=tmp_path / "a home", VRAMQ_URL="redis://:hunter2@127.0.0.1:1")
     text = site.run("service", "--system", *words).stdout
     assert service_section(text)["LimitMEMLOCK"] == "infinity"
+    assert " nvidia-fabricmanager.service\n" in text
     assert (service_section(text)["KillMode"], "hunter2" in text) == ("process", False)
     [saved] = (tmp_path / "a home").glob("secrets/*.env")
     assert ("hunter2" in saved.read_text(), stat.S_IMODE(saved.stat().st_mode)) == (True, 0o600)

@@ -31,7 +31,9 @@ def test_a_job_has_its_owners_uid_groups_and_home_and_its_files_are_the_owners(l
 def test_a_job_inherits_no_descriptor_capability_or_ignored_signal(lab):
     seen = lab.ada.output("ls /proc/$$/fd; grep -E '^(CapPrm|CapEff|SigIgn)' /proc/$$/status")
     assert re.findall(r"(?m)^[0-9]+$", seen) == ["0", "1", "2"]
-    assert set(re.findall(r":\s+(\w+)", seen)) == {"0" * 16}
+    # Signals 32 and 33 are the C library's own, which no program can set.
+    masks = [int(mask, 16) for mask in re.findall(r":\s+(\w+)", seen)]
+    assert (masks[0] & ~(0b11 << 31), *masks[1:]) == (0, 0, 0)
 
 
 def test_no_job_gets_the_session_keyring_of_another(lab):
@@ -198,7 +200,11 @@ class TestLinks:
         assert "(guess.py)" in lab.bob.run("results", "guess").stderr
 
 
-def test_a_host_whose_root_supervisor_is_gone_says_so_and_loses_no_job(lab):
+def test_a_host_whose_root_supervisor_is_gone_says_so_and_loses_no_job(new_machine):
+    lab = new_machine()
+    # The kernel lists the sockets of all test machines, so this one needs a name of its own.
+    lab.root.variables["VRAMQ_HOME"] = f"/var/lib/vramq-{lab.port}"
+    lab.up()
     [pid_file] = lab.path("/run/vramq").glob("*.pid")
     kill(int(pid_file.read_text()))
     until(lambda: "root supervisor does not answer" in lab.ada.run("doctor", status=None).stdout)

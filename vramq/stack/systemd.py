@@ -43,9 +43,9 @@ class Unit:
             # At a shutdown these units stop after vramq, so that jobs can still save their work and
             # vramq can still query systemd.
             needs = "network-online.target remote-fs.target dbus.service"
-            lines += ["Wants=network-online.target", f"After={needs}"]
             # CUDA fails until these have started. systemd ignores any that is not installed.
-            lines.append("After=nvidia-persistenced.service nvidia-fabricmanager.service")
+            drivers = "nvidia-persistenced.service nvidia-fabricmanager.service"
+            lines += ["Wants=network-online.target", f"After={needs} {drivers}"]
         lines += [*self.unit_lines, "", "[Service]", *self.service_lines]
         if self.system:
             lines.append(f"User={self.account or getpass.getuser()}")
