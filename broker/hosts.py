@@ -22,7 +22,7 @@ WHOLE_HOST = "host"
 class Card(Model):
     uuid: str
     index: int
-    """The card's position in PCI bus order. MIG instances are numbered after all the devices."""
+    """The card's position in PCI bus order. A MIG instance has a number from 100 on."""
     model: str
     capacity_mb: int
     simulated: bool = False
@@ -130,8 +130,8 @@ class Reading(Model):
     """One heartbeat's view of a host."""
 
     cards: dict[str, CardReading] = {}
-    indices_may_shift: bool = False
-    """Whether CUDA may number the cards differently, so that jobs must get them by UUID."""
+    first_doubtful: int | None = None
+    """The first device that CUDA may skip, so that jobs must get the later cards by UUID."""
     cpu_percent: float = 0
     memory_percent: float = 0
     problem: str | None = None

@@ -25,7 +25,6 @@ Cause = Literal[
     "out_of_memory",
     "crowded",
     "bad_gpu",
-    "fabric_not_ready",
     "preempted",
 ]
 """Why a member ended."""
@@ -170,6 +169,8 @@ class Outcome(Model):
     """After running out of memory, the Growth with which the job runs again, if it does."""
     needs_mb: int | None = None
     """After running out of memory, the VRAM that jobs of its kind are now expected to need."""
+    awaits_fabric: bool | None = None
+    """Set with the cause `bad_gpu` if only the fabric was not ready, which passes by itself."""
     ended_ago_ms: int = 0
     """This is an age and not a time, so the host's clock need not agree with the broker's."""
 
@@ -327,7 +328,8 @@ class JobRecord(Model):
         if self.state == "queued" and self.throttled:
             return "waits for one of its group's slots"
         if self.state == "queued" and self.begin_at:
-            return f"begins at {moment(self.begin_at):%Y-%m-%d %H:%M:%S} UTC"
+            begins = f"begins at {moment(self.begin_at):%Y-%m-%d %H:%M:%S} UTC"
+            return f"{begins}, after {self.reason}" if self.reason else begins
         if self.state == "running":
             members = self.attempts[-1].members
             if self.prepares and not all(each.prepared for each in members):

@@ -2,7 +2,7 @@
 
 import contextlib
 import time
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 
 import psutil
@@ -12,7 +12,8 @@ from vramq.broker.jobs import Assignment
 from vramq.broker.text import printable
 from vramq.gpu_worker.agent import faults, vram
 from vramq.gpu_worker.agent.descent import owner_of
-from vramq.gpu_worker.agent.nvml import Device, Sample
+from vramq.gpu_worker.agent.inventory import Hardware
+from vramq.gpu_worker.agent.nvml import Sample
 from vramq.gpu_worker.agent.probes import Answer, Probe, Trouble
 
 _OUTSIDERS_NAMED = 3
@@ -38,7 +39,7 @@ class CardState:
 
     def reading(self) -> CardReading:
         if self.is_released:
-            return CardReading(is_released=True, fault=self.unreported_fault)
+            return CardReading(is_released=True, problem=self.problem, fault=self.unreported_fault)
         if not self.split:
             problem = self.trouble.text if self.trouble else "not measured yet"
             return CardReading(problem=problem, fault=self.unreported_fault)
@@ -47,11 +48,29 @@ class CardState:
 
 
 class Cards:
-    def __init__(self, devices: Sequence[Device]) -> None:
+    def __init__(self, hardware: Hardware, earlier: "Cards | None" = None) -> None:
+        """The cards that were in `earlier` too keep their known faults."""
+        devices = hardware.devices
         self.states = {card.uuid: CardState(card) for device in devices for card in device.cards}
+        for uuid, state in earlier.states.items() if earlier else ():
+            if uuid in self.states:
+                self.states[uuid].history = state.history
         self.layouts = {device.uuid: device.layout for device in devices}
         """The UUIDs of each device's cards, as last seen."""
+        self._hardware = hardware
         self._probes = [Probe(device) for device in devices]
+
+    @property
+    def first_doubtful(self) -> int | None:
+        troubled = [state.card.index for state in self.states.values() if state.trouble]
+        from_the_start = self._hardware.first_doubtful
+        return min(
+            troubled if from_the_start is None else [*troubled, from_the_start], default=None
+        )
+
+    @property
+    def can_all_be_read(self) -> bool:
+        return all(state.trouble in (None, _REPARTITIONED) for state in self.states.values())
 
     def read(
         self,
@@ -110,11 +129,15 @@ def _update(
         for booking in assignment.bookings
         if booking.uuid == uuid
     }
-    news = state.history.note(answer.xids.get(uuid, []), answer.health, now)
+    health = answer.health
+    if health and state.card.is_mig:
+        # The count is the whole device's, and an error in one instance does not harm the others.
+        health = health._replace(ecc_errors=None)
+    news = state.history.note(answer.xids.get(uuid, []), health, now)
     state.unreported_fault = news.fault or state.unreported_fault
     if news.stops_jobs:
         state.victims.update(booked)
-    state.problem = faults.problem_of(answer.health) if answer.health else None
+    state.problem = faults.problem_of(health) if health else None
     sample = answer.samples.get(uuid)
     if sample is None:
         state.split, state.trouble = None, answer.trouble or _REPARTITIONED

@@ -1,7 +1,6 @@
 """Finds this host's devices, their cards and their links."""
 
 import functools
-import itertools
 import time
 from collections.abc import Callable, Iterable
 from multiprocessing.connection import Connection
@@ -15,6 +14,9 @@ from vramq.gpu_worker.agent.probes import HANGS, HUNG_AFTER_S, Trouble, answer_o
 
 # Without persistence mode, the first call wakes every device.
 _DRIVER_TIMEOUT_S = 60
+# The instances of device 3 are 130, 131 and so on, so that no other device's partitioning matters.
+_FIRST_INSTANCE = 100
+_INSTANCES_PER_DEVICE = 10
 
 
 class Discovery(NamedTuple):
@@ -30,9 +32,10 @@ class Discovery(NamedTuple):
         return sorted(cards, key=lambda card: card.index)
 
     @property
-    def indices_may_shift(self) -> bool:
-        """Tells whether CUDA may skip a device, and so number the others differently."""
-        return bool(self.troubles) or any(device.is_partitioned for device in self.devices)
+    def first_doubtful(self) -> int | None:
+        """Returns the first device that CUDA may skip, and so number the later ones differently."""
+        partitioned = (device.position for device in self.devices if device.is_partitioned)
+        return min([*self.troubles, *partitioned], default=None)
 
     def notes(self) -> list[str]:
         missing = {device.position: device.left_out for device in self.devices if device.left_out}
@@ -52,7 +55,7 @@ def discover() -> Discovery:
         driver = nvml.Driver(None, 0, "the NVIDIA driver hung or crashed")
     answers = _in_children(functools.partial(nvml.describe, n) for n in range(driver.device_count))
     troubles = {n: answer for n, answer in enumerate(answers) if isinstance(answer, Trouble)}
-    devices = _numbered([a for a in answers if isinstance(a, nvml.Device)], driver.device_count)
+    devices = _numbered([a for a in answers if isinstance(a, nvml.Device)])
     links: object = []
     if len(whole := [device for device in devices if not device.is_partitioned]) > 1:
         [links] = _in_children([functools.partial(nvml_links.read_links, whole)])
@@ -60,17 +63,17 @@ def discover() -> Discovery:
     return Discovery(driver, devices, troubles, links if isinstance(links, list) else [])
 
 
-def _numbered(found: list[nvml.Device], device_count: int) -> list[nvml.Device]:
-    """Numbers the devices in PCI bus order, as jobs do, and the MIG instances after them all."""
+def _numbered(found: list[nvml.Device]) -> list[nvml.Device]:
+    """Numbers the devices in PCI bus order, as jobs do, and their MIG instances."""
     by_bus = sorted(found, key=lambda device: device.bus_id or "")
-    spare_indices = itertools.count(device_count)
     devices = []
     for position, device in zip((each.position for each in found), by_bus, strict=True):
         cards = []
-        for card in device.cards:
+        first_instance = _FIRST_INSTANCE + _INSTANCES_PER_DEVICE * position
+        for slot, card in enumerate(device.cards):
             numbers = {"index": position}
             if device.is_partitioned:
-                numbers = {"index": next(spare_indices), "parent": position}
+                numbers = {"index": first_instance + slot, "parent": position}
             cards.append(card.model_copy(update=numbers))
         devices.append(device._replace(position=position, cards=cards))
     return devices

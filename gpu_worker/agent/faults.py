@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from vramq.gpu_worker.agent.nvml_health import Health
 
-_RESET = "Drain it, reset it with `nvidia-smi --gpu-reset`, and resume it"
+_RESET = "Drain it, reset its device with `nvidia-smi --gpu-reset -i N`, and resume it"
 _REBOOT = "Reboot the host"
 
 # A job's own bug causes these, such as a bad address or a kernel that never ends.

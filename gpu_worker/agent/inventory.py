@@ -6,6 +6,7 @@ import platform
 import re
 import resource
 import socket
+from collections.abc import Mapping
 from importlib import metadata
 from pathlib import Path
 from typing import NamedTuple
@@ -33,7 +34,7 @@ class Hardware(NamedTuple):
     inventory: Inventory
     devices: list[nvml.Device]
     """The real devices that the agent watches, each with only the cards that it offers."""
-    indices_may_shift: bool
+    first_doubtful: int | None
 
 
 def take_inventory(settings: Settings) -> Hardware:
@@ -46,7 +47,7 @@ def take_inventory(settings: Settings) -> Hardware:
     found = _simulated(settings.name, settings.fake_gpus) if settings.fake_gpus else discover()
     if found.driver.version:
         details["driver"] = found.driver.version
-    indices_may_shift = found.indices_may_shift
+    first_doubtful = found.first_doubtful
     mem_mb = (psutil.virtual_memory().total >> 20) - sum(map(_vram_counted_as_ram, found.devices))
     chosen, notes = _chosen(settings, found)
     found = _narrowed(found, chosen)
@@ -77,7 +78,7 @@ def take_inventory(settings: Settings) -> Hardware:
     )
     # A device without MIG instances is watched for new ones.
     watched = [device for device in found.devices if device.cards or not device.layout]
-    return Hardware(inventory, [] if settings.fake_gpus else watched, indices_may_shift)
+    return Hardware(inventory, [] if settings.fake_gpus else watched, first_doubtful)
 
 
 def _vram_counted_as_ram(device: nvml.Device) -> int:
@@ -139,15 +140,14 @@ def _narrowed(found: Discovery, chosen: set[int]) -> Discovery:
     )
 
 
-def _lookup(name: str, found: Discovery, numbered: list[int]) -> int | None:
-    """Returns the index that a place in `numbered`, or the start of one UUID, names."""
+def _lookup(name: str, found: Discovery, numbered: Mapping[str, int]) -> int | None:
+    """Returns the index that a key of `numbered`, or the start of one UUID, names."""
     name = name.strip()
-    if name.startswith(("GPU-", "MIG-")):
-        indices = {device.uuid: device.position for device in found.devices}
-        indices |= {card.uuid: card.index for card in found.cards}
-        matches = [index for uuid, index in indices.items() if uuid.startswith(name)]
-    else:
-        matches = [index for place, index in enumerate(numbered) if name == str(place)]
+    if not name.startswith(("GPU-", "MIG-")):
+        return numbered.get(name)
+    indices = {device.uuid: device.position for device in found.devices}
+    indices |= {card.uuid: card.index for card in found.cards}
+    matches = [index for uuid, index in indices.items() if uuid.startswith(name)]
     return matches[0] if len(matches) == 1 else None
 
 
@@ -156,7 +156,7 @@ def _named(devices: str, found: Discovery) -> set[int]:
     indices = sorted({*range(found.driver.device_count), *(card.index for card in found.cards)})
     chosen = set()
     for name in devices.split(","):
-        index = _lookup(name, found, indices)
+        index = _lookup(name, found, {str(index): index for index in indices})
         if index is None:
             listed = ", ".join(map(str, indices))
             fix = f"Use any of: {listed}" if indices else "It has no GPUs, so drop the option"
@@ -171,7 +171,8 @@ def _visible(variable: str, found: Discovery) -> set[int]:
     CUDA numbers only the devices that it may open, and stops at the first name that it lacks.
     """
     forbidden = {position for position, why in found.troubles.items() if why.forbidden}
-    numbered = [n for n in range(found.driver.device_count) if n not in forbidden]
+    usable = (n for n in range(found.driver.device_count) if n not in forbidden)
+    numbered = {str(place): index for place, index in enumerate(usable)}
     chosen = set()
     for name in variable.split(","):
         index = _lookup(name, found, numbered)

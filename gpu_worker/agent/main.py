@@ -20,6 +20,7 @@ from vramq.broker.store.hosts import HostIdentity, UnregisteredError
 from vramq.broker.store.server_checks import check_rights
 from vramq.gpu_worker import spool
 from vramq.gpu_worker.agent import models, neighbours, shutdown
+from vramq.gpu_worker.agent.cards import Cards
 from vramq.gpu_worker.agent.celery_workers import CeleryWorkers
 from vramq.gpu_worker.agent.inventory import take_inventory
 from vramq.gpu_worker.agent.meter import Meter
@@ -44,6 +45,7 @@ class Agent:
         self._home = Home(settings.home)
         self._host_id = HostIdentity(settings.name, self._home.secret("identity"))
         self._hardware = take_inventory(settings)
+        self._cards: Cards | None = None
         self._drained: Collection[str] = ()
         self._planned_on: object = None
         self._findings: dict[str, Findings] = {}
@@ -113,11 +115,10 @@ class Agent:
 
         # The connection is closed first, so that the forked workers do not inherit it.
         self._store.close()
+        self._cards = Cards(self._hardware, self._cards)
         with (
             contextlib.closing(CeleryWorkers(self._inventory.queues(), work)) as workers,
-            contextlib.closing(
-                Meter(self._hardware, workspace, self._settings.stall_after)
-            ) as meter,
+            contextlib.closing(Meter(self._cards, workspace, self._settings.stall_after)) as meter,
         ):
             # The first measurement waits for NVML to start. Later ones must not delay the agent.
             patience_s = _FIRST_PATIENCE_S
@@ -125,7 +126,8 @@ class Agent:
             self._models = None
             layouts = dict(meter.cards.layouts)
             while not self._stopping:
-                if layouts != meter.cards.layouts:
+                # A card that cannot be read now would be missing from a new inventory.
+                if layouts != meter.cards.layouts and meter.cards.can_all_be_read:
                     layouts = dict(meter.cards.layouts)
                     if self._retake_inventory():
                         return

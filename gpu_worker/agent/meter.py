@@ -15,7 +15,6 @@ from vramq.gpu_worker import spool
 from vramq.gpu_worker.agent import vram
 from vramq.gpu_worker.agent.cards import Cards
 from vramq.gpu_worker.agent.descent import cpu_seconds
-from vramq.gpu_worker.agent.inventory import Hardware
 from vramq.gpu_worker.agent.observer import Observer, Signs
 from vramq.gpu_worker.worker.supervisor_pool import NO_ROOT_SUPERVISOR
 from vramq.gpu_worker.workspace import Workspace, size_of
@@ -31,9 +30,8 @@ class Measurement(NamedTuple):
 
 
 class Meter:
-    def __init__(self, hardware: Hardware, workspace: Workspace, stall_after_s: float) -> None:
-        self.cards = Cards(hardware.devices)
-        self._indices_may_shift = hardware.indices_may_shift
+    def __init__(self, cards: Cards, workspace: Workspace, stall_after_s: float) -> None:
+        self.cards = cards
         self._workspace = workspace
         self._stall_after_s = stall_after_s
         self._observers: dict[str, Observer] = {}
@@ -66,7 +64,7 @@ class Meter:
         states = self.cards.states.values()
         reading = Reading(
             cards={state.card.uuid: state.reading() for state in states},
-            indices_may_shift=self._indices_may_shift or any(state.trouble for state in states),
+            first_doubtful=self.cards.first_doubtful,
             cpu_percent=psutil.cpu_percent(),
             memory_percent=psutil.virtual_memory().percent,
             problem=self._workspace.disk_problem() or self._supervisor_problem(),

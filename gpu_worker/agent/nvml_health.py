@@ -94,4 +94,4 @@ def _fabric_is_ready(handle: Handle) -> bool | None:
     optional(pynvml.nvmlDeviceGetGpuFabricInfo, handle, ctypes.byref(fabric))
     if fabric.state == pynvml.NVML_GPU_FABRIC_STATE_NOT_SUPPORTED:
         return None
-    return bool(fabric.state == pynvml.NVML_GPU_FABRIC_STATE_COMPLETED)
+    return bool(fabric.state == pynvml.NVML_GPU_FABRIC_STATE_COMPLETED and not fabric.status)

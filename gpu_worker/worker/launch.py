@@ -79,7 +79,8 @@ def needs_uuids(context: WorkerContext, cards: Sequence[Card]) -> bool:
     # Behind the device filter, CUDA may number only the cards that it can open.
     if context.device_filter and context.workspace.is_shared:
         return True
-    return context.store.hosts.reading(context.host_id.name).indices_may_shift
+    doubtful = context.store.hosts.reading(context.host_id.name).first_doubtful
+    return variables.may_be_misnumbered(cards, doubtful)
 
 
 def warm_command(context: WorkerContext, claim: Claim, command: list[str], url: str) -> list[str]:

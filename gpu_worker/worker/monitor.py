@@ -310,7 +310,7 @@ class Monitor:
         if member is None or not member.bookings:
             return outcome
         output = read_end(self._log, oom.WINDOW) if outcome.cause == "exited" else b""
-        if not member.simulated and outcomes.FABRIC_ERROR.search(output):
+        if not member.simulated and outcomes.died_without_fabric(output):
             return outcomes.without_fabric(outcome, member)
         if member.stop == "bad_gpu":
             return outcomes.on_bad_gpu(outcome, member)

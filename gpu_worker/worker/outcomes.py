@@ -17,12 +17,11 @@ from vramq.broker.hosts import Inventory
 from vramq.broker.jobs import JobRecord, Member, Outcome
 from vramq.broker.text import count, printable
 from vramq.broker.units import format_duration, format_size
+from vramq.gpu_worker.worker import tracebacks
 
-# This is CUDA's error 802, in the words of its runtime, of its driver and of their callers.
-FABRIC_ERROR = re.compile(
-    rb"(802|CUDA|[Cc]uda).{0,80}system not yet initialized"
-    rb"|cudaErrorSystemNotReady|CUDA_ERROR_SYSTEM_NOT_READY"
-)
+# This is CUDA's error 802, in the words of its runtime and of its driver.
+_FABRIC_ERROR = re.compile(rb"system not yet initialized|CUDA_ERROR_SYSTEM_NOT_READY")
+_ABOUT_CARDS = re.compile(r"(?i)cuda|gpu|nccl|system not yet initialized")
 
 _LONGEST_REASON = 400
 # A job that was crowded out this often more likely fills the card itself, which cannot be seen on a
@@ -109,12 +108,20 @@ def on_bad_gpu(outcome: Outcome, member: Member) -> Outcome:
     return outcome.model_copy(update={"cause": "bad_gpu", "reason": reason})
 
 
+def died_without_fabric(output: bytes) -> bool:
+    """Tells whether error 802 killed the job. PyTorch only warns of it, and then finds no card."""
+    if not _FABRIC_ERROR.search(output):
+        return False
+    last_line = output.rstrip().rpartition(b"\n")[2].decode(errors="replace")
+    return bool(_ABOUT_CARDS.search(tracebacks.last_exception(output) or last_line))
+
+
 def without_fabric(outcome: Outcome, member: Member) -> Outcome:
     reason = (
         f"the NVLink fabric of {member.host} was not ready (CUDA error 802). "
         "Check `systemctl status nvidia-fabricmanager` there"
     )
-    return outcome.model_copy(update={"cause": "fabric_not_ready", "reason": reason})
+    return outcome.model_copy(update={"cause": "bad_gpu", "awaits_fabric": True, "reason": reason})
 
 
 def on_wrong_card(outcome: Outcome) -> Outcome:

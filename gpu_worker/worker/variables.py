@@ -55,6 +55,10 @@ def inheritable(submitters: Mapping[str, str], own: Mapping[str, str]) -> dict[s
     return {name: value for name, value in submitters.items() if name not in dropped}
 
 
+def may_be_misnumbered(cards: Sequence[Card], first_doubtful: int | None) -> bool:
+    return first_doubtful is not None and any(card.index > first_doubtful for card in cards)
+
+
 def pinning(cards: Sequence[Card], by_uuid: bool) -> dict[str, str]:
     # Indices are preferred, since DeepSpeed's launcher and older vLLM crash on UUIDs.
     names = (card.uuid if by_uuid or card.is_mig else str(card.index) for card in cards)

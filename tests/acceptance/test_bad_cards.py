@@ -90,6 +90,7 @@ def test_an_xid_moves_a_cards_jobs_and_keeps_it_out_until_it_is_reset_and_resume
     lab.run("down")
     lab.up(cards=None)
     assert (worker(lab)["status"], lab.submit("true").wait(60).gpus) == ("degraded", [1])
+    assert "lab:0 stays out: Xid 48" in lab.run("resume", "lab").stdout
     assert not nvml.can_reset("GPU-1")
     assert "so it can be reset" in lab.run("drain", "lab:0").stdout
     assert (nvml.can_reset("GPU-1"), nvml.can_reset("GPU-2")) == (True, False)
@@ -149,8 +150,9 @@ def test_a_drained_card_is_watched_until_its_last_job_ends(lab, nvml):
     assert nvml.can_reset("GPU-1")
 
 
-def test_jobs_wait_for_a_fabric_that_is_not_ready(new_site, nvml):
-    nvml.set_cards({"quirks": "fabric=2"})
+@pytest.mark.parametrize("quirks", ["fabric=2", "fabric=3 fabric-error=27"])
+def test_jobs_wait_for_a_fabric_that_is_not_ready(new_site, nvml, quirks):
+    nvml.set_cards({"quirks": quirks})
     site = new_site(**nvml.variables).up(cards=None)
     job = site.submit(*nvml.command(500, 0), env=site.variables)
     site.barrier()

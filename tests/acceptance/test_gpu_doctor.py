@@ -24,7 +24,7 @@ def test_sound_cards_pass_every_trial(new_site, nvml, tmp_path, is_up):
         (tmp_path / "vramq").mkdir()
         (tmp_path / "vramq/config.toml").write_text('fake_gpus = "1x8G"')
     found = verdicts(site)
-    trials = ("pinning", "trial", "memory", "release", "enforce", "links", "health", "gpu3")
+    trials = ("pinning", "trial", "memory", "release", "enforce", "links", "health", "gpu120")
     assert {check: found[check][0] for check in trials} == dict.fromkeys(trials, "ok"), found
     assert bool(site.home.daemon_pid("agent")) == is_up
 

@@ -280,9 +280,10 @@ int nvmlDeviceGetFieldValues(uintptr_t handle, int count, Field *fields) {
 }
 
 int nvmlDeviceGetGpuFabricInfo(uintptr_t handle, Fabric *fabric) {
-    unsigned state = 0;
+    unsigned state = 0, error = 0;
+    answer(handle, "fabric-error=", &error);
     int status = answer(handle, "fabric=", &state);
-    *fabric = (Fabric){.state = state};
+    *fabric = (Fabric){.status = error, .state = state};
     return status;
 }
 

@@ -2,6 +2,7 @@ import pytest
 
 from vramq.gpu_worker.agent.faults import FaultHistory, News, problem_of
 from vramq.gpu_worker.agent.nvml_health import Health
+from vramq.gpu_worker.worker.outcomes import died_without_fabric
 
 
 def after(*readings):
@@ -50,3 +51,22 @@ def test_a_recovery_action_closes_the_card_and_may_stop_its_jobs(action, stops):
     health = Health(recovery_action=action)
     assert after(([], Health()), ([], health))[1].stops_jobs == stops
     assert problem_of(health).startswith("the driver asks")
+
+
+WARNED = (
+    "UserWarning: CUDA initialization: Unexpected error. Error 802: system not yet initialized\n"
+)
+RAISED = WARNED + 'Traceback (most recent call last):\n  File "t.py", line 1, in <module>\n'
+
+
+@pytest.mark.parametrize(
+    ("output", "expected"),
+    [
+        (RAISED + "RuntimeError: No CUDA GPUs are available\n", True),
+        ("cuInit returned 802 -> system not yet initialized\n", True),
+        (RAISED + "FileNotFoundError: data.csv\n", False),
+        ("a.cu(3): error: duplicate label\n  case cudaErrorSystemNotReady:\n", False),
+    ],
+)
+def test_error_802_counts_only_as_the_cause_of_death(output, expected):
+    assert died_without_fabric(output.encode()) == expected

@@ -50,7 +50,7 @@ def test_vllms_fraction_is_of_cudas_total_and_leaves_room_to_start(vram_mb, card
 
 
 def warnings_for(line, folder, **options):
-    options |= {"cwd": folder, "env": {"HF_HOME": str(folder)}}
+    options |= {"force": True, "cwd": folder, "env": {"HF_HOME": str(folder)}}
     return [*launcher_options.mistakes(RequestBuilder().build(line.split(), options))]
 
 
@@ -61,6 +61,11 @@ def warnings_for(line, folder, **options):
         ("deepspeed --include=localhost:1 t.py", "gives deepspeed --include"),
         ("deepspeed -e localhost:1 t.py", "gives deepspeed -e"),
         ("deepspeed --num_nodes 2 t.py", "gives deepspeed --num_nodes"),
+        ("deepspeed --num_gpus 8 $SCRIPT", "gives deepspeed --num_gpus"),
+        ("deepspeed --num_gpus 2 --no_python ./train", "gives deepspeed --num_gpus"),
+        ("env python -m deepspeed.launcher.runner --master_port 1 -i a:0 t.py", "deepspeed -i"),
+        ('accelerate launch --gpu_ids=0,1 "$@"', "gives accelerate --gpu_ids"),
+        ("accelerate-launch --gpu_ids $GPUS t.py", "gives accelerate --gpu_ids"),
         ("env A=1 deepspeed t.py", "--master_port $MASTER_PORT"),
         ("accelerate launch --gpu_ids 0,1 t.py", "gives accelerate --gpu_ids"),
         ("env CUDA_VISIBLE_DEVICES=1 python t.py", "sets CUDA_VISIBLE_DEVICES"),
@@ -77,7 +82,10 @@ def test_an_option_that_undoes_the_pinning_or_the_port_is_warned_of(tmp_path, li
         "deepspeed --num_nodes 1 t.py --num_gpus 2 --include x",
         "python t.py --deepspeed ds.json --num_gpus 2",
         "accelerate launch --gpu_ids all t.py --gpu_ids 1",
-        "pip install deepspeed accelerate",
+        "pip install deepspeed --upgrade",
+        "env conda run -n deepspeed --live-stream python t.py",
+        "python t.py --deepspeed $CONFIG",
+        "echo Using CUDA_VISIBLE_DEVICES=0",
     ],
 )
 def test_other_commands_are_not(tmp_path, line):
@@ -102,10 +110,13 @@ def test_accelerates_own_config_is_read(tmp_path, text, count):
     assert warnings_for("accelerate launch --gpu_ids all t.py", tmp_path) == []
 
 
-def test_a_shell_script_is_read_without_its_comments(tmp_path):
+@pytest.mark.parametrize(
+    "line", ["bash run.sh", "sh -c . env.sh && cd . && bash run.sh", "sh ./run"]
+)
+def test_a_shell_script_is_read_without_its_comments(tmp_path, line):
     lines = ["# CUDA_VISIBLE_DEVICES=0", "deepspeed --master_port 1 \\", "--num_gpus=4 t.py"]
-    (tmp_path / "run.sh").write_text("\n".join(lines))
-    [found] = warnings_for("bash run.sh", tmp_path)
+    (tmp_path / line.split()[-1]).write_text("\n".join(lines))
+    [found] = warnings_for(line, tmp_path)
     assert "gives deepspeed --num_gpus" in found
 
 

@@ -11,11 +11,19 @@ from vramq.broker.text import quoted
 from vramq.service.models import JobRequest
 
 _PINNING = re.compile(r"(?<![\w{])CUDA_VISIBLE_DEVICES=(?![\"']?\$\{?CUDA_VISIBLE_DEVICES)")
-_WORTH_A_LOOK = re.compile(r"CUDA_VISIBLE_DEVICES=|deepspeed|accelerate|\.sh\b")
+_PRINTING = re.compile(r"\b(echo|printf) [^;&|\n]*")
+_SCRIPT = re.compile(r"[^\s\"';&|]+\.(?:sh|bash|slurm|sbatch)\b|(?<!\S)\./[\w/-]+(?![\w./-])")
+_WORTH_A_LOOK = re.compile(rf"CUDA_VISIBLE_DEVICES=|deepspeed|accelerate|\bds |{_SCRIPT.pattern}")
+# Each of these ends where a launcher's options begin. An option or a script must follow.
+_BEGINNING = r"""(?<![\w.-])(?<!-n )(?<!--name )(?:{})\s+(?=[-$"']|\S+\.py\b)"""
+_DEEPSPEED = re.compile(_BEGINNING.format(r"(?<!install )deepspeed(?:\.launcher\.runner)?|ds"))
+_ACCELERATE = re.compile(_BEGINNING.format(r"accelerate(?:\s+|-|\.commands\.)launch"))
 _DEEPSPEED_PINNING = re.compile(
     r"(?<!\S)(--(num_gpus|num_accelerators|include|exclude)|-[ie]|--num_nodes(?![= ]1\b))(?=[= ])"
 )
-_GPU_IDS = re.compile(r"(?m)(--gpu[-_]ids[= ]|^\s*\"?gpu_ids\"?:) *(?![\"']?(all|null|\$))\S")
+_GPU_IDS = re.compile(
+    r"(?m)(--gpu[-_]ids[= ]|^\s*\"?gpu_ids\"?:) *(?![\"']?(all|null|\$\{?CUDA_VISIBLE))\S"
+)
 _CONFIG_FILE = re.compile(r"--config[-_]file[= ]([^\s\"']+)")
 _WRONG_CARDS = "so the job will not use the cards that are booked for it"
 _LARGEST_FILE = 1 << 16
@@ -28,7 +36,7 @@ def mistakes(jobs: Sequence[JobRequest]) -> dict[str, list[JobRequest]]:
     found: dict[str, list[JobRequest]] = {}
     read = functools.cache(_read)
     for job in jobs:
-        if _WORTH_A_LOOK.search(" ".join(job.spec.command)):
+        if job.options.gpus and _WORTH_A_LOOK.search(" ".join(job.spec.command)):
             for text in dict.fromkeys(_in_job(job, read)):
                 found.setdefault(text, []).append(job)
     return found
@@ -37,18 +45,21 @@ def mistakes(jobs: Sequence[JobRequest]) -> dict[str, list[JobRequest]]:
 def _in_job(job: JobRequest, read: Reader) -> Iterator[str]:
     command = " ".join(job.spec.command)
     texts = {"the command": command}
-    if script := re.search(r"[^\s\"';&|]+\.sh\b", command):
-        texts[quoted(script[0])] = read(os.path.join(job.spec.cwd, script[0]))
+    folder = re.search(r"\bcd ([^\s\"';&|]+)", command)
+    for script in _SCRIPT.findall(command):
+        texts[quoted(script)] = read(
+            os.path.join(job.spec.cwd, folder[1] if folder else "", script)
+        )
     is_gang = (job.options.nodes or 1) > 1
     # vramq adds options only to a launcher that is the job's own program.
     program = os.path.basename(job.spec.command[0])
     for where, text in texts.items():
-        if _PINNING.search(text):
+        if _PINNING.search(_PRINTING.sub("", text)):
             yield (
                 f"{where} sets CUDA_VISIBLE_DEVICES, {_WRONG_CARDS}. "
                 "Remove that, since vramq sets it."
             )
-        for options in _options_of("deepspeed", text):
+        for options in _options_of(_DEEPSPEED, text):
             if option := _DEEPSPEED_PINNING.search(options):
                 yield (
                     f"{where} gives deepspeed {option[0]}, {_WRONG_CARDS}. "
@@ -61,7 +72,7 @@ def _in_job(job: JobRequest, read: Reader) -> Iterator[str]:
                     f"{where} runs deepspeed on port 29500, which another job may hold. "
                     "Give it --master_port $MASTER_PORT."
                 )
-        for options in _options_of("accelerate", text):
+        for options in _options_of(_ACCELERATE, text):
             config = _accelerate_config(options, job)
             if _GPU_IDS.search(options):
                 yield f"{where} gives accelerate --gpu_ids, {_WRONG_CARDS}. Remove that."
@@ -74,16 +85,11 @@ def _in_job(job: JobRequest, read: Reader) -> Iterator[str]:
                 )
 
 
-def _options_of(launcher: str, text: str) -> Iterator[str]:
+def _options_of(launcher: re.Pattern[str], text: str) -> Iterator[str]:
     """Yields what stands between the launcher and the Python script or module, for each use."""
     for command in re.split(r"[;&|\n]", text):
-        words = command.split()
-        names = [os.path.basename(word) for word in words]
-        if launcher in names:
-            rest = words[names.index(launcher) + 1 :]
-            options = [*takewhile(_is_before_the_script, rest)]
-            if len(options) < len(rest):
-                yield " ".join(options) + " "
+        if found := launcher.search(command):
+            yield " ".join(takewhile(_is_before_the_script, command[found.end() :].split())) + " "
 
 
 def _is_before_the_script(word: str) -> bool:

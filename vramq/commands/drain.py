@@ -36,12 +36,15 @@ def drain(place: str, reason: str | None) -> None:
     cards = [each for each in ([card] if card else host.inventory.cards) if not each.simulated]
     if booked or not cards or host.status == "offline":
         return
-    if card and card.is_mig:
+    siblings = [
+        each for each in host.inventory.cards if card and card.is_mig and each.parent == card.parent
+    ]
+    if card and any(not host.drain_reason(each) for each in siblings if each != card):
         print(f"To reset or partition its device, drain all of gpu{card.parent}'s instances.")
     elif _await_release(service, host, cards):
         print("vramq has let go of it, so it can be reset.")
     else:
-        print("vramq has not let go of it yet. `vramq gpus` will say `released`.")
+        print("vramq has not let go of it yet. When it has, `vramq gpus` says `released`.")
 
 
 def _await_release(service: Service, host: Host, cards: list[Card]) -> bool:
@@ -68,9 +71,12 @@ def resume(place: str) -> None:
     if card and host.drain_reason(None):
         print(f"{place} is resumed, but its host is still drained: vramq resume {host.name}")
     elif card and (problem := host.card_reading(card).problem):
-        print(f"{place} is resumed, but takes no jobs yet: {printable(problem)}.")
+        print(f"{place} is resumed, and takes jobs once this has passed: {printable(problem)}.")
     else:
         print(f"{place} takes jobs again.")
+    for each in [] if card else host.inventory.cards:
+        if fault := host.driver_faults.get(each.uuid):
+            print(f"{host.name}:{each.index} stays out: {printable(fault)}.")
 
 
 @click.command("give-up")

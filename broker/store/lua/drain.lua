@@ -1,6 +1,6 @@
 -- Keeps new jobs off a host or a card, or lets them on again. Running jobs stay.
 -- ARGV: host, a card's UUID or 'host', the reason or '' to resume.
--- Resuming a host also resumes its cards, including those that were taken out.
+-- Resuming a host also resumes its cards, except those whose driver reported a fault.
 --#include hosts
 local host, part, reason = unpack(ARGV)
 
@@ -22,7 +22,7 @@ if reason ~= '' then
   each_member(host, withdraw_if_drained)
 else
   for _, field in ipairs({'drained', 'faults', 'driver_faults'}) do
-    if part == 'host' then redis.call('HDEL', keys.HOST .. host, field) end
+    if part == 'host' and field ~= 'driver_faults' then redis.call('HDEL', keys.HOST .. host, field) end
     set_card_note(host, field, part, nil)
   end
 end

@@ -92,7 +92,9 @@ def check_driver(found: Discovery) -> Finding:
         return Finding("driver", "ok", f"NVIDIA {found.driver.version}, with {gpus}.")
     fix = "Make `nvidia-smi` work (after a driver upgrade, reboot), or try --fake-gpus."
     if not (found.driver.problem or found.troubles):
-        fix = "To use such a card, change its mode with `nvidia-smi`, and restart the worker."
+        fix = (
+            "To use such a card, give it MIG instances, or change its mode and restart the worker."
+        )
     version = f"NVIDIA {found.driver.version}: " if found.driver.version else ""
     return Finding("driver", "warning", f"{version}{'; '.join(notes)}. {fix}")
 

@@ -87,7 +87,7 @@ def _check_health(device: Device) -> Finding:
         "the fabric": health.fabric_is_ready is not None,
     }
     reported = ", ".join(what for what, is_so in is_reported.items() if is_so) or "no fault"
-    return Finding("health", "ok", f"{name} has no fault. Its driver can report {reported}.")
+    return Finding("health", "ok", f"{name} shows no fault now. Its driver can report {reported}.")
 
 
 def _describe_links(found: Discovery) -> Finding:
@@ -101,7 +101,8 @@ def _describe_links(found: Discovery) -> Finding:
 
 def _check_pinning(found: Discovery) -> Finding:
     def try_card(card: Card) -> str | None:
-        env = os.environ | variables.pinning([card], found.indices_may_shift)
+        by_uuid = variables.may_be_misnumbered([card], found.first_doubtful)
+        env = os.environ | variables.pinning([card], by_uuid)
         output = ""
         with contextlib.suppress(subprocess.TimeoutExpired):
             output = subprocess.run(

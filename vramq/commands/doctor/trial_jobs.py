@@ -83,9 +83,13 @@ class _Trial:
         self._jobs: list[Job] = []
 
     def run(self) -> Iterator[Finding]:
+        host = self._host()
+        for each in host.inventory.cards:
+            if fault := host.driver_faults.get(each.uuid):
+                yield Finding("health", "problem", f"gpu{each.index} was taken out: {fault}.")
         job = self._start(_ROOMY_MB)
         info = job.info()
-        [card] = [card for card in self._host().inventory.cards if [card.index] == info.gpus]
+        [card] = [card for card in host.inventory.cards if [card.index] == info.gpus]
         if problem := why_not_on(card, job.logs()):
             yield Finding("trial", "problem", f"On gpu{card.index}, {problem}. {REPORT_THIS}")
             return

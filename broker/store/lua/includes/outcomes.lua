@@ -4,13 +4,12 @@
 local BUDGETS = {
   lost = {'losses', 3},
   bad_gpu = {'bad_gpus', 3},
-  fabric_not_ready = {'fabric_waits', 240},
   crowded = {'crowdings', 3},
   out_of_memory = {'growths', 10},
   preempted = {'preemptions', math.huge},
 }
--- With this pause between its attempts, a job waits an hour for a fabric.
-local FABRIC_PAUSE_MS = 15000
+-- These come to a wait of at least an hour for a fabric.
+local FABRIC_WAITS, FABRIC_PAUSE_MS = 240, 15000
 
 local function succeeded(outcome)
   return outcome.cause == 'exited' and outcome.exit_code == 0
@@ -34,6 +33,8 @@ local function conclude(job, attempt, finished_at)
     limit = 0
   elseif attempt.cause == 'out_of_memory' and not growth then
     limit = 0
+  elseif attempt.awaits_fabric then
+    budget, limit = 'fabric_waits', FABRIC_WAITS
   elseif BUDGETS[attempt.cause] then
     budget, limit = unpack(BUDGETS[attempt.cause])
   end
@@ -58,6 +59,7 @@ local function take_outcome(job, attempt, member, outcome)
   if not attempt.cause or succeeded(attempt) or explains then
     local rank = #attempt.members > 1 and 'rank ' .. member.rank .. ': ' or ''
     attempt.cause, attempt.exit_code, attempt.growth = outcome.cause, outcome.exit_code, outcome.growth
+    attempt.awaits_fabric = outcome.awaits_fabric
     attempt.reason = outcome.reason and rank .. outcome.reason
   end
   local over = true

@@ -1,10 +1,11 @@
 --#include attempts
 
 local function is_open_to(member)
-  local host = redis.call('HMGET', keys.HOST .. member.host, 'status', 'drained', 'faults')
+  local host = redis.call('HMGET', keys.HOST .. member.host, 'status', 'drained', 'faults', 'driver_faults')
   local drained, faults = host[2] and cjson.decode(host[2]) or {}, host[3] and cjson.decode(host[3]) or {}
+  local driver_faults = host[4] and cjson.decode(host[4]) or {}
   for _, booking in ipairs(member.bookings) do
-    if drained[booking.uuid] or faults[booking.uuid] then return false end
+    if drained[booking.uuid] or faults[booking.uuid] or driver_faults[booking.uuid] then return false end
   end
   return host[1] == 'active' and not drained.host
 end
