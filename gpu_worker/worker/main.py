@@ -89,11 +89,19 @@ class Worker:
         def run_monitor(job_id: int, token: str) -> None:
             self._threads.run(self.run_monitor, token)
 
+        is_ready = threading.Event()
+
         def on_ready(**_: object) -> None:
-            # Celery may send heartbeats before the worker consumes, and those prove nothing.
-            signals.heartbeat_sent.connect(lambda **_: on_heartbeat(), weak=False)
+            is_ready.set()
             on_heartbeat()
 
+        def on_heartbeat_sent(**_: object) -> None:
+            # Celery may send heartbeats before the worker consumes, and those prove nothing.
+            if is_ready.is_set():
+                on_heartbeat()
+
+        # Celery tells of heartbeats only if somebody listens from the start.
+        signals.heartbeat_sent.connect(on_heartbeat_sent, weak=False)
         signals.worker_ready.connect(on_ready, weak=False)
         signals.worker_shutting_down.connect(lambda **_: self.close(), weak=False)
         self._repeat(self.reconcile)

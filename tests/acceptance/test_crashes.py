@@ -100,11 +100,11 @@ def test_a_killed_supervisors_job_is_gone_before_the_next_attempt(lab):
     assert (info.state, info.attempts) == ("complete", 2)
 
 
-def test_a_worker_that_stops_consuming_is_replaced(lab):
-    frozen = lab.worker_pid("gpu0@lab")
+def test_a_worker_that_stops_consuming_is_replaced_and_no_other(lab):
+    frozen, sound = lab.worker_pid("gpu0@lab"), lab.worker_pid("gpu1@lab")
     os.kill(frozen, signal.SIGSTOP)
     assert lab.submit("true", gpus=2).wait(90).state == "complete"
-    assert not alive(frozen)
+    assert (alive(frozen), alive(sound)) == (False, True)
 
 
 def test_after_a_reboot_jobs_are_lost_not_failed(site):
