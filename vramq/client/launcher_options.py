@@ -12,7 +12,9 @@ from vramq.service.models import JobRequest
 
 _PINNING = re.compile(r"(?<![\w{])CUDA_VISIBLE_DEVICES=(?![\"']?\$\{?CUDA_VISIBLE_DEVICES)")
 _PRINTING = re.compile(r"\b(echo|printf) [^;&|\n]*")
-_SCRIPT = re.compile(r"[^\s\"';&|]+\.(?:sh|bash|slurm|sbatch)\b|(?<!\S)\./[\w/-]+(?![\w./-])")
+_SCRIPT = re.compile(
+    r"(?<![^\s\"';&|])(?:[^\s\"';&|]+\.(?:sh|bash|slurm|sbatch)\b|\./[\w/-]+(?![\w./-]))"
+)
 _WORTH_A_LOOK = re.compile(rf"CUDA_VISIBLE_DEVICES=|deepspeed|accelerate|\bds |{_SCRIPT.pattern}")
 # Each of these ends where a launcher's options begin. An option or a script must follow.
 _BEGINNING = r"""(?<![\w.-])(?<!-n )(?<!--name )(?:{})\s+(?=[-$"']|\S+\.py\b)"""
