@@ -34,6 +34,8 @@ TriggerLimitIntervalSec=0
     supervisor = f"""[Unit]
 Description=vramq root supervisor
 After=network-online.target remote-fs.target
+# At a shutdown the daemons stop first, or they would start the stopped jobs again.
+Before=vramq.service
 CollectMode=inactive-or-failed
 
 [Service]
