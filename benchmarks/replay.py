@@ -1,56 +1,106 @@
-"""The planner against Slurm-like backfill on public traces: replay.py FOLDER.
+"""The planner against Slurm-like backfill on public traces: replay.py FOLDER [SEEDS].
 
 The folder holds NAME.jobs.csv, NAME.cluster.csv and baselines.json; docs/figures.md names their
-sources.
+sources. A seed picks the jobs that are resumable.
 """
 
+import functools
 import json
+import random
 import sys
 import time
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 from pathlib import Path
-from statistics import geometric_mean
+from statistics import geometric_mean, mean
+from typing import NamedTuple
 
 from vramq.broker.policy import Policy
 from vramq.scheduler.simulator import report, workload
 from vramq.scheduler.simulator.engine import Simulation
 
 
-def replay(folder, name, *, limits=True, policy=None, until=float("inf")):
-    start = time.process_time()
-    tasks = workload.read_jobs(folder / f"{name}.jobs.csv")
-    if not limits:
-        tasks = [replace(t, request=t.request.model_copy(update={"time_s": None})) for t in tasks]
-    simulation = Simulation(tasks, workload.read_cluster(folder / f"{name}.cluster.csv"), policy)
+class Case(NamedTuple):
+    order: str = "smart"
+    resumable: float = 0
+    has_limits: bool = True
+    strategy: str = "auto"
+
+
+CASES = [
+    Case(),
+    Case(resumable=0.25),
+    Case("quick"),
+    Case("quick", 0.25),
+    Case(has_limits=False),
+    Case(resumable=0.5, has_limits=False),
+]
+
+
+def replay(folder, name, case, seed=0, until=float("inf")):
+    start, chance = time.process_time(), random.Random(seed)
+    tasks = []
+    for task in workload.read_jobs(folder / f"{name}.jobs.csv"):
+        update = {"resumable": chance.random() < case.resumable or None}
+        update |= {} if case.has_limits else {"time_s": None}
+        tasks.append(replace(task, request=task.request.model_copy(update=update)))
+    cluster = workload.read_cluster(folder / f"{name}.cluster.csv")
+    simulation = Simulation(tasks, cluster, Policy(order=case.order, strategy=case.strategy))
     simulation.run(until)
-    return tasks, report.figures(simulation), time.process_time() - start
+    return tasks, report.figures(simulation) | {"cpu_s": time.process_time() - start}
 
 
 def urgent_wait(tasks, figures):
     by_priority = figures["mean_wait_by_priority_s"]
-    waits = [by_priority[str(task.priority)] for task in tasks if task.priority >= 4]
-    return sum(waits) / len(waits) if waits else None
+    return sum(by_priority[str(task.priority)] for task in tasks if task.priority >= 4)
 
 
-def compare(folder, *, limits):
-    gains = []
+def compare(folder, case, seed):
+    """Returns each workload's figures, as ratios to the baseline's where it has them."""
+    rows = {}
     for name, baselines in json.loads((folder / "baselines.json").read_text()).items():
         theirs = baselines["backfill-exclusive"]
-        tasks, ours, seconds = replay(folder, name, limits=limits)
-        gains.append(theirs["mean_wait_s"] / ours["mean_wait_s"])
-        urgent = urgent_wait(tasks, ours)
-        print(
-            f"  {name:13} mean wait {ours['mean_wait_s'] / 3600:5.1f} h, {gains[-1]:.2f}x lower; "
-            f"longest {ours['max_wait_s'] / theirs['max_wait_s']:.2f}x; priorities 4 and 5 "
-            + (f"{urgent / urgent_wait(tasks, theirs):.2f}x" if urgent else "-")
-            + f"; {seconds:.1f} s of CPU"
-        )
-    print(f"{'With' if limits else 'Without'} time limits: {geometric_mean(gains):.2f}x lower")
+        tasks, ours = replay(folder, name, case, seed)
+        rows[name] = {
+            "wait lower by": theirs["mean_wait_s"] / ours["mean_wait_s"],
+            "completion sooner by": theirs["mean_completion_s"] / ours["mean_completion_s"],
+            "longest wait": ours["max_wait_s"] / theirs["max_wait_s"],
+            "wait at priorities 4 and 5": urgent_wait(tasks, ours)
+            / (urgent_wait(tasks, theirs) or 1),
+            "preemptions a job": ours["mean_preemptions"],
+            "most preemptions": ours["max_preemptions"],
+            "seconds of CPU": ours["cpu_s"],
+        }
+    return rows
+
+
+def summarise(case, by_seed):
+    print(case)
+    names = [*by_seed[0]]
+    for figure in by_seed[0][names[0]]:
+        values = [[rows[name][figure] for name in names] for rows in by_seed]
+        if figure.endswith(" by"):
+            means = [*map(geometric_mean, values)]
+            text = f"{mean(means):.2f} ({min(means):.2f} to {max(means):.2f}); means"
+            each = map(mean, zip(*values, strict=True))
+        else:
+            text, each = "at worst", map(max, zip(*values, strict=True))
+        listed = ", ".join(f"{name} {value:.2f}" for name, value in zip(names, each, strict=True))
+        print(f"  {figure}: {text}: {listed}", flush=True)
 
 
 if __name__ == "__main__":
-    folder = Path(sys.argv[1])
-    compare(folder, limits=True)
-    compare(folder, limits=False)
-    _, filled, seconds = replay(folder, "fill", policy=Policy(strategy="best-fit"), until=9000)
-    print(f"fill, best-fit: {filled['allocated_at_end']:.1%} allocated; {seconds:.1f} s of CPU")
+    folder, seeds = Path(sys.argv[1]), int(sys.argv[2]) if sys.argv[2:] else 5
+    with ProcessPoolExecutor() as pool:
+        runs = {
+            case: pool.map(
+                functools.partial(compare, folder, case), range(seeds if case.resumable else 1)
+            )
+            for case in CASES
+        }
+        for case, by_seed in runs.items():
+            summarise(case, [*by_seed])
+    for strategy in ("best-fit", "auto"):
+        _, filled = replay(folder, "fill", Case(strategy=strategy), until=9000)
+        share, seconds = filled["allocated_at_end"], filled["cpu_s"]
+        print(f"fill, {strategy}: {share:.1%} allocated, in {seconds:.0f} s of CPU")

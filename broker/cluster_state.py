@@ -4,6 +4,8 @@ import functools
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import chain
+from operator import attrgetter
 from typing import NamedTuple
 
 from vramq.broker import fit, vram_sizes
@@ -16,6 +18,16 @@ PRIORITIES = range(1, 6)
 HEADS = 32
 """How many of a set's jobs the planner sees at once."""
 _UNKNOWN_RUN_S = 3600
+# Most jobs are short and a few are very long, so one that has already run long is likely to go on
+# for much longer. A lower factor has more jobs stopped for others that turn out no shorter.
+_LEFT_PER_SECOND_RUN = 12
+
+
+def time_left(limit_s: float | None, usual_s: float, ran_s: float) -> float:
+    """Estimates how long a job still needs. Without a limit, a long past means a long future."""
+    if limit_s and ran_s < limit_s:
+        return limit_s - ran_s
+    return max(usual_s, _LEFT_PER_SECOND_RUN * ran_s)
 
 
 class Head(NamedTuple):
@@ -40,14 +52,14 @@ class ReadySet(NamedTuple):
     run_time_s: float | None = None
     """The recent average run time of jobs of this kind."""
     deadline: float | None = None
-
-    @property
-    def estimate_s(self) -> float | None:
-        return self.shape.request.time_s or self.run_time_s
+    ran_s: float = 0
+    """How long each of its jobs has run in earlier turns, whose work it has kept."""
 
     @property
     def expected_s(self) -> float | None:
-        return min(filter(None, [self.shape.request.time_s, self.run_time_s]), default=None)
+        """Returns how long a job of the set is expected to hold its cards."""
+        left_s = max(0, (self.run_time_s or 0) - self.ran_s)
+        return min(filter(None, [self.shape.request.time_s, left_s]), default=None)
 
     def request(self, hosts: Iterable[Host]) -> Request:
         """Returns the request to plan with, given learned sizes and cards to avoid."""
@@ -85,7 +97,8 @@ class Preemption(NamedTuple):
     job: int
     token: str
     """The token of one of the job's members, which identifies the attempt."""
-    for_job: int
+    for_job: int | None
+    """None if the job must leave cards that are reserved for another owner."""
 
 
 class QueuePosition(NamedTuple):
@@ -119,18 +132,37 @@ class ClusterState:
     """The recent average run time of jobs of all kinds."""
     may_reserve: bool = True
     """Whether to look for new reservations, which is slow on a long queue."""
+    overruns: Mapping[str, float] = field(default_factory=dict)
+    """For the owners whose jobs have lately needed more than their time limits, how many times."""
 
     def run_time(self, ready: ReadySet) -> float:
-        return ready.estimate_s or self.usual_run_s or _UNKNOWN_RUN_S
+        """Estimates how long a job of the set still needs."""
+        return time_left(self.limit_s(ready), self.usual_s(ready), ready.ran_s)
+
+    def limit_s(self, ready: ReadySet) -> float | None:
+        """Returns the most time that a job needs in all, as far as its owner can be believed."""
+        request = ready.shape.request
+        if request.requeues or not request.time_s:
+            return None
+        return request.time_s * self.overruns.get(ready.shape.owner, 1)
+
+    def usual_s(self, ready: ReadySet) -> float:
+        usual_s = ready.run_time_s or self.usual_run_s or _UNKNOWN_RUN_S
+        # A resumable job gets a turn to show whether it is short, since it can be stopped if not.
+        trial_s = _LEFT_PER_SECOND_RUN * self.policy.min_turn
+        return min(usual_s, trial_s) if ready.shape.request.resumable else usual_s
 
     @functools.cached_property
     def owner_reservations(self) -> list[OwnerReservation]:
-        reserved = (each for host in self.hosts for each in host.reserved)
+        reserved = chain.from_iterable(map(attrgetter("reserved"), self.hosts))
         return [each for each in reserved if each.until_at > self.now * 1000]
 
     def closed_to(self, ready: ReadySet) -> dict[str, OwnerReservation]:
         """Returns the cards that are kept for other owners while the set's jobs might run."""
-        ends_by = self.now + (ready.shape.request.time_s or math.inf)
+        request = ready.shape.request
+        # A resumable job is stopped when the reservation begins, so it only needs time for a turn.
+        turn_s = self.policy.min_turn + (request.notice_s or 0) if request.resumable else math.inf
+        ends_by = self.now + min(request.time_s or math.inf, turn_s)
         # Of several reservations of one card, the earliest is the one to name.
         in_order = sorted(self.owner_reservations, key=lambda each: -each.begin_at)
         binding = (r for r in in_order if r.excludes(ready.shape.owner, self.now, ends_by))

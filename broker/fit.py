@@ -85,6 +85,13 @@ def rooms(host: Host) -> tuple[float, ...]:
     return found
 
 
+def total_room_mb(host: Host) -> float:
+    if "total room" not in host.memo:
+        host.memo["total room"] = sum(min(room, host.largest_card_mb) for room in rooms(host))
+    total: float = host.memo["total room"]
+    return total
+
+
 def idle_cards(host: Host) -> int:
     return rooms(host).count(math.inf)
 

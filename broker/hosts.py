@@ -5,13 +5,13 @@ from collections import Counter
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 from pydantic import model_validator
 from typing_extensions import Self
 
-from vramq.broker.jobs import Assignment, Member, Placement
 from vramq.broker.links import Link
+from vramq.broker.running import Running
 from vramq.broker.specs import Model
 from vramq.broker.units import format_size
 
@@ -91,12 +91,6 @@ class Inventory(Model):
         return {"jobs": self.max_jobs, "millicores": self.millicores, "mem_mb": self.mem_mb} | cards
 
 
-def amounts(member: Member | Assignment) -> dict[str, int]:
-    """Returns what a member books. bookings.lua keeps the running sums under the same keys."""
-    cards = {booking.uuid: booking.vram_mb for booking in member.bookings}
-    return {"jobs": 1, "millicores": member.millicores, "mem_mb": member.mem_mb} | cards
-
-
 class Outsider(Model):
     pid: int
     name: str
@@ -154,72 +148,16 @@ class OwnerReservation(Model):
         return overlaps and owner != self.owner
 
 
-class Running(NamedTuple):
-    """A member that holds bookings, as the planner sees it. Times are in seconds."""
-
-    token: str
-    job: int
-    owner: str
-    priority: int
-    amounts: Mapping[str, int]
-    vram_mb: int
-    since: float
-    ends_by: float
-    """The time at which its time limit ends, or infinity if it has none."""
-    estimate_s: float | None = None
-    preemptible: bool = False
-    stopping: bool = False
-    one_per_card: str | None = None
-    """Members that have the same value here never share a card."""
-    yields_to_equals: bool = False
-    """Whether a job of the same priority may preempt it too."""
-
-    @property
-    def yields_above(self) -> float:
-        """Returns the priority above which a job may preempt this one."""
-        if not self.preemptible:
-            return math.inf
-        return self.priority - 1 if self.yields_to_equals else self.priority
-
-    @classmethod
-    def starting(
-        cls, placement: Placement, rank: int, owner: str, priority: int, now: float
-    ) -> Self:
-        member = placement.members[rank]
-        return cls(
-            token=f"{placement.job}-{rank}",
-            job=placement.job,
-            owner=owner,
-            priority=priority,
-            amounts=amounts(member),
-            vram_mb=sum(booking.vram_mb for booking in member.bookings),
-            since=now,
-            ends_by=now + (placement.time_s or math.inf),
-            estimate_s=placement.estimate_s,
-        )
-
-    @classmethod
-    def of(cls, token: str, assignment: Assignment) -> Self:
-        since = assignment.since / 1000
-        return cls(
-            token=token,
-            job=assignment.job,
-            owner=assignment.owner,
-            priority=assignment.priority,
-            amounts=amounts(assignment),
-            since=since,
-            ends_by=since + (assignment.time_s or math.inf),
-            estimate_s=assignment.estimate_s,
-            preemptible=assignment.preemptible,
-            stopping=assignment.stopping,
-            one_per_card=assignment.pool,
-            yields_to_equals=bool(assignment.pool),
-            vram_mb=sum(booking.vram_mb for booking in assignment.bookings),
-        )
-
-
 _UNREAD = CardReading()
 _MOST_REMEMBERED = 4096
+_CHANGED_BY_BOOKINGS = (
+    "fingerprint",
+    "memo",
+    "unbooked_cards",
+    "cores_and_cards_booked",
+    "preemptible",
+    "yields_above",
+)
 
 
 @dataclass(frozen=True)
@@ -257,8 +195,28 @@ class Host:
         return max((card.capacity_mb for card in self.inventory.cards), default=0)
 
     @cached_property
+    def open_cards(self) -> int:
+        return len(self.inventory.cards) if self.takes_jobs else 0
+
+    @cached_property
+    def unbooked_cards(self) -> int:
+        return self.open_cards and sum(not self.booked_mb(card) for card in self.inventory.cards)
+
+    @cached_property
+    def cores_and_cards_booked(self) -> tuple[float, float]:
+        """Returns what is booked, if the host has cards."""
+        if not self.largest_card_mb:
+            return 0, 0
+        vram_mb = sum(map(self.booked_mb, self.inventory.cards))
+        return self.booked.get("millicores", 0) / 1000, vram_mb / self.largest_card_mb
+
+    @cached_property
+    def preemptible(self) -> list[Running]:
+        return [each for each in self.running if each.preemptible]
+
+    @cached_property
     def yields_above(self) -> float:
-        return min((each.yields_above for each in self.running), default=math.inf)
+        return min((each.yields_above for each in self.preemptible), default=math.inf)
 
     @cached_property
     def fingerprint(self) -> str:
@@ -349,6 +307,6 @@ class Host:
             booked[key] = booked.get(key, 0) + sign * amount
         copy = object.__new__(type(self))
         vars(copy).update(vars(self), booked=booked, running=running)
-        for name in ("fingerprint", "memo", "yields_above"):
+        for name in _CHANGED_BY_BOOKINGS:
             vars(copy).pop(name, None)
         return copy

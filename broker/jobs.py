@@ -107,6 +107,18 @@ class Member(Findings):
     cpu_s: float | None = None
 
 
+class Turn(Model):
+    """What the planner knew of a resumable job when it placed it."""
+
+    limit_s: float | None = None
+    usual_s: float
+    ran_s: float
+    """These three are the arguments of `time_left`."""
+    waited_s: float
+    cards: float
+    """The job's size, in whole cards."""
+
+
 class Assignment(Model):
     """A member's entry in its host's list, which that host's workers and the planner read."""
 
@@ -121,11 +133,17 @@ class Assignment(Model):
     owner: str = ""
     priority: int = 3
     preemptible: bool = False
+    resumable: bool = False
+    preemptions: int = 0
+    notice_s: float = 0
+    """How long before a planned stop the job wants its --signal."""
     pool: str | None = None
     stopping: bool = False
     since: int = 0
     time_s: float | None = None
     estimate_s: float | None = None
+    is_quick: bool = False
+    turn: Turn | None = None
 
 
 class Attempt(Model):
@@ -139,6 +157,15 @@ class Attempt(Model):
     exit_code: int | None = None
     reason: str | None = None
 
+    @property
+    def run_time_s(self) -> float:
+        """Returns how long it ran, or 0 unless it has started and ended."""
+        return (
+            (self.finished_at - self.started_at) / 1000
+            if self.finished_at and self.started_at
+            else 0
+        )
+
 
 class Placement(Model):
     """The planner's proposal for a job's next attempt."""
@@ -149,6 +176,8 @@ class Placement(Model):
     rationale: str
     time_s: float | None = None
     estimate_s: float | None = None
+    is_quick: bool = False
+    turn: Turn | None = None
 
 
 class Progress(Model):
@@ -226,6 +255,7 @@ class JobRecord(Model):
     begin_at: int | None = None
     deadline: int | None = None
     preemptible: bool = False
+    signal: str | None = None
     prepares: bool = False
     after: str | None = None
     """The digest of its Dependencies."""
@@ -306,6 +336,9 @@ class JobRecord(Model):
         fraction = self.first_progress or 0
         since = self.first_progress_at or self.progress_at
         if since == self.progress_at:
+            # An earlier turn may have made that progress.
+            if self.shape.request.keeps_work and len(self.attempts) > 1:
+                return None
             fraction, since = 0, self.attempts[-1].started_at or since
         if self.progress <= fraction or self.progress_at <= since:
             return None
@@ -343,19 +376,6 @@ class Sweep(NamedTuple):
     first: JobRecord
     last_id: int
     counts: dict[State, int]
-
-
-class Histogram(NamedTuple):
-    counts: dict[float, int]
-    """The count of each bucket, by its upper bound in seconds. The counts are not cumulative."""
-    total_s: float
-
-
-class Counts(NamedTuple):
-    ended: dict[State, int]
-    waits: dict[int, Histogram]
-    """The waits from when a job could start until its first start, by priority."""
-    passes: Histogram
 
 
 def moment(ms: float) -> datetime:

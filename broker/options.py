@@ -10,6 +10,7 @@ from dataclasses import dataclass, field, fields
 from datetime import datetime, timedelta
 from typing import Any, Literal, NamedTuple, get_args
 
+from vramq.broker import notices
 from vramq.broker.errors import InputError, suggestion
 from vramq.broker.text import quoted
 from vramq.broker.units import parse_duration, parse_moment, parse_size
@@ -25,6 +26,7 @@ from vramq.broker.validation import (
 )
 
 OnLost = Literal["requeue", "wait", "fail"]
+OnTimeout = Literal["requeue", "fail"]
 _PINNING_VARIABLES = ("CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER")
 
 
@@ -118,6 +120,16 @@ class Options:
     preemptible: bool = _option(
         False, yes_or_no, None, "It may be stopped and queued again for a more urgent job.",
         manual="planner.md#preemption", record="preemptible")
+    resumable: bool = _option(
+        False, yes_or_no, None, "It saves its work when stopped, so shorter jobs may go first.",
+        manual="long-runs.md", request="resumable", spec="resumable", record="resumable")
+    on_timeout: OnTimeout | None = _option(
+        None, one_of(*get_args(OnTimeout)), "requeue|fail",
+        "Whether it is queued again at its time limit.", "fail",
+        manual="long-runs.md#turns", spec="on_timeout")
+    signal: str | None = _option(
+        None, notices.normalised, "USR1@2m", "Send this signal so long before a planned stop.",
+        manual="long-runs.md#a-signal-ahead", spec="signal", record="signal")
     cpus: float | None = _option(
         None, number(0.001, 100_000), "CORES", "Book so many cores. Thread pools follow this.",
         manual="#inside-a-job", warm=True)
@@ -250,6 +262,8 @@ class Options:
         if self.gpus == 0 and (self.vram or self.gpu_type):
             option = "--vram" if self.vram else "--gpu-type"
             raise InputError(f"A job with --gpus 0 sees no GPU. Drop {option}, or ask for a GPU.")
+        if self.signal and self.time and notices.parse(self.signal).lead_s >= self.time:
+            raise InputError(f"--signal {self.signal} needs a longer --time. Change one of them.")
         if self.max_running and not self.group:
             raise InputError("--max-running caps a group. Give --group, or make a sweep.")
         if bool(self.shard_layers) != bool(self.model_size):

@@ -6,12 +6,14 @@ from vramq.broker.specs import Model
 from vramq.broker.units import format_size
 
 Strategy = Literal["auto", "first-fit", "best-fit", "worst-fit"]
-Order = Literal["smart", "fifo"]
+Order = Literal["smart", "quick", "fifo"]
 
 
 class Policy(Model):
     strategy: Strategy = "auto"
     order: Order = "smart"
+    min_turn: float = 1800
+    """The seconds that a resumable job runs before it yields to shorter work."""
     max_gpus_per_owner: float | None = None
     """A shared card counts by the share that is booked."""
     max_vram_per_owner: int | None = None

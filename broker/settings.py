@@ -123,6 +123,13 @@ def _limit(value: object) -> float:
     return seconds
 
 
+def _turn(value: object) -> float:
+    seconds = parse_duration(value)
+    if not seconds:
+        raise InputError("a job would yield before it has done anything. Give at least 1s.")
+    return seconds
+
+
 def _token(text: str) -> str:
     if not re.fullmatch(r"\w+", text.strip(), re.ASCII):
         raise InputError("that is not a token. Copy the line that `vramq token create` printed.")
@@ -162,6 +169,8 @@ class Settings(BaseSettings):
 
     strategy: Annotated[Strategy, BeforeValidator(one_of(*get_args(Strategy)))] = "auto"
     order: Annotated[Order, BeforeValidator(one_of(*get_args(Order)))] = "smart"
+    # Too short spends the cards on saving and restoring; too long keeps short jobs waiting.
+    min_turn: Annotated[float, BeforeValidator(_turn)] = Field(1800, validate_default=False)
     max_gpus_per_owner: Annotated[float, BeforeValidator(number(0.01, 1e6))] | None = None
     max_vram_per_owner: Size | None = None
     admins: Annotated[list[str], BeforeValidator(_split), AfterValidator(_admins), NoDecode] = []

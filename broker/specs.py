@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from pydantic import BaseModel, ConfigDict
 from typing_extensions import Self
 
+from vramq.broker import notices
 from vramq.broker.options import Options
 from vramq.broker.text import count
 from vramq.broker.units import format_size
@@ -58,6 +59,11 @@ class Request(Model):
     require: dict[str, str] = {}
     host: str | None = None
     time_s: float | None = None
+    requeues: bool | None = None
+    """Whether the job is queued again at its time limit, which then says nothing of its length."""
+    resumable: bool | None = None
+    notice_s: float | None = None
+    """How long before a planned stop the job gets its --signal."""
     nodes: int | None = None
     """The number of hosts. Each of them provides all of the above."""
     shard_layers: int | None = None
@@ -82,6 +88,8 @@ class Request(Model):
             vram_mb=None if options.vram == "auto" else options.vram,
             auto=options.vram == "auto",
             millicores=round(cores * 1000),
+            notice_s=notices.parse(options.signal).lead_s if options.signal else None,
+            requeues=options.on_timeout == "requeue" or None,
             nodes=options.nodes if options.nodes > 1 else None,
             **options.values_for("request"),
         )
@@ -90,6 +98,11 @@ class Request(Model):
     def one_per_card(self) -> str | None:
         """Returns a key. Jobs that have the same key never share a card."""
         return self.pool
+
+    @property
+    def keeps_work(self) -> bool:
+        """Tells whether each attempt goes on from where the one before stopped."""
+        return bool(self.resumable or self.requeues)
 
     @property
     def is_gang(self) -> bool:
@@ -173,6 +186,9 @@ class Spec(Model):
     """The size of numerical libraries' thread pools, if the job gave --cpus."""
     time_s: float | None = None
     grace_s: float
+    signal: str | None = None
+    on_timeout: str | None = None
+    resumable: bool | None = None
     prepare: list[str] | None = None
     root: str | None = None
     """The folder that its sources or snapshot were taken from."""

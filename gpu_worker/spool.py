@@ -116,7 +116,8 @@ class SpoolFile:
         append_marks(self.fd, owner=owner)
 
     def ask_to_stop(self, why: str | None) -> None:
-        if "stop" not in self.marks:
+        # A later stop cuts short the notice that a preemption gives.
+        if self.marks.get("stop", "preempted") == "preempted" and self.marks.get("stop", "") != why:
             hurry = {"hurry_s": _HURRIED_GRACE_S} if why in ("over_booking", "wrong_card") else {}
             append_marks(self.fd, stop=why, **hurry)
 

@@ -128,7 +128,7 @@ def _explain(cluster: ClusterState, job: int, ready: ReadySet, ahead: int) -> Ex
         raise plan.faults[ready.id]
     cluster = plan.without_faults(cluster)
     found.reasons.extend([*_place_in_queue(cluster, ready, ahead), *_decisions(plan, job, ready)])
-    binding = plan.ledger.binding(job, ready.priority, request.time_s)
+    binding = plan.ledger.binding(job, Ranker(cluster).priority(ready), request.time_s)
     for host in cluster.hosts:
         if fit.why_no_member(request, [host.inventory]):
             continue
@@ -139,6 +139,8 @@ def _explain(cluster: ClusterState, job: int, ready: ReadySet, ahead: int) -> Ex
             or [_reserved_for_other(plan, binding, host) or reasons.HasRoom(host=host.name)]
         )
     start = forecast.starts(cluster, {job: QueuePosition(ready.id, ahead)}).get(job)
+    if start and start.victims and start.at > cluster.now:
+        found.reasons.append(reasons.PreemptsLater(jobs=[*start.victims]))
     members = start.placement.members if start else []
     if not start:
         reservation = next((each for each in plan.reservations if each.job == job), None)
@@ -160,7 +162,7 @@ def _main_reasons(
     request = cluster.request(ready)
     if decisions := list(_decisions(plan, job, ready)):
         return decisions
-    binding = plan.ledger.binding(job, ready.priority, request.time_s)
+    binding = plan.ledger.binding(job, Ranker(cluster).priority(ready), request.time_s)
     able = (host for host in hosts if not fit.why_no_member(request, [host.inventory]))
     for host in itertools.islice(able, request.nodes or 1):
         if in_the_way := obstacles(request, host, cluster.closed_to(ready)):
@@ -211,6 +213,15 @@ def _place_in_queue(cluster: ClusterState, ready: ReadySet, ahead: int) -> Itera
         )
     if ranker.is_pressed(ready):
         yield reasons.MovedUpForDeadline()
+    if ranker.is_quick(ready):
+        yield reasons.InQuickLane()
+    if cluster.policy.order == "fifo":
+        return
+    times = cluster.overruns.get(ready.shape.owner, 1)
+    if cluster.limit_s(ready) and round(times, 1) > 1:
+        yield reasons.LimitsOverrun(owner=ready.shape.owner, times=times)
+    if ready.ran_s:
+        yield reasons.RanBefore(ran_s=ready.ran_s, left_s=cluster.run_time(ready))
 
 
 def _decisions(plan: planner.Plan, job: int, ready: ReadySet) -> Iterator[Reason]:

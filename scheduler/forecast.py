@@ -6,9 +6,16 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
-from vramq.broker.cluster_state import HEADS, ClusterState, Head, QueuePosition, ReadySet
-from vramq.broker.hosts import Running
+from vramq.broker.cluster_state import (
+    HEADS,
+    ClusterState,
+    Head,
+    Preemption,
+    QueuePosition,
+    ReadySet,
+)
 from vramq.broker.jobs import JobRecord, Placement
+from vramq.broker.running import Running
 from vramq.scheduler import planner
 from vramq.scheduler.preemption import without_jobs
 
@@ -20,6 +27,8 @@ _MOST_WORK = 6000
 class Start(NamedTuple):
     at: float
     placement: Placement
+    victims: tuple[int, ...] = ()
+    """The jobs that are preempted for it."""
 
 
 def starts(cluster: ClusterState, wanted: Mapping[int, QueuePosition]) -> dict[int, Start]:
@@ -29,6 +38,7 @@ def starts(cluster: ClusterState, wanted: Mapping[int, QueuePosition]) -> dict[i
     hosts = {host.name: host for host in cluster.hosts}
     placed: Counter[str] = Counter()
     found: dict[int, Start] = {}
+    preemptions: list[Preemption] = []
     real_now = cluster.now
     for _ in range(min(_MOST_PLANS, 1 + _MOST_WORK // (1 + len(sets) + len(hosts)))):
         plan = planner.plan(cluster)
@@ -36,7 +46,8 @@ def starts(cluster: ClusterState, wanted: Mapping[int, QueuePosition]) -> dict[i
         for placement in plan.placements:
             ready = sets[placement.ready_set]
             if job := job_at.get(QueuePosition(ready.id, placed[ready.id])):
-                found[job] = Start(cluster.now, placement)
+                victims = tuple(each.job for each in preemptions if each.for_job == placement.job)
+                found[job] = Start(cluster.now, placement, victims)
             placed[ready.id] += 1
             for rank, member in enumerate(placement.members):
                 running = Running.starting(
@@ -46,9 +57,13 @@ def starts(cluster: ClusterState, wanted: Mapping[int, QueuePosition]) -> dict[i
         if len(found) == len(wanted):
             break
         ends = {r.job: _end(r, real_now) for host in hosts.values() for r in host.running}
+        preemptions += plan.preemptions
         ends |= {preemption.job: cluster.now for preemption in plan.preemptions}
         # The extra millisecond keeps a rounding error from leaving the reservation in force.
         freed = [(each.until_at + 1) / 1000 for each in cluster.owner_reservations]
+        resumable = (each for host in hosts.values() for each in host.preemptible if each.turn)
+        turns = (each.yields_from(cluster.policy.min_turn) for each in resumable)
+        freed += [at for at in turns if at > cluster.now]
         now = cluster.now if plan.partial else min([*ends.values(), *freed], default=math.inf)
         if now == math.inf:
             break

@@ -8,8 +8,9 @@ from operator import attrgetter
 from typing import NamedTuple
 
 from vramq.broker.cluster_state import ClusterState, ReadySet
-from vramq.broker.hosts import Host, amounts
+from vramq.broker.hosts import Host
 from vramq.broker.jobs import Member
+from vramq.broker.running import amounts
 from vramq.scheduler.reasons import CapReserved, OverCap, Reason
 from vramq.scheduler.strategies import HostSet
 

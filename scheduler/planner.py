@@ -7,12 +7,12 @@ import bisect
 import functools
 import heapq
 import math
-from collections.abc import Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from operator import attrgetter
 
 from vramq.broker import fit
-from vramq.broker.cluster_state import ClusterState, Preemption, ReadySet, Reservation
+from vramq.broker.cluster_state import ClusterState, Head, Preemption, ReadySet, Reservation
 from vramq.broker.hosts import Card, Host
 from vramq.broker.jobs import Placement
 from vramq.broker.policy import Strategy
@@ -22,19 +22,25 @@ from vramq.broker.units import format_size
 from vramq.scheduler import strategies
 from vramq.scheduler.ledger import Ledger, ReservedRoom
 from vramq.scheduler.placement import choose_spots, members_for
-from vramq.scheduler.preemption import cheapest_eviction, without_jobs
+from vramq.scheduler.preemption import (
+    Victims,
+    cheapest_eviction,
+    for_owner_reservations,
+    without_jobs,
+)
 from vramq.scheduler.queue_order import Rank, Ranker
 from vramq.scheduler.reasons import Reason
 from vramq.scheduler.reservations import reserve
-from vramq.scheduler.strategies import Cost, HostSet, Spot
+from vramq.scheduler.strategies import Cost, HostSet, Spot, TightFit
 
 # Redis does nothing else while it commits a plan, so plans are kept small.
 _MOST_PLACEMENTS = 128
 _MOST_FAULTS = 8
+# `auto` packs once less than this share of the cards is idle. A higher share leaves more room for
+# the jobs to come, and a lower one lets more jobs run at full speed.
+_SCARCE_SHARE = 1 / 3
 _COSTS: dict[Strategy, Cost] = {
-    "auto": strategies.spread,
     "first-fit": strategies.first_fit,
-    "best-fit": strategies.best_fit,
     "worst-fit": strategies.worst_fit,
 }
 
@@ -87,16 +93,25 @@ def plan(cluster: ClusterState) -> Plan:
         del sets[fewest - 1 : end]
         result = attempt(len(sets))
     result.faults = faults
+    if cluster.owner_reservations:
+        result.preemptions += for_owner_reservations(cluster)
     return result
 
 
 def _plan(cluster: ClusterState) -> Plan:
     strategy = cluster.policy.strategy
-    first = _Pass(cluster, _COSTS[strategy], strategy).run()
-    # Sharing a card slows its jobs, so `auto` packs only to let more of them start, or to keep a
-    # card whole for one that waits.
-    if strategy == "auto" and _packing_may_help(cluster, first):
-        wanted = _wanted_cards(first)
+    if strategy == "best-fit":
+        return _Pass(cluster, TightFit.on(cluster.hosts), strategy).run()
+    if strategy != "auto":
+        return _Pass(cluster, _COSTS[strategy], strategy).run()
+    if _idle_cards_are_scarce(cluster):
+        tight_fit = TightFit.on(cluster.hosts, avoids_busy=True)
+        return _Pass(cluster, tight_fit, "auto, with few cards idle").run()
+    first = _Pass(cluster, strategies.Spread.on(cluster.hosts), strategy).run()
+    # Sharing a card slows its jobs, so a quiet cluster packs only to let more of them start, or to
+    # keep a card whole for one that waits.
+    if _packing_may_help(cluster, first):
+        wanted = _wanted_cards(first, first.ledger.hosts.values())
         packed = _Pass(cluster, strategies.pack(wanted), "auto, packing for the queue").run()
         before = {each.job for each in first.placements}
         after = {each.job for each in packed.placements}
@@ -114,6 +129,7 @@ class _Pass:
         self._ledger = Ledger(cluster)
         self._ranker = Ranker(cluster)
         self._plan = Plan(self._ledger)
+        self._failed_work: dict[Hashable, float] = {}
         # With one set there is nothing to rank, and a quick test for room saves nothing.
         self._alone = len(cluster.ready_sets) == 1
 
@@ -144,7 +160,11 @@ class _Pass:
         heap = []
         for ready in cluster.ready_sets:
             request = cluster.request(ready)
-            if self._alone or host_set.may_fit(request) or ready.priority > self._yields_above:
+            if (
+                self._alone
+                or host_set.may_fit(request)
+                or self._victims.may_make_room(ready, request)
+            ):
                 heap.append((self._rank(ready, 0), 0, ready, request))
             else:
                 self._plan.waiting.append(request)
@@ -160,13 +180,15 @@ class _Pass:
         result, ledger = self._plan, self._ledger
         known = position < len(ready.heads)
         job = ready.heads[position].id if known else 0
-        host_set = ledger.host_set(ledger.binding(job, ready.priority, request.time_s))
+        host_set = ledger.host_set(
+            ledger.binding(job, self._ranker.priority(ready), request.time_s)
+        )
         spots = None
         if self._alone or host_set.may_fit(request):
             spots = choose_spots(request, host_set, self._cost)
         if spots is None:
             result.waiting.append(request)
-            return known and self._preempt(ready, request, job, host_set)
+            return known and self._preempt(ready, request, ready.heads[position], host_set)
         members = members_for(request, spots)
         if ledger.over_cap(ready, job, members):
             spots = choose_spots(request, host_set, strategies.least_share) or spots
@@ -186,6 +208,8 @@ class _Pass:
             rationale=f"{self._label}: {_describe(request, spots)}{self._why_now(ready, job)}",
             time_s=request.time_s,
             estimate_s=ready.expected_s,
+            is_quick=self._ranker.is_quick(ready),
+            turn=self._ranker.turn(ready, ready.heads[position]),
         )
         result.placements.append(placement)
         ledger.book(job, ready.shape.owner, members)
@@ -197,48 +221,67 @@ class _Pass:
             return "; moved up for its deadline"
         if any(reservation.job == job for reservation in self._cluster.reservations):
             return "; cards were kept for it"
-        return ""
+        return "; in the quick lane" if self._ranker.is_quick(ready) else ""
 
-    def _preempt(self, ready: ReadySet, request: Request, job: int, host_set: HostSet) -> bool:
-        if ready.priority <= self._yields_above or request.free_room_only:
+    def _preempt(self, ready: ReadySet, request: Request, head: Head, host_set: HostSet) -> bool:
+        if not self._victims.may_make_room(ready, request):
             return False
+        # A later job that differs only in having more work would find no more victims.
+        needs = strategies.fit_key(request), host_set, ready.shape.owner, ready.priority
+        work = self._ranker.work(ready)
+        if work >= self._failed_work.get(needs, math.inf):
+            return False
+        self._failed_work[needs] = work
+        if not (harms := self._victims.of(ready, head)):
+            return False
+        job = head.id
         # Jobs that were already told to stop will free their room, so they count as ended.
         leaving = {each.job for host in host_set.hosts for each in host.running if each.stopping}
         leaving |= {each.job for each in self._plan.preemptions}
-        hosts = [without_jobs(host, leaving) for host in host_set.hosts]
-        if not (found := cheapest_eviction(request, ready.priority, hosts)):
+        hosts = (
+            [without_jobs(host, leaving) for host in host_set.hosts] if leaving else host_set.hosts
+        )
+        if not (found := cheapest_eviction(request, harms, hosts)):
             return False
         members = members_for(request, found.spots)
         if self._ledger.over_cap(ready, job, members):
             return False
-        self._ledger.reserve(job, ReservedRoom(members, ready.priority, by=-math.inf, overdue=True))
+        priority = self._ranker.priority(ready)
+        self._ledger.reserve(job, ReservedRoom(members, priority, by=-math.inf, overdue=True))
         self._plan.preemptions += [Preemption(each.job, each.token, job) for each in found.victims]
         return True
 
     @functools.cached_property
-    def _yields_above(self) -> float:
-        return min([host.yields_above for host in self._cluster.hosts], default=math.inf)
+    def _victims(self) -> Victims:
+        return Victims(self._cluster, self._ranker)
+
+
+def _idle_cards_are_scarce(cluster: ClusterState) -> bool:
+    spare = sum(map(attrgetter("unbooked_cards"), cluster.hosts))
+    return bool(spare < _SCARCE_SHARE * sum(map(attrgetter("open_cards"), cluster.hosts)))
 
 
 def _packing_may_help(cluster: ClusterState, first: Plan) -> bool:
     """Returns whether a pass that packs jobs onto fewer cards could do better than `first`.
 
-    That takes a job placed on part of a card, and a waiting job that either needs several cards or
-    might have fitted before the plan.
+    That takes a job placed on part of a card, and a waiting job that could use that host and
+    either needs several cards or might have fitted before the plan.
     """
     members = [member for placement in first.placements for member in placement.members]
     hosts = first.ledger.hosts
     if not any(b.vram_mb < hosts[m.host].largest_card_mb for m in members for b in m.bookings):
         return False
+    if not _wanted_cards(first, (hosts[member.host] for member in members)):
+        return False
     before = HostSet(cluster.hosts)
     return any(each.gpus > 1 or each.nodes or before.may_fit(each) for each in first.waiting)
 
 
-def _wanted_cards(after: Plan) -> set[str]:
+def _wanted_cards(after: Plan, hosts: Iterable[Host]) -> set[str]:
     """Returns the cards on which more free VRAM could let a waiting job start."""
     requests = {strategies.fit_key(r): r for r in after.waiting if r.gpus}.values()
     wanted: set[str] = set()
-    for host in after.ledger.hosts.values():
+    for host in hosts:
         left = {card.uuid for card in host.inventory.cards}
         for request in requests:
             if not left:

@@ -3,8 +3,14 @@
 import functools
 import math
 from collections import Counter
+from collections.abc import Iterator
+from itertools import chain
+from operator import attrgetter
 
-from vramq.broker.cluster_state import ClusterState, Head, ReadySet, Starts
+from vramq.broker.cluster_state import ClusterState, Head, ReadySet, Starts, time_left
+from vramq.broker.constants import QUICK_PRIORITY
+from vramq.broker.jobs import Turn
+from vramq.broker.running import Running
 
 DAY_S = 86400
 # A job that has waited this long ranks as if it were half its size, and after twice as long, a
@@ -15,6 +21,8 @@ FAIR_SHARE = 0.25
 # If an owner has nothing running, their jobs rank as half the size for every so many recent starts
 # that they lag behind the busiest owner.
 STARTS_PER_HALVING = 2
+# Under the order `quick`, a job that needs at most this many GPU-seconds is in the quick lane.
+QUICK_WORK_S = DAY_S
 
 _CPU_ONLY_SHARE = 1 / 16
 
@@ -34,13 +42,52 @@ class Ranker:
         cluster, owner = self._cluster, ready.shape.owner
         if cluster.policy.order == "fifo":
             return -ready.priority, 1, 0, head.id
+        priority = self.priority(ready)
         if ready.deadline is not None and self.is_pressed(ready):
-            return -ready.priority, -1 if self.is_in_time(ready) else 0, ready.deadline, head.id
+            return -priority, -1 if self.is_in_time(ready) else 0, ready.deadline, head.id
         if owner not in self._handicaps:
             self._handicaps[owner] = self._handicap(owner)
-        cost = math.log2(self._work(ready)) + self._handicaps[owner]
-        ageing = (max(0, cluster.now - head.since) / AGEING_S) ** 2
-        return -ready.priority, 1, cost - ageing, head.id
+        cost = math.log2(self.work(ready)) + self._handicaps[owner]
+        return -priority, 1, cost - _ageing(cluster.now - head.since), head.id
+
+    def priority(self, ready: ReadySet) -> int:
+        """Returns the priority that the set ranks as."""
+        return QUICK_PRIORITY if self.is_quick(ready) else ready.priority
+
+    def is_quick(self, ready: ReadySet) -> bool:
+        """Returns whether the quick lane lifts the set above its own priority."""
+        if self._cluster.policy.order != "quick" or ready.priority >= QUICK_PRIORITY:
+            return False
+        request, limit_s = ready.shape.request, self._cluster.limit_s(ready)
+        gpus = max(request.gpus * (request.nodes or 1), self._cards(ready))
+        return limit_s is not None and max(limit_s, ready.ran_s) * gpus <= QUICK_WORK_S
+
+    def turn(self, ready: ReadySet, head: Head) -> Turn | None:
+        """Returns what is needed to rank a job while it runs, if it is to yield to shorter work."""
+        cluster = self._cluster
+        if not ready.shape.request.resumable or ready.deadline is not None:
+            return None
+        return Turn(
+            limit_s=cluster.limit_s(ready),
+            usual_s=cluster.usual_s(ready),
+            ran_s=ready.ran_s,
+            waited_s=cluster.now - head.since,
+            cards=self._cards(ready),
+        )
+
+    def aged_size(self, running: Running, turn: Turn) -> float:
+        """Returns log2 of a running job's remaining work, shrunk by its waits."""
+        ran_s = turn.ran_s + self._cluster.now - running.since
+        left_s = max(time_left(turn.limit_s, turn.usual_s, ran_s), 1)
+        return math.log2(left_s * turn.cards) - _ageing(turn.waited_s)
+
+    def rank_if_requeued(self, running: Running, aged_size: float) -> Rank:
+        cost = aged_size + self._handicap(running.owner, stopped=1)
+        return -running.rank_priority, 1, cost, running.job
+
+    def work(self, ready: ReadySet) -> float:
+        """Estimates the card-seconds that one job of the set will still use."""
+        return max(self._cluster.run_time(ready), 1) * self._cards(ready)
 
     def note_start(self, ready: ReadySet) -> None:
         self._started[ready.shape.owner] += 1
@@ -62,24 +109,26 @@ class Ranker:
         starts = self._latest_starts.items()
         return any(level > ready.priority and at > ready.heads[0].since for level, at in starts)
 
-    def _handicap(self, owner: str) -> float:
-        if running := self._running[owner] + self._started[owner]:
+    def _handicap(self, owner: str, stopped: int = 0) -> float:
+        if running := self._running[owner] + self._started[owner] - stopped:
             return FAIR_SHARE * math.log2(1 + running)
         own = self._cluster.starts.get(owner, Starts()).faded(self._cluster.now)
         return (own - self._most_starts) / STARTS_PER_HALVING
 
-    def _work(self, ready: ReadySet) -> float:
-        """Estimates the card-seconds that one job of the set will use."""
+    def _cards(self, ready: ReadySet) -> float:
         request = ready.shape.request
         size_mb = ready.growth.vram_mb if ready.growth else request.vram_mb or ready.learned_mb
         share = min(1, size_mb / self._card_mb) if size_mb else 1
         cards = (request.model_size_mb or 0) / self._card_mb or request.gpus * share
-        seconds = max(self._cluster.run_time(ready), 1)
-        return seconds * (cards or _CPU_ONLY_SHARE) * (request.nodes or 1)
+        return (cards or _CPU_ONLY_SHARE) * (request.nodes or 1)
+
+    @property
+    def _members(self) -> Iterator[Running]:
+        return chain.from_iterable(map(attrgetter("running"), self._cluster.hosts))
 
     @functools.cached_property
     def _running(self) -> Counter[str]:
-        return Counter([each.owner for host in self._cluster.hosts for each in host.running])
+        return Counter(map(attrgetter("owner"), self._members))
 
     @functools.cached_property
     def _latest_starts(self) -> dict[int, float]:
@@ -101,5 +150,9 @@ class Ranker:
     def _backlog_s(self) -> float:
         cluster = self._cluster
         cards = sum(len(host.inventory.cards) for host in cluster.hosts) or 1
-        work = sum(self._work(ready) * ready.size for ready in cluster.ready_sets)
+        work = sum(self.work(ready) * ready.size for ready in cluster.ready_sets)
         return work / cards + max(map(cluster.run_time, cluster.ready_sets))
+
+
+def _ageing(waited_s: float) -> float:
+    return (max(0, waited_s) / AGEING_S) ** 2

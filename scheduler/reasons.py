@@ -88,7 +88,27 @@ class CapReserved(Reason):
     job: int
 
 
+class InQuickLane(Reason):
+    pass
+
+
+class LimitsOverrun(Reason):
+    owner: str
+    times: float
+
+
+class RanBefore(Reason):
+    ran_s: float
+    left_s: float
+
+
 class Preempts(Reason):
+    jobs: list[int]
+
+
+class PreemptsLater(Reason):
+    """These resumable jobs will yield to it once they have had their turns."""
+
     jobs: list[int]
 
 

@@ -67,7 +67,9 @@ def reserve(cluster: ClusterState, ledger: Ledger, ranker: Ranker) -> list[Reser
         emptying_s = min(found.by - cluster.now, cluster.now - found.since)
         if job not in kept and waited < min(emptying_s, LONGEST_WAIT_S):
             continue
-        room = ReservedRoom(members_for(request, found.spots), ready.priority, found.by, overdue)
+        room = ReservedRoom(
+            members_for(request, found.spots), ranker.priority(ready), found.by, overdue
+        )
         if ledger.over_cap(ready, job, room.members):
             if not fit.why_over_cap(request, cluster.policy, (h.inventory for h in cluster.hosts)):
                 ledger.cap_reservations.setdefault(ready.shape.owner, (job, room))
@@ -100,7 +102,7 @@ def _candidates(
     cluster: ClusterState, ranker: Ranker, kept: Mapping[int, Reservation]
 ) -> Iterator[_Candidate]:
     """Yields the sets whose first job is overdue, or may be overtaken by less urgent jobs."""
-    lowest = min([ready.priority for ready in cluster.ready_sets])
+    lowest = min(map(ranker.priority, cluster.ready_sets))
     queued: Counter[str] = Counter()
     for ready in cluster.ready_sets:
         queued[ready.shape.owner] += ready.size
@@ -119,8 +121,9 @@ def _candidates(
         runs = min(RUNS_PER_WAITING_JOB * (total - flood), MOST_RUNS)
         overdue = waited >= min(runs * usual_s, LONGEST_WAIT_S)
         overdue = overdue or (head.id in kept and kept[head.id].overdue)
-        if waited >= SHORTEST_WAIT_S and (overdue or ready.priority > lowest):
-            precedence = (-ready.priority, not pressed, not overdue, head.id not in kept)
+        priority = ranker.priority(ready)
+        if waited >= SHORTEST_WAIT_S and (overdue or priority > lowest):
+            precedence = (-priority, not pressed, not overdue, head.id not in kept)
             if not ready.request(cluster.hosts).free_room_only:
                 yield _Candidate(precedence, ranker.rank(ready, head), waited, overdue, ready)
 

@@ -1,10 +1,13 @@
 """The strategies that choose cards for a job, among those that have room."""
 
 import functools
-from collections.abc import Callable, Collection, Container, Hashable, Mapping, Sequence
+from collections.abc import Callable, Collection, Container, Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from itertools import zip_longest
-from operator import attrgetter
+from operator import attrgetter, itemgetter
 from typing import NamedTuple
+
+from typing_extensions import Self
 
 from vramq.broker import fit
 from vramq.broker.hosts import Card, Host
@@ -17,6 +20,8 @@ Cost = Callable[[Request, Host, Card], tuple[float, ...]]
 _Offer = tuple[list[float], list[int]]
 """A host's total cost, and the indices of the cards."""
 _MOST_FINGERPRINTS = 8192
+# Each idle card of a host adds this share of a card to its price, which keeps emptier hosts whole.
+_IDLE_CARD_SHARE = 0.1
 
 
 class Spot(NamedTuple):
@@ -35,7 +40,8 @@ class HostSet:
 
     def choose(self, request: Request, cost: Cost) -> Spot | None:
         offers: Sequence[tuple[_Offer | None, Host]]
-        if cost in _CACHEABLE and not (request.host or request.avoid):
+        is_cacheable = cost in _CACHEABLE or isinstance(cost, TightFit)
+        if is_cacheable and not (request.host or request.avoid):
             seen, made = _offers(cost, fit_key(request))
             hosts = self._by_fingerprint
             if len(seen) > _MOST_FINGERPRINTS:
@@ -50,7 +56,10 @@ class HostSet:
                 for fingerprint in made.keys() & self._fingerprints
             ]
         else:
-            offers = [(_offer(request, host, cost), host) for host in self.hosts]
+            distinct = (
+                self.hosts if request.host or request.avoid else self._by_fingerprint.values()
+            )
+            offers = [(_offer(request, host, cost), host) for host in distinct]
         priced = [(offer[0], host.name, offer[1], host) for offer, host in offers if offer]
         if not priced:
             return None
@@ -87,6 +96,38 @@ def best_fit(request: Request, host: Host, card: Card) -> tuple[float, ...]:
     return _room_mb(host, card), fit.idle_cards(host)
 
 
+@dataclass(frozen=True)
+class TightFit:
+    """Prefers the tightest card, on a host where the job strands little VRAM for want of cores."""
+
+    cores_per_card: int
+    """What the jobs of this cluster take, and so what free VRAM needs in order to be of use."""
+    avoids_busy: bool = False
+
+    @classmethod
+    def on(cls, hosts: Iterable[Host], avoids_busy: bool = False) -> Self:
+        uses = [*map(attrgetter("cores_and_cards_booked"), hosts)]
+        cores, cards = sum(map(itemgetter(0), uses)), sum(map(itemgetter(1), uses))
+        return cls(round(cores / cards) if cards else 0, avoids_busy)
+
+    def __call__(self, request: Request, host: Host, card: Card) -> tuple[float, ...]:
+        price = _room_mb(host, card) + self.host_price(request, host) / request.gpus
+        return self.avoids_busy and _is_busy(host, card), price
+
+    def host_price(self, request: Request, host: Host) -> float:
+        card_mb = host.largest_card_mb
+        price = _IDLE_CARD_SHARE * card_mb * fit.idle_cards(host)
+        if not self.cores_per_card:
+            return price
+        mb_per_millicore = card_mb / self.cores_per_card / 1000
+        millicores = host.inventory.millicores - host.booked.get("millicores", 0)
+        stranded_mb = fit.total_room_mb(host) - millicores * mb_per_millicore
+        change_mb = request.millicores * mb_per_millicore - request.gpus * (
+            request.vram_mb or card_mb
+        )
+        return price + max(0, stranded_mb + change_mb) - max(0, stranded_mb)
+
+
 def worst_fit(request: Request, host: Host, card: Card) -> tuple[float, ...]:
     return (-_room_mb(host, card),)
 
@@ -96,6 +137,14 @@ def spread(request: Request, host: Host, card: Card) -> tuple[float, ...]:
     if fit.is_idle(host, card):
         return 0, card.capacity_mb, fit.idle_cards(host)
     return 1 + _is_busy(host, card), -fit.free_mb(host, card), 0
+
+
+class Spread(TightFit):
+    """Works like `spread`, but among idle cards it also avoids stranding VRAM."""
+
+    def __call__(self, request: Request, host: Host, card: Card) -> tuple[float, ...]:
+        kind, size, _ = spread(request, host, card)
+        return kind, size, self.host_price(request, host) if fit.is_idle(host, card) else 0
 
 
 def pack(wanted: Container[str]) -> Cost:
@@ -118,7 +167,7 @@ def least_share(request: Request, host: Host, card: Card) -> tuple[float, ...]:
 _CACHEABLE = (first_fit, best_fit, worst_fit, spread)
 
 
-@functools.lru_cache(maxsize=256)
+@functools.lru_cache(maxsize=512)
 def _offers(cost: Cost, key: Hashable) -> tuple[set[str], dict[str, _Offer]]:
     """Returns the cache for a cost and fit key: the fingerprints seen, and their offers."""
     return set(), {}
@@ -139,8 +188,8 @@ def _offer(request: Request, host: Host, cost: Cost) -> _Offer | None:
     if not gpus:
         # A CPU-only job prefers a host without cards, to leave cores for the jobs that use cards.
         cores = host.inventory.millicores - host.booked.get("millicores", 0)
-        idle_cards = fit.idle_cards(host) if cost is best_fit else 0
-        return [bool(host.inventory.cards), idle_cards, -cores], []
+        price = cost.host_price(request, host) if isinstance(cost, TightFit) else 0
+        return [bool(host.inventory.cards), price, -cores], []
     offers = []
     roomy = (card for card in host.inventory.cards if fit.card_has_room(request, host, card))
     for group in fit.card_groups(request, roomy):

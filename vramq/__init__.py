@@ -9,7 +9,7 @@ print(job.wait().state)
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from vramq._in_job import progress, report, warm
+from vramq._in_job import progress, report, should_stop, warm
 
 if TYPE_CHECKING:
     from vramq.broker.errors import BrokerError, Error, InputError, JobError
@@ -32,6 +32,7 @@ __all__ = [
     "SchedulingEnv",
     "progress",
     "report",
+    "should_stop",
     "warm",
 ]
 

@@ -6,6 +6,7 @@ import itertools
 import json
 import math
 import os
+import signal
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
@@ -15,6 +16,8 @@ _IS_COROUTINE = 0x80
 # Only the first 200 characters of a nested figure are kept, so more than this would be wasted.
 _DEEPEST = 3
 _MOST_ITEMS = 70
+
+_received: list[int] = []
 
 
 def progress(fraction: float, message: str = "") -> None:
@@ -34,6 +37,34 @@ def report(named: Mapping[str, object] | None = None, /, **figures: object) -> N
     with _never_raising():
         items = {**(named or {}), **figures}.items()
         _append("VRAMQ_REPORT", json.dumps({str(name): _plain(value) for name, value in items}))
+
+
+def should_stop() -> bool:
+    """Tells whether the job has been told to stop, and should now save its work and exit.
+
+    From the first call in the main thread on, SIGTERM and the job's --signal no longer end the
+    process. Outside a job it changes nothing, and returns False.
+    """
+    # Only the main thread may set a handler.
+    with contextlib.suppress(KeyError, ValueError):
+        _listen(os.environ["VRAMQ_SIGNAL"])
+    return bool(_received)
+
+
+@functools.cache
+def _listen(name: str) -> None:
+    for number in {signal.SIGTERM, signal.Signals[f"SIG{name}"]}:
+        earlier = signal.getsignal(number) or signal.SIG_DFL
+        signal.signal(number, functools.partial(_on_signal, earlier))
+        # multiprocessing ends its children with SIGTERM, which they must not ignore.
+        os.register_at_fork(after_in_child=functools.partial(signal.signal, number, earlier))
+    os.register_at_fork(after_in_child=_listen.cache_clear)
+
+
+def _on_signal(earlier_handler: object, number: int, frame: object) -> None:
+    _received.append(number)
+    if callable(earlier_handler) and earlier_handler is not signal.default_int_handler:
+        earlier_handler(number, frame)
 
 
 def _never_raising() -> contextlib.suppress:

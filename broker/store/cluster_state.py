@@ -75,7 +75,7 @@ class ClusterStates:
 
 
 def parse_cluster(
-    now: int, usual_ms: str | None, starts: list[str], reservations: str | None
+    now: int, usual_ms: str | None, starts: list[str], reservations: str | None, overruns: list[str]
 ) -> dict[str, Any]:
     """Returns the fields of a ClusterState other than its hosts, ready sets and policy."""
     counted = {owner: text.split() for owner, text in as_dict(starts).items()}
@@ -84,12 +84,14 @@ def parse_cluster(
         "usual_run_s": _seconds(usual_ms),
         "starts": {owner: Starts(float(n), int(at) / 1000) for owner, (n, at) in counted.items()},
         "reservations": [Reservation(**each) for each in json.loads(reservations or "[]")],
+        "overruns": {owner: float(times) for owner, times in as_dict(overruns).items()},
     }
 
 
 def parse_ready_set(row: Sequence[Any]) -> ReadySet:
     id, size, heads, shape, learned, run_ms = row
-    priority, _, vram_mb, least_mb, deadline, avoid = id.split(":", 5)
+    name, _, ran_ms = id.partition(" ")
+    priority, _, vram_mb, least_mb, deadline, avoid = name.split(":", 5)
     if int(priority) not in PRIORITIES:
         raise ValueError(f"{priority} is not a priority")
     return ReadySet(
@@ -103,6 +105,7 @@ def parse_ready_set(row: Sequence[Any]) -> ReadySet:
         avoid=avoid or None,
         run_time_s=_seconds(run_ms),
         deadline=_seconds(deadline),
+        ran_s=_seconds(ran_ms) or 0,
     )
 
 

@@ -10,7 +10,8 @@ from collections.abc import Sequence
 
 from vramq.broker.cluster_state import PRIORITIES
 from vramq.broker.constants import WAIT_BOUNDS_S
-from vramq.broker.jobs import FINAL_STATES, Counts, Histogram
+from vramq.broker.counts import Counts, Histogram
+from vramq.broker.jobs import FINAL_STATES
 from vramq.broker.store import keys
 from vramq.broker.store.connection import Connection
 

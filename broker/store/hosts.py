@@ -16,10 +16,10 @@ from vramq.broker.hosts import (
     Inventory,
     OwnerReservation,
     Reading,
-    Running,
     Status,
 )
 from vramq.broker.jobs import Assignment, Findings, Member, Observation
+from vramq.broker.running import Running
 from vramq.broker.specs import Model
 from vramq.broker.store import keys
 from vramq.broker.store.connection import Connection

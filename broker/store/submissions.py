@@ -161,6 +161,7 @@ def job_row(job: NewJob) -> dict[str, Any]:
         "owner": job.shape.owner,
         "params": None if job.params is None else json.dumps(job.params),
         "prepares": True if job.spec.prepare else None,
+        "requeues": job.shape.request.requeues,
         "pool": job.shape.request.pool,
         "once": True if job.spec.caller or job.shape.request.pool else None,
     }

@@ -23,7 +23,15 @@ class Process(NamedTuple):
     is_fork: bool
     """Whether the process was forked and has not started another program since."""
     is_exiting: bool
-    handles_sigterm: bool
+    handled_signals: int
+    """A mask, whose lowest bit is for signal 1."""
+
+    def handles(self, number: int) -> bool:
+        return bool(self.handled_signals & (1 << (number - 1)))
+
+    @property
+    def handles_sigterm(self) -> bool:
+        return self.handles(signal.SIGTERM)
 
 
 def describe_process(pid: int) -> Process | None:
@@ -40,7 +48,7 @@ def describe_process(pid: int) -> Process | None:
         cpu_ticks=sum(map(int, fields[11:15])),
         is_fork=bool(flags & _PF_FORKNOEXEC),
         is_exiting=bool(flags & _PF_EXITING),
-        handles_sigterm=bool(handled_signals & (1 << (signal.SIGTERM - 1))),
+        handled_signals=handled_signals,
     )
 
 
@@ -87,7 +95,7 @@ def pipe_at(pid: int, fd: int) -> str | None:
     return target if target.startswith("pipe:") else None
 
 
-def send_signal(pids: Iterable[int], number: signal.Signals) -> None:
+def send_signal(pids: Iterable[int], number: int) -> None:
     for pid in pids:
         with contextlib.suppress(ProcessLookupError, PermissionError):
             os.kill(pid, number)

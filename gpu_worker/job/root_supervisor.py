@@ -150,6 +150,10 @@ class RootSupervisor(Supervisor):
         finally:
             os._exit(_CANNOT_START)
 
+    def _notify(self, number: int) -> bool:
+        with _as_root():
+            return super()._notify(number)
+
     def _end_tree(self, grace_s: float) -> None:
         with _as_root():
             super()._end_tree(grace_s)

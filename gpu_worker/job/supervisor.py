@@ -28,8 +28,9 @@ if __name__ == "__main__":
 
 from vramq.broker import limits
 from vramq.gpu_worker.job import processes
+from vramq.gpu_worker.job.notice import Notice
 from vramq.gpu_worker.job.output import Output
-from vramq.gpu_worker.job.termination import Termination
+from vramq.gpu_worker.job.termination import Termination, listeners
 
 _DECODER = json.JSONDecoder()
 _LENGTH = struct.Struct("!I")
@@ -60,10 +61,14 @@ class Launch(TypedDict):
     """Whether the job set MASTER_PORT itself, in which case the `go` mark adds no variables."""
     caller: int | None
     """The pid of `vramq run` for an interactive job. Its descendants count as the member's."""
-    # A worker of an earlier release, left running through an upgrade, sends neither of these.
+    # A worker of an earlier release, left running through an upgrade, sends none of these.
     limits: dict[str, int] | None
     """The submitter's soft resource limits."""
     max_log_bytes: int | None
+    notice: tuple[int, float] | None
+    """The number of its --signal, and the seconds by which that comes before a planned stop."""
+    keeps_work: bool
+    """Whether an exit after the signal counts as reaching the time limit, whatever its status."""
 
 
 def append_marks(spool: int, **marks: object) -> None:
@@ -212,7 +217,8 @@ class Supervisor:
         with contextlib.suppress(OSError):
             if process := processes.describe_process(self._leader):
                 append_marks(spool, pid=self._leader, born=process.born)
-        cause = self._await_leader(spool)
+        cause = self._await_leader(launch, spool)
+        left_at_notice = cause == "time_limit" and self._status is not None
         leftovers = 0
         if cause == "exited" and self._reap():
             # Ending the leftovers may take long, so the exit status is saved first.
@@ -221,7 +227,8 @@ class Supervisor:
             leftovers = self._count_leftovers()
         if self._reap():
             self._end_tree(min(launch["grace_s"], read_marks(spool).get("hurry_s", float("inf"))))
-        return {"cause": cause, "status": self._status, "leftovers": leftovers}
+        ending: dict[str, object] = {"cause": cause, "status": self._status, "leftovers": leftovers}
+        return ending | {"left_at_notice": True} if left_at_notice else ending
 
     def _spawn(self, command: list[str], env: dict[str, str], launch: Launch, output: int) -> int:
         """Starts a process and returns its pid. conda's posix_spawn cannot do setsid."""
@@ -268,18 +275,32 @@ class Supervisor:
                 with contextlib.suppress(OSError):
                     os.write(spool, b"\n")
 
-    def _await_leader(self, spool: int) -> str:
+    def _await_leader(self, launch: Launch, spool: int) -> str:
+        number, lead_s = launch.get("notice") or (0, 0)
+        notice = Notice(functools.partial(self._notify, number), lead_s, self._deadline)
         while True:
-            self._sleep(min(_SPOOL_POLL_S, self._deadline - time.monotonic()))
+            self._sleep(min(_SPOOL_POLL_S, notice.next_moment() - time.monotonic()))
             self._reap()
             # A host that shuts down signals the supervisor and the job, in either order. The job
             # then counts as lost whatever its exit status, since it was not allowed to finish.
             if self._status in (-signal.SIGTERM, 128 + signal.SIGTERM):
                 self._await_own_signal()
             if self._status is not None and not self._terminated:
-                return "exited"
-            if cause := self._interruption(read_marks(spool)):
+                if notice.is_heard and "stop" in read_marks(spool):
+                    return "stopped"
+                return "time_limit" if notice.is_heard and launch["keeps_work"] else "exited"
+            marks = read_marks(spool)
+            cause = self._interruption(marks)
+            is_preempted = cause == "stopped" and marks["stop"] == "preempted"
+            if is_preempted or not cause:
+                notice.give_if_due(is_preempted)
+            if cause and not (is_preempted and notice.is_running):
                 return cause
+
+    def _notify(self, number: int) -> bool:
+        pids = listeners(processes.own_descendants(), number)
+        processes.send_signal(pids, number)
+        return bool(pids)
 
     def _interruption(self, marks: dict[str, Any]) -> str | None:
         if self._terminated:

@@ -93,13 +93,19 @@ class Termination:
             processes.send_signal([launcher], signal.SIGSTOP)
 
 
-def _workers(tree: Tree) -> set[int]:
-    """Returns the forked and `multiprocessing` workers of the processes that handle SIGTERM."""
+def listeners(tree: Tree, number: int) -> set[int]:
+    """Returns the processes that are to get a job's --signal. Any other would die of it."""
+    handlers = {pid for pid, process in tree.items() if process.handles(number)}
+    return handlers - _workers(tree, number) - _launchers(tree, _ranks(tree))
+
+
+def _workers(tree: Tree, number: int = signal.SIGTERM) -> set[int]:
+    """Returns the forked and `multiprocessing` workers of the processes that handle the signal."""
     workers = {
         pid
         for pid, process in tree.items()
         if process.parent in tree
-        and tree[process.parent].handles_sigterm
+        and tree[process.parent].handles(number)
         and not _is_shell(process.parent)
         and (process.is_fork or any(map(_WORKER_COMMAND.search, processes.arguments(pid))))
     }

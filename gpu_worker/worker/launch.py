@@ -8,6 +8,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
+from vramq.broker import notices
 from vramq.broker.hosts import Card
 from vramq.broker.store.members import Claim
 from vramq.gpu_worker.job import stand_in, warm_process
@@ -54,6 +55,7 @@ def prepare(
         command = [sys.executable, "-I", "-S", programs.path("stand_in.py"), spec.caller.socket]
     else:
         command = launchers.with_rendezvous(command, claim)
+    notice = notices.parse(spec.signal) if spec.signal else None
     return Launch(
         command=command,
         env=_environment(claim, cards, workspace) | variables.pinning(cards, by_uuid),
@@ -69,6 +71,8 @@ def prepare(
         caller=spec.caller.pid if spec.caller else None,
         limits=spec.limits,
         max_log_bytes=workspace.max_log_bytes,
+        notice=notice and (notice.signal.value, notice.lead_s),
+        keeps_work=bool(spec.resumable) or spec.on_timeout == "requeue",
     )
 
 
@@ -113,6 +117,7 @@ def _environment(claim: Claim, cards: Sequence[Card], workspace: Workspace) -> d
     fixed = {
         "VRAMQ_JOB_ID": str(claim.job),
         "VRAMQ_ATTEMPT": str(claim.attempt),
+        "VRAMQ_SIGNAL": (claim.spec.signal or "TERM").partition("@")[0],
         "VRAMQ_VRAM_MB": str(vram_mb),
         **variables.fractions(vram_mb, cards[0] if cards else None),
         "VRAMQ_PROGRESS": workspace.scratch(member.token, "progress"),

@@ -283,6 +283,12 @@ class Monitor:
             self._context.workspace.scratch(self._token, "result"), runner.LARGEST_RESULT
         )
         exception = self._exception(result) if mark.get("status") == 1 else ""
+        # A job may finish within its notice, and only its progress tells that from a save.
+        if mark.get("left_at_notice") and mark["status"] == 0:
+            progress_file = self._context.workspace.scratch(self._token, "progress")
+            mark = (
+                {**mark, "cause": "exited"} if progress.claims_to_be_done(progress_file) else mark
+            )
         outcome = outcomes.from_exit_mark(mark, self._context.host_id.name, exception)
         if outcome.cause == "stopped" or (outcome.cause == "exited" and outcome.exit_code):
             try:

@@ -88,6 +88,8 @@ def _why_ended(mark: Mapping[str, Any], host: str, exception: str) -> str | None
     if "mem_mb" in mark:
         return f"passed its --mem of {format_size(mark['mem_mb'])}. Ask for more RAM"
     match mark["cause"]:
+        case "time_limit" if mark.get("left_at_notice"):
+            return f"left at its --signal, before its limit of {format_duration(mark['time_s'])}"
         case "time_limit":
             return f"passed its time limit of {format_duration(mark['time_s'])}"
         case "stopped":

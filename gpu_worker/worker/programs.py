@@ -15,6 +15,7 @@ _NAMES = (
     "broker/disk.py",
     "broker/limits.py",
     "broker/log_files.py",
+    "gpu_worker/job/notice.py",
     "gpu_worker/job/output.py",
     "gpu_worker/job/processes.py",
     "gpu_worker/job/runner.py",

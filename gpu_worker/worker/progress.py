@@ -27,6 +27,11 @@ def current(progress_file: str, log: str, log_start: int = 0) -> Progress | None
     return from_claims(_read(progress_file)) or from_bars(_read(log, log_start))
 
 
+def claims_to_be_done(progress_file: str) -> bool:
+    claimed = from_claims(_read(progress_file))
+    return claimed is not None and claimed.fraction == 1
+
+
 def from_claims(data: bytes) -> Progress | None:
     """Parses the last valid line of a progress file, such as `0.4 epoch 2` or `40%`."""
     for line in reversed(data.splitlines()):

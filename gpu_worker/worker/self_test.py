@@ -36,6 +36,8 @@ def problem() -> str | None:
             caller=None,
             limits=limits.current(),
             max_log_bytes=None,
+            notice=None,
+            keeps_work=False,
         )
         try:
             supervisors.take_back(supervisors.hand_over(launch, file.fd))

@@ -107,6 +107,8 @@ def end_leftovers(context: WorkerContext, token: str, marks: Mapping[str, Any]) 
         caller=None,
         limits=None,
         max_log_bytes=None,
+        notice=None,
+        keeps_work=False,
         owner=marks["owner"],
         uid=None,
         files=[],

@@ -75,9 +75,9 @@ def _job(job: Job) -> dict[str, Any]:
 
 def _run(simulation: Simulation, job: Job, liars: Container[str]) -> dict[str, Any]:
     run, progress = job.runs[-1], simulation.progress(job)
-    if run.member.host in liars:
+    if run.members[0].host in liars:
         progress = min(0.99, (simulation.now - run.start_s) / job.task.duration_s)
-    gpu_id = run.member.bookings[0].uuid
+    gpu_id = run.members[0].bookings[0].uuid
     return {"gpu_id": gpu_id, "started": _ticks(run.start_s), "progress": round(progress, 3)}
 
 

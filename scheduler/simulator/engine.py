@@ -4,35 +4,53 @@ import bisect
 import heapq
 import itertools
 import math
-from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from vramq.broker.cluster_state import HEADS, ClusterState, Head, ReadySet, Reservation, Starts
 from vramq.broker.constants import RUN_TIME_WEIGHT
-from vramq.broker.hosts import Host, Inventory, Running
+from vramq.broker.hosts import Host, Inventory
 from vramq.broker.jobs import Member, Placement
 from vramq.broker.policy import Policy
+from vramq.broker.running import Running
 from vramq.broker.specs import Shape
 from vramq.scheduler import planner
 from vramq.scheduler.simulator.workload import Task
 
 DEFAULT_PAIR_SPEED = 0.8
+DEFAULT_SAVE_S = 60
+DEFAULT_RESTORE_S = 120
 
 
 @dataclass
 class Run:
     """One attempt of a job."""
 
-    member: Member
+    members: Sequence[Member]
     start_s: float
     left_s: float
     """The seconds of work at full speed that were left at `counted_at`."""
+    works_from: float
+    """When it has restored its earlier work."""
     counted_at: float
     speed: float = 0
     due_s: float = math.inf
+    """When it completes, or once it is stopped, when it has saved."""
+    stopped_s: float | None = None
     end_s: float | None = None
+    is_lost: bool = False
+    """Whether its work has to be done again."""
+
+    def count(self, now: float) -> None:
+        if now > self.counted_at:
+            self.left_s -= self.speed * (now - self.counted_at)
+            self.counted_at = now
+
+    def useful_s(self, now: float) -> float:
+        until = next(at for at in (self.stopped_s, self.end_s, now) if at is not None)
+        return 0 if self.is_lost else max(0, until - self.works_from)
 
 
 @dataclass
@@ -42,7 +60,14 @@ class Job:
     shape: Shape
     state: Literal["future", "queued", "running", "complete", "timed_out"] = "future"
     runs: list[Run] = field(default_factory=list)
+    preemptions: int = 0
     ended_s: float | None = None
+
+    @property
+    def ran_s(self) -> float:
+        """Returns the length of its ended runs whose work it has kept."""
+        kept = (run for run in self.runs if not run.is_lost)
+        return sum(run.end_s - run.start_s for run in kept if run.end_s is not None)
 
 
 class Simulation:
@@ -54,6 +79,8 @@ class Simulation:
         cluster: Sequence[Inventory],
         policy: Policy | None = None,
         pair_speed: float = DEFAULT_PAIR_SPEED,
+        save_s: float = DEFAULT_SAVE_S,
+        restore_s: float = DEFAULT_RESTORE_S,
     ) -> None:
         self.now = 0.0
         self.policy = policy or Policy()
@@ -61,7 +88,7 @@ class Simulation:
         in_order = enumerate(sorted(tasks, key=lambda task: task.submit_s), 1)
         self.jobs = {id: Job(id, task, _shape(task)) for id, task in in_order}
         self.ended = 0
-        self._pair_speed = pair_speed
+        self._pair_speed, self._save_s, self._restore_s = pair_speed, save_s, restore_s
         self._host_speeds: dict[str, float] = {}
         self._events: list[tuple[float, int, Callable[[Job], None], Job, Run | None]] = []
         self._serial = itertools.count()
@@ -70,6 +97,7 @@ class Simulation:
         self._run_times: dict[str | None, float] = {}
         """The recent mean run time of each kind, and under None that of all kinds."""
         self._starts: dict[str, Starts] = {}
+        self._overruns: dict[str, float] = {}
         self._reservations: Sequence[Reservation] = ()
         for job in self.jobs.values():
             self._at(job.task.submit_s, self._enqueue, job)
@@ -112,6 +140,7 @@ class Simulation:
             self._reservations,
             self._starts,
             self._run_times.get(None),
+            overruns=self._overruns,
         )
 
     def plan(self) -> planner.Plan:
@@ -122,51 +151,77 @@ class Simulation:
         return plan
 
     def schedule(self) -> None:
-        """Carries out the planner's plans. A preempted job stops at once, and starts over."""
+        """Carries out the planner's plans."""
         again = True
         while again and self._sets:
             plan = self.plan()
             for placement in plan.placements:
                 self.start(placement)
             for preemption in plan.preemptions:
-                self._stop(self.jobs[preemption.job])
-                self._enqueue(self.jobs[preemption.job])
+                self._preempt(self.jobs[preemption.job])
             again = plan.partial or bool(plan.preemptions)
 
     def start(self, placement: Placement) -> None:
         """Starts a queued job. The caller must have checked that the placement fits."""
-        job, member = self.jobs[placement.job], placement.members[0]
-        task = job.task
+        job = self.jobs[placement.job]
+        task, resumable = job.task, bool(job.task.request.resumable)
         self._dequeue(job)
         job.state = "running"
-        job.runs.append(Run(member, self.now, task.duration_s, self.now))
-        running = Running.starting(placement, 0, task.owner, task.priority, self.now)
-        running = running._replace(preemptible=task.preemptible)
-        self.hosts[member.host] = self.hosts[member.host].with_running(running)
+        saved = next((run for run in reversed(job.runs) if not run.is_lost), None)
+        left_s = saved.left_s if saved else task.duration_s
+        works_from = self.now + (self._restore_s if saved else 0)
+        job.runs.append(Run(placement.members, self.now, left_s, works_from, works_from))
+        for rank, member in enumerate(placement.members):
+            running = Running.starting(placement, rank, task.owner, task.priority, self.now)
+            running = running.stoppable(
+                task.preemptible, resumable, job.preemptions, placement.turn
+            )
+            self.hosts[member.host] = self.hosts[member.host].with_running(running)
         lately = self._starts.get(task.owner, Starts()).faded(self.now)
         self._starts[task.owner] = Starts(lately + 1, self.now)
-        self._set_speeds(member.host)
+        self._set_speeds(member.host for member in placement.members)
+        if running.turn:
+            # The daemon plans every second, but the simulation only when something happens.
+            self._at(running.yields_from(self.policy.min_turn), lambda _: None, job)
 
     def set_host(self, name: str, *, online: bool = True, speed: float = 1) -> None:
         """Sets a host's speed and status. If it goes offline, its jobs start over."""
         if not online:
             for running in self.hosts[name].running:
-                self._stop(self.jobs[running.job])
-                self._enqueue(self.jobs[running.job])
+                self._requeue(self.jobs[running.job], is_lost=True)
         self.hosts[name] = replace(self.hosts[name], status="active" if online else "offline")
         self._host_speeds[name] = speed
-        self._set_speeds(name)
+        self._set_speeds([name])
 
     def progress(self, job: Job) -> float:
         """Returns the true share of its work that a running job has done."""
         run = job.runs[-1]
-        left_s = run.left_s - run.speed * (self.now - run.counted_at)
+        left_s = run.left_s - run.speed * max(0, self.now - run.counted_at)
         return 1 - left_s / (job.task.duration_s or 1)
 
     def _at(
         self, when: float, action: Callable[[Job], None], job: Job, run: Run | None = None
     ) -> None:
         heapq.heappush(self._events, (when, next(self._serial), action, job, run))
+
+    def _preempt(self, job: Job) -> None:
+        """A resumable job holds its cards while it saves. Any other leaves at once."""
+        job.preemptions += 1
+        if not job.task.request.resumable:
+            self._requeue(job, is_lost=True)
+            return
+        run = job.runs[-1]
+        run.count(self.now)
+        run.speed, run.stopped_s, run.due_s = 0, self.now, self.now + self._save_s
+        self._at(run.due_s, self._requeue, job, run)
+        for name, running in self._members(job):
+            others = self.hosts[name].without(running)
+            self.hosts[name] = others.with_running(running._replace(stopping=True))
+
+    def _requeue(self, job: Job, is_lost: bool = False) -> None:
+        job.runs[-1].is_lost = is_lost
+        self._stop(job)
+        self._enqueue(job)
 
     def _enqueue(self, job: Job) -> None:
         job.state = "queued"
@@ -188,6 +243,7 @@ class Simulation:
                 size=len(queue),
                 run_time_s=self._run_times.get(job.shape.kind),
                 deadline=task.deadline_s,
+                ran_s=job.ran_s,
             )
         else:
             del self._queues[set_id], self._sets[set_id]
@@ -195,7 +251,10 @@ class Simulation:
     def _complete(self, job: Job) -> None:
         self._stop(job)
         self._end(job, "complete")
-        seconds = self.now - job.runs[-1].start_s
+        seconds, owner = job.ran_s, job.task.owner
+        if limit_s := job.task.request.time_s:
+            mean = self._overruns.get(owner, 1)
+            self._overruns[owner] = max(1, mean + RUN_TIME_WEIGHT * (seconds / limit_s - mean))
         for kind in (job.shape.kind, None):
             mean = self._run_times.get(kind, seconds)
             self._run_times[kind] = mean + RUN_TIME_WEIGHT * (seconds - mean)
@@ -214,26 +273,35 @@ class Simulation:
         job.state, job.ended_s = state, self.now
         self.ended += 1
 
-    def _stop(self, job: Job) -> None:
-        run = job.runs[-1]
-        run.end_s = self.now
-        host = self.hosts[run.member.host]
-        self.hosts[host.name] = host.without(next(r for r in host.running if r.job == job.id))
-        self._set_speeds(host.name)
+    def _members(self, job: Job) -> list[tuple[str, Running]]:
+        names = dict.fromkeys(member.host for member in job.runs[-1].members)
+        return [(name, r) for name in names for r in self.hosts[name].running if r.job == job.id]
 
-    def _set_speeds(self, name: str) -> None:
-        """Slows each job to pair_speed ** log2(k), where k jobs share its busiest card."""
-        jobs = [self.jobs[running.job] for running in self.hosts[name].running]
-        crowd = Counter(b.uuid for job in jobs for b in job.runs[-1].member.bookings)
-        for job in jobs:
+    def _stop(self, job: Job) -> None:
+        job.runs[-1].end_s = self.now
+        members = self._members(job)
+        for name, running in members:
+            self.hosts[name] = self.hosts[name].without(running)
+        self._set_speeds(name for name, _ in members)
+
+    def _set_speeds(self, hosts: Iterable[str]) -> None:
+        """Sets the speed of these hosts' jobs. A gang goes at the pace of its slowest member."""
+        for id in dict.fromkeys(each.job for name in hosts for each in self.hosts[name].running):
+            job = self.jobs[id]
             run = job.runs[-1]
-            most = max((crowd[booking.uuid] for booking in run.member.bookings), default=1)
-            speed = self._host_speeds.get(name, 1) * self._pair_speed ** math.log2(most)
-            if speed != run.speed:
-                run.left_s -= run.speed * (self.now - run.counted_at)
-                run.speed, run.counted_at = speed, self.now
-                run.due_s = self.now + max(0, run.left_s) / speed
+            speed = min(map(self._speed, run.members))
+            if speed != run.speed and run.stopped_s is None:
+                run.count(self.now)
+                run.speed = speed
+                run.due_s = run.counted_at + max(0, run.left_s) / speed
                 self._at(run.due_s, self._complete, job, run)
+
+    def _speed(self, member: Member) -> float:
+        """Returns pair_speed ** log2(k), where k jobs share the member's busiest card."""
+        running = self.hosts[member.host].running
+        crowds = (sum(b.uuid in each.amounts for each in running) for b in member.bookings)
+        sharing: float = self._pair_speed ** math.log2(max(crowds, default=1))
+        return self._host_speeds.get(member.host, 1) * sharing
 
 
 def _is_stale(when: float, job: Job, run: Run | None) -> bool:
@@ -257,4 +325,5 @@ def _head(job: Job) -> Head:
 def _set_id(job: Job) -> str:
     task, request = job.task, job.task.request
     sizes = (request.gpus, request.vram_mb, request.millicores, request.mem_mb, request.time_s)
-    return repr((task.priority, task.owner, job.shape.kind, sizes, task.deadline_s))
+    terms = (request.nodes, request.resumable, request.requeues, task.deadline_s, job.ran_s)
+    return repr((task.priority, task.owner, job.shape.kind, sizes, terms))

@@ -18,11 +18,17 @@ def as_workload(jobs: Iterable[JobRecord]) -> list[Task]:
     if not ran:
         raise InputError("No job has run to its end yet, so there is no history. Try --generate.")
     origin = min(job.submitted_at for job in ran)
-    return [_task(job, member, origin) for job in ran for member in job.attempts[-1].members]
+    members = ((job, job.attempts[-1].members) for job in ran)
+    return [
+        _task(job, each, origin)
+        for job, some in members
+        for each in some
+        if each.layers or not each.rank
+    ]
 
 
 def _task(job: JobRecord, member: Member, origin: int) -> Task:
-    """Returns one member as a task of its own, since a workload has no gangs."""
+    """Returns a job as a task. A shard becomes a task of its own, since shards differ in size."""
     asked, attempt = job.shape.request, job.attempts[-1]
     booked_mb = member.bookings[0].vram_mb if asked.auto or asked.vram_mb or member.layers else None
     request = Request(
@@ -30,12 +36,15 @@ def _task(job: JobRecord, member: Member, origin: int) -> Task:
         vram_mb=booked_mb,
         millicores=asked.millicores,
         mem_mb=asked.mem_mb,
-        time_s=asked.time_s,
+        time_s=None if asked.requeues else asked.time_s,
+        resumable=asked.resumable,
+        nodes=asked.nodes,
     )
+    turns = job.attempts if asked.keeps_work else [attempt]
     return Task(
-        name=f"{job.id}.{member.rank}" if asked.is_gang else str(job.id),
+        name=f"{job.id}.{member.rank}" if member.layers else str(job.id),
         submit_s=(job.submitted_at - origin) / 1000,
-        duration_s=((attempt.finished_at or 0) - (attempt.started_at or 0)) / 1000,
+        duration_s=sum(each.run_time_s for each in turns),
         request=request,
         priority=job.priority,
         owner=job.owner,

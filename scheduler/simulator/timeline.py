@@ -47,7 +47,7 @@ def _boxes(simulation: Simulation) -> Iterator[tuple[_Box, int]]:
     runs = [(run, job.task.priority) for job in simulation.jobs.values() for run in job.runs]
     for run, priority in sorted(runs, key=lambda pair: pair[0].start_s):
         start, end = run.start_s, simulation.now if run.end_s is None else run.end_s
-        for booking in run.member.bookings:
+        for booking in (booking for member in run.members for booking in member.bookings):
             lane, capacity_mb = lanes[booking.uuid]
             share, top = booking.vram_mb / capacity_mb, 0.0
             others = taken[booking.uuid] = sorted(o for o in taken[booking.uuid] if o[2] > start)

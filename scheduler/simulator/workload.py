@@ -15,6 +15,7 @@ from vramq.broker.units import GIB
 
 _JOB_COLUMNS = ["job_id", "submit_s", "duration_s", "gpus", "vram_mb", "cpus", "ram_mb"]
 _JOB_COLUMNS += ["priority", "owner", "time_limit_s", "deadline_s", "preemptible", "kind"]
+_JOB_COLUMNS += ["resumable", "nodes"]
 _HOST_COLUMNS = ("host", "gpus", "vram_mb", "cpus", "ram_mb", "gpu_name")
 _UNLIMITED = 1 << 40
 _YES_NO = {"1": True, "true": True, "yes": True, "0": False, "false": False, "no": False}
@@ -41,19 +42,19 @@ def read_jobs(path: Path) -> list[Task]:
     for row in tables.read(path, _JOB_COLUMNS[:3], _JOB_COLUMNS[3:]):
         name, submit_s = row.cells["job_id"], row.number("submit_s") or 0
         gpus, deadline_s = row.whole("gpus", 0, 64), row.number("deadline_s")
-        preemptible = (row.text("preemptible") or "no").lower()
+        nodes = row.whole("nodes", 1, 512)
         if name in tasks:
             raise row.error(f"job_id {quoted(name)} is used twice. Give each job its own.")
         if deadline_s is not None and deadline_s < submit_s:
             raise row.error("deadline_s is before submit_s. Count both from the workload's start.")
-        if preemptible not in _YES_NO:
-            raise row.error(f"preemptible is {quoted(preemptible)}. Give yes or no.")
         request = Request(
             gpus=1 if gpus is None else gpus,
             vram_mb=None if gpus == 0 else math.ceil(row.number("vram_mb", 1) or 0) or None,
             millicores=round(1000 * (row.number("cpus", 0, 2048) or (1 if gpus == 0 else 0))),
             mem_mb=math.ceil(row.number("ram_mb") or 0),
             time_s=row.number("time_limit_s") or None,
+            resumable=_is_set(row, "resumable") or None,
+            nodes=None if nodes == 1 else nodes,
         )
         tasks[name] = Task(
             name=name,
@@ -63,12 +64,19 @@ def read_jobs(path: Path) -> list[Task]:
             priority=row.whole("priority", 1, 5) or 3,
             owner=row.text("owner") or Task.owner,
             deadline_s=deadline_s,
-            preemptible=_YES_NO[preemptible],
+            preemptible=_is_set(row, "preemptible"),
             kind=row.text("kind"),
         )
     if not tasks:
         raise InputError(f"{path} has no jobs. Add a row for each.")
     return list(tasks.values())
+
+
+def _is_set(row: tables.Row, column: str) -> bool:
+    text = (row.text(column) or "no").lower()
+    if text not in _YES_NO:
+        raise row.error(f"{column} is {quoted(text)}. Give yes or no.")
+    return _YES_NO[text]
 
 
 def read_cluster(path: Path) -> list[Inventory]:
@@ -116,7 +124,8 @@ def write_jobs(tasks: Iterable[Task], path: Path) -> None:
         request = task.request
         sizes = (request.gpus, request.vram_mb, request.millicores / 1000, request.mem_mb)
         terms = (task.priority, task.owner, request.time_s, task.deadline_s, int(task.preemptible))
-        return [task.name, task.submit_s, task.duration_s, *sizes, *terms, task.kind]
+        more = (task.kind, int(bool(request.resumable)), request.nodes or 1)
+        return [task.name, task.submit_s, task.duration_s, *sizes, *terms, *more]
 
     tables.write(path, _JOB_COLUMNS, map(row, tasks))
 

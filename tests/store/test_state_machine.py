@@ -32,6 +32,8 @@ JOBS = st.fixed_dictionaries(
         "on_lost": st.sampled_from(["requeue", "requeue", "wait", "fail"]),
         "priority": st.sampled_from([3, 3, 5]),
         "preemptible": st.booleans(),
+        "resumable": st.booleans(),
+        "on_timeout": st.sampled_from([None, "requeue"]),
         "deadline": st.sampled_from([None, "2h"]),
         "nodes": st.sampled_from([1, 1, 2]),
         "max_running": st.sampled_from([None, 1, 2, 3]),

@@ -5,9 +5,10 @@ import math
 from itertools import zip_longest
 
 from vramq.broker.cluster_state import ClusterState, Head, ReadySet
-from vramq.broker.hosts import Card, CardReading, Host, Inventory, Reading, Running
+from vramq.broker.hosts import Card, CardReading, Host, Inventory, Reading
 from vramq.broker.options import Options
 from vramq.broker.policy import Policy
+from vramq.broker.running import Running
 from vramq.broker.specs import Request, Shape
 from vramq.client.job_requests import RequestBuilder
 from vramq.service import Service, submission

@@ -3,8 +3,8 @@
 import json
 from collections import Counter, defaultdict
 
-from vramq.broker.hosts import amounts
 from vramq.broker.jobs import ACTIVE_STATES, STATES
+from vramq.broker.running import amounts
 from vramq.broker.store import keys
 
 BLOB_FIELDS = ("shape", "environment", "after", "sources", "snapshot")
@@ -38,7 +38,8 @@ def _check_waiting(command, jobs, rows):
             timers.add(f"begin:{job.id}")
         elif job.is_ready:
             parts = ("priority", "shape", "grown_mb", "least_mb", "deadline", "avoid")
-            ready[":".join(rows[job.id].get(part, "") for part in parts)].append(str(job.id))
+            name = ":".join(rows[job.id].get(part, "") for part in parts)
+            ready[f"{name} {rows[job.id].get('ran_ms', '')}".strip()].append(str(job.id))
     found = {
         key.removeprefix(keys.READY): command("ZRANGE", key, 0, -1)
         for key in command("KEYS", keys.READY + "*")

@@ -9,9 +9,9 @@ from hypothesis import strategies as st
 
 from tests.support import builders
 from vramq.broker.cluster_state import ClusterState, Head, QueuePosition, ReadySet, Reservation
-from vramq.broker.hosts import Running, amounts
-from vramq.broker.jobs import Booking, Member
+from vramq.broker.jobs import Booking, Member, Turn
 from vramq.broker.policy import Policy
+from vramq.broker.running import Running, amounts
 from vramq.broker.specs import Request, Shape
 from vramq.broker.vram_sizes import Growth
 from vramq.scheduler import explanations, forecast, planner
@@ -24,6 +24,14 @@ MIB = st.sampled_from([1, 512, 8 << 10, 16 << 10, 24 << 10, 80 << 10, 1 << 30])
 SECONDS = st.sampled_from([1e-6, 60, 3600, 3650 * 86400])
 OWNERS = st.sampled_from(["ada", "bo"])
 POOLS = st.sampled_from([None, None, "pool"])
+TURNS = st.builds(
+    Turn,
+    limit_s=st.none() | SECONDS,
+    usual_s=SECONDS,
+    ran_s=SECONDS,
+    waited_s=SECONDS,
+    cards=st.sampled_from([1e-4, 1]),
+)
 
 
 def rarely(strategy):
@@ -65,6 +73,8 @@ def hosts(draw, name):
                 stopping=draw(st.sampled_from([False, False, True])),
                 one_per_card=pool,
                 yields_to_equals=bool(pool),
+                is_quick=draw(st.booleans()),
+                turn=draw(rarely(TURNS)),
             )
             host = host.with_running(running)
     return host
@@ -74,6 +84,8 @@ COMMON = {
     "millicores": st.sampled_from([0, 0, 1000, 10**8]),
     "mem_mb": st.sampled_from([0, 0, 1 << 30]),
     "time_s": rarely(SECONDS),
+    "resumable": rarely(st.just(True)),
+    "requeues": rarely(st.just(True)),
     "model": rarely(st.just("gpt2")),
 }
 REQUESTS = st.one_of(
@@ -122,7 +134,7 @@ def cluster_state(draw):
     policy = st.builds(
         Policy,
         strategy=st.sampled_from(["auto", "auto", "first-fit", "best-fit", "worst-fit"]),
-        order=st.sampled_from(["smart", "fifo"]),
+        order=st.sampled_from(["smart", "quick", "fifo"]),
         max_gpus_per_owner=rarely(st.sampled_from([0.01, 1, 2])),
         max_vram_per_owner=rarely(MIB),
     )

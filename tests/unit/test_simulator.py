@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 
 from vramq.broker import fit
 from vramq.broker.errors import InputError
-from vramq.broker.hosts import amounts
 from vramq.broker.policy import Policy
+from vramq.broker.running import amounts
 from vramq.broker.specs import Request
 from vramq.scheduler.simulator import report, workload
 from vramq.scheduler.simulator.engine import Simulation
@@ -50,6 +50,8 @@ def test_figures():
         "max_wait_s": pytest.approx(130),
         "mean_wait_by_priority_s": {"3": pytest.approx(65), "4": 90},
         "mean_completion_s": 145,
+        "mean_preemptions": 0,
+        "max_preemptions": 0,
         "makespan_s": 200,
         "vram_utilisation": 0.75,
         "allocated_at_end": 0,
@@ -123,7 +125,8 @@ def test_any_workload(tasks, cards, strategy, order):
                 run for job in simulation.jobs.values() for run in job.runs if run.end_s is None
             )
             booked = sum(
-                (Counter(amounts(r.member)) for r in runs if r.member.host == host.name), Counter()
+                (Counter(amounts(m)) for r in runs for m in r.members if m.host == host.name),
+                Counter(),
             )
             assert booked <= Counter(host.capacity())
 
@@ -133,7 +136,9 @@ def test_any_workload(tasks, cards, strategy, order):
     for job in simulation.jobs.values():
         request = job.task.request
         assert (job.state == "complete") == (fit.why_never(request, cluster) is None)
-        assert all(len({b.uuid for b in run.member.bookings}) == request.gpus for run in job.runs)
+        assert all(
+            len({b.uuid for b in run.members[0].bookings}) == request.gpus for run in job.runs
+        )
         if job.runs:
             like = (job.task.owner, job.task.priority, request.dumps())
             assert job.runs[0].start_s >= first_starts.get(like, 0)

@@ -72,7 +72,8 @@ def revoke(id: str) -> None:
 def reserve(where: str, owner: str, until: str, begin: str | None) -> None:
     """Keep a host's cards, or some of them, for one person's jobs over a period.
 
-    Other people's jobs start there only if their time limit ends before the period begins.
+    Other people's jobs start there only if their time limit ends before the period begins, or if
+    they are resumable.
 
     \b
     Example:
@@ -88,7 +89,7 @@ def reserve(where: str, owner: str, until: str, begin: str | None) -> None:
     if made.in_the_way:
         note(
             f"Warning: job {id_ranges(made.in_the_way)} is on those cards, and may still run when "
-            "the reservation begins. It goes on unless you cancel it."
+            "the reservation begins. Unless it is preemptible or resumable, it goes on."
         )
 
 

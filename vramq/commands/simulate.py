@@ -19,7 +19,12 @@ from vramq.commands.context import current_service, current_settings
 from vramq.commands.options import json_option, url_option
 from vramq.commands.output import console, note, print_json, print_table
 from vramq.scheduler.simulator import history, report, workload
-from vramq.scheduler.simulator.engine import DEFAULT_PAIR_SPEED, Simulation
+from vramq.scheduler.simulator.engine import (
+    DEFAULT_PAIR_SPEED,
+    DEFAULT_RESTORE_S,
+    DEFAULT_SAVE_S,
+    Simulation,
+)
 from vramq.scheduler.simulator.workload import Task
 
 _FILE = click.Path(dir_okay=False, path_type=Path)
@@ -34,13 +39,27 @@ _DEFAULT_CLUSTER = [workload.host(name, [24 * GIB] * 4) for name in ("a", "b")]
 @click.option("--add", metavar="2x24G", multiple=True, help="Add a host with these cards.")
 @click.option("--export", metavar="NAME", help="Write NAME.jobs.csv and NAME.cluster.csv.")
 @click.option("--strategy", metavar="NAME,...", multiple=True, help="Compare these strategies.")
-@click.option("--order", metavar="smart|fifo", help="The queue's order within a priority.")
+@click.option("--order", metavar="smart|quick|fifo", help="The queue's order.")
 @click.option(
     "--pair-speed",
     type=float,
     default=DEFAULT_PAIR_SPEED,
     metavar="X",
     help="The speed of each of two jobs that share a card.  [default: 0.8]",
+)
+@click.option(
+    "--save-s",
+    type=float,
+    default=DEFAULT_SAVE_S,
+    metavar="SECONDS",
+    help="How long a resumable job takes to save.  [default: 60]",
+)
+@click.option(
+    "--restore-s",
+    type=float,
+    default=DEFAULT_RESTORE_S,
+    metavar="SECONDS",
+    help="How long it takes to go on.  [default: 120]",
 )
 @click.option(
     "--until", type=float, default=math.inf, metavar="SECONDS", help="Stop at this simulated time."
@@ -61,6 +80,8 @@ def simulate(
     strategy: tuple[str, ...],
     order: str | None,
     pair_speed: float,
+    save_s: float,
+    restore_s: float,
     until: float,
     schedule: Path | None,
     plot: Path | None,
@@ -79,6 +100,9 @@ def simulate(
         raise InputError(
             f"pair-speed: {pair_speed:g} is not a share of full speed. Give 0.01 to 1."
         )
+    for name, seconds in {"save-s": save_s, "restore-s": restore_s}.items():
+        if not 0 <= seconds <= 86400:
+            raise InputError(f"{name}: {seconds:g} is not a usual time. Give 0 to 86400 seconds.")
     if not until >= 0:
         raise InputError(f"until: {until:g} is before the start. Give seconds from 0 up.")
     if schedule and len(policies) > 1:
@@ -93,7 +117,9 @@ def simulate(
         workload.write_jobs(tasks, exports[0])
         workload.write_cluster(cluster, exports[1])
         note(f"Wrote {exports[0]} and {exports[1]}.")
-    simulations = [Simulation(tasks, cluster, policy, pair_speed) for policy in policies]
+    simulations = [
+        Simulation(tasks, cluster, policy, pair_speed, save_s, restore_s) for policy in policies
+    ]
     _run(simulations, until)
 
     figures = [report.figures(simulation) for simulation in simulations]
@@ -174,6 +200,7 @@ def _rows(figures: Sequence[dict[str, Any]]) -> list[list[object]]:
         *by_key({"mean_wait_s": "Mean wait"}, format_duration),
         *(row(f"  of priority {p}", [w[p] for w in waits], format_duration) for p in waits[0]),
         *by_key(_DURATIONS, format_duration),
+        *by_key({"mean_preemptions": "Preemptions a job"}, "{:.2f}".format),
         *by_key(_SHARES, "{:.1%}".format),
     ]
 

@@ -18,6 +18,8 @@ if TYPE_CHECKING:
     from vramq.service import Service
     from vramq.service.models import JobRequest, Submission
 
+_SHORTEST_WAIT_TOLD_S = 10
+
 
 @click.command(context_settings={"allow_interspersed_args": False})
 @job_options(*OPTIONS, *SWEEP_OPTIONS)
@@ -70,6 +72,8 @@ def submit(
     dated = [id for id, job in zip(ids, requests, strict=True) if job.options.deadline is not None]
     for warning in _deadline_warnings(service, dated):
         click.echo(warning, err=True)
+    if not parsable and (start := _expected_start(service, ids[0])):
+        click.echo(start if len(ids) == 1 else f"Job {ids[0]}: {start}", err=True)
     if not (wait or follow):
         return 0
 
@@ -116,6 +120,17 @@ def _describe_request(jobs: "list[JobRequest]") -> str:
     start = begin if isinstance(begin, datetime) else now + begin
     passed = ", which has passed" if start < now else ""
     return f" ({request.describe()}, from {start.astimezone():%Y-%m-%d %H:%M:%S}{passed})"
+
+
+def _expected_start(service: "Service", job_id: int) -> str | None:
+    """Says when a job should start, unless that is now or cannot be estimated."""
+    from vramq.views.why import estimated_start
+
+    forecast = service.explain(job_id).forecast
+    start = forecast and forecast.has_scheduler and forecast.explanation.start
+    if not (forecast and start) or start.at < forecast.now + _SHORTEST_WAIT_TOLD_S:
+        return None
+    return estimated_start(start.at, forecast.now)
 
 
 def _deadline_warnings(service: "Service", ids: list[int]) -> Iterator[str]:

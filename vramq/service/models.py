@@ -6,8 +6,9 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from vramq.broker.cluster_state import ClusterState
+from vramq.broker.counts import Counts
 from vramq.broker.hosts import Host, OwnerReservation
-from vramq.broker.jobs import STATES, Counts, JobRecord, Observation, Refusal, State, Sweep
+from vramq.broker.jobs import STATES, JobRecord, Observation, Refusal, State, Sweep
 from vramq.broker.options import Options
 from vramq.broker.specs import Dependencies, Spec
 from vramq.broker.store.submissions import Receipt

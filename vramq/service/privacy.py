@@ -30,7 +30,7 @@ _OF_A_MEMBER = {
 }
 _OF_A_REQUEST = {
     *("gpus", "vram_mb", "auto", "millicores", "mem_mb", "gpu_type", "host", "time_s", "nodes"),
-    *("shard_layers", "model_size_mb", "require"),
+    *("shard_layers", "model_size_mb", "require", "resumable", "requeues"),
 }
 _PRIVATE_SPEC = Spec(command=[PRIVATE], cwd="", umask=0, grace_s=0)
 

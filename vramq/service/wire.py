@@ -158,7 +158,13 @@ def _checked_spec(spec: Spec, options: Options) -> Spec:
     if sum(map(len, spec.command)) + len(spec.command) > _LARGEST_COMMAND:
         raise InputError("The command is over 1 MiB. Put the data in a file.")
     # The policy is checked against the options, so the spec must not say otherwise.
-    derived = {"time_s": options.time, "grace_s": options.grace, "threads": options.threads}
+    derived: dict[str, object] = {
+        "time_s": options.time,
+        "grace_s": options.grace,
+        "threads": options.threads,
+    }
+    derived |= {"signal": options.signal, "on_timeout": options.on_timeout}
+    derived["resumable"] = options.resumable or None
     return spec.model_copy(update=derived | {"warm": None, "uid": None})
 
 

@@ -116,7 +116,8 @@ def _fields(
         "Observed": details["observed"] and _observed_text(details["observed"]),
         "Owner": job.owner,
         "Group": job.group,
-        "Priority": f"{job.priority}, preemptible" if job.preemptible else str(job.priority),
+        "Priority": _priority(job),
+        "Signal": job.signal,
         "Deadline": job.deadline and job_views.local_time(job.deadline) + risk,
         **runs,
         "Parameters": _pairs(details["params"]),
@@ -138,6 +139,16 @@ def _fields(
         "Placement": details["rationale"],
         **_ranks(job),
     }
+
+
+def _priority(job: JobRecord) -> str:
+    request = job.shape.request
+    traits = {
+        "preemptible": job.preemptible,
+        "resumable": request.resumable,
+        "queued again at its time limit": request.requeues,
+    }
+    return ", ".join([str(job.priority), *(text for text, is_so in traits.items() if is_so)])
 
 
 def _pairs(values: dict[str, Any]) -> str:

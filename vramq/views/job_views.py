@@ -85,11 +85,13 @@ def where(*members: Member, mark: str = "*") -> str:
 
 
 def run_time(job: JobRecord, now: int) -> float | None:
-    """Returns how many seconds the current attempt has run, or None if it has not started."""
+    """Returns how many seconds the current attempt and any earlier turns have run, or None."""
     attempt = job.current_attempt
     if not attempt or not attempt.started_at:
         return None
-    return ((attempt.finished_at or now) - attempt.started_at) / 1000
+    turns = job.attempts[:-1] if job.shape.request.keeps_work else []
+    earlier_s = sum(each.run_time_s for each in turns)
+    return earlier_s + ((attempt.finished_at or now) - attempt.started_at) / 1000
 
 
 def ending(job: JobRecord) -> str:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable
 
+from vramq.broker.constants import QUICK_PRIORITY
 from vramq.broker.jobs import local_moment
 from vramq.broker.text import count
 from vramq.broker.units import GIB, format_duration, format_size
@@ -44,6 +45,17 @@ def sentence(reason: Reason) -> str:
             return f"It waits on a cap: {owner} would hold {excess}."
         case reasons.CapReserved(owner=owner, job=job):
             return f"It waits on a cap: the room left to {owner} is reserved for job {job}."
+        case reasons.InQuickLane():
+            return f"It is short enough for the quick lane, and ranks as priority {QUICK_PRIORITY}."
+        case reasons.LimitsOverrun(owner=owner, times=times):
+            return (
+                f"Jobs of {owner} have outlasted their limits, so it ranks as {times:.1f}x as long."
+            )
+        case reasons.RanBefore(ran_s=ran_s, left_s=left_s):
+            ran, left = format_duration(round(ran_s)), format_duration(round(left_s))
+            return f"It has run for {ran} in earlier turns, and ranks as if it needed {left} more."
+        case reasons.PreemptsLater(jobs=jobs):
+            return f"It is much shorter than {_jobs(jobs)}, which will yield to it in a while."
         case reasons.Preempts(jobs=jobs):
             return f"It displaces {_jobs(jobs)}."
         case reasons.RoomReserved(hosts=hosts):

@@ -68,6 +68,11 @@ def preview(jobs: Sequence[JobRequest], forecast: Forecast) -> list[str]:
     return lines + reasons.sentences(found.reasons)
 
 
+def estimated_start(at: float, now: float) -> str:
+    wait, clock = format_duration(round(at - now)), local_moment(at * 1000)
+    return f"Estimated start: in {wait}, at {clock:%Y-%m-%d %H:%M}, if no more jobs come."
+
+
 def _not_waiting_for_room(report: WaitReport) -> str:
     job, awaited = report.job, report.awaited
     if job.ended:
@@ -103,11 +108,7 @@ def _sentences(forecast: Forecast) -> list[str]:
     if not forecast.has_scheduler:
         sentences.append("No scheduler is running. Start one with `vramq up`.")
     elif found.start:
-        clock = local_moment(found.start.at * 1000)
-        wait = format_duration(round(found.start.at - forecast.now))
-        sentences.append(
-            f"Estimated start: in {wait}, at {clock:%Y-%m-%d %H:%M}, if no more jobs come."
-        )
+        sentences.append(estimated_start(found.start.at, forecast.now))
     elif found.suggested:
         sentences.append("No start can be estimated: jobs ahead have no --time, or are too many.")
     return sentences

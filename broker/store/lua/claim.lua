@@ -6,6 +6,7 @@
 -- snapshot, the owner, and 1 if its booking is enforced; nil if the member is not wanted; 'port taken';
 -- or 'unregistered'.
 --#include hosts
+--#include turns
 local host, identity, token, spool_id, port, log, known = unpack(ARGV)
 
 local function count_wait(job)
@@ -29,9 +30,13 @@ if member.phase == 'placed' then
   save_attempt(job, attempt)
   if job.state == 'starting' then
     if attempt.number == (job.reopened_after or 0) + 1 then count_wait(job) end
-    set_state(job, 'running', {
-      reason = false, progress = false, progress_message = false, figures = false, changed_code = false,
-    })
+    local fields = {reason = false, changed_code = false}
+    if not keeps_work(job) then
+      fields.progress, fields.progress_message, fields.figures = false, false, false
+    elseif job.first_progress_at then
+      fields.first_progress, fields.first_progress_at, fields.progress_fell = false, false, false
+    end
+    set_state(job, 'running', fields)
   end
 end
 

@@ -6,17 +6,26 @@
 --#include placement
 --#include outcomes
 
+-- Returns the job's reason for stopping, or nil if there no longer is one.
+local function why_preempted(job, for_job)
+  if for_job == cjson.null then return 'preempted, since its cards are reserved' end
+  local waiting = load_job(for_job)
+  if not waiting or waiting.state ~= 'queued' or waiting.held then return end
+  if tonumber(waiting.priority) > job.priority - (job.pool and 1 or 0) then return 'preempted by job ' .. for_job end
+  return job.resumable and 'yielded to the shorter job ' .. for_job
+end
+
 local function preempt(id, token, for_job)
-  local job, urgent = load_job(id), load_job(for_job)
+  local job = load_job(id)
   local current = job and string.find(job['attempt:' .. job.attempt] or '', string.match(token, '%x+$'), 1, true)
-  if not current or not urgent or urgent.state ~= 'queued' or urgent.held
-      or tonumber(urgent.priority) <= job.priority - (job.pool and 1 or 0) then
+  local reason = current and why_preempted(job, for_job)
+  if not reason then
     return
   elseif job.state == 'starting' then
     withdraw(job)
     requeue(job, {})
   elseif job.state == 'running' then
-    set_state(job, 'stopping', {reason = 'preempted by job ' .. for_job})
+    set_state(job, 'stopping', {reason = reason})
     stop_members(job, 'preempted')
   end
 end

@@ -31,12 +31,16 @@ if not take_outcome(job, attempt, member, outcome) then return end
 local finished_at = math.max(attempt.started_at, now - outcome.ended_ago_ms)
 -- The job must end even if nothing can be learned from it.
 contain('job ' .. job.id, function()
+  local ran_ms = (attempt.ran_before_ms or job.ran_ms or 0) + finished_at - attempt.started_at
   if succeeded(attempt) then
     note_success(job, attempt)
-    if not job.pool then learn_run_time(job, finished_at - attempt.started_at) end
+    if not job.pool then learn_run_time(job, ran_ms) end
     if not member.peak_is_partial then learn_peak(job, member.peak_vram_mb) end
   elseif attempt.cause == 'exited' then
     note_failure(job, attempt)
+  elseif attempt.cause == 'time_limit' then
+    -- Nobody knows how long it would have run, so it is taken to have been half way.
+    learn_overrun(job, 2 * ran_ms)
   end
 end)
 conclude(job, attempt, finished_at)

@@ -24,7 +24,9 @@ local pid = member.pid
 local just_prepared = report.prepared and not member.prepared
 if just_prepared then
   member.prepared = true
-  if member.rank == 0 then update_job(job, {progress = false, progress_message = false}) end
+  if member.rank == 0 and job.prepares then
+    update_job(job, {progress = job.best_progress or false, progress_message = false, first_progress_at = false})
+  end
   if #attempt.members > 1 then release_gang(job, attempt) end
 end
 if take_report(job, member, report, tail) or just_prepared then announce(job) end

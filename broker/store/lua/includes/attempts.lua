@@ -76,8 +76,10 @@ local function take_report(job, member, report, tail)
     local fraction = report.progress.fraction
     local fields = {progress = fraction, progress_message = report.progress.message or false}
     if fraction ~= tonumber(job.progress) then fields.progress_at = now end
-    -- The rate is measured from the first report, or from the last report that went backwards.
-    if not job.progress or fraction < tonumber(job.progress) then
+    -- The rate is measured from the attempt's first report, or from the last report that went backwards.
+    local fell = job.first_progress_at and fraction < tonumber(job.progress or 0)
+    if fell and job.requeues then fields.progress_fell = 1 end
+    if fell or not (job.progress and job.first_progress_at) then
       fields.first_progress, fields.first_progress_at = fraction, now
     end
     update_job(job, fields)

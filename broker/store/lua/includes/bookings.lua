@@ -49,6 +49,8 @@ local function book(job, member, placement)
     millicores = member.millicores, mem_mb = member.mem_mb,
     owner = job.owner, priority = job.priority, preemptible = job.preemptible, pool = job.pool,
     since = now, time_s = placement.time_s, estimate_s = placement.estimate_s,
+    is_quick = placement.is_quick or nil, turn = placement.turn, resumable = job.resumable,
+    preemptions = job.preemptions, notice_s = job.signal and string.match(job.signal, '@(.+)s'),
   }
   redis.call('HSET', keys.MEMBERS .. member.host, member.token, cjson.encode(assignment))
 end

@@ -11,7 +11,7 @@ local STATES = {
 }
 -- Every job must have these numbers. The values here replace any that is missing or is not a number.
 local REQUIRED_NUMBERS = {attempt = 0, priority = 1, retries = 0, submitted_at = now}
-local OPTIONAL_NUMBERS = {'begin_at', 'deadline', 'finished_at', 'max_running', 'waiting_since'}
+local OPTIONAL_NUMBERS = {'begin_at', 'deadline', 'finished_at', 'max_running', 'ran_ms', 'waiting_since'}
 
 local function indexed_state(id)
   for state in pairs(STATES) do

@@ -1,4 +1,5 @@
 --#include attempts
+--#include turns
 
 -- Causes that are not the job's fault have their own retry budgets. Each is a counter's field and its limit.
 local BUDGETS = {
@@ -21,12 +22,17 @@ local function conclude(job, attempt, finished_at)
   local growth = attempt.growth
   attempt.finished_at = finished_at
   attempt.waited_ms = attempt.waited_ms or attempt.placed_at - (job.waiting_since or job.submitted_at)
+  if job.requeues and attempt.cause == 'time_limit' then attempt.reason = 'its turn ended' end
+  if keeps_work(job) then add_turn(job, attempt) end
   save_attempt(job, attempt)
   local state, reason, budget, limit = 'failed', attempt.reason, 'failures', tonumber(job.retries)
   if succeeded(attempt) or job.pool and attempt.cause == 'preempted' then
     state, limit = 'complete', 0
   elseif job.cancel then
     state, reason, limit = job.ends_as or 'cancelled', job.cancel, 0
+  elseif attempt.cause == 'time_limit' and job.requeues then
+    local refusal = why_no_next_turn(job)
+    state, reason, budget, limit = 'timed_out', refusal or reason, 'turns', refusal and 0 or math.huge
   elseif attempt.cause == 'time_limit' then
     state, limit = 'timed_out', 0
   elseif job.once or attempt.cause == 'lost' and job.on_lost == 'fail' then
@@ -62,10 +68,11 @@ local function take_outcome(job, attempt, member, outcome)
     attempt.awaits_fabric = outcome.awaits_fabric
     attempt.reason = outcome.reason and rank .. outcome.reason
   end
-  local over = true
+  -- The other members reach the time limit by themselves, and may need their notice to save.
+  local over, has_failed = true, not succeeded(attempt) and attempt.cause ~= 'time_limit'
   for _, other in ipairs(attempt.members) do
     over = over and (other.phase == 'ended' or other.abandoned)
-    if #attempt.members > 1 and not succeeded(attempt) then ask_to_stop(job, other, 'another member ended') end
+    if #attempt.members > 1 and has_failed then ask_to_stop(job, other, 'another member ended') end
   end
   if not over then save_attempt(job, attempt) end
   return over
@@ -86,6 +93,8 @@ end
 local function stop_members(job, why)
   local attempt = load_attempt(job)
   for _, member in ipairs(attempt.members) do
+    -- A preempted member may be in its notice period, which a cancel cuts short.
+    if member.stop == 'preempted' then member.stop = nil end
     ask_to_stop(job, member, why)
   end
   save_attempt(job, attempt)

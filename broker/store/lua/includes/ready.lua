@@ -6,7 +6,7 @@ local function ready_set_of(job)
   local deadline = job.deadline and string.format('%d', job.deadline) or ''
   return table.concat({
     job.priority, job.shape, job.grown_mb or '', job.least_mb or '', deadline, job.avoid or '',
-  }, ':')
+  }, ':') .. (job.ran_ms and string.format(' %d', job.ran_ms) or '')
 end
 
 -- Gives the job one of its group's slots, or makes it wait for one and returns true.
