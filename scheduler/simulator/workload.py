@@ -73,7 +73,8 @@ def read_jobs(path: Path) -> list[Task]:
 
 
 def _is_set(row: tables.Row, column: str) -> bool:
-    text = (row.text(column) or "no").lower()
+    # pandas writes 1.0 for 1 if the column has gaps.
+    text = (row.text(column) or "no").lower().removesuffix(".0")
     if text not in _YES_NO:
         raise row.error(f"{column} is {quoted(text)}. Give yes or no.")
     return _YES_NO[text]

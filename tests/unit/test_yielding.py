@@ -143,3 +143,9 @@ def test_a_resumable_job_starts_before_a_reservation_only_if_it_gets_a_turn(noti
     waiting = ready(1, resumable=True, signal=notice_s and f"USR1@{notice_s}s")
     plan = planner.plan(cluster([replace(host(), reserved=[kept])], [waiting]))
     assert bool(plan.placements) == starts
+
+
+def test_a_switch_may_be_written_as_pandas_writes_it(tmp_path):
+    (tmp_path / "jobs.csv").write_text("job_id,submit_s,duration_s,resumable\na,0,1,1.0\nb,0,1,0.0")
+    tasks = workload.read_jobs(tmp_path / "jobs.csv")
+    assert [task.request.resumable for task in tasks] == [True, None]
