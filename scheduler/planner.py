@@ -257,8 +257,9 @@ class _Pass:
 
 
 def _idle_cards_are_scarce(cluster: ClusterState) -> bool:
+    """Returns False too if no card is idle, since packing then has none to keep whole."""
     spare = sum(map(attrgetter("unbooked_cards"), cluster.hosts))
-    return bool(spare < _SCARCE_SHARE * sum(map(attrgetter("open_cards"), cluster.hosts)))
+    return bool(0 < spare < _SCARCE_SHARE * sum(map(attrgetter("open_cards"), cluster.hosts)))
 
 
 def _packing_may_help(cluster: ClusterState, first: Plan) -> bool:

@@ -4,6 +4,8 @@ import pytest
 
 from tests.support.processes import alive, until
 
+pytestmark = pytest.mark.failures
+
 
 def worker(site):
     return site.json("workers")["workers"][0]

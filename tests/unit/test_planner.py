@@ -1,4 +1,5 @@
 from collections import Counter
+from dataclasses import replace
 
 import pytest
 from hypothesis import given
@@ -27,6 +28,24 @@ CASES = {
         [host(cards=[24, 24])],
         [ready(1, 2, 3, 4, vram="4G")],
         {1: "a0", 2: "a1", 3: "a0", 4: "a1"},
+    ),
+    "auto packs once idle cards are scarce": (
+        "auto",
+        [host(cards=[24] * 4, booked=[24, 24, 8])],
+        [ready(1, vram="4G")],
+        {1: "a2"},
+    ),
+    "best-fit strands no VRAM for want of cores": (
+        "best-fit",
+        [
+            replace(
+                host(name, [24, 24], millicores=cores),
+                booked={f"{name}0": 24576, "millicores": 8000},
+            )
+            for name, cores in (("a", 16000), ("b", 32000))
+        ],
+        [ready(1, vram="4G", cpus=8)],
+        {1: "b1"},
     ),
     "auto packs to keep a whole card for the queue": (
         "auto",
