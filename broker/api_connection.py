@@ -28,6 +28,7 @@ STATUSES: dict[type[Exception], int] = {
     errors.RefusalError: 507,
     errors.OutageError: 503,
     errors.BrokerError: 502,
+    errors.JobError: 410,
     errors.Error: 409,
     TimeoutError: 408,
 }

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from vramq.broker.jobs import State
+from vramq.broker.states import State
 
 
 class Histogram(NamedTuple):

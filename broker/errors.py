@@ -1,7 +1,11 @@
 """The errors that users meet. Each message is one line that names the cause and the fix."""
 
 import difflib
-from collections.abc import Iterable
+import time
+from collections.abc import Callable, Iterable
+from typing import TypeVar
+
+T = TypeVar("T")
 
 
 class Error(Exception):
@@ -49,3 +53,15 @@ def suggestion(word: str, known: Iterable[str]) -> str:
     names = sorted(known)
     nearest = difflib.get_close_matches(word, names, n=1)
     return f"Did you mean {nearest[0]}?" if nearest else f"Use one of: {', '.join(names)}."
+
+
+def patiently(action: Callable[[], T], seconds: float) -> T:
+    """Repeats an action during an outage, for up to `seconds`. A refused write is not repeated."""
+    give_up = time.monotonic() + seconds
+    while True:
+        try:
+            return action()
+        except OutageError as error:
+            if isinstance(error, RefusalError) or time.monotonic() >= give_up:
+                raise
+            time.sleep(0.1)

@@ -1,19 +1,16 @@
 """The records of jobs, attempts, members and bookings. Times are the broker's, in ms."""
 
 import json
+from collections.abc import Callable
 from datetime import datetime, timedelta, timezone
-from typing import Annotated, Any, Literal, NamedTuple, get_args
+from typing import Annotated, Any, Literal, NamedTuple
 
 from pydantic import BeforeValidator, Field, FiniteFloat
 
+from vramq.broker.errors import JobError
+from vramq.broker.job_info import JobInfo
 from vramq.broker.specs import Model, Shape
-
-ActiveState = Literal["starting", "running", "stopping"]
-FinalState = Literal["complete", "failed", "timed_out", "cancelled"]
-State = Literal["queued", ActiveState, FinalState]
-ACTIVE_STATES: tuple[State, ...] = get_args(ActiveState)
-FINAL_STATES: tuple[State, ...] = get_args(FinalState)
-STATES: tuple[State, ...] = get_args(State)
+from vramq.broker.states import FINAL_STATES, State
 
 Cause = Literal[
     "exited",
@@ -30,7 +27,9 @@ Cause = Literal[
 """Why a member ended."""
 StopReason = Literal["bad_gpu", "over_booking", "wrong_card", "stalled"]
 """Why a host's agent wants a member stopped."""
-Refusal = Literal[State, "expired", "damaged", "warm", "interactive", "dependency_expired"]
+Refusal = Literal[
+    State, "expired", "damaged", "warm", "interactive", "dependency_expired", "past_limit"
+]
 """Why a job could not be changed. A state means that the job is in that state."""
 
 _LONGEST_ETA_S = 1e10
@@ -101,6 +100,8 @@ class Member(Findings):
     port: int | None = None
     log: str | None = None
     pid: int | None = None
+    time_s: float | None = None
+    """Its time limit, if that was changed while it ran."""
     abandoned: bool = False
     """Whether its job went on without it while its host was offline."""
     exit_code: int | None = None
@@ -204,32 +205,6 @@ class Outcome(Model):
     """This is an age and not a time, so the host's clock need not agree with the broker's."""
 
 
-class JobInfo(Model):
-    """A job as users see it, in Python and as JSON."""
-
-    id: int
-    name: str
-    owner: str
-    group: str | None
-    priority: int
-    state: State
-    reason: str | None
-    exit_code: int | None
-    host: str | None
-    gpus: list[int]
-    simulated: bool
-    vram_mb: int | None
-    peak_vram_mb: int | None
-    progress: float | None
-    progress_message: str | None
-    stalled: bool
-    attempts: int
-    submitted_at: datetime
-    started_at: datetime | None
-    finished_at: datetime | None
-    deadline: datetime | None
-
-
 def _decoded(value: object) -> object:
     """Decodes a field that the store keeps as JSON text."""
     return json.loads(value) if isinstance(value, str) else value
@@ -259,6 +234,9 @@ class JobRecord(Model):
     prepares: bool = False
     after: str | None = None
     """The digest of its Dependencies."""
+    notify: str | None = None
+    shared_payload: str | None = None
+    """`notify` and `shared_payload` are the digests of blobs."""
     gate: str | None = None
     """The token of the gate at which the job waits for its dependencies."""
     max_running: int | None = None
@@ -299,6 +277,26 @@ class JobRecord(Model):
             self.held or self.begin_at or self.gate or self.throttled or self.fault
         )
 
+    @property
+    def is_pickled(self) -> bool:
+        """Tells whether the job is an Executor's call."""
+        return self.shared_payload is not None
+
+    def ending(self, quote: Callable[[str], str] = str) -> str:
+        """Says how the job ended. `quote` is applied to the text that came from its user."""
+        how = {"complete": "completed", "timed_out": "timed out", "cancelled": "was cancelled"}
+        detail = f": {quote(self.reason)}" if self.reason else ""
+        if self.was_cancelled_by_user:
+            detail = f" by {quote(self.cancelled_by or '')}"
+        return f"Job {self.id} ({quote(self.name)}) {how.get(self.state, self.state)}{detail}."
+
+    def error(self) -> JobError:
+        """Returns the error for asking the result of a job that did not complete."""
+        reason = (self._reason() or "").rstrip(".")
+        return JobError(
+            f"Job {self.id} ended as {self.state}: {reason}. See `vramq logs {self.id}`."
+        )
+
     def info(self) -> JobInfo:
         attempt = self.attempts[-1] if self.attempts else None
         members = attempt.members if attempt else []
@@ -327,6 +325,8 @@ class JobRecord(Model):
             started_at=moment(attempt.started_at) if attempt and attempt.started_at else None,
             finished_at=moment(self.finished_at) if self.finished_at else None,
             deadline=moment(self.deadline) if self.deadline else None,
+            params=self.params or {},
+            figures=self.figures or {},
         )
 
     def pace(self) -> float | None:

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field, fields
 from datetime import datetime, timedelta
 from typing import Any, Literal, NamedTuple, get_args
 
-from vramq.broker import notices
+from vramq.broker import notices, notifications
 from vramq.broker.errors import InputError, suggestion
 from vramq.broker.text import quoted
 from vramq.broker.units import parse_duration, parse_moment, parse_size
@@ -154,6 +154,9 @@ class Options:
     key: str | None = _option(
         None, label, "TEXT", "If you submit the same key again, you get the first job.",
         record="key")
+    notify: str | None = _option(
+        None, notifications.parse, "URL", "Tell this webhook or mailto: address when it ends.",
+        manual="notifications.md")
 
     retries: int = _option(
         0, whole_number(0, 1000), "N", "How often to run it again after it fails.",
@@ -235,7 +238,7 @@ class Options:
             except ValueError as error:
                 raise InputError(f"{name}: {error}") from None
         options = cls(**values)
-        options._check_together()
+        options.check_together()
         return options
 
     @staticmethod
@@ -258,7 +261,7 @@ class Options:
         values = ((key, getattr(self, name)) for name, key in _TARGETS[target].items())
         return {key: value for key, value in values if value is not None and value is not False}
 
-    def _check_together(self) -> None:
+    def check_together(self) -> None:
         if self.gpus == 0 and (self.vram or self.gpu_type):
             option = "--vram" if self.vram else "--gpu-type"
             raise InputError(f"A job with --gpus 0 sees no GPU. Drop {option}, or ask for a GPU.")
@@ -277,6 +280,9 @@ class Options:
 
 
 OPTIONS: dict[str, Option] = {each.name: each.metadata["option"] for each in fields(Options)}
+
+CHANGEABLE_OPTIONS = ("vram", "gpus", "time", "deadline", "cpus", "mem", "gpu_type", "priority")
+"""`update` and `retry` take these."""
 
 SWEEP_OPTIONS = {
     "array": Option(str, "0-15%4", "Queue a job for each {index}, 4 at once.", manual="sweeps.md"),

@@ -24,6 +24,9 @@ class Policy(Model):
     max_time: float | None = None
     max_priority: int | None = None
     max_queued_per_owner: int | None = None
+    notify_hosts: str = ""
+    """The hosts and `@domains` to which --notify may send, separated by commas."""
+    sends_mail: bool = False
 
     @property
     def has_caps(self) -> bool:

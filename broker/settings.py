@@ -32,7 +32,7 @@ from vramq.broker.machine import default_name
 from vramq.broker.policy import Order, Policy, Strategy
 from vramq.broker.text import quoted
 from vramq.broker.units import parse_bytes, parse_duration, parse_size
-from vramq.broker.validation import number, one_of, printable_pairs, whole_number
+from vramq.broker.validation import label, number, one_of, printable_pairs, whole_number
 
 if sys.version_info >= (3, 11):
     import tomllib
@@ -116,6 +116,20 @@ def _admins(entries: list[str]) -> list[str]:
     return names
 
 
+def _notify_hosts(entries: list[str]) -> list[str]:
+    hosts = [entry.strip() for entry in entries if entry.strip()]
+    for host in hosts:
+        if not re.fullmatch(r"@[\w.-]+|([\w.-]+|\[[0-9a-fA-F:]+\])(:[0-9]+)?", host):
+            raise InputError('give each as a bare host, like "hooks.slack.com" or "@example.org".')
+    return hosts
+
+
+def _smtp_url(text: str) -> str:
+    if not re.fullmatch(r"smtps?://([^\s/?#]+@)?[\w.-]+(:[0-9]{1,5})?/?", text):
+        raise InputError("write it like smtp://HOST:25, or smtps://USER:PASSWORD@HOST:465.")
+    return text
+
+
 def _limit(value: object) -> float:
     seconds = parse_duration(value)
     if not seconds:
@@ -178,6 +192,11 @@ class Settings(BaseSettings):
     max_time: Annotated[float, BeforeValidator(_limit)] | None = None
     max_priority: Annotated[int, BeforeValidator(whole_number(1, 5))] | None = None
     max_queued_per_owner: Annotated[int, BeforeValidator(whole_number(1, 10**9))] | None = None
+    notify_hosts: Annotated[
+        list[str], BeforeValidator(_split), AfterValidator(_notify_hosts), NoDecode
+    ] = []
+    smtp_url: Annotated[str, AfterValidator(_smtp_url)] | None = Field(default=None, repr=False)
+    smtp_from: Annotated[str, AfterValidator(label)] | None = None
     # Too low loads Redis; too high leaves outside use of a card unseen for longer.
     heartbeat_s: Annotated[float, BeforeValidator(number(0.05, 3600))] = 2
     # Too low starts second copies after a network hiccup; too high delays recovery.
@@ -215,7 +234,12 @@ class Settings(BaseSettings):
 
     def policy(self) -> Policy:
         values = {name: getattr(self, name) for name in Policy.model_fields}
-        return Policy.model_validate(values | {"admins": ",".join(self.admins)})
+        lists = {name: ",".join(values[name]) for name in ("admins", "notify_hosts")}
+        return Policy.model_validate(values | lists)
+
+    @property
+    def sends_mail(self) -> bool:
+        return self.smtp_url is not None
 
     @property
     def is_remote(self) -> bool:

@@ -1,8 +1,8 @@
-"""What a submitter asks for. None of it changes after submission."""
+"""What a submitter asks for. Only `update` and `retry` change it afterwards."""
 
 import functools
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from datetime import timedelta
 from typing import Any, NamedTuple
 
@@ -141,6 +141,14 @@ class Shape(Model):
 load_shape = functools.lru_cache(maxsize=4096)(Shape.loads)
 
 
+class Pickled(Model):
+    """How to run a call whose function and arguments are in its job's payloads."""
+
+    python: str
+    """The version of the Python that pickled them, like 3.12."""
+    import_path: list[str]
+
+
 class Call(Model):
     """A Python function and its arguments."""
 
@@ -148,6 +156,8 @@ class Call(Model):
     args: list[Any]
     kwargs: dict[str, Any]
     import_path: list[str]
+    """This is empty for a pickled call, so that a host of release 0.2.0 cannot run it wrongly."""
+    pickled: Pickled | None = None
 
 
 class Caller(Model):
@@ -215,6 +225,7 @@ class NewJob(NamedTuple):
     environment: str | None
     sources: str | None
     snapshot: str | None
+    payloads: Sequence[str] = ()
     dependencies: Dependencies | None = None
 
     def deadline_at(self, now: float) -> float | None:

@@ -22,6 +22,8 @@ from vramq.gpu_worker.job.supervisor import append_marks, read_marks
 FORMAT = 1
 # A job that is over its booking gets little time to save, since its neighbours may run out of VRAM.
 _HURRIED_GRACE_S = 5
+# Only the first 64 KiB of marks are read, and the exit mark must be among them.
+_ROOM_FOR_LIMITS = 32 << 10
 
 
 class Found(enum.Enum):
@@ -110,6 +112,11 @@ class SpoolFile:
         """Lets a waiting member of a gang start its command, with these variables added."""
         if "go" not in self.marks:
             append_marks(self.fd, go=variables)
+
+    def set_time_limit(self, time_s: float) -> None:
+        """Gives the supervisor a new time limit, which counts from the member's start."""
+        if self.marks.get("time_s") != time_s and os.fstat(self.fd).st_size < _ROOM_FOR_LIMITS:
+            append_marks(self.fd, time_s=time_s)
 
     def note_owner(self, owner: str) -> None:
         """Notes under which account the member runs, in case its supervisor is lost."""

@@ -8,7 +8,17 @@ from vramq.broker import disk
 from vramq.broker.home import Home
 
 _TOKEN = re.compile(r"[0-9]+-[0-9]+-[0-9]+-[0-9a-f]+")
-_SCRATCH_KINDS = ("progress", "report", "call", "result", "resident", "start", "changes")
+_SCRATCH_KINDS = (
+    "progress",
+    "report",
+    "call",
+    "result",
+    "arguments",
+    "pickle",
+    "resident",
+    "start",
+    "changes",
+)
 
 
 def is_token(text: object) -> bool:
@@ -35,7 +45,7 @@ class Workspace:
         self.create()
 
     def create(self) -> None:
-        for name in ("spool", "scratch", "logs"):
+        for name in ("spool", "scratch", "logs", "payloads"):
             self.home.folder(*self._parts, name)
         if self.is_shared:
             # Owners pass through these folders to their own scratch files, but cannot list them.
@@ -48,6 +58,9 @@ class Workspace:
 
     def log(self, token: str) -> str:
         return f"{self._folder}/logs/{token}.log"
+
+    def payload(self, name: str) -> str:
+        return f"{self._folder}/payloads/{name}"
 
     def scratch(self, token: str, kind: str) -> str:
         return f"{self._folder}/scratch/{token}.{kind}"

@@ -21,6 +21,7 @@ from vramq.broker.store.leader import Changes, Leader, settings_mismatch
 from vramq.broker.store.server_checks import durability_warnings
 from vramq.broker.text import id_ranges, summary
 from vramq.scheduler import deadlocks, planner
+from vramq.scheduler.notifier import Notifier
 
 log = logging.getLogger(__name__)
 
@@ -39,6 +40,7 @@ class Loop:
         self._store = store
         self._leader = Leader(store.connection, settings)
         self._policy = settings.policy()
+        self._notifier = Notifier(store, settings)
         self._hosts: dict[str, Host] = {}
         self._ready_sets: dict[str, ReadySet] = {}
         self._paused_until: dict[str, float] = {}
@@ -155,6 +157,7 @@ class Loop:
             self._store.counters.add_passes(passes_s)
         if time.monotonic() >= self._deadlocks_due:
             self._look_for_deadlock(changes)
+        self._notifier.send_due()
         more_to_admit = self._store.submissions.admit_leftovers()
         more_to_expire = self._leader.expire()
         return more_to_admit or more_to_expire

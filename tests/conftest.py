@@ -10,6 +10,7 @@ from hypothesis import settings
 from tests.support import invariants, processes
 from tests.support.namespaces import Namespace
 from tests.support.nvml import StandIn
+from tests.support.receivers import Webhook
 from tests.support.redis_server import RedisServer
 from tests.support.site import BIN, Site
 from vramq.broker.store import Store
@@ -145,3 +146,9 @@ def gate(tmp_path):
     """A file that processes wait for. It appears at the end of the test, if not before."""
     yield tmp_path / "gate"
     (tmp_path / "gate").touch()
+
+
+@pytest.fixture
+def new_webhook():
+    with contextlib.ExitStack() as stack:
+        yield lambda *statuses: stack.enter_context(contextlib.closing(Webhook(*statuses)))

@@ -13,10 +13,11 @@ from vramq._in_job import progress, report, should_stop, warm
 
 if TYPE_CHECKING:
     from vramq.broker.errors import BrokerError, Error, InputError, JobError
-    from vramq.broker.jobs import JobInfo
+    from vramq.broker.job_info import JobInfo
     from vramq.client.api import Client, Job
     from vramq.client.async_api import AsyncClient
     from vramq.client.calls import Call
+    from vramq.client.executor import Executor
     from vramq.scheduler.environment.episode import SchedulingEnv
 
 __all__ = [
@@ -25,6 +26,7 @@ __all__ = [
     "Call",
     "Client",
     "Error",
+    "Executor",
     "InputError",
     "Job",
     "JobError",
@@ -43,10 +45,11 @@ _MODULES = {
     "BrokerError": "vramq.broker.errors",
     "Client": "vramq.client.api",
     "Error": "vramq.broker.errors",
+    "Executor": "vramq.client.executor",
     "InputError": "vramq.broker.errors",
     "Job": "vramq.client.api",
     "JobError": "vramq.broker.errors",
-    "JobInfo": "vramq.broker.jobs",
+    "JobInfo": "vramq.broker.job_info",
     "SchedulingEnv": "vramq.scheduler.environment.episode",
 }
 

@@ -24,6 +24,8 @@ from vramq.broker.store.jobs import Jobs
 from vramq.broker.store.logs import Logs
 from vramq.broker.store.members import Members
 from vramq.broker.store.mode import Mode
+from vramq.broker.store.outbox import Outbox
+from vramq.broker.store.payloads import Payloads
 from vramq.broker.store.submissions import Submissions
 from vramq.broker.store.tokens import Tokens
 from vramq.broker.store.waits import Waits
@@ -55,6 +57,8 @@ class Store:
         self.mode = Mode(self.connection)
         self.tokens = Tokens(self.connection)
         self.audit = Audit(self.connection)
+        self.outbox = Outbox(self.connection)
+        self.payloads = Payloads(self.connection)
 
     def close(self) -> None:
         self.connection.close()

@@ -4,9 +4,10 @@ import json
 from collections.abc import Sequence
 from typing import Literal
 
+from vramq.broker.errors import patiently
 from vramq.broker.specs import NewJob
 from vramq.broker.store import keys
-from vramq.broker.store.connection import Connection, patiently
+from vramq.broker.store.connection import Connection
 from vramq.broker.store.submissions import digest_of, job_blobs, job_row
 
 _BATCH = 250

@@ -2,10 +2,9 @@
 
 import contextlib
 import re
-import time
 import uuid
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import redis
 from redis.backoff import NoBackoff
@@ -25,20 +24,6 @@ ACL_FIX = "Give its user the rules `~vramq:* &* +@all -@dangerous +info`."
 _SOCKET_TIMEOUT_S = 10
 _CONNECT_TIMEOUT_S = 3
 _REFUSALS = re.compile(r"\b(MISCONF|OOM|READONLY|NOREPLICAS|MASTERDOWN)\b|maxmemory|read only")
-
-T = TypeVar("T")
-
-
-def patiently(action: Callable[[], T], seconds: float) -> T:
-    """Repeats an action during an outage, for up to `seconds`. A refused write is not repeated."""
-    give_up = time.monotonic() + seconds
-    while True:
-        try:
-            return action()
-        except OutageError as error:
-            if isinstance(error, RefusalError) or time.monotonic() >= give_up:
-                raise
-            time.sleep(0.1)
 
 
 def as_dict(pairs: Sequence[str]) -> dict[str, str]:

@@ -3,24 +3,49 @@
 import itertools
 import json
 import secrets
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 from vramq.broker.jobs import JobRecord, Placement, Refusal
+from vramq.broker.specs import Model, Shape, Spec
 from vramq.broker.store.connection import Connection
 from vramq.broker.store.jobs import Jobs
-from vramq.broker.store.submissions import build_gate
+from vramq.broker.store.submissions import build_gate, digest_of
 
 _BATCH = 250
 
 Refusals = list[Refusal | None]
 
 
+class Change(Model):
+    """What `update` or `retry` changes in each of its jobs."""
+
+    priority: int | None = None
+    deadline: int | None = None
+    time_s: float | None = None
+    resizes: bool = False
+    """Whether it changes what the job books."""
+    sets_vram: bool = False
+
+
+class NewRequest(NamedTuple):
+    """The shape and spec that replace a job's own."""
+
+    shape: Shape
+    spec: Spec
+
+
+Requests = Mapping[int, NewRequest]
+
+
 class Control:
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
 
-    def cancel(self, jobs: Sequence[JobRecord], by: str) -> Refusals:
-        return self._apply("cancel", [job.id for job in jobs], by)
+    def cancel(
+        self, jobs: Sequence[JobRecord], by: str, *, spare_started: bool = False
+    ) -> Refusals:
+        return self._apply("cancel", [job.id for job in jobs], by, int(spare_started))
 
     def hold(self, jobs: Sequence[JobRecord]) -> Refusals:
         return self._apply("hold", [job.id for job in jobs])
@@ -28,10 +53,18 @@ class Control:
     def release(self, jobs: Sequence[JobRecord]) -> Refusals:
         return self._apply("release", [job.id for job in jobs])
 
-    def set_priority(self, jobs: Sequence[JobRecord], priority: int) -> Refusals:
-        return self._apply("set_priority", [job.id for job in jobs], priority)
+    def update(
+        self, jobs: Sequence[JobRecord], change: Change, requests: Requests | None = None
+    ) -> Refusals:
+        targets = [(job.id, _stored(requests, job)) for job in jobs]
+        return self._apply("update", targets, change.dumps())
 
-    def retry(self, jobs: Sequence[JobRecord]) -> Refusals:
+    def retry(
+        self,
+        jobs: Sequence[JobRecord],
+        change: Change | None = None,
+        requests: Requests | None = None,
+    ) -> Refusals:
         """Retries jobs in order of id, so that dependencies are queued before a gate needs them."""
         refusals: dict[int, Refusal | None] = {}
         in_order = sorted(jobs, key=lambda job: job.id)
@@ -47,8 +80,12 @@ class Control:
                     batch = [job for job in batch if job.id not in refusals]
                 if batch:
                     gate = build_gate(self._connection, needs)
-            targets = [(job.id, job.ended and job.reopened + 1, gate or False) for job in batch]
-            refusals |= zip((job.id for job in batch), self._apply("retry", targets), strict=True)
+            targets = [
+                (job.id, job.ended and job.reopened + 1, gate or False, _stored(requests, job))
+                for job in batch
+            ]
+            answers = self._apply("retry", targets, (change or Change()).dumps())
+            refusals |= zip((job.id for job in batch), answers, strict=True)
         return [refusals[job.id] for job in jobs]
 
     def place(self, placement: Placement) -> str | None:
@@ -64,3 +101,11 @@ class Control:
             batch = json.dumps(targets[start : start + _BATCH])
             refusals += self._connection.script(script, batch, *arguments)
         return refusals
+
+
+def _stored(requests: Requests | None, job: JobRecord) -> tuple[str, str, str] | bool:
+    if not requests:
+        return False
+    shape, spec = requests[job.id]
+    text = shape.canonical()
+    return digest_of(text), text, spec.dumps()

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from vramq.broker.cluster_state import PRIORITIES
 from vramq.broker.constants import WAIT_BOUNDS_S
 from vramq.broker.counts import Counts, Histogram
-from vramq.broker.jobs import FINAL_STATES
+from vramq.broker.states import FINAL_STATES
 from vramq.broker.store import keys
 from vramq.broker.store.connection import Connection
 

@@ -6,8 +6,9 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from vramq.broker.errors import InputError, UnknownJobError
-from vramq.broker.jobs import ACTIVE_STATES, FINAL_STATES, STATES, JobRecord, State, Sweep
+from vramq.broker.jobs import JobRecord, Sweep
 from vramq.broker.specs import Dependencies, Request, Shape, Spec, load_shape
+from vramq.broker.states import ACTIVE_STATES, FINAL_STATES, STATES, State
 from vramq.broker.store import keys
 from vramq.broker.store.connection import Connection
 from vramq.broker.store.faults import UNREADABLE

@@ -19,7 +19,7 @@ CELERY = PREFIX + "celery:"  # queue name; list of wake-up messages. Celery's ke
 
 JOB = PREFIX + "job:"  # id; hash: all that changes, with `attempt:N` as JSON
 SPEC = PREFIX + "spec:"  # id; string: the Spec
-RESULT = PREFIX + "result:"  # id; string: what a call returned
+RESULT = PREFIX + "result:"  # id; string: what a call returned, or its Payload
 TAIL = PREFIX + "tail:"  # id; hash: member token → the end of its log
 HISTORY = PREFIX + "history:"  # id; string: a line of time and MiB for each change of its VRAM
 BLOB = PREFIX + "blob:"  # digest; string: what many jobs share. See BLOB_FIELDS in Lua
@@ -68,6 +68,9 @@ CALLS = PREFIX + "calls:"  # pool; list of the ids of the calls that wait
 CALL = PREFIX + "call:"  # client token, dash, number; hash: pool, and while live its arguments
 REPLIES = PREFIX + "replies:"  # client token; stream, expiring: call, outcome
 
+OUTBOX = PREFIX + "outbox"  # sorted set: the subjects of messages, by when they are due
+DELIVERY = PREFIX + "delivery:"  # subject; string, expiring: what became of its message
+
 TOKENS = PREFIX + "tokens"  # hash: id → an API token's record, and the hash of its secret
 AUDIT = PREFIX + "audit"  # list, capped: what admins have done
 
@@ -79,4 +82,4 @@ CAPACITY = PREFIX + "capacity:"  # name; hash: card UUID, jobs, millicores, mem_
 BOOKED = PREFIX + "booked:"  # name; hash: the same amounts as booked, and `port:N`
 MEMBERS = PREFIX + "members:"  # name; hash: token → Assignment, until the member ends
 
-LOGS = PREFIX + "logs:"  # store UUID, colon, host or reader; a channel, not a key
+LOGS = PREFIX + "logs:"  # store UUID, colon, host or reader; a channel, for payloads too

@@ -1,7 +1,7 @@
 """The operations of a worker on the members of its host."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from vramq.broker.jobs import Assignment, Member, Outcome, Progress
@@ -28,6 +28,8 @@ class Claim(NamedTuple):
     """`sources` and `snapshot` are the digests of blobs."""
     owner: str = ""
     is_enforced: bool = False
+    payloads: Sequence[str] = ()
+    """The digests of the blobs that hold an Executor's call."""
 
 
 class Report(Model):
@@ -64,13 +66,13 @@ class Members:
             raise PortTakenError
         if reply is None:
             return None
-        job, attempt, member, spec, digest, environment, *rest, enforced = reply
+        job, attempt, member, spec, digest, environment, *rest, enforced, payloads = reply
         if environment:
             variables = json.loads(environment)
             self._last_environment = digest, variables
         captured = variables if digest else None
         claim = Claim(job, attempt, Member.loads(member), Spec.loads(spec), captured, *rest)
-        return claim._replace(is_enforced=bool(enforced))
+        return claim._replace(is_enforced=bool(enforced), payloads=payloads)
 
     def report(
         self, host_id: HostIdentity, token: str, report: Report, tail: bytes = b""

@@ -9,10 +9,10 @@ from collections.abc import Iterator, Sequence
 from datetime import datetime
 from typing import Any, NamedTuple
 
-from vramq.broker.errors import BrokerError, OutageError, RefusalError
+from vramq.broker.errors import BrokerError, OutageError, RefusalError, patiently
 from vramq.broker.specs import Dependencies, NewJob
 from vramq.broker.store import keys
-from vramq.broker.store.connection import Connection, patiently
+from vramq.broker.store.connection import Connection
 
 # These limits keep each script short, so that heartbeats and claims get their turn.
 _CHUNK_JOBS = 250
@@ -152,7 +152,9 @@ def _stored_parts(job: NewJob) -> tuple[object, ...]:
 
 def job_blobs(job: NewJob) -> dict[str, str | None]:
     texts = {"environment": job.environment, "sources": job.sources, "snapshot": job.snapshot}
-    return {"shape": job.shape.text} | texts
+    if job.payloads:
+        texts["shared_payload"], texts["own_payload"] = job.payloads
+    return {"shape": job.shape.text, "notify": job.options.notify} | texts
 
 
 def job_row(job: NewJob) -> dict[str, Any]:

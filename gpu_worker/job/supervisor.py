@@ -111,7 +111,8 @@ class Supervisor:
         self._terminated = False
         self._leader = 0
         """The pid of the member's command. It is 0 while idle, and -1 until the command starts."""
-        self._deadline = 0.0
+        self._started_at = 0.0
+        self._time_s: float | None = None
         self._status: int | None = None
         self._output: Output | None = None
         self._signals, wakeup = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
@@ -158,7 +159,7 @@ class Supervisor:
 
     def _run(self, launch: Launch, spool: int) -> None:
         self._leader = -1
-        self._deadline = time.monotonic() + (launch["time_s"] or float("inf"))
+        self._started_at, self._time_s = time.monotonic(), launch["time_s"]
         ending: dict[str, object]
         marks = {
             "supervisor": os.getpid(),
@@ -172,7 +173,7 @@ class Supervisor:
             self._events.register(self._output.source, select.POLLIN)
             ending = self._prepare(launch, spool) or self._execute(launch["command"], launch, spool)
             ending |= {
-                "time_s": launch["time_s"],
+                "time_s": self._time_s,
                 "cpu_s": round(_children_cpu_s() - cpu_before, 2),
             }
         except OSError as error:
@@ -277,7 +278,7 @@ class Supervisor:
 
     def _await_leader(self, launch: Launch, spool: int) -> str:
         number, lead_s = launch.get("notice") or (0, 0)
-        notice = Notice(functools.partial(self._notify, number), lead_s, self._deadline)
+        notice = Notice(functools.partial(self._notify, number), lead_s, self._deadline())
         while True:
             self._sleep(min(_SPOOL_POLL_S, notice.next_moment() - time.monotonic()))
             self._reap()
@@ -291,6 +292,7 @@ class Supervisor:
                 return "time_limit" if notice.is_heard and launch["keeps_work"] else "exited"
             marks = read_marks(spool)
             cause = self._interruption(marks)
+            notice.follow(self._deadline())
             is_preempted = cause == "stopped" and marks["stop"] == "preempted"
             if is_preempted or not cause:
                 notice.give_if_due(is_preempted)
@@ -303,11 +305,15 @@ class Supervisor:
         return bool(pids)
 
     def _interruption(self, marks: dict[str, Any]) -> str | None:
+        self._time_s = marks.get("time_s", self._time_s)
         if self._terminated:
             return "lost"
         if "stop" in marks:
             return "stopped"
-        return "time_limit" if time.monotonic() >= self._deadline else None
+        return "time_limit" if time.monotonic() >= self._deadline() else None
+
+    def _deadline(self) -> float:
+        return self._started_at + (self._time_s or float("inf"))
 
     def _await_own_signal(self) -> None:
         give_up = time.monotonic() + _SHUTDOWN_SKEW_S

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from vramq.broker import notices
 from vramq.broker.hosts import Card
+from vramq.broker.specs import Call
 from vramq.broker.store.members import Claim
 from vramq.gpu_worker.job import stand_in, warm_process
 from vramq.gpu_worker.job.supervisor import Launch
@@ -47,10 +48,10 @@ def prepare(
     token = claim.member.token
     command = spec.command
     if spec.call:
-        call_file = workspace.scratch(token, "call")
-        Path(call_file).write_text(spec.call.dumps())
-        result_file = workspace.scratch(token, "result")
-        command = [*command, programs.path("runner.py"), call_file, result_file]
+        Path(workspace.scratch(token, "call")).write_text(spec.call.dumps())
+        runner = "pickle_runner.py" if spec.call.pickled else "runner.py"
+        files = (workspace.scratch(token, kind) for kind in call_files(spec.call))
+        command = [*command, programs.path(runner), *files]
     elif spec.caller:
         command = [sys.executable, "-I", "-S", programs.path("stand_in.py"), spec.caller.socket]
     else:
@@ -74,6 +75,11 @@ def prepare(
         notice=notice and (notice.signal.value, notice.lead_s),
         keeps_work=bool(spec.resumable) or spec.on_timeout == "requeue",
     )
+
+
+def call_files(call: Call) -> list[str]:
+    """Returns the kinds of the scratch files that a call's runner takes, in their order."""
+    return ["call", "result", "arguments", "pickle"] if call.pickled else ["call", "result"]
 
 
 def needs_uuids(context: WorkerContext, cards: Sequence[Card]) -> bool:

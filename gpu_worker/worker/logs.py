@@ -6,6 +6,7 @@ import time
 
 from vramq.broker.log_files import Chunk, read_chunk
 from vramq.broker.store import Store
+from vramq.gpu_worker.worker import payloads
 from vramq.gpu_worker.workspace import Workspace, is_token, job_id_of, remove
 
 _LONGEST_PAUSE_S = 3600
@@ -24,7 +25,7 @@ class LogFiles:
         return read_chunk(self._workspace.log(token), offset, follow_cuts)
 
     def expire(self) -> None:
-        """Removes the logs and snapshots that the store no longer knows, when a check is due."""
+        """Removes the logs, snapshots and payloads that the store no longer knows, when due."""
         if time.monotonic() < self._expire_at:
             return
         keep_s = self._store.jobs.kept_for()
@@ -45,4 +46,5 @@ class LogFiles:
         for folder in (self._workspace.path / "snapshots").glob("[!.]*"):
             if not self._store.jobs.has_blob(folder.name):
                 remove(str(folder))
+        payloads.expire(self._store, self._workspace, keep_s)
         self._expire_at = time.monotonic() + min(keep_s / 2, _LONGEST_PAUSE_S)

@@ -1,5 +1,6 @@
 """One Celery worker. It monitors the members of one queue, each in a thread of its own."""
 
+import functools
 import json
 import logging
 import os
@@ -18,7 +19,7 @@ from vramq.broker.errors import Error
 from vramq.broker.hosts import Inventory
 from vramq.broker.store import Store
 from vramq.broker.store.hosts import HostIdentity
-from vramq.gpu_worker.worker import variables
+from vramq.gpu_worker.worker import payloads, variables
 from vramq.gpu_worker.worker.context import WorkerContext
 from vramq.gpu_worker.worker.logs import LogFiles
 from vramq.gpu_worker.worker.monitor import Monitor
@@ -34,6 +35,8 @@ _RECONCILE_INTERVAL_S = 1
 _HEARTBEAT_S = 5
 # All threads share these connections. More would soon use up the clients that one Redis allows.
 _CONNECTIONS = 3
+# The worker without a card also listens for requests for payloads.
+_CONNECTIONS_WITHOUT_CARD = 4
 
 
 class _FatalError(logging.Handler):
@@ -56,7 +59,10 @@ class Worker:
         queue: str,
         device_filter: bool = False,
     ) -> None:
-        store = Store(url, most_connections=_CONNECTIONS)
+        self._card = inventory.queues()[queue]
+        store = Store(
+            url, most_connections=_CONNECTIONS if self._card else _CONNECTIONS_WITHOUT_CARD
+        )
         programs = Programs(workspace.path, public=workspace.is_shared)
         root_socket = workspace.home.supervisor_socket if workspace.is_shared else None
         self._context = WorkerContext(
@@ -70,7 +76,6 @@ class Worker:
             device_filter,
         )
         self._queue = queue
-        self._card = inventory.queues()[queue]
         self._threads = Threads()
         self._lock = threading.Lock()
         self._monitors: dict[str, Monitor] = {}
@@ -110,6 +115,10 @@ class Worker:
             logs = LogFiles(context.store, context.workspace)
             self._repeat(
                 lambda: context.store.logs.serve(context.host_id.name, logs.read, context.closing)
+            )
+            answer = functools.partial(payloads.answer, context.workspace)
+            self._repeat(
+                lambda: context.store.payloads.serve(context.host_id.name, answer, context.closing)
             )
             self._repeat(logs.expire)
         fatal = _FatalError()

@@ -23,6 +23,7 @@ from vramq.gpu_worker.worker import (
     leftovers,
     oom,
     outcomes,
+    payloads,
     progress,
     shared_launch,
     tracebacks,
@@ -127,6 +128,8 @@ class Monitor:
             case Operation.WATCH:
                 if member and member.master_port:
                     file.allow_start(launch.rendezvous(member.master_port))
+                if member and member.time_s:
+                    file.set_time_limit(member.time_s)
                 return False
             case Operation.STOP:
                 file.ask_to_stop(member.stop if member else None)
@@ -191,6 +194,8 @@ class Monitor:
         if any(booking.uuid not in cards for booking in claim.member.bookings):
             return self._lost("no longer has the card that was booked")
         if context.workspace.is_shared and (refusal := shared_launch.refusal(claim)):
+            return refusal
+        if claim.payloads and (refusal := payloads.deliver(context, claim)):
             return refusal
         booked = [cards[booking.uuid] for booking in claim.member.bookings]
         by_uuid = launch.needs_uuids(context, booked)
@@ -296,7 +301,8 @@ class Monitor:
             except Exception as error:
                 # The exit status is worth recording even without a diagnosis.
                 self._note_fault(error)
-        self._finish(outcome, result if outcome.exit_code == 0 else b"")
+        pickled = payloads.collect(self._context, self._token)
+        self._finish(outcome, pickled or (result if outcome.exit_code == 0 else b""))
 
     def _exception(self, result: bytes) -> str:
         """Returns the exception from a call's result file, or else from the command's log."""

@@ -17,6 +17,7 @@ _NAMES = (
     "broker/log_files.py",
     "gpu_worker/job/notice.py",
     "gpu_worker/job/output.py",
+    "gpu_worker/job/pickle_runner.py",
     "gpu_worker/job/processes.py",
     "gpu_worker/job/runner.py",
     "gpu_worker/job/shim/bash_env.sh",

@@ -59,7 +59,7 @@ def prepare(
 
     kinds = ["progress", "report"]
     if spec.call:
-        kinds += ["call", "result"]
+        kinds += launch.call_files(spec.call)
     if spec.warm:
         base["command"] = launch.warm_command(
             context, claim, base["command"], workspace.home.api_url

@@ -8,7 +8,7 @@ import pytest
 from tests.support import invariants
 from tests.support.processes import alive, kill, until
 from vramq.broker.errors import BrokerError
-from vramq.broker.jobs import FINAL_STATES
+from vramq.broker.states import FINAL_STATES
 
 pytestmark = pytest.mark.failures
 

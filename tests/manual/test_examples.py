@@ -11,7 +11,7 @@ import pytest
 from tests.manual.pages import PAGES, examples
 from tests.support.processes import until
 from tests.support.site import ROOT
-from vramq.broker.jobs import STATES
+from vramq.broker.states import STATES
 
 pytestmark = [pytest.mark.manual, pytest.mark.timeout(900)]
 _END = "--end of step--"

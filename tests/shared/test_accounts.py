@@ -211,3 +211,30 @@ def test_a_host_whose_root_supervisor_is_gone_says_so_and_loses_no_job(new_machi
     job = lab.ada.submit("true")
     lab.up()
     lab.ada.run("wait", job)
+
+
+def test_an_executors_data_is_its_owners_alone(lab):
+    code = """
+import os
+data = b"s3cr3t" * 100_000
+future = vramq.Executor(vram="1G").submit(lambda: (os.getuid(), data))
+assert future.result() == (os.getuid(), data)
+print(future.job.id)
+"""
+    job_id = int(lab.ada.python(code))
+    read = f"""
+try: client.job({job_id}, owner="ada").result()
+except vramq.InputError as error: print(error)
+"""
+    assert "could run their code as you" in lab.eve.python(read)
+    assert "Only its owner" in lab.bob.python(read)
+    kept = [*lab.path("/var/lib/vramq").glob("hosts/*/*/payloads/*")]
+    assert len(kept) == 2
+    for path in kept:
+        inside = str(path).removeprefix(str(lab.path("")))
+        assert "Permission denied" in lab.bob.execute("cat", inside, status=1).stderr
+
+
+def test_no_message_goes_to_a_host_that_the_admin_has_not_listed(lab, new_webhook):
+    refused = lab.ada.run("submit", "--notify", new_webhook().url, "true", status=2)
+    assert "An admin can add that to notify_hosts" in refused.stderr

@@ -8,7 +8,7 @@ from tests.support.machine import HOME, Person
 from vramq.broker import json_codec
 from vramq.client.job_requests import RequestBuilder
 from vramq.service import wire
-from vramq.service.models import WarmRequest
+from vramq.service.models import Update, WarmRequest
 from vramq.service.operations import OPERATIONS
 
 pytestmark = pytest.mark.shared
@@ -71,6 +71,8 @@ MATRIX = {
     "explain": [({"job_id": id}, EVERYONE) for id in ALL_JOBS],
     "at_risk": [({}, EVERYONE)],
     "result": [({"job_id": CALL}, OWNER)],
+    "pickled_result": [({"job_id": CALL, "offset": 0, "owner": "ada"}, {"ada"})],
+    "upload": [({"payload": {"size": 9, "key": "k"}, "offset": 0, "data": ""}, EVERYONE)],
     "results": [(GROUP, OWNER)],
     "usage": [({"since": None}, EVERYONE)],
     "ends": [({"ids": [FAILED, CALL]}, EVERYONE)],
@@ -80,7 +82,7 @@ MATRIX = {
     "retry": [(selection(RUNNING), OWNER)],
     "hold": [(selection(SWEPT), OWNER)],
     "release": [(selection(SWEPT), OWNER)],
-    "update": [(selection(SWEPT) | {"priority": 2}, OWNER)],
+    "update": [(selection(SWEPT) | {"update": Update.parse({"priority": 2, "time": "1h"})}, OWNER)],
     "place": [({"job_id": QUEUED, "where": "lab"}, ADMIN)],
     "queue_calls": [({"request": WARM, "calls": [], "timeout_s": None}, {"ada"})],
     "cancel_call": [({"call": "ab-1"}, EVERYONE)],

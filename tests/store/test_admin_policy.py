@@ -12,7 +12,7 @@ from vramq.broker.errors import InputError
 from vramq.broker.store import keys
 from vramq.client.job_requests import RequestBuilder
 from vramq.service import Service, wire
-from vramq.service.models import Principal, Selection
+from vramq.service.models import Principal, Selection, Update
 from vramq.views.why import describe_wait
 
 HOUR = timedelta(hours=1)
@@ -77,8 +77,8 @@ def test_update_and_retry_keep_to_the_limits(store):
     first = Selection([str(submit(ada))])
     assert ada.get(1).priority == 2
     with pytest.raises(InputError, match="max_priority"):
-        ada.update(first, 3)
-    eve.update(first, 5)
+        ada.update(first, Update.parse({"priority": 3}))
+    eve.update(first, Update.parse({"priority": 5}))
     ada.cancel(first)
     submit(ada)
     submit(bob)

@@ -4,6 +4,7 @@ import pytest
 
 from vramq.broker.jobs import Progress
 from vramq.broker.store import keys
+from vramq.broker.store.control import Change
 from vramq.broker.store.leader import Leader
 from vramq.broker.store.members import PortTakenError, Report
 from vramq.scheduler import planner
@@ -136,7 +137,7 @@ def test_begin_survives_hold_and_a_change_of_priority(rig):
     job = rig.job(rig.submit(begin="1h"))
     control = rig.store.control
     control.hold([job])
-    control.set_priority([job], 5)
+    control.update([job], Change(priority=5))
     control.release([job])
     rig.leader.look(afresh=True)
     rig.leader.fire_timers()

@@ -5,13 +5,16 @@ import os
 import resource
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
 from tests.support import builders
 from tests.support.processes import until
 from vramq.broker.store import keys
-from vramq.gpu_worker.worker import launch, programs, progress
+from vramq.broker.store.control import Change
+from vramq.broker.units import format_duration
+from vramq.gpu_worker.worker import launch, payloads, programs, progress
 
 
 def variables(stage, **options):
@@ -160,3 +163,29 @@ def test_a_figure_in_the_middle_of_a_long_report_is_kept(stage):
     steps = "seq -f '{\"step\": %.0f}' 100000"
     script = f"""({steps}; echo '{{"best": 1}}'; {steps}) > $VRAMQ_REPORT"""
     assert stage.run(["sh", "-c", script]).figures == {"step": 100000, "best": 1}
+
+
+def test_payload_files_stay_for_as_long_as_their_job_or_blob(stage):
+    stage.place()
+    digest = stage.rig.command("HGET", f"{keys.JOB}{stage.job_id}", "shape")
+    kept, stale = {stage.token, digest}, {"9-1-0-ab", "0" * 32, f"{digest}.part"}
+    for name in kept | stale:
+        Path(stage.workspace.payload(name)).touch()
+        os.utime(stage.workspace.payload(name), (0, 0))
+    Path(stage.workspace.payload("1" * 32)).touch()
+    payloads.expire(stage.rig.store, stage.workspace, 3600)
+    assert set(os.listdir(stage.workspace.payload(""))) == kept | {"1" * 32}
+
+
+def test_a_running_job_gets_its_signal_and_its_end_by_its_new_time_limit(stage):
+    script = "trap 'echo warned' USR1; echo up; while :; do sleep 0.05; done"
+    stage.place(["sh", "-c", script], time="1h", signal="USR1@3s")
+    worker = stage.worker()
+    monitor = stage.wake(worker)
+    until(lambda: stage.rig.member(stage.job_id).pid and stage.log())
+    ran_s = (stage.rig.store.connection.now() - stage.job().attempts[0].started_at) // 1000
+    stage.rig.store.control.update([stage.job()], Change(time_s=ran_s + 7))
+    stage.wake(worker)
+    monitor.join()
+    assert (stage.job().state, stage.log().split()[:2]) == ("timed_out", ["up", "warned"])
+    assert stage.job().reason == f"passed its time limit of {format_duration(ran_s + 7)}"

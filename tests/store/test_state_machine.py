@@ -1,5 +1,7 @@
 """The Lua transitions in any order, with calls that are repeated or stale."""
 
+import contextlib
+
 import pytest
 from hypothesis import settings
 from hypothesis import strategies as st
@@ -14,12 +16,15 @@ from hypothesis.stateful import (
 
 from tests.support import builders, invariants
 from tests.support.rig import Rig
+from vramq.broker.errors import InputError
 from vramq.broker.jobs import Progress
 from vramq.broker.specs import Dependencies
 from vramq.broker.store import keys
+from vramq.broker.store.control import Change
 from vramq.broker.store.members import Report
 from vramq.client import warm_functions
-from vramq.service.models import Principal
+from vramq.service import Service
+from vramq.service.models import Principal, Selection, Update
 from vramq.service.warm_calls import process_job
 
 HOSTS = st.sampled_from("ab")
@@ -155,6 +160,13 @@ class Transitions(RuleBasedStateMachine):
         self.rig.finish(member, *outcome)
         assert self.jobs() == once
 
+    @rule(age=AGES, change=st.sampled_from([{"time": "9d"}, {"cpus": 0.5}, {"deadline": "9d"}]))
+    def update(self, age, change):
+        job = self.rig.job(pick(self.ids, age))
+        service = Service(self.rig.store, Principal(job.owner))
+        with contextlib.suppress(InputError):
+            service.update(Selection([str(job.id)]), Update.parse(change))
+
     @rule(age=AGES, action=st.sampled_from(["cancel", "hold", "release", "priority", "retry"]))
     def steer(self, age, action):
         job, control = self.rig.job(pick(self.ids, age)), self.rig.store.control
@@ -162,7 +174,7 @@ class Transitions(RuleBasedStateMachine):
             self.rig.cancel(job.id)
             self.cancelled.add(job.id)
         elif action == "priority":
-            control.set_priority([job], 1 + age % 5)
+            control.update([job], Change(priority=1 + age % 5))
         elif action == "retry":
             if control.retry([job]) == [None]:
                 self.views.append(job)

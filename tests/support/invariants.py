@@ -3,11 +3,20 @@
 import json
 from collections import Counter, defaultdict
 
-from vramq.broker.jobs import ACTIVE_STATES, STATES
 from vramq.broker.running import amounts
+from vramq.broker.states import ACTIVE_STATES, STATES
 from vramq.broker.store import keys
 
-BLOB_FIELDS = ("shape", "environment", "after", "sources", "snapshot")
+BLOB_FIELDS = (
+    "shape",
+    "environment",
+    "after",
+    "sources",
+    "snapshot",
+    "notify",
+    "shared_payload",
+    "own_payload",
+)
 
 
 def check(store):

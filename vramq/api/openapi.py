@@ -9,7 +9,7 @@ from pydantic import TypeAdapter
 from pydantic.json_schema import GenerateJsonSchema
 
 from vramq.api import plain_jobs
-from vramq.broker.jobs import JobInfo
+from vramq.broker.job_info import JobInfo
 from vramq.service import wire
 from vramq.service.operations import OPERATIONS, Operation
 

@@ -6,23 +6,26 @@ import itertools
 import warnings
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from datetime import datetime, timedelta
 from os import PathLike
 from typing import Any, TypeVar, overload
 
 from typing_extensions import Self
 
-from vramq.broker.errors import Error, InputError, JobError
-from vramq.broker.jobs import JobInfo
+from vramq.broker.errors import Error, InputError
+from vramq.broker.job_info import JobInfo, JobList
+from vramq.broker.jobs import JobRecord
 from vramq.broker.options import Options
 from vramq.broker.settings import load_settings
 from vramq.broker.units import Timeout, timeout_seconds
-from vramq.client import pitfalls, sweeps, warm_functions
+from vramq.client import pitfalls, results, sweeps, warm_functions
 from vramq.client.autostart import ensure_started
 from vramq.client.calls import Call, OpenCalls
 from vramq.client.job_files import MOST_JOBS
+from vramq.client.job_futures import JobFuture, futures_of
 from vramq.client.job_requests import RequestBuilder, encoded_arguments
-from vramq.service import Service
-from vramq.service.models import JobRequest, Selection
+from vramq.service import Service, filters, refusals
+from vramq.service.models import Changes, JobFilter, JobRequest, Selection, Update
 
 Command = str | PathLike[str] | Sequence[str | bytes | PathLike[str] | float]
 _Handle = TypeVar("_Handle")
@@ -45,18 +48,30 @@ class Job:
         return next(self._service.wait([self.id], timeout_seconds(timeout))).info()
 
     def result(self, timeout: Timeout = None) -> Any:
-        """Waits for the function's return value. Raises JobError unless the job completed."""
-        info = self.wait(timeout)
-        if info.state != "complete":
-            reason = (info.reason or "").rstrip(".")
-            raise JobError(
-                f"Job {self.id} ended as {info.state}: {reason}. See `vramq logs {self.id}`."
-            )
-        return self._service.result(self.id)
+        """Waits for the function's return value. Raises JobError unless the job completed.
+
+        The call of an Executor raises the function's own exception, if it had one.
+        """
+        value, error = self._outcome(next(self._service.wait([self.id], timeout_seconds(timeout))))
+        if error is not None:
+            raise error
+        return value
+
+    def future(self) -> JobFuture:
+        """Returns a `concurrent.futures.Future` of the result of its current or last run."""
+        return futures_of(self._service, [self])[0]
+
+    def update(self, **options: Any) -> None:
+        """Changes a queued job's resources, or a running job's `time`, `deadline` or `priority`."""
+        self._check("update", self._service.update(self._selection(), Update.parse(options)))
+
+    def retry(self, **options: Any) -> None:
+        """Queues an ended job again, under the same id and with any new resources."""
+        self._check("retry", self._service.retry(self._selection(), Update.parse(options)))
 
     def cancel(self) -> None:
         """Asks the job to stop, and returns at once. Does nothing if the job has ended."""
-        self._service.cancel(Selection([str(self.id)], owner=self._owner))
+        self._service.cancel(self._selection())
 
     def logs(self) -> str:
         """Returns the output of all attempts so far. Bytes that are not UTF-8 become U+FFFD."""
@@ -70,6 +85,28 @@ class Job:
 
     def __repr__(self) -> str:
         return f"<vramq.Job {self.id}>"
+
+    def _repr_html_(self) -> str | None:
+        """Returns the job's table for a notebook. With None, the notebook shows the repr."""
+        with contextlib.suppress(Error):
+            return self.info()._repr_html_()
+        return None
+
+    def _outcome(self, job: JobRecord) -> tuple[Any, Exception | None]:
+        if job.is_pickled:
+            from vramq.client import pickles
+
+            return pickles.outcome(self._service, job, self._owner)
+        if job.state == "complete":
+            return self._service.result(self.id), None
+        return None, job.error()
+
+    def _selection(self) -> Selection:
+        return Selection([str(self.id)], owner=self._owner)
+
+    def _check(self, operation: str, changes: Changes) -> None:
+        if refusal := changes.refused.get(self.id):
+            raise InputError(refusals.describe(operation, self.id, refusal))
 
     def _identity(self) -> tuple[str, int]:
         return self._service.url, self.id
@@ -140,6 +177,34 @@ class Client:
     def job(self, id: int, *, owner: str | None = None) -> Job:
         """Returns a handle on an earlier job. To cancel another person's job, name its `owner`."""
         return Job(self._service, self._service.get(_id(id)).id, owner)
+
+    def jobs(
+        self,
+        *,
+        group: str | None = None,
+        state: str | Iterable[str] | None = None,
+        owner: str | None = None,
+        mine: bool = False,
+        name: str | None = None,
+        since: str | datetime | timedelta | None = None,
+    ) -> list[JobInfo]:
+        """Returns every job that matches, as `vramq ls --all` does."""
+        if mine and owner:
+            raise InputError("`mine` and `owner` cannot be combined. Choose one.")
+        start = filters.past_time("since", since)
+        wanted = JobFilter(filters.states(state), owner, group, name, mine=mine, since=start)
+        return JobList(job.info() for job in self._service.list_jobs(wanted).jobs)
+
+    def results(
+        self, group: str, *, sort: str | None = None, desc: bool = False, owner: str | None = None
+    ) -> list[dict[str, Any]]:
+        """Returns each job's id, state, parameters and figures, as `vramq results` does."""
+        return results.rows(self._service.results(group, owner), sort, desc)
+
+    def futures(self, group: str, *, owner: str | None = None) -> list[JobFuture]:
+        """Returns a future of each job in the group, in the order of their submission."""
+        jobs = self._service.select(Selection(group=group, owner=owner))
+        return futures_of(self._service, (Job(self._service, job.id, owner) for job in jobs))
 
     def wait(self, jobs: Iterable[Job], timeout: Timeout = None) -> list[JobInfo]:
         """Waits for all jobs to end, and returns them in the order given. Raises TimeoutError."""

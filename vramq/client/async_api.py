@@ -10,11 +10,12 @@ import async_timeout
 from typing_extensions import Self
 
 from vramq.broker.errors import Error
-from vramq.broker.jobs import JobInfo
+from vramq.broker.job_info import JobInfo
 from vramq.broker.units import Timeout, timeout_seconds
 from vramq.client import changes
 from vramq.client.api import Client, Command, Job, cancel_all, list_of
 from vramq.client.calls import Call
+from vramq.client.job_futures import JobFuture
 
 # This pause lets many jobs that end together be fetched together.
 _BATCHING_S = 0.1
@@ -50,6 +51,15 @@ class AsyncJob:
 
     async def logs(self) -> str:
         return await asyncio.to_thread(self._job.logs)
+
+    async def update(self, **options: Any) -> None:
+        await asyncio.to_thread(self._job.update, **options)
+
+    async def retry(self, **options: Any) -> None:
+        await asyncio.to_thread(self._job.retry, **options)
+
+    def _repr_html_(self) -> str | None:
+        return self._job._repr_html_()
 
 
 class AsyncCall:
@@ -100,6 +110,15 @@ class AsyncClient:
 
     async def job(self, id: int, *, owner: str | None = None) -> AsyncJob:
         return AsyncJob(await asyncio.to_thread(self._client.job, id, owner=owner))
+
+    async def jobs(self, **filters: Any) -> list[JobInfo]:
+        return await asyncio.to_thread(self._client.jobs, **filters)
+
+    async def results(self, group: str, **options: Any) -> list[dict[str, Any]]:
+        return await asyncio.to_thread(self._client.results, group, **options)
+
+    async def futures(self, group: str, *, owner: str | None = None) -> list[JobFuture]:
+        return await asyncio.to_thread(self._client.futures, group, owner=owner)
 
     async def wait(self, jobs: Iterable[AsyncJob], timeout: Timeout = None) -> list[JobInfo]:
         handles, timeout_s = _handles(jobs), timeout_seconds(timeout)

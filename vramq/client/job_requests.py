@@ -92,7 +92,10 @@ class RequestBuilder:
         plain_args, plain_kwargs = json.loads(encoded_arguments(args, kwargs))
         import_path = [os.path.abspath(entry) for entry in sys.path]
         call = Call(function=name, args=plain_args, kwargs=plain_kwargs, import_path=import_path)
-        spec = Spec(command=[sys.executable], call=call, **self._fields_of_spec(options))
+        return self.of_call(call, options)
+
+    def of_call(self, call: Call, options: Options, python: str | None = None) -> JobRequest:
+        spec = Spec(command=[python or sys.executable], call=call, **self._fields_of_spec(options))
         return self._request(spec, options)
 
     def _sweep_job(

@@ -9,6 +9,7 @@ from vramq.broker import accounts
 from vramq.broker.hosts import Host, Outsider
 from vramq.broker.links import LEGEND
 from vramq.broker.settings import Settings
+from vramq.broker.states import tally
 from vramq.broker.text import count, printable, without_password
 from vramq.broker.units import GIB, format_size
 from vramq.commands.context import current_service, current_settings
@@ -57,7 +58,7 @@ def status(as_json: bool) -> None:
             "Hosts": ", ".join(f"{n} {name}" for name, n in hosts.items() if n) or NO_HOSTS,
             "GPUs": f"{totals['total_gpus']}{simulated}",
             "VRAM": f"{format_size(used)} of {format_size(total)} in use" if total else None,
-            "Jobs": job_views.tally(cluster.counts) or "none",
+            "Jobs": tally(cluster.counts) or "none",
             "At risk": f"{count(len(risky), 'job')} may miss a deadline: see `vramq ls`"
             if risky
             else None,

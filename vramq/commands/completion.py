@@ -88,7 +88,7 @@ def _from_service(offer: "Callable[[Service, str], Mapping[str, str]]") -> Compl
 
 
 def _recent_jobs(service: "Service", command: str) -> "list[JobRecord]":
-    from vramq.broker.jobs import ACTIVE_STATES, FINAL_STATES, STATES, State
+    from vramq.broker.states import ACTIVE_STATES, FINAL_STATES, STATES, State
 
     states: Sequence[State] = FINAL_STATES if command == "retry" else STATES
     if command in ("cancel", "update", "hold", "release", "place"):

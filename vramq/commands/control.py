@@ -3,61 +3,59 @@
 import click
 
 from vramq.broker.errors import Error
-from vramq.broker.jobs import Refusal
-from vramq.broker.options import Options
 from vramq.broker.text import count
 from vramq.commands import completion
 from vramq.commands.context import current_service, one_job
-from vramq.commands.options import selection_options, url_option
+from vramq.commands.ls import state_option
+from vramq.commands.options import change_options, selection_options, url_option
 from vramq.commands.output import note
-from vramq.service.models import Changes, Selection
+from vramq.service import filters, refusals
+from vramq.service.models import Changes, Selection, Update
 from vramq.views import job_views, reasons
 
 _MOST_REFUSALS_SHOWN = 10
-_OBSTACLES: dict[Refusal, str] = {
-    "warm": "a warm process",
-    "dependency_expired": "dependent on a job that has expired",
-}
-_FIXES: dict[Refusal, str] = {
-    "dependency_expired": "Whether that job completed is not known, so submit this one anew.",
-    "damaged": "`vramq doctor` says what went wrong.",
-}
 
 
 @click.command()
 @selection_options
-def cancel(ids: tuple[str, ...], group: str | None, owner: str | None) -> int:
+@click.option("--all", "is_all", is_flag=True, help="Every job of yours that has not ended.")
+@state_option
+def cancel(
+    ids: tuple[str, ...],
+    group: str | None,
+    owner: str | None,
+    is_all: bool,
+    states: tuple[str, ...],
+) -> int:
     """Cancel jobs. A running one gets SIGTERM, then SIGKILL after its grace time.
 
     \b
-    Example:
+    Examples:
       vramq cancel 3,5-8
+      vramq cancel --all --state queued
     """
-    _report(
-        "Cancelled", current_service().cancel(Selection(ids, group, owner)), "It had already ended."
-    )
+    jobs = Selection(ids, group, owner, is_all, filters.states(states))
+    _report("cancel", "Cancelled", current_service().cancel(jobs))
     return 0
 
 
 @click.command()
 @selection_options
-def retry(ids: tuple[str, ...], group: str | None, owner: str | None) -> int:
-    """Queue ended jobs again, under the same ids.
+@change_options
+def retry(ids: tuple[str, ...], group: str | None, owner: str | None, **given: str | None) -> int:
+    """Queue ended jobs again, under the same ids, and with any new resources that you give.
 
     With --group, only the jobs that failed or timed out are queued.
 
     \b
-    Example:
+    Examples:
       vramq retry last
+      vramq retry --group sweep --vram 16G
     """
-    changes = current_service().retry(Selection(ids, group, owner))
+    changes = current_service().retry(Selection(ids, group, owner), Update.parse(given))
     if not (changes.changed or changes.refused):
         note("No job of that group has failed. Retry cancelled ones by id.")
-    return _report(
-        "Queued again:",
-        changes,
-        "Only ended jobs can run again. Warm processes and interactive jobs never can.",
-    )
+    return _report("retry", "Queued again:", changes)
 
 
 @click.command()
@@ -70,7 +68,7 @@ def hold(ids: tuple[str, ...], group: str | None, owner: str | None) -> int:
       vramq hold --group sweep
     """
     changes = current_service().hold(Selection(ids, group, owner))
-    return _report("Holding", changes, "Only a queued job can be held.")
+    return _report("hold", "Holding", changes)
 
 
 @click.command()
@@ -85,22 +83,24 @@ def release(ids: tuple[str, ...], group: str | None, owner: str | None) -> int:
     changes = current_service().release(Selection(ids, group, owner))
     for job_id in changes.skipped:
         note(f"Job {job_id} was not held.")
-    return _report("Released", changes, "`vramq retry` runs it again.")
+    return _report("release", "Released", changes)
 
 
 @click.command()
 @selection_options
-@click.option("--priority", metavar="1..5", required=True, help="5 is the most urgent.")
-def update(ids: tuple[str, ...], group: str | None, owner: str | None, priority: str) -> int:
-    """Change the priority of jobs that have not ended.
+@change_options
+def update(ids: tuple[str, ...], group: str | None, owner: str | None, **given: str | None) -> int:
+    """Change the resources of queued jobs, or the time limit, deadline or priority of running ones.
 
     \b
-    Example:
+    Examples:
       vramq update 7 --priority 5
+      vramq update last --time 12h
     """
-    level = Options.parse({"priority": priority}).priority
-    changes = current_service().update(Selection(ids, group, owner), level)
-    return _report(f"Priority {level} for", changes, "`vramq retry` it first.")
+    new = Update.parse(given)
+    changes = current_service().update(Selection(ids, group, owner), new)
+    verb = f"Priority {new.options.priority} for" if new.names == ["priority"] else "Updated"
+    return _report("update", verb, changes)
 
 
 @click.command()
@@ -124,14 +124,13 @@ def place(id: str, where: str, owner: str | None) -> None:
     print(f"Job {job.id} is starting on {job_views.where(member, mark='')}.")
 
 
-def _report(verb: str, changes: Changes, fix: str) -> int:
+def _report(operation: str, verb: str, changes: Changes) -> int:
     """Prints what was done and what was refused. Returns the exit status."""
     done, refused = changes.changed, list(changes.refused.items())
     if done or not refused:
         print(f"{verb} job {done[0]}." if len(done) == 1 else f"{verb} {count(len(done), 'job')}.")
     for job_id, refusal in refused[:_MOST_REFUSALS_SHOWN]:
-        obstacle = _OBSTACLES.get(refusal, refusal)
-        note(f"Job {job_id} is {obstacle}, and was left as it is. {_FIXES.get(refusal, fix)}")
+        note(refusals.describe(operation, job_id, refusal))
     if len(refused) > _MOST_REFUSALS_SHOWN:
         note(f"The same goes for {count(len(refused) - _MOST_REFUSALS_SHOWN, 'more job')}.")
     return 1 if refused else 0

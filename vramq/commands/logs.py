@@ -16,15 +16,20 @@ from vramq.commands.output import note
 from vramq.commands.progress import watched
 from vramq.service import Service
 from vramq.service.models import Selection
-from vramq.views import job_views
 
 
 @click.command()
 @selection_options
 @click.option("-f", "--follow", is_flag=True, help="Go on until the job has ended.")
 @click.option("--attempt", type=click.IntRange(min=1), metavar="N", help="Print only attempt N.")
+@click.option("--tail", type=click.IntRange(min=0), metavar="N", help="Print the last N lines.")
 def logs(
-    ids: tuple[str, ...], group: str | None, owner: str | None, follow: bool, attempt: int | None
+    ids: tuple[str, ...],
+    group: str | None,
+    owner: str | None,
+    follow: bool,
+    attempt: int | None,
+    tail: int | None,
 ) -> None:
     """Print the output of a job, or of several in turn, with stdout and stderr together.
 
@@ -35,7 +40,7 @@ def logs(
     service = current_service()
     job, *others = service.select(Selection(ids, group, owner))
     if others or group:
-        print_all_logs(service, [job, *others], follow=follow, attempt=attempt)
+        print_all_logs(service, [job, *others], follow=follow, attempt=attempt, tail=tail)
         return
     if attempt and attempt > len(job.attempts):
         raise InputError(
@@ -44,27 +49,37 @@ def logs(
         )
     if not job.attempts and not job.ended:
         note(f"Job {job.id} has not started yet.")
-    job = print_logs(service, job, follow=follow, attempt=attempt)
+    job = print_logs(service, job, follow=follow, attempt=attempt, tail=tail)
     if job.ended and job.state != "complete" and not attempt:
-        note(job_views.ending(job))
+        note(job.ending())
 
 
 def print_all_logs(
-    service: Service, jobs: Sequence[JobRecord], *, follow: bool, attempt: int | None = None
+    service: Service,
+    jobs: Sequence[JobRecord],
+    *,
+    follow: bool,
+    attempt: int | None = None,
+    tail: int | None = None,
 ) -> None:
     for job in jobs:
         if len(jobs) > 1:
             params = "".join(f" {name}={value}" for name, value in (job.params or {}).items())
             print(printable(f"==> job {job.id}{params} <=="), flush=True)
-        print_logs(service, job, follow=follow, attempt=attempt)
+        print_logs(service, job, follow=follow, attempt=attempt, tail=tail)
 
 
 def print_logs(
-    service: Service, job: JobRecord, *, follow: bool, attempt: int | None = None
+    service: Service,
+    job: JobRecord,
+    *,
+    follow: bool,
+    attempt: int | None = None,
+    tail: int | None = None,
 ) -> JobRecord:
     """Prints a job's output. Returns the job, read again if the output was followed."""
     with _jobs_outlive_ctrl_c([job]):
-        for chunk in service.logs(job.id, note=note, follow=follow, attempt=attempt):
+        for chunk in service.logs(job.id, note=note, follow=follow, attempt=attempt, tail=tail):
             sys.stdout.buffer.write(chunk)
             sys.stdout.buffer.flush()
     return service.get(job.id) if follow else job
@@ -98,12 +113,12 @@ def wait_for(
                 if job.state != "complete":
                     unsuccessful.append(job)
                 if not live:
-                    note(job_views.ending(job))
+                    note(job.ending())
         except TimeoutError as error:
             raise Error(str(error)) from None
     if live:
         for job in unsuccessful:
-            note(job_views.ending(job))
+            note(job.ending())
     if len(jobs) == 1 and unsuccessful:
         return unsuccessful[0].exit_code or 1
     return 1 if unsuccessful else 0

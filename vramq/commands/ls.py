@@ -2,20 +2,18 @@
 
 import click
 
-from vramq.broker.errors import InputError, suggestion
-from vramq.broker.jobs import STATES, State
-from vramq.broker.text import count, quoted
+from vramq.broker.errors import InputError
+from vramq.broker.states import STATES
+from vramq.broker.text import count
 from vramq.commands import completion
 from vramq.commands.context import current_service
 from vramq.commands.options import json_option, url_option
 from vramq.commands.output import note, print_json, print_table
+from vramq.service import filters
 from vramq.service.models import JobFilter, Listing
 from vramq.views import job_views
 
-
-@click.command()
-@click.option("-a", "--all", "everything", is_flag=True, help="List every job on record.")
-@click.option(
+state_option = click.option(
     "--state",
     "states",
     metavar="STATE",
@@ -23,6 +21,12 @@ from vramq.views import job_views
     help="Only jobs in this state.",
     shell_complete=completion.words(*STATES),
 )
+
+
+@click.command()
+@click.option("-a", "--all", "everything", is_flag=True, help="List every job on record.")
+@state_option
+@click.option("--mine", is_flag=True, help="Only your own jobs.")
 @click.option("--owner", metavar="NAME", help="Only this person's jobs.")
 @click.option(
     "--group",
@@ -31,14 +35,17 @@ from vramq.views import job_views
     shell_complete=completion.groups,
 )
 @click.option("--name", metavar="TEXT", help="Only names that hold this. * and ? are wildcards.")
+@click.option("--since", metavar="WHEN", help="Leave out jobs that ended before then, like 2d.")
 @json_option
 @url_option
 def ls(
     everything: bool,
     states: tuple[str, ...],
+    mine: bool,
     owner: str | None,
     group: str | None,
     name: str | None,
+    since: str | None,
     as_json: bool,
 ) -> None:
     """List the running jobs, the first queued ones, and the last to end.
@@ -49,14 +56,18 @@ def ls(
     Example:
       vramq ls --state failed
     """
-    is_filtered = bool(states or owner or group or name)
+    if mine and owner:
+        raise InputError("--mine and --owner cannot be combined. Choose one.")
+    is_filtered = bool(states or mine or owner or group or name or since)
     wanted = JobFilter(
-        states=_states(states),
+        states=filters.states(states),
         owner=owner,
         group=group,
         name=name,
         recent_only=not (everything or is_filtered),
-        fold_sweeps=not (as_json or states or group or name),
+        fold_sweeps=not (as_json or states or group or name or since),
+        mine=mine,
+        since=filters.past_time("since", since),
     )
     listing = current_service().list_jobs(wanted)
     if as_json:
@@ -84,11 +95,3 @@ def _rows(listing: Listing) -> list[list[object]]:
         at_risk = (sweep.first.owner, sweep.first.group) in risky_groups
         rows.append((sweep.first.id, job_views.sweep_row(sweep, at_risk=at_risk)))
     return [row for _, row in sorted(rows, key=lambda pair: pair[0])]
-
-
-def _states(words: tuple[str, ...]) -> list[State]:
-    names = {name for word in words for name in word.lower().split(",")}
-    unknown = min(names.difference(STATES), default=None)
-    if unknown is not None:
-        raise InputError(f"state: {quoted(unknown)} is unknown. {suggestion(unknown, STATES)}")
-    return [state for state in STATES if state in names or not names]

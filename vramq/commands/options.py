@@ -5,7 +5,7 @@ from typing import Any, TypeVar
 
 import click
 
-from vramq.broker.options import OPTIONS, SWEEP_OPTIONS, Option
+from vramq.broker.options import CHANGEABLE_OPTIONS, OPTIONS, SWEEP_OPTIONS, Option
 from vramq.commands import completion
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -66,6 +66,12 @@ def selection_options(command: F) -> F:
         click.option("--owner", metavar="NAME", help="Whose jobs these are.  [default: you]"),
         url_option,
     )(command)
+
+
+def change_options(command: F) -> F:
+    """Adds the flags of `update` and `retry`, which have no defaults."""
+    declared = {name: OPTIONS[name]._replace(shown_default="") for name in CHANGEABLE_OPTIONS}
+    return together(*(_job_flag(name, option) for name, option in declared.items()))(command)
 
 
 def strategy_option(command: F) -> F:

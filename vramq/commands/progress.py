@@ -11,7 +11,8 @@ from rich.live import Live
 from rich.text import Text
 
 from vramq.broker.errors import BrokerError
-from vramq.broker.jobs import FINAL_STATES, JobRecord, State
+from vramq.broker.jobs import JobRecord
+from vramq.broker.states import FINAL_STATES, State, tally
 from vramq.broker.text import printable
 from vramq.broker.units import format_duration
 from vramq.commands import bars, output
@@ -103,4 +104,4 @@ class _ProgressDisplay:
             pace = (done - self._first[1]) / max(time.monotonic() - self._first[0], _REFRESH_S)
             eta = f" ETA {format_duration(round((len(states) - done) / pace))}"
         bar = bars.progress(min(1, done / len(states)), _WHOLE_BAR)
-        return f"{bar}{eta}  {job_views.tally(counts)}"
+        return f"{bar}{eta}  {tally(counts)}"

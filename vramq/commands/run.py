@@ -24,7 +24,6 @@ from vramq.commands.output import note
 from vramq.gpu_worker.worker.variables import inheritable, thread_caps
 from vramq.service import Service
 from vramq.service.models import JobRequest, Selection
-from vramq.views import job_views
 
 _USUAL_TIME_S = 8 * 3600
 _POLL_S = 1
@@ -102,7 +101,7 @@ def _run(settings: Settings, request: JobRequest, session: terminal.Session) -> 
     with contextlib.suppress(BrokerError, TimeoutError):
         job: JobRecord = next(service.wait([job_id], _RECORD_TIMEOUT_S))
         if session.was_stopped:
-            note(job_views.ending(job))
+            note(job.ending())
     return status or int(session.was_stopped)
 
 
@@ -112,7 +111,7 @@ def _await_turn(service: Service, job_id: int, session: terminal.Session) -> dic
         with contextlib.suppress(BrokerError):
             job = service.get(job_id)
             if job.ended:
-                raise Error(job_views.ending(job))
+                raise Error(job.ending())
             if job.state == "queued" and not told:
                 note(f"Job {job_id} waits its turn: see `vramq why {job_id}`. Ctrl-C cancels it.")
                 told = True

@@ -11,8 +11,8 @@ from rich.progress import Progress
 
 from vramq.broker.errors import InputError
 from vramq.broker.hosts import Inventory
-from vramq.broker.jobs import FINAL_STATES
 from vramq.broker.settings import fake_sizes
+from vramq.broker.states import FINAL_STATES
 from vramq.broker.text import count
 from vramq.broker.units import GIB, format_duration
 from vramq.commands.context import current_service, current_settings

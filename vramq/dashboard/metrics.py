@@ -13,7 +13,7 @@ from vramq.broker.cluster_state import PRIORITIES, ClusterState
 from vramq.broker.counts import Counts, Histogram
 from vramq.broker.errors import BrokerError
 from vramq.broker.hosts import Host
-from vramq.broker.jobs import FINAL_STATES
+from vramq.broker.states import FINAL_STATES
 from vramq.service import Service
 from vramq.views import cluster_views
 

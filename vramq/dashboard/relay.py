@@ -11,7 +11,8 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from vramq.broker.errors import BrokerError
-from vramq.broker.jobs import ACTIVE_STATES, FINAL_STATES, JobRecord, State
+from vramq.broker.jobs import JobRecord
+from vramq.broker.states import ACTIVE_STATES, FINAL_STATES, State
 from vramq.broker.units import format_percent
 from vramq.service import Service
 

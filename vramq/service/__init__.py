@@ -5,61 +5,57 @@ and returns the values in models.py, and prints nothing. Each method that is mar
 is also a route of the HTTP API, and its docstring is that route's description.
 """
 
+import itertools
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from vramq.broker.errors import AccessError, InputError, OutageError
-from vramq.broker.hosts import Host
-from vramq.broker.jobs import JobRecord, Member, State
-from vramq.broker.policy import Policy
+from vramq.broker.jobs import JobRecord, Member
+from vramq.broker.payloads import Payload
 from vramq.broker.settings import Settings
+from vramq.broker.states import State
 from vramq.broker.store import Store, open_store
-from vramq.broker.store.audit import AuditEntry
 from vramq.broker.store.calls import Step
-from vramq.broker.store.tokens import ApiToken
 from vramq.service import (
-    cluster,
     control,
     logins,
     logs,
+    payloads,
     privacy,
     queries,
-    reservations,
     selection,
     submission,
     waits,
 )
+from vramq.service.cluster_operations import ClusterOperations
 from vramq.service.models import (
     Changes,
-    ClusterStatus,
     Forecast,
     JobDetails,
     JobFilter,
     JobRequest,
     Listing,
     LogPart,
-    Metrics,
-    NewToken,
-    Overview,
+    PastTime,
     Principal,
-    Reserved,
+    ResultPart,
     Selection,
-    SetupWarnings,
     Submission,
+    Update,
+    Upload,
     WaitReport,
     WarmRequest,
 )
 from vramq.service.operations import Operation, operation
-from vramq.service.reservations import When
-from vramq.service.usage import Since, Usage, report_usage
+from vramq.service.usage import Usage, report_usage
 from vramq.service.waits import DeadlockWatch, Pulse, Warn
 from vramq.service.warm_calls import WarmCalls
 
 _RETRY_S = 0.2
 
 
-class Service:
+class Service(ClusterOperations):
     """The operations on jobs and hosts. A service connects on first use; threads may share it."""
 
     def __init__(self, store: Store, principal: Principal, pulse: Pulse = lambda: None) -> None:
@@ -111,6 +107,11 @@ class Service:
             raise InputError("There is no job to preview. Give at least one.")
         return queries.preview(self._store, jobs[0])
 
+    @operation("anyone")
+    def upload(self, payload: Payload, offset: int, data: str) -> Upload:
+        """Takes a chunk of a large payload, in base64, and tells which chunk is needed next."""
+        return payloads.upload(self._store, self.principal, payload, offset, data)
+
     # Reading jobs
 
     @operation("anyone")
@@ -159,13 +160,19 @@ class Service:
         """Returns what a completed call returned, or nothing for a command."""
         return self._store.jobs.result(job_id)
 
+    @operation("owner")
+    def pickled_result(self, job_id: int, offset: int, owner: str | None = None) -> ResultPart:
+        """Returns a chunk of what an Executor's call returned or raised. No admin gets it."""
+        job = self._store.jobs.get(job_id)
+        return payloads.result(self._store, self.principal, job, offset, owner)
+
     @operation("anyone")
     def results(self, group: str, owner: str | None = None) -> list[JobRecord]:
         return queries.with_parameters(self._store, self.select(Selection((), group, owner)))
 
     @operation("anyone")
-    def usage(self, since: Since) -> dict[str, Usage]:
-        return report_usage(self._store, since)
+    def usage(self, since: PastTime | None, until: PastTime | None = None) -> dict[str, Usage]:
+        return report_usage(self._store, since, until)
 
     # Following jobs
 
@@ -188,13 +195,19 @@ class Service:
         return waits.watch(self._store, self._pulse)
 
     def logs(
-        self, job_id: int, *, follow: bool = False, attempt: int | None = None, note: Warn
+        self,
+        job_id: int,
+        *,
+        follow: bool = False,
+        attempt: int | None = None,
+        tail: int | None = None,
+        note: Warn,
     ) -> Iterator[bytes]:
         """Yields the output of one attempt, or of each. Following goes on through an outage."""
         offsets: dict[str, int] = {}
         while True:
             try:
-                for part in self.log_parts(job_id, follow, attempt, offsets, note):
+                for part in self.log_parts(job_id, follow, attempt, offsets, note, tail):
                     offsets[part.member] = part.next_offset
                     yield part.text.encode(errors="surrogateescape")
                 return
@@ -212,15 +225,21 @@ class Service:
         attempt: int | None = None,
         offsets: Mapping[str, int] | None = None,
         note: Warn = lambda _: None,
+        tail: int | None = None,
     ) -> Iterator[LogPart]:
-        """Sends the output of one attempt or of each, from these offsets in its members' logs."""
+        """Sends the output of one attempt or of each, from these offsets in its members' logs.
+
+        If there are no offsets, `tail` makes it begin with so many of the last lines.
+        """
 
         def meanwhile() -> None:
             self._pulse()
             self._deadlocks.note_wait([job_id], note)
 
         reader = logs.LogReader(self._store, self._store.jobs.get(job_id), offsets or {}, note)
-        return reader.follow(attempt, meanwhile) if follow else reader.read(attempt)
+        starts = reader.seek_tail(attempt, tail) if tail is not None and not offsets else []
+        parts = reader.follow(attempt, meanwhile) if follow else reader.read(attempt)
+        return itertools.chain(starts, parts)
 
     def end_of_log(self, job_id: int, member: Member, size: int) -> bytes:
         """Reads a log for the web pages. It trusts `member`, and so is no operation."""
@@ -235,8 +254,8 @@ class Service:
         return control.cancel(self._store, self.principal, jobs)
 
     @operation("anyone")
-    def retry(self, jobs: Selection) -> Changes:
-        return control.retry(self._store, self.principal, jobs)
+    def retry(self, jobs: Selection, update: Update | None = None) -> Changes:
+        return control.retry(self._store, self.principal, jobs, update)
 
     @operation("anyone")
     def hold(self, jobs: Selection) -> Changes:
@@ -247,8 +266,8 @@ class Service:
         return control.release(self._store, self.principal, jobs)
 
     @operation("anyone")
-    def update(self, jobs: Selection, priority: int) -> Changes:
-        return control.update(self._store, self.principal, jobs, priority)
+    def update(self, jobs: Selection, update: Update) -> Changes:
+        return control.update(self._store, self.principal, jobs, update)
 
     @operation("admin")
     def place(self, job_id: int, where: str, owner: str | None = None) -> control.Placed:
@@ -300,88 +319,3 @@ class Service:
     def is_preempted(self) -> bool:
         """Tells a warm process whether it is being stopped only to make room."""
         return self._calls.is_preempted()
-
-    # The cluster
-
-    @operation("anyone")
-    def now(self) -> int:
-        return self._store.connection.now()
-
-    @operation("anyone")
-    def store_id(self) -> str:
-        return self._store.connection.uuid
-
-    @operation("anyone")
-    def hosts(self) -> list[Host]:
-        return self._store.hosts.all()
-
-    @operation("anyone")
-    def status(self) -> ClusterStatus:
-        return cluster.status(self._store, self._store.hosts.all())
-
-    @operation("anyone")
-    def overview(self) -> Overview:
-        return cluster.overview(self._store)
-
-    def metrics(self) -> Metrics:
-        """Reads the whole cluster state, from which the pages make their anonymous metrics."""
-        return cluster.metrics(self._store)
-
-    @operation("anyone")
-    def policy(self) -> Policy:
-        """Returns the policy in force, which is that of the leading scheduler."""
-        return self._store.cluster_state.policy()
-
-    @operation("anyone")
-    def setup_warnings(self) -> SetupWarnings:
-        return cluster.setup_warnings(self._store)
-
-    @operation("anyone")
-    def check_redis(self) -> str:
-        """Fails unless Redis allows all that vramq needs. Returns its version."""
-        return cluster.check_redis(self._store)
-
-    @operation("admin")
-    def drain(self, where: str, reason: str | None) -> cluster.Target:
-        return cluster.drain(self._store, self.principal, where, reason)
-
-    @operation("admin")
-    def resume(self, where: str) -> cluster.Target:
-        return cluster.resume(self._store, self.principal, where)
-
-    @operation("admin")
-    def give_up(self, host: str) -> int:
-        """Counts the jobs of a silent host as lost, and returns their number."""
-        return cluster.give_up(self._store, self.principal, host)
-
-    @operation("admin")
-    def reserve(self, where: str, owner: str, until: When, begin: When | None = None) -> Reserved:
-        """Keeps the cards of `HOST` or `HOST:0,1` for one owner's jobs over a period."""
-        return reservations.reserve(self._store, self.principal, where, owner, until, begin)
-
-    @operation("anyone")
-    def reservations(self) -> list[Reserved]:
-        return reservations.current(self._store)
-
-    @operation("admin")
-    def unreserve(self, id: int) -> None:
-        reservations.unreserve(self._store, self.principal, id)
-
-    # People
-
-    @operation("anyone")
-    def create_token(self, user: str | None = None) -> NewToken:
-        return logins.create_token(self._store, self.principal, user)
-
-    @operation("anyone")
-    def tokens(self) -> list[ApiToken]:
-        return logins.list_tokens(self._store, self.principal)
-
-    @operation("anyone")
-    def revoke_token(self, id: str) -> None:
-        logins.revoke_token(self._store, self.principal, id)
-
-    @operation("admin")
-    def audit(self, number: int = 100) -> list[AuditEntry]:
-        """Returns the last things that admins did, oldest first."""
-        return self._store.audit.latest(number)

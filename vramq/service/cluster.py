@@ -5,7 +5,7 @@ from typing import NamedTuple
 from vramq.broker import accounts
 from vramq.broker.errors import InputError
 from vramq.broker.hosts import Card, Host
-from vramq.broker.jobs import ACTIVE_STATES
+from vramq.broker.states import ACTIVE_STATES
 from vramq.broker.store import Store
 from vramq.broker.store.leader import leader_version, settings_mismatch
 from vramq.broker.store.server_checks import check_rights, durability_warnings

@@ -7,19 +7,17 @@ from typing import NamedTuple
 
 from vramq.broker import fit
 from vramq.broker.errors import Error, InputError
-from vramq.broker.jobs import ACTIVE_STATES, JobRecord, Member, Placement, Refusal, State
-from vramq.broker.options import Options
+from vramq.broker.jobs import JobRecord, Member, Placement, Refusal
 from vramq.broker.specs import Request
+from vramq.broker.states import LIVE_STATES, State
 from vramq.broker.store import Store
 from vramq.broker.text import count, id_ranges, quoted
 from vramq.scheduler import explanations
 from vramq.scheduler.placement import members_for
 from vramq.scheduler.reasons import NeverFits, Reason
 from vramq.scheduler.strategies import HostSet, spread
-from vramq.service import policy_checks, privacy, selection
-from vramq.service.models import Changes, Principal, Selection
-
-_LIVE: tuple[State, ...] = ("queued", *ACTIVE_STATES)
+from vramq.service import policy_checks, privacy, selection, updates
+from vramq.service.models import Changes, Principal, Selection, Update
 
 
 class Placed(NamedTuple):
@@ -30,22 +28,23 @@ class Placed(NamedTuple):
 
 
 def cancel(store: Store, principal: Principal, named: Selection) -> Changes:
-    jobs = _own_jobs(store, principal, named, _LIVE)
+    jobs = _own_jobs(store, principal, named, LIVE_STATES)
     # Queued jobs go first, or they would start in the room that the running ones leave.
     jobs.sort(key=lambda job: (job.state != "queued", -job.id))
-    return _changes(
-        store, principal, "cancelled", jobs, store.control.cancel(jobs, by=principal.name)
-    )
+    spare_started = "running" not in named.states and "stopping" not in named.states
+    refusals = store.control.cancel(jobs, by=principal.name, spare_started=spare_started)
+    return _changes(store, principal, "cancelled", jobs, refusals)
 
 
-def retry(store: Store, principal: Principal, named: Selection) -> Changes:
+def retry(store: Store, principal: Principal, named: Selection, update: Update | None) -> Changes:
     jobs = _own_jobs(store, principal, named, ("failed", "timed_out", "cancelled"))
     if not named.ids:
         # A job that was cancelled because its dependency failed counts as failed.
         jobs = [job for job in jobs if not job.was_cancelled_by_user]
     owners = (job.owner for job in jobs if job.ended)
     policy_checks.check_queued(store, store.cluster_state.policy(), principal, owners)
-    return _changes(store, principal, "retried", jobs, store.control.retry(jobs))
+    changes = updates.prepare(store, principal, jobs, update) if update else ()
+    return _changes(store, principal, "retried", jobs, store.control.retry(jobs, *changes))
 
 
 def hold(store: Store, principal: Principal, named: Selection) -> Changes:
@@ -61,12 +60,14 @@ def release(store: Store, principal: Principal, named: Selection) -> Changes:
     return changes._replace(skipped=not_held) if named.group is None else changes
 
 
-def update(store: Store, principal: Principal, named: Selection, priority: int) -> Changes:
-    priority = Options.parse({"priority": priority}).priority
-    jobs = _own_jobs(store, principal, named, _LIVE)
-    policy_checks.check_priority(store.cluster_state.policy(), principal, priority)
-    refusals = store.control.set_priority(jobs, priority)
-    return _changes(store, principal, f"gave priority {priority} to", jobs, refusals, always=True)
+def update(store: Store, principal: Principal, named: Selection, update: Update) -> Changes:
+    if not update.values():
+        raise InputError("Say what to change, as with --time 4h or --vram 16G.")
+    jobs = _own_jobs(store, principal, named, LIVE_STATES)
+    refusals = store.control.update(jobs, *updates.prepare(store, principal, jobs, update))
+    changed = " and ".join(f"{name} {value}" for name, value in update.values().items())
+    verb = f"gave {changed} to"
+    return _changes(store, principal, verb, jobs, refusals, always=True)
 
 
 def place(

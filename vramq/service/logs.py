@@ -1,5 +1,6 @@
 """Reads a job's output from its file, or else from its host, or else from the tail in Redis."""
 
+import io
 import time
 from collections.abc import Callable, Iterator, Mapping
 
@@ -10,6 +11,8 @@ from vramq.service.models import LogPart
 
 # A running job's log is looked at this often, since a file on another host announces no growth.
 _LOOK_INTERVAL_S = 0.2
+# The search for a log's last lines goes back this far, since a progress bar may be one huge line.
+_LONGEST_TAIL = 64 << 20
 
 
 class LogReader:
@@ -28,6 +31,19 @@ class LogReader:
             if any(member.token in offsets for member in attempt.members)
         }
         self._unfinished: dict[str, bytes] = {}
+        self._stored_tails: dict[str, bytes] = {}
+
+    def seek_tail(self, attempt: int | None, lines: int) -> list[LogPart]:
+        """Skips all but each rank's last lines. Returns empty parts, which hold the new offsets."""
+        left: dict[int, int] = {}
+        for each in reversed(self._attempts(attempt)):
+            if left and not any(left.values()):
+                self._announced.add(each.number)
+            for member in each.members:
+                wanted = left.get(member.rank, lines)
+                found = self._seek_member(member, wanted) if member.log else 0
+                left[member.rank] = wanted - found
+        return [LogPart("", token, offset) for token, offset in self._offsets.items()]
 
     def read(self, attempt: int | None) -> Iterator[LogPart]:
         """Yields the output so far of one attempt, or of each in turn."""
@@ -55,6 +71,29 @@ class LogReader:
                 if time.monotonic() >= look_at:
                     break
                 changes = cursor.read(look_at - time.monotonic())
+
+    def _seek_member(self, member: Member, lines: int) -> int:
+        """Moves to the start of a log's last lines. Returns how many it has of them."""
+        chunk = self._store.logs.fetch(member, -1)
+        if chunk is None:
+            kept = _last_lines(self._store.logs.tail(self._job.id, member), lines)
+            self._stored_tails[member.token] = b"".join(kept)
+            return len(kept)
+        data, end = b"", chunk.next_offset
+        while data.count(b"\n") <= lines and len(data) < min(end, _LONGEST_TAIL):
+            start = end - len(data)
+            offset = max(0, start - CHUNK_BYTES)
+            chunk = self._store.logs.fetch(member, offset)
+            if chunk and chunk.next_offset != offset + len(chunk.data):
+                # The log was cut here, and the search ends where its output goes on.
+                offset = chunk.next_offset
+                chunk = self._store.logs.fetch(member, offset)
+            if not (chunk and chunk.data and offset < start):
+                break
+            data = chunk.data[: start - offset] + data
+        kept = _last_lines(data, lines)
+        self._offsets[member.token] = end - sum(map(len, kept))
+        return len(kept)
 
     def _attempts(self, number: int | None) -> list[Attempt]:
         return [each for each in self._job.attempts if number in (None, each.number)]
@@ -101,6 +140,11 @@ class LogReader:
             yield label + self._unfinished.pop(token) + b"\n"
 
     def _tail(self, member: Member) -> Iterator[bytes]:
-        if tail := self._store.logs.tail(self._job.id, member):
+        stored = self._store.logs.tail(self._job.id, member)
+        if tail := self._stored_tails.get(member.token, stored):
             self._note(f"{member.host} does not serve the log now. This is its stored end:")
             yield tail
+
+
+def _last_lines(data: bytes, number: int) -> list[bytes]:
+    return io.BytesIO(data).readlines()[-number:] if number > 0 else []

@@ -3,19 +3,26 @@
 import getpass
 import os
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from datetime import datetime, timedelta
+from typing import Any, NamedTuple
 
 from vramq.broker.cluster_state import ClusterState
 from vramq.broker.counts import Counts
+from vramq.broker.errors import InputError, suggestion
 from vramq.broker.hosts import Host, OwnerReservation
-from vramq.broker.jobs import STATES, JobRecord, Observation, Refusal, State, Sweep
-from vramq.broker.options import Options
+from vramq.broker.jobs import JobRecord, Observation, Refusal, Sweep
+from vramq.broker.options import CHANGEABLE_OPTIONS, Options
 from vramq.broker.specs import Dependencies, Spec
+from vramq.broker.states import STATES, State
+from vramq.broker.store.outbox import Delivery
 from vramq.broker.store.submissions import Receipt
 from vramq.broker.store.tokens import ApiToken
 from vramq.broker.store.waits import Deadlock
 from vramq.broker.text import printable
 from vramq.scheduler.explanations import Explanation, QueueEntry
+
+PastTime = datetime | timedelta
+"""A time, or an age."""
 
 
 class Principal(NamedTuple):
@@ -66,6 +73,8 @@ class JobRequest(NamedTuple):
     params: Mapping[str, str] | None = None
     origin: str = ""
     """The line or item that the job came from, which errors name."""
+    payloads: Sequence[str] = ()
+    """For an Executor's call, the shared Payload and the call's own, as JSON."""
 
 
 class WarmRequest(NamedTuple):
@@ -90,6 +99,31 @@ class Selection(NamedTuple):
     group: str | None = None
     owner: str | None = None
     """The owner of the jobs, if that is not the caller."""
+    is_all: bool = False
+    """Whether it means all of the owner's jobs that have not ended."""
+    states: Sequence[State] = STATES
+    """The jobs in other states are left out."""
+
+
+class Update(NamedTuple):
+    """New values for some of a job's options."""
+
+    options: Options
+    names: Sequence[str]
+    """The options that change."""
+
+    @classmethod
+    def parse(cls, given: Mapping[str, Any]) -> "Update":
+        update = cls(Options.parse(given), [name for name in given if given[name] is not None])
+        update.values()
+        return update
+
+    def values(self) -> dict[str, Any]:
+        for name in self.names:
+            if name not in CHANGEABLE_OPTIONS:
+                raise InputError(f"{name} cannot change. {suggestion(name, CHANGEABLE_OPTIONS)}")
+        values = {name: getattr(self.options, name) for name in self.names}
+        return {name: value for name, value in values.items() if value is not None}
 
 
 class Changes(NamedTuple):
@@ -111,6 +145,10 @@ class JobFilter(NamedTuple):
     """If set, the listing has only the running jobs, the first queued ones, and the last to end."""
     fold_sweeps: bool = False
     """If set, each sweep is listed as a whole, without its jobs."""
+    mine: bool = False
+    """If set, the owner is the caller."""
+    since: PastTime | None = None
+    """If set, the jobs that had ended by then are left out."""
 
 
 class Listing(NamedTuple):
@@ -133,6 +171,8 @@ class JobDetails(NamedTuple):
     observation: Observation | None
     busy_percent: int | None
     vram_history: list[tuple[int, int]]
+    delivery: Delivery | None = None
+    """What has become of the message of its --notify."""
 
 
 class Forecast(NamedTuple):
@@ -190,6 +230,20 @@ class LogPart(NamedTuple):
     member: str
     next_offset: int
     """A reader that was cut off goes on from this offset in that member's log."""
+
+
+class Upload(NamedTuple):
+    host: str
+    """The host that keeps the payload."""
+    offset: int
+    """How many of its bytes that host has."""
+
+
+class ResultPart(NamedTuple):
+    size: int
+    """The size of the whole result, which is 0 if the job left none."""
+    data: str
+    """A chunk of it, in base64."""
 
 
 class NewToken(NamedTuple):

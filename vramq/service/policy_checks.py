@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterable
 from dataclasses import replace
 
+from vramq.broker import notifications
 from vramq.broker.errors import InputError
 from vramq.broker.options import Options
 from vramq.broker.policy import Policy
@@ -20,6 +21,8 @@ def applied(policy: Policy, principal: Principal, options: Options) -> Options:
     """Returns the options with the policy's defaults, or raises InputError if they break it."""
     if principal.is_restricted and options.grace > _LONGEST_GRACE_S:
         raise InputError("In shared mode, --grace is at most 1h. Give a shorter one.")
+    if options.notify:
+        _check_notify(policy, principal, options.notify)
     time_s = time_limit(policy, principal, options.time)
     priority = options.priority
     if policy.max_priority and priority == Options.priority and not principal.is_admin:
@@ -28,6 +31,14 @@ def applied(policy: Policy, principal: Principal, options: Options) -> Options:
     if (time_s, priority) == (options.time, options.priority):
         return options
     return replace(options, time=time_s, priority=priority)
+
+
+def _check_notify(policy: Policy, principal: Principal, url: str) -> None:
+    if url.startswith("mailto:") and not policy.sends_mail:
+        raise InputError("notify: this queue has no mail server. Set smtp_url, and run `vramq up`.")
+    refusal = notifications.why_refused(url, policy.notify_hosts, is_shared=principal.is_verified)
+    if refusal:
+        raise InputError(f"notify: {refusal}")
 
 
 def time_limit(policy: Policy, principal: Principal, asked_s: float | None) -> float | None:

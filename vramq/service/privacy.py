@@ -62,7 +62,7 @@ def _visible(principal: Principal, answer: Any) -> Any:
             running = (each._replace(token="", one_per_card=None) for each in answer.running)
             return replace(answer, running=tuple(running))
         case JobDetails() if not principal.may_use(answer.job.owner):
-            answer = answer._replace(spec=_PRIVATE_SPEC, dependencies=Dependencies())
+            answer = answer._replace(spec=_PRIVATE_SPEC, dependencies=Dependencies(), delivery=None)
         case WaitReport() if not principal.may_use(answer.job.owner):
             answer = _public_report(answer)
         case ClusterStatus() | Listing():

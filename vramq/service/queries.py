@@ -4,16 +4,26 @@ import fnmatch
 import shlex
 from collections.abc import Iterable
 from dataclasses import replace
+from datetime import datetime
 
 from vramq.broker.cluster_state import Head
 from vramq.broker.errors import InputError
-from vramq.broker.jobs import ACTIVE_STATES, FINAL_STATES, JobRecord, Observation
+from vramq.broker.jobs import JobRecord, Observation
 from vramq.broker.specs import NewJob
+from vramq.broker.states import ACTIVE_STATES, FINAL_STATES
 from vramq.broker.store import Store
 from vramq.broker.store.leader import leader_version
 from vramq.scheduler import explanations, forecast
 from vramq.service import privacy
-from vramq.service.models import Forecast, JobDetails, JobFilter, Listing, Principal, WaitReport
+from vramq.service.models import (
+    Forecast,
+    JobDetails,
+    JobFilter,
+    Listing,
+    PastTime,
+    Principal,
+    WaitReport,
+)
 
 _QUEUED_SHOWN = 100
 _ENDED_SHOWN = 20
@@ -22,7 +32,9 @@ _ENDED_SWEEPS_SHOWN = 5
 
 
 def list_jobs(store: Store, principal: Principal, wanted: JobFilter) -> Listing:
-    states, owner, group, name, recent_only, fold_sweeps = wanted
+    states, owner, group, name, recent_only, fold_sweeps, mine, since = wanted
+    owner, now = principal.name if mine else owner, store.connection.now()
+    since_ms = 0 if since is None else past_ms(since, now)
     if name and len(name) > _LONGEST_PATTERN:
         raise InputError(f"name: give at most {_LONGEST_PATTERN:,} characters.")
     if group is not None:
@@ -33,19 +45,26 @@ def list_jobs(store: Store, principal: Principal, wanted: JobFilter) -> Listing:
     else:
         jobs = store.jobs.find(store.jobs.in_states(states, singles=fold_sweeps))
     jobs = [job for job in jobs if job.state in states and owner in (None, job.owner)]
+    jobs = [job for job in jobs if (job.finished_at or since_ms) >= since_ms]
     if name:
         jobs = [job for job in jobs if principal.may_use(job.owner) and _is_named(job, name)]
     sweeps = store.jobs.sweeps(_ENDED_SWEEPS_SHOWN if recent_only else None) if fold_sweeps else []
     sweeps = [sweep for sweep in sweeps if owner in (None, sweep.first.owner)]
     shown = len(jobs) + sum(sum(sweep.counts.values()) for sweep in sweeps)
     return Listing(
-        now=store.connection.now(),
+        now=now,
         jobs=jobs,
         sweeps=sweeps,
         at_risk=at_risk(store, store.jobs.find(store.jobs.with_deadline()) if sweeps else jobs),
         not_shown=max(0, sum(store.jobs.counts().values()) - shown),
         faults=store.faults.recent(),
     )
+
+
+def past_ms(when: PastTime, now: int) -> int:
+    if isinstance(when, datetime):
+        return round(1000 * when.timestamp())
+    return now - round(1000 * when.total_seconds())
 
 
 def _recent(store: Store, *, singles: bool) -> list[JobRecord]:
@@ -79,6 +98,7 @@ def details(store: Store, job: JobRecord) -> JobDetails:
         observation=observation,
         busy_percent=busy_percent,
         vram_history=store.jobs.vram_history(job.id),
+        delivery=store.outbox.delivery(job),
     )
 
 

@@ -28,7 +28,7 @@ def reserve(
     if not host.inventory.cards:
         raise InputError(f"{host.name} has no GPU to reserve. `vramq gpus` lists the cards.")
     now = store.connection.now()
-    begin_at, until_at = max(now, _ms(begin or timedelta(), now)), _ms(until, now)
+    begin_at, until_at = max(now, as_ms(begin or timedelta(), now)), as_ms(until, now)
     if not begin_at < until_at <= now + _FURTHEST_MS:
         raise InputError("--until must come after --begin and after now, and within ten years.")
     wanted = OwnerReservation(
@@ -78,7 +78,7 @@ def _describe(host: Host, reservation: OwnerReservation, now: int) -> Reserved:
     return Reserved(reservation, host.name, gpus, sorted(in_the_way))
 
 
-def _ms(when: When, now: int) -> int:
+def as_ms(when: When, now: int) -> int:
     if isinstance(when, datetime):
         return round(1000 * when.timestamp())
     return now + round(1000 * when.total_seconds())

@@ -8,6 +8,7 @@ from vramq.broker.errors import InputError, suggestion
 from vramq.broker.hosts import Card, Host
 from vramq.broker.jobs import JobRecord
 from vramq.broker.specs import Dependencies
+from vramq.broker.states import LIVE_STATES
 from vramq.broker.store import Store
 from vramq.broker.text import quoted
 from vramq.service import privacy
@@ -20,13 +21,19 @@ _IDS = re.compile(r"(\s*([0-9]+(-[0-9]+)?|last)\s*(,|$))+")
 
 def select(store: Store, principal: Principal, named: Selection) -> list[JobRecord]:
     owner = named.owner or principal.name
-    if not named.ids and named.group is None:
+    if not (named.ids or named.is_all) and named.group is None:
         raise InputError("Say which jobs: 7, 3,5-8, last, or --group NAME.")
     found = ids(store, ",".join(named.ids), owner) if named.ids else []
     if named.group is not None:
         privacy.check_may_use_groups(principal, owner)
         found += group(store, named.group, owner)
-    return store.jobs.get_all(list(dict.fromkeys(found)))
+    jobs = store.jobs.get_all(list(dict.fromkeys(found)))
+    if named.is_all:
+        if found:
+            raise InputError("--all means every job of yours. Leave out the ids and --group.")
+        live = store.jobs.find(store.jobs.in_states(LIVE_STATES))
+        jobs = [job for job in live if job.owner == owner and not job.ended]
+    return [job for job in jobs if job.state in named.states]
 
 
 def select_cards(store: Store, where: str) -> tuple[Host, list[Card]]:

@@ -15,7 +15,7 @@ from vramq.broker.specs import NewJob, Request, Shape
 from vramq.broker.store import Store
 from vramq.broker.store.submissions import digest_of
 from vramq.broker.text import printable, quoted
-from vramq.service import control, kinds, policy_checks, selection
+from vramq.service import control, kinds, payloads, policy_checks, selection
 from vramq.service.models import JobRequest, Principal, Submission
 
 _LONGEST_NAME = 60
@@ -89,9 +89,10 @@ def new_jobs(principal: Principal, requests: Iterable[JobRequest]) -> list[NewJo
     """Derives the name, the owner and the kind of each job."""
     jobs = []
     uid_of = functools.cache(_uid_of)
+    stored_payload = functools.cache(functools.partial(payloads.stored, principal))
     # The jobs of a large submission mostly share their options, and then share one shape too.
     known: dict[object, tuple[str, Shape]] = {}
-    for spec, options, environment, snapshot, sources, params, origin in requests:
+    for spec, options, environment, snapshot, sources, params, origin, texts in requests:
         if spec.call:
             kind, name = spec.call.function, spec.call.function.partition(":")[2]
         else:
@@ -111,9 +112,8 @@ def new_jobs(principal: Principal, requests: Iterable[JobRequest]) -> list[NewJo
             )
             known[key] = options.name or printable(name, _LONGEST_NAME) or "job", shape
         name, shape = known[key]
-        jobs.append(
-            NewJob(spec, params, origin, name, options, shape, environment, sources, snapshot)
-        )
+        blobs = environment, sources, snapshot, texts and [*map(stored_payload, texts)]
+        jobs.append(NewJob(spec, params, origin, name, options, shape, *blobs))
     return jobs
 
 

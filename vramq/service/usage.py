@@ -3,14 +3,15 @@
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from datetime import datetime, timedelta
 
-from vramq.broker.jobs import ACTIVE_STATES, JobRecord
+from vramq.broker.errors import InputError
+from vramq.broker.jobs import JobRecord
+from vramq.broker.states import ACTIVE_STATES
 from vramq.broker.store import Store
 from vramq.broker.units import GIB
+from vramq.service.models import PastTime
+from vramq.service.queries import past_ms
 
-Since = datetime | timedelta | None
-"""A time, an age, or None for all that is on record."""
 _HOUR_MS = 3_600_000
 
 
@@ -30,30 +31,31 @@ class Usage:
         return self.used_gib_hours / self.measured_gib_hours if self.measured_gib_hours else None
 
 
-def report_usage(store: Store, since: Since) -> dict[str, Usage]:
+def report_usage(store: Store, since: PastTime | None, until: PastTime | None) -> dict[str, Usage]:
     now = store.connection.now()
-    start = 0
-    if isinstance(since, datetime):
-        start = round(1000 * since.timestamp())
-    elif since is not None:
-        start = now - round(1000 * since.total_seconds())
+    start = 0 if since is None else past_ms(since, now)
+    end = now if until is None else past_ms(until, now)
+    if since is not None and until is not None and end <= start:
+        raise InputError("--until must be later than --since. An age like 7d counts back from now.")
     jobs = store.jobs
     ids = {*jobs.in_states(ACTIVE_STATES), *jobs.requeued(), *jobs.ended_since(start)}
     cards = (card for inventory, _ in store.hosts.inventories() for card in inventory.cards)
-    return by_owner(jobs.find(sorted(ids)), {c.uuid: c.capacity_mb for c in cards}, start, now)
+    return by_owner(
+        jobs.find(sorted(ids)), {c.uuid: c.capacity_mb for c in cards}, start, min(end, now)
+    )
 
 
 def by_owner(
-    jobs: Iterable[JobRecord], capacities: Mapping[str, int], since: int, now: int
+    jobs: Iterable[JobRecord], capacities: Mapping[str, int], since: int, until: int
 ) -> dict[str, Usage]:
     """Sums use by owner. `capacities` holds MiB by UUID; an unknown card counts as fully booked."""
     totals: dict[str, Usage] = defaultdict(Usage)
     for job in jobs:
-        spans = [
-            (((attempt.finished_at or now) - max(since, attempt.started_at)) / _HOUR_MS, attempt)
-            for attempt in job.attempts
-            if attempt.started_at and (attempt.finished_at or now) >= since
-        ]
+        spans = []
+        for attempt in job.attempts:
+            end = min(attempt.finished_at or until, until)
+            if attempt.started_at and max(since, attempt.started_at) <= end:
+                spans.append(((end - max(since, attempt.started_at)) / _HOUR_MS, attempt))
         if spans:
             totals[job.owner].jobs += 1
         for hours, attempt in spans:

@@ -6,7 +6,8 @@ import warnings
 from collections.abc import Callable, Collection, Iterable, Iterator
 
 from vramq.broker.errors import OutageError
-from vramq.broker.jobs import FINAL_STATES, JobRecord
+from vramq.broker.jobs import JobRecord
+from vramq.broker.states import FINAL_STATES
 from vramq.broker.store import Store
 from vramq.broker.store.events import Cursor
 from vramq.broker.store.waits import REPEAT_S

@@ -12,7 +12,7 @@ from pydantic import BaseModel, ConfigDict, TypeAdapter, create_model
 from vramq.broker.errors import InputError
 from vramq.broker.options import OPTIONS, Options
 from vramq.broker.specs import Spec
-from vramq.service.models import JobRequest, WarmRequest
+from vramq.service.models import JobRequest, Update, WarmRequest
 from vramq.service.operations import NOTE, Operation
 
 _LARGEST_ENVIRONMENT = 1 << 20
@@ -31,6 +31,7 @@ class BatchJob(NamedTuple):
     sources: int | None = None
     params: Mapping[str, str] | None = None
     origin: str = ""
+    payloads: Sequence[int] = ()
 
 
 class Batch(NamedTuple):
@@ -58,6 +59,7 @@ class Batch(NamedTuple):
                 position(request.sources),
                 request.params,
                 request.origin,
+                [texts.setdefault(text, len(texts)) for text in request.payloads],
             )
             for request in requests
         ]
@@ -80,6 +82,7 @@ class Batch(NamedTuple):
                     text(job.sources),
                     job.params,
                     job.origin,
+                    tuple(self.texts[position] for position in job.payloads),
                 )
                 for job in self.jobs
             ]
@@ -87,6 +90,7 @@ class Batch(NamedTuple):
             raise InputError("A job names a position that the batch lacks. Correct it.") from None
         for request in requests:
             _check_params(request)
+            _check_payloads(request)
         for environment in {request.environment for request in requests}:
             _check_environment(environment)
         return requests
@@ -133,6 +137,8 @@ def unpacked(operation: Operation, body: object) -> dict[str, Any]:
             arguments[name] = value.requests()
         elif isinstance(value, WarmRequest):
             arguments[name] = value._replace(job=_check_warm(Batch.of([value.job]).requests()[0]))
+        elif isinstance(value, Update):
+            arguments[name] = value._replace(options=_checked_options(value.options))
     return arguments
 
 
@@ -178,7 +184,15 @@ def _check_params(request: JobRequest) -> None:
         raise InputError("A job has over 1,000 parameters, or 128 KiB of them. Put them in a file.")
 
 
+def _check_payloads(request: JobRequest) -> None:
+    is_pickled = request.spec.call and request.spec.call.pickled
+    if len(request.payloads) != (2 if is_pickled else 0):
+        raise InputError("A pickled call has two payloads, and no other job has any. Correct it.")
+
+
 def _check_warm(job: JobRequest) -> JobRequest:
+    if job.payloads:
+        raise InputError("Warm calls are not pickled. Leave out the payloads.")
     plain = Options(preemptible=job.options.preemptible)
     for name, option in OPTIONS.items():
         if not option.warm and getattr(job.options, name) != getattr(plain, name):

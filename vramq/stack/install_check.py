@@ -45,7 +45,9 @@ def _settings_problem() -> str | None:
         return f"{found}, and it names the admins. Let only root change it."
     if not MACHINE_FILE.stat().st_mode & stat.S_IROTH:
         return f"Every user's commands read {MACHINE_FILE}. Run chmod 644 on it."
-    if secrets := sorted(read_file(MACHINE_FILE).keys() & _SECRET_SETTINGS):
+    settings = read_file(MACHINE_FILE)
+    with_login = {"smtp_url"} if "@" in str(settings.get("smtp_url")) else set()
+    if secrets := sorted(settings.keys() & _SECRET_SETTINGS | with_login):
         return (
             f"Every user can read `{secrets[0]}` in {MACHINE_FILE}. "
             "Move it to root's ~/.config/vramq/config.toml."

@@ -7,7 +7,8 @@ from typing import Any
 
 from vramq.broker import fit
 from vramq.broker.hosts import Card, Host, Status
-from vramq.broker.jobs import FINAL_STATES, JobRecord, moment
+from vramq.broker.jobs import JobRecord, moment
+from vramq.broker.states import FINAL_STATES
 from vramq.service.models import ClusterStatus
 
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from vramq.broker import vram_sizes
 from vramq.broker.jobs import Attempt, JobRecord, Member
 from vramq.broker.specs import Request, Spec
-from vramq.broker.text import id_ranges
+from vramq.broker.text import count, id_ranges
 from vramq.broker.units import format_duration, format_percent, format_size
 from vramq.service.models import JobDetails
 from vramq.views import job_views
@@ -30,8 +30,10 @@ def describe(found: JobDetails) -> Details:
     details = {
         "command": None if spec.call else spec.command,
         "cwd": spec.cwd,
-        "params": job.params or {},
-        "figures": job.figures or {},
+        "port": member.port if member and member.phase == "claimed" else None,
+        "log_path": member.log if member else None,
+        "last_error": _last_error(job),
+        "notification": found.delivery and found.delivery.model_dump(),
         **found.dependencies.model_dump(),
         "asked_vram_mb": request.vram_mb,
         "suggested_vram_mb": advice,
@@ -64,6 +66,16 @@ def _better_size(job: JobRecord) -> int | None:
     known = job.state == "complete" and not job.attempts[-1].members[0].peak_is_partial
     far_apart = info.peak_vram_mb > info.vram_mb or (known and info.vram_mb > _FAR_APART * better)
     return better if far_apart else None
+
+
+def _last_error(job: JobRecord) -> str | None:
+    """Returns why the last attempt that went wrong did so, even if a later one has started."""
+    planned = {"preempted", "stopped", "time_limit" if job.shape.request.requeues else None}
+    for attempt in reversed(job.attempts):
+        succeeded = attempt.cause == "exited" and attempt.exit_code == 0
+        if attempt.cause and attempt.cause not in planned and not succeeded:
+            return attempt.reason
+    return None
 
 
 def _why_that_much(job: JobRecord) -> str:
@@ -102,7 +114,7 @@ def _fields(
     job: JobRecord, spec: Spec, member: Member | None, details: dict[str, Any], now: int
 ) -> dict[str, Any]:
     info, seconds = job.info(), job_views.run_time(job, now)
-    advice = details["suggested_vram_mb"]
+    advice, error = details["suggested_vram_mb"], details["last_error"]
     over = info.peak_vram_mb and info.vram_mb and info.peak_vram_mb > info.vram_mb
     risk = ", at risk" if details["at_risk"] else ""
     runs = {"Function": spec.call.function} if spec.call else {"Command": shlex.join(spec.command)}
@@ -111,6 +123,7 @@ def _fields(
         "Name": job.name,
         "State": job.state,
         "Reason": info.reason,
+        "Last error": None if (error or "") in (info.reason or "") else error,
         "Exit code": job.exit_code,
         "Claimed": _claimed(job, now),
         "Observed": details["observed"] and _observed_text(details["observed"]),
@@ -120,8 +133,8 @@ def _fields(
         "Signal": job.signal,
         "Deadline": job.deadline and job_views.local_time(job.deadline) + risk,
         **runs,
-        "Parameters": _pairs(details["params"]),
-        "Figures": _pairs(details["figures"]),
+        "Parameters": _pairs(info.params),
+        "Figures": _pairs(info.figures),
         "After": id_ranges(details["after"]),
         "After any": id_ranges(details["after_any"]),
         "Folder": spec.cwd,
@@ -135,10 +148,19 @@ def _fields(
         "CPU time": (member and member.cpu_s and format_duration(member.cpu_s)) or None,
         "Finished": job.finished_at and job_views.local_time(job.finished_at),
         "Pid": member.pid if member and member.phase == "claimed" else None,
+        "Port": details["port"],
         "Log": member and member.log,
+        "Notification": details["notification"] and _notification(**details["notification"]),
         "Placement": details["rationale"],
         **_ranks(job),
     }
+
+
+def _notification(tries: int, is_sent: bool, error: str | None, has_given_up: bool) -> str:
+    if not tries:
+        return "not sent yet"
+    failed = f"failed after {count(tries, 'try', 'tries')}: {error}"
+    return "sent" if is_sent else failed if has_given_up else f"{failed}. It will be tried again"
 
 
 def _priority(job: JobRecord) -> str:

@@ -1,18 +1,10 @@
 """Describes a job as a table row, or in a sentence."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
-from vramq.broker.jobs import (
-    FINAL_STATES,
-    STATES,
-    JobRecord,
-    Member,
-    State,
-    Sweep,
-    local_moment,
-    moment,
-)
+from vramq.broker.jobs import JobRecord, Member, Sweep, local_moment, moment
+from vramq.broker.states import FINAL_STATES, State, tally
 from vramq.broker.units import GIB, format_duration, format_percent
 
 SIMULATED_WORD = " (simulated)"
@@ -66,10 +58,6 @@ def sweep_row(sweep: Sweep, *, at_risk: bool = False) -> list[object]:
     ]
 
 
-def tally(counts: Mapping[State, int]) -> str:
-    return ", ".join(f"{counts[state]:,} {state}" for state in STATES if counts.get(state))
-
-
 def caption(jobs: Sequence[JobRecord]) -> str:
     placed = filter(None, (job.current_attempt for job in jobs))
     return SIMULATED_NOTE if any(attempt.members[0].simulated for attempt in placed) else ""
@@ -92,14 +80,6 @@ def run_time(job: JobRecord, now: int) -> float | None:
     turns = job.attempts[:-1] if job.shape.request.keeps_work else []
     earlier_s = sum(each.run_time_s for each in turns)
     return earlier_s + ((attempt.finished_at or now) - attempt.started_at) / 1000
-
-
-def ending(job: JobRecord) -> str:
-    how = {"complete": "completed", "timed_out": "timed out", "cancelled": "was cancelled"}
-    detail = f": {job.reason}" if job.reason else ""
-    if job.was_cancelled_by_user:
-        detail = f" by {job.cancelled_by}"
-    return f"Job {job.id} ({job.name}) {how.get(job.state, job.state)}{detail}."
 
 
 def local_time(ms: int) -> str:

@@ -5,7 +5,8 @@ from typing import Any, NamedTuple
 
 from vramq.broker import fit
 from vramq.broker.hosts import Card, Host
-from vramq.broker.jobs import JobRecord, State
+from vramq.broker.jobs import JobRecord
+from vramq.broker.states import State
 from vramq.broker.units import GIB
 from vramq.scheduler.explanations import QueueEntry
 from vramq.scheduler.reasons import BehindLikeJob

@@ -76,7 +76,7 @@ def estimated_start(at: float, now: float) -> str:
 def _not_waiting_for_room(report: WaitReport) -> str:
     job, awaited = report.job, report.awaited
     if job.ended:
-        return job_views.ending(job)
+        return job.ending()
     if job.fault:
         return f"Job {job.id} is {job.state}, but {job.fault}. Cancel it, and submit it again."
     if job.held:

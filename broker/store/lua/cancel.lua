@@ -1,9 +1,12 @@
 -- Cancels jobs: queued, starting → cancelled; running → stopping, and cancelled once its last member ends.
--- ARGV: ids, the name of who cancels them. Returns, per job, the state that refused, or nil.
+-- ARGV: ids, the name of who cancels them, 1 to spare the jobs that have started.
+-- Returns, per job, the state that refused, or nil.
 --#include outcomes
 
 return change_each(ARGV[1], function(job)
-  if not FINAL[job.state] then
+  if ARGV[3] == '1' and (job.state == 'running' or job.state == 'stopping') then
+    return 'running'
+  elseif not FINAL[job.state] then
     if not job.cancel then update_job(job, {cancelled_by = ARGV[2]}) end
     stop_job(job, 'cancelled', 'cancelled by ' .. ARGV[2])
   elseif job.state ~= 'cancelled' then

@@ -3,8 +3,8 @@
 -- environment that the caller has.
 -- Returns job id, attempt number, member, spec, the environment's digest, the environment unless
 -- the caller has it, the numbers of members and of layers, the digests of its sources and
--- snapshot, the owner, and 1 if its booking is enforced; nil if the member is not wanted; 'port taken';
--- or 'unregistered'.
+-- snapshot, the owner, 1 if its booking is enforced, and the digests of its payloads; nil if the member is not
+-- wanted; 'port taken'; or 'unregistered'.
 --#include hosts
 --#include turns
 local host, identity, token, spool_id, port, log, known = unpack(ARGV)
@@ -30,6 +30,7 @@ if member.phase == 'placed' then
   save_attempt(job, attempt)
   if job.state == 'starting' then
     if attempt.number == (job.reopened_after or 0) + 1 then count_wait(job) end
+    if job.shared_payload then redis.call('DEL', keys.RESULT .. job.id) end
     local fields = {reason = false, changed_code = false}
     if not keeps_work(job) then
       fields.progress, fields.progress_message, fields.figures = false, false, false
@@ -46,4 +47,5 @@ return {
   job.environment and job.environment ~= known and redis.call('GET', keys.BLOB .. job.environment) or false,
   #attempt.members, (attempt.members[#attempt.members].layers or {})[2] or false,
   job.sources or false, job.snapshot or false, job.owner, is_enforced(job) and 1 or 0,
+  {job.shared_payload, job.own_payload},
 }

@@ -22,7 +22,8 @@ if attempt.finished_at then return save_attempt(job, attempt) end
 if member.stop == 'preempted' and outcome.cause == 'stopped' then
   outcome.cause, outcome.reason = 'preempted', job.reason
 end
-if result ~= '' and succeeded(outcome) and member.rank == 0 then
+-- An Executor's call also has a result when it fails, which is its exception.
+if result ~= '' and (succeeded(outcome) or job.shared_payload) and member.rank == 0 then
   redis.call('SET', keys.RESULT .. job.id, result)
 end
 if outcome.needs_mb then contain('job ' .. job.id, learn_peak, job, -outcome.needs_mb) end

@@ -10,8 +10,8 @@ from pathlib import Path
 
 from vramq.broker.errors import Error
 from vramq.broker.hosts import Card, Host
-from vramq.broker.jobs import FINAL_STATES
 from vramq.broker.settings import Settings
+from vramq.broker.states import FINAL_STATES
 from vramq.client.api import Client, Job
 from vramq.commands.doctor.cards import REPORT_THIS, holder_command, why_not_on
 from vramq.commands.doctor.findings import Finding

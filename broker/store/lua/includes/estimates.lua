@@ -48,9 +48,10 @@ end
 -- Keeps a moving mean of how many times their limits an owner's jobs need, while that is above 1.
 local function learn_overrun(job, ms)
   local request = cjson.decode(redis.call('GET', keys.BLOB .. job.shape)).request
-  if not request.time_s or request.requeues or job.once then return end
+  local limit_s = job.first_time_s or request.time_s
+  if not limit_s or request.requeues or job.once then return end
   local before = redis.call('HGET', keys.OVERRUNS, job.owner)
-  local mean = (before or 1) + constants.RUN_TIME_WEIGHT * (ms / 1000 / request.time_s - (before or 1))
+  local mean = (before or 1) + constants.RUN_TIME_WEIGHT * (ms / 1000 / limit_s - (before or 1))
   if mean > 1 then
     redis.call('HSET', keys.OVERRUNS, job.owner, mean)
   elseif before then

@@ -3,7 +3,7 @@
 local FINAL = {complete = true, failed = true, timed_out = true, cancelled = true}
 local KEPT_EVENTS = 10000
 -- These fields of a job hold the digest of a blob.
-local BLOB_FIELDS = {'shape', 'environment', 'after', 'sources', 'snapshot'}
+local BLOB_FIELDS = {'shape', 'environment', 'after', 'sources', 'snapshot', 'notify', 'shared_payload', 'own_payload'}
 
 local STATES = {
   queued = true, starting = true, running = true, stopping = true,
@@ -41,6 +41,14 @@ local function update_job(job, fields)
   write_hash(keys.JOB .. job.id, fields)
   for name, value in pairs(fields) do
     job[name] = value or nil
+  end
+end
+
+-- Counts one user less of a blob, and removes it with its last.
+local function release_blob(digest)
+  if redis.call('HINCRBY', keys.BLOB_USERS, digest, -1) == 0 then
+    redis.call('HDEL', keys.BLOB_USERS, digest)
+    redis.call('DEL', keys.BLOB .. digest)
   end
 end
 

@@ -9,11 +9,7 @@ local function remove(job)
     end
   end
   for _, field in ipairs(BLOB_FIELDS) do
-    local digest = job[field]
-    if digest and redis.call('HINCRBY', keys.BLOB_USERS, digest, -1) == 0 then
-      redis.call('HDEL', keys.BLOB_USERS, digest)
-      redis.call('DEL', keys.BLOB .. digest)
-    end
+    if job[field] then release_blob(job[field]) end
   end
   if job.key then redis.call('HDEL', keys.KEYED, job.owner .. '\n' .. job.key) end
   if job.group then

@@ -1,0 +1,20 @@
+--#include jobs
+
+-- Writes what `update` or `retry` changes into a job that is in no ready set. `change` is a Change from
+-- store/control.py. `request` holds the digest and text of the job's new shape and its new spec, or is false.
+local function apply_change(job, change, request)
+  if change.priority then update_job(job, {priority = change.priority}) end
+  if change.deadline then
+    unindex(job)
+    update_job(job, {deadline = string.format('%d', change.deadline)})
+    index(job)
+  end
+  if change.sets_vram then update_job(job, {grown_mb = false, least_mb = false}) end
+  if request then
+    local digest, shape, spec = unpack(request)
+    if redis.call('HINCRBY', keys.BLOB_USERS, digest, 1) == 1 then redis.call('SET', keys.BLOB .. digest, shape) end
+    release_blob(job.shape)
+    update_job(job, {shape = digest})
+    redis.call('SET', keys.SPEC .. job.id, spec)
+  end
+end

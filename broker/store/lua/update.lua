@@ -1,0 +1,50 @@
+-- Changes jobs that have not ended. Of a job that has started, only the priority, deadline and time limit can change.
+-- A `starting` job whose request changes is queued again.
+-- ARGV: a list of [id, new request or false], the change. See changes.lua. Returns, per job, what refused, or nil.
+--#include attempts
+--#include changes
+local change = cjson.decode(ARGV[2])
+
+local function set_time_limit(job, attempt)
+  for _, member in ipairs(attempt.members) do
+    if member.phase ~= 'ended' then
+      local assignment = decode_table(redis.call('HGET', keys.MEMBERS .. member.host, member.token)) or {}
+      -- The job won its place with the earlier limit, so its owner's overruns are measured against that.
+      update_job(job, {first_time_s = job.first_time_s or assignment.time_s})
+      if assignment.turn and not job.requeues then
+        assignment.turn.limit_s = change.time_s
+        amend_assignment(member, 'turn', assignment.turn)
+      end
+      if change.time_s > (assignment.time_s or math.huge) then amend_assignment(member, 'is_quick', nil) end
+      amend_assignment(member, 'time_s', change.time_s)
+      member.time_s = change.time_s
+      wake_worker(job, member)
+    end
+  end
+  save_attempt(job, attempt)
+end
+
+return change_each(ARGV[1], function(job, target)
+  local request = target[2]
+  if FINAL[job.state] then return job.state end
+  if request and job.pool then return 'warm' end
+  if job.state == 'starting' and request then
+    withdraw(job)
+    requeue(job, {})
+  end
+  if job.state == 'queued' then
+    dequeue(job)
+    apply_change(job, change, request)
+    enqueue(job)
+  else
+    local attempt = load_attempt(job)
+    if job.state == 'stopping' and (request or change.deadline) or change.resizes then return job.state end
+    if change.time_s and now - attempt.started_at >= 1000 * change.time_s then return 'past_limit' end
+    apply_change(job, change, request)
+    if change.time_s then set_time_limit(job, attempt) end
+    for _, member in ipairs(attempt.members) do
+      amend_assignment(member, 'priority', job.priority)
+    end
+  end
+  announce(job)
+end)

@@ -1,0 +1,109 @@
+"""The operations of the service that concern hosts and people, and not jobs."""
+
+from vramq.broker.hosts import Host
+from vramq.broker.policy import Policy
+from vramq.broker.store import Store
+from vramq.broker.store.audit import AuditEntry
+from vramq.broker.store.tokens import ApiToken
+from vramq.service import cluster, logins, reservations
+from vramq.service.models import (
+    ClusterStatus,
+    Metrics,
+    NewToken,
+    Overview,
+    Principal,
+    Reserved,
+    SetupWarnings,
+)
+from vramq.service.operations import operation
+from vramq.service.reservations import When
+
+
+class ClusterOperations:
+    principal: Principal
+    _store: Store
+
+    # The cluster
+
+    @operation("anyone")
+    def now(self) -> int:
+        return self._store.connection.now()
+
+    @operation("anyone")
+    def store_id(self) -> str:
+        return self._store.connection.uuid
+
+    @operation("anyone")
+    def hosts(self) -> list[Host]:
+        return self._store.hosts.all()
+
+    @operation("anyone")
+    def status(self) -> ClusterStatus:
+        return cluster.status(self._store, self._store.hosts.all())
+
+    @operation("anyone")
+    def overview(self) -> Overview:
+        return cluster.overview(self._store)
+
+    def metrics(self) -> Metrics:
+        """Reads the whole cluster state, from which the pages make their anonymous metrics."""
+        return cluster.metrics(self._store)
+
+    @operation("anyone")
+    def policy(self) -> Policy:
+        """Returns the policy in force, which is that of the leading scheduler."""
+        return self._store.cluster_state.policy()
+
+    @operation("anyone")
+    def setup_warnings(self) -> SetupWarnings:
+        return cluster.setup_warnings(self._store)
+
+    @operation("anyone")
+    def check_redis(self) -> str:
+        """Fails unless Redis allows all that vramq needs. Returns its version."""
+        return cluster.check_redis(self._store)
+
+    @operation("admin")
+    def drain(self, where: str, reason: str | None) -> cluster.Target:
+        return cluster.drain(self._store, self.principal, where, reason)
+
+    @operation("admin")
+    def resume(self, where: str) -> cluster.Target:
+        return cluster.resume(self._store, self.principal, where)
+
+    @operation("admin")
+    def give_up(self, host: str) -> int:
+        """Counts the jobs of a silent host as lost, and returns their number."""
+        return cluster.give_up(self._store, self.principal, host)
+
+    @operation("admin")
+    def reserve(self, where: str, owner: str, until: When, begin: When | None = None) -> Reserved:
+        """Keeps the cards of `HOST` or `HOST:0,1` for one owner's jobs over a period."""
+        return reservations.reserve(self._store, self.principal, where, owner, until, begin)
+
+    @operation("anyone")
+    def reservations(self) -> list[Reserved]:
+        return reservations.current(self._store)
+
+    @operation("admin")
+    def unreserve(self, id: int) -> None:
+        reservations.unreserve(self._store, self.principal, id)
+
+    # People
+
+    @operation("anyone")
+    def create_token(self, user: str | None = None) -> NewToken:
+        return logins.create_token(self._store, self.principal, user)
+
+    @operation("anyone")
+    def tokens(self) -> list[ApiToken]:
+        return logins.list_tokens(self._store, self.principal)
+
+    @operation("anyone")
+    def revoke_token(self, id: str) -> None:
+        logins.revoke_token(self._store, self.principal, id)
+
+    @operation("admin")
+    def audit(self, number: int = 100) -> list[AuditEntry]:
+        """Returns the last things that admins did, oldest first."""
+        return self._store.audit.latest(number)

@@ -1,0 +1,124 @@
+"""Works out what `update` and `retry` change in a job, and checks that like a submission."""
+
+import functools
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from vramq.broker import fit
+from vramq.broker.errors import InputError
+from vramq.broker.jobs import JobRecord, moment
+from vramq.broker.options import Options
+from vramq.broker.specs import Request, Spec
+from vramq.broker.store import Store
+from vramq.broker.store.control import Change, NewRequest
+from vramq.broker.text import quoted
+from vramq.service import policy_checks, reservations
+from vramq.service.models import Principal, Update
+
+_SIZES = {"vram", "gpus", "cpus", "mem", "gpu_type"}
+_REQUEST_FIELDS = {"gpus", "vram_mb", "auto", "millicores", "mem_mb", "gpu_type", "time_s"}
+
+
+def prepare(
+    store: Store, principal: Principal, jobs: Sequence[JobRecord], update: Update
+) -> tuple[Change, dict[int, NewRequest]]:
+    """Returns the change, and the new request of each job. Raises InputError for a bad one."""
+    values, policy = update.values(), store.cluster_state.policy()
+    if "priority" in values:
+        policy_checks.check_priority(policy, principal, values["priority"])
+    if "time" in values:
+        policy_checks.time_limit(policy, principal, values["time"])
+        _check_reservations(store, jobs, values["time"])
+    change = Change(
+        priority=values.get("priority"),
+        deadline=_deadline(store, values["deadline"]) if "deadline" in values else None,
+        time_s=values.get("time"),
+        resizes=not _SIZES.isdisjoint(values),
+        sets_vram="vram" in values or values.get("gpus") == 0,
+    )
+    if not (change.resizes or change.time_s):
+        return change, {}
+
+    known = store.hosts.inventories()
+    online = [inventory for inventory, status in known if status != "offline"]
+
+    @functools.cache
+    def check_fit(text: str) -> None:
+        request = Request.loads(text)
+        never = fit.why_never(request, [each for each, _ in known]) if known else None
+        if problem := fit.why_over_cap(request, policy, online) or never:
+            raise InputError(f"{problem}.")
+
+    requests = {}
+    for job in jobs:
+        try:
+            requests[job.id] = _new_request(job, store.jobs.spec(job.id), values)
+            if change.resizes:
+                check_fit(requests[job.id].shape.request.dumps())
+        except InputError as error:
+            raise InputError(f"Job {job.id}: {error} Nothing was changed.") from None
+    return change, requests
+
+
+def _new_request(job: JobRecord, spec: Spec | None, values: dict[str, Any]) -> NewRequest:
+    if spec is None or job.fault:
+        raise InputError("Its record is damaged. Cancel it, and submit it again.")
+    request = job.shape.request
+    options = _options(request, spec)
+    if values.get("gpus") == 0:
+        options = replace(options, vram=None, gpu_type=None)
+    options = replace(options, **values)
+    options.check_together()
+
+    is_auto = options.vram == "auto"
+    of_request = Request.from_options(options).model_dump(include=_REQUEST_FIELDS)
+    of_spec = {
+        "time_s": options.time,
+        "threads": options.threads,
+        "spare_vram": is_auto,
+        "retry_oom": spec.retry_oom or (is_auto and not request.auto),
+    }
+    return NewRequest(
+        job.shape.model_copy(update={"request": request.model_copy(update=of_request)}),
+        spec.model_copy(update=of_spec),
+    )
+
+
+def _options(request: Request, spec: Spec) -> Options:
+    """Returns the options that can change, and those that they are checked against."""
+    return Options(
+        vram="auto" if request.auto else request.vram_mb,
+        gpus=request.gpus,
+        time=request.time_s,
+        # Without --cpus, a job has no `threads`, though it may have a core booked.
+        cpus=request.millicores / 1000 if spec.threads else None,
+        mem=request.mem_mb or None,
+        gpu_type=request.gpu_type,
+        signal=spec.signal,
+        nodes=request.nodes or 1,
+        shard_layers=request.shard_layers,
+        model_size=request.model_size_mb,
+    )
+
+
+def _deadline(store: Store, when: reservations.When) -> int:
+    now = store.connection.now()
+    if (at := reservations.as_ms(when, now)) <= now:
+        raise InputError("That --deadline has passed, and would stop the job. Give a later one.")
+    return at
+
+
+def _check_reservations(store: Store, jobs: Sequence[JobRecord], time_s: float) -> None:
+    """Refuses more time for a running job that would then reach into another person's period."""
+    ids = {job.id for job in jobs if job.state == "running"}
+    for host in store.hosts.all() if ids else ():
+        for running in (each for each in host.running if each.job in ids):
+            ends_by = running.since + time_s
+            for kept in host.reserved:
+                in_the_way = kept.excludes(running.owner, running.ends_by, ends_by)
+                if in_the_way and ends_by > running.ends_by and running.amounts.keys() & kept.cards:
+                    raise InputError(
+                        f"The cards of job {running.job} are reserved for {quoted(kept.owner)} "
+                        f"from {moment(kept.begin_at):%Y-%m-%d %H:%M} UTC. Give a shorter --time."
+                    )
