@@ -49,7 +49,7 @@ class JobInfo(Model):
 # pandas makes a column of each field only for a dataclass that it does not take for a list.
 JobInfo.ndim = 0  # type: ignore[attr-defined]
 _AS_DATACLASS: Any = dataclasses.make_dataclass("JobInfo", JobInfo.model_fields)
-JobInfo.__dataclass_fields__ = _AS_DATACLASS.__dataclass_fields__  # type: ignore[attr-defined]
+JobInfo.__dataclass_fields__ = _AS_DATACLASS.__dataclass_fields__
 
 
 class JobList(list[JobInfo]):
