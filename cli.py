@@ -33,7 +33,7 @@ _COMMANDS = {
         "retry": ("control", "Queue ended jobs again"),
         "hold": ("control", "Keep queued jobs from starting"),
         "release": ("control", "Let held jobs start"),
-        "update": ("control", "Change jobs' priority"),
+        "update": ("control", "Change jobs' resources, time limit or priority"),
         "place": ("control", "Start a queued job on a card of your choice"),
     },
     "Cluster": {

@@ -6,14 +6,14 @@ import pytest
 from vramq.api import limits
 from vramq.broker import json_codec
 from vramq.broker.errors import InputError, RateError
-from vramq.service.models import Selection
+from vramq.service.models import Upload
 
 
 def test_json_keeps_text_and_writes_infinity_as_a_number():
-    value = {"a": ['\\"Infinity\\', "\udc80", math.inf, -math.inf], "b": Selection(["1"])}
+    value = {"a": ['\\"Infinity\\', "\udc80", math.inf, -math.inf], "b": Upload("lab", 1)}
     text = json_codec.encode(value)
     read = json.loads(text, parse_constant=pytest.fail)
-    assert read == value | {"b": {"ids": ["1"], "group": None, "owner": None}}
+    assert read == value | {"b": {"host": "lab", "offset": 1}}
 
 
 def test_nesting_is_counted_outside_of_strings():

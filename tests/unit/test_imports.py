@@ -20,6 +20,9 @@ def test_what_runs_beside_a_job_uses_only_the_standard_library(path):
         is_package = node.module in ("vramq.broker", "vramq.gpu_worker.job")
         names += [f"{node.module}.{a.name}" for a in node.names] if is_package else [node.module]
     others = {name for name in names if name.partition(".")[0] not in sys.stdlib_module_names}
+    if path.endswith("pickle_runner.py"):
+        # This one runs in the submitter's Python, which has pickled the call with the same library.
+        others.remove("cloudpickle")
     allowed = (
         [] if path.endswith(tuple(LONE_MODULES)) else [f"vramq/{m}" for m in SUPERVISORS_MODULES]
     )

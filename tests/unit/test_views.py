@@ -79,7 +79,7 @@ def test_each_job_has_its_reason(hosts, waiting, reasons):
 
 def test_usage_counts_every_attempt_within_the_span():
     jobs = [record((1, 3, 12, 3), (4, None, 24, None)), record((1, 1, 24, 24), owner="early")]
-    [(owner, total)] = usage.by_owner(jobs, {"a0": 24 * 1024}, since=2 * HOUR, now=6 * HOUR).items()
+    [(owner, total)] = usage.by_owner(jobs, {"a0": 24 * 1024}, 2 * HOUR, 6 * HOUR).items()
     assert (owner, total.jobs, total.gpu_hours, total.booked_gib_hours) == ("ada", 1, 2.5, 60)
     assert (total.used_gib_hours, total.used_share) == (3, 0.25)
 
