@@ -1,6 +1,7 @@
 """Checks where --notify may send. No message here quotes the address, since it is a secret."""
 
 import re
+from urllib.parse import urlsplit
 
 from vramq.broker.errors import InputError
 
@@ -17,7 +18,15 @@ def parse(value: object) -> str:
             "give a webhook like https://HOST/PATH, with no login before the host, "
             "or one address like mailto:ada@example.org."
         )
+    check_port(url)
     return url
+
+
+def check_port(url: str) -> None:
+    try:
+        _ = urlsplit(url).port
+    except ValueError:
+        raise InputError("its address or port is out of range. A port is at most 65535.") from None
 
 
 def why_refused(url: str, allowed: str, *, is_shared: bool) -> str | None:

@@ -26,6 +26,7 @@ from pydantic_settings import (
 )
 from typing_extensions import Self
 
+from vramq.broker import notifications
 from vramq.broker.errors import InputError, suggestion
 from vramq.broker.home import SHARED_HOME, SHARED_HOME_LINK, Home
 from vramq.broker.machine import default_name
@@ -127,6 +128,7 @@ def _notify_hosts(entries: list[str]) -> list[str]:
 def _smtp_url(text: str) -> str:
     if not re.fullmatch(r"smtps?://([^\s/?#]+@)?[\w.-]+(:[0-9]{1,5})?/?", text):
         raise InputError("write it like smtp://HOST:25, or smtps://USER:PASSWORD@HOST:465.")
+    notifications.check_port(text)
     return text
 
 

@@ -3,6 +3,7 @@
 import json
 import logging
 import re
+import signal
 import subprocess
 import sys
 import threading
@@ -95,8 +96,10 @@ class Notifier:
             capture_output=True,
             text=True,
         )
-        if done.returncode:
+        if done.returncode == -signal.SIGALRM:
             return "the receiver took too long to answer", True
+        if done.returncode:
+            return f"the process that sends it ended with status {done.returncode}", True
         error, may_pass = json.loads(done.stdout)
         return error, may_pass
 

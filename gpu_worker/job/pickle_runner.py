@@ -41,6 +41,12 @@ def main(call_file: str, result_file: str, arguments_file: str, pickle_file: str
 
             value = asyncio.run(value)
         _write_pickle(pickle_file, _dumps_result(value))
+    except SystemExit as ending:
+        if not isinstance(ending.code, str):
+            raise
+        print(ending.code, file=sys.stderr)
+        _write_text(result_file, f"SystemExit: {ending.code}")
+        return 1
     except Exception as error:
         # The first frame is this function's own.
         frames = error.__traceback__ and error.__traceback__.tb_next

@@ -136,4 +136,5 @@ def test_options_that_would_be_ignored_get_a_warning(command, tmp_path):
     (tmp_path / "job.sh").write_text("#!/bin/sh\n#SBATCH --gres=gpu:2\n")
     assert "#SBATCH lines" in command(f"submit --dry-run sh {tmp_path}/job.sh")[2]
     assert "Put it first" in command("submit --dry-run true --vram 8G")[2]
+    assert "--notify comes after" in command("submit --dry-run true --notify=x")[2]
     assert command("submit --dry-run --vram 1G true --vram 8G")[2] == ""

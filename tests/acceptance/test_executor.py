@@ -1,6 +1,8 @@
 """vramq.Executor. What it runs is defined inside the tests, so it travels by value."""
 
+import argparse
 import asyncio
+import dataclasses
 import os
 import sys
 import threading
@@ -192,3 +194,44 @@ def test_data_over_the_limit_and_another_owners_result_are_refused(lab):
     assert future.result() == lab.client.job(future.job.id, owner="bob").result() == 3
     with pytest.raises(vramq.InputError, match="could run their code as you"):
         lab.client.job(future.job.id).result()
+
+
+def test_a_returned_instance_leaves_its_class_as_it_was(lab):
+    cell = {"__name__": "__main__"}
+    exec("SCALE = 2\nclass Model:\n  def scale(self): return SCALE", cell)
+    with executor(lab) as pool:
+        returned = pool.submit(cell["Model"]).result()
+        cell["SCALE"] = 3
+        assert returned.scale() == 3
+        assert pool.submit(returned.scale).result() == 3
+
+
+def test_one_odd_ending_leaves_the_other_futures_alone(lab, gate):
+    @dataclasses.dataclass(frozen=True)
+    class DivergedError(Exception):
+        pass
+
+    class Exits:
+        def __reduce__(self):
+            return sys.exit, (2,)
+
+    def diverge():
+        raise DivergedError
+
+    with executor(lab) as pool:
+        bystander = pool.submit(waiter(gate), 7)
+        frozen, exits = pool.submit(diverge), pool.submit(lambda: Exits())
+        frozen.add_done_callback(lambda _: sys.exit())
+        gave_up = pool.submit(sys.exit, "bad config")
+        errors = [each.exception(120) for each in (frozen, exits, gave_up)]
+        gate.touch()
+    assert "in diverge" in str(errors[0].__cause__)
+    assert "cannot be unpickled here (SystemExit: 2)" in str(errors[1])
+    assert "SystemExit: bad config" in str(errors[2])
+    assert bystander.result() == 7
+
+
+def test_a_namespace_gives_parameters_and_a_secret_gives_none(lab):
+    with executor(lab) as pool:
+        future = pool.submit(lambda args, hf_token: 1, argparse.Namespace(lr=0.1), "hf_abc")
+    assert future.job.info().params == {"lr": "0.1"}

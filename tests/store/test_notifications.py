@@ -212,6 +212,7 @@ def test_only_listed_hosts_are_allowed(url, is_allowed):
     [
         f"https://chat.example@other.example/{SECRET}",
         f"https://chat.example\\@other.example/{SECRET}",
+        f"https://chat.example:99999/{SECRET}",
         f"https://chat.example#@other.example/{SECRET}",
         f"https://chat.example/{SECRET}\r\nHost: other",
         f"file:///{SECRET}",

@@ -175,7 +175,7 @@ class Client:
         return _results(deque(calls))
 
     def job(self, id: int, *, owner: str | None = None) -> Job:
-        """Returns a handle on an earlier job. To cancel another person's job, name its `owner`."""
+        """Returns a handle on an earlier job. To change another person's job, name its `owner`."""
         return Job(self._service, self._service.get(_id(id)).id, owner)
 
     def jobs(

@@ -1,5 +1,6 @@
 """Defines `vramq.Executor`, which runs any Python function as a job."""
 
+import argparse
 import concurrent.futures
 import contextlib
 import dataclasses
@@ -8,6 +9,7 @@ import inspect
 import itertools
 import numbers
 import os
+import re
 import secrets
 import sys
 import threading
@@ -18,7 +20,7 @@ from pathlib import PurePath
 from typing import Any
 
 from vramq.broker.errors import Error, InputError
-from vramq.broker.options import Options
+from vramq.broker.options import OPTIONS, Options
 from vramq.broker.specs import Call, Pickled
 from vramq.broker.text import printable, quoted
 from vramq.client import job_futures, pickles
@@ -32,6 +34,8 @@ from vramq.client.pickles import Arguments
 _MOST_PARAMS = 100
 _LONGEST_PARAM = 200
 _LONGEST_LIST = 20
+# Parameters show in listings, so arguments with names like these are left out of them.
+_SECRET = re.compile(r"(?i)(.*_)?(token|secret|password|api_?key)")
 
 
 class Executor(concurrent.futures.Executor):
@@ -51,11 +55,14 @@ class Executor(concurrent.futures.Executor):
         """`max_workers` is `max_running`. `python` is the hosts' interpreter, if not this one."""
         self._client = Client(url)
         self._python = None if python is None else os.fspath(python)
+        if max_workers is not None and not Options.accepts("max_running", max_workers):
+            raise InputError("max_workers must be a whole number above zero, or None.")
         defaults = {"group": f"executor-{secrets.token_hex(3)}", "max_running": max_workers}
         given = defaults | {name: value for name, value in options.items() if value is not None}
         self._options = Options.parse(given, is_local=not self._client._settings.is_remote)
         if self._options.key or self._options.shell:
-            raise InputError("An Executor takes neither `key` nor `shell`. Remove it.")
+            refused = "key" if self._options.key else "shell"
+            raise InputError(f"An Executor does not take `{refused}`. Remove it.")
         self.group: str = self._options.group or ""
         self._pending: set[JobFuture] = set()
         self._submitting = threading.RLock()
@@ -74,6 +81,8 @@ class Executor(concurrent.futures.Executor):
         **later_options: Any,
     ) -> Iterator[Any]:
         """Queues a job for each `chunksize` items now, and yields the results in order."""
+        if misplaced := min(later_options.keys() & OPTIONS.keys(), default=None):
+            raise InputError(f"`{misplaced}` is an option of the jobs. Give it to Executor(...).")
         if later_options:
             return super().map(fn, *iterables, timeout=timeout, **later_options)
         if chunksize < 1:
@@ -178,13 +187,15 @@ def _params(
     return {
         printable(str(name), _LONGEST_PARAM): printable(str(value), _LONGEST_PARAM)
         for name, value in itertools.islice(items, _MOST_PARAMS)
-        if _is_plain(value) or _is_short_list(value)
+        if (_is_plain(value) or _is_short_list(value)) and not _SECRET.fullmatch(str(name))
     }
 
 
 def _items(name: str, value: Any) -> Iterable[tuple[object, object]]:
     if dataclasses.is_dataclass(type(value)):
         return ((each.name, getattr(value, each.name, None)) for each in dataclasses.fields(value))
+    if isinstance(value, argparse.Namespace):
+        return vars(value).items()
     return value.items() if isinstance(value, Mapping) else [(name, value)]
 
 

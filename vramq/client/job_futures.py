@@ -31,7 +31,10 @@ class JobFuture(Future[Any]):
         """Set once it is done and its callbacks have run."""
 
     def running(self) -> bool:
-        return not self.done() and self.job.info().state in ("running", "stopping")
+        try:
+            return not self.done() and self.job.info().state in ("running", "stopping")
+        except OutageError:
+            return False
 
     def cancel(self) -> bool:
         """Cancels the job unless it has started. `job.cancel()` also stops one that has."""
@@ -47,17 +50,21 @@ class JobFuture(Future[Any]):
 
     def _set_cancelled(self) -> None:
         # The base class sees a pending future to the end, so that a running job can be cancelled.
-        if super().cancel() and self._has_notified.acquire(blocking=False):
+        with contextlib.suppress(SystemExit):
+            super().cancel()
+        if self.cancelled() and self._has_notified.acquire(blocking=False):
             self.set_running_or_notify_cancel()
             self._is_settled.set()
 
     def _set_outcome(self, value: Any, error: Exception | None) -> None:
         if self.done():
             return
-        if error is None:
-            self.set_result(value)
-        else:
-            self.set_exception(error)
+        # A callback that exits must not end the thread that settles all futures.
+        with contextlib.suppress(SystemExit):
+            if error is None:
+                self.set_result(value)
+            else:
+                self.set_exception(error)
         self._is_settled.set()
 
 
@@ -140,7 +147,7 @@ class _Tracker:
             with self._lock:
                 self._unchecked.add(job.id)
             return
-        except Error as problem:
+        except Exception as problem:
             value, error = None, problem
         for future in self._take(job.id):
             if job.state == "cancelled":

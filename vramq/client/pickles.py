@@ -134,7 +134,8 @@ def outcome(service: Service, job: JobRecord, owner: str | None) -> tuple[Any, E
         # If the exception cannot be rebuilt here, its traceback still says what it was.
         with contextlib.suppress(JobError):
             error = _load(file, job.id, header["python"])
-        error.__cause__ = cause
+        # A plain assignment fails if the exception is a frozen dataclass.
+        object.__setattr__(error, "__cause__", cause)
     return None, error
 
 
@@ -149,16 +150,23 @@ def _fetch(service: Service, job_id: int, owner: str | None) -> io.BytesIO:
 
 
 def _load(file: io.BytesIO, job_id: int, python: str) -> Any:
+    known = set(cloudpickle.cloudpickle._DYNAMIC_CLASS_TRACKER_BY_CLASS)
+
     class Unpickler(pickle.Unpickler):
         def find_class(self, module: str, name: str) -> Any:
             # Plain data loads in any version, but bytecode may crash another.
             if python != PYTHON and module.startswith("cloudpickle"):
                 raise ValueError(f"it holds code of Python {python}, and this is Python {PYTHON}")
-            return super().find_class(module, name)
+            found = super().find_class(module, name)
+            if name == "_class_setstate":
+                # A class of this process must keep its own methods. Those from the job would see
+                # the global variables as they were when the call was sent.
+                return lambda cls, state: cls if cls in known else found(cls, state)
+            return found
 
     try:
         return Unpickler(file).load()
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         raise JobError(
             f"The result of job {job_id} cannot be unpickled here ({summary(error)}). Use the same "
             "Python and packages as the job, and return tensors with .cpu()."

@@ -2,7 +2,7 @@
 
 import click
 
-from vramq.broker.errors import Error
+from vramq.broker.errors import Error, InputError
 from vramq.broker.text import count
 from vramq.commands import completion
 from vramq.commands.context import current_service, one_job
@@ -35,7 +35,12 @@ def cancel(
       vramq cancel --all --state queued
     """
     jobs = Selection(ids, group, owner, is_all, filters.states(states))
-    _report("cancel", "Cancelled", current_service().cancel(jobs))
+    if not (ids or group or is_all):
+        raise InputError("Say which jobs: 7, 3,5-8, last, --group NAME, or --all.")
+    changes = current_service().cancel(jobs)
+    if states and not (changes.changed or changes.refused):
+        note("No job that could be cancelled is in that state. See `vramq ls`.")
+    _report("cancel", "Cancelled", changes)
     return 0
 
 

@@ -45,8 +45,10 @@ def for_submit_flag(flag: str) -> str | None:
 
 
 def submit_warnings(command: Sequence[str], given: Mapping[str, Any]) -> Iterator[str]:
-    if given["vram"] is None and any(word.partition("=")[0] == "--vram" for word in command):
-        yield "Warning: --vram comes after the command, so it went to the job. Put it first."
+    flags = {word.partition("=")[0] for word in command}
+    for name in ("vram", "notify"):
+        if given[name] is None and f"--{name}" in flags:
+            yield f"Warning: --{name} comes after the command, so it went to the job. Put it first."
     if any(map(_is_batch_script, command[:2])):
         yield "Warning: #SBATCH lines are only comments here. Give their options to `submit`."
 
