@@ -212,7 +212,6 @@ def test_only_listed_hosts_are_allowed(url, is_allowed):
     [
         f"https://chat.example@other.example/{SECRET}",
         f"https://chat.example\\@other.example/{SECRET}",
-        f"https://chat.example:99999/{SECRET}",
         f"https://chat.example#@other.example/{SECRET}",
         f"https://chat.example/{SECRET}\r\nHost: other",
         f"file:///{SECRET}",
@@ -225,3 +224,8 @@ def test_an_unclear_address_is_refused_without_being_quoted(url):
     with pytest.raises(InputError, match="notify: give a webhook") as refusal:
         Options.parse({"notify": url})
     assert SECRET not in str(refusal.value)
+
+
+def test_a_port_that_would_wrap_around_is_refused():
+    with pytest.raises(InputError, match="A port is at most 65535"):
+        Options.parse({"notify": "https://chat.example:99999/a"})
