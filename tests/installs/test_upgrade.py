@@ -83,7 +83,9 @@ def test_an_upgrade_keeps_every_job_whole(old_release, clone, stopped):
     for command in (lines["ExecStop"], lines["ExecStart"]):
         run(*shlex.split(command), **there)
 
-    assert site.json("ls", "--all") == before
+    # A later release may add fields.
+    after = site.json("ls", "--all")
+    assert [{name: job[name] for name in before[0]} for job in after] == before
     assert site.run("why", 3).stdout.startswith("Job 3 (true) was cancelled by ")
     assert "No job of that group has failed" in site.run("retry", "--group", "g").stderr
     (site.folder / "go").touch()
