@@ -125,7 +125,7 @@ def host_has_room(request: Request, host: Host) -> bool:
         and booked.get("millicores", 0) + request.millicores <= inventory.millicores
         and booked.get("mem_mb", 0) + request.mem_mb <= inventory.mem_mb
         and not ram_is_full(host.reading)
-        and request.host in (None, inventory.name)
+        and request.allows_host(inventory.name)
         and _has_capabilities(request, inventory)
     )
 
@@ -133,7 +133,7 @@ def host_has_room(request: Request, host: Host) -> bool:
 def could_host(request: Request, inventory: Inventory) -> bool:
     """Tells whether the host could take the job if it were idle, apart from cards."""
     return (
-        request.host in (None, inventory.name)
+        request.allows_host(inventory.name)
         and _has_capabilities(request, inventory)
         and request.millicores <= inventory.millicores
         and request.mem_mb <= inventory.mem_mb
@@ -230,6 +230,9 @@ def why_no_member(request: Request, inventories: Sequence[Inventory]) -> str | N
     if not hosts:
         names = _listed(host.name for host in inventories)
         return f"No host is named {quoted(request.host)}. Use one of: {names}"
+    hosts = [host for host in hosts if request.allows_host(host.name)]
+    if not hosts:
+        return "Every host is excluded. Exclude fewer"
     hosts = [host for host in hosts if _has_capabilities(request, host)]
     if not hosts:
         wanted = _listed(f"{key}={value}" for key, value in request.require.items())

@@ -28,7 +28,14 @@ Cause = Literal[
 StopReason = Literal["bad_gpu", "over_booking", "wrong_card", "stalled"]
 """Why a host's agent wants a member stopped."""
 Refusal = Literal[
-    State, "expired", "damaged", "warm", "interactive", "dependency_expired", "past_limit"
+    State,
+    "expired",
+    "damaged",
+    "warm",
+    "interactive",
+    "dependency_expired",
+    "past_limit",
+    "flooded",
 ]
 """Why a job could not be changed. A state means that the job is in that state."""
 
@@ -102,49 +109,12 @@ class Member(Findings):
     pid: int | None = None
     time_s: float | None = None
     """Its time limit, if that was changed while it ran."""
+    signals: Annotated[list[tuple[int, str]], BeforeValidator(list)] = []
+    """What `vramq signal` has sent: each signal's number, and its Recipient or nothing."""
     abandoned: bool = False
     """Whether its job went on without it while its host was offline."""
     exit_code: int | None = None
     cpu_s: float | None = None
-
-
-class Turn(Model):
-    """What the planner knew of a resumable job when it placed it."""
-
-    limit_s: float | None = None
-    usual_s: float
-    ran_s: float
-    """These three are the arguments of `time_left`."""
-    waited_s: float
-    cards: float
-    """The job's size, in whole cards."""
-
-
-class Assignment(Model):
-    """A member's entry in its host's list, which that host's workers and the planner read."""
-
-    job: int
-    queue: str
-    bookings: Annotated[list[Booking], BeforeValidator(list)] = []
-    millicores: int = 0
-    mem_mb: int = 0
-    enforce: bool = False
-    stall_s: float | None = None
-
-    owner: str = ""
-    priority: int = 3
-    preemptible: bool = False
-    resumable: bool = False
-    preemptions: int = 0
-    notice_s: float = 0
-    """How long before a planned stop the job wants its --signal."""
-    pool: str | None = None
-    stopping: bool = False
-    since: int = 0
-    time_s: float | None = None
-    estimate_s: float | None = None
-    is_quick: bool = False
-    turn: Turn | None = None
 
 
 class Attempt(Model):
@@ -156,6 +126,7 @@ class Attempt(Model):
     finished_at: int | None = None
     cause: Cause | None = None
     exit_code: int | None = None
+    killed_by: int | None = None
     reason: str | None = None
 
     @property
@@ -166,19 +137,6 @@ class Attempt(Model):
             if self.finished_at and self.started_at
             else 0
         )
-
-
-class Placement(Model):
-    """The planner's proposal for a job's next attempt."""
-
-    job: int
-    ready_set: str
-    members: list[Member]
-    rationale: str
-    time_s: float | None = None
-    estimate_s: float | None = None
-    is_quick: bool = False
-    turn: Turn | None = None
 
 
 class Progress(Model):
@@ -193,6 +151,8 @@ class Outcome(Model):
 
     cause: Cause
     exit_code: int | None = None
+    killed_by: int | None = None
+    """The number of the signal that ended the command."""
     reason: str | None = None
     cpu_s: float | None = None
     growth: tuple[int, int] | None = None
@@ -223,6 +183,8 @@ class JobRecord(Model):
     reason: str | None = None
     cancelled_by: str | None = None
     held: bool = False
+    unmet: bool = False
+    """Whether it is held because its dependencies can no longer be met."""
     fault: str | None = None
     """What is wrong with its record."""
     reopened: int = 0
@@ -243,6 +205,9 @@ class JobRecord(Model):
     throttled: bool = False
     params: Annotated[dict[str, str], BeforeValidator(_decoded)] | None = None
     """The job's parameters. Only the jobs of a sweep have them."""
+    first_id: int | None = None
+    """For a job of a sweep, the id of the first job that was submitted with it."""
+    labels: Annotated[dict[str, str], BeforeValidator(_decoded)] = {}
     figures: Annotated[dict[str, Any], BeforeValidator(_decoded)] | None = None
     changed_code: str | None = None
     """The files that changed between the job's submission and its start."""
@@ -355,7 +320,7 @@ class JobRecord(Model):
         if self.fault:
             return f"set aside, since {self.fault}" if self.held else self.fault
         if self.state == "queued" and self.held:
-            return "held"
+            return f"held, since {self.reason}" if self.unmet else "held"
         if self.state == "queued" and self.gate:
             return "waits for other jobs"
         if self.state == "queued" and self.throttled:

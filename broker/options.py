@@ -10,7 +10,7 @@ from dataclasses import dataclass, field, fields
 from datetime import datetime, timedelta
 from typing import Any, Literal, NamedTuple, get_args
 
-from vramq.broker import notices, notifications
+from vramq.broker import notices, notifications, validation
 from vramq.broker.errors import InputError, suggestion
 from vramq.broker.text import quoted
 from vramq.broker.units import parse_duration, parse_moment, parse_size
@@ -27,6 +27,8 @@ from vramq.broker.validation import (
 
 OnLost = Literal["requeue", "wait", "fail"]
 OnTimeout = Literal["requeue", "fail"]
+IfUnmet = Literal["cancel", "hold"]
+_LONGEST_LABELS = 8192
 _PINNING_VARIABLES = ("CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER")
 
 
@@ -41,6 +43,8 @@ class Option(NamedTuple):
     repeats: bool = False
     warm: bool = False
     """Whether calls of warm functions take the option."""
+    column: bool = True
+    """Whether a job file may set it. If not, a column of that name is a parameter."""
     request: str = ""
     spec: str = ""
     record: str = ""
@@ -90,6 +94,26 @@ def _job_words(value: object) -> tuple[str, ...]:
     """Accepts an id, a Job, the name of a group, or several of those."""
     items = value if isinstance(value, Iterable) and not isinstance(value, str) else [value]
     return tuple(str(getattr(item, "id", item)) for item in items)
+
+
+def _file(value: object) -> str:
+    name = os.fspath(value) if isinstance(value, os.PathLike) else text(value)
+    if not name or "\0" in name or len(name) > 4096:
+        raise InputError(f"{quoted(name)} cannot name a file. Give a path like out/{{id}}.log.")
+    return name
+
+
+def _labels(value: object) -> dict[str, str]:
+    found = printable_pairs(value)
+    # Labels are read with the job's record, so everyone's listings pay for their size.
+    if sum(map(len, (*found, *found.values()))) > _LONGEST_LABELS:
+        raise InputError(f"give at most {_LONGEST_LABELS:,} characters in all.")
+    return found
+
+
+def _host_names(value: object) -> tuple[str, ...]:
+    names = (name.strip() for word in _job_words(value) for name in word.split(","))
+    return tuple(sorted({*map(label, names)}))
 
 
 def _time_limit(value: object) -> float:
@@ -143,6 +167,9 @@ class Options:
         repeats=True, warm=True, request="require")
     host: str | None = _option(
         None, label, "HOST", "Run only on this host.", warm=True, request="host")
+    exclude: tuple[str, ...] = _option(
+        (), _host_names, "HOST", "Keep off this host.",
+        repeats=True, warm=True, column=False, request="exclude")
 
     name: str | None = _option(
         None, label, "TEXT", "The name in listings.", "from the command", warm=True)
@@ -151,8 +178,10 @@ class Options:
         "your login", warm=True)
     group: str | None = _option(
         None, label, "NAME", "A label by which to list, wait for and cancel jobs.", record="group")
+    label: dict[str, str] = _option(
+        {}, _labels, "K=V", "A note of your own, which `show` prints.", repeats=True, column=False)
     key: str | None = _option(
-        None, label, "TEXT", "If you submit the same key again, you get the first job.",
+        None, validation.label, "TEXT", "If you submit the same key again, you get the first job.",
         record="key")
     notify: str | None = _option(
         None, notifications.parse, "URL", "Tell this webhook or mailto: address when it ends.",
@@ -186,6 +215,16 @@ class Options:
     after_any: tuple[str, ...] = _option(
         (), _job_words, "IDS", "Start it once these jobs or groups have ended in any way.",
         manual="sweeps.md#pipelines", repeats=True)
+    after_failure: tuple[str, ...] = _option(
+        (), _job_words, "IDS", "Start it once these have ended, unless all of them completed.",
+        manual="sweeps.md#pipelines", repeats=True, column=False)
+    if_unmet: IfUnmet | None = _option(
+        None, one_of(*get_args(IfUnmet)), "cancel|hold",
+        "What to do if its dependencies can no longer be met.", "cancel",
+        manual="sweeps.md#pipelines", column=False, record="if_unmet")
+    hold: bool = _option(
+        False, yes_or_no, None, "Do not start it until it is released.",
+        column=False, record="held")
     max_running: int | None = _option(
         None, whole_number(1, 1_000_000), "N", "Run at most N jobs of its group at once.",
         manual="sweeps.md", record="max_running")
@@ -193,6 +232,9 @@ class Options:
     nodes: int = _option(
         1, whole_number(1, 512), "N", "Run the command on N hosts together, as a gang.",
         "1", manual="distributed.md")
+    tasks: int | None = _option(
+        None, whole_number(1, 4096), "N", "Run N copies of the command on each host.",
+        "1", manual="distributed.md#tasks", column=False, spec="tasks")
     shard_layers: int | None = _option(
         None, whole_number(1, 100_000), "N", "Split a model of N layers over several cards.",
         manual="distributed.md", request="shard_layers")
@@ -200,7 +242,7 @@ class Options:
         None, parse_size, "SIZE", "The VRAM that all of those layers take together.",
         manual="distributed.md", request="model_size_mb")
     model: str | None = _option(
-        None, label, "NAME", "Prefer hosts that already hold this model.",
+        None, validation.label, "NAME", "Prefer hosts that already hold this model.",
         manual="distributed.md", warm=True, request="model")
     prepare: str | None = _option(
         None, text, "COMMAND", "Run this shell command first, on every host of the job.",
@@ -215,6 +257,12 @@ class Options:
         False, yes_or_no, None, "Do not pass on your environment.", warm=True)
     cwd: str | None = _option(
         None, _folder, "DIR", "Run it in this folder.", "the current one", warm=True)
+    output: str | None = _option(
+        None, _file, "FILE", "Also append its output to this file, like out/{id}.log.",
+        manual="#output-in-a-file", column=False, spec="output")
+    error: str | None = _option(
+        None, _file, "FILE", "Append its stderr to this file, and not to that of --output.",
+        manual="#output-in-a-file", column=False, spec="error")
     shell: bool = _option(
         False, yes_or_no, None, "Run one string through bash, or through sh if there is no bash.")
     force: bool = _option(
@@ -259,7 +307,11 @@ class Options:
     def values_for(self, target: Literal["request", "spec", "record"]) -> dict[str, Any]:
         """Returns the values that go straight into the target, by the names of its fields."""
         values = ((key, getattr(self, name)) for name, key in _TARGETS[target].items())
-        return {key: value for key, value in values if value is not None and value is not False}
+        return {key: v for key, v in values if v not in (None, ()) and v is not False}
+
+    @property
+    def has_dependencies(self) -> bool:
+        return bool(self.after or self.after_any or self.after_failure)
 
     def check_together(self) -> None:
         if self.gpus == 0 and (self.vram or self.gpu_type):
@@ -275,6 +327,10 @@ class Options:
             raise InputError(
                 "Shards get the cards that they need. Drop --vram, --gpus and --nodes."
             )
+        if self.shard_layers and self.tasks:
+            raise InputError("Each shard is one process. Drop --tasks.")
+        if self.host in self.exclude:
+            raise InputError("--host names a host that --exclude rules out. Drop one of them.")
         if self.nodes > 1 and self.host:
             raise InputError("--host names one host, and --nodes needs several. Use --require.")
 
@@ -284,13 +340,17 @@ OPTIONS: dict[str, Option] = {each.name: each.metadata["option"] for each in fie
 CHANGEABLE_OPTIONS = ("vram", "gpus", "time", "deadline", "cpus", "mem", "gpu_type", "priority")
 """`update` and `retry` take these."""
 
+PRESET_OPTIONS = ("vram", "gpu_type", "require", "host", "exclude", "time", "priority")
+"""An admin's preset may give these."""
+
 SWEEP_OPTIONS = {
     "array": Option(str, "0-15%4", "Queue a job for each {index}, 4 at once.", manual="sweeps.md"),
     "param": Option(
         str, "lr=1,2", "Queue a job for each value of {lr}.", manual="sweeps.md", repeats=True
     ),
     "file": Option(
-        str, "FILE", "Queue a job for each row or line. - is stdin.", manual="sweeps.md#job-files"
+        str, "FILE", "Queue a job for each row or line. - is stdin.", manual="sweeps.md#job-files",
+        column=False,
     ),
 }
 """These turn one submission into many, so client/sweeps.py reads them before there is a job."""

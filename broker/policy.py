@@ -1,6 +1,7 @@
 """The queue's policy. The leading scheduler stores it, so that every host uses the same one."""
 
-from typing import Literal
+import json
+from typing import Any, Literal
 
 from vramq.broker.specs import Model
 from vramq.broker.units import format_size
@@ -27,6 +28,12 @@ class Policy(Model):
     notify_hosts: str = ""
     """The hosts and `@domains` to which --notify may send, separated by commas."""
     sends_mail: bool = False
+    presets: str = ""
+    """The admin's named sets of job options, as JSON."""
+
+    def preset_options(self) -> dict[str, dict[str, Any]]:
+        found: dict[str, dict[str, Any]] = json.loads(self.presets or "{}")
+        return found
 
     @property
     def has_caps(self) -> bool:

@@ -7,7 +7,8 @@ from typing import NamedTuple
 from typing_extensions import Self
 
 from vramq.broker.constants import QUICK_PRIORITY
-from vramq.broker.jobs import Assignment, Member, Placement, Turn
+from vramq.broker.jobs import Member
+from vramq.broker.placements import Assignment, Placement, Turn
 
 # Each preemption costs a resumable job a save, a wait and a restore. After so many it no longer
 # yields to shorter work, and after MOST_PREEMPTIONS not to more urgent work either.

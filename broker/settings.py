@@ -30,6 +30,7 @@ from vramq.broker import notifications
 from vramq.broker.errors import InputError, suggestion
 from vramq.broker.home import SHARED_HOME, SHARED_HOME_LINK, Home
 from vramq.broker.machine import default_name
+from vramq.broker.options import PRESET_OPTIONS, Options
 from vramq.broker.policy import Order, Policy, Strategy
 from vramq.broker.text import quoted
 from vramq.broker.units import parse_bytes, parse_duration, parse_size
@@ -125,6 +126,19 @@ def _notify_hosts(entries: list[str]) -> list[str]:
     return hosts
 
 
+def _presets(presets: dict[str, dict[str, Any]]) -> dict[str, dict[str, Any]]:
+    for name, options in presets.items():
+        if not re.fullmatch(r"[\w.-]+", name):
+            raise InputError(
+                f"{quoted(name)} cannot be a name. Use letters, digits, '.', '_', '-'."
+            )
+        if unknown := sorted(options.keys() - PRESET_OPTIONS):
+            fix = suggestion(unknown[0], PRESET_OPTIONS)
+            raise InputError(f"a preset cannot give {quoted(unknown[0])}. {fix}")
+        Options.parse(options)
+    return presets
+
+
 def _smtp_url(text: str) -> str:
     if not re.fullmatch(r"smtps?://([^\s/?#]+@)?[\w.-]+(:[0-9]{1,5})?/?", text):
         raise InputError("write it like smtp://HOST:25, or smtps://USER:PASSWORD@HOST:465.")
@@ -194,6 +208,7 @@ class Settings(BaseSettings):
     max_time: Annotated[float, BeforeValidator(_limit)] | None = None
     max_priority: Annotated[int, BeforeValidator(whole_number(1, 5))] | None = None
     max_queued_per_owner: Annotated[int, BeforeValidator(whole_number(1, 10**9))] | None = None
+    presets: Annotated[dict[str, dict[str, Any]], AfterValidator(_presets)] = {}
     notify_hosts: Annotated[
         list[str], BeforeValidator(_split), AfterValidator(_notify_hosts), NoDecode
     ] = []
@@ -237,7 +252,8 @@ class Settings(BaseSettings):
     def policy(self) -> Policy:
         values = {name: getattr(self, name) for name in Policy.model_fields}
         lists = {name: ",".join(values[name]) for name in ("admins", "notify_hosts")}
-        return Policy.model_validate(values | lists)
+        presets = json.dumps(self.presets, default=str) if self.presets else ""
+        return Policy.model_validate(values | lists | {"presets": presets})
 
     @property
     def sends_mail(self) -> bool:

@@ -58,6 +58,8 @@ class Request(Model):
     gpu_type: str | None = None
     require: dict[str, str] = {}
     host: str | None = None
+    exclude: tuple[str, ...] | None = None
+    """The names of the hosts that the job must not get."""
     time_s: float | None = None
     requeues: bool | None = None
     """Whether the job is queued again at its time limit, which then says nothing of its length."""
@@ -93,6 +95,14 @@ class Request(Model):
             nodes=options.nodes if options.nodes > 1 else None,
             **options.values_for("request"),
         )
+
+    def allows_host(self, name: str) -> bool:
+        return self.host in (None, name) and name not in (self.exclude or ())
+
+    @property
+    def names_places(self) -> bool:
+        """Tells whether hosts that are alike may differ for this request."""
+        return bool(self.host or self.exclude or self.avoid)
 
     @property
     def one_per_card(self) -> str | None:
@@ -176,6 +186,13 @@ class Warm(Model):
     call_time_s: float | None = None
 
 
+class Launcher(Model):
+    """A module of vramq that starts the command, as the job's owner. See job/launcher.py."""
+
+    module: str
+    settings: dict[str, Any]
+
+
 class Spec(Model):
     """What a host needs to start the job."""
 
@@ -186,6 +203,10 @@ class Spec(Model):
     call: Call | None = None
     warm: Warm | None = None
     caller: Caller | None = None
+    launcher: Launcher | None = None
+    tasks: int | None = None
+    output: str | None = None
+    error: str | None = None
     cwd: str
     env: dict[str, str] = {}
     """The variables of --env. The captured environment is stored separately, as a shared blob."""
@@ -197,6 +218,7 @@ class Spec(Model):
     time_s: float | None = None
     grace_s: float
     signal: str | None = None
+    signal_to: notices.Recipient | None = None
     on_timeout: str | None = None
     resumable: bool | None = None
     prepare: list[str] | None = None
@@ -210,6 +232,7 @@ class Spec(Model):
 class Dependencies(Model):
     after: list[int] = []
     after_any: list[int] = []
+    after_failure: list[int] = []
 
 
 class NewJob(NamedTuple):
@@ -226,6 +249,7 @@ class NewJob(NamedTuple):
     sources: str | None
     snapshot: str | None
     payloads: Sequence[str] = ()
+    script: str | None = None
     dependencies: Dependencies | None = None
 
     def deadline_at(self, now: float) -> float | None:

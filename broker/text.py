@@ -30,7 +30,7 @@ def summary(error: BaseException) -> str:
     return printable(" ".join(f"{type(error).__name__}: {error}".split()), 300)
 
 
-def id_ranges(ids: Iterable[int], limit: int = 100) -> str:
+def id_ranges(ids: Iterable[int], limit: int | None = 100) -> str:
     """Formats ids as ranges, like `3,5-8`."""
     runs = itertools.groupby(enumerate(sorted(ids)), key=lambda pair: pair[1] - pair[0])
     spans = ([id for _, id in run] for _, run in runs)

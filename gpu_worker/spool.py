@@ -10,6 +10,7 @@ import fcntl
 import functools
 import hashlib
 import os
+from collections.abc import Sequence
 from typing import Any
 
 from typing_extensions import Self
@@ -117,6 +118,12 @@ class SpoolFile:
         """Gives the supervisor a new time limit, which counts from the member's start."""
         if self.marks.get("time_s") != time_s and os.fstat(self.fd).st_size < _ROOM_FOR_LIMITS:
             append_marks(self.fd, time_s=time_s)
+
+    def ask_to_signal(self, signals: Sequence[tuple[int, str]]) -> None:
+        """Gives the supervisor those of the member's signals that it does not have yet."""
+        for position, each in enumerate(signals):
+            if f"signal:{position}" not in self.marks:
+                append_marks(self.fd, **{f"signal:{position}": each})
 
     def note_owner(self, owner: str) -> None:
         """Notes under which account the member runs, in case its supervisor is lost."""

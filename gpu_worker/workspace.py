@@ -17,6 +17,7 @@ _SCRATCH_KINDS = (
     "pickle",
     "resident",
     "start",
+    "script",
     "changes",
 )
 

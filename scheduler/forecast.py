@@ -14,7 +14,8 @@ from vramq.broker.cluster_state import (
     QueuePosition,
     ReadySet,
 )
-from vramq.broker.jobs import JobRecord, Placement
+from vramq.broker.jobs import JobRecord
+from vramq.broker.placements import Placement
 from vramq.broker.running import Running
 from vramq.scheduler import planner
 from vramq.scheduler.preemption import without_jobs

@@ -9,7 +9,7 @@ from operator import attrgetter
 
 from vramq.broker.cluster_state import ClusterState, Head, ReadySet, Starts, time_left
 from vramq.broker.constants import QUICK_PRIORITY
-from vramq.broker.jobs import Turn
+from vramq.broker.placements import Turn
 from vramq.broker.running import Running
 
 DAY_S = 86400

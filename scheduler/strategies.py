@@ -41,7 +41,7 @@ class HostSet:
     def choose(self, request: Request, cost: Cost) -> Spot | None:
         offers: Sequence[tuple[_Offer | None, Host]]
         is_cacheable = cost in _CACHEABLE or isinstance(cost, TightFit)
-        if is_cacheable and not (request.host or request.avoid):
+        if is_cacheable and not request.names_places:
             seen, made = _offers(cost, fit_key(request))
             hosts = self._by_fingerprint
             if len(seen) > _MOST_FINGERPRINTS:
@@ -56,9 +56,7 @@ class HostSet:
                 for fingerprint in made.keys() & self._fingerprints
             ]
         else:
-            distinct = (
-                self.hosts if request.host or request.avoid else self._by_fingerprint.values()
-            )
+            distinct = self.hosts if request.names_places else self._by_fingerprint.values()
             offers = [(_offer(request, host, cost), host) for host in distinct]
         priced = [(offer[0], host.name, offer[1], host) for offer, host in offers if offer]
         if not priced:
@@ -177,8 +175,8 @@ def fit_key(request: Request) -> Hashable:
     """Returns a key that is equal for requests that fit the same places."""
     sizes = request.gpus, request.vram_mb, request.least_mb, request.millicores, request.mem_mb
     gang = request.nodes, request.shard_layers, request.model_size_mb
-    places = request.gpu_type, request.host, request.avoid, *request.require.items()
-    return request.auto, *sizes, *gang, *places
+    places = request.gpu_type, request.host, request.exclude, request.avoid
+    return request.auto, *sizes, *gang, *places, *request.require.items()
 
 
 def _offer(request: Request, host: Host, cost: Cost) -> _Offer | None:

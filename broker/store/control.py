@@ -6,7 +6,8 @@ import secrets
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from vramq.broker.jobs import JobRecord, Placement, Refusal
+from vramq.broker.jobs import JobRecord, Refusal
+from vramq.broker.placements import Placement
 from vramq.broker.specs import Model, Shape, Spec
 from vramq.broker.store.connection import Connection
 from vramq.broker.store.jobs import Jobs
@@ -46,6 +47,12 @@ class Control:
         self, jobs: Sequence[JobRecord], by: str, *, spare_started: bool = False
     ) -> Refusals:
         return self._apply("cancel", [job.id for job in jobs], by, int(spare_started))
+
+    def requeue(self, jobs: Sequence[JobRecord], by: str) -> Refusals:
+        return self._apply("requeue", [job.id for job in jobs], by)
+
+    def signal(self, jobs: Sequence[JobRecord], number: int, to: str | None) -> Refusals:
+        return self._apply("signal", [job.id for job in jobs], number, to or "")
 
     def hold(self, jobs: Sequence[JobRecord]) -> Refusals:
         return self._apply("hold", [job.id for job in jobs])

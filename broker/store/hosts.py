@@ -18,7 +18,8 @@ from vramq.broker.hosts import (
     Reading,
     Status,
 )
-from vramq.broker.jobs import Assignment, Findings, Member, Observation
+from vramq.broker.jobs import Findings, Member, Observation
+from vramq.broker.placements import Assignment
 from vramq.broker.running import Running
 from vramq.broker.specs import Model
 from vramq.broker.store import keys

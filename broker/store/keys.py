@@ -60,7 +60,7 @@ STAGED = PREFIX + "staged:"  # submission token; hash: chunk number → jobs. Ex
 UPLOAD = PREFIX + "upload:"  # submission token, digest; string, expiring: a large blob
 ADMITTING = PREFIX + "committed"  # set: tokens of committed submissions with chunks left
 OLD_ADMITTING = PREFIX + "admitting"  # set: the same for release 0.1, which cannot admit copies
-RECEIPT = PREFIX + "receipt:"  # submission token; hash, expiring: chunk number → ids
+RECEIPT = PREFIX + "receipt:"  # submission token; hash, expiring: chunk number → ids, first_id
 
 POOL = PREFIX + "pool:"  # digest of a warm function's job; hash: see pools.lua
 WARM_PROCESSES = PREFIX + "residents:"  # pool; hash: job id → the call that it runs, or ''

@@ -10,7 +10,7 @@ from typing import Any
 
 from vramq.broker.cluster_state import HEADS, Preemption, ReadySet, Reservation
 from vramq.broker.hosts import Host
-from vramq.broker.jobs import Placement
+from vramq.broker.placements import Placement
 from vramq.broker.settings import Settings
 from vramq.broker.store import keys
 from vramq.broker.store.cluster_state import parse_cluster, parse_ready_set

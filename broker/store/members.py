@@ -4,7 +4,8 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from vramq.broker.jobs import Assignment, Member, Outcome, Progress
+from vramq.broker.jobs import Member, Outcome, Progress
+from vramq.broker.placements import Assignment
 from vramq.broker.specs import Model, Spec
 from vramq.broker.store.connection import Connection, as_dict
 from vramq.broker.store.hosts import HostIdentity, UnregisteredError, parse_assignment
@@ -30,6 +31,10 @@ class Claim(NamedTuple):
     is_enforced: bool = False
     payloads: Sequence[str] = ()
     """The digests of the blobs that hold an Executor's call."""
+    script: str | None = None
+    """The digest of the blob that holds the copy of its script."""
+    first_id: str | None = None
+    hosts: Sequence[str] = ()
 
 
 class Report(Model):
@@ -66,13 +71,13 @@ class Members:
             raise PortTakenError
         if reply is None:
             return None
-        job, attempt, member, spec, digest, environment, *rest, enforced, payloads = reply
+        job, attempt, member, spec, digest, environment, *rest = reply
         if environment:
             variables = json.loads(environment)
             self._last_environment = digest, variables
         captured = variables if digest else None
         claim = Claim(job, attempt, Member.loads(member), Spec.loads(spec), captured, *rest)
-        return claim._replace(is_enforced=bool(enforced), payloads=payloads)
+        return claim._replace(is_enforced=bool(claim.is_enforced))
 
     def report(
         self, host_id: HostIdentity, token: str, report: Report, tail: bytes = b""

@@ -132,7 +132,7 @@ class Submissions:
 
 def _is_ready_at_once(job: NewJob) -> bool:
     options = job.options
-    waits = job.dependencies or options.begin is not None or options.max_running
+    waits = job.dependencies or options.begin is not None or options.max_running or options.hold
     return not (waits or options.key or options.deadline is not None)
 
 
@@ -143,6 +143,7 @@ def _is_copy(job: NewJob, original: NewJob) -> bool:
     return job.options is original.options or (
         _is_ready_at_once(job)
         and job.options.values_for("record") == original.options.values_for("record")
+        and job.options.label == original.options.label
     )
 
 
@@ -154,7 +155,7 @@ def job_blobs(job: NewJob) -> dict[str, str | None]:
     texts = {"environment": job.environment, "sources": job.sources, "snapshot": job.snapshot}
     if job.payloads:
         texts["shared_payload"], texts["own_payload"] = job.payloads
-    return {"shape": job.shape.text, "notify": job.options.notify} | texts
+    return {"shape": job.shape.text, "notify": job.options.notify, "script": job.script} | texts
 
 
 def job_row(job: NewJob) -> dict[str, Any]:
@@ -162,6 +163,7 @@ def job_row(job: NewJob) -> dict[str, Any]:
         "name": job.name,
         "owner": job.shape.owner,
         "params": None if job.params is None else json.dumps(job.params),
+        "labels": json.dumps(job.options.label) if job.options.label else None,
         "prepares": True if job.spec.prepare else None,
         "requeues": job.shape.request.requeues,
         "pool": job.shape.request.pool,
@@ -185,7 +187,9 @@ def digest_of(text: str) -> str:
 def build_gate(connection: Connection, dependencies: Dependencies) -> str:
     """Builds a gate and returns its token. An unused gate ends with its dependencies."""
     gate = secrets.token_hex(8)
-    for strict, ids in ((0, dependencies.after_any), (1, dependencies.after)):
+    for need, ids in ((0, dependencies.after_any), (1, dependencies.after)):
         for start in range(0, len(ids), _GATE_BATCH):
-            connection.script("watch", gate, strict, json.dumps(ids[start : start + _GATE_BATCH]))
+            connection.script("watch", gate, need, json.dumps(ids[start : start + _GATE_BATCH]))
+    if dependencies.after_failure:
+        connection.script("watch", gate, 2, json.dumps(dependencies.after_failure))
     return gate

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 import psutil
 
 from vramq.broker.hosts import WHOLE_HOST, Card, CardReading, Outsider
-from vramq.broker.jobs import Assignment
+from vramq.broker.placements import Assignment
 from vramq.broker.text import printable
 from vramq.gpu_worker.agent import faults, vram
 from vramq.gpu_worker.agent.descent import owner_of

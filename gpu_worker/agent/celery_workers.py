@@ -11,7 +11,8 @@ from collections.abc import Callable, Iterable
 from multiprocessing.connection import Connection
 
 from vramq.broker.errors import Error
-from vramq.broker.jobs import Assignment, Member, Outcome
+from vramq.broker.jobs import Member, Outcome
+from vramq.broker.placements import Assignment
 from vramq.broker.specs import Spec
 from vramq.broker.store.members import Report
 from vramq.broker.text import summary

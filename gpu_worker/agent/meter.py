@@ -10,7 +10,8 @@ import psutil
 
 from vramq.broker import fit
 from vramq.broker.hosts import Card, Reading
-from vramq.broker.jobs import Assignment, Findings, Observation
+from vramq.broker.jobs import Findings, Observation
+from vramq.broker.placements import Assignment
 from vramq.gpu_worker import spool
 from vramq.gpu_worker.agent import vram
 from vramq.gpu_worker.agent.cards import Cards

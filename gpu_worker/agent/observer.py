@@ -2,7 +2,8 @@
 
 from typing import NamedTuple
 
-from vramq.broker.jobs import Assignment, Findings, Observation, StopReason
+from vramq.broker.jobs import Findings, Observation, StopReason
+from vramq.broker.placements import Assignment
 
 # A process that only sleeps and polls stays below a hundredth of a core.
 _WORKING_CPU_S = 0.1

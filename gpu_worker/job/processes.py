@@ -25,6 +25,7 @@ class Process(NamedTuple):
     is_exiting: bool
     handled_signals: int
     """A mask, whose lowest bit is for signal 1."""
+    is_suspended: bool = False
 
     def handles(self, number: int) -> bool:
         return bool(self.handled_signals & (1 << (number - 1)))
@@ -49,6 +50,7 @@ def describe_process(pid: int) -> Process | None:
         is_fork=bool(flags & _PF_FORKNOEXEC),
         is_exiting=bool(flags & _PF_EXITING),
         handled_signals=handled_signals,
+        is_suspended=fields[0] == b"T",
     )
 
 
@@ -100,8 +102,14 @@ def send_signal(pids: Iterable[int], number: int) -> None:
         with contextlib.suppress(ProcessLookupError, PermissionError):
             os.kill(pid, number)
             # A suspended process would sleep through its grace time.
-            if number != signal.SIGSTOP:
+            if number != signal.SIGSTOP and not _would_notice_sigcont(pid):
                 os.kill(pid, signal.SIGCONT)
+
+
+def _would_notice_sigcont(pid: int) -> bool:
+    """If two signals come at once, another thread may take both, while Python's own sleeps on."""
+    process = describe_process(pid)
+    return bool(process and process.handles(signal.SIGCONT) and not process.is_suspended)
 
 
 def adopt_orphans() -> None:

@@ -108,7 +108,7 @@ class RootSupervisor(Supervisor):
         try:
             found = os.fstat(fd)
             if found.st_uid == self._daemon.pw_uid and stat.S_ISREG(found.st_mode):
-                os.fchmod(fd, 0o660)
+                os.fchmod(fd, 0o660 | (found.st_mode & stat.S_IXUSR))
                 with _as_root():
                     os.fchown(fd, owner.pw_uid, self._daemon.pw_gid)
         finally:
@@ -150,9 +150,9 @@ class RootSupervisor(Supervisor):
         finally:
             os._exit(_CANNOT_START)
 
-    def _notify(self, number: int) -> bool:
+    def _notify(self, number: int, to: str | None) -> bool:
         with _as_root():
-            return super()._notify(number)
+            return super()._notify(number, to)
 
     def _end_tree(self, grace_s: float) -> None:
         with _as_root():

@@ -24,8 +24,11 @@ from vramq.gpu_worker.job.supervisor import Launch
 LONGEST_CHANGES = 1000
 # The daemons cannot remove an owner's snapshots, so each job removes those that are this old.
 _SNAPSHOTS_KEPT_S = 90 * 86400
-# The supervisor adds these when a gang starts.
-_LATE_VARIABLES = ("MASTER_PORT", "PET_MASTER_PORT")
+# The supervisor adds the ports when a gang starts, and the launcher adds the rest to each task.
+_LATE_VARIABLES = (
+    *("MASTER_PORT", "PET_MASTER_PORT", "MASTER_ADDR", "VRAMQ_ROLE"),
+    *("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE"),
+)
 
 
 class Start(TypedDict):

@@ -30,7 +30,7 @@ from vramq.broker import limits
 from vramq.gpu_worker.job import processes
 from vramq.gpu_worker.job.notice import Notice
 from vramq.gpu_worker.job.output import Output
-from vramq.gpu_worker.job.termination import Termination, listeners
+from vramq.gpu_worker.job.termination import Termination, recipients
 
 _DECODER = json.JSONDecoder()
 _LENGTH = struct.Struct("!I")
@@ -67,6 +67,9 @@ class Launch(TypedDict):
     max_log_bytes: int | None
     notice: tuple[int, float] | None
     """The number of its --signal, and the seconds by which that comes before a planned stop."""
+    notice_to: str | None
+    has_launcher: bool
+    """Whether the command is a launcher, which learns of the time limit by SIGXCPU."""
     keeps_work: bool
     """Whether an exit after the signal counts as reaching the time limit, whatever its status."""
 
@@ -220,6 +223,8 @@ class Supervisor:
                 append_marks(spool, pid=self._leader, born=process.born)
         cause = self._await_leader(launch, spool)
         left_at_notice = cause == "time_limit" and self._status is not None
+        if cause == "time_limit" and launch.get("has_launcher") and command is launch["command"]:
+            self._notify(signal.SIGXCPU, "launcher")
         leftovers = 0
         if cause == "exited" and self._reap():
             # Ending the leftovers may take long, so the exit status is saved first.
@@ -278,7 +283,9 @@ class Supervisor:
 
     def _await_leader(self, launch: Launch, spool: int) -> str:
         number, lead_s = launch.get("notice") or (0, 0)
-        notice = Notice(functools.partial(self._notify, number), lead_s, self._deadline())
+        notify = functools.partial(self._notify, number, launch.get("notice_to"))
+        notice = Notice(notify, lead_s, self._deadline())
+        signals_sent = 0
         while True:
             self._sleep(min(_SPOOL_POLL_S, notice.next_moment() - time.monotonic()))
             self._reap()
@@ -291,6 +298,10 @@ class Supervisor:
                     return "stopped"
                 return "time_limit" if notice.is_heard and launch["keeps_work"] else "exited"
             marks = read_marks(spool)
+            # One signal is sent at a time, so that a process can act on each.
+            if asked := marks.get(f"signal:{signals_sent}"):
+                self._notify(*asked)
+                signals_sent += 1
             cause = self._interruption(marks)
             notice.follow(self._deadline())
             is_preempted = cause == "stopped" and marks["stop"] == "preempted"
@@ -299,8 +310,8 @@ class Supervisor:
             if cause and not (is_preempted and notice.is_running):
                 return cause
 
-    def _notify(self, number: int) -> bool:
-        pids = listeners(processes.own_descendants(), number)
+    def _notify(self, number: int, to: str | None) -> bool:
+        pids = recipients(processes.own_descendants(), self._leader, number, to)
         processes.send_signal(pids, number)
         return bool(pids)
 

@@ -17,6 +17,9 @@ from vramq.gpu_worker.job.processes import Process
 Tree = Mapping[int, Process]
 """The live processes of one job, by pid."""
 
+ROLE_VARIABLE = "VRAMQ_ROLE"
+"""A launcher sets this to `script` or `tasks` for the processes that it starts."""
+
 _SHELL = re.compile(r"(ba|da|z|k|tc|c|fi)?sh|busybox")
 _WORKER_COMMAND = re.compile(rb"from multiprocessing\.|loky\.backend\.|torch_shm_manager")
 _RANK_VARIABLE = "TORCHELASTIC_RUN_ID"
@@ -93,7 +96,31 @@ class Termination:
             processes.send_signal([launcher], signal.SIGSTOP)
 
 
-def listeners(tree: Tree, number: int) -> set[int]:
+def recipients(tree: Tree, leader: int, number: int, to: str | None) -> set[int]:
+    """Returns who gets a signal for the job's launcher, its script, its tasks, or the whole job."""
+    if to == "launcher":
+        return tree.keys() & {leader}
+    if not to:
+        return _listeners(tree, number)
+    if to == "both":
+        return set().union(*(recipients(tree, leader, number, r) for r in ("script", "tasks", "")))
+    roles = {pid: processes.variable(pid, ROLE_VARIABLE) for pid in tree}
+    # Children inherit the variable, so the process that was given a role is the first to have it.
+    heads = {
+        pid
+        for pid, process in tree.items()
+        if roles[pid] == to.encode() and roles.get(process.parent, roles[pid]) != roles[pid]
+    }
+    if to == "script":
+        return heads
+    found = set()
+    for head in heads:
+        task = {pid: tree[pid] for pid in {head} | processes.descendants(tree, [head])}
+        found |= _listeners(task, number) or set(task)
+    return found
+
+
+def _listeners(tree: Tree, number: int) -> set[int]:
     """Returns the processes that are to get a job's --signal. Any other would die of it."""
     handlers = {pid for pid, process in tree.items() if process.handles(number)}
     return handlers - _workers(tree, number) - _launchers(tree, _ranks(tree))

@@ -10,9 +10,9 @@ from pathlib import Path
 
 from vramq.broker import notices
 from vramq.broker.hosts import Card
-from vramq.broker.specs import Call
+from vramq.broker.specs import Call, Launcher
 from vramq.broker.store.members import Claim
-from vramq.gpu_worker.job import stand_in, warm_process
+from vramq.gpu_worker.job import launcher, stand_in, warm_process
 from vramq.gpu_worker.job.supervisor import Launch
 from vramq.gpu_worker.worker import launchers, variables
 from vramq.gpu_worker.worker.context import WorkerContext
@@ -73,8 +73,30 @@ def prepare(
         limits=spec.limits,
         max_log_bytes=workspace.max_log_bytes,
         notice=notice and (notice.signal.value, notice.lead_s),
+        notice_to=spec.signal_to,
+        has_launcher=False,
         keeps_work=bool(spec.resumable) or spec.on_timeout == "requeue",
     )
+
+
+def place_script(context: WorkerContext, claim: Claim, launch: Launch) -> None:
+    """Writes the copy of the job's script, and makes that the command's first word."""
+    text = json.loads(context.store.jobs.blob(claim.script or "") or '""')
+    path = Path(context.workspace.scratch(claim.member.token, "script"))
+    path.touch(0o700)
+    path.write_bytes(text.encode(errors="surrogateescape"))
+    launch["command"] = [str(path), *launch["command"][1:]]
+
+
+def add_launcher(claim: Claim, launch: Launch) -> None:
+    """Puts the job's launcher before its command, if it has one or its options call for ours."""
+    spec = claim.spec
+    ours = spec.model_dump(include={"tasks", "output", "error"}, exclude_none=True)
+    chosen = spec.launcher or (Launcher(module=launcher.__name__, settings=ours) if ours else None)
+    if chosen:
+        launch["command"] = [*launcher.command_for(chosen.module), *launch["command"]]
+        launch["env"] = launch["env"] | {launcher.SETTINGS_VARIABLE: json.dumps(chosen.settings)}
+        launch["has_launcher"] = True
 
 
 def call_files(call: Call) -> list[str]:
@@ -123,6 +145,8 @@ def _environment(claim: Claim, cards: Sequence[Card], workspace: Workspace) -> d
     fixed = {
         "VRAMQ_JOB_ID": str(claim.job),
         "VRAMQ_ATTEMPT": str(claim.attempt),
+        "VRAMQ_HOSTS": ",".join(claim.hosts),
+        **({"VRAMQ_FIRST_ID": claim.first_id} if claim.first_id else {}),
         "VRAMQ_SIGNAL": (claim.spec.signal or "TERM").partition("@")[0],
         "VRAMQ_VRAM_MB": str(vram_mb),
         **variables.fractions(vram_mb, cards[0] if cards else None),

@@ -130,6 +130,7 @@ class Monitor:
                     file.allow_start(launch.rendezvous(member.master_port))
                 if member and member.time_s:
                     file.set_time_limit(member.time_s)
+                file.ask_to_signal(member.signals if member else ())
                 return False
             case Operation.STOP:
                 file.ask_to_stop(member.stop if member else None)
@@ -200,11 +201,14 @@ class Monitor:
         booked = [cards[booking.uuid] for booking in claim.member.bookings]
         by_uuid = launch.needs_uuids(context, booked)
         job_launch = launch.prepare(claim, booked, context.workspace, context.programs, by_uuid)
+        if claim.script:
+            launch.place_script(context, claim, job_launch)
         if context.workspace.is_shared:
             job_launch = shared_launch.prepare(context, claim, booked, job_launch)
             file.note_owner(claim.owner)
         else:
             job_launch = self._as_own_job(claim, job_launch)
+        launch.add_launcher(claim, job_launch)
         if self._supervisor:
             context.supervisors.dismiss(self._supervisor)
         self._supervisor = context.supervisors.hand_over(job_launch, file.fd)

@@ -53,6 +53,7 @@ def from_exit_mark(mark: Mapping[str, Any], host: str, exception: str = "") -> O
     return Outcome(
         cause=cause,
         exit_code=exit_code,
+        killed_by=max(0, -mark.get("status", 0)) or None,
         cpu_s=mark.get("cpu_s"),
         reason=reason and printable(reason, _LONGEST_REASON),
         ended_ago_ms=max(0, round((time.time() - mark["at"]) * 1000)),

@@ -37,6 +37,8 @@ def problem() -> str | None:
             limits=limits.current(),
             max_log_bytes=None,
             notice=None,
+            notice_to=None,
+            has_launcher=False,
             keeps_work=False,
         )
         try:

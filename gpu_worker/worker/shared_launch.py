@@ -60,6 +60,8 @@ def prepare(
     kinds = ["progress", "report"]
     if spec.call:
         kinds += launch.call_files(spec.call)
+    if claim.script:
+        kinds.append("script")
     if spec.warm:
         base["command"] = launch.warm_command(
             context, claim, base["command"], workspace.home.api_url
@@ -108,6 +110,8 @@ def end_leftovers(context: WorkerContext, token: str, marks: Mapping[str, Any]) 
         limits=None,
         max_log_bytes=None,
         notice=None,
+        notice_to=None,
+        has_launcher=False,
         keeps_work=False,
         owner=marks["owner"],
         uid=None,

@@ -16,6 +16,7 @@ CAPS_VARIABLE = "VRAMQ_CAPS"
 # These variables describe a vramq job to itself.
 _OF_OUR_JOB = re.compile(
     r"VRAMQ_(ARRAY_INDEX|PARAM_.*|ROOT|SNAPSHOT|SCRIPT|BASH_ENV|RANK|WORLD_SIZE|LAYER_.*|N_LAYERS)"
+    r"|VRAMQ_(FIRST_ID|ROLE|LAUNCHER|ALLOCATION)"
     r"|PET_(NNODES|NODE_RANK|MASTER_ADDR)"
 )
 # With these variables, torchrun, MPI and other schedulers tell a process about its allocation.

@@ -6,7 +6,7 @@ from typing import Any
 
 from vramq.broker import fit
 from vramq.broker.errors import InputError, suggestion
-from vramq.broker.jobs import Placement
+from vramq.broker.placements import Placement
 from vramq.broker.text import quoted
 from vramq.scheduler.environment import observations
 from vramq.scheduler.environment.scenarios import SCENARIOS, TICK_S

@@ -7,7 +7,7 @@ from statistics import fmean
 from typing import Any
 
 from vramq.broker import fit
-from vramq.broker.jobs import Placement
+from vramq.broker.placements import Placement
 from vramq.scheduler.environment.scenarios import TICK_S
 from vramq.scheduler.simulator.engine import Job, Simulation
 

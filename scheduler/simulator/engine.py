@@ -12,7 +12,8 @@ from typing import Literal
 from vramq.broker.cluster_state import HEADS, ClusterState, Head, ReadySet, Reservation, Starts
 from vramq.broker.constants import RUN_TIME_WEIGHT
 from vramq.broker.hosts import Host, Inventory
-from vramq.broker.jobs import Member, Placement
+from vramq.broker.jobs import Member
+from vramq.broker.placements import Placement
 from vramq.broker.policy import Policy
 from vramq.broker.running import Running
 from vramq.broker.specs import Shape

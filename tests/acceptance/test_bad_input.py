@@ -44,7 +44,7 @@ def command(lab, monkeypatch, capsys):
         ("submit --require zone=west true", "No host offers zone=west"),
         ("submit --force --require k=\udcff true", "unprintable"),
         ("submit --gres=gpu:1 true", "Use --gpus"),
-        ("submit -o out.txt true", "`vramq logs`"),
+        ("submit -o out.txt true", "Use --output"),
         ("submit --vram", "See `vramq submit --help`"),
         ("submit --cwd /etc profile", "Put ./ or its interpreter"),
         ("squeue", "Use `vramq ls`"),

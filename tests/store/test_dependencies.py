@@ -7,8 +7,9 @@ from vramq.broker.specs import Dependencies
 from vramq.broker.store import keys
 
 
-def submit(rig, number=1, after=(), after_any=(), **options):
-    needs = Dependencies(after=after, after_any=after_any) if after or after_any else None
+def submit(rig, number=1, after=(), after_any=(), after_failure=(), **options):
+    needs = Dependencies(after=after, after_any=after_any, after_failure=after_failure)
+    needs = needs if needs != Dependencies() else None
     job = builders.new_job(vram="1G", **options)._replace(dependencies=needs)
     return [receipt.id for receipt in rig.store.submissions.submit([job] * number)]
 
@@ -110,3 +111,35 @@ def test_a_retry_after_its_dependency_has_expired_needs_to_have_run_before(rig):
     refusals = rig.store.control.retry(rig.store.jobs.get_all([ran, never_ran]))
     assert refusals == [None, "dependency_expired"]
     assert (rig.job(ran).is_ready, rig.job(never_ran).state) == (True, "cancelled")
+
+
+@pytest.mark.parametrize(("codes", "state"), [((0, 0), "cancelled"), ((1, 0), "queued")])
+def test_after_failure_waits_for_all_and_needs_one_to_fail(rig, codes, state):
+    (first, one), (second, other) = rig.run(vram="1G"), rig.run(vram="1G")
+    [early] = submit(rig, after_failure=[first, second])
+    rig.finish(one, exit_code=codes[0])
+    settle(rig)
+    assert (rig.job(early).state, ready(rig, [early])) == ("queued", [])
+    rig.finish(other, exit_code=codes[1])
+    [late] = submit(rig, after_failure=[first, second])
+    settle(rig)
+    assert [rig.job(id).state for id in (early, late)] == [state] * 2
+    assert ready(rig, [early, late]) == ([early, late] if state == "queued" else [])
+
+
+def test_a_job_may_be_held_when_its_dependency_fails_and_then_released(rig):
+    [first] = submit(rig)
+    [second] = submit(rig, after=[first], if_unmet="hold")
+    rig.cancel(first)
+    settle(rig)
+    assert (
+        rig.job(second).info().reason
+        == f"held, since job {first}, which it needs, ended as cancelled"
+    )
+    rig.store.control.release([rig.job(second)])
+    assert (ready(rig, [second]), rig.job(second).info().reason) == ([second], None)
+
+
+def test_jobs_that_are_submitted_held_are_all_held(rig):
+    ids = submit(rig, 3, hold=True)
+    assert ([rig.job(id).held for id in ids], rig.plan()) == ([True] * 3, [])

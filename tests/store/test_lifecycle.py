@@ -2,6 +2,7 @@ import json
 
 import pytest
 
+from tests.support import builders
 from vramq.broker.jobs import Progress
 from vramq.broker.store import keys
 from vramq.broker.store.control import Change
@@ -212,3 +213,35 @@ def test_the_time_that_a_requeued_job_ran_does_not_count_as_waiting(rig):
     rig.finish(member, exit_code=1)
     cluster = rig.store.cluster_state.current()
     assert round((cluster.now - cluster.ready_sets[0].heads[0].since) / 3600) == 1
+
+
+@pytest.mark.parametrize("ending", [("exited", 0), ("exited", 1), ("stopped", 143)])
+def test_a_requeued_job_runs_again_however_it_exits_unless_it_is_cancelled(rig, ending):
+    job_id, member = rig.run()
+    assert rig.store.control.requeue([rig.job(job_id)], by="ada") == [None]
+    rig.finish(member, *ending)
+    assert (rig.job(job_id).state, rig.job(job_id).reason) == (
+        "queued",
+        "attempt 1: requeued by ada",
+    )
+    assert rig.job(job_id).attempts[0].cause == "stopped"
+
+    member = rig.start(job_id)
+    rig.store.control.requeue([rig.job(job_id)], by="ada")
+    rig.cancel(job_id)
+    assert rig.store.control.requeue([rig.job(job_id)], by="ada") == ["stopping"]
+    rig.finish(member, "stopped", 143)
+    assert rig.job(job_id).state == "cancelled"
+
+
+def test_an_attempt_takes_only_so_many_signals(rig):
+    job = rig.job(rig.run()[0])
+    assert rig.store.control.signal([job] * 201, 10, None) == [None] * 200 + ["flooded"]
+    assert rig.member(job.id).signals == [(10, "")] * 200
+
+
+def test_every_job_of_a_large_sweep_knows_the_first(rig):
+    rig.submit()
+    job = builders.new_job(group="g", max_running=1)._replace(params={"index": "0"})
+    ids = [receipt.id for receipt in rig.store.submissions.submit([job] * 600)]
+    assert {job.first_id for job in rig.store.jobs.get_all(ids)} == {ids[0]}

@@ -102,7 +102,7 @@ def test_like_jobs_are_stored_as_if_each_came_alone(store, options):
 
     def row(job_id):
         fields = store.connection.command("HGETALL", f"{keys.JOB}{job_id}")
-        return {k: v for k, v in fields.items() if not k.endswith(("_at", "deadline"))}
+        return {k: v for k, v in fields.items() if not k.endswith(("_at", "deadline", "first_id"))}
 
     given = options | ({"group": "g"} if "array" in options else {})
     each = [{"command": ["true", n], **given} for n in range(3)]

@@ -13,6 +13,7 @@ BLOB_FIELDS = (
     "after",
     "sources",
     "snapshot",
+    "script",
     "notify",
     "shared_payload",
     "own_payload",

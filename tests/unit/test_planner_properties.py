@@ -9,7 +9,8 @@ from hypothesis import strategies as st
 
 from tests.support import builders
 from vramq.broker.cluster_state import ClusterState, Head, QueuePosition, ReadySet, Reservation
-from vramq.broker.jobs import Booking, Member, Turn
+from vramq.broker.jobs import Booking, Member
+from vramq.broker.placements import Turn
 from vramq.broker.policy import Policy
 from vramq.broker.running import Running, amounts
 from vramq.broker.specs import Request, Shape

@@ -266,3 +266,11 @@ def test_a_script_of_several_lines_is_left_as_it_is():
 def test_an_option_that_the_command_names_can_itself_be_filled():
     table = "command,vram,size\necho {vram},{size}G,4\n"
     assert from_file("p.csv", table)[0][1] == 4096
+
+
+def test_a_column_named_output_or_tasks_is_only_a_parameter():
+    with open("jobs.csv", "w") as file:
+        file.write("output,tasks,label\nmodel.pt,4,a=b\n")
+    [job] = draft(["t", "{output}", "{tasks}", "{label}"], file="jobs.csv")
+    assert job.spec.command == ["t", "model.pt", "4", "a=b"]
+    assert (job.spec.output, job.spec.tasks, job.options.label) == (None, None, {})

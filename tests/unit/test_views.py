@@ -3,7 +3,8 @@
 import pytest
 
 from tests.support.builders import busy_host, cluster, host, ready, running
-from vramq.broker.jobs import Assignment, Attempt, Booking, JobRecord, Member
+from vramq.broker.jobs import Attempt, Booking, JobRecord, Member
+from vramq.broker.placements import Assignment
 from vramq.broker.specs import Request, Shape
 from vramq.dashboard import chart
 from vramq.dashboard.log_view import as_drawn

@@ -20,8 +20,9 @@ from vramq.client.command_lines import as_words
 
 MOST_JOBS = 1_000_000
 
-_OPTIONS = {*OPTIONS, "array", "param"}
-_LISTS = {name for name, each in (OPTIONS | SWEEP_OPTIONS).items() if "=" in (each.metavar or "")}
+_COLUMNS = {name: each for name, each in (OPTIONS | SWEEP_OPTIONS).items() if each.column}
+_OPTIONS = set(_COLUMNS)
+_LISTS = {name for name, each in _COLUMNS.items() if "=" in (each.metavar or "")}
 _NUMERIC = {name for name, each in OPTIONS.items() if each.is_quantity}
 _GROUP_MARK = r"[. \xa0\u202f]"
 _DECIMAL_COMMA = re.compile(

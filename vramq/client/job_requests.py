@@ -6,7 +6,7 @@ import os
 import pkgutil
 import re
 import sys
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from typing import Any
 
 from vramq.broker import limits, sources
@@ -28,8 +28,12 @@ _PLAIN_TYPES = {str, int, float, bool, type(None)}
 class RequestBuilder:
     """One builder serves one submission, so that the caller's surroundings are read only once."""
 
-    def __init__(self, *, is_local: bool = True) -> None:
-        """Unless `is_local`, the jobs' folders and programs need not exist on this machine."""
+    def __init__(self, *, is_local: bool = True, passes_on: Container[str] | None = None) -> None:
+        """Unless `is_local`, the jobs' folders and programs need not exist on this machine.
+
+        `passes_on` has the names of the caller's variables that the jobs get, if not all of them.
+        """
+        self._passes_on = passes_on
         self._is_local = is_local
         self.warnings: list[str] = []
         """Warnings about the input that was read, such as a job file."""
@@ -79,6 +83,13 @@ class RequestBuilder:
         spec = Spec(command=[*map(portable, words)], **self._fields_of_spec(options))
         return self._request(spec, options, origin)
 
+    def script(self, text: str, command: Sequence[str], options: Options) -> JobRequest:
+        """Returns a job that runs a script, given as JSON, in place of the command's first word."""
+        words = command_lines.as_words(command)
+        command_lines.check_size(words)
+        spec = Spec(command=[*map(portable, words)], **self._fields_of_spec(options))
+        return self._request(spec, options)._replace(script=text)
+
     def call(
         self,
         function: Callable[..., Any] | str,
@@ -95,6 +106,8 @@ class RequestBuilder:
         return self.of_call(call, options)
 
     def of_call(self, call: Call, options: Options, python: str | None = None) -> JobRequest:
+        if options.tasks:
+            raise InputError("Only commands take `tasks`. Leave it out of a call.")
         spec = Spec(command=[python or sys.executable], call=call, **self._fields_of_spec(options))
         return self._request(spec, options)
 
@@ -156,7 +169,10 @@ class RequestBuilder:
 
     @functools.cached_property
     def _environment(self) -> str:
-        return _as_json(tuple(pair for pair in os.environb.items() if not _is_login(*pair)))
+        pairs = (pair for pair in os.environb.items() if not _is_login(*pair))
+        if self._passes_on is not None:
+            pairs = (pair for pair in pairs if os.fsdecode(pair[0]) in self._passes_on)
+        return _as_json(tuple(pairs))
 
     @functools.cached_property
     def _limits(self) -> dict[str, int]:

@@ -57,8 +57,12 @@ def expand(
 
 def _group_name(words: list[str], given: Mapping[str, Any]) -> str:
     stem = Path(kinds.of(words).name if words else given.get("file") or "").stem
-    # The same key must lead to the same group.
-    salt = str(given.get("key") or secrets.token_hex())
+    return group_name(stem, given.get("key"))
+
+
+def group_name(stem: str, key: object = None) -> str:
+    """Returns a new name, except that the same key leads to the same group."""
+    salt = str(key or secrets.token_hex())
     tag = hashlib.sha256(salt.encode(errors="replace")).hexdigest()[:5]
     return f"{re.sub(r'[^A-Za-z0-9_]+', '-', printable(stem, 20)).strip('-') or 'sweep'}-{tag}"
 
@@ -68,7 +72,7 @@ def _grid(entry: Entry, room: int) -> Iterator[tuple[dict[str, str], dict[str, A
     axes = _axes(options.pop("param", None) or ())
     array = options.pop("array", None)
     if array is not None:
-        indices, cap = _array(array)
+        indices, cap = parse_array(array)
         options["max_running"] = options.get("max_running") or cap
         axes = _joined(axes, {"index": indices})
     axes = _joined({name: [value] for name, value in entry.values.items()}, axes)
@@ -132,7 +136,7 @@ def _refuse_typos(entry: Entry, names: Collection[str]) -> None:
                 raise InputError(f"{{{other}}} would not be filled. Did you mean {{{name}}}?")
 
 
-def _array(array: object) -> tuple[list[str], str | None]:
+def parse_array(array: object) -> tuple[list[str], str | None]:
     """Returns the indices and the cap on running jobs of `0-15%4`, `1,3,10-20:5` or a range."""
     items = array[: MOST_JOBS + 1] if isinstance(array, range | list | tuple) else [array]
     text = ",".join(map(str, items))

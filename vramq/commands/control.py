@@ -1,4 +1,4 @@
-"""The commands that change jobs: `cancel`, `retry`, `hold`, `release`, `update` and `place`."""
+"""The commands that change jobs: `cancel`, `retry`, `hold`, `update` and their like."""
 
 import click
 
@@ -61,6 +61,35 @@ def retry(ids: tuple[str, ...], group: str | None, owner: str | None, **given: s
     if not (changes.changed or changes.refused):
         note("No job of that group has failed. Retry cancelled ones by id.")
     return _report("retry", "Queued again:", changes)
+
+
+@click.command()
+@selection_options
+def requeue(ids: tuple[str, ...], group: str | None, owner: str | None) -> int:
+    """Stop running jobs as `cancel` does, and queue them again under the same ids.
+
+    A job that has not started stays in the queue.
+
+    \b
+    Example:
+      vramq requeue 7
+    """
+    changes = current_service().requeue(Selection(ids, group, owner))
+    return _report("requeue", "Requeued", changes)
+
+
+@click.command()
+@click.argument("name", metavar="SIGNAL")
+@selection_options
+def signal(name: str, ids: tuple[str, ...], group: str | None, owner: str | None) -> int:
+    """Send a signal to those processes of running jobs that handle it.
+
+    \b
+    Example:
+      vramq signal USR1 7
+    """
+    changes = current_service().signal(Selection(ids, group, owner), name)
+    return _report("signal", "Signalled", changes)
 
 
 @click.command()

@@ -9,7 +9,6 @@ NO_HOST_ONLINE = "No host that could run it is online. It waits for one: see `vr
 
 _COMMANDS = {
     "--help": "help",
-    "submit": "sbatch",
     "run": "srun salloc",
     "ls": "squeue sacct queue ps jobs list",
     "cancel": "scancel kill stop rm",
@@ -21,16 +20,16 @@ _FLAGS = {
     "Use --after or --after-any.": "--dependency -d",
     "Use --cpus.": "--cpus-per-task -c",
     "Use --require or --host.": "--partition -p --constraint -C --nodelist -w",
-    "Use --nodes.": "-N --ntasks -n",
+    "Use --nodes and --tasks.": "-N --ntasks -n",
     "Use --name.": "--job-name -J",
     "Use --time.": "-t",
     "Use --array.": "-a",
     "Use --cwd.": "--chdir -D",
     "Use --shell.": "--wrap",
     "Use --priority.": "--qos --nice",
-    "Output goes to the job's log, which `vramq logs` prints.": "--output -o --error -e",
+    "Use --output or --error.": "-o -e",
 }
-_SCRIPT_HEAD_BYTES = 4096
+_SCRIPT_HEAD_BYTES = 64 << 10
 
 
 def for_command(word: str) -> str | None:
@@ -50,7 +49,7 @@ def submit_warnings(command: Sequence[str], given: Mapping[str, Any]) -> Iterato
         if given[name] is None and f"--{name}" in flags:
             yield f"Warning: --{name} comes after the command, so it went to the job. Put it first."
     if any(map(_is_batch_script, command[:2])):
-        yield "Warning: #SBATCH lines are only comments here. Give their options to `submit`."
+        yield "Warning: `submit` ignores #SBATCH lines. Use `vramq sbatch`, which follows them."
 
 
 def _is_batch_script(path: str) -> bool:

@@ -1,33 +1,15 @@
 """The `run` command, which books a card and runs a command in the caller's terminal."""
 
-import contextlib
 import os
-import socket
-from datetime import timedelta
 from typing import Any
 
 import click
 
-from vramq.broker.errors import BrokerError, Error, InputError
-from vramq.broker.jobs import JobRecord
-from vramq.broker.machine import boot_id
 from vramq.broker.options import Options
-from vramq.broker.settings import Settings
-from vramq.broker.text import quoted
-from vramq.broker.units import format_duration
 from vramq.client.autostart import ensure_started
-from vramq.client.job_requests import RequestBuilder
-from vramq.commands import completion, hints, terminal
+from vramq.commands import completion, interactive
 from vramq.commands.context import current_settings
 from vramq.commands.options import job_options, url_option
-from vramq.commands.output import note
-from vramq.gpu_worker.worker.variables import inheritable, thread_caps
-from vramq.service import Service
-from vramq.service.models import JobRequest, Selection
-
-_USUAL_TIME_S = 8 * 3600
-_POLL_S = 1
-_RECORD_TIMEOUT_S = 5
 
 
 @click.command(context_settings={"allow_interspersed_args": False})
@@ -50,69 +32,4 @@ def run(command: tuple[str, ...], **given: Any) -> int:
     Options.parse(given)
     settings = current_settings()
     ensure_started(settings)
-    with contextlib.closing(Service.connect(settings)) as service:
-        policy = service.policy()
-        usual_s = policy.default_time or min(_USUAL_TIME_S, policy.max_time or _USUAL_TIME_S)
-        here = {
-            "time": timedelta(seconds=usual_s) if given["time"] is None else given["time"],
-            "host": _this_host(service, settings, given["host"]),
-            "no_env": True,
-            "on_lost": "fail",
-        }
-    job = RequestBuilder().command(command, Options.parse(given | here))
-    return terminal.run_in_watched_child(
-        lambda lifeline: _run(settings, job, terminal.Session(lifeline))
-    )
-
-
-def _this_host(service: Service, settings: Settings, wanted: str | None) -> str:
-    here = [
-        host.name
-        for host in service.hosts()
-        if host.status != "offline"
-        and (host.inventory.hostname, host.inventory.boot_id) == (socket.gethostname(), boot_id())
-    ]
-    if wanted and wanted not in here:
-        raise InputError(
-            f"{quoted(wanted)} is not a worker on this machine. Log in to that host first."
-        )
-    if not here:
-        raise Error("No worker runs on this machine. Log in to a GPU host, or use `submit`.")
-    return wanted or (settings.name if settings.name in here else here[0])
-
-
-def _run(settings: Settings, request: JobRequest, session: terminal.Session) -> int:
-    service = Service.connect(settings)
-    spec = request.spec.model_copy(update={"caller": session.caller})
-    [(job_id, _)], awaits_host = service.submit([request._replace(spec=spec)])
-    if awaits_host:
-        note(hints.NO_HOST_ONLINE)
-    try:
-        variables = _await_turn(service, job_id, session)
-    except KeyboardInterrupt:
-        service.cancel(Selection([str(job_id)], owner=request.options.owner))
-        note(f"Cancelled job {job_id}.")
-        raise
-    cards = variables["CUDA_VISIBLE_DEVICES"]
-    limit = format_duration(spec.time_s or 0)
-    note(f"Job {job_id} has {f'GPU {cards}' if cards else 'its cores'} for up to {limit}.")
-    own = inheritable(os.environ, {})
-    status = session.run(spec.command, spec.cwd, thread_caps(spec.threads, own) | own | variables)
-    with contextlib.suppress(BrokerError, TimeoutError):
-        job: JobRecord = next(service.wait([job_id], _RECORD_TIMEOUT_S))
-        if session.was_stopped:
-            note(job.ending())
-    return status or int(session.was_stopped)
-
-
-def _await_turn(service: Service, job_id: int, session: terminal.Session) -> dict[str, str]:
-    told = False
-    while (variables := session.await_turn(_POLL_S)) is None:
-        with contextlib.suppress(BrokerError):
-            job = service.get(job_id)
-            if job.ended:
-                raise Error(job.ending())
-            if job.state == "queued" and not told:
-                note(f"Job {job_id} waits its turn: see `vramq why {job_id}`. Ctrl-C cancels it.")
-                told = True
-    return variables
+    return interactive.run(settings, command, given)

@@ -23,6 +23,7 @@ _SHORTEST_WAIT_TOLD_S = 10
 
 @click.command(context_settings={"allow_interspersed_args": False})
 @job_options(*OPTIONS, *SWEEP_OPTIONS)
+@click.option("--preset", metavar="NAME", help="Take defaults from this preset of the admin's.")
 @click.option("--dry-run", is_flag=True, help="Say where it would run, and queue nothing.")
 @click.option("--parsable", is_flag=True, help="Print only the ids.")
 @click.option("--wait", is_flag=True, help="Wait, and exit with the job's code.")
@@ -30,7 +31,13 @@ _SHORTEST_WAIT_TOLD_S = 10
 @url_option
 @click.argument("command", nargs=-1, type=click.UNPROCESSED, shell_complete=completion.programs)
 def submit(
-    command: tuple[str, ...], parsable: bool, wait: bool, follow: bool, dry_run: bool, **given: Any
+    command: tuple[str, ...],
+    preset: str | None,
+    parsable: bool,
+    wait: bool,
+    follow: bool,
+    dry_run: bool,
+    **given: Any,
 ) -> int:
     """Queue COMMAND, to run with your environment and in your folder.
 
@@ -40,7 +47,7 @@ def submit(
     Example:
       submit --vram 8G -- python train.py --lr 3e-4
     """
-    from vramq.client import pitfalls
+    from vramq.client import pitfalls, presets
     from vramq.client.autostart import ensure_started
     from vramq.client.job_requests import RequestBuilder
     from vramq.commands.context import current_settings
@@ -48,13 +55,17 @@ def submit(
 
     _refuse_subcommand(command)
     settings = current_settings()
+    service = Service.connect(settings)
+    if preset is not None:
+        ensure_started(settings)
+        given = presets.applied(service.policy(), preset, given)
+        given["label"] += (f"preset={preset}",)
     builder = RequestBuilder(is_local=not settings.is_remote)
     requests = builder.build(command, given)
     for warning in [*builder.warnings, *pitfalls.warnings(requests)]:
         click.echo(f"Warning: {printable(warning)}", err=True)
     for warning in hints.submit_warnings(command, given):
         click.echo(warning, err=True)
-    service = Service.connect(settings)
     if dry_run:
         from vramq.views.why import preview
 

@@ -12,6 +12,7 @@ from typing import Any
 
 from vramq.broker.errors import AccessError, InputError, OutageError
 from vramq.broker.jobs import JobRecord, Member
+from vramq.broker.notices import Recipient
 from vramq.broker.payloads import Payload
 from vramq.broker.settings import Settings
 from vramq.broker.states import State
@@ -256,6 +257,16 @@ class Service(ClusterOperations):
     @operation("anyone")
     def retry(self, jobs: Selection, update: Update | None = None) -> Changes:
         return control.retry(self._store, self.principal, jobs, update)
+
+    @operation("anyone")
+    def requeue(self, jobs: Selection) -> Changes:
+        """Stops running jobs, and queues them again."""
+        return control.requeue(self._store, self.principal, jobs)
+
+    @operation("anyone")
+    def signal(self, jobs: Selection, name: str, to: Recipient | None = None) -> Changes:
+        """Sends a signal, such as USR1, to running jobs."""
+        return control.signal(self._store, self.principal, jobs, name, to)
 
     @operation("anyone")
     def hold(self, jobs: Selection) -> Changes:

@@ -92,6 +92,11 @@ class ClusterOperations:
     # People
 
     @operation("anyone")
+    def caller(self) -> Principal:
+        """Returns who the service takes the caller to be."""
+        return self.principal._replace(member_token=None)
+
+    @operation("anyone")
     def create_token(self, user: str | None = None) -> NewToken:
         return logins.create_token(self._store, self.principal, user)
 

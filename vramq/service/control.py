@@ -5,9 +5,10 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from vramq.broker import fit
+from vramq.broker import fit, notices
 from vramq.broker.errors import Error, InputError
-from vramq.broker.jobs import JobRecord, Member, Placement, Refusal
+from vramq.broker.jobs import JobRecord, Member, Refusal
+from vramq.broker.placements import Placement
 from vramq.broker.specs import Request
 from vramq.broker.states import LIVE_STATES, State
 from vramq.broker.store import Store
@@ -45,6 +46,20 @@ def retry(store: Store, principal: Principal, named: Selection, update: Update |
     policy_checks.check_queued(store, store.cluster_state.policy(), principal, owners)
     changes = updates.prepare(store, principal, jobs, update) if update else ()
     return _changes(store, principal, "retried", jobs, store.control.retry(jobs, *changes))
+
+
+def requeue(store: Store, principal: Principal, named: Selection) -> Changes:
+    jobs = _own_jobs(store, principal, named, ("running",))
+    return _changes(store, principal, "requeued", jobs, store.control.requeue(jobs, principal.name))
+
+
+def signal(
+    store: Store, principal: Principal, named: Selection, name: str, to: notices.Recipient | None
+) -> Changes:
+    number = notices.parse_signal(name)
+    jobs = _own_jobs(store, principal, named, ("running",))
+    refusals = store.control.signal(jobs, number.value, to)
+    return _changes(store, principal, f"sent {number.name} to", jobs, refusals)
 
 
 def hold(store: Store, principal: Principal, named: Selection) -> Changes:

@@ -21,6 +21,8 @@ from vramq.broker.store.waits import Deadlock
 from vramq.broker.text import printable
 from vramq.scheduler.explanations import Explanation, QueueEntry
 
+LARGEST_SCRIPT = 4 << 20
+
 PastTime = datetime | timedelta
 """A time, or an age."""
 
@@ -75,6 +77,8 @@ class JobRequest(NamedTuple):
     """The line or item that the job came from, which errors name."""
     payloads: Sequence[str] = ()
     """For an Executor's call, the shared Payload and the call's own, as JSON."""
+    script: str | None = None
+    """A script as a JSON string. The job runs a copy of it in place of the command's first word."""
 
 
 class WarmRequest(NamedTuple):

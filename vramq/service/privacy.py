@@ -19,18 +19,36 @@ T = TypeVar("T")
 
 PRIVATE = "(private)"
 _OF_A_JOB = {
-    *("id", "owner", "priority", "state", "cancelled_by", "held", "preemptible", "throttled"),
+    *(
+        "id",
+        "owner",
+        "priority",
+        "state",
+        "cancelled_by",
+        "held",
+        "unmet",
+        "preemptible",
+        "throttled",
+    ),
     *("submitted_at", "begin_at", "deadline", "finished_at", "exit_code", "max_running", "gate"),
     *("progress", "progress_at", "first_progress", "first_progress_at"),
 }
-_OF_AN_ATTEMPT = {"number", "placed_at", "started_at", "finished_at", "cause", "exit_code"}
+_OF_AN_ATTEMPT = {
+    "number",
+    "placed_at",
+    "started_at",
+    "finished_at",
+    "cause",
+    "exit_code",
+    "killed_by",
+}
 _OF_A_MEMBER = {
     *("host", "queue", "bookings", "millicores", "mem_mb", "simulated", "rank", "layers", "phase"),
     *("exit_code", "cpu_s", "peak_vram_mb", "peak_is_partial", "over", "stalled"),
 }
 _OF_A_REQUEST = {
     *("gpus", "vram_mb", "auto", "millicores", "mem_mb", "gpu_type", "host", "time_s", "nodes"),
-    *("shard_layers", "model_size_mb", "require", "resumable", "requeues"),
+    *("shard_layers", "model_size_mb", "require", "exclude", "resumable", "requeues"),
 }
 _PRIVATE_SPEC = Spec(command=[PRIVATE], cwd="", umask=0, grace_s=0)
 
@@ -81,6 +99,7 @@ def _public_job(job: JobRecord) -> JobRecord:
         **_fields(job, _OF_A_JOB),
         name=PRIVATE,
         shape=Shape(owner=job.owner, kind="", request=_public_request(job.shape.request)),
+        reason="its dependencies can no longer be met" if job.unmet else None,
         fault=job.fault and "its record is damaged",
         params=None if job.params is None else {},
         attempts=[_public_attempt(attempt) for attempt in job.attempts],

@@ -10,7 +10,7 @@ from vramq.broker.cluster_state import Head
 from vramq.broker.errors import InputError
 from vramq.broker.jobs import JobRecord, Observation
 from vramq.broker.specs import NewJob
-from vramq.broker.states import ACTIVE_STATES, FINAL_STATES
+from vramq.broker.states import ACTIVE_STATES, FINAL_STATES, LIVE_STATES
 from vramq.broker.store import Store
 from vramq.broker.store.leader import leader_version
 from vramq.scheduler import explanations, forecast
@@ -42,6 +42,10 @@ def list_jobs(store: Store, principal: Principal, wanted: JobFilter) -> Listing:
         jobs = store.jobs.find(store.jobs.in_group(owner or principal.name, group))
     elif recent_only:
         jobs = _recent(store, singles=fold_sweeps)
+    elif since is not None and not fold_sweeps:
+        ids = {*store.jobs.in_states(LIVE_STATES)}
+        ids.update(store.jobs.ended_since(since_ms) if set(states) & set(FINAL_STATES) else ())
+        jobs = store.jobs.find(sorted(ids))
     else:
         jobs = store.jobs.find(store.jobs.in_states(states, singles=fold_sweeps))
     jobs = [job for job in jobs if job.state in states and owner in (None, job.owner)]

@@ -73,7 +73,11 @@ def group(store: Store, name: str, owner: str) -> list[int]:
 
 
 def dependencies(
-    store: Store, after: Sequence[str], after_any: Sequence[str], owner: str
+    store: Store,
+    owner: str,
+    after: Sequence[str],
+    after_any: Sequence[str],
+    after_failure: Sequence[str],
 ) -> Dependencies:
     """Resolves ids and group names to job ids. A group means the jobs that it has now."""
 
@@ -89,7 +93,12 @@ def dependencies(
                 raise store.jobs.unknown(id)
         return found
 
-    return Dependencies(after=resolve(after), after_any=resolve(after_any))
+    needs = Dependencies(
+        after=resolve(after), after_any=resolve(after_any), after_failure=resolve(after_failure)
+    )
+    if both := set(needs.after).intersection(needs.after_failure):
+        raise InputError(f"Job {min(both)} cannot both complete and fail. Depend on it once.")
+    return needs
 
 
 def _ids_or_group(store: Store, word: str, owner: str) -> list[int]:

@@ -50,8 +50,10 @@ def prepare(
         policy_checks.check_queued(store, policy, principal, (job.shape.owner for job in jobs))
     resolve = functools.cache(functools.partial(selection.dependencies, store))
     for position, job in enumerate(jobs):
-        if job.options.after or job.options.after_any:
-            needs = resolve(job.options.after, job.options.after_any, job.shape.owner)
+        if (options := job.options).has_dependencies:
+            needs = resolve(
+                job.shape.owner, options.after, options.after_any, options.after_failure
+            )
             jobs[position] = job._replace(dependencies=needs)
     return jobs, awaits_host
 
@@ -92,7 +94,7 @@ def new_jobs(principal: Principal, requests: Iterable[JobRequest]) -> list[NewJo
     stored_payload = functools.cache(functools.partial(payloads.stored, principal))
     # The jobs of a large submission mostly share their options, and then share one shape too.
     known: dict[object, tuple[str, Shape]] = {}
-    for spec, options, environment, snapshot, sources, params, origin, texts in requests:
+    for spec, options, environment, snapshot, sources, params, origin, texts, script in requests:
         if spec.call:
             kind, name = spec.call.function, spec.call.function.partition(":")[2]
         else:
@@ -112,7 +114,7 @@ def new_jobs(principal: Principal, requests: Iterable[JobRequest]) -> list[NewJo
             )
             known[key] = options.name or printable(name, _LONGEST_NAME) or "job", shape
         name, shape = known[key]
-        blobs = environment, sources, snapshot, texts and [*map(stored_payload, texts)]
+        blobs = environment, sources, snapshot, texts and [*map(stored_payload, texts)], script
         jobs.append(NewJob(spec, params, origin, name, options, shape, *blobs))
     return jobs
 

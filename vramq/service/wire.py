@@ -12,7 +12,7 @@ from pydantic import BaseModel, ConfigDict, TypeAdapter, create_model
 from vramq.broker.errors import InputError
 from vramq.broker.options import OPTIONS, Options
 from vramq.broker.specs import Spec
-from vramq.service.models import JobRequest, Update, WarmRequest
+from vramq.service.models import LARGEST_SCRIPT, JobRequest, Update, WarmRequest
 from vramq.service.operations import NOTE, Operation
 
 _LARGEST_ENVIRONMENT = 1 << 20
@@ -32,6 +32,7 @@ class BatchJob(NamedTuple):
     params: Mapping[str, str] | None = None
     origin: str = ""
     payloads: Sequence[int] = ()
+    script: int | None = None
 
 
 class Batch(NamedTuple):
@@ -60,6 +61,7 @@ class Batch(NamedTuple):
                 request.params,
                 request.origin,
                 [texts.setdefault(text, len(texts)) for text in request.payloads],
+                position(request.script),
             )
             for request in requests
         ]
@@ -83,6 +85,7 @@ class Batch(NamedTuple):
                     job.params,
                     job.origin,
                     tuple(self.texts[position] for position in job.payloads),
+                    text(job.script),
                 )
                 for job in self.jobs
             ]
@@ -93,6 +96,8 @@ class Batch(NamedTuple):
             _check_payloads(request)
         for environment in {request.environment for request in requests}:
             _check_environment(environment)
+        for script in {request.script for request in requests} - {None}:
+            _check_script(script or "")
         return requests
 
 
@@ -163,11 +168,14 @@ def _checked_spec(spec: Spec, options: Options) -> Spec:
         raise InputError("A job has an empty command or a wrong umask. Correct it.")
     if sum(map(len, spec.command)) + len(spec.command) > _LARGEST_COMMAND:
         raise InputError("The command is over 1 MiB. Put the data in a file.")
+    if spec.launcher and len(spec.launcher.dumps()) > _LARGEST_PARAMS:
+        raise InputError("A job's launcher has over 128 KiB of settings. Give it fewer.")
     # The policy is checked against the options, so the spec must not say otherwise.
     derived: dict[str, object] = {
         "time_s": options.time,
         "grace_s": options.grace,
-        "threads": options.threads,
+        "threads": options.threads
+        and min(options.threads, max(1, spec.threads or options.threads)),
     }
     derived |= {"signal": options.signal, "on_timeout": options.on_timeout}
     derived["resumable"] = options.resumable or None
@@ -191,8 +199,8 @@ def _check_payloads(request: JobRequest) -> None:
 
 
 def _check_warm(job: JobRequest) -> JobRequest:
-    if job.payloads:
-        raise InputError("Warm calls are not pickled. Leave out the payloads.")
+    if job.payloads or job.script or job.spec.launcher:
+        raise InputError("Warm calls have no payloads, script or launcher. Leave those out.")
     plain = Options(preemptible=job.options.preemptible)
     for name, option in OPTIONS.items():
         if not option.warm and getattr(job.options, name) != getattr(plain, name):
@@ -207,3 +215,9 @@ def _check_environment(text: str | None) -> None:
         variables = None
     if not isinstance(variables, dict) or not all(isinstance(v, str) for v in variables.values()):
         raise InputError("An environment must be a JSON object of strings, of at most 1 MiB.")
+
+
+def _check_script(text: str) -> None:
+    # JSON takes up to six characters for a byte.
+    if not text.startswith('"') or len(text) > 6 * LARGEST_SCRIPT:
+        raise InputError("A script must be a JSON string, of at most 4 MiB.")

@@ -30,6 +30,7 @@ def describe(found: JobDetails) -> Details:
     details = {
         "command": None if spec.call else spec.command,
         "cwd": spec.cwd,
+        "labels": job.labels,
         "port": member.port if member and member.phase == "claimed" else None,
         "log_path": member.log if member else None,
         "last_error": _last_error(job),
@@ -134,10 +135,15 @@ def _fields(
         "Deadline": job.deadline and job_views.local_time(job.deadline) + risk,
         **runs,
         "Parameters": _pairs(info.params),
+        "Labels": _pairs(job.labels),
         "Figures": _pairs(info.figures),
         "After": id_ranges(details["after"]),
         "After any": id_ranges(details["after_any"]),
+        "After failure": id_ranges(details["after_failure"]),
         "Folder": spec.cwd,
+        "Tasks": spec.tasks,
+        "Output": spec.output,
+        "Error output": spec.error,
         "Asked": _asked(job.shape.request),
         "Booked": info.vram_mb and f"{format_size(info.vram_mb)} per GPU{_why_that_much(job)}",
         "Peak": info.peak_vram_mb
@@ -184,6 +190,7 @@ def _asked(request: Request) -> str:
         request.millicores and f"{request.millicores / 1000:g} CPU",
         request.mem_mb and f"{format_size(request.mem_mb)} of RAM",
         request.host and f"host {request.host}",
+        request.exclude and f"not {' or '.join(request.exclude)}",
         *(f"{key}={value}" for key, value in request.require.items()),
         request.time_s and f"at most {format_duration(request.time_s)}",
     ]

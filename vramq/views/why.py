@@ -53,7 +53,7 @@ def preview(jobs: Sequence[JobRequest], forecast: Forecast) -> list[str]:
     found, options = forecast.explanation, jobs[0].options
     needs = found.request.describe()
     has_begun = isinstance(options.begin, datetime) and options.begin.timestamp() <= forecast.now
-    is_delayed = (options.begin and not has_begun) or options.after or options.after_any
+    is_delayed = (options.begin and not has_begun) or options.has_dependencies or options.hold
     if is_delayed or not found.start or found.start.at != forecast.now:
         lines.append(f"It would wait ({needs}).")
         if is_delayed:
@@ -79,6 +79,8 @@ def _not_waiting_for_room(report: WaitReport) -> str:
         return job.ending()
     if job.fault:
         return f"Job {job.id} is {job.state}, but {job.fault}. Cancel it, and submit it again."
+    if job.unmet:
+        return f"Job {job.id} is {job.info().reason}. Cancel it, or run it: vramq release {job.id}"
     if job.held:
         return f"Job {job.id} is held. To let it start: vramq release {job.id}"
     if awaited:

@@ -3,8 +3,8 @@
 -- environment that the caller has.
 -- Returns job id, attempt number, member, spec, the environment's digest, the environment unless
 -- the caller has it, the numbers of members and of layers, the digests of its sources and
--- snapshot, the owner, 1 if its booking is enforced, and the digests of its payloads; nil if the member is not
--- wanted; 'port taken'; or 'unregistered'.
+-- snapshot, the owner, 1 if its booking is enforced, the digests of its payloads and script, the first id of its
+-- sweep, and the host of each member; nil if the member is not wanted; 'port taken'; or 'unregistered'.
 --#include hosts
 --#include turns
 local host, identity, token, spool_id, port, log, known = unpack(ARGV)
@@ -41,11 +41,15 @@ if member.phase == 'placed' then
   end
 end
 
+local hosts = {}
+for i, each in ipairs(attempt.members) do
+  hosts[i] = each.host
+end
 return {
   job.id, attempt.number, cjson.encode(member), redis.call('GET', keys.SPEC .. job.id),
   job.environment or false,
   job.environment and job.environment ~= known and redis.call('GET', keys.BLOB .. job.environment) or false,
   #attempt.members, (attempt.members[#attempt.members].layers or {})[2] or false,
   job.sources or false, job.snapshot or false, job.owner, is_enforced(job) and 1 or 0,
-  {job.shared_payload, job.own_payload},
+  {job.shared_payload, job.own_payload}, job.script or false, job.first_id or false, hosts,
 }

@@ -22,6 +22,8 @@ if attempt.finished_at then return save_attempt(job, attempt) end
 if member.stop == 'preempted' and outcome.cause == 'stopped' then
   outcome.cause, outcome.reason = 'preempted', job.reason
 end
+-- A job that asked to be requeued says nothing by its exit status, about its cards or its length.
+if job.requeued_by and outcome.cause == 'exited' then outcome.cause, outcome.reason = 'stopped', job.reason end
 -- An Executor's call also has a result when it fails, which is its exception.
 if result ~= '' and (succeeded(outcome) or job.shared_payload) and member.rank == 0 then
   redis.call('SET', keys.RESULT .. job.id, result)

@@ -15,15 +15,16 @@ function actions.cascade(name)
   local id, state = string.match(name, '^(%d+) (%S+)')
   for _, gate in ipairs(redis.call('SPOP', keys.WATCHERS .. name, budget)) do
     local key = keys.GATE .. gate
-    if redis.call('HGET', key, id) == '1' and state ~= 'complete' then break_gate(gate, id, state) end
+    note_end(gate, id, redis.call('HGET', key, id), state)
     redis.call('HDEL', key, id)
+    break_if_nothing_can_fail(gate)
     if redis.call('EXISTS', key) == 0 or redis.call('HEXISTS', key, 'broken') == 1 then soon('gate', gate) end
     budget = budget - 1
   end
   if redis.call('EXISTS', keys.WATCHERS .. name) == 1 then soon('cascade', name) end
 end
 
--- Lets jobs through a gate that has opened, or cancels those at one that is broken.
+-- Lets jobs through a gate that has opened, or cancels or holds those at one that is broken.
 function actions.gate(gate)
   local broken = redis.call('HGET', keys.GATE .. gate, 'broken')
   if not broken and redis.call('EXISTS', keys.GATE .. gate) == 1 then return end
@@ -31,7 +32,10 @@ function actions.gate(gate)
     redis.call('ZREM', keys.GATED .. gate, id)
     contain('job ' .. id, function()
       local job = load_job(id)
-      if job and broken then end_job(job, 'cancelled', broken) elseif job then enqueue(job) end
+      if not job then return end
+      if not broken then return enqueue(job) end
+      if job.if_unmet ~= 'hold' then return end_job(job, 'cancelled', broken) end
+      set_state(job, 'queued', {gate = false, held = 1, unmet = 1, reason = broken})
     end)
     budget = budget - 1
   end

@@ -1,14 +1,16 @@
 -- Makes a gate wait for a batch of jobs. A job that has expired counts as complete.
--- ARGV: the gate's token, 1 if they must complete or 0 if they need only end, ids.
+-- ARGV: the gate's token, what it needs of them as in gates.lua, ids. Those of which one must fail come in one batch.
 --#include gates
-local gate, strict = ARGV[1], ARGV[2]
+local gate, need = ARGV[1], ARGV[2]
 
+if need == '2' then redis.call('HSET', keys.GATE .. gate, 'failure', 1) end
 for _, id in ipairs(cjson.decode(ARGV[3])) do
   local state = redis.call('HGET', keys.JOB .. id, 'state') or 'complete'
-  if not FINAL[state] then
+  if FINAL[state] then
+    note_end(gate, id, need, state)
+  else
     redis.call('SADD', keys.WATCHERS .. id, gate)
-    redis.call('HSET', keys.GATE .. gate, id, strict)
-  elseif strict == '1' and state ~= 'complete' then
-    break_gate(gate, id, state)
+    redis.call('HSET', keys.GATE .. gate, id, need)
   end
 end
+break_if_nothing_can_fail(gate)

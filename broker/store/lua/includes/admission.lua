@@ -19,6 +19,10 @@ local function create_job(row, blobs, token)
     end
   end
   redis.call('SET', keys.SPEC .. job.id, row.spec)
+  if fields.params then
+    redis.call('HSETNX', keys.RECEIPT .. token, 'first_id', job.id)
+    fields.first_id = redis.call('HGET', keys.RECEIPT .. token, 'first_id')
+  end
   if not fields.pool then redis.call('HSET', keys.LAST, fields.owner, job.id) end
   if fields.key then
     redis.call('HSET', keys.KEYED, fields.owner .. '\n' .. fields.key, job.id)

@@ -1,6 +1,7 @@
 -- A gate holds back the jobs of one submission that have the same dependencies, so that M jobs after N jobs cost M + N
--- and not M × N. Its hash has a field for each dependency that has not ended, which is 1 if that job must complete. The
--- field `broken` is set once such a job ends otherwise. A gate without a hash is open.
+-- and not M × N. Its hash has a field for each dependency that has not ended, which is 1 if that job must complete, 0
+-- if it need only end, and 2 if it is one of those of which one must not complete. The field `failure` stays until that
+-- has happened. The field `broken` is set once the gate can no longer open. A gate without a hash is open.
 --#include jobs
 
 -- A broken gate is kept long enough for the last jobs of a large submission to see that it is broken.
@@ -12,9 +13,22 @@ local function soon(action, subject)
   wake_scheduler()
 end
 
-local function break_gate(gate, id, state)
-  redis.call('HSETNX', keys.GATE .. gate, 'broken', 'job ' .. id .. ', which it needs, ended as ' .. state)
+local function break_gate(gate, why)
+  redis.call('HSETNX', keys.GATE .. gate, 'broken', why)
   redis.call('EXPIRE', keys.GATE .. gate, BROKEN_KEPT_S)
+end
+
+-- Tells a gate how one of its dependencies has ended. `need` is the value of that job's field.
+local function note_end(gate, id, need, state)
+  if state == 'complete' then return end
+  if need == '1' then break_gate(gate, 'job ' .. id .. ', which it needs, ended as ' .. state) end
+  if need == '2' then redis.call('HDEL', keys.GATE .. gate, 'failure') end
+end
+
+local function break_if_nothing_can_fail(gate)
+  if redis.call('HLEN', keys.GATE .. gate) == 1 and redis.call('HEXISTS', keys.GATE .. gate, 'failure') == 1 then
+    break_gate(gate, 'it waits for a failure, and its dependencies completed')
+  end
 end
 
 -- Puts the job at its gate and returns true, unless it has no gate or the gate is open.

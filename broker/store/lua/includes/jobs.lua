@@ -3,7 +3,9 @@
 local FINAL = {complete = true, failed = true, timed_out = true, cancelled = true}
 local KEPT_EVENTS = 10000
 -- These fields of a job hold the digest of a blob.
-local BLOB_FIELDS = {'shape', 'environment', 'after', 'sources', 'snapshot', 'notify', 'shared_payload', 'own_payload'}
+local BLOB_FIELDS = {
+  'shape', 'environment', 'after', 'sources', 'snapshot', 'script', 'notify', 'shared_payload', 'own_payload',
+}
 
 local STATES = {
   queued = true, starting = true, running = true, stopping = true,

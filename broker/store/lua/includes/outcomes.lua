@@ -26,7 +26,11 @@ local function conclude(job, attempt, finished_at)
   if keeps_work(job) then add_turn(job, attempt) end
   save_attempt(job, attempt)
   local state, reason, budget, limit = 'failed', attempt.reason, 'failures', tonumber(job.retries)
-  if succeeded(attempt) or job.pool and attempt.cause == 'preempted' then
+  local requeued_by = job.requeued_by
+  if requeued_by then update_job(job, {requeued_by = false}) end
+  if requeued_by and not job.cancel then
+    reason, budget, limit = 'requeued by ' .. requeued_by, 'restarts', math.huge
+  elseif succeeded(attempt) or job.pool and attempt.cause == 'preempted' then
     state, limit = 'complete', 0
   elseif job.cancel then
     state, reason, limit = job.ends_as or 'cancelled', job.cancel, 0
@@ -65,7 +69,7 @@ local function take_outcome(job, attempt, member, outcome)
   if not attempt.cause or succeeded(attempt) or explains then
     local rank = #attempt.members > 1 and 'rank ' .. member.rank .. ': ' or ''
     attempt.cause, attempt.exit_code, attempt.growth = outcome.cause, outcome.exit_code, outcome.growth
-    attempt.awaits_fabric = outcome.awaits_fabric
+    attempt.awaits_fabric, attempt.killed_by = outcome.awaits_fabric, outcome.killed_by
     attempt.reason = outcome.reason and rank .. outcome.reason
   end
   -- The other members reach the time limit by themselves, and may need their notice to save.
