@@ -4,20 +4,20 @@ export PATH := $(BIN):$(PATH)
 # The tests start thousands of processes, which would each compile our modules again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-failures test-api test-shared test-vm test-browser test-manual test-installs test-torch test-frameworks chaos fuzz bench lint docs
+.PHONY: demo test test-failures test-api test-shared test-vm test-browser test-manual test-installs test-torch test-slurm test-frameworks chaos fuzz bench lint docs
 
 demo: .venv/.runtime
 	@sh examples/demo.sh
 
 # More workers than cores, since most tests wait on other processes.
 test: .venv/.dev
-	$(BIN)/pytest -n 4 --dist loadfile -m "not (failures or browser or manual or installs or torch or frameworks or api or shared or vm)"
+	$(BIN)/pytest -n 4 --dist loadfile -m "not (failures or browser or manual or installs or torch or slurm or frameworks or api or shared or vm)"
 
 test-failures: .venv/.dev
 	$(BIN)/pytest -n 4 --dist loadfile -m failures
 
 test-api: .venv/.dev
-	$(BIN)/pytest -n 4 --dist loadfile -m api
+	$(BIN)/pytest -n 4 --dist loadfile -m "api and not slurm"
 
 test-shared: .venv/.dev
 	$(BIN)/pytest -n 3 --dist loadfile -m "shared and not torch"
@@ -35,7 +35,10 @@ test-installs: .venv/.dev
 	$(BIN)/pytest -n 2 -m installs
 
 test-torch: .venv/.examples
-	$(BIN)/pytest -m torch
+	$(BIN)/pytest -n 2 --dist loadfile -m torch
+
+test-slurm: .venv/.slurm-clients
+	$(BIN)/pytest -n 3 --dist loadfile -m slurm
 
 test-frameworks: .venv/.frameworks
 	$(BIN)/pytest -m frameworks
@@ -78,4 +81,8 @@ docs: .venv/.dev
 
 .venv/.frameworks: .venv/.examples
 	$(BIN)/pip install --quiet --disable-pip-version-check --editable '.[frameworks]'
+	@touch $@
+
+.venv/.slurm-clients: .venv/.examples
+	$(BIN)/pip install --quiet --disable-pip-version-check --editable '.[slurm-clients]'
 	@touch $@

@@ -16,7 +16,8 @@ from vramq.broker.text import printable, quoted
 from vramq.commands import completion, hints
 from vramq.commands.options import url_option
 
-# For each section of --help: a command's name, its module in vramq.commands, and its summary.
+_SLURM = ".slurm.cli"
+# For each section of --help: a command's name, its module from vramq.commands on, and its summary.
 _COMMANDS = {
     "Jobs": {
         "submit": ("submit", "Queue a command"),
@@ -31,6 +32,8 @@ _COMMANDS = {
     "Changing jobs": {
         "cancel": ("control", "Cancel jobs, ending all their processes"),
         "retry": ("control", "Queue ended jobs again"),
+        "requeue": ("control", "Stop running jobs, and queue them again"),
+        "signal": ("control", "Send a signal to running jobs"),
         "hold": ("control", "Keep queued jobs from starting"),
         "release": ("control", "Let held jobs start"),
         "update": ("control", "Change jobs' resources, time limit or priority"),
@@ -53,6 +56,10 @@ _COMMANDS = {
         "reservations": ("admin", "List the cards that are kept for people"),
         "unreserve": ("admin", "End a reservation"),
         "audit": ("admin", "List what admins have done"),
+    },
+    "Slurm's commands": {
+        "sbatch": (_SLURM, "Queue a script that has #SBATCH lines"),
+        "slurm": (_SLURM, "Print the folder that holds sbatch, srun, squeue and more"),
     },
     "Simulation": {
         "simulate": ("simulate", "Replay a workload through the planner"),
@@ -81,7 +88,7 @@ class LazyGroup(click.Group):
         if cmd_name not in _MODULES:
             fix = hints.for_command(cmd_name) or suggestion(cmd_name, _LISTED)
             raise InputError(f"{quoted(cmd_name)} is not a vramq command. {fix}")
-        module = importlib.import_module(f"vramq.commands.{_MODULES[cmd_name]}")
+        module = importlib.import_module(f".{_MODULES[cmd_name]}", "vramq.commands")
         command: click.Command = getattr(module, cmd_name.replace("-", "_"))
         return command
 

@@ -35,9 +35,12 @@ def _surroundings(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         redis_folder = Path(find_program(print)).parent
         patch.setenv("PATH", f"{BIN}:{redis_folder}:{os.environ['PATH']}")
-        for name in [name for name in os.environ if name.startswith(("VRAMQ_", "CUDA_"))]:
+        for name in [
+            name for name in os.environ if name.startswith(("VRAMQ_", "CUDA_", "SLURM_", "SBATCH_"))
+        ]:
             patch.delenv(name)
         patch.setenv("XDG_CONFIG_HOME", str(tmp_path_factory.mktemp("config")))
+        patch.setenv("XDG_DATA_HOME", str(tmp_path_factory.mktemp("data")))
         patch.setenv("XDG_STATE_HOME", str(tmp_path_factory.mktemp("state")))
         yield
 

@@ -238,3 +238,25 @@ except vramq.InputError as error: print(error)
 def test_no_message_goes_to_a_host_that_the_admin_has_not_listed(lab, new_webhook):
     refused = lab.ada.run("submit", "--notify", new_webhook().url, "true", status=2)
     assert "An admin can add that to notify_hosts" in refused.stderr
+
+
+def test_a_batch_script_and_its_tasks_run_as_the_owner_and_stay_private(lab):
+    script = (
+        "#!/bin/sh\n#SBATCH -J secret -G1 -n2 -a 3 -o batch.out\nsrun id -un; squeue --me -ho %j"
+    )
+    lab.ada.sh(f"echo '{script}' > job.sh; vramq sbatch --wait job.sh")
+    assert lab.ada.file("batch.out").read_text() == "ada\nada\nsecret\n"
+    assert lab.ada.file("batch.out").stat().st_uid == ADA
+
+    id = int(lab.ada.run("sbatch", "--parsable", "--hold", "job.sh").stdout)
+    assert lab.bob.sh(f"vramq slurm squeue -h -j {id} -o '%u %j %t'") == "ada (private) PD\n"
+    assert "secret" not in lab.bob.sh(f"vramq slurm scontrol show job {id}")
+    assert "belongs to 'ada'" in lab.bob.run("slurm", "scancel", id, status=1).stderr
+    lab.ada.run("slurm", "scancel", id)
+    assert lab.ada.json("show", id)["state"] == "cancelled"
+
+
+def test_each_task_of_a_sweeps_job_gets_its_rank_and_an_output_file_of_the_owners(lab):
+    lab.ada.output("echo $RANK", "--array", "0", "--tasks", "2", "--output", "rank{rank}")
+    assert [lab.ada.file(f"rank{rank}").read_text() for rank in (0, 1)] == ["0\n", "1\n"]
+    assert lab.ada.file("rank0").stat().st_uid == ADA

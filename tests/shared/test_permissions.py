@@ -27,7 +27,7 @@ named = dict(name="{SECRET}-name", group="{SECRET}-group", model="{SECRET}-model
 script = '''echo {SECRET}-log; echo 0.5 {SECRET}-progress >> $VRAMQ_PROGRESS
 echo '{{"{SECRET}-figure": 1}}' >> $VRAMQ_REPORT; '''
 fail = "python -c 'raise ValueError(\\"{SECRET}-reason\\")'"
-client.submit(["sh", "-c", script + fail], key="{SECRET}-key", **named).wait()
+client.submit(["sh", "-c", script + fail], key="{SECRET}-key", label="a={SECRET}", **named).wait()
 client.call("builtins:str", ["{SECRET}-result"], **named).wait()
 client.submit(["sh", "-c", script + "echo > ../started; exec sleep 3000"], **named)
 client.submit(["echo", "{SECRET}-argument"], gpus=2, deadline="1h", time="2h", name="{SECRET}")
@@ -80,6 +80,9 @@ MATRIX = {
     "log_parts": [({"job_id": FAILED}, OWNER)],
     "cancel": [(selection(CALL), OWNER)],
     "retry": [(selection(RUNNING), OWNER)],
+    "requeue": [(selection(CALL), OWNER)],
+    "signal": [(selection(CALL) | {"name": "USR1"}, OWNER)],
+    "caller": [({}, EVERYONE)],
     "hold": [(selection(SWEPT), OWNER)],
     "release": [(selection(SWEPT), OWNER)],
     "update": [(selection(SWEPT) | {"update": Update.parse({"priority": 2, "time": "1h"})}, OWNER)],

@@ -1,0 +1,1 @@
+"""Slurm's commands, translated to and from the service. No other package knows Slurm's words."""

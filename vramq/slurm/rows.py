@@ -1,0 +1,287 @@
+"""A job as Slurm's listings describe it."""
+
+import contextlib
+import functools
+import math
+import os
+import pwd
+import shlex
+from collections.abc import Iterable, Iterator, Sequence
+
+from vramq.broker.errors import InputError, suggestion
+from vramq.broker.jobs import JobRecord, Member, local_moment
+from vramq.broker.policy import Policy
+from vramq.broker.text import id_ranges, quoted
+from vramq.service import Service
+from vramq.service.models import JobDetails
+from vramq.slurm import allocation, jobs
+from vramq.slurm.flags import Flags, listed
+from vramq.slurm.values import format_memory, parse_hosts
+
+_USUAL_PARTITION = "main"
+_MOST_FORECASTS = 20
+CODES = {
+    "PENDING": "PD",
+    "RUNNING": "R",
+    "COMPLETING": "CG",
+    "COMPLETED": "CD",
+    "FAILED": "F",
+    "CANCELLED": "CA",
+    "TIMEOUT": "TO",
+    "NODE_FAIL": "NF",
+    "DEADLINE": "DL",
+    # No job is ever in these states, but scripts ask for them.
+    "SUSPENDED": "S",
+    "CONFIGURING": "CF",
+    "PREEMPTED": "PR",
+    "REQUEUED": "RQ",
+    "OUT_OF_MEMORY": "OOM",
+    "BOOT_FAIL": "BF",
+    "RESIZING": "RS",
+    "STOPPED": "ST",
+}
+_STATES = {
+    "queued": "PENDING",
+    "starting": "RUNNING",
+    "running": "RUNNING",
+    "stopping": "COMPLETING",
+    "complete": "COMPLETED",
+    "failed": "FAILED",
+    "cancelled": "CANCELLED",
+    "timed_out": "TIMEOUT",
+}
+_LAST_REASONS = {"FAILED": "NonZeroExitCode", "TIMEOUT": "TimeLimit", "NODE_FAIL": "NodeDown"}
+
+
+def partitions(policy: Policy) -> list[str]:
+    """Returns the admin's presets, or else one name. The first is the default."""
+    return [*policy.preset_options()] or [_USUAL_PARTITION]
+
+
+class Listing:
+    """What the rows of one command share."""
+
+    def __init__(self, service: Service) -> None:
+        self.service = service
+        self.now = service.now()
+        self.partitions = partitions(service.policy())
+        self.forecasts = _MOST_FORECASTS
+        """How many more starts may be estimated. Each takes a run of the planner."""
+
+    def rows(self, records: Iterable[JobRecord], flags: Flags) -> list["Row"]:
+        """Returns the rows that pass the filters among the flags."""
+        rows = [Row(self, job) for job in records]
+        wanted = {
+            "owner": {*map(jobs.user_name, listed(flags, "user"))},
+            "state": parse_states(listed(flags, "state")),
+            **{name: {*listed(flags, name)} for name in ("name", "partition", "account", "qos")},
+        }
+        if "me" in flags:
+            wanted["owner"].add(self.service.caller().name)
+        for name, choices in wanted.items():
+            rows = [row for row in rows if not choices or getattr(row, name) in choices]
+        hosts = set(parse_hosts(flags.get("nodelist", "")))
+        return [row for row in rows if not hosts or hosts.intersection(row.hosts)]
+
+
+class Row:
+    def __init__(self, listing: Listing, job: JobRecord) -> None:
+        self.job, self.request, self._listing = job, job.shape.request, listing
+        self.attempt = job.current_attempt
+        self.members: Sequence[Member] = self.attempt.members if self.attempt else ()
+        self.index = jobs.array_index(job)
+        self.indices = "" if self.index is None else str(self.index)
+        """The row's tasks, like `3`, or `4-9%2` if it stands for several."""
+        self.owner, self.name = job.owner, job.name
+        self.partition = (
+            jobs.label(job, "partition") or job.labels.get("preset") or listing.partitions[0]
+        )
+        self.account, self.comment = jobs.label(job, "account"), jobs.label(job, "comment")
+        self.qos = jobs.label(job, "qos") or "normal"
+        self.is_folded = False
+
+    @property
+    def id(self) -> str:
+        indices = f"[{self.indices}]" if self.is_folded else self.indices
+        return f"{self.job.first_id}_{indices}" if indices else str(self.job.id)
+
+    @property
+    def array_id(self) -> int:
+        return (self.indices and self.job.first_id) or self.job.id
+
+    @property
+    def state(self) -> str:
+        cause = self.attempt and self.attempt.cause
+        if self.job.state == "timed_out" and cause != "time_limit":
+            return "DEADLINE"
+        is_lost = self.job.state == "failed" and cause in ("lost", "bad_gpu")
+        return "NODE_FAIL" if is_lost else _STATES[self.job.state]
+
+    @property
+    def reason(self) -> str:
+        job = self.job
+        if job.state != "queued":
+            return _LAST_REASONS.get(self.state, "None")
+        reasons = {
+            "DependencyNeverSatisfied": job.unmet,
+            "JobHeldUser": job.held,
+            "Dependency": job.gate,
+            "BeginTime": job.begin_at,
+            "JobArrayTaskLimit": job.throttled,
+        }
+        return next((reason for reason, applies in reasons.items() if applies), "Resources")
+
+    @property
+    def exit_code(self) -> str:
+        if self.attempt and self.attempt.killed_by:
+            return f"0:{self.attempt.killed_by}"
+        return f"{self.job.exit_code or 0}:0"
+
+    @property
+    def hosts(self) -> list[str]:
+        return [*dict.fromkeys(member.host for member in self.members)]
+
+    @property
+    def nodes(self) -> int:
+        return len(self.hosts) or self.request.nodes or 1
+
+    @property
+    def tasks(self) -> str:
+        return jobs.label(self.job, "tasks") or str(self.nodes)
+
+    @property
+    def cpus(self) -> int:
+        return self.nodes * max(1, math.ceil(self.request.millicores / 1000))
+
+    @property
+    def memory(self) -> str:
+        return format_memory(self.request.mem_mb)
+
+    @property
+    def gres(self) -> str:
+        return f"gres:gpu:{self.request.gpus}" if self.request.gpus else "N/A"
+
+    @property
+    def tres(self) -> str:
+        gpus, memory_mb = self.nodes * self.request.gpus, self.nodes * self.request.mem_mb
+        amounts = {
+            "cpu": self.cpus,
+            "gres/gpu": gpus,
+            "mem": memory_mb and format_memory(memory_mb),
+        }
+        return ",".join(f"{k}={v}" for k, v in (amounts | {"node": self.nodes}).items() if v)
+
+    @property
+    def started_at(self) -> int | None:
+        return (self.attempt.started_at or self.attempt.placed_at) if self.attempt else None
+
+    @property
+    def expected_start(self) -> float | None:
+        """Returns when it started, or else when the planner expects it to."""
+        if not self.job.is_ready or not self._listing.forecasts:
+            return self.started_at or self.job.begin_at
+        self._listing.forecasts -= 1
+        forecast = self._listing.service.explain(self.job.id).forecast
+        start = forecast and forecast.explanation.start
+        return 1000 * start.at if start else None
+
+    @property
+    def ends_at(self) -> float | None:
+        """Returns when it ended, or else when it will reach its time limit."""
+        limit_s = self.request.time_s
+        return self.job.finished_at or (
+            self.started_at and limit_s and self.started_at + 1000 * limit_s
+        )
+
+    @property
+    def elapsed_s(self) -> int:
+        end = self.job.finished_at or self._listing.now
+        return max(0, end - self.started_at) // 1000 if self.started_at else 0
+
+    @property
+    def left_s(self) -> float | None:
+        return self.request.time_s and self.request.time_s - self.elapsed_s
+
+    @property
+    def restarts(self) -> int:
+        return len(self.job.attempts) - bool(self.attempt)
+
+    @functools.cached_property
+    def details(self) -> JobDetails:
+        """Returns what the record lacks. It takes a request, so few columns use it."""
+        return self._listing.service.details(self.job.id)
+
+    @property
+    def command(self) -> str:
+        return shlex.join(self.details.spec.command) if self.details.spec else ""
+
+    @property
+    def folder(self) -> str:
+        return self.details.spec.cwd if self.details.spec else ""
+
+    @property
+    def dependency(self) -> str:
+        if not (self.job.gate or self.job.unmet):
+            return "(null)"
+        needs = self.details.dependencies
+        kinds = {"afterok": needs.after, "afterany": needs.after_any}
+        kinds["afternotok"] = needs.after_failure
+        status = "failed" if self.job.unmet else "unfulfilled"
+        return (
+            ",".join(f"{kind}:{id}({status})" for kind in kinds for id in kinds[kind]) or "(null)"
+        )
+
+    def file(self, name: str) -> str:
+        """Returns the path of the script's `input`, `output` or `error`."""
+        launcher = self.details.spec and self.details.spec.launcher
+        files = launcher.settings if launcher else {}
+        pattern = files.get(name) or (name == "error" and files.get("output"))
+        if not pattern:
+            return os.devnull if name == "input" else (self.members and self.members[0].log) or ""
+        variables = {
+            "SLURM_JOB_ID": str(self.job.id),
+            "SLURM_JOB_NAME": self.name,
+            "SLURM_JOB_USER": self.owner,
+            "SLURM_ARRAY_JOB_ID": str(self.array_id),
+            **({"SLURM_ARRAY_TASK_ID": self.indices} if self.indices else {}),
+            **({"SLURMD_NODENAME": self.hosts[0]} if self.hosts else {}),
+        }
+        return os.path.join(self.folder, allocation.file_name(pattern, variables))
+
+
+def parse_states(words: Iterable[str]) -> set[str]:
+    by_word = {code: state for state, code in CODES.items()} | {state: state for state in CODES}
+    states = set()
+    for word in map(str.upper, words):
+        if word not in (*by_word, "ALL"):
+            raise InputError(f"Invalid job state {quoted(word)}. {suggestion(word, CODES)}")
+        states |= set(CODES) if word == "ALL" else {by_word[word]}
+    return states
+
+
+def folded(rows: Iterable[Row]) -> Iterator[Row]:
+    """Yields one row, like `12_[4-9%2]`, for the tasks of an array that are pending."""
+    pending: dict[tuple[int, bool], list[Row]] = {}
+    for row in rows:
+        if row.indices and row.state == "PENDING" and not row.job.attempts:
+            pending.setdefault((row.array_id, row.job.held), []).append(row)
+        else:
+            yield row
+    for tasks in pending.values():
+        # The last task's reason tells most, since the first ones may already have a slot.
+        row, cap = tasks[-1], tasks[-1].job.max_running
+        row.indices = id_ranges((task.index or 0 for task in tasks), None) + (
+            f"%{cap}" if cap else ""
+        )
+        row.is_folded = True
+        yield row
+
+
+def format_time(ms: float | None, otherwise: str) -> str:
+    return f"{local_moment(ms):%Y-%m-%dT%H:%M:%S}" if ms else otherwise
+
+
+def uid_of(name: str) -> str:
+    with contextlib.suppress(KeyError, ValueError):
+        return str(pwd.getpwnam(name).pw_uid)
+    return name

@@ -1,0 +1,88 @@
+"""Usage: sbatch [OPTIONS] [SCRIPT [ARGUMENTS]]
+
+Queues a batch script in vramq. Options may also stand in #SBATCH lines at the top of the script.
+Without SCRIPT or --wrap, the script is read from stdin.
+
+  -J NAME  -p PARTITION  -t TIME  -N NODES  -n TASKS  -c CORES  --mem SIZE  --gres gpu[:MODEL]:N
+  -o FILE  -e FILE  -a 0-15%4  -d afterok:ID  --signal [B:]USR1@90  --export ALL,A=1  --wait
+
+For a share of a card, put a line like `#VRAMQ --vram=8G` beside the #SBATCH lines.
+"""
+
+import functools
+import os
+import sys
+
+from vramq.broker.errors import InputError
+from vramq.broker.jobs import JobRecord
+from vramq.broker.text import printable
+from vramq.client.autostart import ensure_started
+from vramq.client.command_lines import portable
+from vramq.commands import hints
+from vramq.commands.context import current_settings
+from vramq.commands.output import note
+from vramq.service import Service
+from vramq.slurm import directives, job_flags, submission
+from vramq.slurm.directives import Script
+from vramq.slurm.flags import Flags
+from vramq.views.why import preview
+
+_LONGEST_NAME = 200
+_CHOOSES_CARDS = (
+    "sbatch: warning: the script sets CUDA_VISIBLE_DEVICES. A job that uses a card which it was "
+    "not given is stopped, so remove that line."
+)
+
+
+def main(words: list[str]) -> int:
+    given, rest = job_flags.SBATCH.parse(words)
+    script, name, command = _script(given, rest)
+    flags = functools.reduce(
+        job_flags.overridden, [script.flags, job_flags.from_environment(), given]
+    )
+    if "wrap" in script.flags:
+        raise InputError("--wrap cannot be a directive. Write the command in the script.")
+    job_flags.check(flags, is_srun=False)
+    flags["job-name"] = flags.get("job-name") or printable(name, _LONGEST_NAME)
+    flags["output"] = flags.get("output") or f"slurm-{'%A_%a' if 'array' in flags else '%j'}.out"
+
+    settings = current_settings()
+    ensure_started(settings)
+    service = Service.connect(settings)
+    requests = submission.build(service, settings, flags, script, command)
+    if script.chooses_cards:
+        note(_CHOOSES_CARDS)
+    if "test-only" in flags:
+        for line in preview(requests[:1], service.preview(requests)):
+            note(f"sbatch: {line}")
+        return 0
+    receipts, awaits_host = service.submit(requests)
+    if awaits_host:
+        note(f"sbatch: {hints.NO_HOST_ONLINE}")
+    if "parsable" in flags or "quiet" not in flags:
+        print(f"{'' if 'parsable' in flags else 'Submitted batch job '}{receipts[0].id}")
+    if "wait" not in flags:
+        return 0
+    sys.stdout.flush()
+    return max(map(exit_status, service.wait([each.id for each in receipts], warn=note)))
+
+
+def exit_status(job: JobRecord) -> int:
+    return 0 if job.state == "complete" else job.exit_code or 1
+
+
+def _script(given: Flags, rest: list[str]) -> tuple[Script, str, list[str]]:
+    """Returns the script, the job's default name, and the command that vramq shows."""
+    if "wrap" in given:
+        if rest:
+            raise InputError(
+                "Script arguments not permitted with --wrap. Put quotes around all of it."
+            )
+        return wrapped(given["wrap"]), "wrap", ["sh", "-c", given["wrap"]]
+    name = os.path.basename(rest[0]) if rest else "sbatch"
+    return directives.read(rest[0] if rest else None), name, [name, *rest[1:]]
+
+
+def wrapped(line: str) -> Script:
+    """Returns a script that runs one line. `sh -c LINE` shows as its command, so it drops those."""
+    return Script(f"#!/bin/sh\nset --\n{portable(line)}\n", {}, {})

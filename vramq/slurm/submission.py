@@ -1,0 +1,100 @@
+"""Builds the requests of a batch job or an array, as sbatch and srun submit them."""
+
+import itertools
+import json
+import os
+import secrets
+from collections.abc import Mapping
+from typing import Any
+
+from vramq.broker.errors import InputError
+from vramq.broker.options import Options
+from vramq.broker.settings import Settings
+from vramq.broker.specs import Launcher
+from vramq.client import sweeps
+from vramq.client.command_lines import portable
+from vramq.client.job_requests import RequestBuilder
+from vramq.service import Service
+from vramq.service.models import JobRequest
+from vramq.slurm import exports, job_options
+from vramq.slurm import layout as layouts
+from vramq.slurm.dependencies import Dependencies
+from vramq.slurm.directives import Script
+from vramq.slurm.flags import Flags, invalid
+from vramq.slurm.jobs import LABEL, MOST_ARRAY_TASKS
+
+_LAUNCHER = "vramq.slurm.batch"
+
+
+def build(
+    service: Service, settings: Settings, flags: Flags, script: Script, command: list[str]
+) -> list[JobRequest]:
+    """`command` is what `vramq show` prints. The script takes the place of its first word."""
+    layout = layouts.of_job(flags)
+    if "vram" in script.own_options and not layout.gpus:
+        layout = layout._replace(gpus=1)
+    given = job_options.translate(service, flags, layout, script.own_options)
+    kept, given["env"] = exports.split(flags.get("export", "ALL"), os.environ)
+    variables = job_options.variables(flags, layout, given)
+    indices: list[int] = []
+    if "array" in flags:
+        indices, given["max_running"] = _array(flags["array"])
+        given["group"] = sweeps.group_name(flags["job-name"])
+        given["label"][f"{LABEL}array"] = "yes"
+        variables |= _array_variables(indices)
+
+    files: dict[str, Any] = {
+        name: portable(flags[name]) for name in ("input", "output", "error") if name in flags
+    }
+    launcher_settings = files | {
+        "layout": layout,
+        "variables": {name: portable(value) for name, value in variables.items()},
+        "is_appending": flags.get("open-mode", "").lower() == "append",
+        "secret": secrets.token_hex(16) if len(layout.tasks) > 1 else None,
+    }
+    dependencies = Dependencies(service, flags)
+    builder = RequestBuilder(is_local=not settings.is_remote, passes_on=kept.keys())
+    text = json.dumps(script.text)
+
+    def request(index: int | None) -> JobRequest:
+        options = Options.parse(
+            given | dependencies.options(index), is_local=not settings.is_remote
+        )
+        job = builder.script(text, command, options)
+        own = {
+            "launcher": Launcher(module=_LAUNCHER, settings=launcher_settings),
+            "signal_to": job_options.signal_recipient(flags) if options.signal else None,
+            "threads": options.threads
+            and min(options.threads, layout.cpus_per_task or layout.cpus),
+        }
+        return job._replace(spec=job.spec.model_copy(update=own))
+
+    shared = request(None)
+    tasks = (_task(request(n) if dependencies.differ_by_task else shared, n) for n in indices)
+    return [*tasks] or [shared]
+
+
+def _array(text: str) -> tuple[list[int], str | None]:
+    try:
+        indices, cap = sweeps.parse_array(text.removeprefix("[").removesuffix("]"))
+    except InputError:
+        raise invalid("array", text, "Write it like 0-15, 1-9:2,20 or 0-15%4.") from None
+    if len(indices) > MOST_ARRAY_TASKS:
+        raise invalid("array", text, f"Give at most {MOST_ARRAY_TASKS:,} indices.")
+    return sorted(map(int, indices)), None if cap == "0" else cap
+
+
+def _array_variables(indices: list[int]) -> Mapping[str, Any]:
+    steps = {after - before for before, after in itertools.pairwise(indices)}
+    found = {
+        "COUNT": len(indices),
+        "MIN": indices[0],
+        "MAX": indices[-1],
+        "STEP": steps.pop() if len(steps) == 1 else 1,
+    }
+    return {f"SLURM_ARRAY_TASK_{name}": str(value) for name, value in found.items()}
+
+
+def _task(job: JobRequest, index: int) -> JobRequest:
+    env = job.spec.env | {"VRAMQ_ARRAY_INDEX": str(index)}
+    return job._replace(spec=job.spec.model_copy(update={"env": env}), params={"index": str(index)})
