@@ -62,9 +62,9 @@ def main():
             ]
             shared, own = map(median, zip(*pairs, strict=True))
             row(measure, f"{shared:.0f} against {own:.0f} a second: {shared / own:.2f}x", "none")
-        quiet_ms = float(lab.ada.python(LATENCY))
+        quiet_ms = float(lab.ada.python(START + LATENCY))
         lab.bob.spawn(sys.executable, "-B", "-c", START + FLOOD).stdout.readline()
-        flooded_ms = float(lab.ada.python(LATENCY))
+        flooded_ms = float(lab.ada.python(START + LATENCY))
         row("A job's round trip", f"{quiet_ms:.0f} ms, and {flooded_ms:.0f} ms in a flood", "none")
 
 
