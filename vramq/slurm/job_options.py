@@ -50,7 +50,7 @@ def translate(
         "time": limit_s and timedelta(seconds=limit_s),
         "begin": _time(flags, "begin"),
         "deadline": _time(flags, "deadline"),
-        "cwd": flags.get("chdir"),
+        "cwd": os.path.abspath(os.path.expanduser(flags["chdir"])) if "chdir" in flags else None,
         "hold": "hold" in flags,
         "force": "force" in flags,
         "on_lost": "fail" if "no-requeue" in flags else None,
