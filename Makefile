@@ -25,8 +25,8 @@ test-shared: .venv/.dev
 test-vm: .venv/.dev
 	$(BIN)/pytest --timeout 3600 -m vm
 
-test-browser: .venv/.dev
-	$(BIN)/pytest -m browser
+test-browser: .venv/bin/promtool
+	$(BIN)/pytest -n 2 --dist loadfile -m browser
 
 test-manual: .venv/.dev
 	$(BIN)/pytest -n 2 -m "manual and not torch"
@@ -86,3 +86,8 @@ docs: .venv/.dev
 .venv/.slurm-clients: .venv/.examples
 	$(BIN)/pip install --quiet --disable-pip-version-check --editable '.[slurm-clients]'
 	@touch $@
+
+# Debian's package is only unpacked, since installing it would start a server and add an account.
+.venv/bin/promtool: .venv/.dev
+	cd .venv && apt-get download -qq prometheus && dpkg -x prometheus_*.deb prometheus && rm prometheus_*.deb
+	cp .venv/prometheus/usr/bin/prometheus .venv/prometheus/usr/bin/promtool $(BIN)

@@ -28,9 +28,12 @@ if __name__ == "__main__":
             until(lambda: sum(host.status == "active" for host in site.store.hosts.all()) == HOSTS)
             site.client.submit_many([{"command": ["true"], "vram": "6G"}] * PLACED)
             until(lambda: site.store.jobs.counts()["starting"] == PLACED)
-            jobs = [{"command": ["true"], "vram": 20_000 + n % SHAPES} for n in range(WAITING)]
+            common = {"command": ["true"], "owner": "ada", "group": "big"}
+            jobs = [common | {"vram": 20_000 + n % SHAPES} for n in range(WAITING)]
             last = site.client.submit_many(jobs)[-1]
-            for path in ("/gpus", f"/job/{last.id}", "/metrics", "/api/vramq/status", "/tasks"):
+            paths = ["/gpus", f"/job/{last.id}", "/metrics", "/api/vramq/status", "/tasks"]
+            paths += ["/jobs", "/jobs?group=big", "/jobs?owner=nobody", "/timeline"]
+            for path in (*paths, "/sweep?owner=ada&group=big"):
                 took = uncached_ms(lambda path=path: site.flower(path))
                 row(f"GET {path}", f"{took:.0f} ms", "none")
             row("vramq top", f"{uncached_ms(lambda: site.run('top')):.0f} ms", "none")

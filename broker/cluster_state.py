@@ -17,6 +17,8 @@ from vramq.broker.specs import Model, Request, Shape
 PRIORITIES = range(1, 6)
 HEADS = 32
 """How many of a set's jobs the planner sees at once."""
+LONGEST_ORDER = 2000
+"""The order of so many waiting jobs is worked out for people to see."""
 _UNKNOWN_RUN_S = 3600
 # Most jobs are short and a few are very long, so one that has already run long is likely to go on
 # for much longer. A lower factor has more jobs stopped for others that turn out no shorter.
@@ -54,6 +56,8 @@ class ReadySet(NamedTuple):
     deadline: float | None = None
     ran_s: float = 0
     """How long each of its jobs has run in earlier turns, whose work it has kept."""
+    later: Sequence[int] = ()
+    """The ids of some jobs after the heads. The planner is not given these."""
 
     @property
     def expected_s(self) -> float | None:

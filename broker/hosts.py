@@ -180,6 +180,8 @@ class Host:
     running: tuple[Running, ...] = ()
     models: Sequence[str] = ()
     reserved: Sequence[OwnerReservation] = ()
+    has_left: bool = False
+    """Whether its agent was stopped on purpose."""
 
     # A Host is immutable and usually lasts through many plans, so these values are cached.
     @cached_property

@@ -2,7 +2,8 @@
 
 import json
 from collections.abc import Callable
-from datetime import datetime, timedelta, timezone
+from contextvars import ContextVar
+from datetime import datetime, timedelta, timezone, tzinfo
 from typing import Annotated, Any, Literal, NamedTuple
 
 from pydantic import BeforeValidator, Field, FiniteFloat
@@ -38,6 +39,9 @@ Refusal = Literal[
     "flooded",
 ]
 """Why a job could not be changed. A state means that the job is in that state."""
+
+VIEWERS_ZONE: ContextVar[tzinfo | None] = ContextVar("viewers_zone", default=None)
+"""While a web page is made, the time zone of the person who looks at it."""
 
 _LONGEST_ETA_S = 1e10
 _EPOCH = datetime.fromtimestamp(0, timezone.utc)
@@ -326,7 +330,8 @@ class JobRecord(Model):
         if self.state == "queued" and self.throttled:
             return "waits for one of its group's slots"
         if self.state == "queued" and self.begin_at:
-            begins = f"begins at {moment(self.begin_at):%Y-%m-%d %H:%M:%S} UTC"
+            at = local_moment(self.begin_at) if VIEWERS_ZONE.get() else moment(self.begin_at)
+            begins = f"begins at {at:%Y-%m-%d %H:%M:%S %Z}"
             return f"{begins}, after {self.reason}" if self.reason else begins
         if self.state == "running":
             members = self.attempts[-1].members
@@ -349,8 +354,8 @@ def moment(ms: float) -> datetime:
 
 
 def local_moment(ms: float) -> datetime:
-    """Returns the time in this machine's zone, or in UTC if the local year would be 10000."""
+    """Returns the time in the viewer's or this machine's zone, or in UTC past the year 9999."""
     try:
-        return moment(ms).astimezone()
+        return moment(ms).astimezone(VIEWERS_ZONE.get())
     except (OverflowError, ValueError):
         return moment(ms)

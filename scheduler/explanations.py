@@ -1,6 +1,5 @@
 """Finds out why jobs wait, by running the planner and looking at what stood in their way."""
 
-import heapq
 import itertools
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
@@ -10,7 +9,7 @@ from vramq.broker.cluster_state import ClusterState, QueuePosition, ReadySet
 from vramq.broker.hosts import Card, Host, OwnerReservation
 from vramq.broker.specs import Request
 from vramq.broker.text import summary
-from vramq.scheduler import forecast, planner, reasons
+from vramq.scheduler import forecast, planner, reasons, start_order
 from vramq.scheduler.forecast import Start
 from vramq.scheduler.placement import members_for
 from vramq.scheduler.queue_order import Ranker
@@ -35,7 +34,9 @@ class QueueEntry(NamedTuple):
     reasons: list[Reason]
     """The main reasons why the job waits."""
     followers: int
-    """The number of like jobs behind this one that the planner does not see yet."""
+    """The number of like jobs behind this one that are not listed."""
+    position: int | None = None
+    """Its place in the queue, from 1, or None if the planner skips it."""
 
 
 def explain(cluster: ClusterState, job: int, ready: ReadySet, ahead: int) -> Explanation:
@@ -46,32 +47,42 @@ def explain(cluster: ClusterState, job: int, ready: ReadySet, ahead: int) -> Exp
         return Explanation(ready.shape.request, [_failure(error)], [], [], [], None)
 
 
-def queue_head(cluster: ClusterState, most: int) -> list[QueueEntry]:
-    """Returns the first waiting jobs, in the planner's order."""
+def queue_head(
+    cluster: ClusterState, most: int, skip: int = 0, owner: str | None = None
+) -> list[QueueEntry]:
+    """Returns the first waiting jobs after `skip`, in the planner's order: all, or one owner's."""
     plan = planner.plan(cluster)
     placed = {placement.job for placement in plan.placements}
     roomiest = sorted(cluster.hosts, key=lambda host: (host.takes_jobs, fit.rooms(host)))[::-1]
-    first_of_set: dict[str, int] = {}
     entries = [
         QueueEntry(ready.heads[0].id, [_failure(plan.faults[ready.id])], ready.size - 1)
         for ready in cluster.ready_sets
-        if ready.id in plan.faults
+        if ready.id in plan.faults and not skip and owner in (None, ready.shape.owner)
     ]
     cluster = plan.without_faults(cluster)
-    for ready, position in itertools.islice(_in_order(cluster), most):
-        job = ready.heads[position].id
+    wanted = (
+        (position, each)
+        for position, each in enumerate(start_order.in_order(cluster, len(placed)), 1)
+        if each.is_known and owner in (None, each.ready.shape.owner)
+    )
+    size = sum(ready.size for ready in cluster.ready_sets if owner in (None, ready.shape.owner))
+    listed = list(itertools.islice(wanted, skip, min(skip + most, size)))
+    last_of_set = {each.ready.id: each.ahead for _, each in listed}
+    for position, (ready, ahead, head) in listed:
+        job = head.id
+        first_left = next((each.id for each in ready.heads if each.id not in placed), job)
         found: list[Reason]
         if job in placed:
             found = [reasons.NextToStart()]
-        elif first_of_set.setdefault(ready.id, job) != job:
-            found = [reasons.BehindLikeJob(job=first_of_set[ready.id])]
+        elif job != first_left:
+            found = [reasons.BehindLikeJob(job=first_left)]
         else:
             try:
                 found = _main_reasons(cluster, plan, roomiest, ready, job)
             except Exception as error:
                 found = [_failure(error)]
-        is_last = position + 1 == len(ready.heads)
-        entries.append(QueueEntry(job, found, ready.size - len(ready.heads) if is_last else 0))
+        followers = ready.size - ahead - 1 if last_of_set[ready.id] == ahead else 0
+        entries.append(QueueEntry(job, found, followers, position))
     return entries
 
 
@@ -127,7 +138,8 @@ def _explain(cluster: ClusterState, job: int, ready: ReadySet, ahead: int) -> Ex
     if ready.id in plan.faults:
         raise plan.faults[ready.id]
     cluster = plan.without_faults(cluster)
-    found.reasons.extend([*_place_in_queue(cluster, ready, ahead), *_decisions(plan, job, ready)])
+    found.reasons.extend(_place_in_queue(cluster, plan, ready, ahead))
+    found.reasons.extend(_decisions(plan, job, ready))
     binding = plan.ledger.binding(job, Ranker(cluster).priority(ready), request.time_s)
     for host in cluster.hosts:
         if fit.why_no_member(request, [host.inventory]):
@@ -172,25 +184,6 @@ def _main_reasons(
     return [reasons.TooLittleRoomForShards() if request.shard_layers else reasons.RoomTaken()]
 
 
-def _in_order(cluster: ClusterState) -> Iterator[tuple[ReadySet, int]]:
-    """Yields the jobs in the order in which they would start if there were room for all."""
-    ranker = Ranker(cluster)
-    heap = [(ranker.rank(ready, ready.heads[0]), 0, ready) for ready in cluster.ready_sets]
-    heapq.heapify(heap)
-    while heap:
-        rank, position, ready = heapq.heappop(heap)
-        # Each start counts against its owner, so the rank may have changed.
-        current_rank = ranker.rank(ready, ready.heads[position])
-        if current_rank > rank:
-            heapq.heappush(heap, (current_rank, position, ready))
-            continue
-        yield ready, position
-        ranker.note_start(ready)
-        position += 1
-        if position < len(ready.heads):
-            heapq.heappush(heap, (ranker.rank(ready, ready.heads[position]), position, ready))
-
-
 def _why_never(cluster: ClusterState, request: Request) -> Reason | None:
     inventories = [host.inventory for host in cluster.hosts]
     if not inventories:
@@ -200,17 +193,17 @@ def _why_never(cluster: ClusterState, request: Request) -> Reason | None:
     return reasons.NeverFits(refusal=refusal) if refusal else None
 
 
-def _place_in_queue(cluster: ClusterState, ready: ReadySet, ahead: int) -> Iterator[Reason]:
-    ranker = Ranker(cluster)
-    own = ranker.rank(ready, ready.heads[min(ahead, len(ready.heads) - 1)])
-    others = (each for each in cluster.ready_sets if each.id != ready.id)
-    before = [each for each in others if ranker.rank(each, each.heads[0]) < own]
-    if before or ahead:
+def _place_in_queue(
+    cluster: ClusterState, plan: planner.Plan, ready: ReadySet, ahead: int
+) -> Iterator[Reason]:
+    counts, is_rough = start_order.jobs_ahead(cluster, len(plan.placements), ready, ahead)
+    if counts.total():
+        urgent = sum(counts[s.id] for s in cluster.ready_sets if s.priority > ready.priority)
+        others = counts.total() - urgent - ahead
         yield reasons.Behind(
-            more_urgent=sum(each.size for each in before if each.priority > ready.priority),
-            ranked_higher=sum(each.size for each in before if each.priority <= ready.priority),
-            alike=ahead,
+            more_urgent=urgent, ranked_higher=others, alike=ahead, is_rough=is_rough
         )
+    ranker = Ranker(cluster)
     if ranker.is_pressed(ready):
         yield reasons.MovedUpForDeadline()
     if ranker.is_quick(ready):

@@ -36,6 +36,7 @@ class Ranker:
     def __init__(self, cluster: ClusterState) -> None:
         self._cluster = cluster
         self._started: Counter[str] = Counter()
+        self._ended: Counter[str] = Counter()
         self._handicaps: dict[str, float] = {}
 
     def rank(self, ready: ReadySet, head: Head) -> Rank:
@@ -93,6 +94,12 @@ class Ranker:
         self._started[ready.shape.owner] += 1
         self._handicaps.pop(ready.shape.owner, None)
 
+    def note_end(self, owner: str) -> None:
+        """Moves on to a later plan, by which a job has ended and the noted starts are on record."""
+        self._ended[owner] += 1
+        self._most_starts = max([self._most_starts, *map(self._recent_starts, self._started)])
+        self._handicaps.clear()
+
     def is_pressed(self, ready: ReadySet) -> bool:
         """Returns whether the set's deadline is too near to let the rest of the queue go first."""
         cluster = self._cluster
@@ -110,10 +117,13 @@ class Ranker:
         return any(level > ready.priority and at > ready.heads[0].since for level, at in starts)
 
     def _handicap(self, owner: str, stopped: int = 0) -> float:
-        if running := self._running[owner] + self._started[owner] - stopped:
+        if running := self._running[owner] + self._started[owner] - self._ended[owner] - stopped:
             return FAIR_SHARE * math.log2(1 + running)
-        own = self._cluster.starts.get(owner, Starts()).faded(self._cluster.now)
-        return (own - self._most_starts) / STARTS_PER_HALVING
+        return (self._recent_starts(owner) - self._most_starts) / STARTS_PER_HALVING
+
+    def _recent_starts(self, owner: str) -> float:
+        cluster = self._cluster
+        return cluster.starts.get(owner, Starts()).faded(cluster.now) + self._started[owner]
 
     def _cards(self, ready: ReadySet) -> float:
         request = ready.shape.request

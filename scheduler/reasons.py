@@ -55,6 +55,7 @@ class Behind(Reason):
     more_urgent: int
     ranked_higher: int
     alike: int
+    is_rough: bool = False
 
 
 class BehindLikeJob(Reason):

@@ -26,6 +26,7 @@ from vramq.broker.store.members import Members
 from vramq.broker.store.mode import Mode
 from vramq.broker.store.outbox import Outbox
 from vramq.broker.store.payloads import Payloads
+from vramq.broker.store.reports import Reports
 from vramq.broker.store.submissions import Submissions
 from vramq.broker.store.tokens import Tokens
 from vramq.broker.store.waits import Waits
@@ -47,6 +48,7 @@ class Store:
         self.faults = Faults(self.connection)
         self.hosts = Hosts(self.connection)
         self.jobs = Jobs(self.connection)
+        self.reports = Reports(self.connection)
         self.logs = Logs(self.connection)
         self.members = Members(self.connection)
         self.cluster_state = ClusterStates(self.connection)

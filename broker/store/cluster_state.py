@@ -8,6 +8,7 @@ from typing import Any
 
 from vramq.broker.cluster_state import (
     HEADS,
+    LONGEST_ORDER,
     PRIORITIES,
     ClusterState,
     Head,
@@ -32,7 +33,7 @@ class ClusterStates:
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
 
-    def current(self) -> ClusterState:
+    def current(self, *, with_later: bool = False) -> ClusterState:
         """Reads the state in parts, so a job that starts meanwhile may be doubled or missing."""
         names = self._connection.command("SMEMBERS", keys.READY_SETS)
         wanted = [[name] for name in names]
@@ -46,7 +47,7 @@ class ClusterStates:
                     ready_sets.append(parse_ready_set(row))
         return ClusterState(
             hosts=Hosts(self._connection).all(),
-            ready_sets=ready_sets,
+            ready_sets=self._with_later(ready_sets) if with_later else ready_sets,
             policy=self.policy(),
             **parse_cluster(*cluster),
         )
@@ -69,6 +70,15 @@ class ClusterStates:
     def ready_set_for(self, job: NewJob) -> ReadySet:
         """Returns an empty ready set that holds what is known about the job's kind."""
         return self.ready_set(QueuePosition(f"{job.options.priority}:::::", 0), job.shape)
+
+    def _with_later(self, sets: list[ReadySet]) -> list[ReadySet]:
+        long = [ready for ready in sets if ready.size > len(ready.heads)]
+        limit = ("LIMIT", 0, LONGEST_ORDER)
+        replies = self._connection.commands(
+            [("ZRANGEBYSCORE", keys.READY + s.id, s.heads[-1].id + 1, "+inf", *limit) for s in long]
+        )
+        later = {s.id: [*map(int, ids)] for s, ids in zip(long, replies, strict=True)}
+        return [ready._replace(later=later.get(ready.id, ())) for ready in sets]
 
     def _describe(self, wanted: Sequence[Sequence[str]]) -> Any:
         return self._connection.script("describe_sets", HEADS, json.dumps(wanted))

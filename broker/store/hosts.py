@@ -185,6 +185,7 @@ def parse_host(
         driver_faults=json.loads(row.get("driver_faults", "{}")),
         reserved=[OwnerReservation(**each) for each in json.loads(row.get("reserved", "[]"))],
         models=json.loads(row.get("models", "[]")),
+        has_left="left" in row,
         running=tuple(filter(None, (_running(*member) for member in sorted(members.items())))),
     )
 

@@ -110,18 +110,12 @@ class Jobs:
         ranges = [("ZRANGE", keys.STATE + "queued", *span) for span in ((0, size - 1), (-size, -1))]
         return sorted({int(id) for ids in self._connection.commands(ranges) for id in ids})
 
-    def requeued(self) -> list[int]:
-        """Returns the ids of the queued jobs that have had an attempt."""
-        ids = self.in_states(["queued"])
-        attempts = self._connection.commands([("HGET", f"{keys.JOB}{id}", "attempt") for id in ids])
-        return [id for id, number in zip(ids, attempts, strict=True) if int(number or 0)]
-
     def queued_by_owner(self) -> Counter[str]:
         reads = [("HGET", f"{keys.JOB}{id}", "owner") for id in self.in_states(["queued"])]
         return Counter(self._connection.commands(reads, may_fail=True))
 
-    def ended_since(self, since: int) -> list[int]:
-        batch = [("ZRANGEBYSCORE", keys.STATE + state, since, "+inf") for state in FINAL_STATES]
+    def ended_since(self, since: int, states: Iterable[State] = FINAL_STATES) -> list[int]:
+        batch = [("ZRANGEBYSCORE", keys.STATE + state, since, "+inf") for state in states]
         return sorted(int(id) for ids in self._connection.commands(batch) for id in ids)
 
     def vram_history(self, job_id: int) -> list[tuple[int, int]]:

@@ -1,7 +1,9 @@
 import contextlib
+import http.client
 import re
 import socket
 import sys
+from base64 import b64encode
 from urllib.error import HTTPError
 from urllib.parse import urlsplit
 
@@ -36,11 +38,35 @@ def task(site, job, state):
 def test_it_takes_the_next_free_port_and_wants_the_password(site, taken_port):
     url = urlsplit(site.json("status")["flower_url"])
     assert (url.hostname, url.port > taken_port) == ("127.0.0.1", True)
-    pages = ["/", "/tasks", "/gpus", "/job/1", "/job/1/log", "/api/vramq/status"]
+    pages = ["/", "/tasks", "/gpus", "/job/1", "/job/1/log", "/api/vramq/status", "/jobs"]
+    pages += ["/timeline", "/sweep", "/sweep.csv", "/job/1/lines", "/workers", "/api/tasks"]
     for path, method in [*((page, "GET") for page in pages), ("/api/task/revoke/1", "POST")]:
         with pytest.raises(HTTPError, match="401"):
             site.flower(path, method, login=False)
     assert url.password not in site.home.daemon_file("flower", "log").read_text()
+
+
+@pytest.mark.parametrize("login", ["vramq:pässword".encode(), b"vramq:p\xe4ss", b"\xff", b":"])
+def test_a_wrong_password_of_any_bytes_is_only_refused(site, login):
+    url = urlsplit(site.json("status")["flower_url"])
+    with contextlib.closing(http.client.HTTPConnection(url.hostname, url.port)) as connection:
+        for path in ("/gpus", "/tasks", "/api/workers"):
+            connection.request("GET", path, headers={"Authorization": b"Basic " + b64encode(login)})
+            reply = connection.getresponse()
+            assert (reply.status, b"vramq token create" in reply.read()) == (401, True)
+
+
+def test_a_daemons_log_is_cut_while_it_runs(site):
+    log = site.home.daemon_file("flower", "log")
+    with log.open("ab") as file:
+        file.write(b"x" * (11 << 20) + b"the last words\n")
+    earlier = site.home.daemon_file("flower", "log.1")
+    until(lambda: earlier.exists() and earlier.read_bytes().endswith(b"the last words\n"))
+    assert earlier.stat().st_size == 10 << 20
+    with pytest.raises(HTTPError, match="401"):
+        site.flower("/gpus", login=False)
+    until(lambda: "401 GET /gpus" in log.read_text())
+    assert log.stat().st_size < 1000
 
 
 def test_no_page_shows_a_secret(site):

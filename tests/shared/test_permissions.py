@@ -67,6 +67,13 @@ MATRIX = {
         ({"wanted": {"fold_sweeps": True}}, EVERYONE),
         ({"wanted": GROUP}, OWNER),
     ],
+    "search": [
+        ({"wanted": {}}, EVERYONE),
+        ({"wanted": {"name": SECRET}}, EVERYONE),
+        ({"wanted": GROUP}, OWNER),
+    ],
+    "timeline": [({"since": "P1D"}, EVERYONE)],
+    "log_window": [({"job_id": FAILED, "attempt": 1, "rank": 0}, OWNER)],
     "details": [({"job_id": id}, EVERYONE) for id in ALL_JOBS],
     "explain": [({"job_id": id}, EVERYONE) for id in ALL_JOBS],
     "at_risk": [({}, EVERYONE)],
@@ -215,15 +222,31 @@ def test_the_pages_take_a_token_and_show_each_person_only_their_own(lab):
         return int(text[-3:]), SECRET in text
 
     ada, bob = (new_token(person)["text"] for person in (lab.ada, lab.bob))
-    for path in ("/gpus", f"/job/{RUNNING}", f"/job/{QUEUED}"):
-        assert (fetch(ada, path), fetch(bob, path)) == ((200, True), (200, False))
-        assert fetch("wrong", path) == (401, False)
-    assert fetch(ada, f"/job/{FAILED}/log") == (200, True)
-    assert fetch(bob, f"/job/{FAILED}/log") == (403, False)
-    assert fetch(bob, f"/api/task/revoke/{RUNNING}", "-XPOST") == (403, False)
-    assert fetch(bob, "/metrics") == fetch(bob, "/api/vramq/workers") == (200, False)
-    for path in ("/tasks", "/api/tasks", "/tasks/datatable", f"/task/{RUNNING}"):
-        assert fetch(bob, path) == (401, False)
+    table = "/tasks/datatable?draw=1&start=0&length=99&order[0][column]=0&columns[0][data]=name"
+    public = ["/gpus", "/jobs", "/jobs?q=s3c", f"/jobs?q={RUNNING}", f"/job/{RUNNING}"]
+    public += [f"/job/{QUEUED}", table, f"{table}&search[value]={RUNNING}", f"/task/{RUNNING}"]
+    for path in (*public, "/api/tasks", "/api/task/types"):
+        assert (fetch(ada, path, "-gL"), fetch(bob, path, "-gL")) == ((200, True), (200, False))
+        assert fetch("wrong", path, "-g") == (401, False)
+    group = f"?owner=ada&group={SECRET}-group"
+    for path in (
+        f"/job/{FAILED}/log",
+        f"/job/{FAILED}/lines",
+        f"/sweep{group}",
+        f"/sweep.csv{group}",
+    ):
+        assert (fetch(ada, path), fetch(bob, path)) == ((200, True), (403, False))
+    assert fetch(bob, f"/api/task/info/{RUNNING}") == (404, False)
+    for path in (f"/api/task/revoke/{RUNNING}", f"/api/vramq/group/cancel{group}"):
+        assert fetch(bob, path, "-XPOST") == (403, False)
+    for path in ("/metrics", "/api/vramq/workers", "/timeline", "/tasks"):
+        assert fetch(bob, path) == (200, False)
+
+    eve = new_token(lab.eve)["text"]
+    for path in ("/workers", "/broker", "/api/workers", "/api/queues/length", "/?json=1"):
+        assert (fetch(eve, path)[0], fetch(ada, path)[0]) == (200, 403)
+    for path in ("/api/worker/shutdown/cpu@lab", "/api/task/send-task/vramq.tend"):
+        assert fetch(ada, path, "-XPOST")[0] == 403
 
 
 def test_no_id_reaches_another_persons_warm_call(lab):

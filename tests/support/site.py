@@ -9,7 +9,7 @@ import threading
 import urllib.request
 from pathlib import Path
 from unittest import mock
-from urllib.parse import urlsplit
+from urllib.parse import unquote, urlsplit
 
 import psutil
 
@@ -140,7 +140,7 @@ class Site:
         url = urlsplit(json.loads(self.home.daemon_file("flower", "json").read_text())["url"])
         request = urllib.request.Request(f"http://{url.hostname}:{url.port}{path}", method=method)
         if login:
-            secret = base64.b64encode(f"{url.username}:{url.password}".encode()).decode()
+            secret = base64.b64encode(f"{url.username}:{unquote(url.password)}".encode()).decode()
             request.add_header("Authorization", f"Basic {secret}")
         with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request) as reply:
             body = reply.read().decode()

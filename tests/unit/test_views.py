@@ -5,9 +5,9 @@ import pytest
 from tests.support.builders import busy_host, cluster, host, ready, running
 from vramq.broker.jobs import Attempt, Booking, JobRecord, Member
 from vramq.broker.placements import Assignment
+from vramq.broker.reports import Holding
 from vramq.broker.specs import Request, Shape
 from vramq.dashboard import chart
-from vramq.dashboard.log_view import as_drawn
 from vramq.gpu_worker.agent.observer import Observer, Signs
 from vramq.scheduler import explanations, planner
 from vramq.service import usage
@@ -79,8 +79,12 @@ def test_each_job_has_its_reason(hosts, waiting, reasons):
 
 
 def test_usage_counts_every_attempt_within_the_span():
-    jobs = [record((1, 3, 12, 3), (4, None, 24, None)), record((1, 1, 24, 24), owner="early")]
-    [(owner, total)] = usage.by_owner(jobs, {"a0": 24 * 1024}, 2 * HOUR, 6 * HOUR).items()
+    held = [
+        Holding(1, "ada", HOUR, 3 * HOUR, "a0", 12 * 1024, 3 * 1024),
+        Holding(1, "ada", 4 * HOUR, None, "a0", 24 * 1024, None),
+        Holding(2, "early", HOUR, HOUR, "a0", 24 * 1024, 24 * 1024),
+    ]
+    [(owner, total)] = usage.by_owner(held, {"a0": 24 * 1024}, 2 * HOUR, 6 * HOUR).items()
     assert (owner, total.jobs, total.gpu_hours, total.booked_gib_hours) == ("ada", 1, 2.5, 60)
     assert (total.used_gib_hours, total.used_share) == (3, 0.25)
 
@@ -103,15 +107,3 @@ def test_a_weeks_history_is_short_and_keeps_a_spike():
             points.append(point)
     assert len(points) < 1000
     assert points.count(60_000) == 1
-
-
-@pytest.mark.parametrize(
-    ("data", "shown"),
-    [
-        (b"a\r\nb\n", "a\nb\n"),
-        (b"10%\r20%\r", "20%"),
-        (b"\x1b[31mred\x1b[0m\x1b]0;title\x07\x00\xff\ttab", "red\ufffd\ttab"),
-    ],
-)
-def test_a_log_reads_as_a_terminal_would_show_it(data, shown):
-    assert as_drawn(data) == shown

@@ -7,7 +7,7 @@ import click
 
 from vramq.broker import tables
 from vramq.broker.errors import InputError
-from vramq.broker.jobs import JobRecord
+from vramq.broker.reports import Trial
 from vramq.broker.text import id_ranges
 from vramq.client.results import rows as result_rows
 from vramq.commands import completion
@@ -51,7 +51,7 @@ def results(
     _warn_of_changes(jobs)
 
 
-def _warn_of_changes(jobs: Sequence[JobRecord]) -> None:
+def _warn_of_changes(jobs: Sequence[Trial]) -> None:
     if changed := [job for job in jobs if job.changed_code]:
         note(
             f"Warning: the code changed during the sweep ({changed[-1].changed_code}), before the "

@@ -113,7 +113,7 @@ def _parts(view: OverviewPage, height: int) -> Iterator[Text | _Table]:
     jobs = [progress.row(job, view.now) for job in running]
     queue = [
         [job.id, job.name, job.owner, job.priority, job_views.vram(job), reason]
-        for job, reason, _ in waiting
+        for job, reason in ((each.job, each.reason_and_followers()) for each in waiting)
     ]
     for table in (
         (headers, cards),

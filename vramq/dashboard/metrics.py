@@ -101,16 +101,26 @@ def _hosts(hosts: Sequence[Host], now: float) -> Iterator[Metric]:
     yield _gauge("heartbeat_age_seconds", "Since the host's last heartbeat.", "host", ages)
     active = {host.name: cluster_views.health(host)[0] == "active" for host in hosts}
     yield _gauge("host_active", "Whether it is neither degraded nor offline.", "host", active)
+    lost = {host.name: host.status == "offline" and not host.has_left for host in hosts}
+    yield _gauge("host_lost", "Whether it went offline without being stopped.", "host", lost)
+    broken = {host.name: len(host.inventory.broken) for host in hosts}
+    yield _gauge("host_unreadable_gpus", "Cards that it could not read at all.", "host", broken)
 
 
 def _cards(hosts: Sequence[Host]) -> Iterator[Metric]:
     """Yields the cards' gauges. Offline hosts are left out, as their readings would look new."""
-    cards = cluster_views.gpus([host for host in hosts if host.status != "offline"])
+    cards = [
+        cluster_views.gpu(host, card) | {"is_faulty": bool(host.card_problem(card))}
+        for host in hosts
+        if host.status != "offline"
+        for card in host.inventory.cards
+    ]
     families: list[tuple[str, str, str, float]] = [
         (f"vram_{part}_bytes", f"VRAM {meaning}.", f"{part}_mb", 1 << 20)
         for part, meaning in _VRAM_PARTS.items()
     ]
     families.append(("gpu_busy_ratio", "Utilisation, from 0 to 1.", "busy_percent", 0.01))
+    families.append(("gpu_faulty", "Whether a problem keeps jobs off it.", "is_faulty", 1))
     for name, meaning, field, unit in families:
         family = GaugeMetricFamily(f"vramq_{name}", meaning, labels=["host", "gpu"])
         for card in cards:

@@ -5,6 +5,7 @@ The relay runs inside Flower, so it catches up when Flower starts, and costs not
 
 import itertools
 import logging
+import threading
 import time
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
@@ -36,6 +37,7 @@ class Relay:
         self._deliver = deliver
         self._reported: OrderedDict[int, tuple[State, int]] = OrderedDict()
         self._clock = itertools.count(1)
+        self._lock = threading.Lock()
 
     def run(self) -> None:
         was_connected = False
@@ -43,13 +45,18 @@ class Relay:
             try:
                 for ids in self._service.watch():
                     was_connected = True
-                    self._relay(ids)
+                    self.relay(ids)
                     time.sleep(_PAUSE_S)
             except BrokerError as error:
                 if was_connected:
                     log.warning("%s", error)
                 was_connected = False
                 time.sleep(_PAUSE_S)
+
+    def relay(self, ids: list[int] | None) -> None:
+        """Tells Flower what is new about these jobs, or about all."""
+        with self._lock:
+            self._relay(ids)
 
     def _relay(self, ids: list[int] | None) -> None:
         if ids is None or len(ids) > MOST_JOBS:
@@ -120,11 +127,13 @@ def _fields(job: JobRecord) -> Event:
         None if job.state == "running" and progress else job.state,
         progress,
         info.progress_message if progress else None,
-        info.reason,
+        # All viewers get the same text, so it cannot give a time in their own zones.
+        "until its --begin time" if job.begin_at and not job.held else info.reason,
     ]
     return {
         "uuid": str(job.id),
         "name": job.name,
+        "owner": job.owner,
         "args": job.shape.request.describe() + (" (simulated)" if info.simulated else ""),
         "kwargs": f"owner {job.owner}, priority {job.priority}",
         "result": " ".join(part for part in summary if part),

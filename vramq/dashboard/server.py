@@ -17,14 +17,15 @@ from vramq.broker.celery_app import create_app
 from vramq.broker.errors import Error, InputError
 from vramq.broker.home import Home, write_atomically
 from vramq.broker.settings import Settings
-from vramq.dashboard import handlers, redaction
+from vramq.dashboard import redaction
+from vramq.dashboard.handlers import USER, Context
 from vramq.dashboard.relay import MOST_JOBS, Relay
+from vramq.dashboard.routes import routes
 from vramq.dashboard.task_list import TaskList
 from vramq.dashboard.template_loader import JointLoader
 from vramq.service import Service
 from vramq.service.models import Principal
 
-_USER = "vramq"
 _WEB_USER = Principal("a Flower user", is_admin=True)
 _PORTS_TRIED = 100
 _INSPECT_INTERVAL_MS = 3000
@@ -39,7 +40,7 @@ def run(settings: Settings, on_listening: Callable[[str], None]) -> None:
     service = Service.connect(settings, _WEB_USER)
     home = Home(settings.home)
     password = settings.flower_password or home.secret("flower")
-    options.basic_auth = [f"{_USER}:{password}"]
+    options.basic_auth = [f"{USER}:{password}"]
     # By default, Flower would bind all interfaces.
     options.address = settings.flower_address
     options.enable_events = False
@@ -54,11 +55,11 @@ def run(settings: Settings, on_listening: Callable[[str], None]) -> None:
         **web_settings,
     )
     redaction.install(app)
-    app.add_handlers(".*", handlers.routes(service))
     tasks = TaskList(app.events.state)
+    relay = Relay(service, lambda events: app.io_loop.add_callback(tasks.show, events))
+    app.add_handlers(".*", routes(Context(service, password, relay)))
     port = _listen(app, settings.flower_port)
 
-    relay = Relay(service, lambda events: app.io_loop.add_callback(tasks.show, events))
     app.io_loop.add_callback(
         PeriodicCallback(lambda: _inspect_new_workers(app), _INSPECT_INTERVAL_MS).start
     )
@@ -68,7 +69,7 @@ def run(settings: Settings, on_listening: Callable[[str], None]) -> None:
     host = {"0.0.0.0": "127.0.0.1", "::": "[::1]"}.get(
         address, f"[{address}]" if ":" in address else address
     )
-    url = f"http://{_USER}:{quote(password, safe='')}@{host}:{port}"
+    url = f"http://{USER}:{quote(password, safe='')}@{host}:{port}"
     # A second Flower must not overwrite the URL of the one that the stack runs.
     if home.daemon_pid("flower") in (None, os.getpid()):
         note = json.dumps({"pid": os.getpid(), "url": url})

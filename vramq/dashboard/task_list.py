@@ -26,7 +26,7 @@ class TaskList:
             if event["type"] == "task-started":
                 self._workers[event["uuid"]] = event["hostname"]
             if task := state.tasks.get(event["uuid"]):
-                task.result = event.get("result")
+                task.result, task.owner = event.get("result"), event.get("owner")
                 if event["hostname"] == NO_WORKER:
                     task.worker = None
         state.workers.pop(NO_WORKER, None)

@@ -11,9 +11,10 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from vramq.broker.errors import AccessError, InputError, OutageError
-from vramq.broker.jobs import JobRecord, Member
+from vramq.broker.jobs import JobRecord
 from vramq.broker.notices import Recipient
 from vramq.broker.payloads import Payload
+from vramq.broker.reports import Trial
 from vramq.broker.settings import Settings
 from vramq.broker.states import State
 from vramq.broker.store import Store, open_store
@@ -25,6 +26,7 @@ from vramq.service import (
     payloads,
     privacy,
     queries,
+    search,
     selection,
     submission,
     waits,
@@ -36,11 +38,14 @@ from vramq.service.models import (
     JobDetails,
     JobFilter,
     JobRequest,
+    JobSearch,
     Listing,
     LogPart,
+    LogWindow,
     PastTime,
     Principal,
     ResultPart,
+    SearchPage,
     Selection,
     Submission,
     Update,
@@ -143,6 +148,11 @@ class Service(ClusterOperations):
         return queries.list_jobs(self._store, self.principal, wanted)
 
     @operation("anyone")
+    def search(self, wanted: JobSearch) -> SearchPage:
+        """Returns a page of the jobs that pass a filter, newest first."""
+        return search.search(self._store, self.principal, wanted)
+
+    @operation("anyone")
     def details(self, job_id: int) -> JobDetails:
         return queries.details(self._store, self._store.jobs.get(job_id))
 
@@ -168,8 +178,8 @@ class Service(ClusterOperations):
         return payloads.result(self._store, self.principal, job, offset, owner)
 
     @operation("anyone")
-    def results(self, group: str, owner: str | None = None) -> list[JobRecord]:
-        return queries.with_parameters(self._store, self.select(Selection((), group, owner)))
+    def results(self, group: str, owner: str | None = None) -> list[Trial]:
+        return queries.trials(self._store, self.principal, group, owner or self.principal.name)
 
     @operation("anyone")
     def usage(self, since: PastTime | None, until: PastTime | None = None) -> dict[str, Usage]:
@@ -242,11 +252,12 @@ class Service(ClusterOperations):
         parts = reader.follow(attempt, meanwhile) if follow else reader.read(attempt)
         return itertools.chain(starts, parts)
 
-    def end_of_log(self, job_id: int, member: Member, size: int) -> bytes:
-        """Reads a log for the web pages. It trusts `member`, and so is no operation."""
-        privacy.check_may_use(self.principal, self._store.jobs.get(job_id))
-        chunk = self._store.logs.fetch(member, -size)
-        return chunk.data if chunk else self._store.logs.tail(job_id, member)
+    @operation("owner")
+    def log_window(
+        self, job_id: int, attempt: int, rank: int, start: int | None = None, end: int | None = None
+    ) -> LogWindow:
+        """Returns about 64 KiB of one member's log: from `start`, up to `end`, or else its last."""
+        return logs.window(self._store, self._store.jobs.get(job_id), attempt, rank, start, end)
 
     # Changing jobs
 

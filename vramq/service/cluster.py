@@ -5,16 +5,19 @@ from typing import NamedTuple
 from vramq.broker import accounts
 from vramq.broker.errors import InputError
 from vramq.broker.hosts import Card, Host
+from vramq.broker.jobs import JobRecord
 from vramq.broker.states import ACTIVE_STATES
 from vramq.broker.store import Store
 from vramq.broker.store.leader import leader_version, settings_mismatch
 from vramq.broker.store.server_checks import check_rights, durability_warnings
 from vramq.broker.text import printable, quoted
 from vramq.scheduler import explanations
+from vramq.scheduler.explanations import QueueEntry
 from vramq.service import selection
 from vramq.service.models import ClusterStatus, Metrics, Overview, Principal, SetupWarnings
 
-_MOST_READY = 50
+QUEUE_PAGE_SIZE = 50
+_MOST_OWN = 10
 _MOST_BLOCKED = 20
 # Jobs that wait for something other than room have no index, so both ends of the queue are read.
 _SEARCHED_FOR_BLOCKED = 100
@@ -37,18 +40,30 @@ def status(store: Store, hosts: list[Host]) -> ClusterStatus:
     )
 
 
-def overview(store: Store) -> Overview:
-    cluster = store.cluster_state.current()
+def overview(store: Store, principal: Principal, skip: int) -> Overview:
+    if skip < 0:
+        raise InputError(f"skip: {skip} is negative. Give a number of jobs.")
+    cluster = store.cluster_state.current(with_later=True)
     current = status(store, list(cluster.hosts))
-    entries = {entry.job: entry for entry in explanations.queue_head(cluster, _MOST_READY)}
-    ready = [(job, entries[job.id]) for job in store.jobs.find([*entries]) if job.is_ready]
+    ready = _with_records(store, explanations.queue_head(cluster, QUEUE_PAGE_SIZE, skip))
+    own = []
+    if any(s.shape.owner == principal.name for s in cluster.ready_sets):
+        own = explanations.queue_head(cluster, _MOST_OWN, owner=principal.name)
+    ready_count = sum(each.size for each in cluster.ready_sets)
     blocked = []
-    if current.counts["queued"] > sum(each.size for each in cluster.ready_sets):
+    if current.counts["queued"] > ready_count:
         jobs = store.jobs.find(store.jobs.ends_of_queue(_SEARCHED_FOR_BLOCKED))
         blocked = [job for job in jobs if job.state == "queued" and not job.is_ready]
     jobs = store.jobs.find(store.jobs.in_states(ACTIVE_STATES))
     active = [job for job in jobs if job.state in ACTIVE_STATES and job.attempts]
-    return Overview(current, active, ready, blocked[:_MOST_BLOCKED])
+    return Overview(
+        current, active, ready, blocked[:_MOST_BLOCKED], ready_count, _with_records(store, own)
+    )
+
+
+def _with_records(store: Store, entries: list[QueueEntry]) -> list[tuple[JobRecord, QueueEntry]]:
+    by_job = {entry.job: entry for entry in entries}
+    return [(job, by_job[job.id]) for job in store.jobs.find([*by_job]) if job.is_ready]
 
 
 def metrics(store: Store) -> Metrics:

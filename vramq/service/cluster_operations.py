@@ -5,15 +5,17 @@ from vramq.broker.policy import Policy
 from vramq.broker.store import Store
 from vramq.broker.store.audit import AuditEntry
 from vramq.broker.store.tokens import ApiToken
-from vramq.service import cluster, logins, reservations
+from vramq.service import cluster, logins, reservations, timeline
 from vramq.service.models import (
     ClusterStatus,
     Metrics,
     NewToken,
     Overview,
+    PastTime,
     Principal,
     Reserved,
     SetupWarnings,
+    Timeline,
 )
 from vramq.service.operations import operation
 from vramq.service.reservations import When
@@ -42,8 +44,14 @@ class ClusterOperations:
         return cluster.status(self._store, self._store.hosts.all())
 
     @operation("anyone")
-    def overview(self) -> Overview:
-        return cluster.overview(self._store)
+    def overview(self, skip: int = 0) -> Overview:
+        """Returns the hosts, the running jobs, and the first jobs in the queue after `skip`."""
+        return cluster.overview(self._store, self.principal, skip)
+
+    @operation("anyone")
+    def timeline(self, since: PastTime) -> Timeline:
+        """Returns who has held the cards since then, and the starts that are expected next."""
+        return timeline.timeline(self._store, since)
 
     def metrics(self) -> Metrics:
         """Reads the whole cluster state, from which the pages make their anonymous metrics."""

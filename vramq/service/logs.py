@@ -4,15 +4,17 @@ import io
 import time
 from collections.abc import Callable, Iterator, Mapping
 
+from vramq.broker.errors import InputError
 from vramq.broker.jobs import Attempt, JobRecord, Member
 from vramq.broker.log_files import CHUNK_BYTES
 from vramq.broker.store import Store
-from vramq.service.models import LogPart
+from vramq.service.models import LogPart, LogWindow
 
 # A running job's log is looked at this often, since a file on another host announces no growth.
 _LOOK_INTERVAL_S = 0.2
 # The search for a log's last lines goes back this far, since a progress bar may be one huge line.
 _LONGEST_TAIL = 64 << 20
+_WINDOW_BYTES = 64 << 10
 
 
 class LogReader:
@@ -144,6 +146,52 @@ class LogReader:
         if tail := self._stored_tails.get(member.token, stored):
             self._note(f"{member.host} does not serve the log now. This is its stored end:")
             yield tail
+
+
+def window(
+    store: Store, job: JobRecord, attempt: int, rank: int, start: int | None, end: int | None
+) -> LogWindow:
+    members = (m for each in job.attempts if each.number == attempt for m in each.members)
+    member = next((each for each in members if each.rank == rank and each.log), None)
+    if member is None:
+        raise InputError(f"Job {job.id} has no log of attempt {attempt}, rank {rank}.")
+    if min(start or 0, end or 0) < 0:
+        raise InputError("An offset in a log cannot be negative. Give 0 for its start.")
+    last = store.logs.fetch(member, -1)
+    size = last.next_offset if last else 0
+    found = None
+    if last and start is not None:
+        found = _window_from(store, member, start)
+    elif last:
+        found = _window_up_to(store, member, size if end is None else min(end, size))
+    if found is None:
+        text = store.logs.tail(job.id, member).decode(errors="surrogateescape")
+        return LogWindow(text, 0, 0, 0, is_stored_end=True)
+    data, start, end = found
+    return LogWindow(data.decode(errors="surrogateescape"), start, end, max(size, end))
+
+
+def _window_from(store: Store, member: Member, start: int) -> tuple[bytes, int, int] | None:
+    chunk = store.logs.fetch(member, start)
+    if chunk is None:
+        return None
+    if chunk.next_offset != start + len(chunk.data):
+        # The chunk ends with the notice of a cut, so only its end has a known offset.
+        return chunk.data, start, chunk.next_offset
+    data = chunk.data
+    if len(data) > _WINDOW_BYTES:
+        data = data[: data.rfind(b"\n", 0, _WINDOW_BYTES) + 1 or _WINDOW_BYTES]
+    return data, start, start + len(data)
+
+
+def _window_up_to(store: Store, member: Member, end: int) -> tuple[bytes, int, int] | None:
+    start = max(0, end - _WINDOW_BYTES)
+    chunk = store.logs.fetch(member, start)
+    if chunk and chunk.next_offset != start + len(chunk.data):
+        # The log was cut. The window begins after the cut, or else is all that came before it.
+        start = chunk.next_offset if chunk.next_offset < end else 0
+        chunk = store.logs.fetch(member, start)
+    return (chunk.data[: end - start], start, end) if chunk else None
 
 
 def _last_lines(data: bytes, number: int) -> list[bytes]:

@@ -12,6 +12,7 @@ from vramq.broker.errors import InputError, suggestion
 from vramq.broker.hosts import Host, OwnerReservation
 from vramq.broker.jobs import JobRecord, Observation, Refusal, Sweep
 from vramq.broker.options import CHANGEABLE_OPTIONS, Options
+from vramq.broker.reports import Holding
 from vramq.broker.specs import Dependencies, Spec
 from vramq.broker.states import STATES, State
 from vramq.broker.store.outbox import Delivery
@@ -165,6 +166,29 @@ class Listing(NamedTuple):
     faults: list[str]
 
 
+class JobSearch(NamedTuple):
+    states: Sequence[State] = STATES
+    owner: str | None = None
+    group: str | None = None
+    """Without an owner, this means every such group that the caller may see."""
+    name: str | None = None
+    """A part of the name of the job or its group, or a pattern with * and ? for a whole one."""
+    since: PastTime | None = None
+    until: PastTime | None = None
+    """Jobs that had ended by `since`, or were submitted after `until`, are left out."""
+    before: int | None = None
+    """If set, the page begins below this id."""
+
+
+class SearchPage(NamedTuple):
+    now: int
+    jobs: list[JobRecord]
+    before: int | None
+    """The `before` of the next page, if there is one."""
+    total: int | None
+    """The number of jobs on all pages, if that is known without reading them."""
+
+
 class JobDetails(NamedTuple):
     now: int
     job: JobRecord
@@ -215,6 +239,25 @@ class Overview(NamedTuple):
     """The head of the queue, in the planner's order."""
     blocked: list[JobRecord]
     """Some of the queued jobs that wait for something other than room."""
+    ready_count: int
+    own: list[tuple[JobRecord, QueueEntry]]
+    """The caller's own first jobs in the queue."""
+
+
+class ExpectedStart(NamedTuple):
+    job: JobRecord
+    at: int
+    run_s: float | None
+    cards: dict[str, int]
+    """The MiB that it would book, by the card's UUID."""
+
+
+class Timeline(NamedTuple):
+    since: int
+    now: int
+    hosts: list[Host]
+    holdings: list[Holding]
+    starts: list[ExpectedStart]
 
 
 class Metrics(NamedTuple):
@@ -234,6 +277,17 @@ class LogPart(NamedTuple):
     member: str
     next_offset: int
     """A reader that was cut off goes on from this offset in that member's log."""
+
+
+class LogWindow(NamedTuple):
+    """The bytes between two offsets of a log, held as in a LogPart."""
+
+    text: str
+    start: int
+    end: int
+    size: int
+    is_stored_end: bool = False
+    """If set, the host does not serve the log, and the text is the end that the store has."""
 
 
 class Upload(NamedTuple):

@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 from vramq.broker.errors import AccessError
 from vramq.broker.hosts import Host
 from vramq.broker.jobs import Attempt, JobRecord, Member
+from vramq.broker.reports import Holding, Trial
 from vramq.broker.specs import Dependencies, Request, Shape, Spec
 from vramq.broker.text import quoted
 from vramq.service.models import ClusterStatus, JobDetails, Listing, Principal, WaitReport
@@ -76,6 +77,9 @@ def _visible(principal: Principal, answer: Any) -> Any:
     match answer:
         case JobRecord():
             return answer if principal.may_use(answer.owner) else _public_job(answer)
+        case Holding() | Trial():
+            # These come in great numbers. A holding is public, and a trial goes only to its owner.
+            return answer
         case Host():
             running = (each._replace(token="", one_per_card=None) for each in answer.running)
             return replace(answer, running=tuple(running))

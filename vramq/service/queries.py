@@ -1,20 +1,22 @@
 """Answers questions about jobs: which there are, how one is doing, and why one waits."""
 
 import fnmatch
+import re
 import shlex
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from datetime import datetime
 
 from vramq.broker.cluster_state import Head
 from vramq.broker.errors import InputError
 from vramq.broker.jobs import JobRecord, Observation
+from vramq.broker.reports import Trial
 from vramq.broker.specs import NewJob
 from vramq.broker.states import ACTIVE_STATES, FINAL_STATES, LIVE_STATES
 from vramq.broker.store import Store
 from vramq.broker.store.leader import leader_version
 from vramq.scheduler import explanations, forecast
-from vramq.service import privacy
+from vramq.service import privacy, selection
 from vramq.service.models import (
     Forecast,
     JobDetails,
@@ -35,8 +37,7 @@ def list_jobs(store: Store, principal: Principal, wanted: JobFilter) -> Listing:
     states, owner, group, name, recent_only, fold_sweeps, mine, since = wanted
     owner, now = principal.name if mine else owner, store.connection.now()
     since_ms = 0 if since is None else past_ms(since, now)
-    if name and len(name) > _LONGEST_PATTERN:
-        raise InputError(f"name: give at most {_LONGEST_PATTERN:,} characters.")
+    is_named = name_matcher(name or "*")
     if group is not None:
         privacy.check_may_use_groups(principal, owner or principal.name)
         jobs = store.jobs.find(store.jobs.in_group(owner or principal.name, group))
@@ -51,7 +52,7 @@ def list_jobs(store: Store, principal: Principal, wanted: JobFilter) -> Listing:
     jobs = [job for job in jobs if job.state in states and owner in (None, job.owner)]
     jobs = [job for job in jobs if (job.finished_at or since_ms) >= since_ms]
     if name:
-        jobs = [job for job in jobs if principal.may_use(job.owner) and _is_named(job, name)]
+        jobs = [job for job in jobs if principal.may_use(job.owner) and is_named(*_names(job))]
     sweeps = store.jobs.sweeps(_ENDED_SWEEPS_SHOWN if recent_only else None) if fold_sweeps else []
     sweeps = [sweep for sweep in sweeps if owner in (None, sweep.first.owner)]
     shown = len(jobs) + sum(sum(sweep.counts.values()) for sweep in sweeps)
@@ -84,11 +85,18 @@ def _recent(store: Store, *, singles: bool) -> list[JobRecord]:
     return [job for job in jobs if job.id not in older]
 
 
-def _is_named(job: JobRecord, pattern: str) -> bool:
+def name_matcher(pattern: str) -> Callable[..., bool]:
+    """Returns a test of whether any of some names holds the text, or fits its * and ?."""
+    if len(pattern) > _LONGEST_PATTERN:
+        raise InputError(f"name: give at most {_LONGEST_PATTERN:,} characters.")
     whole = pattern if "*" in pattern or "?" in pattern else f"*{pattern}*"
+    match = re.compile(fnmatch.translate(whole.replace("[", "[[]")), re.IGNORECASE).match
+    return lambda *names: any(map(match, names))
+
+
+def _names(job: JobRecord) -> list[str]:
     # A sweep is listed under the name of its group.
-    names = [job.name, job.group or ""] if job.params is not None else [job.name]
-    return any(fnmatch.fnmatchcase(n.lower(), whole.lower().replace("[", "[[]")) for n in names)
+    return [job.name, job.group or ""] if job.params is not None else [job.name]
 
 
 def details(store: Store, job: JobRecord) -> JobDetails:
@@ -116,15 +124,17 @@ def _observed(store: Store, job: JobRecord) -> tuple[Observation | None, int | N
     return store.hosts.observation(member), max(busy, default=None)
 
 
-def with_parameters(store: Store, jobs: list[JobRecord]) -> list[JobRecord]:
-    """Returns the jobs. If none has parameters, each gets its command as one to tell them apart."""
+def trials(store: Store, principal: Principal, group: str, owner: str) -> list[Trial]:
+    """Returns a group's jobs. If none has parameters, each gets its command to tell them apart."""
+    privacy.check_may_use_groups(principal, owner)
+    jobs = store.reports.trials(selection.group(store, group, owner))
     if any(job.params for job in jobs):
         return jobs
-    return [job.model_copy(update={"params": {"command": _command(store, job)}}) for job in jobs]
+    return [job._replace(params={"command": _command(store, job.id)}) for job in jobs]
 
 
-def _command(store: Store, job: JobRecord) -> str:
-    spec = store.jobs.spec(job.id)
+def _command(store: Store, job_id: int) -> str:
+    spec = store.jobs.spec(job_id)
     if spec is None:
         return ""
     return spec.call.function if spec.call else shlex.join(spec.command)
@@ -140,7 +150,7 @@ def at_risk(store: Store, jobs: Iterable[JobRecord]) -> list[JobRecord]:
 
 
 def explain(store: Store, job: JobRecord) -> WaitReport:
-    cluster = store.cluster_state.current()
+    cluster = store.cluster_state.current(with_later=True)
     position = store.cluster_state.positions([job.id]).get(job.id)
     sets = {ready.id: ready for ready in cluster.ready_sets}
     deadlock = store.waits.deadlock()

@@ -1,12 +1,12 @@
 """Adds up each owner's use of the cards, from the jobs on record."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
 from vramq.broker.errors import InputError
-from vramq.broker.jobs import JobRecord
-from vramq.broker.states import ACTIVE_STATES
+from vramq.broker.reports import Holding
+from vramq.broker.states import LIVE_STATES
 from vramq.broker.store import Store
 from vramq.broker.units import GIB
 from vramq.service.models import PastTime
@@ -37,36 +37,36 @@ def report_usage(store: Store, since: PastTime | None, until: PastTime | None) -
     end = now if until is None else past_ms(until, now)
     if since is not None and until is not None and end <= start:
         raise InputError("--until must be later than --since. An age like 7d counts back from now.")
-    jobs = store.jobs
-    ids = {*jobs.in_states(ACTIVE_STATES), *jobs.requeued(), *jobs.ended_since(start)}
     cards = (card for inventory, _ in store.hosts.inventories() for card in inventory.cards)
-    return by_owner(
-        jobs.find(sorted(ids)), {c.uuid: c.capacity_mb for c in cards}, start, min(end, now)
-    )
+    capacities = {card.uuid: card.capacity_mb for card in cards}
+    return by_owner(holdings(store, start), capacities, start, min(end, now))
+
+
+def holdings(store: Store, since: int) -> Iterator[Holding]:
+    """Yields the holdings of every job that had not ended by that time."""
+    ids = {*store.jobs.in_states(LIVE_STATES), *store.jobs.ended_since(since)}
+    return store.reports.holdings(sorted(ids))
 
 
 def by_owner(
-    jobs: Iterable[JobRecord], capacities: Mapping[str, int], since: int, until: int
+    held: Iterable[Holding], capacities: Mapping[str, int], since: int, until: int
 ) -> dict[str, Usage]:
     """Sums use by owner. `capacities` holds MiB by UUID; an unknown card counts as fully booked."""
     totals: dict[str, Usage] = defaultdict(Usage)
-    for job in jobs:
-        spans = []
-        for attempt in job.attempts:
-            end = min(attempt.finished_at or until, until)
-            if attempt.started_at and max(since, attempt.started_at) <= end:
-                spans.append(((end - max(since, attempt.started_at)) / _HOUR_MS, attempt))
-        if spans:
-            totals[job.owner].jobs += 1
-        for hours, attempt in spans:
-            total = totals[job.owner]
-            for member in attempt.members:
-                for booking in member.bookings:
-                    booked = hours * booking.vram_mb / GIB
-                    share = booking.vram_mb / capacities.get(booking.uuid, booking.vram_mb)
-                    total.gpu_hours += hours * min(1, share)
-                    total.booked_gib_hours += booked
-                    if member.peak_vram_mb:
-                        total.measured_gib_hours += booked
-                        total.used_gib_hours += hours * member.peak_vram_mb / GIB
+    counted = set()
+    for job, owner, start, end, card, booked_mb, peak_mb in held:
+        hours = (min(end or until, until) - max(since, start)) / _HOUR_MS
+        if hours < 0:
+            continue
+        total = totals[owner]
+        if job not in counted:
+            counted.add(job)
+            total.jobs += 1
+        if card is None:
+            continue
+        total.gpu_hours += hours * min(1, booked_mb / capacities.get(card, booked_mb))
+        total.booked_gib_hours += hours * booked_mb / GIB
+        if peak_mb:
+            total.measured_gib_hours += hours * booked_mb / GIB
+            total.used_gib_hours += hours * peak_mb / GIB
     return dict(sorted(totals.items(), key=lambda item: (-item[1].gpu_hours, item[0])))

@@ -48,10 +48,8 @@ def start(
             command, cwd = redis_server.command(home, options, say), home.folder("redis")
         else:
             command, cwd = [*VRAMQ_COMMAND, _COMMANDS[role]], home.path
-        log_path = home.daemon_file(role, "log")
-        if log_path.exists() and log_path.stat().st_size > _LARGEST_LOG:
-            log_path.replace(home.daemon_file(role, "log.1"))
-        with open(log_path, "ab", opener=private) as log:
+        rotate_log(home.daemon_file(role, "log"))
+        with open(home.daemon_file(role, "log"), "ab", opener=private) as log:
             return subprocess.Popen(
                 command,
                 cwd=cwd,
@@ -65,6 +63,20 @@ def start(
                 # The child writes its own pid, so that it is known even if this process dies now.
                 preexec_fn=lambda: pid_file.write(b"%d" % os.getpid()),
             )
+
+
+def rotate_log(path: Path) -> None:
+    """Moves the end of a long log to PATH.1. The file stays, since its daemon has it open."""
+    with contextlib.suppress(OSError):
+        if path.stat().st_size <= _LARGEST_LOG:
+            return
+        with open(path, "r+b") as log:
+            log.seek(-_LARGEST_LOG, os.SEEK_END)
+            end = log.read()
+            # Emptying the log comes first, so that it works on a full disk too.
+            log.truncate(0)
+        with open(f"{path}.1", "wb", opener=private) as earlier:
+            earlier.write(end)
 
 
 def stop(home: Home, *roles: str) -> None:

@@ -146,6 +146,7 @@ def _start_listener(home: Home, account: Account) -> None:
     RUN_FOLDER.mkdir(exist_ok=True)
     RUN_FOLDER.chmod(0o755)
     path = home.supervisor_socket
+    daemons.rotate_log(path.with_suffix(".log"))
     with (
         open(_pid_file(home), "ab", buffering=0, opener=daemons.private) as pid_file,
         open(path.with_suffix(".log"), "ab", opener=daemons.private) as log,

@@ -25,6 +25,8 @@ def keep(home: Home, options: StackOptions) -> None:
     while home.daemon_file("up", "pid").exists():
         children = [child for child in children if child.poll() is None]
         daemons.stop_unreachable_redis(home, log.warning)
+        for role in daemons.ROLES:
+            daemons.rotate_log(home.daemon_file(role, "log"))
         for role in options.roles():
             age = time.monotonic() - started[role]
             if age < pauses[role] or home.daemon_pid(role):

@@ -13,6 +13,8 @@ from vramq.scheduler.reasons import BehindLikeJob
 from vramq.service.models import Overview
 from vramq.views import cluster_views, reasons
 
+_MOST_OWN = 10
+
 
 class Slice(NamedTuple):
     """A part of a card's VRAM."""
@@ -27,6 +29,15 @@ class Waiting(NamedTuple):
     job: JobRecord
     reason: str
     follows: bool = False
+    position: int | None = None
+    followers: int = 0
+
+    def reason_and_followers(self) -> str:
+        return (
+            f"{self.reason} {self.followers:,} more like it follow."
+            if self.followers
+            else self.reason
+        )
 
 
 @dataclass(frozen=True)
@@ -38,6 +49,8 @@ class OverviewPage:
     active: dict[int, JobRecord]
     queue: list[Waiting]
     """The first jobs in the planner's order, then jobs that wait for something other than room."""
+    own_queue: list[Waiting]
+    ready_count: int
     alarm: str | None
     """The reason why no job can start, or else the latest fault."""
 
@@ -56,8 +69,18 @@ def describe(overview: Overview) -> OverviewPage:
         totals=cluster_views.totals(status),
         active={job.id: job for job in overview.active},
         queue=queue,
+        own_queue=[_waiting(job, entry) for job, entry in overview.own],
+        ready_count=overview.ready_count,
         alarm=alarm,
     )
+
+
+def jobs_of(page: OverviewPage, owner: str) -> list[Waiting]:
+    """Returns the caller's running jobs, and then their first jobs that wait."""
+    active = (job for job in page.active.values() if job.owner == owner)
+    running = [Waiting(job, job.info().reason or job.progress_message or "") for job in active]
+    blocked = [each for each in page.queue if each.job.owner == owner and not each.job.is_ready]
+    return [*running[:_MOST_OWN], *page.own_queue, *blocked[:_MOST_OWN]]
 
 
 def slices(host: Host, card: Card) -> list[Slice]:
@@ -78,10 +101,9 @@ def in_gib(vram_mb: float) -> str:
 
 
 def _waiting(job: JobRecord, entry: QueueEntry) -> Waiting:
-    sentences = reasons.sentences(entry.reasons)
-    if entry.followers:
-        sentences.append(f"{entry.followers:,} more like it follow.")
-    return Waiting(job, " ".join(sentences), isinstance(entry.reasons[0], BehindLikeJob))
+    reason = " ".join(reasons.sentences(entry.reasons))
+    follows = isinstance(entry.reasons[0], BehindLikeJob)
+    return Waiting(job, reason, follows, entry.position, entry.followers)
 
 
 def _sentence(reason: str) -> str:

@@ -111,7 +111,8 @@ def _behind(reason: reasons.Behind) -> str:
         "just like it": reason.alike,
     }
     parts = (f"{number:,} {which}" for which, number in groups.items() if number)
-    return f"It comes after {count(sum(groups.values()), 'job')}: {'; '.join(parts)}."
+    about = "about " if reason.is_rough else ""
+    return f"It comes after {about}{count(sum(groups.values()), 'job')}: {'; '.join(parts)}."
 
 
 def _card_full(card: reasons.CardFull) -> str:

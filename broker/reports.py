@@ -1,0 +1,30 @@
+"""The few facts about a job that a report over very many jobs needs. Times are in ms."""
+
+from typing import Any, NamedTuple
+
+from vramq.broker.states import State
+
+
+class Trial(NamedTuple):
+    """A job of a group, with what went in and what came out."""
+
+    id: int
+    state: State
+    params: dict[str, str]
+    figures: dict[str, Any]
+    reason: str | None
+    finished_at: int | None
+    changed_code: str | None
+
+
+class Holding(NamedTuple):
+    """One booking of an attempt that has started."""
+
+    job: int
+    owner: str
+    start: int
+    end: int | None
+    card: str | None
+    """The card's UUID, or None for a member that has no card."""
+    booked_mb: int
+    peak_mb: int | None

@@ -1,0 +1,77 @@
+"""Reads a few facts about very many jobs, for reports that whole records would make slow."""
+
+import json
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from pydantic_core import from_json
+
+from vramq.broker.reports import Holding, Trial
+from vramq.broker.states import STATES
+from vramq.broker.store import keys
+from vramq.broker.store.connection import Connection
+from vramq.broker.store.faults import UNREADABLE
+
+# Redis does nothing else while it reads a batch, which takes a few milliseconds.
+_BATCH = 2000
+
+
+class Reports:
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
+
+    def fields(self, ids: Sequence[int], *names: str) -> Iterator[tuple[Any, ...]]:
+        """Yields each job's id and those fields as they are stored. A missing field is None."""
+        for start in range(0, len(ids), _BATCH):
+            batch = ids[start : start + _BATCH]
+            values = self._connection.script("read_fields", json.dumps(batch), *names)
+            yield from zip(
+                batch, *(values[n :: len(names)] for n in range(len(names))), strict=True
+            )
+
+    def trials(self, ids: Sequence[int]) -> list[Trial]:
+        """Returns those of the jobs that exist. A damaged job has no parameters and no figures."""
+        found = []
+        names = ("state", "params", "figures", "reason", "finished_at", "changed_code")
+        for id, state, params, figures, reason, ended, changed_code in self.fields(ids, *names):
+            if state not in STATES:
+                continue
+            try:
+                values = _object(params), _object(figures), reason, ended and int(ended)
+            except UNREADABLE:
+                values = {}, {}, "its record cannot be read", None
+            found.append(Trial(id, state, *values, changed_code))
+        return found
+
+    def holdings(self, ids: Sequence[int]) -> Iterator[Holding]:
+        """Yields what each attempt that started has held. Damaged attempts are left out."""
+        for id, owner, number, first in self.fields(ids, "owner", "attempt", "attempt:1"):
+            if not (owner and first):
+                continue
+            try:
+                attempts = [first]
+                if number != "1":
+                    names = [f"attempt:{each}" for each in range(2, int(number) + 1)]
+                    attempts += self._connection.raw("HMGET", f"{keys.JOB}{id}", *names)
+                for text in attempts:
+                    yield from _holdings(id, owner, _object(text))
+            except UNREADABLE:
+                continue
+
+
+def _object(text: str | None) -> dict[str, Any]:
+    if not text:
+        return {}
+    try:
+        return dict(from_json(text))
+    except (ValueError, TypeError):
+        # The standard parser takes twice as long, but accepts text that is not valid Unicode.
+        return dict(json.loads(text))
+
+
+def _holdings(job: int, owner: str, attempt: dict[str, Any]) -> Iterator[Holding]:
+    start, end = attempt.get("started_at") or 0, attempt.get("finished_at")
+    for member in attempt["members"] if start else ():
+        peak_mb = member.get("peak_vram_mb")
+        for booking in member.get("bookings") or [{"uuid": None, "vram_mb": 0}]:
+            yield Holding(job, owner, start, end, booking["uuid"], booking["vram_mb"], peak_mb)

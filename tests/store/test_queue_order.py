@@ -1,0 +1,61 @@
+"""The place in the queue that the pages and `why` give is the one in which jobs really start."""
+
+import pytest
+
+from tests.support.builders import new_jobs, service
+from vramq.scheduler import planner, start_order
+from vramq.views.why import describe_wait
+
+
+def sweep(rig, size, **options):
+    params = "n=" + ",".join(map(str, range(size)))
+    jobs = new_jobs(["echo", "{n}"], param=params, **{"time": "1h"} | options)
+    return [receipt.id for receipt in rig.store.submissions.submit(jobs)]
+
+
+def listed(rig):
+    pages = (service(rig.store).overview(skip).ready for skip in (0, 50, 100))
+    return [(entry.position, job.id) for page in pages for job, entry in page]
+
+
+def real_order(rig, running):
+    """Runs the whole queue on the one card, with the real planner."""
+    order = []
+    while True:
+        rig.finish(running)
+        placements = planner.plan(rig.store.cluster_state.current()).placements
+        if not placements:
+            return order
+        assert rig.leader.commit(placements) == 1
+        order.append(placements[0].job)
+        rig.claim(running := rig.member(order[-1]))
+
+
+@pytest.mark.parametrize(
+    "later",
+    [
+        [{"owner": "bob", "time": "3h"}],
+        [{"owner": "bob"}, {"owner": "bob"}, {"owner": "cy", "time": "5h"}],
+        [{"owner": "ada", "cpus": 2}, {"owner": "ada"}, {"owner": "bob", "priority": 2}],
+    ],
+    ids=["another owner's longer job", "several owners", "a job between two parts of a set"],
+)
+def test_jobs_start_in_the_order_that_was_shown(rig, later):
+    _, running = rig.run(owner="ada")
+    sweep(rig, 60, owner="ada")
+    others = [id for options in later for id in sweep(rig, 2, **options)]
+    shown = listed(rig)
+    for position, job in shown:
+        if job in others and position > 1:
+            said = describe_wait(service(rig.store).explain(job))["reasons"]
+            assert said[1].startswith(f"It comes after {position - 1} job")
+    assert shown == list(enumerate(real_order(rig, running), 1))
+
+
+def test_far_back_the_place_is_called_rough(rig, monkeypatch):
+    monkeypatch.setattr(start_order, "LONGEST_ORDER", 10)
+    rig.run()
+    sweep(rig, 60)
+    last = rig.submit(priority=2)
+    said = describe_wait(service(rig.store).explain(last))["reasons"]
+    assert said[1] == "It comes after about 60 jobs: 60 of higher priority."

@@ -1,0 +1,125 @@
+"""Serves a job's log: whole as text, or in windows as the lines that a terminal would show."""
+
+import re
+import secrets
+import threading
+from typing import Any
+
+from tornado.iostream import StreamClosedError
+
+from vramq.broker.jobs import JobRecord
+from vramq.dashboard.handlers import Api
+from vramq.dashboard.terminal import Terminal
+from vramq.service.models import LogWindow
+
+_MOST_TERMINALS = 100
+_CURSOR_UP = b"\x1b[A"
+# A window begins at the first of these that is found near its start: where tqdm has returned to its
+# outer bar, where a line begins, or where one is drawn again.
+_STARTS = (re.compile(rb"(\x1b\[A)+"), re.compile(rb"\n|(?=\r[^\n])"))
+_NEAR_START = 4096
+
+
+def logs_of(job: JobRecord) -> dict[str, tuple[int, int]]:
+    """Returns the attempt and the rank of each of a job's logs, by the log's name."""
+    members = ((each.number, m.rank) for each in job.attempts for m in each.members if m.log)
+    return {f"{attempt}-{rank}": (attempt, rank) for attempt, rank in members}
+
+
+class _Terminals:
+    """Keeps each reader's terminal from one request to the next, since a bar may span many."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._kept: dict[str, Terminal] = {}
+
+    def take(self, key: str) -> Terminal | None:
+        with self._lock:
+            return self._kept.pop(key, None)
+
+    def keep(self, terminal: Terminal) -> str:
+        key = secrets.token_hex(16)
+        with self._lock:
+            self._kept[key] = terminal
+            if len(self._kept) > _MOST_TERMINALS:
+                del self._kept[next(iter(self._kept))]
+        return key
+
+
+_terminals = _Terminals()
+
+
+class WholeLog(Api):
+    async def get(self, job_id: str) -> None:
+        chunks = self.service.logs(int(job_id), note=lambda _: None)
+        self.set_header("Content-Type", "text/plain; charset=UTF-8")
+        while (chunk := await self.ask(lambda: next(chunks, None))) is not None:
+            self.write(chunk)
+            try:
+                await self.flush()
+            except StreamClosedError:
+                return
+
+
+class Lines(Api):
+    """Answers static/log.js with the lines from the offset `start`, up to `end`, or at the end."""
+
+    async def get(self, job_id: str) -> None:
+        start, end = self.number("start"), self.number("end")
+        self.write(await self.ask(lambda: self._read(int(job_id), start, end)))
+
+    def _read(self, job_id: int, start: int | None, end: int | None) -> dict[str, Any]:
+        job = self.service.get(job_id)
+        logs = logs_of(job)
+        latest = next((name for name in reversed(logs) if name.endswith("-0")), None)
+        name = self.text("log") if self.text("log") in logs else latest
+        if name is None:
+            return {"log": None, "note": _why_no_log(job)}
+        window = self.service.log_window(job_id, *logs[name], start, end)
+        answer = {"log": name, "latest": latest, "note": _note(job, window), "size": window.size}
+        if window.is_stored_end and (start, end) != (None, None):
+            return answer | {"lines": None}
+        data = window.text.encode(errors="surrogateescape")
+        skipped = _first_start(data) if window.start and start is None else 0
+        answer |= {"start": window.start + skipped, "end": window.end}
+        if end is not None:
+            return answer | {"lines": self._earlier(job_id, logs[name], data[skipped:], end)}
+        kept = _terminals.take(self.text("terminal"))
+        terminal = kept or Terminal()
+        settled = terminal.feed(data[skipped:])
+        return answer | {
+            "lines": settled + terminal.screen(),
+            "settled": len(settled),
+            "continues": kept is not None,
+            "is_stored_end": window.is_stored_end,
+            "terminal": _terminals.keep(terminal),
+        }
+
+    def _earlier(self, job_id: int, log: tuple[int, int], data: bytes, end: int) -> list[Any]:
+        terminal = Terminal()
+        lines = terminal.feed(data)
+        following = self.service.log_window(job_id, *log, end).text
+        # The page already shows a later state of a bar that is drawn again after this window.
+        is_redrawn = data.endswith(_CURSOR_UP) or following.startswith("\r")
+        return lines + (terminal.above_cursor() if is_redrawn else terminal.screen())
+
+
+def _first_start(data: bytes) -> int:
+    matches = (pattern.search(data, 0, _NEAR_START) for pattern in _STARTS)
+    return next((match.end() for match in matches if match and match.end() < len(data)), 0)
+
+
+def _why_no_log(job: JobRecord) -> str:
+    if job.ended:
+        return "The job ended before it started, so it has no log."
+    return "The job has not started. Its log will appear here when it does."
+
+
+def _note(job: JobRecord, window: LogWindow) -> str:
+    if window.is_stored_end:
+        return "The job's host does not serve the log now. Only its stored end can be shown."
+    if job.state == "queued":
+        return "The job waits to start again. This is the log of an earlier attempt."
+    if not window.size:
+        return "The job printed nothing." if job.ended else "The job has printed nothing yet."
+    return ""

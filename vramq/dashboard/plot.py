@@ -1,0 +1,119 @@
+"""Plots a figure of a sweep against another column or the time. Positions are in percent."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from vramq.broker.jobs import local_moment
+from vramq.broker.reports import Trial
+from vramq.client.results import as_number
+from vramq.dashboard.template_names import cell
+
+TIME = "(time)"
+
+_MOST_POINTS = 2000
+_MOST_TICKS = 6
+# An axis is logarithmic if its largest value is at least this many times its smallest.
+_LOG_RANGE = 100
+_MARGIN = 5
+
+
+class Axis(NamedTuple):
+    name: str
+    choices: list[str]
+    positions: list[float]
+    ticks: list[tuple[float, str]]
+    is_log: bool = False
+
+
+class Point(NamedTuple):
+    job: int
+    x: float
+    y: float
+    label: str
+
+
+class Plot(NamedTuple):
+    x: Axis
+    y: Axis
+    points: list[Point]
+    left_out: int
+
+
+def draw(
+    rows: Sequence[dict[str, Any]],
+    trials: Mapping[int, Trial],
+    params: list[str],
+    figures: list[str],
+    x: str,
+    y: str,
+) -> Plot | None:
+    """Returns None while no job has reported a number."""
+    numeric = [name for name in figures if any(_finite(row[name]) is not None for row in rows)]
+    if not numeric:
+        return None
+    y = y if y in numeric else numeric[0]
+    others = [*params, *numeric, TIME]
+    varied = (name for name in params if any(row[name] != rows[0][name] for row in rows))
+    x = x if x in others else next(varied, TIME)
+    pairs: dict[int, tuple[Any, Any]] = {
+        row["id"]: (trials[row["id"]].finished_at if x == TIME else row[x], _finite(row[y]))
+        for row in rows
+    }
+    known = sorted(job for job, pair in pairs.items() if None not in pair)
+    jobs = known[:: math.ceil(len(known) / _MOST_POINTS) or 1]
+    across, up = [pairs[job][0] for job in jobs], [pairs[job][1] for job in jobs]
+    text = _time_text if x == TIME else cell
+    x_axis, y_axis = _axis(x, others, across, text), _axis(y, numeric, up, cell)
+    points = [
+        Point(job, left, bottom, f"Job {job}: {x} {text(pairs[job][0])}, {y} {cell(pairs[job][1])}")
+        for job, left, bottom in zip(jobs, x_axis.positions, y_axis.positions, strict=True)
+    ]
+    return Plot(x_axis, y_axis, points, len(known) - len(jobs))
+
+
+def _axis(name: str, choices: list[str], values: list[Any], text: Callable[[Any], str]) -> Axis:
+    numbers = [number for number in map(_finite, values) if number is not None]
+    if len(numbers) < len(values) or not values:
+        places = {label: n for n, label in enumerate(dict.fromkeys(map(cell, values)))}
+        place = _scale(-0.25, len(places) - 0.75)
+        ticks = [(place(n), label) for label, n in places.items()]
+        every = math.ceil(len(ticks) / _MOST_TICKS) or 1
+        return Axis(name, choices, [place(places[cell(v)]) for v in values], ticks[::every])
+    low, high = min(numbers), max(numbers)
+    if 0 < low * _LOG_RANGE <= high and name != TIME:
+        place = _scale(math.log10(low), math.log10(high))
+        powers = range(math.ceil(math.log10(low)), math.floor(math.log10(high)) + 1)
+        ticks = [
+            (place(n), f"{10.0**n:g}") for n in powers[:: math.ceil(len(powers) / _MOST_TICKS)]
+        ]
+        return Axis(name, choices, [place(math.log10(n)) for n in numbers], ticks, is_log=True)
+    place = _scale(low, high)
+    marks = sorted({low, high}) if name == TIME else _round_numbers(low, high)
+    return Axis(name, choices, [*map(place, numbers)], [(place(n), text(n)) for n in marks])
+
+
+def _scale(low: float, high: float) -> Callable[[float], float]:
+    # Halves keep the difference of two huge numbers finite.
+    span = high / 2 - low / 2
+    if not span:
+        return lambda _: 50
+    return lambda value: round(_MARGIN + (value / 2 - low / 2) / span * (100 - 2 * _MARGIN), 2)
+
+
+def _round_numbers(low: float, high: float) -> list[float]:
+    least_step = high / _MOST_TICKS - low / _MOST_TICKS
+    if least_step < 1e-300:
+        return [low]
+    power = 10.0 ** math.floor(math.log10(least_step))
+    step = next(power * factor for factor in (1, 2, 5, 10) if power * factor >= least_step)
+    return [n * step for n in range(math.ceil(low / step), math.floor(high / step) + 1)]
+
+
+def _finite(value: Any) -> float | None:
+    number = as_number(value)
+    return number if number is not None and math.isfinite(number) else None
+
+
+def _time_text(ms: float) -> str:
+    return f"{local_moment(ms):%b %d %H:%M:%S}"
