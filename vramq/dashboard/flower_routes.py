@@ -61,8 +61,9 @@ class _Home(_ForAdmins):
 
 class _WorkerPage(_ForAdmins):
     def render(self, template: str, **names: Any) -> Any:
-        # The controls of a worker's pool and queues do nothing for our workers.
-        return super().render(template, **names | {"read_only": True})
+        # The controls of pools, queues and registered tasks do nothing for our workers.
+        worker = names.get("worker", {}) | {"registered": []}
+        return super().render(template, **names | {"read_only": True, "worker": worker})
 
 
 class _OwnTasks(Handler):

@@ -11,6 +11,7 @@ from vramq.broker.jobs import JobRecord
 from vramq.dashboard.handlers import Api
 from vramq.dashboard.terminal import Terminal
 from vramq.service.models import LogWindow
+from vramq.service.privacy import check_may_use
 
 _MOST_TERMINALS = 100
 _CURSOR_UP = b"\x1b[A"
@@ -70,6 +71,7 @@ class Lines(Api):
 
     def _read(self, job_id: int, start: int | None, end: int | None) -> dict[str, Any]:
         job = self.service.get(job_id)
+        check_may_use(self.service.principal, job)
         logs = logs_of(job)
         latest = next((name for name in reversed(logs) if name.endswith("-0")), None)
         name = self.text("log") if self.text("log") in logs else latest
