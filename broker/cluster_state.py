@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import chain
@@ -87,6 +88,24 @@ class ReadySet(NamedTuple):
         return request
 
 
+class Estimates(NamedTuple):
+    """What the store has learned about a kind."""
+
+    run_time_s: float | None
+    learned_mb: int | None
+    measured_mb: int | None
+    """Its size without the guesses that were made when jobs ran out of memory."""
+
+
+class QueueTotals(NamedTuple):
+    """Sums over all ready sets."""
+
+    jobs: Counter[str]
+    """The waiting jobs of each owner."""
+    work: float
+    longest_s: float
+
+
 class Reservation(Model):
     """Cards kept for a waiting job."""
 
@@ -138,6 +157,8 @@ class ClusterState:
     """Whether to look for new reservations, which is slow on a long queue."""
     overruns: Mapping[str, float] = field(default_factory=dict)
     """For the owners whose jobs have lately needed more than their time limits, how many times."""
+    totals: QueueTotals | None = None
+    """This is set if `ready_sets` has only the first sets of a long queue. See queue_index.py."""
 
     def run_time(self, ready: ReadySet) -> float:
         """Estimates how long a job of the set still needs."""

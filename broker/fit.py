@@ -37,6 +37,10 @@ def advertised_mb(card: Card) -> int:
     return math.ceil(card.capacity_mb / GIB) * GIB
 
 
+def is_sold_size(vram_mb: int | None) -> bool:
+    return (vram_mb or 0) / GIB in _SOLD_GIB
+
+
 def booking_mb(request: Request, card: Card) -> int:
     """Returns what the request would book on this card, which may exceed its capacity."""
     if request.vram_mb is None:

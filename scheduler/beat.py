@@ -22,6 +22,7 @@ from vramq.broker.store.server_checks import durability_warnings
 from vramq.broker.text import id_ranges, summary
 from vramq.scheduler import deadlocks, planner
 from vramq.scheduler.notifier import Notifier
+from vramq.scheduler.queue_index import QueueIndex
 
 log = logging.getLogger(__name__)
 
@@ -42,8 +43,9 @@ class Loop:
         self._policy = settings.policy()
         self._notifier = Notifier(store, settings)
         self._hosts: dict[str, Host] = {}
-        self._ready_sets: dict[str, ReadySet] = {}
-        self._paused_until: dict[str, float] = {}
+        self._queue = QueueIndex()
+        self._paused: dict[str, tuple[float, ReadySet]] = {}
+        """The sets that are left out for a fault, each with the time at which that ends."""
         self._view_is_whole = False
         self._plan_due = False
         self._maintenance_due = self._report_due = self._deadlocks_due = self._sleep_s = 0.0
@@ -101,7 +103,8 @@ class Loop:
             sleep_s = 0
             if changes.afresh:
                 self._hosts.clear()
-                self._ready_sets.clear()
+                self._queue = QueueIndex()
+                self._paused.clear()
                 self._view_is_whole = True
                 self._warn_once(durability_warnings(self._store.connection))
             for name, host in changes.hosts.items():
@@ -109,37 +112,42 @@ class Loop:
                 if host:
                     self._hosts[name] = host
             for set_id, ready in changes.ready_sets.items():
-                self._ready_sets.pop(set_id, None)
-                if ready:
-                    self._ready_sets[set_id] = ready
-            self._plan_due |= bool(changes.hosts or changes.ready_sets)
+                paused = self._paused.pop(set_id, None)
+                if paused and ready:
+                    self._paused[set_id] = paused[0], ready
+                else:
+                    self._queue.put(set_id, ready)
+            self._queue.learn(changes.estimates)
+            self._plan_due |= bool(changes.hosts or changes.ready_sets or changes.estimates)
             if not changes.more:
                 return changes
         return None
 
     def _cluster(self, changes: Changes, *, may_reserve: bool) -> ClusterState:
+        """Returns the cluster state without its ready sets."""
         hosts = [*self._hosts.values()]
-        sets = [ready for id, ready in self._ready_sets.items() if id not in self._paused_until]
         return ClusterState(
-            hosts, sets, policy=self._policy, may_reserve=may_reserve, **changes.cluster
+            hosts, (), policy=self._policy, may_reserve=may_reserve, **changes.cluster
         )
 
     def _plan(self, changes: Changes, *, may_reserve: bool) -> bool:
         """Plans and commits. Returns True if another plan should follow at once."""
         started = time.monotonic()
-        self._paused_until = {id: at for id, at in self._paused_until.items() if at > started}
-        cluster = self._cluster(changes, may_reserve=may_reserve)
-        plan = planner.plan(cluster)
+        for set_id in [id for id, (until, _) in self._paused.items() if until <= started]:
+            self._queue.put(set_id, self._paused.pop(set_id)[1])
+        cluster, walks = self._queue.shortlist(self._cluster(changes, may_reserve=may_reserve))
+        plan = planner.plan(cluster, walks)
         reservations = None if plan.reservations == cluster.reservations else plan.reservations
         if plan.placements or plan.preemptions or reservations is not None:
             self._leader.commit(plan.placements, plan.preemptions, reservations)
         self._passes_s.append(time.monotonic() - started)
         for set_id, error in plan.faults.items():
-            self._pause(self._ready_sets[set_id], error)
+            self._pause(self._queue.sets[set_id], error)
         return plan.partial or bool(plan.faults)
 
     def _pause(self, ready: ReadySet, error: Exception) -> None:
-        self._paused_until[ready.id] = time.monotonic() + _FAULT_PAUSE_S
+        self._paused[ready.id] = time.monotonic() + _FAULT_PAUSE_S, ready
+        self._queue.put(ready.id, None)
         jobs = id_ranges(head.id for head in ready.heads)
         log.error("Planning for job %s failed.", jobs, exc_info=error)
         self._store.faults.report(
@@ -157,6 +165,7 @@ class Loop:
             self._store.counters.add_passes(passes_s)
         if time.monotonic() >= self._deadlocks_due:
             self._look_for_deadlock(changes)
+        self._queue.sort_some(self._cluster(changes, may_reserve=False))
         self._notifier.send_due()
         more_to_admit = self._store.submissions.admit_leftovers()
         more_to_expire = self._leader.expire()
@@ -164,7 +173,8 @@ class Loop:
 
     def _look_for_deadlock(self, changes: Changes) -> None:
         started = time.monotonic()
-        found = deadlocks.find(self._store, self._cluster(changes, may_reserve=False))
+        sets = map(self._queue.current, self._queue.sets.values())
+        found = deadlocks.find(self._store, self._cluster(changes, may_reserve=False), sets)
         pause_s = (time.monotonic() - started) / _DEADLOCK_SHARE
         self._store.waits.set_deadlock(found, kept_s=pause_s + 10 * _MAINTENANCE_INTERVAL_S)
         self._deadlocks_due = started + pause_s

@@ -1,6 +1,6 @@
 """Finds running jobs that wait for queued jobs, while they occupy the room that those need."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from dataclasses import replace
 
 from vramq.broker.cluster_state import ClusterState, ReadySet
@@ -11,9 +11,10 @@ from vramq.scheduler import planner
 from vramq.scheduler.preemption import without_jobs
 
 
-def find(store: Store, cluster: ClusterState) -> Deadlock | None:
+def find(store: Store, cluster: ClusterState, sets: Iterable[ReadySet]) -> Deadlock | None:
     if not (by_token := store.waits.current()):
         return None
+    cluster = replace(cluster, ready_sets=[*sets])
     waiting: dict[int, set[int]] = {}
     for running in (each for host in cluster.hosts for each in host.running):
         if running.token in by_token and not running.stopping:

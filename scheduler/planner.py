@@ -9,6 +9,7 @@ import heapq
 import math
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import chain
 from operator import attrgetter
 
 from vramq.broker import fit
@@ -28,6 +29,7 @@ from vramq.scheduler.preemption import (
     for_owner_reservations,
     without_jobs,
 )
+from vramq.scheduler.queue_index import Walk
 from vramq.scheduler.queue_order import Rank, Ranker
 from vramq.scheduler.reasons import Reason
 from vramq.scheduler.reservations import reserve
@@ -65,19 +67,25 @@ class Plan:
         return replace(cluster, ready_sets=sound) if self.faults else cluster
 
 
-def plan(cluster: ClusterState) -> Plan:
-    """Returns a plan. A ready set that raises an error is skipped, so it holds up no other job."""
+def plan(cluster: ClusterState, walks: Sequence[Walk] = ()) -> Plan:
+    """Returns a plan. A ready set that raises an error is skipped, so it holds up no other job.
+
+    On a long queue, the cluster state has only the first sets, and `walks` lead to the others.
+    """
     cluster = replace(cluster, hosts=sorted(cluster.hosts, key=attrgetter("name")))
     sets = list(cluster.ready_sets)
     faults: dict[str, Exception] = {}
 
-    def attempt(number_of_sets: int) -> Plan | Exception:
+    def attempt(number_of_sets: int, walks: Sequence[Walk] = ()) -> Plan | Exception:
         try:
-            return _plan(replace(cluster, ready_sets=sets[:number_of_sets]))
+            return _plan(replace(cluster, ready_sets=sets[:number_of_sets]), walks)
         except Exception as error:
             return error
 
-    result = attempt(len(sets))
+    result = attempt(len(sets), walks)
+    if isinstance(result, Exception) and walks:
+        sets = [*{each.id: each for each in chain(sets, *(w.visited for w in walks))}.values()]
+        result = attempt(len(sets))
     while isinstance(result, Exception):
         # Sets are planned for together, so find the shortest prefix of them that raises. Its last
         # set is the one at fault.
@@ -98,21 +106,23 @@ def plan(cluster: ClusterState) -> Plan:
     return result
 
 
-def _plan(cluster: ClusterState) -> Plan:
+def _plan(cluster: ClusterState, walks: Sequence[Walk]) -> Plan:
+    def run(cost: Cost, label: str) -> Plan:
+        return _Pass(cluster, walks, cost, label).run()
+
     strategy = cluster.policy.strategy
     if strategy == "best-fit":
-        return _Pass(cluster, TightFit.on(cluster.hosts), strategy).run()
+        return run(TightFit.on(cluster.hosts), strategy)
     if strategy != "auto":
-        return _Pass(cluster, _COSTS[strategy], strategy).run()
+        return run(_COSTS[strategy], strategy)
     if _idle_cards_are_scarce(cluster):
-        tight_fit = TightFit.on(cluster.hosts, avoids_busy=True)
-        return _Pass(cluster, tight_fit, "auto, with few cards idle").run()
-    first = _Pass(cluster, strategies.Spread.on(cluster.hosts), strategy).run()
+        return run(TightFit.on(cluster.hosts, avoids_busy=True), "auto, with few cards idle")
+    first = run(strategies.Spread.on(cluster.hosts), strategy)
     # Sharing a card slows its jobs, so a quiet cluster packs only to let more of them start, or to
     # keep a card whole for one that waits.
     if _packing_may_help(cluster, first):
         wanted = _wanted_cards(first, first.ledger.hosts.values())
-        packed = _Pass(cluster, strategies.pack(wanted), "auto, packing for the queue").run()
+        packed = run(strategies.pack(wanted), "auto, packing for the queue")
         before = {each.job for each in first.placements}
         after = {each.job for each in packed.placements}
         if after > before or (after == before and _idle_cards(packed) > _idle_cards(first)):
@@ -123,27 +133,43 @@ def _plan(cluster: ClusterState) -> Plan:
 class _Pass:
     """One pass through the queue, in order. Later jobs may overtake a job that does not fit."""
 
-    def __init__(self, cluster: ClusterState, cost: Cost, label: str) -> None:
+    def __init__(
+        self, cluster: ClusterState, walks: Sequence[Walk], cost: Cost, label: str
+    ) -> None:
         self._cluster = cluster
         self._cost, self._label = cost, label
         self._ledger = Ledger(cluster)
         self._ranker = Ranker(cluster)
         self._plan = Plan(self._ledger)
         self._failed_work: dict[Hashable, float] = {}
+        self._heap: list[tuple[Rank, int, ReadySet, Request]] = []
+        self._walks = {walk.restart().id: walk for walk in walks}
+        """The walk that has reached each set, by the set's id."""
+        self._given = {ready.id for ready in cluster.ready_sets} if walks else set()
         # With one set there is nothing to rank, and a quick test for room saves nothing.
-        self._alone = len(cluster.ready_sets) == 1
+        self._alone = len(cluster.ready_sets) == 1 and not walks
 
     def run(self) -> Plan:
-        heap = self._build_heap()
+        self._fill_heap()
+        heap = self._heap
         while heap and not self._plan.partial:
             rank, position, ready, request = heapq.heappop(heap)
             # Each start counts against its owner, so the rank may have changed.
             current_rank = self._rank(ready, position) if self._plan.placements else rank
             if current_rank > rank:
                 heapq.heappush(heap, (current_rank, position, ready, request))
-            elif self._serve(ready, request, position) and position + 1 < ready.size:
-                position += 1
-                heapq.heappush(heap, (self._rank(ready, position), position, ready, request))
+                continue
+            is_served = self._serve(ready, request, position)
+            if is_served and position + 1 < ready.size:
+                heapq.heappush(
+                    heap, (self._rank(ready, position + 1), position + 1, ready, request)
+                )
+            if walk := self._walks.get(ready.id):
+                if not is_served:
+                    time_counts = bool(self._ledger.reserved or self._cluster.owner_reservations)
+                    walk.note_refusal(ready, time_counts, work_counts=bool(self._victims))
+                if position == 0:
+                    self._walk_on(walk)
         placed = {placement.job for placement in self._plan.placements}
         self._plan.reservations = [r for r in self._plan.reservations if r.job not in placed]
         return self._plan
@@ -153,27 +179,38 @@ class _Pass:
             return 0, 0, 0, 0
         return self._ranker.rank(ready, ready.heads[min(position, len(ready.heads) - 1)])
 
-    def _build_heap(self) -> list[tuple[Rank, int, ReadySet, Request]]:
-        """Returns a heap of the sets that may start a job, and makes the plan's reservations."""
+    def _fill_heap(self) -> None:
+        """Puts the sets that may start a job on the heap, and makes the plan's reservations."""
         cluster = self._cluster
-        host_set = self._ledger.host_set()
-        heap = []
         for ready in cluster.ready_sets:
-            request = cluster.request(ready)
-            if (
-                self._alone
-                or host_set.may_fit(request)
-                or self._victims.may_make_room(ready, request)
-            ):
-                heap.append((self._rank(ready, 0), 0, ready, request))
-            else:
-                self._plan.waiting.append(request)
-        if heap:
+            if not self._consider(ready) and (walk := self._walks.get(ready.id)):
+                self._walk_on(walk)
+        if self._heap:
             self._plan.reservations = reserve(cluster, self._ledger, self._ranker)
         elif cluster.ready_sets:
             self._plan.reservations = list(cluster.reservations)
-        heapq.heapify(heap)
-        return heap
+
+    def _consider(self, ready: ReadySet) -> bool:
+        """Puts a set on the heap and returns True, unless there is surely no room for it."""
+        request = self._cluster.request(ready)
+        may_fit = self._alone or self._ledger.host_set().may_fit(request)
+        if not (may_fit or self._victims.may_make_room(ready, request)):
+            self._plan.waiting.append(request)
+            return False
+        heapq.heappush(self._heap, (self._rank(ready, 0), 0, ready, request))
+        return True
+
+    def _walk_on(self, walk: Walk) -> None:
+        """Puts the next set of a line that may start a job on the heap."""
+        gpus = walk.first.shape.request.gpus
+        room_mb = max(self._ledger.host_set().most_room_mb(gpus), self._victims.most_room_mb(gpus))
+        while ready := walk.step(room_mb):
+            if ready.id in self._given:
+                continue
+            if self._consider(ready):
+                self._walks[ready.id] = walk
+                return
+            walk.note_refusal(ready, time_counts=False, work_counts=bool(self._victims))
 
     def _serve(self, ready: ReadySet, request: Request, position: int) -> bool:
         """Places a job, or preempts for it. Returns False if the rest of its set must wait."""

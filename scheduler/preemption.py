@@ -56,6 +56,13 @@ class Victims:
             return False
         return ready.priority > self._yields_above or self._least_size(ready) < self._largest
 
+    def __bool__(self) -> bool:
+        return bool(self._running)
+
+    def most_room_mb(self, gpus: int) -> float:
+        """Returns the most VRAM that so many cards would each have if all were stopped."""
+        return self._emptied.most_room_mb(gpus) if self._running else 0
+
     def of(self, ready: ReadySet, head: Head) -> dict[int, Harm]:
         """Returns the jobs that may be stopped for this one, each with the harm of it."""
         least_size, rank = self._least_size(ready), self._ranker.rank(ready, head)

@@ -160,6 +160,8 @@ class Ranker:
     def _backlog_s(self) -> float:
         cluster = self._cluster
         cards = sum(len(host.inventory.cards) for host in cluster.hosts) or 1
+        if cluster.totals:
+            return cluster.totals.work / cards + cluster.totals.longest_s
         work = sum(self.work(ready) * ready.size for ready in cluster.ready_sets)
         return work / cards + max(map(cluster.run_time, cluster.ready_sets))
 

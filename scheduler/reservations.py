@@ -45,6 +45,23 @@ class _Candidate(NamedTuple):
     ready: ReadySet
 
 
+class Patience:
+    """Tells after how long a wait a job is overdue."""
+
+    def __init__(self, cluster: ClusterState) -> None:
+        queued = cluster.totals.jobs if cluster.totals else Counter()
+        for ready in () if cluster.totals else cluster.ready_sets:
+            queued[ready.shape.owner] += ready.size
+        self._floods, self._total = queued.most_common(2), queued.total()
+        self._usual_s = cluster.usual_run_s or math.inf
+
+    def of(self, owner: str, is_overtaken: bool) -> float:
+        flood = next((number for other, number in self._floods if other != owner), 0)
+        # While more urgent jobs keep coming, they would take the reserved room, so do not hurry.
+        ahead = self._total if is_overtaken else self._total - flood
+        return min(min(RUNS_PER_WAITING_JOB * ahead, MOST_RUNS) * self._usual_s, LONGEST_WAIT_S)
+
+
 def reserve(cluster: ClusterState, ledger: Ledger, ranker: Ranker) -> list[Reservation]:
     """Reserves room in the ledger for the most urgent candidates, each on hosts of its own."""
     kept = {reservation.job: reservation for reservation in cluster.reservations}
@@ -103,23 +120,14 @@ def _candidates(
 ) -> Iterator[_Candidate]:
     """Yields the sets whose first job is overdue, or may be overtaken by less urgent jobs."""
     lowest = min(map(ranker.priority, cluster.ready_sets))
-    queued: Counter[str] = Counter()
-    for ready in cluster.ready_sets:
-        queued[ready.shape.owner] += ready.size
-    floods, total = queued.most_common(2), queued.total()
-    usual_s = cluster.usual_run_s or math.inf
+    patience = Patience(cluster)
     for ready in cluster.ready_sets:
         head = ready.heads[0]
         if not (cluster.may_reserve or head.id in kept):
             continue
         pressed = ranker.is_pressed(ready) and ranker.is_in_time(ready)
         waited = math.inf if pressed else cluster.now - head.since
-        flood = next((number for owner, number in floods if owner != ready.shape.owner), 0)
-        # While more urgent jobs keep coming, they would take the reserved room, so do not hurry.
-        if flood and ranker.is_overtaken(ready):
-            flood = 0
-        runs = min(RUNS_PER_WAITING_JOB * (total - flood), MOST_RUNS)
-        overdue = waited >= min(runs * usual_s, LONGEST_WAIT_S)
+        overdue = waited >= patience.of(ready.shape.owner, ranker.is_overtaken(ready))
         overdue = overdue or (head.id in kept and kept[head.id].overdue)
         priority = ranker.priority(ready)
         if waited >= SHORTEST_WAIT_S and (overdue or priority > lowest):

@@ -68,6 +68,10 @@ class HostSet:
         """Tests quickly for room. False is certain, but True is not."""
         return fit.may_hold(request, self._most_room)
 
+    def most_room_mb(self, gpus: int) -> float:
+        """Returns the most VRAM that is free on each of so many cards of one host."""
+        return self._most_room[gpus - 1] if 0 < gpus <= len(self._most_room) else 0
+
     @functools.cached_property
     def _by_fingerprint(self) -> dict[str, Host]:
         # The order is reversed so that the first host with each fingerprint wins.
@@ -81,7 +85,8 @@ class HostSet:
     @functools.cached_property
     def _most_room(self) -> list[float]:
         """Returns a list whose item N is the most VRAM free on each of N + 1 cards of one host."""
-        rooms = {fit.rooms(host) for host in self._by_fingerprint.values()}
+        # A host that takes no more jobs has an empty fingerprint.
+        rooms = {fit.rooms(host) for key, host in self._by_fingerprint.items() if key}
         return [max(column) for column in zip_longest(*rooms, fillvalue=0)]
 
 

@@ -47,6 +47,7 @@ WAITS = PREFIX + "waits"  # sorted set, expiring: member token, space, the id th
 DEADLOCK = PREFIX + "deadlock"  # string, expiring: the Deadlock that the scheduler last found
 TIMERS = PREFIX + "timers"  # sorted set: timers by due time. See fire_timers.lua
 CHANGED_SETS = PREFIX + "changed-sets"  # set: ready sets that the leader must read again
+CHANGED_KINDS = PREFIX + "changed-kinds"  # set: digests of kinds that have new estimates
 CHANGED_HOSTS = PREFIX + "changed-hosts"  # set: hosts that the leader must read again
 
 PEAKS = PREFIX + "peaks:"  # digest of a kind; list, expiring: its latest VRAM peaks

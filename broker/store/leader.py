@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from importlib import metadata
 from typing import Any
 
-from vramq.broker.cluster_state import HEADS, Preemption, ReadySet, Reservation
+from vramq.broker.cluster_state import HEADS, Estimates, Preemption, ReadySet, Reservation
 from vramq.broker.hosts import Host
 from vramq.broker.placements import Placement
 from vramq.broker.settings import Settings
@@ -36,6 +36,8 @@ class Changes:
     """The other fields of a ClusterState, as they are now."""
     hosts: dict[str, Host | None]
     ready_sets: dict[str, ReadySet | None]
+    estimates: dict[str, Estimates]
+    """These are by the digest of a kind."""
     next_timer_s: float | None
 
 
@@ -63,13 +65,14 @@ class Leader:
         reply = self._connection.script("lead", *arguments, after=sleep)
         if reply is None:
             return None
-        afresh, more, cluster, hosts, ready_sets, next_timer_ms = reply
+        afresh, more, cluster, hosts, ready_sets, kinds, next_timer_ms = reply
         return Changes(
             afresh=bool(afresh),
             more=bool(more),
             cluster=parse_cluster(*cluster),
             hosts={name: self._host(name, rows) for name, *rows in hosts},
             ready_sets={row[0]: self._ready_set(row) for row in ready_sets},
+            estimates={kind: Estimates(ms and int(ms) / 1000, *mb) for kind, ms, *mb in kinds},
             next_timer_s=None if next_timer_ms is None else next_timer_ms / 1000,
         )
 

@@ -35,7 +35,8 @@ def test_it_is_no_deadlock_while_another_job_will_make_room(lab):
     other.started()
     job = parent(lab, PARENTS["result"])
     until(lambda: any(token.startswith(f"{job.id}-") for token in lab.store.waits.current()))
-    assert deadlocks.find(lab.store, lab.store.cluster_state.current()) is None
+    cluster = lab.store.cluster_state.current()
+    assert deadlocks.find(lab.store, cluster, cluster.ready_sets) is None
     other.exit()
     assert (job.wait(60).state, job.logs()) == ("complete", "")
 

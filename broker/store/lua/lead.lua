@@ -1,6 +1,7 @@
 -- Takes or renews the lease, and hands the leader a batch of what has changed.
 -- ARGV: leader token, lease in ms, 1 to start afresh, the leader's settings, heads per ready set.
--- Returns nil to a spare scheduler. The leader gets afresh, more, cluster, hosts, ready sets, ms to the next timer.
+-- Returns nil to a spare scheduler. The leader gets afresh, more, cluster, hosts, ready sets, kinds, and ms to
+-- the next timer.
 --#include ready_sets
 local token, lease_ms, heads = ARGV[1], tonumber(ARGV[2]), tonumber(ARGV[5])
 local BATCH = 100
@@ -29,7 +30,7 @@ if afresh then
   redis.call('SUNIONSTORE', keys.CHANGED_SETS, keys.READY_SETS)
 end
 
-local hosts, sets = {}, {}
+local hosts, sets, kinds = {}, {}, {}
 for i, name in ipairs(redis.call('SPOP', keys.CHANGED_HOSTS, BATCH)) do
   hosts[i] = {
     name, redis.call('HGETALL', keys.HOST .. name), redis.call('HGETALL', keys.BOOKED .. name),
@@ -39,7 +40,10 @@ end
 for i, set in ipairs(redis.call('SPOP', keys.CHANGED_SETS, BATCH)) do
   sets[i] = describe_set(set, heads)
 end
+for i, kind in ipairs(redis.call('SPOP', keys.CHANGED_KINDS, BATCH)) do
+  kinds[i] = {kind, redis.call('HGET', keys.RUN_TIME .. kind, 'mean_ms'), learned_mb(kind), learned_mb(kind, true)}
+end
 
-local more = redis.call('EXISTS', keys.CHANGED_HOSTS, keys.CHANGED_SETS)
+local more = redis.call('EXISTS', keys.CHANGED_HOSTS, keys.CHANGED_SETS, keys.CHANGED_KINDS)
 local due = redis.call('ZRANGE', keys.TIMERS, 0, 0, 'WITHSCORES')[2]
-return {afresh, more, describe_cluster(), hosts, sets, due and due - now or false}
+return {afresh, more, describe_cluster(), hosts, sets, kinds, due and due - now or false}

@@ -11,8 +11,8 @@ local function kind_of(shape_text)
   return redis.sha1hex(shape.kind), shape.request.auto
 end
 
-local function tell_leader()
-  redis.call('SUNIONSTORE', keys.CHANGED_SETS, keys.CHANGED_SETS, keys.READY_SETS)
+local function tell_leader(kind)
+  redis.call('SADD', keys.CHANGED_KINDS, kind)
 end
 
 -- Returns the kind's size, or false. A negative peak is a guess that was made when a job ran out of memory.
@@ -32,7 +32,7 @@ local function learn_peak(job, peak_mb)
   redis.call('LPUSH', keys.PEAKS .. kind, peak_mb)
   redis.call('LTRIM', keys.PEAKS .. kind, 0, PEAKS_KEPT - 1)
   redis.call('EXPIRE', keys.PEAKS .. kind, KIND_KEPT_S)
-  if learned_mb(kind) ~= before or learned_mb(kind, true) ~= measured_before then tell_leader() end
+  if learned_mb(kind) ~= before or learned_mb(kind, true) ~= measured_before then tell_leader(kind) end
 end
 
 -- Keeps a moving mean. Returns true if that has moved far from what the leader last read.
@@ -62,6 +62,6 @@ end
 local function learn_run_time(job, ms)
   add_run_time(keys.RUN_TIME .. 'all', ms)
   local kind = kind_of(redis.call('GET', keys.BLOB .. job.shape))
-  if add_run_time(keys.RUN_TIME .. kind, ms) then tell_leader() end
+  if add_run_time(keys.RUN_TIME .. kind, ms) then tell_leader(kind) end
   learn_overrun(job, ms)
 end
