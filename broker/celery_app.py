@@ -10,6 +10,10 @@ from redis.connection import parse_url
 
 from vramq.broker.store import keys
 
+CONTROL_EXCHANGE = "celery.pidbox"
+CONTROL_QUEUES = "control-queues"
+"""The set of the lists from which our workers take Flower's questions."""
+
 # Celery lets these override any configuration, and users may set them for their own apps.
 _OVERRIDES = (
     "CELERY_BROKER_URL",
@@ -29,10 +33,8 @@ def create_app(url: str) -> Celery:
         **_broker_options(url),
         broker_transport_options={
             "global_keyprefix": keys.CELERY,
-            # With emulated acks, a worker that loses Redis can stay alive but receive nothing.
+            # With emulated acks, a consumer that loses Redis can stay alive but receive nothing.
             "ack_emulation": False,
-            # This is the longest wait for a message. A message ends the wait at once.
-            "polling_interval": 5,
             # The planner handles priorities, and each step here is another list to watch.
             "priority_steps": [0],
         },

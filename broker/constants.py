@@ -1,5 +1,10 @@
 """Numbers that both Python and the store's Lua scripts use. Lua writes `constants.NAME`."""
 
+from typing import Literal
+
+Strategy = Literal["auto", "first-fit", "best-fit", "worst-fit"]
+Order = Literal["smart", "quick", "fifo"]
+
 FAULT_SHOWN_MS = 600_000
 RUN_TIME_WEIGHT = 0.2
 """The weight of the latest run in the estimated run time of its kind."""

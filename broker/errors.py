@@ -7,6 +7,8 @@ from typing import TypeVar
 
 T = TypeVar("T")
 
+IN_DOUBT = " The submission may have been accepted: check `vramq ls`."
+
 
 class Error(Exception):
     """The base of every vramq error."""

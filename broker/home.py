@@ -11,12 +11,12 @@ import socket
 import stat
 import tempfile
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from vramq.broker.errors import Error
 from vramq.broker.machine import Machine, default_name
-from vramq.broker.specs import Model
+from vramq.broker.state_files import StateFile
 
 # The kernel allows about 107 bytes, and Celery's URL parser allows only plain characters.
 _USABLE_SOCKET_PATH = re.compile(r"[A-Za-z0-9_./-]{1,100}")
@@ -29,7 +29,8 @@ SHARED_HOME_LINK = RUN_FOLDER / "home"
 """A link to the state folder of the shared queue that runs on this host."""
 
 
-class AgentRecord(Model):
+@dataclass(frozen=True)
+class AgentRecord(StateFile):
     """What `vramq down` needs to know about an agent, however the agent was started."""
 
     pid: int
@@ -44,7 +45,8 @@ class AgentRecord(Model):
         return len(list(Path(self.spool).glob("*")))
 
 
-class SharedMarker(Model):
+@dataclass(frozen=True)
+class SharedMarker(StateFile):
     """What root notes in a state folder when it gives the folder to the daemons' account."""
 
     daemon_uid: int
@@ -119,7 +121,7 @@ class Home:
 
     def make_ours(self) -> None:
         self.check_is_ours()
-        machine = Machine.current().model_copy(update={"hostnames": self._hostnames()})
+        machine = replace(Machine.current(), hostnames=self._hostnames())
         # On a full disk, `down` must still work.
         with contextlib.suppress(Error):
             write_atomically(self.folder("daemons") / "machine.json", machine.dumps())

@@ -5,11 +5,10 @@ import os
 import re
 import socket
 import sys
+from dataclasses import dataclass
 from pathlib import Path
 
-from typing_extensions import Self
-
-from vramq.broker.specs import Model
+from vramq.broker.state_files import StateFile
 
 # From Python 3.11 on, -P keeps the modules in the current folder from hiding others.
 _SAFE_PATH = ["-P"] if sys.version_info >= (3, 11) else []
@@ -17,7 +16,8 @@ VRAMQ_COMMAND = [sys.executable, *_SAFE_PATH, "-m", "vramq"]
 """The command that starts this installation of vramq."""
 
 
-class Machine(Model):
+@dataclass(frozen=True)
+class Machine(StateFile):
     machine_id: str
     """This id survives reboots, but machines that were cloned from one image may share it."""
     boot_id: str
@@ -27,7 +27,7 @@ class Machine(Model):
     """The hostnames that the machine has had, with the latest last."""
 
     @classmethod
-    def current(cls) -> Self:
+    def current(cls) -> "Machine":
         machine_id = ""
         with contextlib.suppress(OSError):
             machine_id = Path("/etc/machine-id").read_text().strip()

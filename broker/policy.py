@@ -1,13 +1,11 @@
 """The queue's policy. The leading scheduler stores it, so that every host uses the same one."""
 
 import json
-from typing import Any, Literal
+from typing import Any
 
+from vramq.broker.constants import Order, Strategy
 from vramq.broker.specs import Model
 from vramq.broker.units import format_size
-
-Strategy = Literal["auto", "first-fit", "best-fit", "worst-fit"]
-Order = Literal["smart", "quick", "fifo"]
 
 
 class Policy(Model):

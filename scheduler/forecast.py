@@ -13,6 +13,7 @@ from vramq.broker.cluster_state import (
     Preemption,
     QueuePosition,
     ReadySet,
+    Starts,
 )
 from vramq.broker.jobs import JobRecord
 from vramq.broker.placements import Placement
@@ -40,7 +41,7 @@ def starts(cluster: ClusterState, wanted: Mapping[int, QueuePosition]) -> dict[i
     placed: Counter[str] = Counter()
     found: dict[int, Start] = {}
     preemptions: list[Preemption] = []
-    real_now = cluster.now
+    real_now, counted = cluster.now, dict(cluster.starts)
     for _ in range(min(_MOST_PLANS, 1 + _MOST_WORK // (1 + len(sets) + len(hosts)))):
         plan = planner.plan(cluster)
         sets = {id: ready for id, ready in sets.items() if id not in plan.faults}
@@ -50,12 +51,14 @@ def starts(cluster: ClusterState, wanted: Mapping[int, QueuePosition]) -> dict[i
                 victims = tuple(each.job for each in preemptions if each.for_job == placement.job)
                 found[job] = Start(cluster.now, placement, victims)
             placed[ready.id] += 1
+            owner = ready.shape.owner
+            counted[owner] = Starts(
+                counted.get(owner, Starts()).faded(cluster.now) + 1, cluster.now
+            )
             for rank, member in enumerate(placement.members):
-                running = Running.starting(
-                    placement, rank, ready.shape.owner, ready.priority, cluster.now
-                )
+                running = Running.starting(placement, rank, owner, ready.priority, cluster.now)
                 hosts[member.host] = hosts[member.host].with_running(running)
-        if len(found) == len(wanted):
+        if len(found) == len(wanted) or not sets:
             break
         ends = {r.job: _end(r, real_now) for host in hosts.values() for r in host.running}
         preemptions += plan.preemptions
@@ -76,6 +79,7 @@ def starts(cluster: ClusterState, wanted: Mapping[int, QueuePosition]) -> dict[i
             hosts=[*hosts.values()],
             ready_sets=left,
             now=now,
+            starts=dict(counted),
             reservations=plan.reservations,
         )
     return found

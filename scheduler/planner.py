@@ -14,9 +14,9 @@ from operator import attrgetter
 
 from vramq.broker import fit
 from vramq.broker.cluster_state import ClusterState, Head, Preemption, ReadySet, Reservation
+from vramq.broker.constants import Strategy
 from vramq.broker.hosts import Card, Host
 from vramq.broker.placements import Placement
-from vramq.broker.policy import Strategy
 from vramq.broker.specs import Request
 from vramq.broker.text import printable
 from vramq.broker.units import format_size

@@ -33,9 +33,13 @@ class ClusterStates:
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
 
-    def current(self, *, with_later: bool = False) -> ClusterState:
-        """Reads the state in parts, so a job that starts meanwhile may be doubled or missing."""
-        names = self._connection.command("SMEMBERS", keys.READY_SETS)
+    def current(self, *, with_later: bool = False, most_sets: int | None = None) -> ClusterState:
+        """Reads the state in parts, so a job that starts meanwhile may be doubled or missing.
+
+        If there are more than `most_sets` ready sets, it has none.
+        """
+        is_long = most_sets and self._connection.command("SCARD", keys.READY_SETS) > most_sets
+        names = [] if is_long else self._connection.command("SMEMBERS", keys.READY_SETS)
         wanted = [[name] for name in names]
         ready_sets = []
         # The loop runs at least once, since each reply also holds the cluster's other fields.

@@ -23,6 +23,7 @@ ACL_FIX = "Give its user the rules `~vramq:* &* +@all -@dangerous +info`."
 
 _SOCKET_TIMEOUT_S = 10
 _CONNECT_TIMEOUT_S = 3
+_MOST_SUBSCRIPTIONS = 10_000
 _REFUSALS = re.compile(r"\b(MISCONF|OOM|READONLY|NOREPLICAS|MASTERDOWN)\b|maxmemory|read only")
 
 
@@ -37,9 +38,9 @@ class Connection:
         self._fix = fix or (lambda: "Start that Redis, or correct VRAMQ_URL or --url.")
         self._uuid: str | None = None
         try:
-            pool = redis.BlockingConnectionPool.from_url(
+            pool = redis.ConnectionPool.from_url(
                 url,
-                max_connections=most_connections,
+                max_connections=_MOST_SUBSCRIPTIONS,
                 protocol=2,
                 decode_responses=True,
                 encoding_errors="surrogateescape",
@@ -56,6 +57,7 @@ class Connection:
                 f"{without_password(url)} is not a Redis URL. "
                 "Write it like redis://:PASSWORD@HOST:6379/0."
             ) from None
+        # redis-py's client only makes subscriptions, and converts replies.
         self._redis: Any = redis.Redis.from_pool(pool)
         self._raw = RawConnections(
             lambda: pool.connection_class(**pool.connection_kwargs), most_connections
@@ -73,26 +75,29 @@ class Connection:
     def uuid(self) -> str:
         return self._uuid or self.open()
 
-    def command(self, *words: object) -> Any:
-        self._open_once()
-        with self.translating():
-            return self._redis.execute_command(*words)
+    def command(self, *words: Word) -> Any:
+        return self.commands([words])[0]
 
     def raw(self, *words: Word) -> Any:
-        """Runs a command faster than `command` does, and returns the reply as Redis sent it."""
+        """Runs a command, and returns the reply as Redis sent it."""
         self._open_once()
         with self.translating():
-            return self._raw.call(words)
+            return _checked(self._raw.call(words)[0])
 
     def commands(
-        self, batch: Sequence[Sequence[object]], *, atomic: bool = False, may_fail: bool = False
+        self, batch: Sequence[Words], *, atomic: bool = False, may_fail: bool = False
     ) -> list[Any]:
         """Runs commands in one round trip. With `may_fail`, errors are returned as replies."""
         self._open_once()
-        with self.translating(), self._redis.pipeline(transaction=atomic) as pipeline:
-            for words in batch:
-                pipeline.execute_command(*words)
-            return list(pipeline.execute(raise_on_error=not may_fail))
+        with self.translating():
+            if atomic:
+                replies = [*map(_checked, self._raw.call(("MULTI",), *batch, ("EXEC",)))][-1]
+            else:
+                replies = self._raw.call(*batch) if batch else []
+            return [
+                self._converted(words[0], reply if may_fail else _checked(reply))
+                for words, reply in zip(batch, replies, strict=True)
+            ]
 
     def script(self, name: str, *arguments: Word, after: Words | None = None) -> Any:
         """Runs a script after the command `after`, in the same round trip and disk sync."""
@@ -115,17 +120,21 @@ class Connection:
         self._raw.close()
         self._redis.close()
 
+    def _converted(self, command: Word, reply: Any) -> Any:
+        convert = self._redis.response_callbacks.get(command)
+        return convert(reply) if convert and not isinstance(reply, Exception) else reply
+
     def _open_once(self) -> None:
         if self._uuid is None:
             self.open()
 
     def _evaluate(self, name: str, arguments: Words, after: Words | None = None) -> Any:
-        script = scripts.load(name)
+        script, before = scripts.load(name), [after] if after else []
         try:
             try:
-                return self._raw.call(("EVALSHA", script.sha, 0, *arguments), after)
+                return _checked(self._raw.call(*before, ("EVALSHA", script.sha, 0, *arguments))[-1])
             except redis.exceptions.NoScriptError:
-                return self._raw.call(("EVAL", script.source, 0, *arguments))
+                return _checked(self._raw.call(("EVAL", script.source, 0, *arguments))[0])
         except redis.RedisError as error:
             raise self._explain(error) from error
 
@@ -159,3 +168,9 @@ class Connection:
                 "accepted jobs are kept."
             )
         return BrokerError(f"{where} answered with an error: {error}")
+
+
+def _checked(reply: Any) -> Any:
+    if isinstance(reply, Exception):
+        raise reply
+    return reply

@@ -1,8 +1,7 @@
-"""Bare connections for the calls that every job makes, without redis-py's client and pool."""
+"""Bare connections, which cost a fraction of what redis-py's client and pool do."""
 
-import contextlib
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from queue import SimpleQueue
 from typing import Any
 
@@ -10,7 +9,7 @@ import hiredis
 import redis
 
 Word = str | bytes | int | float
-Words = tuple[Word, ...]
+Words = Sequence[Word]
 
 
 class RawConnections:
@@ -22,16 +21,16 @@ class RawConnections:
         for _ in range(most):
             self._tickets.put(None)
 
-    def call(self, words: Words, after: Words | None = None) -> Any:
-        """Sends `after` and then a command, which must be safe to repeat. Returns the reply."""
+    def call(self, *commands: Words) -> list[Any]:
+        """Sends commands that are safe to repeat. Returns their replies, errors included."""
         self._tickets.get()
         connection = None
         try:
             connection = self._take()
-            return _exchange(connection, words, after)
+            return _exchange(connection, commands)
         except redis.ConnectionError:
-            # The connection may only have gone stale, so the command is tried once more.
-            return _exchange(connection, words, after)
+            # The connection may only have gone stale, so the commands are tried once more.
+            return _exchange(connection, commands)
         finally:
             if connection:
                 self._idle.append(connection)
@@ -52,20 +51,21 @@ class RawConnections:
                 return connection
 
 
-def _exchange(connection: Any, words: Words, after: Words | None) -> Any:
+def _exchange(connection: Any, commands: Sequence[Words]) -> list[Any]:
     try:
-        packed = _packed(after) + _packed(words) if after else _packed(words)
-        connection.send_packed_command([packed], check_health=False)
-        if after:
-            with contextlib.suppress(redis.ResponseError):
-                connection.read_response()
-        return connection.read_response()
-    except redis.ResponseError:
-        raise
+        connection.send_packed_command([b"".join(map(_packed, commands))], check_health=False)
+        return [_reply(connection) for _ in commands]
     except BaseException:
         # The reply may still arrive, and must not be read as the next command's reply.
         connection.disconnect()
         raise
+
+
+def _reply(connection: Any) -> Any:
+    try:
+        return connection.read_response()
+    except redis.ResponseError as error:
+        return error
 
 
 def _packed(words: Words) -> bytes:

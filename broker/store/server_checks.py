@@ -58,6 +58,6 @@ def durability_warnings(connection: Connection) -> list[str]:
                 "Redis does not persist each write, so its restart loses jobs. "
                 "Set appendonly yes and appendfsync always."
             )
-        elif connection.command("CONFIG GET", "appendfsync").get("appendfsync") == "no":
+        elif connection.raw("CONFIG", "GET", "appendfsync")[1:] == ["no"]:
             found.append("Redis does not sync, so a power cut loses jobs. Set appendfsync always.")
     return found

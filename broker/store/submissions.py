@@ -5,11 +5,19 @@ import functools
 import hashlib
 import json
 import secrets
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from datetime import datetime
 from typing import Any, NamedTuple
 
-from vramq.broker.errors import BrokerError, OutageError, RefusalError, patiently
+from vramq.broker.errors import (
+    IN_DOUBT,
+    BrokerError,
+    InputError,
+    OutageError,
+    RefusalError,
+    patiently,
+)
 from vramq.broker.specs import Dependencies, NewJob
 from vramq.broker.store import keys
 from vramq.broker.store.connection import Connection
@@ -23,7 +31,7 @@ _LARGEST_INLINE_BLOB = 128 << 10
 _GATE_BATCH = 1000
 _UPLOAD_KEPT_S = 3600
 _PATIENCE_S = 10
-IN_DOUBT = " The submission may have been accepted: check `vramq ls`."
+_NO_JOBS = '{"blobs": {}, "jobs": []}'
 
 
 class Receipt(NamedTuple):
@@ -46,12 +54,7 @@ class Submissions:
         token = token or secrets.token_hex(16)
         uploads: dict[str, str] = {}
         first, *rest = self._chunks(jobs, uploads)
-        for digest, text in uploads.items():
-            self._connection.command(
-                "SET", keys.UPLOAD + token + digest, text, "EX", _UPLOAD_KEPT_S
-            )
-        for number, chunk in enumerate(rest, 2):
-            self._script("stage", token, number, chunk)
+        self._stage(token, rest, 0, uploads)
         receipts = []
         try:
             receipts.append(self._script("submit", token, len(rest) + 1, first))
@@ -69,6 +72,38 @@ class Submissions:
                 self._connection.command("UNLINK", *(keys.UPLOAD + token + d for d in uploads))
         return [Receipt(*pair) for receipt in receipts for pair in json.loads(receipt)]
 
+    def stage(self, jobs: Sequence[NewJob], token: str, before: int) -> int:
+        """Stages a part of a submission after so many chunks. Returns how many there are then."""
+        uploads: dict[str, str] = {}
+        chunks = [*self._chunks(jobs, uploads)]
+        owners = json.dumps(Counter(job.shape.owner for job in jobs))
+        key = keys.STAGED_PARTS + token
+        writes = [("HSETNX", key, before, owners), ("EXPIRE", key, _UPLOAD_KEPT_S)]
+        if self._connection.commands([*writes, ("HGET", key, before)], atomic=True)[-1] != owners:
+            raise InputError("That part was sent before, with other jobs. Use a new request id.")
+        self._stage(token, chunks, before, uploads)
+        return before + len(chunks)
+
+    def staged_by_owner(self, token: str) -> Counter[str]:
+        parts = self._connection.command("HVALS", keys.STAGED_PARTS + token)
+        return sum((Counter(json.loads(owners)) for owners in parts), Counter())
+
+    def commit(self, token: str, chunks: int) -> None:
+        """Commits what `stage` has sent. From then on, the scheduler admits it if nobody does."""
+        if self._connection.script("submit", token, chunks + 1, _NO_JOBS) is None:
+            raise BrokerError("Redis dropped part of the submission. Submit it again.")
+        self._connection.command("DEL", keys.STAGED_PARTS + token)
+
+    def admit(self, token: str, before: int, chunks: int) -> list[Receipt]:
+        numbers = range(before + 2, before + 2 + chunks)
+        receipts = [self._connection.script("admit", token, number) for number in numbers]
+        if None in receipts:
+            raise BrokerError("Part of the submission failed. `vramq ls` shows what is queued.")
+        return [Receipt(*pair) for receipt in receipts for pair in json.loads(receipt)]
+
+    def discard(self, token: str) -> None:
+        self._connection.script("discard", token)
+
     def is_committed(self, token: str) -> bool:
         return bool(self._connection.command("EXISTS", keys.RECEIPT + token))
 
@@ -81,6 +116,17 @@ class Submissions:
         numbers = self._connection.command("HKEYS", keys.STAGED + token)
         self._connection.script("admit", token, min(map(int, numbers), default=0))
         return True
+
+    def _stage(
+        self, token: str, chunks: Sequence[str], before: int, uploads: dict[str, str]
+    ) -> None:
+        for digest, text in uploads.items():
+            self._connection.command(
+                "SET", keys.UPLOAD + token + digest, text, "EX", _UPLOAD_KEPT_S
+            )
+        # Chunk 1 is not staged, since it comes with the commit.
+        for number, chunk in enumerate(chunks, before + 2):
+            self._script("stage", token, number, chunk)
 
     def _script(self, name: str, *arguments: str | int) -> Any:
         return patiently(lambda: self._connection.script(name, *arguments), _PATIENCE_S)

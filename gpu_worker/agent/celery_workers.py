@@ -24,7 +24,7 @@ log = logging.getLogger(__name__)
 _PRELOADED = """
 celery.app.amqp celery.app.control celery.app.events celery.app.log celery.apps.worker
 celery.backends.base celery.concurrency.thread celery.events.dispatcher celery.worker.autoscale
-celery.worker.components celery.worker.consumer celery.worker.strategy kombu.transport.redis
+celery.worker.components celery.worker.consumer celery.worker.strategy
 """
 _START_TIMEOUT_S = 20
 _STOP_TIMEOUT_S = 2

@@ -17,7 +17,8 @@ from vramq.broker.errors import InputError
 from vramq.broker.home import Home
 from vramq.broker.hosts import Card, Inventory
 from vramq.broker.machine import boot_id
-from vramq.broker.settings import Settings, fake_sizes
+from vramq.broker.setting_values import fake_sizes
+from vramq.broker.settings import Settings
 from vramq.broker.text import count, quoted
 from vramq.broker.units import GIB
 from vramq.gpu_worker.agent import nvml

@@ -19,7 +19,7 @@ from vramq.broker.errors import Error
 from vramq.broker.hosts import Inventory
 from vramq.broker.store import Store
 from vramq.broker.store.hosts import HostIdentity
-from vramq.gpu_worker.worker import payloads, variables
+from vramq.gpu_worker.worker import payloads, transport, variables
 from vramq.gpu_worker.worker.context import WorkerContext
 from vramq.gpu_worker.worker.logs import LogFiles
 from vramq.gpu_worker.worker.monitor import Monitor
@@ -33,10 +33,6 @@ log = logging.getLogger(__name__)
 _RECONCILE_INTERVAL_S = 1
 # A shorter interval costs an idle host CPU time. With a longer one, the agent finds a hang later.
 _HEARTBEAT_S = 5
-# All threads share these connections. More would soon use up the clients that one Redis allows.
-_CONNECTIONS = 3
-# The worker without a card also listens for requests for payloads.
-_CONNECTIONS_WITHOUT_CARD = 4
 
 
 class _FatalError(logging.Handler):
@@ -60,9 +56,8 @@ class Worker:
         device_filter: bool = False,
     ) -> None:
         self._card = inventory.queues()[queue]
-        store = Store(
-            url, most_connections=_CONNECTIONS if self._card else _CONNECTIONS_WITHOUT_CARD
-        )
+        # All threads share one connection. More would soon use up the clients that Redis allows.
+        store = Store(url, most_connections=1)
         programs = Programs(workspace.path, public=workspace.is_shared)
         root_socket = workspace.home.supervisor_socket if workspace.is_shared else None
         self._context = WorkerContext(
@@ -94,20 +89,15 @@ class Worker:
         def run_monitor(job_id: int, token: str) -> None:
             self._threads.run(self.run_monitor, token)
 
-        is_ready = threading.Event()
+        heartbeat_due = 0.0
 
-        def on_ready(**_: object) -> None:
-            is_ready.set()
-            on_heartbeat()
-
-        def on_heartbeat_sent(**_: object) -> None:
-            # Celery may send heartbeats before the worker consumes, and those prove nothing.
-            if is_ready.is_set():
+        def on_poll() -> None:
+            nonlocal heartbeat_due
+            if time.monotonic() >= heartbeat_due:
+                heartbeat_due = time.monotonic() + _HEARTBEAT_S
                 on_heartbeat()
 
-        # Celery tells of heartbeats only if somebody listens from the start.
-        signals.heartbeat_sent.connect(on_heartbeat_sent, weak=False)
-        signals.worker_ready.connect(on_ready, weak=False)
+        transport.install(app, self._context.store.connection, on_poll)
         signals.worker_shutting_down.connect(lambda **_: self.close(), weak=False)
         self._repeat(self.reconcile)
         if self._card is None:

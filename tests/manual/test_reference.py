@@ -10,7 +10,7 @@ from tests.manual import option_table
 from tests.manual.pages import PAGES, examples
 from tests.support.site import ROOT
 from vramq import cli
-from vramq.broker.settings import Settings
+from vramq.broker.settings import SETTINGS
 
 CONTEXT = click.Context(cli.vramq)
 COMMANDS = {name: cli.vramq.get_command(CONTEXT, name) for name in cli.vramq.list_commands(CONTEXT)}
@@ -41,7 +41,7 @@ def test_each_command_is_in_the_reference_and_has_an_example(name):
 
 
 def test_each_setting_is_in_the_reference():
-    assert [key for key in Settings.model_fields if f"`{key}`" not in text("settings")] == []
+    assert [key for key in SETTINGS if f"`{key}`" not in text("settings")] == []
 
 
 def test_the_commands_that_no_test_runs_exist():

@@ -62,6 +62,21 @@ for epoch in tqdm.trange(3, desc="epoch", **shape):
     expect(visit(f"/job/{job.id}").locator("#log > div")).to_have_text(lines)
 
 
+def test_a_late_reader_gets_richs_bars_once_and_what_came_before_them(lab, visit):
+    code = """from rich.console import Console
+from rich.progress import Progress
+print("the settings")
+with Progress("{task.description} {task.completed}", console=Console(force_terminal=True)) as bars:
+    tasks = [bars.add_task(name * 60) for name in "abc"]
+    for step in range(1, 1001):
+        for task in tasks: bars.update(task, completed=step)
+        bars.refresh()"""
+    job = lab.python(code, env={"TERM": "xterm"})
+    job.wait(60)
+    lines = ["the settings", *(f"{name * 60} 1000" for name in "abc")]
+    expect(visit(f"/job/{job.id}").locator("#log > div")).to_have_text(lines)
+
+
 def test_a_long_log_stays_put_and_gives_its_earlier_parts(lab, gate, visit):
     code = """for n in range(3000):
     if n == 1500: wait("")

@@ -57,6 +57,14 @@ WARM = WarmRequest(a_request(owner="ada", gpus=0), 1, None)
 MATRIX = {
     "submit": [(submission(), EVERYONE), (submission(owner="ada"), OWNER)],
     "preview": [(submission(), EVERYONE), (submission(owner="ada"), OWNER)],
+    "stage": [
+        (submission() | {"request_id": "own", "chunks": 0}, EVERYONE),
+        (submission(owner="ada") | {"request_id": "ada's", "chunks": 0}, OWNER),
+    ],
+    "commit": [({"request_id": "unknown", "chunks": 1}, EVERYONE, 400)],
+    "admit": [({"request_id": "own", "done": 0, "chunks": 0}, EVERYONE)],
+    "discard": [({"request_id": "own"}, EVERYONE)],
+    "expected_start": [({"job_id": QUEUED}, EVERYONE)],
     "get": [({"job_id": id}, EVERYONE) for id in ALL_JOBS],
     "find": [({"ids": ALL_JOBS}, EVERYONE)],
     "states": [({"ids": ALL_JOBS}, EVERYONE)],

@@ -1,5 +1,7 @@
 """The place in the queue that the pages and `why` give is the one in which jobs really start."""
 
+from datetime import timedelta
+
 import pytest
 
 from tests.support.builders import new_jobs, service
@@ -15,7 +17,7 @@ def sweep(rig, size, **options):
 
 def listed(rig):
     pages = (service(rig.store).overview(skip).ready for skip in (0, 50, 100))
-    return [(entry.position, job.id) for page in pages for job, entry in page]
+    return sorted({(entry.position, job.id) for page in pages for job, entry in page})
 
 
 def real_order(rig, running):
@@ -59,3 +61,12 @@ def test_far_back_the_place_is_called_rough(rig, monkeypatch):
     last = rig.submit(priority=2)
     said = describe_wait(service(rig.store).explain(last))["reasons"]
     assert said[1] == "It comes after about 60 jobs: 60 of higher priority."
+
+
+def test_expected_starts_take_turns_as_the_queue_does(rig):
+    rig.run(owner="ada", time="2h")
+    for owner in ("ada", "bob"):
+        sweep(rig, 10, owner=owner)
+    expected = service(rig.store).timeline(timedelta(hours=1)).starts
+    assert [each.job.id for each in expected] == [job for _, job in listed(rig)]
+    assert [each.job.owner for each in expected[:4]] == ["bob", "ada", "bob", "ada"]

@@ -32,6 +32,8 @@ def texts(lines):
         (b"\x1b]never ended\nnext", ["", "next"]),
         (b"\x1b[?25l\x1b[>4;2m\x1b[1;2;3A\x1b(Btext", ["text"]),
         ("⚠️ 語 <b>".encode(), ["⚠ 語 <b>"]),
+        (b"before\n\x1b[H\x1b[2Jafter", ["before", "after"]),
+        (b"a\nb\nc\x1b[A\r\x1b[J", ["a"]),
         (b"line\n" * 100, ["line"] * 100),
     ],
 )

@@ -3,7 +3,8 @@ import pytest
 from vramq.broker import settings
 from vramq.broker.errors import InputError
 from vramq.broker.home import Home
-from vramq.broker.settings import fake_sizes, load_settings
+from vramq.broker.setting_values import fake_sizes
+from vramq.broker.settings import load_settings
 
 
 @pytest.fixture

@@ -6,7 +6,7 @@ from typing import Any
 
 from tornado import web
 
-from vramq.api import limits, openapi, plain_jobs
+from vramq.api import limits, openapi, plain_jobs, shortcuts
 from vramq.api.callers import Callers
 from vramq.api.handler import Handler, describe
 from vramq.broker import json_codec
@@ -32,6 +32,7 @@ def routes(callers: Callers) -> list[Any]:
             (f"/v1/operations/{name}", OperationRoute, shared | {"operation": operation})
             for name, operation in OPERATIONS.items()
         ),
+        ("/commands/1/(submit|ls)", Shortcut, shared),
         (".*", Unknown, shared),
     ]
 
@@ -102,6 +103,11 @@ class Cancel(Route):
             return service.get(int(job_id)).info()
 
         await self.answer(cancel)
+
+
+class Shortcut(Route):
+    async def post(self, command: str) -> None:
+        await self.answer(lambda service: shortcuts.run(service, command, self.body))
 
 
 class OperationRoute(Route):

@@ -18,14 +18,13 @@ from vramq.broker.jobs import JobRecord
 from vramq.broker.options import Options
 from vramq.broker.settings import load_settings
 from vramq.broker.units import Timeout, timeout_seconds
-from vramq.client import pitfalls, results, sweeps, warm_functions
+from vramq.client import large_submissions, pitfalls, results, sweeps, warm_functions
 from vramq.client.autostart import ensure_started
 from vramq.client.calls import Call, OpenCalls
-from vramq.client.job_files import MOST_JOBS
 from vramq.client.job_futures import JobFuture, futures_of
 from vramq.client.job_requests import RequestBuilder, encoded_arguments
 from vramq.service import Service, filters, refusals
-from vramq.service.models import Changes, JobFilter, JobRequest, Selection, Update
+from vramq.service.models import MOST_JOBS, Changes, JobFilter, JobRequest, Selection, Update
 
 Command = str | PathLike[str] | Sequence[str | bytes | PathLike[str] | float]
 _Handle = TypeVar("_Handle")
@@ -139,7 +138,12 @@ class Client:
         Returns a Job, or with `array`, `param` or `file` a list of them.
         """
         builder = RequestBuilder(is_local=not self._settings.is_remote)
-        jobs = self._submit(_with_warnings(builder, builder.build(command, options)))
+        size, requests = builder.stream(command, options)
+        parts = large_submissions.parts_of(requests)
+        first = _with_warnings(builder, next(parts))
+        if size > len(first):
+            return self._submit_parts(itertools.chain([first], parts))
+        jobs = self._submit(first)
         return jobs if sweeps.is_sweep(options) else jobs[0]
 
     def submit_many(self, jobs: Iterable[Mapping[str, Any]]) -> list[Job]:
@@ -257,6 +261,15 @@ class Client:
             Job(self._service, receipt.id, request.options.owner)
             for receipt, request in zip(receipts, requests, strict=True)
         ]
+
+    def _submit_parts(self, parts: Iterable[Sequence[JobRequest]]) -> list[Job]:
+        owners: list[str | None] = []
+        ensure_started(self._settings)
+        submissions = large_submissions.submit(
+            self._service, parts, lambda part: owners.extend(job.options.owner for job in part)
+        )
+        ids = [receipt.id for each in submissions for receipt in each.receipts]
+        return [Job(self._service, id, owner) for id, owner in zip(ids, owners, strict=True)]
 
 
 @contextlib.contextmanager

@@ -9,12 +9,16 @@ from vramq.broker.machine import VRAMQ_COMMAND
 from vramq.broker.settings import Settings
 
 
-def ensure_started(settings: Settings) -> None:
-    """Starts the private stack, unless another queue is to be used or it already runs."""
+def is_started(settings: Settings) -> bool:
+    """Tells whether another queue is to be used, or the private stack runs."""
     home = Home(settings.home)
     if settings.url or settings.shared_home():
-        return
-    if home.daemon_pid("up") and home.daemon_pid("redis") and home.redis_socket.exists():
+        return True
+    return bool(home.daemon_pid("up") and home.daemon_pid("redis") and home.redis_socket.exists())
+
+
+def ensure_started(settings: Settings) -> None:
+    if is_started(settings):
         return
     # A new process starts the daemons, so that they inherit nothing from the caller's threads.
     command = [*VRAMQ_COMMAND, "revive", str(settings.home)]

@@ -26,10 +26,10 @@ from vramq.broker.text import printable, quoted
 from vramq.client import job_futures, pickles
 from vramq.client.api import Client
 from vramq.client.autostart import ensure_started
-from vramq.client.job_files import MOST_JOBS
 from vramq.client.job_futures import JobFuture
 from vramq.client.job_requests import RequestBuilder
 from vramq.client.pickles import Arguments
+from vramq.service.models import MOST_JOBS
 
 _MOST_PARAMS = 100
 _LONGEST_PARAM = 200

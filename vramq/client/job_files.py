@@ -17,8 +17,7 @@ from vramq.broker.options import OPTIONS, SWEEP_OPTIONS, Options
 from vramq.broker.text import quoted
 from vramq.client import placeholders, shell_lines
 from vramq.client.command_lines import as_words
-
-MOST_JOBS = 1_000_000
+from vramq.service.models import MOST_JOBS
 
 _COLUMNS = {name: each for name, each in (OPTIONS | SWEEP_OPTIONS).items() if each.column}
 _OPTIONS = set(_COLUMNS)

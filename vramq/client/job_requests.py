@@ -9,17 +9,17 @@ import sys
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from typing import Any
 
-from vramq.broker import limits, sources
+from vramq.broker import sources
 from vramq.broker.errors import InputError
 from vramq.broker.options import SWEEP_OPTIONS, Options
 from vramq.broker.specs import Call, Spec
 from vramq.broker.text import quoted
 from vramq.client import command_lines, sweeps
-from vramq.client.command_lines import LONGEST_ARGUMENT, in_shell, portable
-from vramq.client.job_files import MOST_JOBS
-from vramq.service.models import JobRequest
+from vramq.client.command_lines import portable
+from vramq.client.surroundings import Surroundings, checked_variables
+from vramq.service.models import MOST_JOBS, JobRequest
 
-_LARGEST_ENVIRONMENT = 1 << 20
+_MOST_REMEMBERED = 5000
 _LARGEST_CALL = 16 << 20
 # The repr of these types identifies their value, so it can be the key of a cache.
 _PLAIN_TYPES = {str, int, float, bool, type(None)}
@@ -33,13 +33,12 @@ class RequestBuilder:
 
         `passes_on` has the names of the caller's variables that the jobs get, if not all of them.
         """
-        self._passes_on = passes_on
+        self._surroundings = Surroundings(is_local=is_local, passes_on=passes_on)
         self._is_local = is_local
         self.warnings: list[str] = []
         """Warnings about the input that was read, such as a job file."""
         self._snapshot = functools.cache(sources.snapshot)
         self._digests = functools.cache(sources.digests)
-        self._check_program = functools.cache(command_lines.check_program)
         self._options: dict[str, Options] = {}
         self._spec_fields: dict[int, tuple[Options, dict[str, Any]]] = {}
 
@@ -47,9 +46,15 @@ class RequestBuilder:
         self, command: object, given: Mapping[str, Any], origin: str = ""
     ) -> list[JobRequest]:
         """Returns one job, or the jobs of a sweep."""
+        return list(self.stream(command, given, origin)[1])
+
+    def stream(
+        self, command: object, given: Mapping[str, Any], origin: str = ""
+    ) -> tuple[int, Iterable[JobRequest]]:
+        """Returns the number of jobs, and the jobs. Those of a sweep are made as they are read."""
         if not sweeps.is_sweep(given):
             options = {name: given[name] for name in given if name not in SWEEP_OPTIONS}
-            return [self.command(command, self._parse(options), origin)]
+            return 1, [self.command(command, self._parse(options), origin)]
         return sweeps.expand(command, given, self._sweep_job, self.warnings.append, origin)
 
     def build_each(self, given: Sequence[object]) -> list[JobRequest]:
@@ -69,18 +74,8 @@ class RequestBuilder:
         return jobs
 
     def command(self, command: object, options: Options, origin: str = "") -> JobRequest:
-        words = command_lines.as_words(command)
-        if options.shell:
-            if len(words) > 1 and any(re.search(r"""[\s'"]|^$""", word) for word in words):
-                raise InputError("--shell takes one string. Put quotes around the whole command.")
-            words = in_shell(" ".join(words))
-        elif self._is_local:
-            on_our_path = not (options.force or options.no_env or "PATH" in options.env)
-            self._check_program(words[0], options.cwd or self._cwd, on_our_path)
-        elif not words[0].startswith(("/", "./")):
-            command_lines.check_is_name(words[0])
-        command_lines.check_size(words)
-        spec = Spec(command=[*map(portable, words)], **self._fields_of_spec(options))
+        words = self._surroundings.command(command, options)
+        spec = Spec(command=words, **self._fields_of_spec(options))
         return self._request(spec, options, origin)
 
     def script(self, text: str, command: Sequence[str], options: Options) -> JobRequest:
@@ -117,7 +112,7 @@ class RequestBuilder:
         """Builds one job of a sweep. It gets `variables`, unless --env sets them."""
         job = self.command(command, self._parse(given))
         update: dict[str, Any] = {
-            "env": _checked_variables({**variables, **job.options.env}, job.environment)
+            "env": checked_variables({**variables, **job.options.env}, job.environment)
         }
         if not job.snapshot:
             # With these, the job can note at its start whether its code has changed.
@@ -127,7 +122,8 @@ class RequestBuilder:
 
     def _parse(self, given: Mapping[str, Any]) -> Options:
         """Parses options. Equal options are checked only once, and give the same object."""
-        if not _PLAIN_TYPES.issuperset(map(type, given.values())):
+        items = (item for v in given.values() for item in (v if type(v) is tuple else [v]))
+        if not _PLAIN_TYPES.issuperset(map(type, items)):
             return Options.parse(given, is_local=self._is_local)
         key = repr(given)
         if key not in self._options:
@@ -135,60 +131,24 @@ class RequestBuilder:
         return self._options[key]
 
     def _request(self, spec: Spec, options: Options, origin: str = "") -> JobRequest:
-        environment = None if options.no_env else self._environment
-        snapshot = self._snapshot(options.cwd or self._cwd)[1] if options.snapshot else None
+        environment = self._surroundings.environment(options)
+        snapshot = (
+            self._snapshot(self._surroundings.folder(options))[1] if options.snapshot else None
+        )
         return JobRequest(spec, options, environment, snapshot, origin=origin)
 
     def _fields_of_spec(self, options: Options) -> dict[str, Any]:
         """Returns every field but the command. Jobs with the same options share the result."""
         if id(options) not in self._spec_fields:
-            cwd = options.cwd or self._cwd
-            auto = options.vram == "auto"
-            environment = None if options.no_env else self._environment
-            fields = options.values_for("spec") | {
-                "cwd": portable(cwd),
-                "env": _checked_variables(options.env, environment),
-                "prepare": in_shell(portable(options.prepare)) if options.prepare else None,
-                "root": self._snapshot(cwd)[0] if options.snapshot else None,
-                "umask": self._umask,
-                "limits": self._limits,
-                "threads": options.threads,
-                "retry_oom": auto if options.retry_oom is None else options.retry_oom,
-                "spare_vram": auto,
-            }
+            fields = self._surroundings.spec_fields(options)
+            if options.snapshot:
+                fields["root"] = self._snapshot(self._surroundings.folder(options))[0]
+            if len(self._spec_fields) >= _MOST_REMEMBERED:
+                self._spec_fields.clear()
+                self._options.clear()
             # The options are kept too, so that no other object can get their id.
             self._spec_fields[id(options)] = options, fields
         return self._spec_fields[id(options)][1]
-
-    @functools.cached_property
-    def _cwd(self) -> str:
-        try:
-            return os.getcwd()
-        except FileNotFoundError:
-            raise InputError("The current folder is gone. Change to one, or give --cwd.") from None
-
-    @functools.cached_property
-    def _environment(self) -> str:
-        pairs = (pair for pair in os.environb.items() if not _is_login(*pair))
-        if self._passes_on is not None:
-            pairs = (pair for pair in pairs if os.fsdecode(pair[0]) in self._passes_on)
-        return _as_json(tuple(pairs))
-
-    @functools.cached_property
-    def _limits(self) -> dict[str, int]:
-        return limits.current()
-
-    @functools.cached_property
-    def _umask(self) -> int:
-        # os.umask() can read the mask only by setting it, which other threads would notice.
-        with open("/proc/self/status", "rb", buffering=0) as status:
-            found = re.search(rb"Umask:\s*(\d+)", status.read(512))
-        return int(found[1], 8) if found else 0o022
-
-
-def _is_login(name: bytes, value: bytes) -> bool:
-    """Tells whether a variable is part of a login over TLS, which must not reach the store."""
-    return name == b"VRAMQ_API_TOKEN" or (name == b"VRAMQ_URL" and value.startswith(b"https://"))
 
 
 def encoded_arguments(args: Iterable[Any], kwargs: Mapping[str, Any]) -> str:
@@ -201,21 +161,6 @@ def encoded_arguments(args: Iterable[Any], kwargs: Mapping[str, Any]) -> str:
     if len(text) > _LARGEST_CALL:
         raise InputError("The arguments are over 16 MiB. Pass the path of a file instead.")
     return text
-
-
-@functools.lru_cache(maxsize=1)
-def _as_json(environment: tuple[tuple[bytes, bytes], ...]) -> str:
-    pairs = ([part.decode(errors="surrogateescape") for part in pair] for pair in environment)
-    return json.dumps({name: value for name, value in pairs if name}, sort_keys=True)
-
-
-def _checked_variables(given: Mapping[str, str], environment: str | None) -> dict[str, str]:
-    if len(environment or "") + sum(map(len, given.values())) > _LARGEST_ENVIRONMENT:
-        raise InputError("The environment is over 1 MiB. Trim it, or use --no-env and --env.")
-    for name, value in given.items():
-        if len(f"{name}={value}".encode(errors="replace")) > LONGEST_ARGUMENT:
-            raise InputError(f"env: {quoted(name)} is over 128 KiB. Put the data in a file.")
-    return {portable(name): portable(value) for name, value in given.items()}
 
 
 def _importable_name(function: object) -> str:

@@ -6,9 +6,13 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from itertools import takewhile
 from pathlib import Path
+from typing import TYPE_CHECKING
 
+from vramq.broker.options import Options
 from vramq.broker.text import quoted
-from vramq.service.models import JobRequest
+
+if TYPE_CHECKING:
+    from vramq.service.models import JobRequest
 
 _PINNING = re.compile(r"(?<![\w{])CUDA_VISIBLE_DEVICES=(?![\"']?\$\{?CUDA_VISIBLE_DEVICES)")
 _PRINTING = re.compile(r"\b(echo|printf) [^;&|\n]*")
@@ -33,28 +37,33 @@ _LARGEST_FILE = 1 << 16
 Reader = Callable[[str], str]
 
 
-def mistakes(jobs: Sequence[JobRequest]) -> dict[str, list[JobRequest]]:
+def mistakes(jobs: "Sequence[JobRequest]") -> "dict[str, list[JobRequest]]":
     """Returns each warning, with the jobs that it applies to."""
     found: dict[str, list[JobRequest]] = {}
     read = functools.cache(_read)
     for job in jobs:
-        if job.options.gpus and _WORTH_A_LOOK.search(" ".join(job.spec.command)):
-            for text in dict.fromkeys(_in_job(job, read)):
-                found.setdefault(text, []).append(job)
+        for text in in_command(job.spec.command, job.spec.cwd, job.options, read):
+            found.setdefault(text, []).append(job)
     return found
 
 
-def _in_job(job: JobRequest, read: Reader) -> Iterator[str]:
-    command = " ".join(job.spec.command)
+def in_command(
+    words: Sequence[str], cwd: str, asked: Options, read: Reader | None = None
+) -> list[str]:
+    if not (asked.gpus and _WORTH_A_LOOK.search(" ".join(words))):
+        return []
+    return [*dict.fromkeys(_in_command(words, cwd, asked, read or _read))]
+
+
+def _in_command(words: Sequence[str], cwd: str, asked: Options, read: Reader) -> Iterator[str]:
+    command = " ".join(words)
     texts = {"the command": command}
     folder = re.search(r"\bcd ([^\s\"';&|]+)", command)
     for script in _SCRIPT.findall(command):
-        texts[quoted(script)] = read(
-            os.path.join(job.spec.cwd, folder[1] if folder else "", script)
-        )
-    is_gang = (job.options.nodes or 1) > 1
+        texts[quoted(script)] = read(os.path.join(cwd, folder[1] if folder else "", script))
+    is_gang = (asked.nodes or 1) > 1
     # vramq adds options only to a launcher that is the job's own program.
-    program = os.path.basename(job.spec.command[0])
+    program = os.path.basename(words[0])
     for where, text in texts.items():
         if _PINNING.search(_PRINTING.sub("", text)):
             yield (
@@ -75,7 +84,7 @@ def _in_job(job: JobRequest, read: Reader) -> Iterator[str]:
                     "Give it --master_port $MASTER_PORT."
                 )
         for options in _options_of(_ACCELERATE, text):
-            config = _accelerate_config(options, job)
+            config = _accelerate_config(options, cwd, asked)
             if _GPU_IDS.search(options):
                 yield f"{where} gives accelerate --gpu_ids, {_WRONG_CARDS}. Remove that."
             elif "--gpu_ids" not in options and _GPU_IDS.search(read(config)):
@@ -98,10 +107,10 @@ def _is_before_the_script(word: str) -> bool:
     return not word.rstrip("\"'").endswith(".py") and word not in ("--module", "-m")
 
 
-def _accelerate_config(options: str, job: JobRequest) -> str:
+def _accelerate_config(options: str, cwd: str, asked: Options) -> str:
     if named := _CONFIG_FILE.search(options):
-        return os.path.join(job.spec.cwd, named[1])
-    variables = os.environ | job.spec.env
+        return os.path.join(cwd, named[1])
+    variables = os.environ | asked.env
     caches = variables.get("XDG_CACHE_HOME", "~/.cache")
     home = variables.get("HF_HOME", f"{caches}/huggingface")
     return os.path.expanduser(f"{home}/accelerate/default_config.yaml")

@@ -1,23 +1,24 @@
 """Expands one submission into many jobs, as its `array`, `param` and `file` options ask."""
 
+import contextlib
 import difflib
 import hashlib
 import itertools
 import math
 import re
 import secrets
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from vramq.broker.errors import InputError
 from vramq.broker.options import SWEEP_OPTIONS, Options
 from vramq.broker.text import printable, quoted
 from vramq.client import job_files, placeholders
 from vramq.client.command_lines import as_words
-from vramq.client.job_files import MOST_JOBS, Entry
+from vramq.client.job_files import Entry
 from vramq.service import kinds
-from vramq.service.models import JobRequest
+from vramq.service.models import MOST_JOBS, JobRequest
 
 Build = Callable[[list[str], Mapping[str, Any], Mapping[str, str]], JobRequest]
 """Makes one job from its command, its options, and the variables that hold its parameters."""
@@ -36,23 +37,40 @@ def expand(
     build: Build,
     warn: Callable[[str], None],
     origin: str,
-) -> list[JobRequest]:
-    """Returns the jobs of the sweep, which form one group."""
+) -> tuple[int, Iterator[JobRequest]]:
+    """Returns the size of the sweep, and its jobs, which form one group."""
     words = as_words(command) if command not in (None, (), []) else []
-    shared = dict(given) | {"group": given.get("group") or _group_name(words, given)}
+    shared = {name: value for name, value in given.items() if value not in (None, ())}
+    shared |= {"group": given.get("group") or _group_name(words, given)}
     entries = [Entry("", words, shared, {})]
     path = shared.pop("file", None)
     if path is not None:
         entries = job_files.read(Path(path), entries[0], warn)
-    jobs: list[JobRequest] = []
+    grids, size = [], 0
     for entry in entries:
-        try:
-            for values, options in _grid(entry, MOST_JOBS - len(jobs)):
-                job = _job(build, entry.words, options, values, len(jobs))
-                jobs.append(job._replace(params=values, origin=entry.where or origin))
-        except InputError as error:
-            raise InputError(f"{entry.where}: {error}" if entry.where else str(error)) from None
-    return jobs
+        with _blaming(entry):
+            grids.append(_grid(entry))
+            size += grids[-1].size
+            if size > MOST_JOBS:
+                raise InputError(f"The submission has over {MOST_JOBS:,} jobs. Split it.")
+
+    def jobs() -> Iterator[JobRequest]:
+        positions = itertools.count()
+        for entry, grid in zip(entries, grids, strict=True):
+            with _blaming(entry):
+                for values in grid.points():
+                    job = _job(build, entry.words, grid.options, values, next(positions))
+                    yield job._replace(params=values, origin=entry.where or origin)
+
+    return size, jobs()
+
+
+@contextlib.contextmanager
+def _blaming(entry: Entry) -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"{entry.where}: {error}" if entry.where else str(error)) from None
 
 
 def _group_name(words: list[str], given: Mapping[str, Any]) -> str:
@@ -67,20 +85,34 @@ def group_name(stem: str, key: object = None) -> str:
     return f"{re.sub(r'[^A-Za-z0-9_]+', '-', printable(stem, 20)).strip('-') or 'sweep'}-{tag}"
 
 
-def _grid(entry: Entry, room: int) -> Iterator[tuple[dict[str, str], dict[str, Any]]]:
+class _Grid(NamedTuple):
+    options: dict[str, Any]
+    axes: dict[str, list[str]]
+    indices: Sequence[int] | None
+
+    @property
+    def size(self) -> int:
+        return math.prod(map(len, self.axes.values())) * len(self.indices or [0])
+
+    def points(self) -> Iterator[dict[str, str]]:
+        for values in itertools.product(*self.axes.values()):
+            point = dict(zip(self.axes, values, strict=True))
+            if self.indices is None:
+                yield point
+            else:
+                yield from (point | {"index": str(index)} for index in self.indices)
+
+
+def _grid(entry: Entry) -> _Grid:
     options = dict(entry.options)
-    axes = _axes(options.pop("param", None) or ())
-    array = options.pop("array", None)
+    params = _axes(options.pop("param", None) or ())
+    axes = _joined({name: [value] for name, value in entry.values.items()}, params)
+    array, indices = options.pop("array", None), None
     if array is not None:
         indices, cap = parse_array(array)
         options["max_running"] = options.get("max_running") or cap
-        axes = _joined(axes, {"index": indices})
-    axes = _joined({name: [value] for name, value in entry.values.items()}, axes)
-    _refuse_typos(entry, axes)
-    if math.prod(map(len, axes.values())) > room:
-        raise InputError(f"The submission has over {MOST_JOBS:,} jobs. Split it.")
-    for values in itertools.product(*axes.values()):
-        yield dict(zip(axes, values, strict=True)), options
+    _refuse_typos(entry, axes if indices is None else _joined(axes, {"index": []}))
+    return _Grid(options, axes, indices)
 
 
 def _joined(first: dict[str, list[str]], second: dict[str, list[str]]) -> dict[str, list[str]]:
@@ -136,8 +168,10 @@ def _refuse_typos(entry: Entry, names: Collection[str]) -> None:
                 raise InputError(f"{{{other}}} would not be filled. Did you mean {{{name}}}?")
 
 
-def parse_array(array: object) -> tuple[list[str], str | None]:
+def parse_array(array: object) -> tuple[Sequence[int], str | None]:
     """Returns the indices and the cap on running jobs of `0-15%4`, `1,3,10-20:5` or a range."""
+    if isinstance(array, range) and array and array.step > 0:
+        array = f"{array.start}-{array[-1]}:{array.step}"
     items = array[: MOST_JOBS + 1] if isinstance(array, range | list | tuple) else [array]
     text = ",".join(map(str, items))
     spans, percent, cap = text.replace(" ", "").partition("%")
@@ -149,8 +183,9 @@ def parse_array(array: object) -> tuple[list[str], str | None]:
     ]
     if not all(ranges) or (percent and not cap):
         raise InputError(f"array: {quoted(text)} is not a list of indices. Write it like 0-15%4.")
-    indices = itertools.islice(itertools.chain(*ranges), MOST_JOBS + 1)
-    return [*dict.fromkeys(map(str, indices))], cap or None
+    if len(ranges) == 1:
+        return ranges[0][: MOST_JOBS + 1], cap or None
+    return [*dict.fromkeys(itertools.islice(itertools.chain(*ranges), MOST_JOBS + 1))], cap or None
 
 
 def _job(
@@ -181,8 +216,10 @@ def _job(
 
 
 def _filled(value: Any, values: Mapping[str, str]) -> Any:
+    if isinstance(value, str):
+        return placeholders.fill(value, values)
+    if isinstance(value, list | tuple):
+        return tuple(_filled(item, values) for item in value)
     if isinstance(value, Mapping):
         return {key: _filled(item, values) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_filled(item, values) for item in value]
-    return placeholders.fill(value, values) if isinstance(value, str) else value
+    return value

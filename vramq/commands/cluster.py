@@ -1,6 +1,7 @@
 """The commands that report on the cluster: `status`, `workers` and `gpus`."""
 
 import os
+from dataclasses import replace
 from typing import Any
 
 import click
@@ -88,7 +89,7 @@ def _stack(settings: Settings, url: str) -> dict[str, Any]:
     account = shared_home.owner_of(home)
     with accounts.acting_as(account.pw_uid, account.pw_gid):
         options = StackOptions.saved(home) or StackOptions()
-        theirs = settings.model_copy(update={"home": home.path, "url": options.url})
+        theirs = replace(settings, home=home.path, url=options.url)
         return _daemons(theirs, url)
 
 

@@ -5,8 +5,6 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-NO_HOST_ONLINE = "No host that could run it is online. It waits for one: see `vramq workers`."
-
 _COMMANDS = {
     "--help": "help",
     "run": "srun salloc",

@@ -16,11 +16,12 @@ from vramq.broker.settings import Settings
 from vramq.broker.text import quoted
 from vramq.broker.units import format_duration
 from vramq.client.job_requests import RequestBuilder
-from vramq.commands import hints, terminal
+from vramq.commands import terminal
 from vramq.commands.output import note
 from vramq.gpu_worker.worker.variables import inheritable, thread_caps
 from vramq.service import Service
 from vramq.service.models import JobRequest, Selection
+from vramq.views.submissions import NO_HOST_ONLINE
 
 Adapt = Callable[[Mapping[str, str]], tuple[Sequence[str], dict[str, str]]]
 """Takes the job's environment, and returns the command to run and the environment to run it in."""
@@ -72,7 +73,7 @@ def _run(
     spec = request.spec.model_copy(update={"caller": session.caller})
     [(job_id, _)], awaits_host = service.submit([request._replace(spec=spec)])
     if awaits_host:
-        note(hints.NO_HOST_ONLINE)
+        note(NO_HOST_ONLINE)
     try:
         variables = _await_turn(service, job_id, session)
     except KeyboardInterrupt:

@@ -15,7 +15,7 @@ from vramq.broker.jobs import JobRecord
 from vramq.broker.states import FINAL_STATES, State, tally
 from vramq.broker.text import printable
 from vramq.broker.units import format_duration
-from vramq.commands import bars, output
+from vramq.commands import bars, styled
 from vramq.service import Service
 from vramq.views import job_views
 
@@ -45,7 +45,7 @@ def row(job: JobRecord, now: int) -> list[object]:
 
 @contextlib.contextmanager
 def watched(service: Service, jobs: Sequence[JobRecord]) -> Iterator[None]:
-    console = output.console(stderr=True)
+    console = styled.console(stderr=True)
     done = threading.Event()
     display = _ProgressDisplay(service, jobs, console)
 
@@ -90,7 +90,7 @@ class _ProgressDisplay:
         shown = self._service.find(sorted(busiest[: max(1, self._console.height - 4)]))
         now = self._service.now()
         caption = "\n".join(filter(None, [summary, job_views.caption(shown)]))
-        return output.table(HEADERS, [row(j, now) for j in shown], caption, self._console.width)
+        return styled.table(HEADERS, [row(j, now) for j in shown], caption, self._console.width)
 
     def _summary(self, states: dict[int, State | None]) -> str:
         """Returns the overall bar. A running job counts by the progress that it has reported."""

@@ -1,13 +1,14 @@
 """The `service` command, which prints or installs a systemd unit."""
 
 import os
+from dataclasses import replace
 
 import click
 
 from vramq.broker import accounts
 from vramq.broker.errors import InputError, suggestion
 from vramq.broker.home import Home
-from vramq.broker.settings import Settings
+from vramq.broker.settings import SETTINGS, Settings
 from vramq.broker.text import quoted
 from vramq.commands import roles, stack
 from vramq.commands.context import current_settings
@@ -57,7 +58,7 @@ def service(
     context = click.get_current_context()
     # The role's options are parsed here, so that a mistake shows now and not at the next boot.
     given = _ROLES[role].make_context(role, list(options), parent=context.parent).params
-    settings = current_settings(**{k: v for k, v in given.items() if k in Settings.model_fields})
+    settings = current_settings(**{k: v for k, v in given.items() if k in SETTINGS})
     if is_shared:
         if role != "up" and not (role == "worker" and settings.url):
             raise InputError("--shared takes no role. To add this host to a queue, give --join.")
@@ -109,5 +110,5 @@ def _shared(settings: Settings, options: list[str], account: str | None, *, inst
         note("To start the queue now: vramq up --shared")
         return
     with accounts.acting_as(owner.pw_uid, owner.pw_gid):
-        running = Stack(settings.model_copy(update={"home": home.path}), note)
+        running = Stack(replace(settings, home=home.path), note)
         stack.describe(running, StackOptions.saved(home) or StackOptions())

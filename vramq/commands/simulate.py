@@ -11,13 +11,14 @@ from rich.progress import Progress
 
 from vramq.broker.errors import InputError
 from vramq.broker.hosts import Inventory
-from vramq.broker.settings import fake_sizes
+from vramq.broker.setting_values import fake_sizes
 from vramq.broker.states import FINAL_STATES
 from vramq.broker.text import count
 from vramq.broker.units import GIB, format_duration
 from vramq.commands.context import current_service, current_settings
 from vramq.commands.options import json_option, url_option
-from vramq.commands.output import console, note, print_json, print_table
+from vramq.commands.output import note, print_json, print_table
+from vramq.commands.styled import console
 from vramq.scheduler.simulator import history, report, workload
 from vramq.scheduler.simulator.engine import (
     DEFAULT_PAIR_SPEED,

@@ -6,13 +6,14 @@ import shlex
 import socket
 import sys
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import click
 
 from vramq.broker.errors import Error, InputError
 from vramq.broker.home import Home
-from vramq.broker.settings import Settings, home_only_settings, load_settings
+from vramq.broker.settings import SETTINGS, Settings, home_only_settings, load_settings
 from vramq.broker.text import count, printable
 from vramq.broker.validation import parse_address
 from vramq.commands.context import current_settings
@@ -77,14 +78,12 @@ def with_joined_url(settings: Settings) -> Settings:
     if settings.url:
         return settings
     url = click.prompt("The queue's URL, as its first host printed it", hide_input=True, err=True)
-    return settings.model_copy(update={"url": load_settings(url=url.strip()).url})
+    return replace(settings, url=load_settings(url=url.strip()).url)
 
 
 def stack_options(given: Mapping[str, Any]) -> StackOptions:
     """Returns the options that the flags of `up` ask for."""
-    settings = {
-        key: value for key, value in given.items() if value and key in Settings.model_fields
-    }
+    settings = {key: value for key, value in given.items() if value and key in SETTINGS}
     return StackOptions(
         worker=not given["no_worker"],
         flower=not given["no_flower"],

@@ -1,24 +1,24 @@
 """The `submit` command. Its slow imports wait until there is a job to queue."""
 
-import shlex
+import itertools
+import os
 import shutil
-from collections.abc import Iterator
-from datetime import datetime
+from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import click
 
 from vramq.broker.errors import InputError
-from vramq.broker.options import OPTIONS, SWEEP_OPTIONS
-from vramq.broker.text import count, id_ranges, printable
+from vramq.broker.options import OPTIONS, SWEEP_OPTIONS, Options
+from vramq.broker.text import printable
 from vramq.commands import completion, hints
 from vramq.commands.options import job_options, url_option
 
 if TYPE_CHECKING:
+    from vramq.broker.settings import Settings
     from vramq.service import Service
-    from vramq.service.models import JobRequest, Submission
-
-_SHORTEST_WAIT_TOLD_S = 10
+    from vramq.service.models import JobRequest
+    from vramq.views.submissions import Line, Submitted
 
 
 @click.command(context_settings={"allow_interspersed_args": False})
@@ -47,114 +47,122 @@ def submit(
     Example:
       submit --vram 8G -- python train.py --lr 3e-4
     """
-    from vramq.client import pitfalls, presets
-    from vramq.client.autostart import ensure_started
-    from vramq.client.job_requests import RequestBuilder
     from vramq.commands.context import current_settings
-    from vramq.service import Service
 
     _refuse_subcommand(command)
     settings = current_settings()
+    request_id = os.urandom(16).hex()
+    is_plain = preset is None and not (wait or follow or dry_run or given["snapshot"])
+    if is_plain and _submit_by_shortcut(settings, command, given, request_id, parsable):
+        return 0
+
+    from vramq.client import large_submissions, pitfalls, presets
+    from vramq.client.autostart import ensure_started
+    from vramq.client.job_requests import RequestBuilder
+    from vramq.service import Service
+    from vramq.views import submissions
+
     service = Service.connect(settings)
     if preset is not None:
         ensure_started(settings)
         given = presets.applied(service.policy(), preset, given)
         given["label"] += (f"preset={preset}",)
     builder = RequestBuilder(is_local=not settings.is_remote)
-    requests = builder.build(command, given)
-    for warning in [*builder.warnings, *pitfalls.warnings(requests)]:
-        click.echo(f"Warning: {printable(warning)}", err=True)
-    for warning in hints.submit_warnings(command, given):
-        click.echo(warning, err=True)
+    size, requests = builder.stream(command, given)
+    parts = large_submissions.parts_of(requests)
+    first = next(parts)
+    _warn([*builder.warnings, *pitfalls.warnings(first)], command, given)
     if dry_run:
         from vramq.views.why import preview
 
-        lines = preview(requests, service.preview(requests))
-        print(*map(printable, lines), "Nothing was queued.", sep="\n")
+        forecast = service.preview(first)
+        for part in parts:
+            service.preview(part)
+        print(*map(printable, preview(first, size, forecast)), "Nothing was queued.", sep="\n")
         return 0
 
     ensure_started(settings)
-    submission = service.submit(requests)
-    if submission.awaits_host:
-        click.echo(hints.NO_HOST_ONLINE, err=True)
-    ids = [receipt.id for receipt in submission.receipts]
-    message = "\n".join(map(str, ids)) if parsable else _message(requests, submission, follow)
-    click.echo(message, err=follow and not parsable)
-    dated = [id for id, job in zip(ids, requests, strict=True) if job.options.deadline is not None]
-    for warning in _deadline_warnings(service, dated):
-        click.echo(warning, err=True)
-    if not parsable and (start := _expected_start(service, ids[0])):
-        click.echo(start if len(ids) == 1 else f"Job {ids[0]}: {start}", err=True)
+    if size == len(first):
+        done = submissions.Submitted.of(first, service.submit(first, request_id))
+    else:
+        done = submissions.Submitted(first[0])
+        _submit_parts(service, itertools.chain([first], parts), size, done)
+    _print(submissions.describe(service, done, parsable, follow))
     if not (wait or follow):
         return 0
 
     from vramq.commands import logs
 
-    jobs = service.find(ids)
+    jobs = service.find([*done.ids])
     if follow:
         logs.print_all_logs(service, jobs, follow=True)
     return logs.wait_for(service, jobs, live=not follow)
 
 
-def _message(jobs: "list[JobRequest]", submission: "Submission", follow: bool) -> str:
-    first_id = submission.receipts[0].id
-    new = [receipt.id for receipt in submission.receipts if not receipt.known]
-    if jobs[0].params is None:
-        hint = "" if follow else f" Follow it: vramq logs -f {first_id}"
-        if not new:
-            return f"Job {first_id} already has that key, so nothing was queued.{hint}"
-        return f"Job {first_id} queued{_describe_request(jobs)}.{hint}"
-    text = f"{count(len(new), 'job')} queued"
-    if new:
-        text += f": {id_ranges(new)}"
-    text += f"{_describe_request(jobs)}."
-    if len(new) < len(jobs):
-        text += f" {len(jobs) - len(new):,} already had their keys."
-    groups = {job.options.group or "" for job in jobs}
-    if len(groups) == 1:
-        text += f" To follow: vramq wait --group {shlex.quote(groups.pop())}"
-    return text
+def _submit_by_shortcut(
+    settings: "Settings",
+    command: tuple[str, ...],
+    given: dict[str, Any],
+    request_id: str,
+    parsable: bool,
+) -> bool:
+    """Returns False if the job must be submitted in the usual way, under the same id."""
+    from vramq.client import launcher_options
+    from vramq.client.autostart import is_started
+    from vramq.client.surroundings import Surroundings
+    from vramq.commands import shortcut
+
+    is_sweep = any(given[name] not in (None, ()) for name in SWEEP_OPTIONS)
+    if is_sweep or settings.is_remote or not is_started(settings):
+        return False
+    options, here = Options.parse({name: given[name] for name in OPTIONS}), Surroundings()
+    words = here.command(command, options)
+    spec, environment = here.spec_fields(options) | {"command": words}, here.environment(options)
+    # This is a Batch of vramq/service/wire.py.
+    job = {"spec": spec, "options": 0, "environment": 0 if environment else None}
+    batch = {"jobs": [job], "options": [options], "texts": [environment] if environment else []}
+    arguments = {"submit": {"requests": batch, "request_id": request_id}, "parsable": parsable}
+    lines = shortcut.ask(settings, "submit", arguments)
+    if lines is not None:
+        _warn(launcher_options.in_command(words, here.folder(options), options), command, given)
+        _print(lines)
+    return lines is not None
 
 
-def _describe_request(jobs: "list[JobRequest]") -> str:
-    """Says what the jobs asked for, if they all asked for the same."""
-    from vramq.broker.specs import Request
+def _submit_parts(
+    service: "Service", parts: "Iterable[Sequence[JobRequest]]", size: int, done: "Submitted"
+) -> None:
+    from rich.progress import MofNCompleteColumn, Progress
 
-    request = Request.from_options(jobs[0].options)
-    begin = jobs[0].options.begin
-    distinct = {id(job.options): job.options for job in jobs}.values()
-    if any(Request.from_options(options) != request for options in distinct):
-        return ""
-    if not begin:
-        return f" ({request.describe()})"
-    now = datetime.now().astimezone()
-    start = begin if isinstance(begin, datetime) else now + begin
-    passed = ", which has passed" if start < now else ""
-    return f" ({request.describe()}, from {start.astimezone():%Y-%m-%d %H:%M:%S}{passed})"
+    from vramq.client import large_submissions
+    from vramq.commands.styled import console
 
+    terminal = console(stderr=True)
+    columns = *Progress.get_default_columns(), MofNCompleteColumn()
+    with Progress(
+        *columns, console=terminal, transient=True, disable=not terminal.is_terminal
+    ) as bar:
+        sending, queuing = (bar.add_task(step, total=size) for step in ("Sending", "Queuing"))
 
-def _expected_start(service: "Service", job_id: int) -> str | None:
-    """Says when a job should start, unless that is now or cannot be estimated."""
-    from vramq.views.why import estimated_start
+        def on_sent(part: "Sequence[JobRequest]") -> None:
+            done.add_jobs(part)
+            bar.advance(sending, len(part))
 
-    forecast = service.explain(job_id).forecast
-    start = forecast and forecast.has_scheduler and forecast.explanation.start
-    if not (forecast and start) or start.at < forecast.now + _SHORTEST_WAIT_TOLD_S:
-        return None
-    return estimated_start(start.at, forecast.now)
+        for submission in large_submissions.submit(service, parts, on_sent):
+            done.add_receipts(submission)
+            bar.advance(queuing, len(submission.receipts))
 
 
-def _deadline_warnings(service: "Service", ids: list[int]) -> Iterator[str]:
-    jobs = service.find(ids)
-    late = [job.id for job in jobs if job.deadline and job.deadline <= job.submitted_at]
-    if late:
-        yield f"Warning: the deadline of job {id_ranges(late)} has passed, so it cannot be met."
-    risky = {job.id for job in service.at_risk(ids)}.difference(late)
-    if risky:
-        yield (
-            f"Warning: job {id_ranges(risky)} is not expected to meet its deadline, and would then "
-            f"be stopped. See `vramq why {min(risky)}`, or give it more time or priority."
-        )
+def _warn(warnings: list[str], command: tuple[str, ...], given: dict[str, Any]) -> None:
+    for warning in warnings:
+        click.echo(f"Warning: {printable(warning)}", err=True)
+    for warning in hints.submit_warnings(command, given):
+        click.echo(warning, err=True)
+
+
+def _print(lines: "list[Line]") -> None:
+    for text, is_remark in lines:
+        click.echo(text, err=is_remark)
 
 
 def _refuse_subcommand(command: tuple[str, ...]) -> None:

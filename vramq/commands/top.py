@@ -21,7 +21,7 @@ from vramq.broker.errors import OutageError
 from vramq.broker.hosts import Host
 from vramq.broker.jobs import JobRecord
 from vramq.broker.text import count, id_ranges, printable
-from vramq.commands import bars, output, progress
+from vramq.commands import bars, output, progress, styled
 from vramq.commands.context import current_service
 from vramq.commands.options import url_option
 from vramq.service import Service
@@ -49,7 +49,7 @@ def top() -> None:
       vramq top
     """
     service = current_service()
-    console = output.console()
+    console = styled.console()
     view = overview.describe(service.overview())
     if not (sys.stdout.isatty() and console.is_interactive):
         for part in _parts(view, _UNBOUNDED):
@@ -85,7 +85,7 @@ _Table = tuple[Sequence[str], Sequence[Sequence[object]]]
 def _screen(view: OverviewPage, width: int, height: int) -> RenderableType:
     return Group(
         *(
-            part if isinstance(part, Text) else output.table(*part, caption="", width=width)
+            part if isinstance(part, Text) else styled.table(*part, caption="", width=width)
             for part in _parts(view, height)
         )
     )

@@ -62,6 +62,11 @@ class Handler(BaseHandler):  # type: ignore[misc]
         """Returns a query argument as it was given. Flower's own method would escape it."""
         return str(self.get_argument(name, "", strip=False, escape=False))
 
+    def required(self, name: str) -> str:
+        if not self.text(name):
+            raise web.HTTPError(400, "%s", f"The address lacks `{name}`. Add it.")
+        return self.text(name)
+
     def number(self, name: str) -> int | None:
         text = self.text(name)
         if text and not (text.isdecimal() and len(text) <= _LONGEST_NUMBER):

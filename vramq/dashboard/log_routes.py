@@ -14,10 +14,14 @@ from vramq.service.models import LogWindow
 from vramq.service.privacy import check_may_use
 
 _MOST_TERMINALS = 100
-_CURSOR_UP = b"\x1b[A"
 # A window begins at the first of these that is found near its start: where tqdm has returned to its
-# outer bar, where a line begins, or where one is drawn again.
-_STARTS = (re.compile(rb"(\x1b\[A)+"), re.compile(rb"\n|(?=\r[^\n])"))
+# outer bar, where rich erases its bars, or where a line begins or is drawn again.
+_STARTS = [
+    re.compile(pattern) for pattern in (rb"(\x1b\[A)+", rb"(?=\r\x1b\[2K)", rb"\n|(?=\r[^\n])")
+]
+_CURSOR_UP = b"\x1b[A"
+# rich erases its bars from the last one up, before it draws them again.
+_ERASING = re.compile(rb"\r(\x1b\[2K|\x1b\[1A)*")
 _NEAR_START = 4096
 
 
@@ -99,10 +103,13 @@ class Lines(Api):
 
     def _earlier(self, job_id: int, log: tuple[int, int], data: bytes, end: int) -> list[Any]:
         terminal = Terminal()
-        lines = terminal.feed(data)
-        following = self.service.log_window(job_id, *log, end).text
+        # Drawing takes time, and a window may hold nothing but earlier states of one bar.
+        lines = terminal.feed(data if b"\n" in data else data[data.rfind(b"\r") + 1 :])
+        following = self.service.log_window(job_id, *log, end).text.encode(errors="surrogateescape")
+        erasing = None if following.startswith(b"\r\n") else _ERASING.match(following)
+        lines += terminal.feed(erasing[0]) if erasing else []
         # The page already shows a later state of a bar that is drawn again after this window.
-        is_redrawn = data.endswith(_CURSOR_UP) or following.startswith("\r")
+        is_redrawn = erasing or data.endswith(_CURSOR_UP)
         return lines + (terminal.above_cursor() if is_redrawn else terminal.screen())
 
 

@@ -1,5 +1,6 @@
 """The pages of the cards, of one job, and of the timeline."""
 
+import math
 from datetime import timedelta
 from typing import Any
 
@@ -26,7 +27,8 @@ class Gpus(Page):
             lambda: self.cached(("gpus", skip), lambda: self.service.overview(skip))
         )
         view = overview.describe(found)
-        has_next = skip + QUEUE_PAGE_SIZE < min(view.ready_count, LONGEST_ORDER)
+        pages = math.ceil(min(view.ready_count, LONGEST_ORDER) / QUEUE_PAGE_SIZE)
+        page, has_next = min(page, pages), page < pages
         # The jobs that wait for something other than room come at the end of the last page.
         queue = view.queue[: len(found.ready)] if has_next else view.queue
         running = sorted(view.active.values(), key=lambda job: not self.is_own(job.owner))

@@ -90,7 +90,8 @@ def _axis(name: str, choices: list[str], values: list[Any], text: Callable[[Any]
         return Axis(name, choices, [place(math.log10(n)) for n in numbers], ticks, is_log=True)
     place = _scale(low, high)
     marks = sorted({low, high}) if name == TIME else _round_numbers(low, high)
-    return Axis(name, choices, [*map(place, numbers)], [(place(n), text(n)) for n in marks])
+    ticks = [(place(n), text(n) if name == TIME else f"{n:.12g}") for n in marks]
+    return Axis(name, choices, [*map(place, numbers)], ticks)
 
 
 def _scale(low: float, high: float) -> Callable[[float], float]:

@@ -40,6 +40,7 @@ def routes(context: Context) -> list[Any]:
     return [
         *((path, handler, {"context": context}) for path, handler in ours.items()),
         ("/static/vramq/(.*)", StaticFile, {"path": Path(__file__).with_name("static")}),
+        (r"/favicon\.ico", web.RedirectHandler, {"url": "/static/favicon.ico"}),
         *flower_routes.guarded(context),
     ]
 
@@ -65,7 +66,7 @@ class Cancel(Api):
 
 class ChangeGroup(Api):
     async def post(self, verb: str) -> None:
-        group = Selection(group=self.text("group"), owner=self.text("owner"))
+        group = Selection(group=self.required("group"), owner=self.required("owner"))
         change = self.service.cancel if verb == "cancel" else self.service.retry
         changes = await self.ask(lambda: change(group))
         done = "Cancelled" if verb == "cancel" else "Queued again:"

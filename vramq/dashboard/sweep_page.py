@@ -19,7 +19,7 @@ _CHOICES = ("owner", "group", "sort", "desc", "x", "y")
 
 class _GroupPage(Page):
     def trials(self) -> list[Trial]:
-        group, owner = self.text("group"), self.text("owner") or None
+        group, owner = self.required("group"), self.required("owner")
         return self.cached(("trials", group, owner), lambda: self.service.results(group, owner))
 
     def rows(self, trials: list[Trial]) -> list[dict[str, Any]]:

@@ -50,6 +50,16 @@ class _Screen(pyte.Screen):
         for piece in [data] if data.isascii() else data:
             super().draw(piece)
 
+    def erase_in_display(self, how: int = 0, *_: object, **__: object) -> None:
+        # What a program clears off the screen stays in the log, as in a terminal's scrollback.
+        if how == 2:
+            last = max((y for y in range(_ROWS) if _line(self.buffer[y])), default=-1)
+            self.scrolled_off += [_line(self.buffer[y]) for y in range(last + 1)]
+        for y in range(_ROWS):
+            if how == 2 or (y > self.cursor.y if how == 0 else y < self.cursor.y):
+                self.buffer[y].clear()
+        self.erase_in_line(how)
+
     def erase_in_line(self, how: int = 0, private: bool = False) -> None:
         # pyte would write a space into each of the many columns.
         row, x = self.buffer[self.cursor.y], self.cursor.x

@@ -6,6 +6,7 @@ picture has a bounded size however many jobs ran.
 
 import itertools
 import math
+import zlib
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -96,8 +97,18 @@ def draw(found: Timeline) -> Drawing:
     usage = by_owner(found.holdings, capacities, since, now)
     owners = {span.owner for some in spans.values() for span in some}
     owners = owners.union(usage, (each.job.owner for each in found.starts))
-    hues = {owner: _HUES[n % len(_HUES)] for n, owner in enumerate(sorted(owners))}
+    hues = _hues(owners)
     return Drawing(since, now, until, [*rows.values()], usage, hues, found.starts)
+
+
+def _hues(owners: set[str]) -> dict[str, int]:
+    """Gives each owner the colour that their name picks, or the next one that is still free."""
+    hues: dict[str, int] = {}
+    for owner in sorted(owners):
+        first = zlib.crc32(owner.encode(errors="replace")) % len(_HUES)
+        choices = _HUES[first:] + _HUES[:first]
+        hues[owner] = next((hue for hue in choices if hue not in hues.values()), choices[0])
+    return hues
 
 
 def _past(found: Timeline, column_ms: float) -> Iterator[tuple[str, Span]]:

@@ -19,6 +19,7 @@ from vramq.broker.settings import Settings
 from vramq.broker.states import State
 from vramq.broker.store import Store, open_store
 from vramq.broker.store.calls import Step
+from vramq.broker.store.submissions import Receipt
 from vramq.service import (
     control,
     logins,
@@ -47,9 +48,11 @@ from vramq.service.models import (
     ResultPart,
     SearchPage,
     Selection,
+    Staged,
     Submission,
     Update,
     Upload,
+    Wait,
     WaitReport,
     WarmRequest,
 )
@@ -106,6 +109,31 @@ class Service(ClusterOperations):
         return submission.submit(self._store, self.principal, requests, request_id)
 
     @operation("anyone", is_large=True)
+    def stage(self, request_id: str, requests: Sequence[JobRequest], chunks: int) -> Staged:
+        """Takes a part of a large submission, after the chunks that the earlier parts made."""
+        token = submission.token_of(self.principal, request_id)
+        return submission.stage(self._store, self.principal, token, requests, chunks)
+
+    @operation("anyone")
+    def commit(self, request_id: str, chunks: int) -> None:
+        """Queues all of the staged jobs. They are then created within minutes."""
+        token = submission.token_of(self.principal, request_id)
+        submission.commit(self._store, self.principal, token, chunks)
+
+    @operation("anyone")
+    def admit(self, request_id: str, done: int, chunks: int) -> list[Receipt]:
+        """Creates the jobs of some committed chunks now, and returns their receipts."""
+        if not 0 <= chunks <= 100:
+            raise InputError(f"chunks: {chunks} is not allowed. Give a number from 0 to 100.")
+        token = submission.token_of(self.principal, request_id)
+        return self._store.submissions.admit(token, done, chunks)
+
+    @operation("anyone")
+    def discard(self, request_id: str) -> None:
+        """Drops the staged parts of a submission that will not be committed."""
+        self._store.submissions.discard(submission.token_of(self.principal, request_id))
+
+    @operation("anyone", is_large=True)
     def preview(self, requests: Sequence[JobRequest]) -> Forecast:
         """Checks the jobs, queues nothing, and tells what would become of the first."""
         jobs, _ = submission.prepare(self._store, self.principal, requests)
@@ -159,6 +187,11 @@ class Service(ClusterOperations):
     @operation("anyone")
     def explain(self, job_id: int) -> WaitReport:
         return queries.explain(self._store, self._store.jobs.get(job_id))
+
+    @operation("anyone")
+    def expected_start(self, job_id: int) -> Wait | None:
+        """Returns when a waiting job should start, if that can be told quickly."""
+        return queries.expected_start(self._store, job_id)
 
     @operation("anyone", is_large=True)
     def at_risk(self, ids: Sequence[int] | None = None) -> list[JobRecord]:

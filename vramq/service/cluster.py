@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from vramq.broker import accounts
+from vramq.broker.cluster_state import LONGEST_ORDER
 from vramq.broker.errors import InputError
 from vramq.broker.hosts import Card, Host
 from vramq.broker.jobs import JobRecord
@@ -45,11 +46,13 @@ def overview(store: Store, principal: Principal, skip: int) -> Overview:
         raise InputError(f"skip: {skip} is negative. Give a number of jobs.")
     cluster = store.cluster_state.current(with_later=True)
     current = status(store, list(cluster.hosts))
+    ready_count = sum(each.size for each in cluster.ready_sets)
+    if skip >= min(ready_count, LONGEST_ORDER):
+        skip = max(0, min(ready_count, LONGEST_ORDER) - 1) // QUEUE_PAGE_SIZE * QUEUE_PAGE_SIZE
     ready = _with_records(store, explanations.queue_head(cluster, QUEUE_PAGE_SIZE, skip))
     own = []
     if any(s.shape.owner == principal.name for s in cluster.ready_sets):
         own = explanations.queue_head(cluster, _MOST_OWN, owner=principal.name)
-    ready_count = sum(each.size for each in cluster.ready_sets)
     blocked = []
     if current.counts["queued"] > ready_count:
         jobs = store.jobs.find(store.jobs.ends_of_queue(_SEARCHED_FOR_BLOCKED))

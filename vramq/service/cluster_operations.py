@@ -45,7 +45,7 @@ class ClusterOperations:
 
     @operation("anyone")
     def overview(self, skip: int = 0) -> Overview:
-        """Returns the hosts, the running jobs, and the first jobs in the queue after `skip`."""
+        """Returns the hosts, the running jobs, and the queue after `skip`, or its last page."""
         return cluster.overview(self._store, self.principal, skip)
 
     @operation("anyone")

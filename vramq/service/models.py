@@ -23,6 +23,7 @@ from vramq.broker.text import printable
 from vramq.scheduler.explanations import Explanation, QueueEntry
 
 LARGEST_SCRIPT = 4 << 20
+MOST_JOBS = 1_000_000
 
 PastTime = datetime | timedelta
 """A time, or an age."""
@@ -94,6 +95,12 @@ class Submission(NamedTuple):
     receipts: list[Receipt]
     awaits_host: bool
     """True if no host that could run one of the jobs is online."""
+
+
+class Staged(NamedTuple):
+    chunks: int
+    """How many chunks the parts so far make."""
+    awaits_host: bool
 
 
 class Selection(NamedTuple):
@@ -209,6 +216,11 @@ class Forecast(NamedTuple):
     now: float
     explanation: Explanation
     has_scheduler: bool
+
+
+class Wait(NamedTuple):
+    now: float
+    until: float
 
 
 class WaitReport(NamedTuple):

@@ -24,6 +24,7 @@ from vramq.service.models import (
     Listing,
     PastTime,
     Principal,
+    Wait,
     WaitReport,
 )
 
@@ -31,6 +32,8 @@ _QUEUED_SHOWN = 100
 _ENDED_SHOWN = 20
 _LONGEST_PATTERN = 1000
 _ENDED_SWEEPS_SHOWN = 5
+# With more ready sets, a forecast would get no further than its first plan.
+_MOST_SETS_FORECAST = 3000
 
 
 def list_jobs(store: Store, principal: Principal, wanted: JobFilter) -> Listing:
@@ -145,7 +148,8 @@ def at_risk(store: Store, jobs: Iterable[JobRecord]) -> list[JobRecord]:
     if not dated:
         return []
     positions = store.cluster_state.positions([job.id for job in dated])
-    risky = forecast.at_risk(store.cluster_state.current(), dated, positions)
+    cluster = store.cluster_state.current(most_sets=_MOST_SETS_FORECAST)
+    risky = forecast.at_risk(cluster, dated, positions)
     return [job for job in dated if job.id in risky]
 
 
@@ -168,6 +172,15 @@ def explain(store: Store, job: JobRecord) -> WaitReport:
         group_slots=store.jobs.group_cap(job) if job.throttled else None,
         deadlock=deadlock,
     )
+
+
+def expected_start(store: Store, job_id: int) -> Wait | None:
+    position = store.cluster_state.positions([job_id]).get(job_id)
+    if not (position and store.jobs.get(job_id).is_ready and leader_version(store.connection)):
+        return None
+    cluster = store.cluster_state.current(most_sets=_MOST_SETS_FORECAST)
+    start = forecast.starts(cluster, {job_id: position}).get(job_id)
+    return Wait(cluster.now, start.at) if start else None
 
 
 def preview(store: Store, job: NewJob) -> Forecast:

@@ -7,10 +7,9 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from vramq.broker.api_connection import ApiConnection
-from vramq.broker.errors import OutageError, RefusalError, patiently
+from vramq.broker.errors import IN_DOUBT, OutageError, RefusalError, patiently
 from vramq.broker.jobs import JobRecord
 from vramq.broker.settings import Settings
-from vramq.broker.store.submissions import IN_DOUBT
 from vramq.service import Service, waits, wire
 from vramq.service.models import JobRequest, Principal, Submission
 from vramq.service.operations import NOTE, Operation

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import os
 import threading
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 
 from vramq.broker import accounts, fit
@@ -14,9 +14,9 @@ from vramq.broker.policy import Policy
 from vramq.broker.specs import NewJob, Request, Shape
 from vramq.broker.store import Store
 from vramq.broker.store.submissions import digest_of
-from vramq.broker.text import printable, quoted
+from vramq.broker.text import count, printable, quoted
 from vramq.service import control, kinds, payloads, policy_checks, selection
-from vramq.service.models import JobRequest, Principal, Submission
+from vramq.service.models import MOST_JOBS, JobRequest, Principal, Staged, Submission
 
 _LONGEST_NAME = 60
 _LONGEST_KIND = 1000
@@ -26,7 +26,7 @@ _locks: dict[str, threading.Lock] = defaultdict(threading.Lock)
 def submit(
     store: Store, principal: Principal, requests: Sequence[JobRequest], request_id: str | None
 ) -> Submission:
-    token = None if request_id is None else digest_of(repr((principal.name, request_id)))
+    token = None if request_id is None else token_of(principal, request_id)
     # Two submissions of one person must not both pass max_queued_per_owner.
     with _locks[principal.name] if principal.is_restricted else contextlib.nullcontext():
         is_repeat = bool(token and store.submissions.is_committed(token))
@@ -36,6 +36,41 @@ def submit(
         owners = {r.id: job.shape.owner for r, job in zip(receipts, jobs, strict=True)}
         control.audit(store, principal, "submitted", owners)
     return Submission(receipts, awaits_host)
+
+
+def token_of(principal: Principal, request_id: str) -> str:
+    return digest_of(repr((principal.name, request_id)))
+
+
+def stage(
+    store: Store, principal: Principal, token: str, requests: Sequence[JobRequest], before: int
+) -> Staged:
+    if before < 0:
+        raise InputError(f"chunks: {before} is negative. Give 0 with the first part.")
+    jobs, awaits_host = prepare(store, principal, requests)
+    chunks = store.submissions.stage(jobs, token, before)
+    _check_staged(store, principal, token)
+    return Staged(chunks, awaits_host)
+
+
+def commit(store: Store, principal: Principal, token: str, chunks: int) -> None:
+    with _locks[principal.name] if principal.is_restricted else contextlib.nullcontext():
+        if store.submissions.is_committed(token):
+            return
+        owners = _check_staged(store, principal, token)
+        if not owners:
+            raise InputError("Nothing is staged under that request id. Submit the jobs again.")
+        store.submissions.commit(token, chunks)
+    for owner in owners.keys() - {principal.name} if principal.is_verified else ():
+        store.audit.record(principal.name, f"submitted {count(owners[owner], 'job')} of {owner}")
+
+
+def _check_staged(store: Store, principal: Principal, token: str) -> Counter[str]:
+    owners = store.submissions.staged_by_owner(token)
+    if owners.total() > MOST_JOBS:
+        raise InputError(f"The submission has over {MOST_JOBS:,} jobs. Split it.")
+    policy_checks.check_queued(store, store.cluster_state.policy(), principal, owners)
+    return owners
 
 
 def prepare(

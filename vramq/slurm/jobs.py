@@ -54,7 +54,7 @@ def named(service: Service, words: Sequence[str], *, must_exist: bool = False) -
         id, indices = int(match[1]), match[2] or match[3]
         jobs = arrays.get(id) or ([firsts[id]] if id in firsts else [])
         if indices:
-            wanted = set(map(int, sweeps.parse_array(indices)[0]))
+            wanted = set(sweeps.parse_array(indices)[0])
             jobs = [job for job in jobs if job.first_id == id and array_index(job) in wanted]
         if must_exist and not jobs:
             raise UnknownJobError(f"Invalid job id specified: {match[0]}. See `squeue` or `sacct`.")

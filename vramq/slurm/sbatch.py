@@ -18,13 +18,13 @@ from vramq.broker.jobs import JobRecord
 from vramq.broker.text import printable
 from vramq.client.autostart import ensure_started
 from vramq.client.command_lines import portable
-from vramq.commands import hints
 from vramq.commands.context import current_settings
 from vramq.commands.output import note
 from vramq.service import Service
 from vramq.slurm import directives, job_flags, submission
 from vramq.slurm.directives import Script
 from vramq.slurm.flags import Flags
+from vramq.views.submissions import NO_HOST_ONLINE
 from vramq.views.why import preview
 
 _LONGEST_NAME = 200
@@ -53,12 +53,12 @@ def main(words: list[str]) -> int:
     if script.chooses_cards:
         note(_CHOOSES_CARDS)
     if "test-only" in flags:
-        for line in preview(requests[:1], service.preview(requests)):
+        for line in preview(requests[:1], 1, service.preview(requests)):
             note(f"sbatch: {line}")
         return 0
     receipts, awaits_host = service.submit(requests)
     if awaits_host:
-        note(f"sbatch: {hints.NO_HOST_ONLINE}")
+        note(f"sbatch: {NO_HOST_ONLINE}")
     if "parsable" in flags or "quiet" not in flags:
         print(f"{'' if 'parsable' in flags else 'Submitted batch job '}{receipts[0].id}")
     if "wait" not in flags:

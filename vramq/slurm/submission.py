@@ -81,7 +81,7 @@ def _array(text: str) -> tuple[list[int], str | None]:
         raise invalid("array", text, "Write it like 0-15, 1-9:2,20 or 0-15%4.") from None
     if len(indices) > MOST_ARRAY_TASKS:
         raise invalid("array", text, f"Give at most {MOST_ARRAY_TASKS:,} indices.")
-    return sorted(map(int, indices)), None if cap == "0" else cap
+    return sorted(indices), None if cap == "0" else cap
 
 
 def _array_variables(indices: list[int]) -> Mapping[str, Any]:

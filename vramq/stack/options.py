@@ -5,18 +5,17 @@ import hashlib
 import json
 import os
 from collections.abc import Callable
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-from typing_extensions import Self
-
 from vramq.broker.home import Home, write_atomically
-from vramq.broker.settings import Settings, settings_files
-from vramq.broker.specs import Model
+from vramq.broker.settings import SETTINGS, Settings, settings_files
+from vramq.broker.state_files import StateFile
 
 _FILES = ("layout.json", "layout.copy.json")
 _NOT_FOR_DAEMONS = {"url", "home", "api_token", "api_ca"}
 DAEMON_VARIABLES = frozenset(
-    {f"VRAMQ_{key.upper()}" for key in Settings.model_fields.keys() - _NOT_FOR_DAEMONS}
+    {f"VRAMQ_{key.upper()}" for key in SETTINGS.keys() - _NOT_FOR_DAEMONS}
     | {"CUDA_VISIBLE_DEVICES"}
 )
 
@@ -28,15 +27,16 @@ def daemon_variables() -> dict[str, str]:
     return {name: os.environ[name] for name in sorted(names) if name in os.environ}
 
 
-class StackOptions(Model):
+@dataclass(frozen=True)
+class StackOptions(StateFile):
     worker: bool = True
     flower: bool = True
     scheduler: bool = True
     listen: str | None = None
-    flags: dict[str, Any] = {}
+    flags: dict[str, Any] = field(default_factory=dict)
     """The settings that were given as flags."""
 
-    variables: dict[str, str] = {}
+    variables: dict[str, str] = field(default_factory=dict)
     files: str = ""
     """A digest of the settings files, which the daemons read themselves."""
     appendfsync: str = "always"
@@ -46,7 +46,7 @@ class StackOptions(Model):
     """The name under which the agent registers."""
 
     @classmethod
-    def saved(cls, home: Home) -> Self | None:
+    def saved(cls, home: Home) -> "StackOptions | None":
         for name in _FILES:
             with contextlib.suppress(FileNotFoundError, NotADirectoryError, ValueError):
                 return cls.loads((home.path / "daemons" / name).read_text())
@@ -72,7 +72,9 @@ class StackOptions(Model):
         for name in _FILES:
             write_atomically(home.folder("daemons") / name, self.dumps())
 
-    def after(self, earlier: "StackOptions", settings: Settings, *, running: bool) -> Self:
+    def after(
+        self, earlier: "StackOptions", settings: Settings, *, running: bool
+    ) -> "StackOptions":
         """Returns these options merged with the earlier ones and with the caller's environment.
 
         Flags and --listen last until they are reset, so that adding one option drops no other.
@@ -82,19 +84,18 @@ class StackOptions(Model):
         variables = (earlier.variables if running else {}) | daemon_variables()
         roles_from = earlier if running and self == StackOptions() else self
         texts = [path.read_bytes() for path in settings_files() if path.is_file()]
-        return self.model_copy(
-            update={
-                "worker": roles_from.worker,
-                "flower": roles_from.flower,
-                "scheduler": roles_from.scheduler,
-                "listen": self.listen or (None if settings.url else earlier.listen),
-                "flags": flags,
-                "variables": variables,
-                "files": hashlib.sha256(b"\0".join(texts)).hexdigest(),
-                "appendfsync": variables.get("VRAMQ_APPENDFSYNC") or settings.appendfsync,
-                "url": settings.url,
-                "name": flags.get("name") or variables.get("VRAMQ_NAME") or settings.name,
-            }
+        return replace(
+            self,
+            worker=roles_from.worker,
+            flower=roles_from.flower,
+            scheduler=roles_from.scheduler,
+            listen=self.listen or (None if settings.url else earlier.listen),
+            flags=flags,
+            variables=variables,
+            files=hashlib.sha256(b"\0".join(texts)).hexdigest(),
+            appendfsync=variables.get("VRAMQ_APPENDFSYNC") or settings.appendfsync,
+            url=settings.url,
+            name=flags.get("name") or variables.get("VRAMQ_NAME") or settings.name,
         )
 
     def roles(self) -> list[str]:

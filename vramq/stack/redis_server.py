@@ -1,6 +1,5 @@
 """Finds or installs the program for the private Redis, and writes its configuration."""
 
-import asyncio
 import fcntl
 import os
 import shutil
@@ -28,6 +27,8 @@ def find_program(say: Callable[[str], None]) -> str:
         if not (prefix / "installed").exists():
             say(f"No redis-server is on PATH. Installing conda-forge's build into {prefix}.")
             try:
+                import asyncio
+
                 asyncio.run(asyncio.wait_for(_install(prefix), _INSTALL_TIMEOUT_S))
             except Exception as error:
                 cause = (str(error) or "no answer").splitlines()[0]

@@ -34,7 +34,7 @@ _PASSED_ON = (
 
 def home_for(settings: Settings) -> Home:
     """Returns the folder that the admin has named, or else the host's shared one."""
-    if "home" in settings.model_fields_set:
+    if "home" in settings.given:
         return Home(settings.home)
     linked = Home(SHARED_HOME_LINK.resolve())
     return linked if linked.is_shared else Home(SHARED_HOME)

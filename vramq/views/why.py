@@ -41,11 +41,11 @@ def describe_wait(report: WaitReport) -> dict[str, Any]:
     }
 
 
-def preview(jobs: Sequence[JobRequest], forecast: Forecast) -> list[str]:
-    """Returns the lines that `--dry-run` prints. `forecast` is that of the first job."""
+def preview(jobs: Sequence[JobRequest], size: int, forecast: Forecast) -> list[str]:
+    """Returns the lines that `--dry-run` prints, given the first jobs of so many."""
     lines = []
     if jobs[0].params is not None:
-        lines = [f"{count(len(jobs), 'job')}:"]
+        lines = [f"{count(size, 'job')}:"]
         lines += [f"  {shlex.join(job.spec.command)}" for job in jobs[:_MOST_COMMANDS]]
         if len(jobs) > _MOST_COMMANDS:
             lines.append("  …")

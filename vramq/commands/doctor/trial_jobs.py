@@ -6,6 +6,7 @@ import socket
 import tempfile
 import time
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from pathlib import Path
 
 from vramq.broker.errors import Error
@@ -52,9 +53,7 @@ def _queue(settings: Settings) -> Iterator[tuple[Service, str]]:
             yield service, host.name
             return
     with tempfile.TemporaryDirectory(prefix="vramq-doctor-") as folder:
-        stack = Stack(
-            settings.model_copy(update={"home": Path(folder), "url": None}), lambda _: None
-        )
+        stack = Stack(replace(settings, home=Path(folder), url=None), lambda _: None)
         # The user's settings may name another queue, a port in use, or simulated cards.
         flags = {
             "no_config": 1,

@@ -7,7 +7,7 @@ const MOST_LINES = 20000;
 // A log that has grown by more than this is taken up again at its end.
 const LONGEST_BACKLOG = 1 << 20;
 // Many windows in a row may hold nothing but earlier states of one progress bar.
-const MOST_EMPTY_WINDOWS = 16;
+const MOST_EMPTY_WINDOWS = 500;
 
 class LogViewer {
   constructor(viewer) {
@@ -17,7 +17,7 @@ class LogViewer {
       ["log-note", "log-box", "log", "log-earlier", "log-end"].map((id) => document.getElementById(id));
     this.forget();
     this.box.addEventListener("scroll", () => (this.toEnd.hidden = this.isAtEnd()));
-    this.earlier.addEventListener("click", () => this.showEarlier().catch((error) => this.say(error.message)));
+    this.earlier.addEventListener("click", () => this.showEarlier());
     this.toEnd.addEventListener("click", () => {
       getSelection().removeAllRanges();
       this.box.scrollTop = this.box.scrollHeight;
@@ -70,7 +70,7 @@ class LogViewer {
     const follows = isFresh || this.isFollowing();
     if (isFresh) this.begin(found);
     this.add(found);
-    if (isFresh && !found.is_stored_end && found.lines.length < 10) await this.showEarlier();
+    if (isFresh && !found.is_stored_end && found.lines.length < 10) this.showEarlier();
     if (!follows) {
       this.toEnd.hidden = this.isAtEnd();
       return false;
@@ -120,6 +120,14 @@ class LogViewer {
   }
 
   async showEarlier() {
+    if (this.earlier.ariaBusy) return;
+    const label = this.earlier.textContent;
+    [this.earlier.ariaBusy, this.earlier.textContent] = ["true", "Loading…"];
+    await this.readEarlier().catch((error) => this.say(error.message));
+    [this.earlier.ariaBusy, this.earlier.textContent] = [null, label];
+  }
+
+  async readEarlier() {
     for (let tries = 0; tries < MOST_EMPTY_WINDOWS && this.start && this.last; tries++) {
       const end = this.start;
       const found = await this.ask({ log: this.last.log, end });
