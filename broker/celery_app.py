@@ -6,6 +6,7 @@ from typing import Any
 from urllib.parse import quote
 
 from celery import Celery
+from kombu.transport import TRANSPORT_ALIASES
 from redis.connection import parse_url
 
 from vramq.broker.store import keys
@@ -25,7 +26,10 @@ _OVERRIDES = (
 )
 
 
-def create_app(url: str) -> Celery:
+def create_app(url: str, transport: str = "vramq.broker.celery_control:Transport") -> Celery:
+    """Returns the one app of this process. `transport` names the kombu transport to use."""
+    # kombu chooses the transport by the scheme of the URL, whatever else it is told.
+    TRANSPORT_ALIASES.update(redis=transport, rediss=transport)
     for name in _OVERRIDES:
         os.environ.pop(name, None)
     app = Celery("vramq", fixups=[])

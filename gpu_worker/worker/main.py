@@ -82,13 +82,6 @@ class Worker:
         warnings.simplefilter("ignore", SecurityWarning)
         # kombu's JSON reader builds a new decoder for every call, and each message is read twice.
         serialization.register("json", kombu_json.dumps, json.loads, "application/json")
-        app = create_app(self._context.store.connection.url)
-
-        # The task sends no events, so that Flower shows the job and not its wake-up message.
-        @app.task(name="vramq.tend", send_events=False)
-        def run_monitor(job_id: int, token: str) -> None:
-            self._threads.run(self.run_monitor, token)
-
         heartbeat_due = 0.0
 
         def on_poll() -> None:
@@ -97,7 +90,14 @@ class Worker:
                 heartbeat_due = time.monotonic() + _HEARTBEAT_S
                 on_heartbeat()
 
-        transport.install(app, self._context.store.connection, on_poll)
+        connection = self._context.store.connection
+        app = create_app(connection.url, transport.set_up(connection, on_poll))
+
+        # The task sends no events, so that Flower shows the job and not its wake-up message.
+        @app.task(name="vramq.tend", send_events=False)
+        def run_monitor(job_id: int, token: str) -> None:
+            self._threads.run(self.run_monitor, token)
+
         signals.worker_shutting_down.connect(lambda **_: self.close(), weak=False)
         self._repeat(self.reconcile)
         if self._card is None:

@@ -10,8 +10,6 @@ import time
 from collections.abc import Callable
 from typing import Any, ClassVar
 
-import kombu
-from celery import Celery
 from kombu.transport import virtual
 from kombu.utils.json import dumps
 from redis.connection import parse_url
@@ -26,18 +24,12 @@ _SEPARATOR = "\x06\x16"
 _RETRY_S = 0.2
 
 
-def install(app: Celery, store: Connection, on_poll: Callable[[], None]) -> None:
-    """Makes the app use this transport. `on_poll` is called each time it looks for a message."""
-    waiting = Connection(store.url, None, 1)
-    database = parse_url(store.url).get("db", 0)  # type: ignore[no-untyped-call]
-    links = {"store": store, "waiting": waiting, "database": database}
-    transport = type("Transport", (_Transport,), links | {"on_poll": staticmethod(on_poll)})
-
-    class WorkerConnection(kombu.Connection):
-        def get_transport_cls(self) -> Any:
-            return transport
-
-    app.amqp.Connection = WorkerConnection
+def set_up(store: Connection, on_poll: Callable[[], None]) -> str:
+    """Returns the transport's name. It will call `on_poll` whenever it looks for a message."""
+    Transport.store, Transport.waiting = store, Connection(store.url, None, 1)
+    Transport.database = parse_url(store.url).get("db", 0)  # type: ignore[no-untyped-call]
+    Transport.on_poll = on_poll
+    return f"{__name__}:Transport"
 
 
 class _Channel(virtual.Channel):
@@ -45,7 +37,7 @@ class _Channel(virtual.Channel):
 
     supports_fanout = True
     do_restore = False
-    connection: "_Transport"
+    connection: "Transport"
 
     def _queue_bind(self, exchange: str, routing_key: str, pattern: str, queue: str) -> None:
         if exchange == CONTROL_EXCHANGE:
@@ -71,7 +63,7 @@ class _Channel(virtual.Channel):
         return None
 
 
-class _Transport(virtual.Transport):
+class Transport(virtual.Transport):
     Channel = _Channel
     driver_type = driver_name = "redis"
     implements = virtual.Transport.implements.extend(
@@ -82,9 +74,9 @@ class _Transport(virtual.Transport):
     database: ClassVar[int]
     on_poll: ClassVar[Callable[[], None]]
 
-    def drain_events(self, connection: object, **_: object) -> None:
+    def drain_events(self, connection: object, timeout: object = None, **_: object) -> None:
         """Delivers one message, or raises TimeoutError. An outage only makes it wait."""
-        type(self).on_poll()
+        Transport.on_poll()
         lists = [keys.CELERY + queue for queue in self._callbacks or ()]
         try:
             popped = self.waiting.raw("BRPOP", *lists, LONGEST_BLOCK_S)

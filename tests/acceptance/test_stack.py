@@ -37,7 +37,7 @@ def test_up_is_safe_to_repeat_and_down_leaves_nothing(site):
 
     sockets = [s for pid in first for s in psutil.Process(pid).net_connections("inet")]
     assert [s.laddr.ip for s in sockets if s.status == "LISTEN"] == ["127.0.0.1"]
-    config = site.store.connection.command("CONFIG GET", "*")
+    config = as_dict(site.store.connection.raw("CONFIG", "GET", "*"))
     wanted = {"appendonly": "yes", "appendfsync": "always", "maxmemory-policy": "noeviction"}
     assert config.items() >= wanted.items()
 

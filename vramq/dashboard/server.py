@@ -17,7 +17,7 @@ from vramq.broker.celery_app import create_app
 from vramq.broker.errors import Error, InputError
 from vramq.broker.home import Home, write_atomically
 from vramq.broker.settings import Settings
-from vramq.dashboard import control, redaction
+from vramq.dashboard import redaction
 from vramq.dashboard.handlers import USER, Context
 from vramq.dashboard.relay import MOST_JOBS, Relay
 from vramq.dashboard.routes import routes
@@ -47,10 +47,8 @@ def run(settings: Settings, on_listening: Callable[[str], None]) -> None:
     options.max_tasks = MOST_JOBS
     options.tasks_columns = "uuid,name,state,result,args,kwargs,received,runtime,worker"
     asyncio.set_event_loop(asyncio.new_event_loop())
-    celery_app = create_app(service.url)
-    control.install(celery_app)
     app = Flower(
-        capp=celery_app,
+        capp=create_app(service.url),
         options=options,
         template_loader=JointLoader(web_settings["template_path"]),
         compress_response=True,

@@ -1,9 +1,7 @@
-"""Lets Flower's questions reach our workers, which read lists and listen to no broadcast."""
+"""A kombu transport whose broadcasts also reach our workers, which read only lists."""
 
 from typing import Any
 
-import kombu
-from celery import Celery
 from kombu.transport import redis
 from kombu.utils.json import dumps
 
@@ -11,10 +9,6 @@ from vramq.broker.celery_app import CONTROL_EXCHANGE, CONTROL_QUEUES
 
 # Flower waits one second for the answers. A worker that is away longer need not get the question.
 _KEPT_S = 5
-
-
-def install(app: Celery) -> None:
-    app.amqp.Connection = _Connection
 
 
 class _Channel(redis.Channel):
@@ -30,10 +24,5 @@ class _Channel(redis.Channel):
             pipeline.execute()
 
 
-class _Transport(redis.Transport):
+class Transport(redis.Transport):
     Channel = _Channel
-
-
-class _Connection(kombu.Connection):
-    def get_transport_cls(self) -> Any:
-        return _Transport
