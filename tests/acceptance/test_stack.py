@@ -10,6 +10,7 @@ import pytest
 
 from tests.support import invariants
 from tests.support.processes import alive, free_port, until
+from vramq.broker.store.connection import as_dict
 
 
 def pids(site):

@@ -123,7 +123,7 @@ def test_doctor_finds_a_login_manager_that_kills(tmp_path, monkeypatch, main, dr
 
 def test_the_private_redis_syncs_every_write_unless_told_otherwise(site):
     def policy():
-        return site.store.connection.command("CONFIG GET", "appendfsync")["appendfsync"]
+        return site.store.connection.raw("CONFIG", "GET", "appendfsync")[1]
 
     site.up()
     assert policy() == "always"
