@@ -4,7 +4,7 @@ export PATH := $(BIN):$(PATH)
 # The tests start thousands of processes, which would each compile our modules again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-failures test-api test-shared test-vm test-browser test-manual test-installs test-torch test-slurm test-frameworks chaos fuzz bench lint docs
+.PHONY: demo test test-failures test-api test-shared test-vm test-browser test-manual test-installs test-torch test-slurm test-frameworks chaos soak fuzz bench lint docs
 
 demo: .venv/.runtime
 	@sh examples/demo.sh
@@ -47,6 +47,10 @@ SEED ?= 1
 chaos: .venv/.dev
 	$(BIN)/pytest -s --timeout 3600 --chaos 1000,100,$(SEED) tests/acceptance/test_chaos.py
 	$(BIN)/pytest -s --timeout 3600 --chaos 1000,100,$(SEED) tests/shared/test_chaos.py
+
+KILLS ?= 1000
+soak: .venv/.dev
+	$(BIN)/pytest -s --timeout 3600 --soak $(KILLS),$(SEED) tests/soak
 
 fuzz: .venv/.dev
 	$(BIN)/pytest -n 2 --timeout 3600 -m hypothesis --hypothesis-profile long --hypothesis-seed $(SEED)

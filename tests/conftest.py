@@ -137,6 +137,7 @@ def lab(_shared_lab):
 
 def pytest_addoption(parser):
     parser.addoption("--chaos", default="150,15,1", help="jobs, kills and seed of the chaos test")
+    parser.addoption("--soak", default="20,1", help="kills and seed of the soak test")
 
 
 @pytest.fixture
