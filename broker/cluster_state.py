@@ -16,8 +16,6 @@ from vramq.broker.policy import Policy
 from vramq.broker.specs import Model, Request, Shape
 
 PRIORITIES = range(1, 6)
-HEADS = 32
-"""How many of a set's jobs the planner sees at once."""
 LONGEST_ORDER = 2000
 """The order of so many waiting jobs is worked out for people to see."""
 _UNKNOWN_RUN_S = 3600

@@ -16,3 +16,5 @@ WAIT_BOUNDS_S = (0.1, 1, 10, 60, 600, 3600, 6 * 3600, 86400, 7 * 86400)
 """The upper bounds of the buckets in the histogram of waits."""
 QUICK_PRIORITY = 4
 """The priority that a job in the quick lane ranks as, unless its own is higher."""
+HEADS = 32
+"""How many of a set's jobs the planner sees at once."""

@@ -7,7 +7,6 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from vramq.broker.cluster_state import (
-    HEADS,
     ClusterState,
     Head,
     Preemption,
@@ -15,6 +14,7 @@ from vramq.broker.cluster_state import (
     ReadySet,
     Starts,
 )
+from vramq.broker.constants import HEADS
 from vramq.broker.jobs import JobRecord
 from vramq.broker.placements import Placement
 from vramq.broker.running import Running

@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from typing import Any
 
 from vramq.broker.cluster_state import (
-    HEADS,
     LONGEST_ORDER,
     PRIORITIES,
     ClusterState,
@@ -17,6 +16,7 @@ from vramq.broker.cluster_state import (
     Reservation,
     Starts,
 )
+from vramq.broker.constants import HEADS
 from vramq.broker.policy import Policy
 from vramq.broker.specs import NewJob, Shape, load_shape
 from vramq.broker.store import keys

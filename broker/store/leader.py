@@ -8,7 +8,8 @@ from dataclasses import dataclass
 from importlib import metadata
 from typing import Any
 
-from vramq.broker.cluster_state import HEADS, Estimates, Preemption, ReadySet, Reservation
+from vramq.broker.cluster_state import Estimates, Preemption, ReadySet, Reservation
+from vramq.broker.constants import HEADS
 from vramq.broker.hosts import Host
 from vramq.broker.placements import Placement
 from vramq.broker.settings import Settings

@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import gc
-import importlib
 import logging
 import sys
 import time
@@ -11,21 +10,11 @@ from collections.abc import Callable, Iterable
 from multiprocessing.connection import Connection
 
 from vramq.broker.errors import Error
-from vramq.broker.jobs import Member, Outcome
-from vramq.broker.placements import Assignment
-from vramq.broker.specs import Spec
-from vramq.broker.store.members import Report
 from vramq.broker.text import summary
 from vramq.gpu_worker.agent.children import Child
 
 log = logging.getLogger(__name__)
 
-# Celery would import these in each worker. Importing them before the fork shares their memory.
-_PRELOADED = """
-celery.app.amqp celery.app.control celery.app.events celery.app.log celery.apps.worker
-celery.backends.base celery.concurrency.thread celery.events.dispatcher celery.worker.autoscale
-celery.worker.components celery.worker.consumer celery.worker.strategy
-"""
 _START_TIMEOUT_S = 20
 _STOP_TIMEOUT_S = 2
 # A worker can be alive but unresponsive. A responsive one sends a heartbeat every five seconds.
@@ -41,10 +30,6 @@ Work = Callable[[str, Callable[[], None]], None]
 class CeleryWorkers:
     def __init__(self, queues: Iterable[str], work: Work) -> None:
         self._work = work
-        for name in _PRELOADED.split():
-            importlib.import_module(name)
-        for model in (Assignment, Member, Outcome, Report, Spec):
-            model.model_rebuild()
         self._workers = {queue: self._fork(queue) for queue in queues}
         self._heartbeat_due = dict.fromkeys(self._workers, time.monotonic() + _LONGEST_START_S)
         self._started: set[str] = set()

@@ -24,6 +24,7 @@ from vramq.gpu_worker.agent.cards import Cards
 from vramq.gpu_worker.agent.celery_workers import CeleryWorkers
 from vramq.gpu_worker.agent.inventory import take_inventory
 from vramq.gpu_worker.agent.meter import Meter
+from vramq.gpu_worker.worker.app import WorkerApp
 from vramq.gpu_worker.worker.main import Worker
 from vramq.gpu_worker.workspace import Workspace
 
@@ -107,11 +108,12 @@ class Agent:
 
     def _serve(self, workspace: Workspace) -> None:
         """Serves until the agent is stopped, or the host has other cards to register."""
+        app = WorkerApp(self._store.connection.url)
 
         def work(queue: str, on_heartbeat: Callable[[], None]) -> None:
             url, device_filter = self._store.connection.url, self._settings.device_filter
             worker = Worker(url, self._host_id, self._inventory, workspace, queue, device_filter)
-            worker.run(on_heartbeat)
+            worker.run(app, on_heartbeat)
 
         # The connection is closed first, so that the forked workers do not inherit it.
         self._store.close()

@@ -129,6 +129,7 @@ def serve(call_file: str, fd: int) -> int:
     signal.signal(INTERRUPT, interrupt)
     # The warm process decides when the runner exits, so that the current call can finish.
     signal.signal(signal.SIGTERM, lambda *_: None)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
     os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))
     try:
         function, _ = _load(call_file)

@@ -61,10 +61,15 @@ class LoadError(Exception):
 class Runner:
     def __init__(self, command: list[str]) -> None:
         self._connection, theirs = socket.socketpair()
-        with theirs:
+        # SIGTERM must not end the runner before it has set its handler. It inherits this mask.
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+        try:
             self.process = subprocess.Popen(
                 [*command, str(theirs.fileno())], pass_fds=[theirs.fileno()]
             )
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+            theirs.close()
         self._answers = self._connection.makefile("rb")
 
     def ask(self, arguments: str) -> None:

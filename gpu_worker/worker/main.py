@@ -1,25 +1,20 @@
 """One Celery worker. It monitors the members of one queue, each in a thread of its own."""
 
 import functools
-import json
 import logging
 import os
 import threading
 import time
-import warnings
 from collections.abc import Callable
 
 from celery import signals
-from celery.exceptions import SecurityWarning
-from kombu import serialization
-from kombu.utils import json as kombu_json
 
-from vramq.broker.celery_app import create_app
 from vramq.broker.errors import Error
 from vramq.broker.hosts import Inventory
 from vramq.broker.store import Store
 from vramq.broker.store.hosts import HostIdentity
 from vramq.gpu_worker.worker import payloads, transport, variables
+from vramq.gpu_worker.worker.app import WorkerApp
 from vramq.gpu_worker.worker.context import WorkerContext
 from vramq.gpu_worker.worker.logs import LogFiles
 from vramq.gpu_worker.worker.monitor import Monitor
@@ -75,13 +70,10 @@ class Worker:
         self._lock = threading.Lock()
         self._monitors: dict[str, Monitor] = {}
 
-    def run(self, on_heartbeat: Callable[[], None]) -> None:
+    def run(self, app: WorkerApp, on_heartbeat: Callable[[], None]) -> None:
         """Runs the worker, whose consumer loop calls `on_heartbeat` for as long as it works."""
         os.environ.update(variables.pinning([self._card] if self._card else [], by_uuid=False))
-        # Celery's warning about root takes eight lines from every worker. The agent warns once.
-        warnings.simplefilter("ignore", SecurityWarning)
-        # kombu's JSON reader builds a new decoder for every call, and each message is read twice.
-        serialization.register("json", kombu_json.dumps, json.loads, "application/json")
+        app.on_token = lambda token: self._threads.run(self.run_monitor, token)
         heartbeat_due = 0.0
 
         def on_poll() -> None:
@@ -90,14 +82,7 @@ class Worker:
                 heartbeat_due = time.monotonic() + _HEARTBEAT_S
                 on_heartbeat()
 
-        connection = self._context.store.connection
-        app = create_app(connection.url, transport.set_up(connection, on_poll))
-
-        # The task sends no events, so that Flower shows the job and not its wake-up message.
-        @app.task(name="vramq.tend", send_events=False)
-        def run_monitor(job_id: int, token: str) -> None:
-            self._threads.run(self.run_monitor, token)
-
+        transport.set_up(self._context.store.connection, on_poll)
         signals.worker_shutting_down.connect(lambda **_: self.close(), weak=False)
         self._repeat(self.reconcile)
         if self._card is None:
@@ -113,7 +98,7 @@ class Worker:
             self._repeat(logs.expire)
         fatal = _FatalError()
         logging.getLogger("celery.worker").addHandler(fatal)
-        app.Worker(
+        app.celery.Worker(
             hostname=self._queue,
             queues=[self._queue],
             # The task only hands the member to a thread, so no message waits for a job to end.

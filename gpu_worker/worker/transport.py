@@ -19,17 +19,18 @@ from vramq.broker.errors import BrokerError
 from vramq.broker.store import keys
 from vramq.broker.store.connection import LONGEST_BLOCK_S, Connection
 
+NAME = f"{__name__}:Transport"
+
 # This is how kombu joins the parts of a binding.
 _SEPARATOR = "\x06\x16"
 _RETRY_S = 0.2
 
 
-def set_up(store: Connection, on_poll: Callable[[], None]) -> str:
-    """Returns the transport's name. It will call `on_poll` whenever it looks for a message."""
+def set_up(store: Connection, on_poll: Callable[[], None]) -> None:
+    """Prepares the transport, which will call `on_poll` whenever it looks for a message."""
     Transport.store, Transport.waiting = store, Connection(store.url, None, 1)
     Transport.database = parse_url(store.url).get("db", 0)  # type: ignore[no-untyped-call]
     Transport.on_poll = on_poll
-    return f"{__name__}:Transport"
 
 
 class _Channel(virtual.Channel):

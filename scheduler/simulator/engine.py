@@ -9,8 +9,8 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
-from vramq.broker.cluster_state import HEADS, ClusterState, Head, ReadySet, Reservation, Starts
-from vramq.broker.constants import RUN_TIME_WEIGHT
+from vramq.broker.cluster_state import ClusterState, Head, ReadySet, Reservation, Starts
+from vramq.broker.constants import HEADS, RUN_TIME_WEIGHT
 from vramq.broker.hosts import Host, Inventory
 from vramq.broker.jobs import Member
 from vramq.broker.placements import Placement

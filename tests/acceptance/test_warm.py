@@ -199,3 +199,22 @@ def test_the_async_client(lab, here):
 
     with mock.patch.dict(os.environ, lab.variables):
         asyncio.run(main(vramq.AsyncClient()))
+
+
+def test_a_process_that_is_preempted_while_it_starts_fails_no_call(
+    site, tmp_path, monkeypatch, gate
+):
+    site.up(cards="1x24G")
+    shutil.copy(JOBS / "warm_functions.py", tmp_path)
+    (slow := tmp_path / "slow").mkdir()
+    (slow / "sitecustomize.py").write_text(
+        "import os, signal, time\nopen('starting', 'w').close()\n"
+        "while not os.path.exists('gate') and signal.SIGTERM not in signal.sigpending():\n"
+        "    time.sleep(0.02)\nopen('gate', 'w').close()\n"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.chdir(tmp_path)
+    call = site.client.call("warm_functions:work", ["word"], vram="20G", env={"PYTHONPATH": slow})
+    until((tmp_path / "starting").exists)
+    site.submit("true", vram="20G", priority=5).result(60)
+    assert call.result(60) == "old"

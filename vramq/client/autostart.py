@@ -12,9 +12,11 @@ from vramq.broker.settings import Settings
 def is_started(settings: Settings) -> bool:
     """Tells whether another queue is to be used, or the private stack runs."""
     home = Home(settings.home)
-    if settings.url or settings.shared_home():
+    if settings.url or (
+        home.daemon_pid("up") and home.daemon_pid("redis") and home.redis_socket.exists()
+    ):
         return True
-    return bool(home.daemon_pid("up") and home.daemon_pid("redis") and home.redis_socket.exists())
+    return settings.shared_home() is not None
 
 
 def ensure_started(settings: Settings) -> None:

@@ -69,10 +69,11 @@ class Surroundings:
 
     @functools.cached_property
     def _environment(self) -> str:
-        pairs = (pair for pair in os.environb.items() if not _is_login(*pair))
+        # os.environb.items() would take a tenth of the time of a whole submission.
+        pairs = tuple(os.environb._data.items())  # type: ignore[attr-defined]
         if self._passes_on is not None:
-            pairs = (pair for pair in pairs if os.fsdecode(pair[0]) in self._passes_on)
-        return _as_json(tuple(pairs))
+            pairs = tuple(pair for pair in pairs if os.fsdecode(pair[0]) in self._passes_on)
+        return _as_json(pairs)
 
     @functools.cached_property
     def _limits(self) -> dict[str, int]:
@@ -93,7 +94,8 @@ def _is_login(name: bytes, value: bytes) -> bool:
 
 @functools.lru_cache(maxsize=1)
 def _as_json(environment: tuple[tuple[bytes, bytes], ...]) -> str:
-    pairs = ([part.decode(errors="surrogateescape") for part in pair] for pair in environment)
+    kept = (pair for pair in environment if not _is_login(*pair))
+    pairs = ([part.decode(errors="surrogateescape") for part in pair] for pair in kept)
     return json.dumps({name: value for name, value in pairs if name}, sort_keys=True)
 
 

@@ -46,6 +46,8 @@ local function enqueue(job)
       redis.call('SADD', keys.CHANGED_SETS, set)
       last_filled = set
     end
+    -- The leader already knows that more jobs follow the set's heads, so this one changes no plan.
+    if redis.call('ZRANK', keys.READY .. set, job.id) > constants.HEADS then return end
   end
   wake_scheduler()
 end
