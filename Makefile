@@ -55,8 +55,10 @@ soak: .venv/.dev
 fuzz: .venv/.dev
 	$(BIN)/pytest -n 2 --timeout 3600 -m hypothesis --hypothesis-profile long --hypothesis-seed $(SEED)
 
-bench: .venv/.dev
+bench: .venv/.bench
 	$(BIN)/python -m benchmarks.speed
+	$(BIN)/python -m benchmarks.unlike_jobs
+	$(BIN)/python -m benchmarks.large_sweeps
 	$(BIN)/python -m benchmarks.long_queue
 	$(BIN)/python -m benchmarks.fleet
 	$(BIN)/python -m benchmarks.dashboard
@@ -77,6 +79,10 @@ docs: .venv/.dev
 
 .venv/.dev: .venv/.runtime
 	$(BIN)/pip install --quiet --disable-pip-version-check --editable '.[dev]'
+	@touch $@
+
+.venv/.bench: .venv/.dev
+	$(BIN)/pip install --quiet --disable-pip-version-check --editable '.[bench]'
 	@touch $@
 
 .venv/.examples: .venv/.dev

@@ -4,11 +4,12 @@ import os
 import subprocess
 import sys
 import time
+from functools import partial
 from statistics import median
 
 import psutil
 
-from benchmarks import plain_celery, stack
+from benchmarks import hyperqueue_peer, plain_celery, stack
 from benchmarks.no_op import no_op
 from benchmarks.stack import CLOCK, row, seconds
 from tests.support.processes import until
@@ -44,21 +45,67 @@ def idle(site, plain):
     row("Idle CPU", f"{share:.1%} of a core", "under 2%")
 
 
+def one_by_one(site, command, number):
+    infos = site.client.wait([site.client.submit(command) for _ in range(number)])
+    assert {info.state for info in infos} == {"complete"}
+
+
 def throughput(site, plain):
-    compare(
-        "1,000 `true` jobs",
-        "a second",
-        "at least 0.8x",
-        lambda: JOBS / seconds(lambda: run_all(site, ["true"], JOBS)),
-        lambda: JOBS / seconds(lambda: plain.run(["true"], JOBS)),
-    )
+    with hyperqueue_peer.running() as hyperqueue:
+        for measure, target, run in (
+            ("1,000 `true` jobs, one by one", "at least 0.8x", partial(one_by_one, site)),
+            ("  Through submit_many", "at least 1.0x", partial(run_all, site)),
+            ("  With HyperQueue in place of vramq", "none", hyperqueue.run),
+        ):
+            compare(
+                measure,
+                "a second",
+                target,
+                lambda run=run: JOBS / seconds(lambda: run(["true"], JOBS)),
+                lambda: JOBS / seconds(lambda: plain.run(["true"], JOBS)),
+            )
+
+
+def cpu(site, plain):
+    """Where the CPU time of a `true` job goes. A job counts for the process that started it."""
+    ours = {"client": [psutil.Process()], "supervisors": []}
+    for each in site.json("status")["processes"]:
+        process = psutil.Process(each["pid"])
+        ours.setdefault(each["role"], []).append(process)
+        ours["supervisors"] += process.children() if each["role"] == "worker" else []
+    redis, *workers = map(psutil.Process, plain.pids())
+    theirs = {"client": ours["client"], "redis": [redis], "worker": workers}
+    for name, roles, run in (
+        ("vramq", ours, partial(run_all, site)),
+        ("Celery", theirs, plain.run),
+    ):
+
+        def used(roles=roles):
+            return {role: sum(sum(p.cpu_times()[:4]) for p in some) for role, some in roles.items()}
+
+        before = used()
+        run(["true"], 3 * JOBS)
+        spent = {role: (after - before[role]) / 3 for role, after in used().items()}
+        parts = ", ".join(f"{role} {ms:.2f}" for role, ms in spent.items() if ms > 0.02)
+        row(f"CPU for a job under {name}, in ms", parts, "none")
+
+
+def connections(site, plain):
+    """Counts them while 32 jobs share the cards, and leaves out the benchmark's own two."""
+    jobs = site.client.submit_many([{"command": ["sleep", "0.2"], "vram": "6G"}] * 500)
+    most = 0
+    while site.store.jobs.counts()["queued"]:
+        most = max(most, site.store.connection.command("INFO")["connected_clients"] - 2)
+        time.sleep(0.05)
+    site.client.wait(jobs)
+    row("Redis connections of a busy host", f"{most}, with its scheduler and API", "at most 24")
 
 
 def latency(site, plain):
     compare(
         "Submit to start",
         "ms",
-        "at most 2x",
+        "at most 1.6x",
         lambda: stack.start_delay_ms(lambda: stack.clock_on(site)),
         lambda: stack.start_delay_ms(lambda: plain.run(CLOCK, 1)[0]),
     )
@@ -103,19 +150,20 @@ def submitting(site, plain):
             lambda: BATCH / seconds(lambda: plain.send(["true"], BATCH, queue="nobody")),
         )
     call = [*plain.celery, "call", "run", "--args", '[["true"]]', "--queue", "nobody"]
-    compare(
-        "One `submit` command",
-        "ms",
-        "at most 0.7x",
-        lambda: 1000 * seconds(lambda: site.run("submit", "true")),
-        lambda: 1000 * seconds(lambda: subprocess.check_output(call, env=plain.env)),
-    )
+    for words in (["submit", "true"], ["ls"]):
+        compare(
+            f"One `{words[0]}` command",
+            "ms",
+            "at most 0.25x",
+            lambda words=words: 1000 * seconds(lambda: site.run(*words)),
+            lambda: 1000 * seconds(lambda: subprocess.check_output(call, env=plain.env)),
+        )
 
 
 if __name__ == "__main__":
     with stack.running("8x24G") as site, plain_celery.running() as plain:
         print(f"{os.cpu_count()} cores. The state folder is {check_state(site.home.path).detail}")
         run_all(site, ["true"], plain_celery.WORKERS)
-        for measure in (idle, throughput, latency, occupancy, warm, submitting):
+        for measure in (idle, connections, throughput, cpu, latency, occupancy, warm, submitting):
             if measure.__name__ in sys.argv or not sys.argv[1:]:
                 measure(site, plain)
