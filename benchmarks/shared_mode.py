@@ -11,7 +11,7 @@ from benchmarks.stack import row
 from tests.support.machine import Machine
 from tests.support.site import ROOT
 
-TURNS = 3
+TURNS = 9
 START = f"import sys, time, vramq; sys.path.append({str(ROOT)!r}); client = vramq.Client()\n"
 JOBS_RATE = """
 start = time.perf_counter()
@@ -61,7 +61,8 @@ def main():
                 (float(lab.ada.python(START + code)), personal(site, code)) for _ in range(TURNS)
             ]
             shared, own = map(median, zip(*pairs, strict=True))
-            row(measure, f"{shared:.0f} against {own:.0f} a second: {shared / own:.2f}x", "none")
+            ratio = median(first / second for first, second in pairs)
+            row(measure, f"{shared:.0f} against {own:.0f} a second: {ratio:.2f}x", "at least 0.7x")
         quiet_ms = float(lab.ada.python(START + LATENCY))
         lab.bob.spawn(sys.executable, "-B", "-c", START + FLOOD).stdout.readline()
         flooded_ms = float(lab.ada.python(START + LATENCY))

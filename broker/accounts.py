@@ -18,9 +18,10 @@ Account = pwd.struct_passwd
 
 _USUAL_FIRST_UID = 1000
 _NOBODY = 65534
-_KEYCTL_SYSCALL = {"x86_64": 250, "aarch64": 219, "ppc64le": 271}
+_KEYCTL_SYSCALL = {"x86_64": 250, "aarch64": 219, "ppc64le": 271}.get(os.uname().machine, -1)
 _JOIN_SESSION_KEYRING = 1
 _CREDENTIALS = struct.Struct("iII")
+_syscall = ctypes.CDLL(None).syscall
 
 
 def find(name_or_uid: str | int) -> Account | None:
@@ -57,7 +58,7 @@ def is_listed(account: Account, entries: Iterable[str]) -> bool:
         if entry == account.pw_name:
             return True
         with contextlib.suppress(KeyError):
-            if entry.startswith("@") and grp.getgrnam(entry[1:]).gr_gid in _groups(account):
+            if entry.startswith("@") and grp.getgrnam(entry[1:]).gr_gid in groups_of(account):
                 return True
     return False
 
@@ -68,13 +69,12 @@ def peer_uid(connection: socket.socket) -> int:
     return int(_CREDENTIALS.unpack(answer)[1])
 
 
-def become(account: Account) -> None:
+def become(account: Account, groups: list[int] | None = None) -> None:
     """Gives up root for good."""
     # The session keyring survives a change of account, and may hold root's or another job's keys.
     # This call fails only where the kernel or a container offers no keyrings.
-    keyctl = _KEYCTL_SYSCALL.get(os.uname().machine, -1)
-    ctypes.CDLL(None).syscall(keyctl, _JOIN_SESSION_KEYRING, None)
-    os.setgroups(_groups(account))
+    _syscall(_KEYCTL_SYSCALL, _JOIN_SESSION_KEYRING, None)
+    os.setgroups(groups_of(account) if groups is None else groups)
     os.setresgid(account.pw_gid, account.pw_gid, account.pw_gid)
     os.setresuid(account.pw_uid, account.pw_uid, account.pw_uid)
 
@@ -97,7 +97,7 @@ def _switch(uid: int, gid: int, groups: list[int]) -> None:
     os.seteuid(uid)
 
 
-def _groups(account: Account) -> list[int]:
+def groups_of(account: Account) -> list[int]:
     return os.getgrouplist(account.pw_name, account.pw_gid)
 
 

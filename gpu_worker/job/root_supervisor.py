@@ -18,7 +18,7 @@ import socket
 import stat
 import sys
 import time
-from typing import NoReturn, cast
+from typing import NamedTuple, NoReturn, cast
 
 if __name__ == "__main__":
     # The interpreter starts without site-packages, so it cannot yet find vramq.
@@ -41,6 +41,15 @@ class SharedLaunch(Launch):
     millicores: int
     minors: list[int] | None
     """The minor numbers of the cards that the job may open, or None for all cards."""
+
+
+class _Start(NamedTuple):
+    command: list[str]
+    env: dict[bytes, bytes]
+    owner: accounts.Account
+    groups: list[int]
+    changed_limits: limits.Changes
+    places: list[str]
 
 
 class RootSupervisor(Supervisor):
@@ -90,6 +99,15 @@ class RootSupervisor(Supervisor):
             raise OSError(errno.EPERM, "", f"a job as {shared['owner']}")
         for path in shared["files"]:
             self._hand_over(path, owner)
+        # Each page that the child writes to must be copied, so the parent does what it can.
+        start = _Start(
+            command,
+            {os.fsencode(name): os.fsencode(value) for name, value in env.items()},
+            owner,
+            accounts.groups_of(owner),
+            limits.changes_for(launch["limits"]),
+            _places_of(command[0], env),
+        )
         with _as_root():
             # A job can open /dev/stdout only if the pipe is its own.
             os.fchown(output, owner.pw_uid, -1)
@@ -98,7 +116,7 @@ class RootSupervisor(Supervisor):
                 self._cgroup = self._subtree.new_cgroup(*amounts, shared["minors"])
             self._start_errors, errors = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
             try:
-                return os.fork() or self._start_job(command, env, launch, owner, output, errors)
+                return os.fork() or self._start_job(start, launch, output, errors)
             finally:
                 os.close(errors)
 
@@ -114,17 +132,9 @@ class RootSupervisor(Supervisor):
         finally:
             os.close(fd)
 
-    def _start_job(
-        self,
-        command: list[str],
-        env: dict[str, str],
-        launch: Launch,
-        owner: accounts.Account,
-        output: int,
-        errors: int,
-    ) -> NoReturn:
+    def _start_job(self, start: _Start, launch: Launch, output: int, errors: int) -> NoReturn:
         """Runs in the child. `subprocess` would enter the job's folder while it is still root."""
-        culprit = f"a job as {owner.pw_name}"
+        culprit = f"a job as {start.owner.pw_name}"
         try:
             signal.set_wakeup_fd(-1)
             for number in (signal.SIGTERM, signal.SIGPIPE, signal.SIGXFSZ):
@@ -136,14 +146,19 @@ class RootSupervisor(Supervisor):
                 os.dup2(source, fd)
             os.closerange(3, errors)
             os.closerange(errors + 1, os.sysconf("SC_OPEN_MAX"))
-            accounts.become(owner)
+            accounts.become(start.owner, start.groups)
 
             os.umask(launch["umask"])
             culprit = launch["cwd"]
             os.chdir(culprit)
-            culprit = command[0]
-            limits.apply(limits.changes_for(launch["limits"]))
-            os.execvpe(culprit, command, env)
+            culprit = start.command[0]
+            limits.apply(start.changed_limits)
+            for place in start.places:
+                if os.access(place, os.X_OK):
+                    with contextlib.suppress(OSError):
+                        os.execve(place, start.command, start.env)
+            # This search is slower, but it raises the error that tells the most.
+            os.execvpe(culprit, start.command, start.env)
         except Exception as error:
             code = getattr(error, "errno", None) or errno.EINVAL
             os.write(errors, b"%d %s" % (code, os.fsencode(culprit[:4096])))
@@ -170,6 +185,12 @@ class RootSupervisor(Supervisor):
 
     def _as_daemon(self) -> contextlib.AbstractContextManager[None]:
         return accounts.acting_as(self._daemon.pw_uid, self._daemon.pw_gid)
+
+
+def _places_of(program: str, env: dict[str, str]) -> list[str]:
+    """Returns the paths at which the program may be. It looks at no file."""
+    folders = [""] if "/" in program else os.get_exec_path(env)
+    return [os.path.join(folder, program) for folder in folders]
 
 
 def _as_root() -> contextlib.AbstractContextManager[None]:
