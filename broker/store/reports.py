@@ -63,10 +63,11 @@ def _object(text: str | None) -> dict[str, Any]:
     if not text:
         return {}
     try:
-        return dict(from_json(text))
+        found = from_json(text)
     except (ValueError, TypeError):
         # The standard parser takes twice as long, but accepts text that is not valid Unicode.
-        return dict(json.loads(text))
+        found = json.loads(text)
+    return found if isinstance(found, dict) else {}
 
 
 def _holdings(job: int, owner: str, attempt: dict[str, Any]) -> Iterator[Holding]:

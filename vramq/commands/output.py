@@ -52,11 +52,9 @@ def print_plain_table(
     headers: Sequence[str], rows: Iterable[Sequence[object]], caption: str = ""
 ) -> None:
     """Prints a table without colours, and with every cell in full."""
-    lines = [list(headers), *([_cell(value) for value in row] for row in rows)]
-    widths = [max(map(_width, column)) for column in zip(*lines, strict=True)]
-    for line in lines:
-        cells = (c + " " * (width - _width(c)) for c, width in zip(line, widths, strict=True))
-        print("  ".join(cells).rstrip())
+    *columns, last = zip(headers, *rows, strict=True)
+    lines = map("  ".join, zip(*map(_padded, columns), map(_cell, last), strict=True))
+    print("\n".join(map(str.rstrip, lines)))
     if caption:
         print(caption)
 
@@ -87,6 +85,18 @@ def url_to_show(url: str | None) -> str | None:
 
 def _cell(value: object) -> str:
     return "-" if value is None else printable(str(value))
+
+
+def _padded(column: Sequence[object]) -> list[str]:
+    cells = ["-" if value is None else str(value) for value in column]
+    # One look at the whole column saves a second on a table of 100,000 rows.
+    whole = "".join(cells)
+    if whole.isascii() and whole.isprintable():
+        width = max(map(len, cells))
+        return [cell.ljust(width) for cell in cells]
+    cells = [*map(printable, cells)]
+    width = max(map(_width, cells))
+    return [cell + " " * (width - _width(cell)) for cell in cells]
 
 
 def _width(text: str) -> int:
