@@ -198,7 +198,7 @@ def home_only_settings() -> Settings:
         homes = [os.environ.get("VRAMQ_HOME")]
         for path in settings_files():
             with contextlib.suppress(InputError):
-                homes.append(read_file(path).get("home"))
+                homes += [value for key, value in read_file(path).items() if key.lower() == "home"]
         home = next(filter(None, homes), None)
         return Settings(home=parse.home(str(home))) if home else Settings()
 
@@ -223,7 +223,7 @@ def _given(flags: Mapping[str, Any], files: Sequence[Path]) -> Iterator[tuple[st
     """Yields each name and value with where it comes from. A later one takes precedence."""
     for path in reversed(files):
         for key, value in read_file(path).items():
-            yield key, value, f"{quoted(key)} in {path}"
+            yield key.lower(), value, f"{quoted(key)} in {path}"
     for variable, value in os.environ.items():
         prefix, _, key = variable.lower().partition("_")
         if prefix == "vramq" and key in SETTINGS and value:

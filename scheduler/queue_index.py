@@ -67,6 +67,15 @@ class _Round:
         self.cluster, self.ranker = cluster, Ranker(cluster)
         self.longest_s = 0.0
 
+    def could_run(self, ready: ReadySet) -> bool:
+        """Tells whether the set could start once the running jobs have ended."""
+        hosts, request = self.cluster.hosts, ready.request(self.cluster.hosts)
+        if fit.why_over_cap(request, self.cluster.policy, (host.inventory for host in hosts)):
+            return False
+        able = (h for h in hosts if h.takes_jobs and fit.could_host(request, h.inventory))
+        able = (host for host in able if not request.gpus or fit.usable_cards(request, host))
+        return len([*itertools.islice(able, request.nodes or 1)]) == (request.nodes or 1)
+
 
 class QueueIndex:
     def __init__(self) -> None:
@@ -119,6 +128,7 @@ class QueueIndex:
         lines.follow_deadlines(cluster)
         walks = [Walk(line, self.current, lines.needs) for line in lines.by_key.values()]
         others = [lines.by_first_job.get(each.job) for each in cluster.reservations]
+        others += lines.unranked.values()
         if cluster.may_reserve:
             others += [entry.ready for entry in lines.longest_waiting(cluster)]
         chosen = [*map(self.current, filter(None, others)), *(walk.first for walk in walks)]
@@ -134,6 +144,7 @@ class _Lines:
     def __init__(self, cluster: ClusterState) -> None:
         self.by_key: dict[Hashable, Line] = {}
         self.by_first_job: dict[int, ReadySet] = {}
+        self.unranked: dict[str, ReadySet] = {}
         self._places: dict[str, tuple[Hashable, Entry]] = {}
         self._unsorted: dict[str, None] = {}
         self._jobs: Counter[str] = Counter()
@@ -150,20 +161,30 @@ class _Lines:
             self.by_key[key].remove(entry)
             if not self.by_key[key]:
                 del self.by_key[key]
-            self.by_first_job.pop(entry.ready.heads[0].id, None)
+            if self.by_first_job.get(entry.ready.heads[0].id) is entry.ready:
+                del self.by_first_job[entry.ready.heads[0].id]
             self._count(entry, -1)
+        self.unranked.pop(set_id, None)
         if not ready:
             return
+        try:
+            self._add(ready)
+        except Exception:
+            # The planner will meet the same error, and reports it as this set's fault.
+            self.unranked[set_id] = ready
+
+    def _add(self, ready: ReadySet) -> None:
         head, into = ready.heads[0], self._round
         if self._latest_ranker.is_pressed(ready):
             rank = self._latest_ranker.rank(ready, head)
         else:
             rank = into.ranker.rank(ready._replace(deadline=None), head)
         # The set's id keeps two entries apart while a job that changed sets is seen in both.
-        entry = Entry((*rank, set_id), _needs(ready, into.ranker), head.since, ready)
-        key = into, rank[:2], _likeness(ready)
+        entry = Entry((*rank, ready.id), _needs(ready, into.ranker), head.since, ready)
+        # Sets that can never run are kept apart, or they would hide one that needs a reservation.
+        key = into, rank[:2], _likeness(ready), into.could_run(ready)
         self.by_key.setdefault(key, Line()).add(entry)
-        self._places[set_id] = key, entry
+        self._places[ready.id] = key, entry
         self.by_first_job[head.id] = ready
         self._count(entry, 1)
         into.longest_s = max(into.longest_s, into.cluster.run_time(ready))
@@ -230,7 +251,7 @@ def _likeness(ready: ReadySet) -> Hashable:
     request = ready.shape.request
     # A whole card, or one named by the size that it is sold as, may fit where less VRAM does not.
     sizing = request.vram_mb is None, fit.is_sold_size(request.vram_mb), request.auto
-    learned = bool(ready.learned_mb), ready.growth
+    learned = ready.learned_mb if ready.growth else bool(ready.learned_mb), ready.growth
     gang = request.gpus, request.nodes, request.shard_layers, request.model_size_mb
     places = request.gpu_type, request.host, request.exclude, ready.avoid, *request.require.items()
     traits = request.one_per_card, request.resumable, request.notice_s

@@ -58,7 +58,7 @@ FAILURES = PREFIX + "failures:"  # card UUID; hash, expiring: job → 1 once it 
 WITNESS = PREFIX + "witness:"  # digest of a shape; hash, expiring: see suspects.lua
 
 STAGED = PREFIX + "staged:"  # submission token; hash: chunk number → jobs. Expires uncommitted
-STAGED_PARTS = PREFIX + "parts:"  # submission token; hash, expiring: part → its jobs by owner
+STAGED_PARTS = PREFIX + "parts:"  # submission token; hash, expiring: part → its chunks and jobs
 UPLOAD = PREFIX + "upload:"  # submission token, digest; string, expiring: a large blob
 ADMITTING = PREFIX + "committed"  # set: tokens of committed submissions with chunks left
 OLD_ADMITTING = PREFIX + "admitting"  # set: the same for release 0.1, which cannot admit copies

@@ -22,7 +22,7 @@ class RawConnections:
             self._tickets.put(None)
 
     def call(self, *commands: Words) -> list[Any]:
-        """Sends commands that are safe to repeat. Returns their replies, errors included."""
+        """Returns the replies, errors included. If a reply is lost, the commands may run twice."""
         self._tickets.get()
         connection = None
         try:

@@ -76,23 +76,28 @@ class Submissions:
         """Stages a part of a submission after so many chunks. Returns how many there are then."""
         uploads: dict[str, str] = {}
         chunks = [*self._chunks(jobs, uploads)]
-        owners = json.dumps(Counter(job.shape.owner for job in jobs))
+        # A part that is sent again must replace all of its chunks, or its jobs would be miscounted.
+        part = json.dumps([len(chunks), Counter(job.shape.owner for job in jobs)])
         key = keys.STAGED_PARTS + token
-        writes = [("HSETNX", key, before, owners), ("EXPIRE", key, _UPLOAD_KEPT_S)]
-        if self._connection.commands([*writes, ("HGET", key, before)], atomic=True)[-1] != owners:
+        writes = [("HSETNX", key, before, part), ("EXPIRE", key, _UPLOAD_KEPT_S)]
+        if self._connection.commands([*writes, ("HGET", key, before)], atomic=True)[-1] != part:
             raise InputError("That part was sent before, with other jobs. Use a new request id.")
         self._stage(token, chunks, before, uploads)
         return before + len(chunks)
 
     def staged_by_owner(self, token: str) -> Counter[str]:
         parts = self._connection.command("HVALS", keys.STAGED_PARTS + token)
-        return sum((Counter(json.loads(owners)) for owners in parts), Counter())
+        return sum((Counter(json.loads(part)[1]) for part in parts), Counter())
+
+    def committed_by_owner(self) -> Counter[str]:
+        """Counts the jobs of the staged submissions that are committed, but not all created yet."""
+        tokens = self._connection.command("SMEMBERS", keys.ADMITTING)
+        return sum(map(self.staged_by_owner, tokens), Counter())
 
     def commit(self, token: str, chunks: int) -> None:
         """Commits what `stage` has sent. From then on, the scheduler admits it if nobody does."""
         if self._connection.script("submit", token, chunks + 1, _NO_JOBS) is None:
             raise BrokerError("Redis dropped part of the submission. Submit it again.")
-        self._connection.command("DEL", keys.STAGED_PARTS + token)
 
     def admit(self, token: str, before: int, chunks: int) -> list[Receipt]:
         numbers = range(before + 2, before + 2 + chunks)

@@ -159,3 +159,20 @@ def test_a_chunk_that_cannot_be_admitted_is_dropped_and_reported(store):
     assert not store.submissions.admit_leftovers()
     assert "submission" in store.faults.recent()[0]
     store.connection.command("DEL", keys.FAULTS)
+
+
+def test_parts_cannot_pass_the_limit_on_queued_jobs(store):
+    _, ada, _, _ = lab(store, max_queued_per_owner=1000)
+    delayed, plain = (
+        RequestBuilder().build(["true"], {"array": "1-600"} | more)
+        for more in ({"begin": "1h"}, {})
+    )
+    chunks = {name: ada.stage(name, delayed, 0).chunks for name in ("first", "second")}
+    with pytest.raises(InputError, match="sent before, with other jobs"):
+        ada.stage("first", plain, 0)
+    ada.commit("first", chunks["first"])
+    with pytest.raises(InputError, match="has 600 queued jobs, and 600 more"):
+        ada.commit("second", chunks["second"])
+    ada.discard("second")
+    assert len(ada.admit("first", 0, chunks["first"])) == store.jobs.last_id() == 600
+    assert store.connection.raw("KEYS", "vramq:parts:*") == []

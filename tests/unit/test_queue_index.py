@@ -7,6 +7,7 @@ import pytest
 
 from tests.support.builders import busy_host, cluster, host, ready, running
 from vramq.broker.cluster_state import Estimates, Reservation
+from vramq.broker.vram_sizes import Growth
 from vramq.scheduler import planner, queue_index
 from vramq.scheduler.queue_index import QueueIndex
 
@@ -92,7 +93,10 @@ def test_cards_are_reserved_for_an_overdue_job_at_the_back():
     large = ready(1, vram=23_000, time="1d", since=NOW - 86400)
     card = busy_host(running(900, {"a0": 10}, since=NOW, ends_by=NOW + 30))
     state = cluster([card], [], now=NOW, usual_run_s=60)
-    plan = plan_with(indexed([large, *small]), state)
+    never = [
+        ready(job, vram="100M", mem=9000_000 + job, time="1m", since=1) for job in range(600, 606)
+    ]
+    plan = plan_with(indexed([large, *small, *never]), state)
     assert ([each.job for each in plan.reservations], plan.placements) == ([1], [])
 
 
@@ -128,3 +132,18 @@ def test_a_faulty_set_in_the_middle_of_a_line_is_the_one_that_is_skipped(monkeyp
     index = indexed(ready(job, vram=5200 + job) for job in range(1, 200))
     plan = plan_with(index, cluster([host()], []))
     assert ([*plan.faults], [each.job for each in plan.placements]) == (["3:3"], [1, 2])
+
+
+def test_a_grown_job_with_a_small_learned_size_is_not_hidden_by_larger_ones():
+    grown = [
+        ready(job, vram="auto")._replace(growth=Growth(24_000, 4000), learned_mb=size_mb)
+        for job, size_mb in enumerate([20_000] * 150 + [5000], 1)
+    ]
+    plan = plan_with(indexed(grown), cluster([host(booked=[12])], []))
+    assert [each.job for each in plan.placements] == [151]
+
+
+def test_a_set_that_cannot_be_ranked_is_a_fault_and_holds_up_no_other():
+    sets = [ready(job, vram=20_000 + job) for job in range(1, 200)]
+    plan = plan_with(indexed([ready(300)._replace(ran_s="damaged"), *sets]), cluster([host()], []))
+    assert ([*plan.faults], [each.job for each in plan.placements]) == (["3:300"], [1])

@@ -34,6 +34,13 @@ def test_a_file_from_windows_with_tables_and_lists(files):
     assert (loaded.devices, loaded.capabilities) == ("0,2", {"nvlink": "true"})
 
 
+def test_keys_may_have_capitals_and_tables_are_joined(files):
+    files[0].write_text("ENFORCE = true\n[capabilities]\nZone = 'east'")
+    files[1].write_text("[capabilities]\nZone = 'west'\nrack = 7")
+    loaded = load_settings()
+    assert (loaded.enforce, loaded.capabilities) == (True, {"Zone": "east", "rack": "7"})
+
+
 def test_capabilities_from_a_variable(monkeypatch):
     monkeypatch.setenv("VRAMQ_CAPABILITIES", "zone=east,cuda=12")
     assert load_settings().capabilities == {"zone": "east", "cuda": "12"}

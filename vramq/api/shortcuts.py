@@ -1,6 +1,7 @@
 """Does the work of `submit` and `ls` for vramq/commands/shortcut.py. Only that calls these."""
 
 import os
+import time
 from typing import Any
 
 from pydantic import BaseModel, validate_call
@@ -15,6 +16,7 @@ from vramq.views import listing, submissions
 class _Body(BaseModel):
     user: str
     zone: str | None
+    expires_at: float
     arguments: dict[str, Any]
 
 
@@ -24,6 +26,8 @@ def run(service: Service, command: str, text: bytes) -> object:
         principal.is_verified or body.user == principal.name
     ):
         raise Error("The command would see another time zone or user name. Run it there.")
+    if time.time() > body.expires_at:
+        raise Error("The command has stopped waiting, and has done the work itself.")
     if command == "ls":
         return _describe_listing(service, **body.arguments)
     arguments = wire.unpacked(OPERATIONS["submit"], body.arguments.get("submit"))

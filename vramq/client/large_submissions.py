@@ -30,21 +30,23 @@ def submit(
 ) -> Iterator[Submission]:
     """Sends all parts, and then yields the receipts as the store creates the jobs."""
     request_id, chunks, awaits_host = secrets.token_hex(16), 0, False
+    is_sent = False
     try:
         for part in parts:
             staged = patiently(partial(service.stage, request_id, part, chunks), _PATIENCE_S)
             chunks, awaits_host = staged.chunks, awaits_host or staged.awaits_host
             on_sent(part)
-    except BaseException:
-        with contextlib.suppress(Error):
-            service.discard(request_id)
-        raise
-    try:
+        is_sent = True
         patiently(partial(service.commit, request_id, chunks), _PATIENCE_S)
         # From here on the scheduler creates the jobs too, so they are queued even if we die.
         for done in range(0, chunks, _CHUNKS_AT_ONCE):
             number = min(_CHUNKS_AT_ONCE, chunks - done)
             receipts = patiently(partial(service.admit, request_id, done, number), _PATIENCE_S)
             yield Submission(receipts, awaits_host)
-    except OutageError as error:
-        raise OutageError(f"{error}{IN_DOUBT}") from None
+    except BaseException as error:
+        # This does nothing to a submission that has been committed.
+        with contextlib.suppress(Error):
+            service.discard(request_id)
+        if is_sent and isinstance(error, OutageError):
+            raise OutageError(f"{error}{IN_DOUBT}") from None
+        raise

@@ -44,7 +44,9 @@ def ls(**flags: Any) -> None:
     Example:
       vramq ls --state failed
     """
-    shown = shortcut.ask(current_settings(), "ls", flags)
+    # Any other listing may be huge, and would hold up the server.
+    is_short = not any(value for name, value in flags.items() if name != "as_json")
+    shown = shortcut.ask(current_settings(), "ls", flags) if is_short else None
     if shown is None:
         from vramq.views import listing
 

@@ -148,9 +148,14 @@ def _submit_parts(
             done.add_jobs(part)
             bar.advance(sending, len(part))
 
-        for submission in large_submissions.submit(service, parts, on_sent):
-            done.add_receipts(submission)
-            bar.advance(queuing, len(submission.receipts))
+        try:
+            for submission in large_submissions.submit(service, parts, on_sent):
+                done.add_receipts(submission)
+                bar.advance(queuing, len(submission.receipts))
+        except KeyboardInterrupt:
+            bar.stop()
+            click.echo(done.after_interruption(size), err=True)
+            raise
 
 
 def _warn(warnings: list[str], command: tuple[str, ...], given: dict[str, Any]) -> None:

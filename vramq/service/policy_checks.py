@@ -64,11 +64,11 @@ def check_queued(store: Store, policy: Policy, principal: Principal, owners: Ite
     most = policy.max_queued_per_owner
     if not most or principal.is_admin:
         return
-    added = Counter(owners)
+    added, coming = Counter(owners), store.submissions.committed_by_owner()
     # Counting by owner reads every queued job, which a short queue makes unnecessary.
-    if store.jobs.counts()["queued"] + added.total() <= most:
+    if store.jobs.counts()["queued"] + coming.total() + added.total() <= most:
         return
-    queued = store.jobs.queued_by_owner()
+    queued = store.jobs.queued_by_owner() + coming
     for owner, number in added.items():
         if queued[owner] + number > most:
             raise InputError(

@@ -53,6 +53,15 @@ class Submitted:
         self.new_ids.extend(receipt.id for receipt in submission.receipts if not receipt.known)
         self.awaits_host |= submission.awaits_host
 
+    def after_interruption(self, size: int) -> str:
+        if self._size < size:
+            return "Nothing was queued."
+        group = shlex.quote(self.first.options.group or "")
+        return (
+            "All the jobs were sent, and may be queued even so. Once `vramq ls` lists them all, "
+            f"this cancels them: vramq cancel --group {group}"
+        )
+
 
 def describe(service: Service, done: Submitted, parsable: bool, follow: bool) -> list[Line]:
     ids = done.ids

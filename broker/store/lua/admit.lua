@@ -13,6 +13,7 @@ if chunk then
   redis.call('HDEL', keys.STAGED .. token, number)
 end
 if committed and redis.call('EXISTS', keys.STAGED .. token) == 0 then
+  redis.call('DEL', keys.STAGED_PARTS .. token)
   redis.call('SREM', keys.ADMITTING, token)
   redis.call('SREM', keys.OLD_ADMITTING, token)
 end
