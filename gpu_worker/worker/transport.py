@@ -15,7 +15,7 @@ from kombu.utils.json import dumps
 from redis.connection import parse_url
 
 from vramq.broker.celery_app import CONTROL_EXCHANGE, CONTROL_QUEUES
-from vramq.broker.errors import BrokerError
+from vramq.broker.errors import BrokerError, OutageError
 from vramq.broker.store import keys
 from vramq.broker.store.connection import LONGEST_BLOCK_S, Connection
 
@@ -81,7 +81,7 @@ class Transport(virtual.Transport):
         lists = [keys.CELERY + queue for queue in self._callbacks or ()]
         try:
             popped = self.waiting.raw("BRPOP", *lists, LONGEST_BLOCK_S)
-        except BrokerError:
+        except OutageError:
             popped = None
             time.sleep(_RETRY_S)
         if popped is None:

@@ -3,6 +3,7 @@
 import functools
 import os
 import pty
+import re
 import signal
 
 import psutil
@@ -48,8 +49,8 @@ def test_with_every_daemon_dead_jobs_end_truly_and_time_limits_hold(site):
     ends, goes_on, cancelled = site.gated(), site.gated(), site.gated()
     # Only a waiter that has read its job waits on through an outage. It then follows the events.
     waiter = site.spawn("wait", ends.job.id, "--url", f"{site.home.redis_url}?client_name=waiter")
-    clients = functools.partial(site.store.connection.command, "CLIENT LIST")
-    until(lambda: ("waiter", "xread") in [(each["name"], each["cmd"]) for each in clients()])
+    clients = functools.partial(site.store.connection.raw, "CLIENT", "LIST")
+    until(lambda: re.search("name=waiter .* cmd=xread", clients()))
     overruns = site.gated(time="3s")
     pids = [gated.started() for gated in (ends, goes_on, cancelled, overruns)]
     kill(*daemon_pids(site))

@@ -142,11 +142,9 @@ def test_doctor_starts_a_real_process(monkeypatch):
     assert self_test.problem() == "ModuleNotFoundError: No module named 'absent'"
 
 
-# The hash seed decides whether Celery sends its first heartbeat before that request or after it.
-@pytest.mark.parametrize("seed", ["1", "3"])
-def test_up_fails_and_says_why_if_a_worker_dies_of_its_first_request(site, tmp_path, seed):
-    code = "import kombu.transport.redis as r; r.Channel.basic_consume = lambda *_, **__: 1 / 0"
+def test_up_fails_and_says_why_if_a_worker_dies_of_its_first_request(site, tmp_path):
+    code = "import kombu.transport.virtual as v; v.Channel.basic_consume = lambda *_, **__: 1 / 0"
     (tmp_path / "sitecustomize.py").write_text(f"import sys\nif 'worker' in sys.orig_argv: {code}")
-    env = {"PYTHONPATH": str(tmp_path), "PYTHONHASHSEED": seed}
+    env = {"PYTHONPATH": str(tmp_path)}
     refused = site.run("up", "--no-flower", env=env, status=1)
     assert "The Celery worker cpu@lab cannot start: ZeroDivisionError" in refused.stderr

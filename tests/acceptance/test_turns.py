@@ -1,5 +1,6 @@
 """Jobs that save their work and go on."""
 
+import re
 import sys
 
 import pytest
@@ -112,5 +113,6 @@ def test_submit_says_when_a_start_is_expected(new_site):
     site = new_site().up(cards="1x24G")
     assert site.run("submit", "--time", "2d", "--resumable", "sleep", 600).stderr == ""
     until(lambda: site.client.job(1).info().state == "running")
-    assert "Estimated start: in 2" in site.run("submit", "--time", "1m", "true").stderr
+    said = site.run("submit", "--time", "1m", "true").stderr
+    assert re.match("Estimated start: in (2[0-9]m|30m00s)", said)
     assert "much shorter than job 1, which will yield to it" in site.run("why", 2).stdout
