@@ -15,7 +15,7 @@ WAITING, STARTS, TURNS = 50_000, 1500, 3
 QUEUES = {
     "time limit": lambda n, rng: {"time": f"{3600 + n}s"},
     "deadline": lambda n, rng: {"deadline": f"{86400 + n}s"},
-    "size": lambda n, rng: {"vram": 13_000 + n % 11_000, "mem": 100 + n // 11_000},
+    "size": lambda n, rng: {"vram": 13_000 + n % 11_000, "mem": f"{100 + n // 11_000}M"},
     "folder": lambda n, rng: {"cwd": f"folders/{n}"},
     "all four": lambda n, rng: {
         "time": f"{rng.randrange(600, 86400)}s",
