@@ -119,11 +119,7 @@ class Hosts:
         self._connection.script("unreserve", name, id)
 
     def inventories(self) -> list[tuple[Inventory, Status]]:
-        found = []
-        for text, status in self._connection.script("inventories"):
-            with contextlib.suppress(*UNREADABLE):
-                found.append((_inventory(text), status))
-        return found
+        return parse_inventories(self._connection.script("inventories")[0])
 
     def observation(self, member: Member) -> Observation | None:
         text = self._connection.command("HGET", keys.HOST + member.host, "observations")
@@ -199,6 +195,14 @@ _reading = functools.lru_cache(maxsize=64)(Reading.loads)
 def _running(token: str, text: str) -> Running | None:
     assignment = parse_assignment(text)
     return Running.of(token, assignment) if assignment else None
+
+
+def parse_inventories(rows: Sequence[tuple[str, Status]]) -> list[tuple[Inventory, Status]]:
+    found = []
+    for text, status in rows:
+        with contextlib.suppress(*UNREADABLE):
+            found.append((_inventory(text), status))
+    return found
 
 
 # Every worker reads all of its host's members each second.

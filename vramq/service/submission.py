@@ -9,6 +9,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from vramq.broker import accounts, fit
 from vramq.broker.errors import AccessError, InputError
+from vramq.broker.hosts import Inventory, Status
 from vramq.broker.options import Options
 from vramq.broker.policy import Policy
 from vramq.broker.specs import NewJob, Request, Shape
@@ -78,9 +79,9 @@ def prepare(
 ) -> tuple[list[NewJob], bool]:
     """Returns the jobs, ready for the store, and the answer of `check_fit`."""
     # This read comes first, so that an outage is reported while nothing can have been queued.
-    policy = store.cluster_state.policy()
+    policy, known = store.cluster_state.policy_and_inventories()
     jobs = new_jobs(principal, _under_policy(policy, principal, requests))
-    awaits_host = check_fit(store, policy, jobs)
+    awaits_host = check_fit(policy, known, jobs)
     if not is_repeat:
         policy_checks.check_queued(store, policy, principal, (job.shape.owner for job in jobs))
     resolve = functools.cache(functools.partial(selection.dependencies, store))
@@ -154,9 +155,10 @@ def new_jobs(principal: Principal, requests: Iterable[JobRequest]) -> list[NewJo
     return jobs
 
 
-def check_fit(store: Store, policy: Policy, jobs: Sequence[NewJob]) -> bool:
+def check_fit(
+    policy: Policy, known: Sequence[tuple[Inventory, Status]], jobs: Sequence[NewJob]
+) -> bool:
     """Refuses a job that no known host could run. Returns True if one needs an offline host."""
-    known = store.hosts.inventories()
     online = [inventory for inventory, status in known if status != "offline"]
     checked = set()
     awaits_host = False

@@ -43,7 +43,7 @@ class WarmCalls:
             raise AccessError("In shared mode, warm calls do not take `owner`. Remove it.")
         pool = job.shape.request.pool or ""
         if not self._store.calls.has_pool(pool):
-            submission.check_fit(self._store, policy, [job])
+            submission.check_fit(policy, self._store.hosts.inventories(), [job])
             policy_checks.check_queued(self._store, policy, principal, [job.shape.owner])
         self._store.calls.queue(job, [(self._prefix + id, text) for id, text in calls], timeout_s)
         return pool
