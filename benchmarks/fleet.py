@@ -6,6 +6,8 @@ import random
 import time
 from statistics import median
 
+import psutil
+
 from benchmarks import stack
 from benchmarks.stack import row
 from tests.support import builders
@@ -54,19 +56,24 @@ def measure(hosts):
         beating.start()
         try:
             until(lambda: sum(host.status == "active" for host in site.store.hosts.all()) == hosts)
+            daemons = {n: psutil.Process(site.home.daemon_pid(n)) for n in ("redis", "scheduler")}
+            for daemon in daemons.values():
+                daemon.cpu_percent()
+            time.sleep(5 * HEARTBEAT_S)
+            load = ", ".join(f"{name} {each.cpu_percent():.0f}%" for name, each in daemons.items())
             delay = median(placement_delay_ms(site) for _ in range(SUBMISSIONS))
             site.run("status")
         finally:
             beating.kill()
         slowest_ms = stack.slowest_script_ms(site)
         doubted = site.home.daemon_file("scheduler", "log").read_text().count("no heartbeat")
-    return delay, slowest_ms, doubted
+    return delay, slowest_ms, doubted, load
 
 
 if __name__ == "__main__":
     alone = measure(1)[0]
-    for hosts in (51, 512):
-        delay, slowest_ms, doubted = measure(hosts)
+    for hosts in (51, 512, 1250):
+        delay, slowest_ms, doubted, load = measure(hosts)
         row(
             f"Submit to placement, {hosts} hosts",
             f"{delay:.1f} against {alone:.1f} ms: {delay / alone:.2f}x",
@@ -77,3 +84,4 @@ if __name__ == "__main__":
             f"{slowest_ms:.1f} ms; {doubted}",
             "under 50 ms; 0",
         )
+        row("  Share of a core under heartbeats alone", load, "none")

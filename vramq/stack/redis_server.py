@@ -67,7 +67,7 @@ def command(home: Home, options: StackOptions, say: Callable[[str], None]) -> li
         f"appendfsync {options.appendfsync}",
         'save ""',
         "maxmemory-policy noeviction",
-        # A busy card takes about ten connections. Redis lowers this to fit its open-file limit.
+        # A busy card takes about three connections. Redis lowers this to fit its open-file limit.
         "maxclients 60000",
         # This keeps a job's hash in Redis's compact encoding.
         "hash-max-ziplist-value 2048",
