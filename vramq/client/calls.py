@@ -19,6 +19,8 @@ from vramq.service import Service
 from vramq.service.models import WarmRequest
 
 _BLOCK_S = 1.0
+_MANY = 64
+_BATCHING_S = 0.01
 _MOST_CHECKED = 1000
 _LOST = json.dumps({"error": "Redis no longer has the call, or its result has expired"})
 
@@ -112,6 +114,9 @@ class OpenCalls:
         upkeep_at = time.monotonic() + _BLOCK_S
         missing: list[str] = []
         while True:
+            if len(self._open) > _MANY:
+                # One request then fetches many replies, which is a third faster through the API.
+                time.sleep(_BATCHING_S)
             try:
                 self._position, outcomes = self.service.call_replies(
                     self._token, self._position, _BLOCK_S
