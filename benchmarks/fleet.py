@@ -17,7 +17,7 @@ from vramq.broker.jobs import Observation
 from vramq.broker.store import Store
 from vramq.broker.store.hosts import HostIdentity
 
-HEARTBEAT_S, SUBMISSIONS = 2, 300
+HEARTBEAT_S, SUBMISSIONS, WATCHED_S = 2, 300, 30
 
 
 def beat(url, hosts):
@@ -70,7 +70,25 @@ def measure(hosts):
     return delay, slowest_ms, doubted, load
 
 
+def scripts_of_a_real_host():
+    """The made-up hosts have no workers, which also ask the store about their jobs."""
+    with stack.running("8x24G") as site:
+        site.client.submit_many([{"command": ["sleep", "1h"], "vram": "20G"}] * 8)
+        until(lambda: site.store.jobs.counts()["running"] == 8)
+        time.sleep(HEARTBEAT_S)
+        site.store.connection.raw("CONFIG", "RESETSTAT")
+        time.sleep(WATCHED_S)
+        scripts = site.store.connection.command("INFO", "commandstats")["cmdstat_evalsha"]
+        return scripts["calls"] / WATCHED_S, scripts["usec"] / 1000 / WATCHED_S
+
+
 if __name__ == "__main__":
+    calls, ms = scripts_of_a_real_host()
+    row(
+        "A real host with eight long jobs",
+        f"{calls:.0f} scripts a second, taking {ms:.2f} ms",
+        "none",
+    )
     alone = measure(1)[0]
     for hosts in (51, 512, 1250):
         delay, slowest_ms, doubted, load = measure(hosts)
