@@ -170,8 +170,7 @@ def check_fit(
         which = f"{job.origin}: " if job.origin else ""
         if problem := fit.why_over_cap(request, policy, online):
             raise InputError(f"{which}{problem}; --force queues it until the cap is raised.")
-        # Most jobs suit the first host, and a check of a thousand hosts takes 20 ms.
-        if online and not (fit.why_never(request, online[:1]) and fit.why_never(request, online)):
+        if online and not fit.why_never(request, online):
             continue
         problem = fit.why_never(request, [inventory for inventory, _ in known]) if known else None
         if problem:
