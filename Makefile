@@ -4,29 +4,47 @@ export PATH := $(BIN):$(PATH)
 # The tests start thousands of processes, which would each compile our modules again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-failures test-api test-shared test-vm test-browser test-manual test-installs test-torch test-slurm test-frameworks chaos soak fuzz bench lint docs
+.PHONY: demo test test-rest release-check test-slow test-failures test-api test-shared test-vm test-browser test-manual test-installs test-torch test-slurm test-frameworks chaos soak fuzz bench lint docs
+
+# More workers than cores, since most tests wait on other processes.
+WORKERS ?= 6
+PYTEST := $(BIN)/pytest -n $(WORKERS)
+# The tests with these markers are not in `make test`. CI runs the first kind, but not the second.
+REST := slow or failures or api or shared or browser or manual or installs or slurm
+LONG := release or torch or frameworks or vm
 
 demo: .venv/.runtime
 	@sh examples/demo.sh
 
-# More workers than cores, since most tests wait on other processes.
 test: .venv/.dev
-	$(BIN)/pytest -n 4 --dist loadfile -m "not (failures or browser or manual or installs or torch or slurm or frameworks or api or shared or vm)"
+	$(PYTEST) -m "not ($(REST) or $(LONG))"
+
+# One run for all the tiers, so that the waits of one are filled with the work of another.
+test-rest: .venv/bin/promtool
+	$(PYTEST) -m "($(REST)) and not ($(LONG))"
+
+release-check: .venv/.slurm-clients .venv/bin/promtool
+	$(PYTEST) --no-forks -m "not ($(REST) or $(LONG))"
+	$(BIN)/pytest -n 3 -m "release and not torch"
+	$(MAKE) -j1 test-torch test-frameworks fuzz chaos soak
+
+test-slow: .venv/.dev
+	$(PYTEST) -m slow
 
 test-failures: .venv/.dev
-	$(BIN)/pytest -n 4 --dist loadfile -m failures
+	$(PYTEST) -m failures
 
 test-api: .venv/.dev
-	$(BIN)/pytest -n 4 --dist loadfile -m "api and not slurm"
+	$(PYTEST) -m "api and not slurm"
 
 test-shared: .venv/.dev
-	$(BIN)/pytest -n 3 --dist loadfile -m "shared and not torch"
+	$(BIN)/pytest -n 3 -m "shared and not torch"
 
 test-vm: .venv/.dev
 	$(BIN)/pytest --timeout 3600 -m vm
 
 test-browser: .venv/bin/promtool
-	$(BIN)/pytest -n 2 --dist loadfile -m browser
+	$(BIN)/pytest -n 2 -m browser
 
 test-manual: .venv/.dev
 	$(BIN)/pytest -n 2 -m "manual and not torch"
@@ -35,10 +53,10 @@ test-installs: .venv/.dev
 	$(BIN)/pytest -n 2 -m installs
 
 test-torch: .venv/.examples
-	$(BIN)/pytest -n 2 --dist loadfile -m torch
+	$(BIN)/pytest -n 2 -m torch
 
 test-slurm: .venv/.slurm-clients
-	$(BIN)/pytest -n 3 --dist loadfile -m slurm
+	$(BIN)/pytest -n 3 -m slurm
 
 test-frameworks: .venv/.frameworks
 	$(BIN)/pytest -m frameworks

@@ -14,69 +14,71 @@ from click.shell_completion import CompletionItem
 from vramq.broker.errors import Error, InputError, suggestion
 from vramq.broker.text import printable, quoted
 from vramq.commands import completion, hints
-from vramq.commands.options import url_option
+from vramq.commands.flags import url_option
 
 _SLURM = ".slurm.cli"
 # For each section of --help: a command's name, its module from vramq.commands on, and its summary.
 _COMMANDS = {
-    "Jobs": {
+    "Run jobs": {
         "submit": ("submit", "Queue a command"),
         "run": ("run", "Book a card, and run a command in this terminal"),
+        "sbatch": (_SLURM, "Queue a script that has #SBATCH lines"),
+        "slurm": (_SLURM, "Print the folder that holds sbatch, srun, squeue and more"),
+    },
+    "Follow jobs": {
         "ls": ("ls", "List jobs"),
         "show": ("show", "Show one job in full"),
         "why": ("show", "Say why a job waits"),
-        "logs": ("logs", "Print or follow a job's output"),
-        "wait": ("logs", "Wait for jobs to end"),
-        "results": ("results", "List a sweep's parameters and figures"),
+        "logs": ("follow", "Print or follow a job's output"),
+        "wait": ("follow", "Wait for jobs to end"),
+        "results": ("reports", "List a sweep's parameters and figures"),
     },
-    "Changing jobs": {
-        "cancel": ("control", "Cancel jobs, ending all their processes"),
-        "retry": ("control", "Queue ended jobs again"),
-        "requeue": ("control", "Stop running jobs, and queue them again"),
-        "signal": ("control", "Send a signal to running jobs"),
-        "hold": ("control", "Keep queued jobs from starting"),
-        "release": ("control", "Let held jobs start"),
-        "update": ("control", "Change jobs' resources, time limit or priority"),
-        "place": ("control", "Start a queued job on a card of your choice"),
+    "Change jobs": {
+        "cancel": ("change", "Cancel jobs, ending all their processes"),
+        "retry": ("change", "Queue ended jobs again"),
+        "requeue": ("change", "Stop running jobs, and queue them again"),
+        "signal": ("change", "Send a signal to running jobs"),
+        "hold": ("change", "Keep queued jobs from starting"),
+        "release": ("change", "Let held jobs start"),
+        "update": ("change", "Change jobs' resources, time limit or priority"),
     },
-    "Cluster": {
+    "See the cluster": {
         "top": ("top", "Watch the cards, the jobs and the queue"),
         "status": ("cluster", "Show totals, and the daemons on this host"),
         "workers": ("cluster", "List hosts"),
         "gpus": ("cluster", "List cards and their VRAM"),
-        "usage": ("usage", "List GPU-hours and VRAM by owner"),
-        "drain": ("drain", "Keep new jobs off a host or a card"),
-        "resume": ("drain", "Let a drained host or card take jobs again"),
-        "give-up": ("drain", "Count a stopped host's jobs as lost"),
-        "doctor": ("doctor", "Check the set-up, and name each fix"),
+        "usage": ("reports", "List GPU-hours and VRAM by owner"),
+        "reservations": ("people", "List the cards that are reserved for people"),
     },
-    "People": {
-        "token": ("admin", "Create, list or revoke tokens for the API"),
-        "reserve": ("admin", "Keep cards for a person over a period"),
-        "reservations": ("admin", "List the cards that are kept for people"),
-        "unreserve": ("admin", "End a reservation"),
-        "audit": ("admin", "List what admins have done"),
+    "Set up your account": {
+        "token": ("people", "Create, list or revoke your login tokens"),
+        "completion": ("completion", "Print the script for Tab completion"),
     },
-    "Slurm's commands": {
-        "sbatch": (_SLURM, "Queue a script that has #SBATCH lines"),
-        "slurm": (_SLURM, "Print the folder that holds sbatch, srun, squeue and more"),
-    },
-    "Simulation": {
-        "simulate": ("simulate", "Replay a workload through the planner"),
-        "scenarios": ("scenarios", "Score or serve the place/defer environment"),
-    },
-    "Setting up": {
+    "Run a queue (admins)": {
         "up": ("stack", "Start everything on this host, in the background"),
         "down": ("stack", "Stop the daemons; running jobs go on"),
+        "doctor": ("doctor", "Check the set-up, and name each fix"),
+        "service": ("service", "Print or install a systemd unit"),
         "scheduler": ("roles", "Run the scheduler in the foreground"),
         "worker": ("roles", "Serve this host's GPUs in the foreground"),
-        "flower": ("roles", "Run the web view in the foreground"),
-        "service": ("service", "Print or install a systemd unit"),
-        "completion": ("completion", "Print the script for Tab completion"),
+        "flower": ("roles", "Serve the web pages in the foreground"),
+    },
+    "Manage cards and people (admins)": {
+        "drain": ("cluster", "Keep new jobs off a host or a card"),
+        "resume": ("cluster", "Let a drained host or card take jobs again"),
+        "give-up": ("cluster", "Count a stopped host's jobs as lost"),
+        "place": ("change", "Start a queued job on a card of your choice"),
+        "reserve": ("people", "Reserve cards for a person over a period"),
+        "unreserve": ("people", "End a reservation"),
+        "audit": ("people", "List what admins have done"),
+    },
+    "Study the scheduler": {
+        "simulate": ("simulate", "Replay a workload through the planner"),
+        "scenarios": ("simulate", "Score or serve the place/defer environment"),
     },
 }
 _LISTED = {name: entry for group in _COMMANDS.values() for name, entry in group.items()}
-_HIDDEN = {"keep": "watchdog", "revive": "stack", "api": "roles"}
+_HIDDEN = {"keep": "roles", "revive": "stack", "api": "roles"}
 _MODULES = {name: _LISTED[name][0] for name in _LISTED} | _HIDDEN
 
 

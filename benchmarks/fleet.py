@@ -12,8 +12,8 @@ from benchmarks import stack
 from benchmarks.stack import row
 from tests.support import builders
 from tests.support.processes import until
-from vramq.broker.hosts import CardReading, Reading
-from vramq.broker.jobs import Observation
+from vramq.broker.model.hosts import CardReading, Reading
+from vramq.broker.model.jobs import Observation
 from vramq.broker.store import Store
 from vramq.broker.store.hosts import HostIdentity
 
@@ -76,7 +76,7 @@ def scripts_of_a_real_host():
         site.client.submit_many([{"command": ["sleep", "1h"], "vram": "20G"}] * 8)
         until(lambda: site.store.jobs.counts()["running"] == 8)
         time.sleep(HEARTBEAT_S)
-        site.store.connection.raw("CONFIG", "RESETSTAT")
+        site.store.connection.command("CONFIG", "RESETSTAT")
         time.sleep(WATCHED_S)
         scripts = site.store.connection.command("INFO", "commandstats")["cmdstat_evalsha"]
         return scripts["calls"] / WATCHED_S, scripts["usec"] / 1000 / WATCHED_S

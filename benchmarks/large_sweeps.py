@@ -44,7 +44,7 @@ def reports():
         model.wait()
         connection = site.store.connection
         fields = ["attempt", "attempt:1", "figures", "finished_at", "exit_code"]
-        values = connection.raw("HMGET", f"{keys.JOB}{model.id}", *fields)
+        values = connection.command("HMGET", f"{keys.JOB}{model.id}", *fields)
         pairs = [word for pair in zip(fields, values, strict=True) for word in pair]
         jobs = site.client.submit(["echo", "{index}"], array=range(ENDED), group="big", hold=True)
         site.run("cancel", "--group", "big")

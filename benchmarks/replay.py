@@ -15,7 +15,7 @@ from pathlib import Path
 from statistics import geometric_mean, mean
 from typing import NamedTuple
 
-from vramq.broker.policy import Policy
+from vramq.broker.model.policy import Policy
 from vramq.scheduler.simulator import report, workload
 from vramq.scheduler.simulator.engine import Simulation
 

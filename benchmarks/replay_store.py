@@ -23,7 +23,7 @@ from benchmarks import stack
 from tests.support import builders
 from tests.support.redis_server import RedisServer
 from tests.support.rig import Rig
-from vramq.broker.placements import Placement
+from vramq.broker.model.placements import Placement
 from vramq.broker.store import Store, keys, leader
 from vramq.scheduler.beat import Loop
 from vramq.scheduler.simulator import report, workload

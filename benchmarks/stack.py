@@ -63,12 +63,12 @@ def pss_mb(found):
 
 
 def note_slow_scripts(site):
-    site.store.connection.raw("CONFIG", "SET", "slowlog-log-slower-than", 1000)
-    site.store.connection.raw("CONFIG", "SET", "slowlog-max-len", 100_000)
+    site.store.connection.command("CONFIG", "SET", "slowlog-log-slower-than", 1000)
+    site.store.connection.command("CONFIG", "SET", "slowlog-max-len", 100_000)
 
 
 def slowest_script_ms(site):
-    entries = site.store.connection.raw("SLOWLOG", "GET", -1)
+    entries = site.store.connection.command("SLOWLOG", "GET", -1)
     return max((entry[2] for entry in entries), default=1000) / 1000
 
 

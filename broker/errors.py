@@ -1,8 +1,9 @@
 """The errors that users meet. Each message is one line that names the cause and the fix."""
 
+import contextlib
 import difflib
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import TypeVar
 
 T = TypeVar("T")
@@ -46,6 +47,10 @@ class RefusalError(OutageError):
     """Redis is up, but has no disk space or memory for a write. The call had no effect."""
 
 
+class OlderFormatError(RefusalError):
+    """The store is in the format of an earlier release, and has not been migrated yet."""
+
+
 class RateError(RefusalError):
     """The caller sends too many requests. This one had no effect."""
 
@@ -57,13 +62,29 @@ def suggestion(word: str, known: Iterable[str]) -> str:
     return f"Did you mean {nearest[0]}?" if nearest else f"Use one of: {', '.join(names)}."
 
 
+@contextlib.contextmanager
+def in_doubt() -> Iterator[None]:
+    """Adds to an outage's message that the job may be queued, so that nobody submits it twice."""
+    try:
+        yield
+    except OutageError as error:
+        if isinstance(error, RefusalError):
+            raise
+        raise OutageError(f"{str(error).removesuffix(IN_DOUBT)}{IN_DOUBT}") from None
+
+
+def since_boot_s() -> float:
+    """Is like time.monotonic, but goes on while the machine sleeps, as time at the server does."""
+    return time.clock_gettime(time.CLOCK_BOOTTIME)
+
+
 def patiently(action: Callable[[], T], seconds: float) -> T:
     """Repeats an action during an outage, for up to `seconds`. A refused write is not repeated."""
-    give_up = time.monotonic() + seconds
+    give_up = since_boot_s() + seconds
     while True:
         try:
             return action()
         except OutageError as error:
-            if isinstance(error, RefusalError) or time.monotonic() >= give_up:
+            if isinstance(error, RefusalError) or since_boot_s() >= give_up:
                 raise
             time.sleep(0.1)

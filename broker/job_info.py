@@ -6,8 +6,8 @@ from collections.abc import Iterable
 from datetime import datetime
 from typing import Any
 
-from vramq.broker.specs import Model
-from vramq.broker.states import State
+from vramq.broker.model.specs import Model
+from vramq.broker.model.states import State
 from vramq.broker.text import printable
 from vramq.broker.units import format_percent, format_size
 

@@ -1,6 +1,5 @@
 """Reads CSV and TSV in the forms that spreadsheets save, and writes CSV. Errors name the line."""
 
-import codecs
 import contextlib
 import csv
 import difflib
@@ -13,6 +12,7 @@ from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from types import SimpleNamespace
 from typing import TextIO
 
 from vramq.broker.errors import InputError, suggestion
@@ -120,7 +120,9 @@ def write(path: Path, header: Sequence[str], rows: Iterable[Sequence[object]]) -
 
 def write_to(file: TextIO, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     cells = ([_as_text(c) if isinstance(c, str) else c for c in row] for row in (header, *rows))
-    csv.writer(file, lineterminator="\n").writerows(cells)
+    # The csv module quotes a cell with a carriage return only if its own lines end in one.
+    lines = SimpleNamespace(write=lambda line: file.write(line.removesuffix("\r\n") + "\n"))
+    csv.writer(lines).writerows(cells)
 
 
 def _as_text(cell: str) -> str:
@@ -137,27 +139,26 @@ def name_of(path: Path) -> str:
 
 def decode(path: Path) -> str:
     """Returns the text of a file, or of stdin if the path is `-`."""
+    # This is imported late, since most commands read no such file.
+    from bs4 import UnicodeDammit
+
     try:
         with (
             contextlib.nullcontext(sys.stdin.buffer) if path == _STDIN else path.open("rb") as file
         ):
-            data = file.read(_HEADER_WITHIN)
-            is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-            if is_utf16 or b"\0" not in data:
-                pieces = iter(lambda: file.read(1 << 20), b"")
+            pieces = iter(lambda: file.read(1 << 20), b"")
+            data = next(pieces, b"")
+            # No text has three zero bytes in a row, so the rest of such a file need not be read.
+            if not (is_binary := b"\0\0\0" in data):
                 data = b"".join([data, *itertools.islice(pieces, _LARGEST_FILE_MB)])
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}. Check the name.") from None
     if len(data) > _LARGEST_FILE_MB << 20:
         raise InputError(f"{name_of(path)} is over {_LARGEST_FILE_MB} MiB. Split it.")
-    if is_utf16:
-        return data.decode("utf-16", "replace")
-    if b"\0" in data:
+    text = UnicodeDammit(data, user_encodings=["utf-8", "windows-1252", "latin-1"]).unicode_markup
+    if is_binary or text is None or "\0" in text:
         raise InputError(f"{name_of(path)} is not text. Save it as CSV or plain text.")
-    try:
-        return data.decode("utf-8-sig")
-    except UnicodeDecodeError:
-        return data.decode("cp1252", "replace")
+    return text
 
 
 def column_name(cell: str) -> str:
@@ -198,7 +199,7 @@ def _check_header(
                 f"{where}: no column is named {quoted(column)}. {suggestion(column, known)}"
             )
         if times > 1:
-            raise InputError(f"{where}: {column} is there twice. Remove one.")
+            raise InputError(f"{where}: {quoted(column)} is there twice. Remove one.")
     if missing := [column for column in required if column not in columns]:
         raise InputError(f"{where}: the header lacks {', '.join(missing)}. Add that.")
     return columns

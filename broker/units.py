@@ -2,17 +2,10 @@
 
 import math
 import re
-import sys
 from datetime import datetime, timedelta, timezone
 
 from vramq.broker.errors import InputError
 from vramq.broker.text import quoted
-
-if sys.version_info >= (3, 11):
-    _parse_date = datetime.fromisoformat
-else:
-    # In Python 3.10, fromisoformat refuses common forms, such as a closing Z.
-    from dateutil.parser import isoparse as _parse_date
 
 GIB = 1024
 """Sizes are kept in MiB."""
@@ -96,10 +89,16 @@ def parse_moment(value: object) -> datetime | timedelta:
         return timedelta(seconds=parse_duration(value))
     if re.fullmatch(r"[0-9]{1,2}(:[0-9]{2}){1,2}", text):
         raise InputError(f"{quoted(text)} is ambiguous. Add the date, or give a delay like 2h.")
+    # This is imported late, since the programs beside a job load this module without any library.
+    from dateutil.parser import isoparse
+
     try:
         if not re.match(r"[0-9]{4}-[0-9]{2}-", text):
             return timedelta(seconds=parse_duration(text.removeprefix("now").removeprefix("+")))
-        when = _parse_date(text)
+        if re.search(r"(?<![0-9.,])[0-9](?![0-9])", text):
+            raise ValueError("A part with one digit may have been cut short.")
+        # `date` and `git log` put a space before the offset.
+        when = isoparse(re.sub(" (?=[-+Z])", "", text))
     except (ValueError, OverflowError):
         raise InputError(
             f"{quoted(text)} is not a time. Give a delay like 2h, or a date like 2030-01-31T18:00."

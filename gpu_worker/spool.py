@@ -7,21 +7,23 @@ state of the file and the store's record.
 
 import enum
 import fcntl
-import functools
 import hashlib
 import os
+import time
 from collections.abc import Sequence
 from typing import Any
 
 from typing_extensions import Self
 
 from vramq.broker.errors import Error
-from vramq.broker.jobs import Member
-from vramq.broker.machine import boot_id
+from vramq.broker.model.jobs import Member
+from vramq.gpu_worker.job.processes import pid_space
 from vramq.gpu_worker.job.supervisor import append_marks, read_marks
 
 FORMAT = 1
 # A job that is over its booking gets little time to save, since its neighbours may run out of VRAM.
+# So does a warm process that can no longer reach the store.
+_HURRIED = ("over_booking", "wrong_card", "shut_out")
 _HURRIED_GRACE_S = 5
 # Only the first 64 KiB of marks are read, and the exit mark must be among them.
 _ROOM_FOR_LIMITS = 32 << 10
@@ -46,12 +48,6 @@ class Operation(enum.Enum):
     RECORD_UNSTARTED = "store that it was stopped before it started"
     RECORD_LOST = "end what is left of it, and store that it was lost"
     CLEAN_UP = "remove its spool file"
-
-
-@functools.cache
-def pid_space() -> str:
-    """Returns a name for this boot and pid namespace. A recorded pid is valid only within them."""
-    return f"{boot_id()} {os.readlink('/proc/self/ns/pid')}"
 
 
 def is_from_another_boot(spool_id: str) -> bool:
@@ -109,6 +105,11 @@ class SpoolFile:
             return Found.ORPHANED
         return Found.FRESH
 
+    def run_time_ms(self) -> int | None:
+        """Returns the time that its live supervisor has counted, which leaves out a suspension."""
+        since = self.marks.get("monotonic")
+        return None if since is None else round(1000 * (time.monotonic() - since))
+
     def allow_start(self, variables: dict[str, str]) -> None:
         """Lets a waiting member of a gang start its command, with these variables added."""
         if "go" not in self.marks:
@@ -132,7 +133,7 @@ class SpoolFile:
     def ask_to_stop(self, why: str | None) -> None:
         # A later stop cuts short the notice that a preemption gives.
         if self.marks.get("stop", "preempted") == "preempted" and self.marks.get("stop", "") != why:
-            hurry = {"hurry_s": _HURRIED_GRACE_S} if why in ("over_booking", "wrong_card") else {}
+            hurry = {"hurry_s": _HURRIED_GRACE_S} if why in _HURRIED else {}
             append_marks(self.fd, stop=why, **hurry)
 
 

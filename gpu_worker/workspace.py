@@ -4,8 +4,8 @@ import os
 import re
 import shutil
 
-from vramq.broker import disk
-from vramq.broker.home import Home
+from vramq.broker.host import disk
+from vramq.broker.host.home import Home
 
 _TOKEN = re.compile(r"[0-9]+-[0-9]+-[0-9]+-[0-9a-f]+")
 _SCRATCH_KINDS = (
@@ -14,8 +14,9 @@ _SCRATCH_KINDS = (
     "call",
     "result",
     "arguments",
+    "payloads",
     "pickle",
-    "resident",
+    "warm",
     "start",
     "script",
     "changes",
@@ -74,6 +75,12 @@ class Workspace:
             return {name for name in os.listdir(self.spool("")) if is_token(name)}
         except FileNotFoundError:
             return set()
+
+    def remove_stale_scratch(self) -> None:
+        """Removes the scratch files of members that have no spool file, whatever their kind."""
+        for name in os.listdir(f"{self._folder}/scratch"):
+            if not exists(self.spool(name.partition(".")[0])):
+                remove(f"{self._folder}/scratch/{name}")
 
     def clear(self, token: str) -> None:
         """Removes a member's files, except for its log."""

@@ -11,15 +11,16 @@ from typing import Any
 
 from celery.beat import Scheduler
 
-from vramq.broker.celery_app import create_app
-from vramq.broker.cluster_state import ClusterState, ReadySet
-from vramq.broker.errors import BrokerError
-from vramq.broker.hosts import Host
-from vramq.broker.settings import Settings
-from vramq.broker.store import Store, open_store
+from vramq.broker.config.settings import Settings
+from vramq.broker.errors import BrokerError, Error, OlderFormatError
+from vramq.broker.host.home import Home
+from vramq.broker.model.cluster_state import ClusterState, ReadySet
+from vramq.broker.model.hosts import Host
+from vramq.broker.store import Store, migration, open_store
 from vramq.broker.store.leader import Changes, Leader, settings_mismatch
 from vramq.broker.store.server_checks import durability_warnings
 from vramq.broker.text import id_ranges, summary
+from vramq.broker.transport.celery_app import create_app
 from vramq.scheduler import deadlocks, planner
 from vramq.scheduler.notifier import Notifier
 from vramq.scheduler.queue_index import QueueIndex
@@ -31,7 +32,7 @@ _STANDBY_S = 0.5
 # Each report of how long the passes took costs a synced write, so reports are batched.
 _REPORT_INTERVAL_S = 5
 # Finding a set that makes the planner raise takes many plans, so it is left out for a while.
-_FAULT_PAUSE_S = 30
+_ERROR_PAUSE_S = 30
 # The search for a deadlock takes at most this share of the time.
 _DEADLOCK_SHARE = 0.05
 
@@ -40,12 +41,13 @@ class Loop:
     def __init__(self, store: Store, settings: Settings) -> None:
         self._store = store
         self._leader = Leader(store.connection, settings)
+        self._home = Home(settings.home)
         self._policy = settings.policy()
         self._notifier = Notifier(store, settings)
         self._hosts: dict[str, Host] = {}
         self._queue = QueueIndex()
         self._paused: dict[str, tuple[float, ReadySet]] = {}
-        """The sets that are left out for a fault, each with the time at which that ends."""
+        """The sets that are left out for an error, each with the time at which that ends."""
         self._view_is_whole = False
         self._plan_due = False
         self._maintenance_due = self._report_due = self._deadlocks_due = self._sleep_s = 0.0
@@ -64,9 +66,18 @@ class Loop:
             else:
                 self._log_status(f"Leading, with strategy {self._policy.strategy}.")
                 self._sleep_s = busy_again_in
+        except OlderFormatError:
+            self._migrate()
         except BrokerError as error:
             # A lost reply may have held changes, which the store hands out only once.
             self._view_is_whole = False
+            self._log_status(str(error))
+            time.sleep(_STANDBY_S)
+
+    def _migrate(self) -> None:
+        try:
+            migration.migrate(self._store.connection.url, self._home, log.info)
+        except Error as error:
             self._log_status(str(error))
             time.sleep(_STANDBY_S)
 
@@ -76,7 +87,7 @@ class Loop:
         if changes is None:
             return None
         # Timers fire first, so that the plan starts no job that is past its deadline.
-        if changes.next_timer_s is not None and changes.next_timer_s <= 0:
+        if changes.next_timer_s <= 0:
             self._leader.fire_timers()
             return 0
         needs_maintenance = time.monotonic() >= self._maintenance_due
@@ -89,8 +100,7 @@ class Loop:
             pause_s = 0 if unfinished else _MAINTENANCE_INTERVAL_S
             self._maintenance_due = time.monotonic() + pause_s
         until_maintenance = self._maintenance_due - time.monotonic()
-        until_timer = until_maintenance if changes.next_timer_s is None else changes.next_timer_s
-        return 0 if self._plan_due else min(until_maintenance, until_timer)
+        return 0 if self._plan_due else min(until_maintenance, changes.next_timer_s)
 
     def close(self) -> None:
         with contextlib.suppress(BrokerError):
@@ -141,16 +151,16 @@ class Loop:
         if plan.placements or plan.preemptions or reservations is not None:
             self._leader.commit(plan.placements, plan.preemptions, reservations)
         self._passes_s.append(time.monotonic() - started)
-        for set_id, error in plan.faults.items():
+        for set_id, error in plan.errors.items():
             self._pause(self._queue.sets[set_id], error)
-        return plan.partial or bool(plan.faults)
+        return plan.partial or bool(plan.errors)
 
     def _pause(self, ready: ReadySet, error: Exception) -> None:
-        self._paused[ready.id] = time.monotonic() + _FAULT_PAUSE_S, ready
+        self._paused[ready.id] = time.monotonic() + _ERROR_PAUSE_S, ready
         self._queue.put(ready.id, None)
         jobs = id_ranges(head.id for head in ready.heads)
         log.error("Planning for job %s failed.", jobs, exc_info=error)
-        self._store.faults.report(
+        self._store.internal_errors.report(
             f"The scheduler skips job {jobs}, since planning for it fails ({summary(error)}). "
             "This is a bug in vramq, and the scheduler's log has the traceback."
         )

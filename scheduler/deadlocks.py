@@ -3,8 +3,8 @@
 from collections.abc import Collection, Iterable
 from dataclasses import replace
 
-from vramq.broker.cluster_state import ClusterState, ReadySet
-from vramq.broker.jobs import JobRecord
+from vramq.broker.model.cluster_state import ClusterState, ReadySet
+from vramq.broker.model.jobs import JobRecord
 from vramq.broker.store import Store
 from vramq.broker.store.waits import Deadlock
 from vramq.scheduler import planner

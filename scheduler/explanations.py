@@ -4,10 +4,10 @@ import itertools
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
-from vramq.broker import fit
-from vramq.broker.cluster_state import ClusterState, QueuePosition, ReadySet
-from vramq.broker.hosts import Card, Host, OwnerReservation
-from vramq.broker.specs import Request
+from vramq.broker.model import fit
+from vramq.broker.model.cluster_state import ClusterState, QueuePosition, ReadySet
+from vramq.broker.model.hosts import Card, Host, OwnerReservation
+from vramq.broker.model.specs import Request
 from vramq.broker.text import summary
 from vramq.scheduler import forecast, planner, reasons, start_order
 from vramq.scheduler.forecast import Start
@@ -55,11 +55,11 @@ def queue_head(
     placed = {placement.job for placement in plan.placements}
     roomiest = sorted(cluster.hosts, key=lambda host: (host.takes_jobs, fit.rooms(host)))[::-1]
     entries = [
-        QueueEntry(ready.heads[0].id, [_failure(plan.faults[ready.id])], ready.size - 1)
+        QueueEntry(ready.heads[0].id, [_failure(plan.errors[ready.id])], ready.size - 1)
         for ready in cluster.ready_sets
-        if ready.id in plan.faults and not skip and owner in (None, ready.shape.owner)
+        if ready.id in plan.errors and not skip and owner in (None, ready.shape.owner)
     ]
-    cluster = plan.without_faults(cluster)
+    cluster = plan.without_errors(cluster)
     wanted = (
         (position, each)
         for position, each in enumerate(start_order.in_order(cluster, len(placed)), 1)
@@ -129,15 +129,15 @@ def _explain(cluster: ClusterState, job: int, ready: ReadySet, ahead: int) -> Ex
     found = Explanation(request, [], [], [], [], None)
     if request.auto and not request.vram_mb:
         found.reasons.append(reasons.Unmeasured())
-    if never := _why_never(cluster, request):
+    if never := _why_never(cluster, ready):
         found.reasons.append(never)
         return found
 
     request, closed = cluster.request(ready), cluster.closed_to(ready)
     plan = planner.plan(cluster)
-    if ready.id in plan.faults:
-        raise plan.faults[ready.id]
-    cluster = plan.without_faults(cluster)
+    if ready.id in plan.errors:
+        raise plan.errors[ready.id]
+    cluster = plan.without_errors(cluster)
     found.reasons.extend(_place_in_queue(cluster, plan, ready, ahead))
     found.reasons.extend(_decisions(plan, job, ready))
     binding = plan.ledger.binding(job, Ranker(cluster).priority(ready), request.time_s)
@@ -169,7 +169,7 @@ def _main_reasons(
     cluster: ClusterState, plan: planner.Plan, hosts: list[Host], ready: ReadySet, job: int
 ) -> list[Reason]:
     """Looks only at the hosts that come nearest to having room, which are first in `hosts`."""
-    if never := _why_never(cluster, ready.request(cluster.hosts)):
+    if never := _why_never(cluster, ready):
         return [never]
     request = cluster.request(ready)
     if decisions := list(_decisions(plan, job, ready)):
@@ -184,11 +184,14 @@ def _main_reasons(
     return [reasons.TooLittleRoomForShards() if request.shard_layers else reasons.RoomTaken()]
 
 
-def _why_never(cluster: ClusterState, request: Request) -> Reason | None:
+def _why_never(cluster: ClusterState, ready: ReadySet) -> Reason | None:
+    request = ready.request(cluster.hosts)
     inventories = [host.inventory for host in cluster.hosts]
     if not inventories:
         return reasons.NoHosts()
     refusal = fit.why_never(request, inventories)
+    if refusal and ready.unreachable_on:
+        return reasons.Unreachable(hosts=[*ready.unreachable_on])
     refusal = refusal or fit.why_over_cap(request, cluster.policy, inventories)
     return reasons.NeverFits(refusal=refusal) if refusal else None
 

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
-from vramq.broker.cluster_state import (
+from vramq.broker.model.cluster_state import (
     ClusterState,
     Head,
     Preemption,
@@ -14,10 +14,9 @@ from vramq.broker.cluster_state import (
     ReadySet,
     Starts,
 )
-from vramq.broker.constants import HEADS
-from vramq.broker.jobs import JobRecord
-from vramq.broker.placements import Placement
-from vramq.broker.running import Running
+from vramq.broker.model.constants import HEADS
+from vramq.broker.model.jobs import JobRecord
+from vramq.broker.model.placements import Placement, Running
 from vramq.scheduler import planner
 from vramq.scheduler.preemption import without_jobs
 
@@ -44,7 +43,7 @@ def starts(cluster: ClusterState, wanted: Mapping[int, QueuePosition]) -> dict[i
     real_now, counted = cluster.now, dict(cluster.starts)
     for _ in range(min(_MOST_PLANS, 1 + _MOST_WORK // (1 + len(sets) + len(hosts)))):
         plan = planner.plan(cluster)
-        sets = {id: ready for id, ready in sets.items() if id not in plan.faults}
+        sets = {id: ready for id, ready in sets.items() if id not in plan.errors}
         for placement in plan.placements:
             ready = sets[placement.ready_set]
             if job := job_at.get(QueuePosition(ready.id, placed[ready.id])):

@@ -7,10 +7,10 @@ from collections.abc import Iterable, Mapping, Sequence
 from operator import attrgetter
 from typing import NamedTuple
 
-from vramq.broker.cluster_state import ClusterState, ReadySet
-from vramq.broker.hosts import Host
-from vramq.broker.jobs import Member
-from vramq.broker.running import amounts
+from vramq.broker.model.cluster_state import ClusterState, ReadySet
+from vramq.broker.model.hosts import Host
+from vramq.broker.model.jobs import Member
+from vramq.broker.model.placements import amounts
 from vramq.scheduler.reasons import CapReserved, OverCap, Reason
 from vramq.scheduler.strategies import HostSet
 

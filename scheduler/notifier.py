@@ -1,4 +1,4 @@
-"""Sends the messages in the outbox. Threads do that, so a slow receiver delays no plan."""
+"""Sends the messages in the outbox. Each receiver has a thread, so it delays nothing else."""
 
 import json
 import logging
@@ -7,48 +7,57 @@ import signal
 import subprocess
 import sys
 import threading
+import time
 from collections import Counter
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
-from vramq.broker import notifications
+from vramq.broker.config import notify_addresses
+from vramq.broker.config.settings import Settings
 from vramq.broker.errors import BrokerError
-from vramq.broker.settings import Settings
-from vramq.broker.states import State, tally
+from vramq.broker.model.states import State, tally
 from vramq.broker.store import Store
 from vramq.broker.store.outbox import Delivery, Message
 from vramq.broker.text import id_ranges, printable, summary
 from vramq.broker.units import format_duration
+from vramq.scheduler import sender
+from vramq.scheduler.sender import Result
 
 log = logging.getLogger(__name__)
 
-_SENDER = Path(__file__).with_name("sender.py")
-_MOST_THREADS = 8
+# Each message on its way takes a process, and a host that hangs may have any number of addresses.
+_MOST_THREADS_PER_HOST = 32
+# Slack's webhooks take one message a second.
+_PACE_S = 1.0
 _TIMEOUT_S = 20
 _LEASE_S = _TIMEOUT_S + 10
 # These come to about an hour and a half.
-_PAUSES_S = (2, 10, 30, 120, 300, 1200, 3600)
+_RETRIES_S = (2, 10, 30, 120, 300, 1200, 3600)
 
 
 class Notifier:
     def __init__(self, store: Store, settings: Settings) -> None:
         self._store = store
         self._settings = settings
-        self._threads: list[threading.Thread] = []
+        self._threads: dict[tuple[str, str], threading.Thread] = {}
+        """The threads, by the host and the digest of their address."""
 
     def send_due(self) -> None:
         """Starts sending the messages that are due, and returns at once."""
-        self._threads = [thread for thread in self._threads if thread.is_alive()]
-        while len(self._threads) < _MOST_THREADS and (message := self._store.outbox.take(_LEASE_S)):
-            self._threads.append(threading.Thread(target=self._work, args=[message], daemon=True))
-            self._threads[-1].start()
+        self._threads = {key: each for key, each in self._threads.items() if each.is_alive()}
+        busy = Counter(host for host, _ in self._threads)
+        for digest, url in self._store.outbox.due_receivers().items():
+            host = notify_addresses.host(url)
+            if (host, digest) not in self._threads and busy[host] < _MOST_THREADS_PER_HOST:
+                busy[host] += 1
+                thread = threading.Thread(target=self._work, args=[digest], daemon=True)
+                self._threads[host, digest] = thread
+                thread.start()
 
-    def _work(self, message: Message | None) -> None:
+    def _work(self, address_digest: str) -> None:
         try:
-            while message:
+            while message := self._store.outbox.take(address_digest, _LEASE_S):
                 self._handle(message)
-                message = self._store.outbox.take(_LEASE_S)
         except BrokerError as error:
             log.warning("A message will be sent again: %s", error)
 
@@ -57,33 +66,35 @@ class Notifier:
         url = self._store.jobs.blob(message.address_digest)
         if not (states and url):
             # Its jobs have expired, or the last of them will make a new message when it ends.
-            self._store.outbox.settle(message, None, None)
+            self._store.outbox.settle(message, None, None, pause_s=0)
             return
         try:
-            error, may_pass = self._send(url, states)
+            result = self._send(url, states)
         except BrokerError:
             raise
         except Exception as bug:
             log.exception("The message about job %s could not be sent.", id_ranges(states))
-            error, may_pass = summary(bug), True
+            result = Result(summary(bug), may_pass=True)
         tries = message.delivery.tries + 1
-        pause_s = _PAUSES_S[tries - 1] if may_pass and tries <= len(_PAUSES_S) else None
+        pause_s, retry_s = max(_PACE_S, result.retry_after_s), None
+        if result.may_pass and tries <= len(_RETRIES_S):
+            retry_s = max(_RETRIES_S[tries - 1], pause_s)
         delivery = Delivery(
             tries=tries,
-            is_sent=error is None,
-            error=error and printable(error, 200),
-            has_given_up=error is not None and pause_s is None,
+            is_sent=result.error is None,
+            error=result.error and printable(result.error, 200),
+            has_given_up=result.error is not None and retry_s is None,
         )
-        self._store.outbox.settle(message, delivery, pause_s)
+        self._store.outbox.settle(message, delivery, retry_s, pause_s)
+        time.sleep(_PACE_S)
 
-    def _send(self, url: str, states: Mapping[int, State]) -> tuple[str | None, bool]:
-        """Returns what went wrong, if anything, and whether that may pass."""
+    def _send(self, url: str, states: Mapping[int, State]) -> Result:
         settings = self._settings
         allowed, is_shared = settings.policy().notify_hosts, self._store.mode.is_shared()
-        if refusal := notifications.why_refused(url, allowed, is_shared=is_shared):
-            return refusal.rstrip("."), False
+        if refusal := notify_addresses.why_refused(url, allowed, is_shared=is_shared):
+            return Result(refusal.rstrip("."))
         if url.startswith("mailto:") and not settings.smtp_url:
-            return "the scheduler has no smtp_url", True
+            return Result("the scheduler has no smtp_url", may_pass=True)
         order = self._compose(states, is_mail=url.startswith("mailto:")) | {
             "url": url,
             "smtp_url": settings.smtp_url,
@@ -91,17 +102,17 @@ class Notifier:
             "timeout_s": _TIMEOUT_S,
         }
         done = subprocess.run(
-            [sys.executable, "-I", "-S", _SENDER],
+            [sys.executable, "-I", "-S", sender.__file__],
             input=json.dumps(order),
             capture_output=True,
             text=True,
         )
         if done.returncode == -signal.SIGALRM:
-            return "the receiver took too long to answer", True
+            who = "mail server" if url.startswith("mailto:") else "receiver"
+            return Result(f"the {who} took too long to answer", may_pass=True)
         if done.returncode:
-            return f"the process that sends it ended with status {done.returncode}", True
-        error, may_pass = json.loads(done.stdout)
-        return error, may_pass
+            return Result(f"the process that sends it ended with status {done.returncode}", True)
+        return Result(*json.loads(done.stdout))
 
     def _compose(self, states: Mapping[int, State], *, is_mail: bool) -> dict[str, Any]:
         """Returns the `text`, and the `job` or `group` that it is about."""

@@ -4,10 +4,10 @@ import math
 from collections.abc import Collection, Iterator, Sequence
 from itertools import accumulate, pairwise
 
-from vramq.broker import fit
-from vramq.broker.hosts import Card, Host
-from vramq.broker.jobs import Booking, Member
-from vramq.broker.specs import Request
+from vramq.broker.model import fit
+from vramq.broker.model.hosts import Card, Host
+from vramq.broker.model.jobs import Booking, Member
+from vramq.broker.model.specs import Request
 from vramq.scheduler.strategies import Cost, HostSet, Spot
 
 _Room = tuple[int, Host, Card]

@@ -12,12 +12,12 @@ from dataclasses import dataclass, field, replace
 from itertools import chain
 from operator import attrgetter
 
-from vramq.broker import fit
-from vramq.broker.cluster_state import ClusterState, Head, Preemption, ReadySet, Reservation
-from vramq.broker.constants import Strategy
-from vramq.broker.hosts import Card, Host
-from vramq.broker.placements import Placement
-from vramq.broker.specs import Request
+from vramq.broker.model import fit
+from vramq.broker.model.cluster_state import ClusterState, Head, Preemption, ReadySet, Reservation
+from vramq.broker.model.constants import Strategy
+from vramq.broker.model.hosts import Card, Host
+from vramq.broker.model.placements import Placement
+from vramq.broker.model.specs import Request
 from vramq.broker.text import printable
 from vramq.broker.units import format_size
 from vramq.scheduler import strategies
@@ -37,7 +37,7 @@ from vramq.scheduler.strategies import Cost, HostSet, Spot, TightFit
 
 # Redis does nothing else while it commits a plan, so plans are kept small.
 _MOST_PLACEMENTS = 128
-_MOST_FAULTS = 8
+_MOST_ERRORS = 8
 # `auto` packs once less than this share of the cards is idle. A higher share leaves more room for
 # the jobs to come, and a lower one lets more jobs run at full speed.
 _SCARCE_SHARE = 1 / 3
@@ -59,12 +59,12 @@ class Plan:
     """The cap that holds each ready set back, by set id."""
     partial: bool = False
     """True if planning stopped before the end of the queue, so another plan should follow."""
-    faults: dict[str, Exception] = field(default_factory=dict)
+    errors: dict[str, Exception] = field(default_factory=dict)
     """The ready sets that were skipped, by id, each with what planning for it raised."""
 
-    def without_faults(self, cluster: ClusterState) -> ClusterState:
-        sound = [ready for ready in cluster.ready_sets if ready.id not in self.faults]
-        return replace(cluster, ready_sets=sound) if self.faults else cluster
+    def without_errors(self, cluster: ClusterState) -> ClusterState:
+        sound = [ready for ready in cluster.ready_sets if ready.id not in self.errors]
+        return replace(cluster, ready_sets=sound) if self.errors else cluster
 
 
 def plan(cluster: ClusterState, walks: Sequence[Walk] = ()) -> Plan:
@@ -74,7 +74,7 @@ def plan(cluster: ClusterState, walks: Sequence[Walk] = ()) -> Plan:
     """
     cluster = replace(cluster, hosts=sorted(cluster.hosts, key=attrgetter("name")))
     sets = list(cluster.ready_sets)
-    faults: dict[str, Exception] = {}
+    errors: dict[str, Exception] = {}
 
     def attempt(number_of_sets: int, walks: Sequence[Walk] = ()) -> Plan | Exception:
         try:
@@ -96,11 +96,11 @@ def plan(cluster: ClusterState, walks: Sequence[Walk] = ()) -> Plan:
             raise result
         error = attempt(fewest)
         # Each search takes many plans, so after a few of them the rest of the queue must wait.
-        end = fewest if len(faults) < _MOST_FAULTS else len(sets)
-        faults[sets[fewest - 1].id] = error if isinstance(error, Exception) else result
+        end = fewest if len(errors) < _MOST_ERRORS else len(sets)
+        errors[sets[fewest - 1].id] = error if isinstance(error, Exception) else result
         del sets[fewest - 1 : end]
         result = attempt(len(sets))
-    result.faults = faults
+    result.errors = errors
     if cluster.owner_reservations:
         result.preemptions += for_owner_reservations(cluster)
     return result

@@ -7,11 +7,11 @@ from collections.abc import Collection, Container, Mapping, Sequence
 from operator import attrgetter
 from typing import NamedTuple
 
-from vramq.broker import fit
-from vramq.broker.cluster_state import ClusterState, Head, Preemption, ReadySet
-from vramq.broker.hosts import Host
-from vramq.broker.running import Running
-from vramq.broker.specs import Request
+from vramq.broker.model import fit
+from vramq.broker.model.cluster_state import ClusterState, Head, Preemption, ReadySet
+from vramq.broker.model.hosts import Host
+from vramq.broker.model.placements import Running
+from vramq.broker.model.specs import Request
 from vramq.scheduler import strategies
 from vramq.scheduler.placement import choose_spots
 from vramq.scheduler.queue_order import Rank, Ranker

@@ -5,25 +5,130 @@ queue, the sets are sorted into lines, whose members differ only in how much the
 is given the first set of each line, and takes more as it goes. It still ranks and places each job.
 """
 
+import bisect
 import hashlib
 import itertools
 import math
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from operator import attrgetter, ge
+from typing import NamedTuple
 
-from vramq.broker import fit
-from vramq.broker.cluster_state import ClusterState, Estimates, QueueTotals, ReadySet
+from vramq.broker.model import fit
+from vramq.broker.model.cluster_state import ClusterState, Estimates, QueueTotals, ReadySet
 from vramq.scheduler import reservations
-from vramq.scheduler.lines import Entry, Line, Needs
 from vramq.scheduler.queue_order import Ranker
 
+Rank = tuple[int, int, float, int, str]
+"""A set's rank, followed by its id."""
+
+_BLOCK = 128
+_RANK = attrgetter("rank")
 # Up to so many sets, the planner is given them all.
 SHORT_QUEUE = 100
 # Ranks drift with time, so the lines are sorted again in rounds, this many sets in each second.
 _SORTED_AT_ONCE = 500
 _SHORTEST_ROUND_S = 10
 _OVERDUE_PER_LINE = 4
+
+
+class Needs(NamedTuple):
+    """If a job cannot start, neither can a later one of its line that needs as much of each."""
+
+    vram_mb: float
+    millicores: float
+    mem_mb: float
+    time_s: float
+    work: float
+
+    def covers(self, other: "Needs") -> bool:
+        return all(map(ge, self, other))
+
+
+class Entry(NamedTuple):
+    rank: Rank
+    needs: Needs
+    since: float
+    ready: ReadySet
+
+
+class _Block:
+    """Neighbouring entries, with lower bounds by which a search can skip them all."""
+
+    def __init__(self, entries: list[Entry]) -> None:
+        self.entries = entries
+        self.tighten()
+
+    def tighten(self) -> None:
+        """Makes the bounds exact. A removal leaves them too low, which costs only time."""
+        self.least = Needs(*map(min, zip(*(each.needs for each in self.entries), strict=True)))
+        self.since = min(each.since for each in self.entries)
+        self.is_tight = True
+
+
+class Line:
+    def __init__(self) -> None:
+        self._blocks: list[_Block] = []
+
+    def __bool__(self) -> bool:
+        return bool(self._blocks)
+
+    @property
+    def first(self) -> Entry:
+        return self._blocks[0].entries[0]
+
+    def add(self, entry: Entry) -> None:
+        if not self._blocks:
+            self._blocks.append(_Block([entry]))
+            return
+        number = self._block_of(entry.rank)
+        block = self._blocks[number]
+        bisect.insort(block.entries, entry, key=_RANK)
+        block.least = Needs(*map(min, block.least, entry.needs))
+        block.since = min(block.since, entry.since)
+        if len(block.entries) > 2 * _BLOCK:
+            halves = block.entries[:_BLOCK], block.entries[_BLOCK:]
+            self._blocks[number : number + 1] = map(_Block, halves)
+
+    def remove(self, entry: Entry) -> None:
+        number = self._block_of(entry.rank)
+        block = self._blocks[number]
+        del block.entries[bisect.bisect_left(block.entries, entry.rank, key=_RANK)]
+        block.is_tight = False
+        if not block.entries:
+            del self._blocks[number]
+
+    def after(self, last: Entry, room_mb: float, refused: Sequence[Needs]) -> Entry | None:
+        """Returns the next entry that needs no more than the room, and covers no refused needs."""
+
+        def may_start(needs: Needs) -> bool:
+            return not any(map(needs.covers, refused))
+
+        first = self._block_of(last.rank)
+        for block in self._blocks[first:]:
+            if block.least.vram_mb > room_mb or not may_start(block.least):
+                continue
+            entries = block.entries
+            for entry in entries[bisect.bisect(entries, last.rank, key=_RANK) :]:
+                if entry.needs.vram_mb <= room_mb and may_start(entry.needs):
+                    return entry
+            if not block.is_tight:
+                block.tighten()
+        return None
+
+    def waiting_since(self, latest: float) -> Iterator[Entry]:
+        """Yields the entries that began to wait by that time."""
+        blocks = (block for block in self._blocks if block.since <= latest)
+        return (entry for block in blocks for entry in block.entries if entry.since <= latest)
+
+    def oldest(self) -> Entry:
+        while not (block := min(self._blocks, key=attrgetter("since"))).is_tight:
+            block.tighten()
+        return min(block.entries, key=attrgetter("since"))
+
+    def _block_of(self, rank: Rank) -> int:
+        return max(0, bisect.bisect(self._blocks, rank, key=lambda each: each.entries[0].rank) - 1)
 
 
 class Walk:
@@ -170,7 +275,7 @@ class _Lines:
         try:
             self._add(ready)
         except Exception:
-            # The planner will meet the same error, and reports it as this set's fault.
+            # The planner will meet the same error, and reports it as this set's.
             self.unranked[set_id] = ready
 
     def _add(self, ready: ReadySet) -> None:
@@ -246,15 +351,26 @@ def _needs(ready: ReadySet, ranker: Ranker) -> Needs:
     return Needs(vram_mb, request.millicores, request.mem_mb, time_s, ranker.work(ready))
 
 
+_NOT_COMPARED = {
+    # These are among the Needs, or `_likeness` takes what matters of them.
+    *("vram_mb", "millicores", "mem_mb", "time_s", "require", "shape"),
+    *("learned_mb", "run_time_s", "ran_s", "deadline"),
+    # These have no say in whether a job can start.
+    *("model", "id", "heads", "size", "later"),
+}
+
+
 def _likeness(ready: ReadySet) -> Hashable:
     """Returns all that decides whether a job can start, apart from its Needs."""
     request = ready.shape.request
     # A whole card, or one named by the size that it is sold as, may fit where less VRAM does not.
     sizing = request.vram_mb is None, fit.is_sold_size(request.vram_mb), request.auto
     learned = ready.learned_mb if ready.growth else bool(ready.learned_mb), ready.growth
-    gang = request.gpus, request.nodes, request.shard_layers, request.model_size_mb
-    places = request.gpu_type, request.host, request.exclude, ready.avoid, *request.require.items()
-    traits = request.one_per_card, request.resumable, request.notice_s
+    # All other fields count, so that a new one can never make unlike jobs look alike.
+    asked = [value for name, value in vars(request).items() if name not in _NOT_COMPARED]
+    others = [
+        value for name, value in zip(ready._fields, ready, strict=True) if name not in _NOT_COMPARED
+    ]
     # A change in the usual run time moves all sets without an estimate alike, and no others.
     estimate = bool(request.time_s), bool(ready.run_time_s), ready.deadline is None
-    return ready.shape.owner, ready.priority, sizing, learned, gang, places, traits, estimate
+    return ready.shape.owner, sizing, learned, estimate, *asked, *others, *request.require.items()

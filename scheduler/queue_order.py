@@ -7,10 +7,9 @@ from collections.abc import Iterator
 from itertools import chain
 from operator import attrgetter
 
-from vramq.broker.cluster_state import ClusterState, Head, ReadySet, Starts, time_left
-from vramq.broker.constants import QUICK_PRIORITY
-from vramq.broker.placements import Turn
-from vramq.broker.running import Running
+from vramq.broker.model.cluster_state import ClusterState, Head, ReadySet, Starts, time_left
+from vramq.broker.model.constants import QUICK_PRIORITY
+from vramq.broker.model.placements import Running, Turn
 
 DAY_S = 86400
 # A job that has waited this long ranks as if it were half its size, and after twice as long, a

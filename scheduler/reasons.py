@@ -9,8 +9,8 @@ from pydantic import (
     model_validator,
 )
 
-from vramq.broker.hosts import Outsider, OwnerReservation, Status
-from vramq.broker.specs import Model
+from vramq.broker.model.hosts import Outsider, OwnerReservation, Status
+from vramq.broker.model.specs import Model
 
 
 class Reason(Model):
@@ -43,6 +43,11 @@ class NoHosts(Reason):
 class NeverFits(Reason):
     refusal: str
     """The message with which `submit` would refuse the job now."""
+
+
+class Unreachable(Reason):
+    hosts: list[str]
+    """The hosts that just failed to reach the job's folder or account."""
 
 
 class Unmeasured(Reason):

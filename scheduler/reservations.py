@@ -6,10 +6,10 @@ from collections import Counter
 from collections.abc import Hashable, Iterable, Iterator, Mapping
 from typing import NamedTuple
 
-from vramq.broker import fit
-from vramq.broker.cluster_state import ClusterState, ReadySet, Reservation
-from vramq.broker.hosts import Card, Host
-from vramq.broker.specs import Request
+from vramq.broker.model import fit
+from vramq.broker.model.cluster_state import ClusterState, ReadySet, Reservation
+from vramq.broker.model.hosts import Card, Host
+from vramq.broker.model.specs import Request
 from vramq.scheduler.ledger import Ledger, ReservedRoom
 from vramq.scheduler.placement import choose_spots, members_for
 from vramq.scheduler.preemption import without_jobs

@@ -11,7 +11,7 @@ from collections import Counter, defaultdict, deque
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from vramq.broker.cluster_state import LONGEST_ORDER, ClusterState, Head, ReadySet
+from vramq.broker.model.cluster_state import LONGEST_ORDER, ClusterState, Head, ReadySet
 from vramq.scheduler.queue_order import Rank, Ranker
 
 

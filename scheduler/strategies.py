@@ -3,16 +3,15 @@
 import functools
 from collections.abc import Callable, Collection, Container, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import zip_longest
+from itertools import combinations, zip_longest
 from operator import attrgetter, itemgetter
 from typing import NamedTuple
 
 from typing_extensions import Self
 
-from vramq.broker import fit
-from vramq.broker.hosts import Card, Host
-from vramq.broker.specs import Request
-from vramq.scheduler import linked_cards
+from vramq.broker.model import fit
+from vramq.broker.model.hosts import NVLINK_SCORE, Card, Host, Link
+from vramq.broker.model.specs import Request
 
 Cost = Callable[[Request, Host, Card], tuple[float, ...]]
 """The price of a card. The cheapest wins, and ties go to the first host by name and first card."""
@@ -22,6 +21,10 @@ _Offer = tuple[list[float], list[int]]
 _MOST_FINGERPRINTS = 8192
 # Each idle card of a host adds this share of a card to its price, which keeps emptier hosts whole.
 _IDLE_CARD_SHARE = 0.1
+# Every set of these many cards is tried, which is at most 12,870 sets.
+_MOST_COMPARED = 16
+
+Links = tuple[Link, ...]
 
 
 class Spot(NamedTuple):
@@ -210,7 +213,7 @@ def _best_offer(
     sets: Sequence[Sequence[int]] = [cheapest_first[:gpus]]
     idle: list[int] = []
     if links:
-        sets = linked_cards.best_sets(links, cheapest_first, gpus)
+        sets = best_sets(links, cheapest_first, gpus)
         idle = fit.idle_indices(host)
 
     def price(cards: Sequence[int]) -> list[float]:
@@ -218,9 +221,9 @@ def _best_offer(
 
     total = min(map(price, sets))
     lost, cards = min(
-        (linked_cards.score_lost(links, each, idle), each) for each in sets if price(each) == total
+        (score_lost(links, each, idle), each) for each in sets if price(each) == total
     )
-    lacks_nvlink = links_come_first and gpus > 1 and not linked_cards.has_nvlink(links, cards)
+    lacks_nvlink = links_come_first and gpus > 1 and not has_nvlink(links, cards)
     return [lacks_nvlink, *total, lost], [*cards]
 
 
@@ -232,3 +235,39 @@ def _room_mb(host: Host, card: Card) -> int:
 def _is_busy(host: Host, card: Card) -> bool:
     # An idle card's reading may be from before its last job ended.
     return fit.is_saturated(host.card_reading(card)) and not fit.is_idle(host, card)
+
+
+def best_sets(links: Links, cheapest_first: Sequence[int], size: int) -> list[tuple[int, ...]]:
+    """Returns the sets of `size` cards whose links have the highest total score."""
+    candidates = cheapest_first[: max(size, _MOST_COMPARED)] if size > 1 else cheapest_first
+    return _best_sets(links, tuple(sorted(candidates)), size)
+
+
+def has_nvlink(links: Links, cards: Collection[int]) -> bool:
+    """Tells whether each of the cards has an NVLink to another of them."""
+    scores = _scores(links)
+    return all(any(scores.get((a, b), 0) >= NVLINK_SCORE for b in cards) for a in cards)
+
+
+def score_lost(links: Links, taken: Collection[int], idle: Collection[int]) -> int:
+    """Returns the score of the links that taking these cards cuts off from the other idle ones."""
+    scores = _scores(links)
+    left = [card for card in idle if card not in taken]
+    return sum(scores.get((a, b), 0) for a in taken if a in idle for b in left)
+
+
+@functools.lru_cache(maxsize=1024)
+def _best_sets(links: Links, candidates: tuple[int, ...], size: int) -> list[tuple[int, ...]]:
+    scores = _scores(links)
+    totals = {
+        cards: sum(scores.get(pair, 0) for pair in combinations(cards, 2))
+        for cards in combinations(candidates, size)
+    }
+    best = max(totals.values())
+    return [cards for cards, total in totals.items() if total == best]
+
+
+@functools.lru_cache(maxsize=256)
+def _scores(links: Links) -> dict[tuple[int, int], int]:
+    one_way = {(link.first, link.second): link.score for link in links}
+    return one_way | {(second, first): score for (first, second), score in one_way.items()}

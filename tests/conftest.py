@@ -8,8 +8,11 @@ import pytest
 from hypothesis import settings
 
 from tests.support import invariants, processes
+from tests.support.clocks import Clock
+from tests.support.forks import Forks
 from tests.support.namespaces import Namespace
 from tests.support.nvml import StandIn
+from tests.support.proxy import Proxy
 from tests.support.receivers import Webhook
 from tests.support.redis_server import RedisServer
 from tests.support.site import BIN, Site
@@ -45,10 +48,17 @@ def _surroundings(tmp_path_factory):
         yield
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _forks(_surroundings, request):
+    with contextlib.closing(Forks()) as forks:
+        Site.forks = None if request.config.getoption("no_forks") else forks
+        yield forks
+
+
 @pytest.fixture(scope="module", autouse=True)
-def _no_process_is_left(_surroundings):
+def _no_process_is_left(_forks):
     yield
-    assert processes.end_strays() == []
+    assert processes.end_strays(spared=_forks.pids()) == []
 
 
 @pytest.fixture
@@ -119,9 +129,29 @@ def _shared_lab(request, tmp_path_factory):
 
 def pytest_generate_tests(metafunc):
     """Runs the tests that are marked `transports` through the API too, in `make test-api`."""
-    if metafunc.definition.get_closest_marker("transports") and "lab" in metafunc.fixturenames:
-        over_api = [pytest.param(name, marks=pytest.mark.api) for name in ("socket", "tls")]
+    marker = metafunc.definition.get_closest_marker("transports")
+    if marker and "lab" in metafunc.fixturenames:
+        # The tests of shared mode already work through the socket.
+        in_ci = marker.kwargs.get("in_ci", ["tls"])
+        over_api = [
+            pytest.param(
+                name, marks=[pytest.mark.api] + [pytest.mark.release] * (name not in in_ci)
+            )
+            for name in ("socket", "tls")
+        ]
         metafunc.parametrize("_shared_lab", ["redis", *over_api], indirect=True, scope="module")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Keeps the tests that share a stack on one xdist worker. Others go to whichever is free."""
+    for item in items:
+        fixtures = item._fixtureinfo.name2fixturedefs
+        shared = {name for name, (*_, used) in fixtures.items() if used.scope == "module"}
+        if shared - {"_no_process_is_left"}:
+            item.add_marker(pytest.mark.xdist_group(f"{item.path.parent.name}.{item.path.stem}"))
+    # A long test that starts last would leave the other workers idle.
+    items.sort(key=lambda item: not item.get_closest_marker("timeout"))
 
 
 @pytest.fixture
@@ -135,9 +165,40 @@ def lab(_shared_lab):
     invariants.check(store)
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    return _fail_a_skip_in_ci((yield), needs_gpu=item.get_closest_marker("gpu"))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report():
+    return _fail_a_skip_in_ci((yield), needs_gpu=False)
+
+
+def _fail_a_skip_in_ci(report, needs_gpu):
+    """Otherwise CI could pass on a machine that tests no shared mode and no upgrade."""
+    if report.skipped and os.environ.get("CI") and not needs_gpu:
+        report.outcome = "failed"
+        report.longrepr = f"In CI, only a test that needs a GPU may skip. {report.longrepr}"
+    return report
+
+
 def pytest_addoption(parser):
     parser.addoption("--chaos", default="150,15,1", help="jobs, kills and seed of the chaos test")
     parser.addoption("--soak", default="20,1", help="kills and seed of the soak test")
+    parser.addoption("--no-forks", action="store_true", help="start each command afresh")
+    parser.addoption("--screenshots", action="store_true", help="save each page under --basetemp")
+
+
+@pytest.fixture
+def new_proxy():
+    with contextlib.ExitStack() as stack:
+        yield lambda url: stack.enter_context(contextlib.closing(Proxy(url)))
+
+
+@pytest.fixture
+def clock(tmp_path):
+    return Clock(tmp_path / "clock")
 
 
 @pytest.fixture

@@ -14,10 +14,11 @@ from vramq._in_job import progress, report, should_stop, warm
 if TYPE_CHECKING:
     from vramq.broker.errors import BrokerError, Error, InputError, JobError
     from vramq.broker.job_info import JobInfo
-    from vramq.client.api import Client, Job
+    from vramq.client.api import Client
     from vramq.client.async_api import AsyncClient
     from vramq.client.calls import Call
     from vramq.client.executor import Executor
+    from vramq.client.handles import Job
     from vramq.scheduler.environment.episode import SchedulingEnv
 
 __all__ = [
@@ -47,7 +48,7 @@ _MODULES = {
     "Error": "vramq.broker.errors",
     "Executor": "vramq.client.executor",
     "InputError": "vramq.broker.errors",
-    "Job": "vramq.client.api",
+    "Job": "vramq.client.handles",
     "JobError": "vramq.broker.errors",
     "JobInfo": "vramq.broker.job_info",
     "SchedulingEnv": "vramq.scheduler.environment.episode",

@@ -1,14 +1,17 @@
 """The entry points of the `vramq` and `submit` commands."""
 
+import contextlib
 import gc
 import os
 import sys
 
 
 def main(*leading: str) -> None:
+    _hide_notify_address()
     _put_users_modules_last()
     # Garbage collection during imports, and again at exit, slows a short command.
-    gc.set_threshold(50_000)
+    # A daemon sets a lower threshold again.
+    gc.set_threshold(500_000)
     try:
         from vramq import cli
 
@@ -22,6 +25,21 @@ def main(*leading: str) -> None:
 
 def submit() -> None:
     main("submit")
+
+
+def _hide_notify_address() -> None:
+    """Overwrites the address of --notify in what `ps` shows. Python has its own copy."""
+    if not any(word.partition("=")[0] == "--notify" for word in sys.argv):
+        return
+    import re
+
+    with contextlib.suppress(OSError), open("/proc/self/mem", "r+b", buffering=0) as memory:
+        with open("/proc/self/stat", "rb") as stat:
+            # These are arg_start and arg_end, which proc(5) numbers 48 and 49.
+            start, end = map(int, stat.read().rpartition(b")")[2].split()[45:47])
+        words = os.pread(memory.fileno(), end - start, start)
+        for address in re.finditer(rb"(?<=\0--notify[\0=])[^\0]+", words):
+            os.pwrite(memory.fileno(), b"*" * len(address[0]), start + address.start())
 
 
 def _put_users_modules_last() -> None:

@@ -10,6 +10,8 @@ import signal
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
+from vramq.broker.host import disk
+
 T = TypeVar("T")
 # This is inspect.CO_COROUTINE. That module is slow to import.
 _IS_COROUTINE = 0x80
@@ -98,7 +100,11 @@ def _append(variable: str, line: str) -> None:
         os.environ[variable], os.O_WRONLY | os.O_APPEND | os.O_CREAT | os.O_NONBLOCK, 0o666
     )
     try:
-        os.write(fd, line.encode(errors="replace") + b"\n")
+        data = line.encode(errors="replace") + b"\n"
+        # The line is written at once or not at all, since other processes may append too.
+        if disk.used_by(fd) + len(data) > disk.SMALL_BYTES:
+            disk.require_room(fd, len(data))
+        os.write(fd, data)
     finally:
         os.close(fd)
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Literal
 
 from vramq.broker.errors import patiently
-from vramq.broker.specs import NewJob
+from vramq.broker.model.specs import NewJob
 from vramq.broker.store import keys
 from vramq.broker.store.connection import Connection
 from vramq.broker.store.submissions import digest_of, job_blobs, job_row
@@ -60,7 +60,9 @@ class Calls:
         return entries[-1][0] if entries else after, outcomes
 
     def drop_replies(self, client: str, before: str) -> None:
-        self._connection.command("XTRIM", keys.REPLIES + client, "MINID", before)
+        """Drops what has been read, which includes the reply at that position."""
+        key = keys.REPLIES + client
+        self._connection.commands([("XTRIM", key, "MINID", before), ("XDEL", key, before)])
 
     def are_live(self, calls: Sequence[str]) -> list[bool]:
         return self._connection.commands([("HEXISTS", keys.CALL + id, "arguments") for id in calls])

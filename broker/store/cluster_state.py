@@ -6,7 +6,7 @@ import json
 from collections.abc import Sequence
 from typing import Any
 
-from vramq.broker.cluster_state import (
+from vramq.broker.model.cluster_state import (
     LONGEST_ORDER,
     PRIORITIES,
     ClusterState,
@@ -16,15 +16,15 @@ from vramq.broker.cluster_state import (
     Reservation,
     Starts,
 )
-from vramq.broker.constants import HEADS
-from vramq.broker.hosts import Inventory, Status
-from vramq.broker.policy import Policy
-from vramq.broker.specs import NewJob, Shape, load_shape
+from vramq.broker.model.constants import HEADS
+from vramq.broker.model.hosts import Inventory, Status
+from vramq.broker.model.policy import Policy
+from vramq.broker.model.specs import NewJob, Shape, load_shape
+from vramq.broker.model.vram_sizes import Growth
 from vramq.broker.store import keys
 from vramq.broker.store.connection import Connection, as_dict
-from vramq.broker.store.faults import UNREADABLE
 from vramq.broker.store.hosts import Hosts, parse_inventories
-from vramq.broker.vram_sizes import Growth
+from vramq.broker.store.internal_errors import UNREADABLE
 
 _BATCH = 100
 _POLICY_FIELDS = tuple(Policy.model_fields)
@@ -59,7 +59,7 @@ class ClusterStates:
 
     def policy(self) -> Policy:
         """Returns the policy that the leading scheduler stored."""
-        return _policy(*self._connection.raw("HMGET", keys.META, *_POLICY_FIELDS))
+        return _policy(*self._connection.command("HMGET", keys.META, *_POLICY_FIELDS))
 
     def policy_and_inventories(self) -> tuple[Policy, list[tuple[Inventory, Status]]]:
         """Reads both in one round trip, which makes a loop of submissions a tenth quicker."""
@@ -109,9 +109,8 @@ def parse_cluster(
 
 
 def parse_ready_set(row: Sequence[Any]) -> ReadySet:
-    id, size, heads, shape, learned, run_ms = row
-    name, _, ran_ms = id.partition(" ")
-    priority, _, vram_mb, least_mb, deadline, avoid = name.split(":", 5)
+    id, size, heads, shape, learned, run_ms, parts = row
+    priority, vram_mb, least_mb, deadline, avoid, unreachable_on, ran_ms = parts
     if int(priority) not in PRIORITIES:
         raise ValueError(f"{priority} is not a priority")
     return ReadySet(
@@ -123,6 +122,7 @@ def parse_ready_set(row: Sequence[Any]) -> ReadySet:
         learned_mb=learned,
         growth=Growth(int(vram_mb), int(least_mb)) if vram_mb else None,
         avoid=avoid or None,
+        unreachable_on=tuple(filter(None, unreachable_on.split(","))),
         run_time_s=_seconds(run_ms),
         deadline=_seconds(deadline),
         ran_s=_seconds(ran_ms) or 0,

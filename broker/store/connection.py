@@ -1,20 +1,31 @@
 """The connection to Redis. It runs commands and scripts, and explains their errors to users."""
 
 import contextlib
+import functools
 import re
+import secrets
 import uuid
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import redis
 from redis.backoff import NoBackoff
 from redis.client import PubSub
 from redis.retry import Retry
 
-from vramq.broker.errors import BrokerError, InputError, OutageError, RefusalError
+from vramq.broker.errors import (
+    BrokerError,
+    InputError,
+    OlderFormatError,
+    OutageError,
+    RefusalError,
+)
 from vramq.broker.store import keys, scripts
-from vramq.broker.store.raw_connections import RawConnections, Word, Words
 from vramq.broker.text import without_password
+
+T = TypeVar("T")
+Word = str | bytes | int | float
+Words = Sequence[Word]
 
 LONGEST_BLOCK_S = 2
 """Blocking reads stay well below the socket timeout."""
@@ -23,8 +34,9 @@ ACL_FIX = "Give its user the rules `~vramq:* &* +@all -@dangerous +info`."
 
 _SOCKET_TIMEOUT_S = 10
 _CONNECT_TIMEOUT_S = 3
-_MOST_SUBSCRIPTIONS = 10_000
-_REFUSALS = re.compile(r"\b(MISCONF|OOM|READONLY|NOREPLICAS|MASTERDOWN)\b|maxmemory|read only")
+_NO_LIMIT = 1 << 30
+_REFUSALS = re.compile(r"\b(MISCONF|OOM|NOREPLICAS)\b|maxmemory")
+_NOT_PRIMARY = re.compile(r"against a read only|Link with MASTER is down|master -> replica")
 
 
 def as_dict(pairs: Sequence[str]) -> dict[str, str]:
@@ -32,77 +44,101 @@ def as_dict(pairs: Sequence[str]) -> dict[str, str]:
     return dict(zip(pairs[::2], pairs[1::2], strict=True))
 
 
+def _client(url: str, most_connections: int | None) -> Any:
+    options: dict[str, Any] = {
+        "protocol": 2,
+        "decode_responses": True,
+        "encoding_errors": "surrogateescape",
+        "socket_timeout": _SOCKET_TIMEOUT_S,
+        "socket_connect_timeout": _CONNECT_TIMEOUT_S,
+        # A listener sends nothing, so it would never learn that its server's host is gone.
+        "health_check_interval": 30,
+        # One more try replaces a stale connection. Callers decide about longer outages.
+        "retry": Retry(NoBackoff(), 1, supported_errors=(redis.ConnectionError,)),
+        "max_connections": most_connections or _NO_LIMIT,
+    }
+    try:
+        # Ctrl-C can leave a blocking pool locked for good, so only workers use one.
+        pool = (
+            redis.BlockingConnectionPool.from_url(url, timeout=None, **options)
+            if most_connections
+            else redis.ConnectionPool.from_url(url, **options)
+        )
+        pool.connection_class(**pool.connection_kwargs)
+    except (ValueError, TypeError, redis.RedisError):
+        raise InputError(
+            f"{without_password(url)} is not a Redis URL. "
+            "Write it like redis://:PASSWORD@HOST:6379/0."
+        ) from None
+    return redis.Redis.from_pool(pool)
+
+
 class Connection:
-    def __init__(self, url: str, fix: Callable[[], str] | None, most_connections: int) -> None:
+    def __init__(
+        self, url: str, fix: Callable[[], str] | None, most_connections: int | None
+    ) -> None:
+        """With `most_connections`, a command waits for a free one. Subscriptions do not count."""
         self.url = url
         self._fix = fix or (lambda: "Start that Redis, or correct VRAMQ_URL or --url.")
         self._uuid: str | None = None
-        try:
-            pool = redis.ConnectionPool.from_url(
-                url,
-                max_connections=_MOST_SUBSCRIPTIONS,
-                protocol=2,
-                decode_responses=True,
-                encoding_errors="surrogateescape",
-                socket_timeout=_SOCKET_TIMEOUT_S,
-                socket_connect_timeout=_CONNECT_TIMEOUT_S,
-                # A listener sends nothing, so it would never learn that its server's host is gone.
-                health_check_interval=30,
-                # One more try replaces a stale connection. Callers decide about longer outages.
-                retry=Retry(NoBackoff(), 1, supported_errors=(redis.ConnectionError,)),
-            )
-            pool.connection_class(**pool.connection_kwargs)
-        except (ValueError, TypeError, redis.RedisError):
-            raise InputError(
-                f"{without_password(url)} is not a Redis URL. "
-                "Write it like redis://:PASSWORD@HOST:6379/0."
-            ) from None
-        # redis-py's client only makes subscriptions, and converts replies.
-        self._redis: Any = redis.Redis.from_pool(pool)
-        self._raw = RawConnections(
-            lambda: pool.connection_class(**pool.connection_kwargs), most_connections
-        )
+        self._redis = _client(url, most_connections)
+        self._subscriber = _client(url, None)
+        self._script = functools.cache(lambda name: self._redis.register_script(scripts.load(name)))
 
-    def open(self) -> str:
+    def open(self, *, to_migrate: bool = False) -> str:
         """Checks the store's format, creating the store if there is none, and returns its UUID."""
-        version, found = self._evaluate("open", (keys.FORMAT, uuid.uuid4().hex))
+        found = self._evaluate("open", [uuid.uuid4().hex])
+        if isinstance(found, str):
+            raise BrokerError(
+                f"Redis at {without_password(self.url)} is version {found}, and vramq needs 6.2 or "
+                "later. Upgrade it, or leave out the URL to get a private Redis."
+            )
+        version, store_uuid, migration = found
         if int(version) > keys.FORMAT:
             raise self._newer_format()
-        self._uuid = found
-        return str(found)
+        if (int(version) < keys.FORMAT or migration) and not to_migrate:
+            raise self._older_format()
+        self._uuid = store_uuid
+        return str(store_uuid)
 
     @property
     def uuid(self) -> str:
         return self._uuid or self.open()
 
     def command(self, *words: Word) -> Any:
-        return self.commands([words])[0]
-
-    def raw(self, *words: Word) -> Any:
-        """Runs a command, and returns the reply as Redis sent it."""
         self._open_once()
-        with self.translating():
-            return _checked(self._raw.call(words)[0])
+        return self._call(lambda: self._redis.execute_command(words[0], *_encoded(words[1:])))
 
-    def commands(
-        self, batch: Sequence[Words], *, atomic: bool = False, may_fail: bool = False
-    ) -> list[Any]:
-        """Runs commands in one round trip. With `may_fail`, errors are returned as replies."""
+    def commands(self, batch: Sequence[Words], *, may_fail: bool = False) -> list[Any]:
+        """Runs commands in one round trip. With `may_fail`, errors are returned as replies.
+
+        They may run twice, so a write that must not be repeated needs `script_once`.
+        """
+
+        def run() -> list[Any]:
+            replies: list[Any] = self._pipeline(batch).execute(raise_on_error=False)
+            for reply in replies:
+                if isinstance(reply, Exception) and (not may_fail or _is_from_replica(reply)):
+                    raise reply
+            return replies
+
         self._open_once()
-        with self.translating():
-            if atomic:
-                replies = [*map(_checked, self._raw.call(("MULTI",), *batch, ("EXEC",)))][-1]
-            else:
-                replies = self._raw.call(*batch) if batch else []
-            return [
-                self._converted(words[0], reply if may_fail else _checked(reply))
-                for words, reply in zip(batch, replies, strict=True)
-            ]
+        return self._call(run)
+
+    def together(self, batch: Sequence[Words]) -> list[Any]:
+        """Runs commands with no others between them, even if Redis is over its maxmemory."""
+        flat = (word for words in batch for word in (len(words), *words))
+        replies = zip(batch, self.script("together", *flat), strict=True)
+        return [self._converted(words[0], reply) for words, reply in replies]
 
     def script(self, name: str, *arguments: Word, after: Words | None = None) -> Any:
         """Runs a script after the command `after`, in the same round trip and disk sync."""
         self._open_once()
         return self._evaluate(name, arguments, after)
+
+    def script_once(self, name: str, *arguments: Word) -> Any:
+        """Runs a script that calls Lua's `once`, and so has no effect if it is repeated."""
+        return self.script(name, *arguments, secrets.token_hex(8))
 
     def now(self) -> int:
         seconds, microseconds = self.command("TIME")
@@ -111,32 +147,57 @@ class Connection:
     @contextlib.contextmanager
     def subscription(self, channel: str) -> Iterator[PubSub]:
         """Yields a listener once Redis has confirmed the subscription."""
-        with self.translating(), self._redis.pubsub() as listener:
-            listener.subscribe(keys.LOGS + channel)
+        with self.translating(), self._subscriber.pubsub() as listener:
+            listener.subscribe(channel)
             listener.get_message(timeout=_SOCKET_TIMEOUT_S)
             yield listener
 
     def close(self) -> None:
-        self._raw.close()
         self._redis.close()
+        self._subscriber.close()
+
+    def _pipeline(self, batch: Sequence[Words]) -> Any:
+        pipeline = self._redis.pipeline(transaction=False)
+        for command, *arguments in batch:
+            pipeline.execute_command(command, *_encoded(arguments))
+        return pipeline
+
+    def _call(self, request: Callable[[], T]) -> T:
+        with self.translating():
+            try:
+                return request()
+            except redis.ResponseError as error:
+                if not _is_from_replica(error):
+                    raise
+            except (KeyboardInterrupt, SystemExit):
+                # The reply may still arrive, and must not be read as the next command's reply.
+                self._redis.connection_pool.disconnect(inuse_connections=False)
+                raise
+            # The address may lead to a new primary by now. The subscriptions must move too.
+            self._redis.connection_pool.disconnect(inuse_connections=False)
+            self._subscriber.connection_pool.disconnect()
+            return request()
 
     def _converted(self, command: Word, reply: Any) -> Any:
         convert = self._redis.response_callbacks.get(command)
-        return convert(reply) if convert and not isinstance(reply, Exception) else reply
+        return convert(reply) if convert else reply
 
     def _open_once(self) -> None:
         if self._uuid is None:
             self.open()
 
     def _evaluate(self, name: str, arguments: Words, after: Words | None = None) -> Any:
-        script, before = scripts.load(name), [after] if after else []
-        try:
-            try:
-                return _checked(self._raw.call(*before, ("EVALSHA", script.sha, 0, *arguments))[-1])
-            except redis.exceptions.NoScriptError:
-                return _checked(self._raw.call(("EVAL", script.source, 0, *arguments))[0])
-        except redis.RedisError as error:
-            raise self._explain(error) from error
+        script, encoded = self._script(name), _encoded(arguments)
+
+        def run() -> Any:
+            if after:
+                # Given a pipeline, the script would first ask whether Redis has it.
+                pipeline = self._pipeline([after]).evalsha(script.sha, 0, *encoded)
+                with contextlib.suppress(redis.exceptions.NoScriptError):
+                    return _checked(pipeline.execute(raise_on_error=False)[-1])
+            return script(args=encoded)
+
+        return self._call(run)
 
     @contextlib.contextmanager
     def translating(self) -> Iterator[None]:
@@ -151,6 +212,12 @@ class Connection:
             "Upgrade vramq on this host."
         )
 
+    def _older_format(self) -> BrokerError:
+        return OlderFormatError(
+            f"The store at {without_password(self.url)} is from an earlier vramq. "
+            "Run `vramq up` to migrate it."
+        )
+
     def _explain(self, error: redis.RedisError) -> BrokerError:
         where = f"Redis at {without_password(self.url)}"
         detail = str(error).split(". ")[-1 if "connecting" in str(error) else 0].rstrip(".")
@@ -160,6 +227,12 @@ class Connection:
             return BrokerError(f"{where} refused the login. Correct the password in the URL.")
         if "NEWERFORMAT" in str(error):
             return self._newer_format()
+        if "OLDERFORMAT" in str(error):
+            return self._older_format()
+        if _is_from_replica(error):
+            return RefusalError(
+                f"{where} refuses writes, since it is a replica. Give the address of the primary."
+            )
         if isinstance(error, redis.ConnectionError | redis.TimeoutError) or "BUSY" in str(error):
             return OutageError(f"Cannot reach {where} ({detail}). {self._fix()}")
         if _REFUSALS.search(str(error)):
@@ -170,7 +243,19 @@ class Connection:
         return BrokerError(f"{where} answered with an error: {error}")
 
 
+def _is_from_replica(error: Exception) -> bool:
+    return _NOT_PRIMARY.search(str(error)) is not None
+
+
 def _checked(reply: Any) -> Any:
     if isinstance(reply, Exception):
         raise reply
     return reply
+
+
+def _encoded(words: Words) -> list[Word]:
+    """Encodes the text that may hold bytes which are not UTF-8, since hiredis would refuse it."""
+    return [
+        word.encode(errors="surrogateescape") if type(word) is str and not word.isascii() else word
+        for word in words
+    ]

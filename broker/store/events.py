@@ -1,6 +1,6 @@
 """The stream of changes to jobs. It is capped, so readers use it only to learn when to look."""
 
-from vramq.broker.states import State
+from vramq.broker.model.states import State
 from vramq.broker.store import keys
 from vramq.broker.store.connection import LONGEST_BLOCK_S, Connection
 

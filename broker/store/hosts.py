@@ -7,9 +7,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from vramq.broker.constants import DEFAULT_DEGRADED_AFTER_MS
 from vramq.broker.errors import Error
-from vramq.broker.hosts import (
+from vramq.broker.model.constants import DEFAULT_DEGRADED_AFTER_MS
+from vramq.broker.model.hosts import (
     WHOLE_HOST,
     Card,
     Host,
@@ -18,13 +18,12 @@ from vramq.broker.hosts import (
     Reading,
     Status,
 )
-from vramq.broker.jobs import Findings, Member, Observation
-from vramq.broker.placements import Assignment
-from vramq.broker.running import Running
-from vramq.broker.specs import Model
+from vramq.broker.model.jobs import Findings, Member, Observation
+from vramq.broker.model.placements import Assignment, Running
+from vramq.broker.model.specs import Model
 from vramq.broker.store import keys
 from vramq.broker.store.connection import Connection
-from vramq.broker.store.faults import UNREADABLE
+from vramq.broker.store.internal_errors import UNREADABLE
 
 
 class HostIdentity(NamedTuple):

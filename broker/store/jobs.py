@@ -1,21 +1,23 @@
 """Reads jobs."""
 
+import contextlib
+import itertools
 import json
+import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 from vramq.broker.errors import InputError, UnknownJobError
-from vramq.broker.jobs import JobRecord, Sweep
-from vramq.broker.specs import Dependencies, Request, Shape, Spec, load_shape
-from vramq.broker.states import ACTIVE_STATES, FINAL_STATES, STATES, State
+from vramq.broker.model.jobs import JobRecord, Member, Owner, Sweep
+from vramq.broker.model.specs import Dependencies, Request, Shape, Spec, load_shape
+from vramq.broker.model.states import ACTIVE_STATES, FINAL_STATES, STATES, State
 from vramq.broker.store import keys
 from vramq.broker.store.connection import Connection
-from vramq.broker.store.faults import UNREADABLE
+from vramq.broker.store.internal_errors import UNREADABLE
 from vramq.broker.text import printable
 
 _BATCH = 1000
-_CANCELLED_BY = "cancelled by "
 
 
 class Jobs:
@@ -32,7 +34,7 @@ class Jobs:
         return jobs
 
     def find(self, ids: Sequence[int]) -> list[JobRecord]:
-        """Returns the jobs that exist, in the order asked. A damaged job has a `fault`."""
+        """Returns the jobs that exist, in the order asked. A damaged job has `damage`."""
         jobs = []
         shapes: dict[str, str | None] = {}
         for start in range(0, len(ids), _BATCH):
@@ -45,8 +47,10 @@ class Jobs:
                 texts = self._connection.command("MGET", *(keys.BLOB + d for d in digests))
                 shapes |= zip(digests, texts, strict=True)
             for job_id, row in zip(batch, rows, strict=True):
-                job = self._record(job_id, row, shapes[row.get("shape", "")]) if row else None
-                if job:
+                shape = shapes[row.get("shape", "")] if row else None
+                if row and shape is None and self._has_other_shape(job_id, row):
+                    jobs += self.find([job_id])
+                elif row and (job := self._record(job_id, row, shape)):
                     jobs.append(job)
         return jobs
 
@@ -57,14 +61,57 @@ class Jobs:
 
     def spec(self, job_id: int) -> Spec | None:
         """Returns the job's spec, or None if it is gone or cannot be read."""
-        try:
-            return Spec.loads(self._connection.command("GET", f"{keys.SPEC}{job_id}") or "")
-        except UNREADABLE:
-            return None
+        return self.specs([job_id]).get(job_id)
+
+    def with_spec(self, job_id: int) -> tuple[JobRecord, Spec | None]:
+        """Returns the job and the spec that it had at the same moment."""
+        while True:
+            job, spec = self.get(job_id), self.spec(job_id)
+            if job.damage or self.get(job_id).revision == job.revision:
+                return job, spec
+
+    def specs(self, ids: Sequence[int]) -> dict[int, Spec]:
+        """Returns the specs by id, without those that are gone or cannot be read."""
+        found = {}
+        for start in range(0, len(ids), _BATCH):
+            batch = ids[start : start + _BATCH]
+            texts = self._connection.command("MGET", *(f"{keys.SPEC}{id}" for id in batch))
+            for id, text in zip(batch, texts, strict=True):
+                with contextlib.suppress(*UNREADABLE):
+                    found[id] = Spec.loads(text or "")
+        return found
+
+    def with_keys(self, owner: Owner, wanted: Sequence[str]) -> dict[str, int]:
+        """Returns the id of the job that has each --key, if there is one."""
+        found: dict[str, int] = {}
+        for start in range(0, len(wanted), _BATCH):
+            batch = wanted[start : start + _BATCH]
+            ids = self._connection.command(
+                "HMGET", keys.KEYED, *(f"{owner.key}\n{k}" for k in batch)
+            )
+            found |= {key: int(id) for key, id in zip(batch, ids, strict=True) if id}
+        return found
+
+    def keys_starting(self, owner: Owner, prefix: str) -> dict[str, int]:
+        """Returns the ids of the owner's jobs whose --key has the prefix, by key."""
+        pattern = re.sub(r"[*?\[\]\\]", r"\\\g<0>", f"{owner.key}\n{prefix}") + "*"
+        found: dict[str, int] = {}
+        cursor = None
+        while cursor != 0:
+            cursor, page = self._connection.command(
+                "HSCAN", keys.KEYED, cursor or 0, "MATCH", pattern, "COUNT", _BATCH
+            )
+            found |= {field.partition("\n")[2]: int(id) for field, id in page.items()}
+        return found
 
     def blob(self, digest: str) -> str | None:
         text: str | None = self._connection.command("GET", keys.BLOB + digest)
         return text
+
+    def tail(self, job_id: int, member: Member) -> bytes:
+        """Returns the stored end of a member's log."""
+        text: str = self._connection.command("HGET", f"{keys.TAIL}{job_id}", member.token) or ""
+        return text.encode(errors="surrogateescape")
 
     def has_blob(self, digest: str) -> bool:
         return bool(self._connection.command("EXISTS", keys.BLOB + digest))
@@ -79,13 +126,13 @@ class Jobs:
 
     def slot_holders(self, job: JobRecord) -> set[int]:
         """Returns the ids of the jobs that hold the slots of this job's group."""
-        ids = self._connection.command("SMEMBERS", f"{keys.SLOTS}{job.owner}\n{job.group}")
+        ids = self._connection.command("SMEMBERS", keys.SLOTS + job.group_key)
         return set(map(int, ids))
 
     def group_cap(self, job: JobRecord) -> int | None:
         """Returns the latest --max-running of this job's group."""
-        cap = self._connection.command("HGET", keys.CAPS, f"{job.owner}\n{job.group}")
-        return int(cap) if cap else job.max_running
+        cap = self._connection.command("HGET", keys.CAPS, job.group_key)
+        return int(cap) if cap else None
 
     def result(self, job_id: int) -> Any:
         """Returns the result of a completed call, or None for a command."""
@@ -101,9 +148,7 @@ class Jobs:
             ("ZREVRANGE" if state in FINAL_STATES else "ZRANGE", index + state, 0, stop)
             for state in states
         ]
-        return sorted(
-            int(id) for ids in self._connection.commands(batch, atomic=True) for id in ids
-        )
+        return sorted(int(id) for ids in self._connection.together(batch) for id in ids)
 
     def ends_of_queue(self, size: int) -> list[int]:
         """Returns the ids of the `size` oldest and the `size` newest queued jobs."""
@@ -123,8 +168,13 @@ class Jobs:
         text = self._connection.command("GET", f"{keys.HISTORY}{job_id}") or ""
         return [(int(at), int(mb)) for at, mb in map(str.split, text.splitlines())]
 
-    def in_group(self, owner: str, group: str) -> list[int]:
-        ids = self._connection.command("ZRANGE", f"{keys.GROUP}{owner}\n{group}", 0, -1)
+    def latest_owner(self, name: str) -> Owner:
+        """Returns the owner who last submitted under that name."""
+        uid = self._connection.command("HGET", keys.UIDS, name)
+        return Owner(name, int(uid) if uid else None)
+
+    def in_group(self, owner: Owner, group: str) -> list[int]:
+        ids = self._connection.command("ZRANGE", keys.GROUP + owner.group_key(group), 0, -1)
         return [int(id) for id in ids]
 
     def sweeps(self, most_ended: int | None = None) -> list[Sweep]:
@@ -132,22 +182,27 @@ class Jobs:
         live = self._connection.command("ZCOUNT", keys.SWEEPS, "+inf", "+inf")
         stop = -1 if most_ended is None else live + most_ended - 1
         names = self._connection.command("ZREVRANGE", keys.SWEEPS, 0, stop)
-        sweeps = (self.sweep(*name.split("\n")) for name in names)
+        sweeps = map(self._sweep, names)
         return [sweep for sweep in sweeps if sweep]
 
-    def sweep(self, owner: str, group: str) -> Sweep | None:
-        name = f"{owner}\n{group}"
-        ends = [("ZRANGE", keys.GROUP + name, at, at) for at in (0, -1)]
-        counts, first, last = self._connection.commands(
-            [("HGETALL", keys.SWEEP + name), *ends], atomic=True
-        )
-        jobs = self.find([int(id) for id in first]) if counts else []
-        if not jobs:
-            return None
-        return Sweep(jobs[0], int(last[0]), {state: int(n) for state, n in counts.items()})
+    def _sweep(self, name: str) -> Sweep | None:
+        reads = [("HGETALL", keys.SWEEP + name), ("ZCARD", keys.GROUP + name)]
+        stored, size = self._connection.together(reads)
+        counts = {state: int(number) for state, number in stored.items()}
+        # The group may hold other jobs too, and all of them may lie at one end.
+        others = size - sum(counts.values())
+        ends = [(order, keys.GROUP + name, 0, others) for order in ("ZRANGE", "ZREVRANGE")]
+        ids = sorted({int(id) for some in self._connection.commands(ends) for id in some})
+        if others:
+            marks = self._connection.commands(
+                [("HEXISTS", f"{keys.JOB}{id}", "params") for id in ids]
+            )
+            ids = list(itertools.compress(ids, marks))
+        jobs = self.find(ids[:1]) if counts else []
+        return Sweep(jobs[0], ids[-1], counts) if jobs else None
 
-    def last_of(self, owner: str) -> int | None:
-        return int(self._connection.command("HGET", keys.LAST, owner) or 0) or None
+    def last_of(self, owner: Owner) -> int | None:
+        return int(self._connection.command("HGET", keys.LAST, owner.key) or 0) or None
 
     def last_id(self) -> int:
         return int(self._connection.command("HGET", keys.META, "last_id") or 0)
@@ -159,7 +214,7 @@ class Jobs:
 
     def counts(self) -> dict[State, int]:
         batch = [("ZCARD", keys.STATE + state) for state in STATES]
-        return dict(zip(STATES, self._connection.commands(batch, atomic=True), strict=True))
+        return dict(zip(STATES, self._connection.together(batch), strict=True))
 
     def with_deadline(self) -> list[int]:
         """Returns the ids of the jobs that have a deadline and have not ended."""
@@ -167,13 +222,19 @@ class Jobs:
 
     def deadline_hit_rate(self) -> float | None:
         batch = [("SCARD", keys.DATED + verdict) for verdict in ("met", "missed")]
-        met, missed = self._connection.commands(batch, atomic=True)
+        met, missed = self._connection.together(batch)
         return met / (met + missed) if met or missed else None
 
     def unknown(self, job_id: int) -> InputError:
         if 0 < job_id <= self.last_id():
             return UnknownJobError(f"Job {job_id} has expired. `vramq ls --all` lists those kept.")
         return UnknownJobError(f"There is no job {job_id}. `vramq ls --all` lists the jobs.")
+
+    def _has_other_shape(self, job_id: int, row: dict[str, str]) -> bool:
+        """Tells whether an update has come between the reads of a job and of its shape."""
+        read = "HMGET", f"{keys.JOB}{job_id}", "shape", "revision"
+        [found] = self._connection.commands([read], may_fail=True)
+        return isinstance(found, list) and found != [row.get("shape"), row.get("revision")]
 
     def _record(self, job_id: int, row: dict[str, str], shape: str | None) -> JobRecord | None:
         try:
@@ -185,7 +246,7 @@ class Jobs:
 
     def _indexed_state(self, job_id: int) -> State | None:
         reads = [("ZSCORE", keys.STATE + state, job_id) for state in STATES]
-        scores = zip(STATES, self._connection.commands(reads, atomic=True), strict=True)
+        scores = zip(STATES, self._connection.together(reads), strict=True)
         return next((state for state, score in scores if score is not None), None)
 
 
@@ -194,9 +255,6 @@ def _parse(job_id: int, row: dict[str, str], shape: Shape) -> JobRecord:
     attempts = [json.loads(row[f"attempt:{number}"]) for number in numbers]
     if row["state"] in ACTIVE_STATES and not attempts:
         raise ValueError("a job that has started has no attempt")
-    # Release 0.2.0 recorded who cancelled a job only in the words of the reason.
-    if "cancelled_by" not in row and row.get("reason", "").startswith(_CANCELLED_BY):
-        row["cancelled_by"] = row["reason"].removeprefix(_CANCELLED_BY)
     return JobRecord.model_validate(row | {"id": job_id, "shape": shape, "attempts": attempts})
 
 
@@ -207,10 +265,11 @@ def _damaged(job_id: int, row: dict[str, str], state: State) -> JobRecord:
         id=job_id,
         name=printable(row.get("name") or "?", 200),
         owner=owner,
+        uid=int(row["uid"]) if row.get("uid", "").isdecimal() else None,
         priority=1,
         shape=Shape(owner=owner, kind="", request=Request(gpus=0)),
         state=state,
         held="held" in row,
         submitted_at=0,
-        fault="its record cannot be read",
+        damage="its record cannot be read",
     )

@@ -1,29 +1,57 @@
 """The operations of the leading scheduler. Each script checks the lease again."""
 
+import itertools
 import json
 import logging
+import math
 import secrets
 from collections.abc import Sequence
 from dataclasses import dataclass
 from importlib import metadata
 from typing import Any
 
-from vramq.broker.cluster_state import Estimates, Preemption, ReadySet, Reservation
-from vramq.broker.constants import HEADS
-from vramq.broker.hosts import Host
-from vramq.broker.placements import Placement
-from vramq.broker.settings import Settings
+from vramq.broker.config.settings import Settings
+from vramq.broker.errors import since_boot_s
+from vramq.broker.model.cluster_state import Estimates, Preemption, ReadySet, Reservation
+from vramq.broker.model.constants import LEASE_MS
+from vramq.broker.model.hosts import Host
+from vramq.broker.model.placements import Placement
 from vramq.broker.store import keys
 from vramq.broker.store.cluster_state import parse_cluster, parse_ready_set
 from vramq.broker.store.connection import Connection, as_dict
-from vramq.broker.store.faults import UNREADABLE, Faults
 from vramq.broker.store.hosts import parse_host
+from vramq.broker.store.internal_errors import UNREADABLE, InternalErrors
 from vramq.broker.text import summary
 
 log = logging.getLogger(__name__)
 
-# Too short lets a slow disk depose a healthy leader; too long delays a spare's takeover.
-LEASE_MS = 5000
+_STEP_MS = 2000
+# A clock that was wrong is mostly put right within this time. If it was the step that put it right,
+# deadlines and --begin are late for this long.
+_DOUBTED_MS = 300_000
+
+
+class TimeOfDay:
+    """Follows Redis's clock, but believes a step only once it has lasted for a while.
+
+    Otherwise a clock that is days ahead for a moment would end every job that has a deadline.
+    """
+
+    def __init__(self) -> None:
+        self._offset_ms = math.inf
+        self._stepped_at: float | None = None
+
+    def note(self, now: int) -> None:
+        since_boot = 1000 * since_boot_s()
+        has_stepped = _STEP_MS < abs(now - since_boot - self._offset_ms) < math.inf
+        if has_stepped and self._stepped_at is None:
+            self._stepped_at = since_boot
+        if not has_stepped or since_boot - (self._stepped_at or 0) > _DOUBTED_MS:
+            self._offset_ms, self._stepped_at = now - since_boot, None
+
+    def latest(self) -> int:
+        """Returns the latest time that it can believably be."""
+        return round(min(self._offset_ms + 1000 * since_boot_s() + _STEP_MS, 2**53))
 
 
 @dataclass(frozen=True)
@@ -39,20 +67,23 @@ class Changes:
     ready_sets: dict[str, ReadySet | None]
     estimates: dict[str, Estimates]
     """These are by the digest of a kind."""
-    next_timer_s: float | None
+    next_timer_s: float
 
 
 class Leader:
     def __init__(self, connection: Connection, settings: Settings) -> None:
         self._connection = connection
-        self._token = secrets.token_hex(16)
+        self._id = secrets.token_hex(16)
+        self._looks = itertools.count()
+        self._time_of_day = TimeOfDay()
+        self._keep_ms = round(1000 * settings.keep_for)
         beat, offline = settings.heartbeat_s, settings.offline_after_s
         self._policy = json.dumps(
             {
                 "heartbeat_s": str(beat),
                 "degraded_after_ms": round(1000 * min(max(3 * beat, beat + 3), 0.75 * offline)),
                 "offline_after_ms": round(1000 * offline),
-                "keep_ms": round(1000 * settings.keep_for),
+                **({"keep_ms": self._keep_ms} if "keep_for" in settings.given else {}),
                 "enforce": int(settings.enforce),
                 **{name: str(value or "") for name, value in settings.policy()},
                 "version": metadata.version("vramq"),
@@ -62,19 +93,24 @@ class Leader:
     def look(self, *, afresh: bool, sleep_s: float = 0) -> Changes | None:
         """Waits for work, then takes or renews the lease. Returns None if another holds it."""
         sleep = ("BLPOP", keys.WAKE, f"{max(sleep_s, 0.01):.3f}") if sleep_s > 0 else None
-        arguments = (self._token, LEASE_MS, int(afresh), self._policy, HEADS)
+        arguments = (self._id, next(self._looks), int(afresh), self._policy, self._keep_ms)
         reply = self._connection.script("lead", *arguments, after=sleep)
         if reply is None:
+            # A step of the clock ends the lease, so a spare must know the time from before it.
+            self._time_of_day.note(self._connection.now())
             return None
-        afresh, more, cluster, hosts, ready_sets, kinds, next_timer_ms = reply
+        afresh, more, (now, *cluster), hosts, ready_sets, kinds, timer_at, delay_ms = reply
+        self._time_of_day.note(now)
+        now = min(now, self._time_of_day.latest())
+        due_in_ms = [float(timer_at or math.inf) - now, math.inf if delay_ms is None else delay_ms]
         return Changes(
             afresh=bool(afresh),
             more=bool(more),
-            cluster=parse_cluster(*cluster),
+            cluster=parse_cluster(now, *cluster),
             hosts={name: self._host(name, rows) for name, *rows in hosts},
             ready_sets={row[0]: self._ready_set(row) for row in ready_sets},
             estimates={kind: Estimates(ms and int(ms) / 1000, *mb) for kind, ms, *mb in kinds},
-            next_timer_s=None if next_timer_ms is None else next_timer_ms / 1000,
+            next_timer_s=min(due_in_ms) / 1000,
         )
 
     def commit(
@@ -86,30 +122,28 @@ class Leader:
         """Applies placements in order, up to the first that no longer holds. Returns how many."""
         kept = "" if reservations is None else _listed(reservations)
         plan = (_listed(placements), json.dumps(preemptions), kept)
-        return int(self._connection.script("commit", self._token, *plan, secrets.token_hex(8)))
+        return int(self._connection.script("commit", self._id, *plan, secrets.token_hex(8)))
 
     def fire_timers(self) -> None:
-        self._connection.script("fire_timers", self._token)
+        self._connection.script("fire_timers", self._id, self._time_of_day.latest())
 
     def expire(self) -> bool:
         """Removes a batch of expired jobs. Returns True if more may be due."""
-        return bool(self._connection.script("expire", self._token))
+        return bool(self._connection.script("expire", self._id))
 
     def check_hosts(self) -> list[tuple[str, str]]:
         """Returns the hosts whose status changed, each with the new one."""
-        return [
-            (name, status) for name, status in self._connection.script("check_hosts", self._token)
-        ]
+        return [(name, status) for name, status in self._connection.script("check_hosts", self._id)]
 
     def resign(self) -> None:
-        self._connection.script("resign", self._token)
+        self._connection.script("resign", self._id)
 
     def _host(self, name: str, rows: Sequence[Sequence[str]]) -> Host | None:
         try:
             return parse_host(*map(as_dict, rows)) if rows[0] else None
         except UNREADABLE:
             log.exception("The record of host %s cannot be read.", name)
-            Faults(self._connection).report(
+            InternalErrors(self._connection).report(
                 f"Host {name} gets no jobs, since its record cannot be read. Restart its worker."
             )
             return None
@@ -119,14 +153,15 @@ class Leader:
             return parse_ready_set(row) if row[1] else None
         except UNREADABLE as error:
             log.warning("The ready set %s cannot be read (%s).", row[0], summary(error))
-            self._connection.script("empty_set", self._token, row[0], "its request cannot be read")
+            self._connection.script("empty_set", self._id, row[0], "its request cannot be read")
             return None
 
 
 def leader_version(connection: Connection) -> str | None:
     """Returns the vramq version of the leading scheduler, or None if none leads."""
-    leads, version = connection.commands([("EXISTS", keys.LEASE), ("HGET", keys.META, "version")])
-    return version if leads else None
+    left_ms, version = connection.commands([("PTTL", keys.LEASE), ("HGET", keys.META, "version")])
+    # A lease with more than its length left is from before the clock was set back.
+    return version if 0 <= left_ms <= LEASE_MS else None
 
 
 def settings_mismatch(connection: Connection) -> list[str]:

@@ -4,9 +4,9 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from vramq.broker.jobs import Member, Outcome, Progress
-from vramq.broker.placements import Assignment
-from vramq.broker.specs import Model, Spec
+from vramq.broker.model.jobs import Member, Outcome, Progress
+from vramq.broker.model.placements import Assignment
+from vramq.broker.model.specs import Model, Spec
 from vramq.broker.store.connection import Connection, as_dict
 from vramq.broker.store.hosts import HostIdentity, UnregisteredError, parse_assignment
 
@@ -35,6 +35,9 @@ class Claim(NamedTuple):
     """The digest of the blob that holds the copy of its script."""
     first_id: str | None = None
     hosts: Sequence[str] = ()
+    uid: int | None = None
+    missing: str | None = None
+    """The field of the job whose blob the store no longer has."""
 
 
 class Report(Model):
@@ -51,9 +54,6 @@ class Report(Model):
 class Members:
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
-        # The last environment's digest and variables are cached, since similar jobs share an
-        # environment and it is most of a claim's reply.
-        self._last_environment: tuple[str, Mapping[str, str]] = ("", {})
 
     def assigned(self, host_id: HostIdentity) -> dict[str, Assignment]:
         """Returns the members that hold bookings on this host, by token."""
@@ -65,25 +65,27 @@ class Members:
         self, host_id: HostIdentity, token: str, spool_id: str, port: int, log: str
     ) -> Claim | None:
         """Claims a member, or returns its earlier claim. Returns None if it is not wanted."""
-        known, variables = self._last_environment
-        reply = self._script("claim", host_id, token, spool_id, port, log, known)
+        reply = self._script("claim", host_id, token, spool_id, port, log)
         if reply == "port taken":
             raise PortTakenError
         if reply is None:
             return None
-        job, attempt, member, spec, digest, environment, *rest = reply
-        if environment:
-            variables = json.loads(environment)
-            self._last_environment = digest, variables
-        captured = variables if digest else None
+        job, attempt, member, spec, environment, *rest = reply
+        captured = json.loads(environment) if environment else None
         claim = Claim(job, attempt, Member.loads(member), Spec.loads(spec), captured, *rest)
         return claim._replace(is_enforced=bool(claim.is_enforced))
 
     def report(
-        self, host_id: HostIdentity, token: str, report: Report, tail: bytes = b""
+        self,
+        host_id: HostIdentity,
+        token: str,
+        report: Report,
+        tail: bytes = b"",
+        ran_ms: int | None = None,
     ) -> Member | None:
         """Returns the member as the store has it, or None if it is not wanted."""
-        reply = self._script("report", host_id, token, report.dumps(), tail)
+        run_time = "" if ran_ms is None else ran_ms
+        reply = self._script("report", host_id, token, report.dumps(), tail, run_time)
         return Member.loads(reply) if reply else None
 
     def finish(

@@ -1,15 +1,17 @@
 """The outbox of --notify. The script that ends a job writes to it, and the scheduler sends.
 
 A message's subject is the digest of its address, a space, and a job's id or its owner and group.
+Each address is a receiver, which gets one message at a time.
 """
 
+import uuid
 from typing import NamedTuple
 
-from vramq.broker.jobs import JobRecord
-from vramq.broker.specs import Model
-from vramq.broker.states import STATES, State
+from vramq.broker.model.jobs import JobRecord
+from vramq.broker.model.specs import Model
+from vramq.broker.model.states import STATES, State
 from vramq.broker.store import keys
-from vramq.broker.store.connection import Connection
+from vramq.broker.store.connection import Connection, as_dict
 
 _BATCH = 1000
 
@@ -25,7 +27,7 @@ class Delivery(Model):
 
 class Message(NamedTuple):
     subject: str
-    lease: int
+    lease: str
     delivery: Delivery
 
     @property
@@ -37,15 +39,24 @@ class Outbox:
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
 
-    def take(self, lease_s: float) -> Message | None:
-        found = self._connection.script("take_message", round(1000 * lease_s))
-        return Message(found[0], found[1], Delivery.loads(found[2] or "{}")) if found else None
+    def due_receivers(self) -> dict[str, str]:
+        """Returns the addresses that may be sent a message now, by digest. Expired ones are ''."""
+        return as_dict(self._connection.script("due_receivers"))
 
-    def settle(self, message: Message, delivery: Delivery | None, retry_s: float | None) -> None:
-        """Removes the message, unless it is to be tried again after `retry_s`."""
-        retry_ms = "" if retry_s is None else round(1000 * retry_s)
+    def take(self, address_digest: str, lease_s: float) -> Message | None:
+        lease = uuid.uuid4().hex
+        found = self._connection.script("take_message", address_digest, lease, _ms(lease_s))
+        return Message(found[0], lease, Delivery.loads(found[1] or "{}")) if found else None
+
+    def settle(
+        self, message: Message, delivery: Delivery | None, retry_s: float | None, pause_s: float
+    ) -> None:
+        """Pauses the receiver, and removes the message unless it is to go again after `retry_s`."""
+        retry_ms = "" if retry_s is None else _ms(retry_s)
         text = delivery.dumps() if delivery else ""
-        self._connection.script("settle_message", message.subject, message.lease, text, retry_ms)
+        self._connection.script(
+            "settle_message", message.subject, message.lease, text, retry_ms, _ms(pause_s)
+        )
 
     def ended_jobs(self, message: Message) -> dict[int, State]:
         """Returns the states of the message's jobs, or nothing while one of them has not ended."""
@@ -72,6 +83,10 @@ class Outbox:
         """Returns None if the job has no --notify."""
         if not job.notify:
             return None
-        about = f"{job.owner}\n{job.group}" if job.group else job.id
+        about = job.group_key if job.group else job.id
         text = self._connection.command("GET", f"{keys.DELIVERY}{job.notify} {about}")
         return Delivery.loads(text) if text and job.ended else Delivery()
+
+
+def _ms(seconds: float) -> int:
+    return round(1000 * seconds)

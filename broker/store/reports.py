@@ -1,19 +1,26 @@
-"""Reads a few facts about very many jobs, for reports that whole records would make slow."""
+"""Reads what reports and metrics need: a few facts about very many jobs, and counts."""
 
+import bisect
 import json
+import math
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 from pydantic_core import from_json
 
-from vramq.broker.reports import Holding, Trial
-from vramq.broker.states import STATES
+from vramq.broker.model.cluster_state import PRIORITIES
+from vramq.broker.model.constants import WAIT_BOUNDS_S
+from vramq.broker.model.reports import Counts, Histogram, Holding, Trial
+from vramq.broker.model.states import FINAL_STATES, STATES
 from vramq.broker.store import keys
 from vramq.broker.store.connection import Connection
-from vramq.broker.store.faults import UNREADABLE
+from vramq.broker.store.internal_errors import UNREADABLE
 
 # Redis does nothing else while it reads a batch, which takes a few milliseconds.
 _BATCH = 2000
+_WAIT_BOUNDS_S = (*WAIT_BOUNDS_S, math.inf)
+_PASS_BOUNDS_S = (0.001, 0.005, 0.025, 0.1, 0.5, 2.5, math.inf)
 
 
 class Reports:
@@ -52,7 +59,7 @@ class Reports:
                 attempts = [first]
                 if number != "1":
                     names = [f"attempt:{each}" for each in range(2, int(number) + 1)]
-                    attempts += self._connection.raw("HMGET", f"{keys.JOB}{id}", *names)
+                    attempts += self._connection.command("HMGET", f"{keys.JOB}{id}", *names)
                 for text in attempts:
                     yield from _holdings(id, owner, _object(text))
             except UNREADABLE:
@@ -76,3 +83,31 @@ def _holdings(job: int, owner: str, attempt: dict[str, Any]) -> Iterator[Holding
         peak_mb = member.get("peak_vram_mb")
         for booking in member.get("bookings") or [{"uuid": None, "vram_mb": 0}]:
             yield Holding(job, owner, start, end, booking["uuid"], booking["vram_mb"], peak_mb)
+
+
+class Counters:
+    """Counts that only grow, for Prometheus. They outlast the jobs that they count.
+
+    The hash has `ended:STATE`, and for each histogram `NAME:BOUND` and `NAME:sum`, in seconds.
+    """
+
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
+
+    def current(self) -> Counts:
+        stored = self._connection.command("HGETALL", keys.TALLIES)
+
+        def histogram(name: str, bounds: Sequence[float]) -> Histogram:
+            counts = {float(bound): int(stored.get(f"{name}:{bound}", 0)) for bound in bounds}
+            return Histogram(counts, float(stored.get(f"{name}:sum", 0)))
+
+        return Counts(
+            ended={state: int(stored.get(f"ended:{state}", 0)) for state in FINAL_STATES},
+            waits={level: histogram(f"wait:{level}", _WAIT_BOUNDS_S) for level in PRIORITIES},
+            passes=histogram("pass", _PASS_BOUNDS_S),
+        )
+
+    def add_passes(self, seconds: Sequence[float]) -> None:
+        counts = Counter(_PASS_BOUNDS_S[bisect.bisect_left(_PASS_BOUNDS_S, s)] for s in seconds)
+        amounts = {f"pass:{bound}": n for bound, n in counts.items()}
+        self._connection.script_once("count", json.dumps(amounts | {"pass:sum": sum(seconds)}))

@@ -1,20 +1,19 @@
-"""Assembles the Lua scripts: `--#include name` is inlined once, and `keys.NAME` filled in."""
+"""Assembles the Lua scripts: `--#include name` is inlined once.
+
+`keys.NAME`, `constants.NAME` and `states.NAME` are filled in from those Python modules.
+"""
 
 import functools
-import hashlib
 import re
 from pathlib import Path
-from typing import NamedTuple
 
-from vramq.broker import constants
+from vramq.broker.model import constants, states
 from vramq.broker.store import keys
 
 _FOLDER = Path(__file__).with_name("lua")
-
-
-class Script(NamedTuple):
-    source: str
-    sha: str
+_FOR_ANY_FORMAT = {"migration/hold", "open", "together"}
+# Only these are refused when Redis is over its maxmemory.
+_BRING_NEW_WORK = {"call", "probe_write", "stage", "submit", "watch"}
 
 
 @functools.cache
@@ -30,7 +29,7 @@ def commands() -> set[str]:
 
 
 @functools.cache
-def load(name: str) -> Script:
+def load(name: str) -> str:
     included: set[str] = set()
 
     def expand(file: str) -> str:
@@ -42,13 +41,18 @@ def load(name: str) -> Script:
         included.add(match[1])
         return expand(f"includes/{match[1]}.lua")
 
-    guard = "" if name == "open" else expand("includes/format.lua")
-    source = guard + expand(f"{name}.lua")
+    source = "" if name in _FOR_ANY_FORMAT else expand("includes/format.lua")
+    source += "" if name in _BRING_NEW_WORK else expand("includes/past_maxmemory.lua")
+    source += expand(f"{name}.lua")
     source = re.sub(r"\bkeys\.([A-Z_]+)", lambda match: repr(getattr(keys, match[1])), source)
-    source = re.sub(r"\bconstants\.([A-Z_]+)", _constant, source)
-    return Script(source, hashlib.sha1(source.encode(), usedforsecurity=False).hexdigest())
+    source = re.sub(r"\bstates\.([A-Z_]+)", _set_of_states, source)
+    return re.sub(r"\bconstants\.([A-Z_]+)", _constant, source)
 
 
 def _constant(match: re.Match[str]) -> str:
     value = getattr(constants, match[1])
     return f"{{{', '.join(map(str, value))}}}" if isinstance(value, tuple) else str(value)
+
+
+def _set_of_states(match: re.Match[str]) -> str:
+    return f"{{{', '.join(f'{state} = true' for state in getattr(states, match[1]))}}}"

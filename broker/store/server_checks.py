@@ -12,8 +12,8 @@ from vramq.broker.text import without_password
 
 # These are the commands that Python sends. The Lua scripts' commands are read from the scripts.
 _COMMANDS = """
-BLMOVE BLPOP BRPOP HKEYS HVALS MGET PING SUNION UNLINK XRANGE XREVRANGE XTRIM ZREMRANGEBYSCORE
-ZREVRANGE ZREVRANGEBYSCORE
+BLMOVE BLPOP BRPOP HKEYS HVALS MGET PING UNLINK XRANGE XREVRANGE XTRIM
+ZREMRANGEBYSCORE ZREVRANGE ZREVRANGEBYSCORE
 """
 
 
@@ -28,8 +28,8 @@ def check_rights(connection: Connection) -> None:
         ["TIME"],
         ["XREAD", "STREAMS", keys.EVENTS, "0"],
         ["LPUSH", keys.CELERY + "queue", "message"],
-        ["SUBSCRIBE", keys.LOGS + "host"],
-        ["PUBLISH", keys.LOGS + "host", "message"],
+        ["SUBSCRIBE", keys.RELAY + "host"],
+        ["PUBLISH", keys.RELAY + "host", "message"],
         ["PUBLISH", f"{celery}.celery.pidbox", "message"],
         ["PUBLISH", f"{celery}.celeryev/worker.heartbeat", "message"],
         # A pattern is allowed only if the ACL names that very pattern, or all channels.
@@ -58,6 +58,6 @@ def durability_warnings(connection: Connection) -> list[str]:
                 "Redis does not persist each write, so its restart loses jobs. "
                 "Set appendonly yes and appendfsync always."
             )
-        elif connection.raw("CONFIG", "GET", "appendfsync")[1:] == ["no"]:
+        elif connection.command("CONFIG", "GET", "appendfsync")[1:] == ["no"]:
             found.append("Redis does not sync, so a power cut loses jobs. Set appendfsync always.")
     return found

@@ -18,9 +18,10 @@ from vramq.broker.errors import (
     RefusalError,
     patiently,
 )
-from vramq.broker.specs import Dependencies, NewJob
+from vramq.broker.model.specs import Dependencies, NewJob
 from vramq.broker.store import keys
 from vramq.broker.store.connection import Connection
+from vramq.broker.units import format_size
 
 # These limits keep each script short, so that heartbeats and claims get their turn.
 _CHUNK_JOBS = 250
@@ -29,9 +30,8 @@ _COPIES_PER_JOB = 4
 _CHUNK_BYTES = 2 << 20
 _LARGEST_INLINE_BLOB = 128 << 10
 _GATE_BATCH = 1000
-_UPLOAD_KEPT_S = 3600
 _PATIENCE_S = 10
-_NO_JOBS = '{"blobs": {}, "jobs": []}'
+_INCOMPLETE = "Redis lacks a part of the submission, as after an hour's pause. Submit it again."
 
 
 class Receipt(NamedTuple):
@@ -40,123 +40,141 @@ class Receipt(NamedTuple):
     """Whether its --key had been submitted before, in which case `id` is the earlier job's."""
 
 
+class _Chunk(NamedTuple):
+    text: str = '{"blobs": {}, "jobs": []}'
+    large_blobs: Sequence[str] = ()
+    """The digest and then the text of each blob that is too large to repeat in every chunk."""
+
+
 class Submissions:
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
 
-    def submit(self, jobs: Sequence[NewJob], token: str | None = None) -> list[Receipt]:
-        """Stages all chunks but the first, and commits with that one.
+    def submit(
+        self, jobs: Sequence[NewJob], submission: str | None = None, staged_chunks: int = 0
+    ) -> list[Receipt]:
+        """Stages the jobs after so many chunks, commits them all, and returns the jobs' receipts.
 
-        For ten minutes, the same jobs under the same `token` get the same receipts again.
+        The first chunk of a submission rides on the commit, so a small one takes one script.
+        For ten minutes, the same jobs under the same `submission` get the same receipts again.
         """
-        if not jobs:
+        if not (jobs or staged_chunks):
             return []
-        token = token or secrets.token_hex(16)
-        uploads: dict[str, str] = {}
-        first, *rest = self._chunks(jobs, uploads)
-        self._stage(token, rest, 0, uploads)
-        receipts = []
+        submission = submission or secrets.token_hex(16)
+        chunks = [*self._chunks(jobs)]
+        first = _Chunk() if staged_chunks else chunks.pop(0)
+        receipt = None
         try:
-            receipts.append(self._script("submit", token, len(rest) + 1, first))
-            if receipts[0] is None:
-                raise BrokerError("Redis dropped part of the submission. Submit it again.")
-            receipts += [self._script("admit", token, n) for n in range(2, len(rest) + 2)]
-            if None in receipts:
-                raise BrokerError("Part of the submission failed. `vramq ls` shows what is queued.")
-        except OutageError as error:
-            if isinstance(error, RefusalError) and not receipts:
-                raise
-            raise OutageError(f"{error}{IN_DOUBT}") from error
-        if uploads:
-            with contextlib.suppress(BrokerError):
-                self._connection.command("UNLINK", *(keys.UPLOAD + token + d for d in uploads))
-        return [Receipt(*pair) for receipt in receipts for pair in json.loads(receipt)]
+            self._stage(submission, jobs, chunks, staged_chunks)
+            receipt = self._commit(submission, staged_chunks + len(chunks), first)
+            return receipt + self.admit(submission, staged_chunks, len(chunks))
+        except BrokerError as error:
+            if receipt is None and isinstance(error, RefusalError):
+                with contextlib.suppress(BrokerError):
+                    self.discard(submission)
+            elif isinstance(error, OutageError):
+                raise OutageError(f"{error}{IN_DOUBT}") from error
+            raise
 
-    def stage(self, jobs: Sequence[NewJob], token: str, before: int) -> int:
+    def stage(self, jobs: Sequence[NewJob], submission: str, staged_chunks: int) -> int:
         """Stages a part of a submission after so many chunks. Returns how many there are then."""
-        uploads: dict[str, str] = {}
-        chunks = [*self._chunks(jobs, uploads)]
-        # A part that is sent again must replace all of its chunks, or its jobs would be miscounted.
-        part = json.dumps([len(chunks), Counter(job.shape.owner for job in jobs)])
-        key = keys.STAGED_PARTS + token
-        writes = [("HSETNX", key, before, part), ("EXPIRE", key, _UPLOAD_KEPT_S)]
-        if self._connection.commands([*writes, ("HGET", key, before)], atomic=True)[-1] != part:
-            raise InputError("That part was sent before, with other jobs. Use a new request id.")
-        self._stage(token, chunks, before, uploads)
-        return before + len(chunks)
+        chunks = [*self._chunks(jobs)]
+        self._stage(submission, jobs, chunks, staged_chunks)
+        return staged_chunks + len(chunks)
 
-    def staged_by_owner(self, token: str) -> Counter[str]:
-        parts = self._connection.command("HVALS", keys.STAGED_PARTS + token)
+    def staged_by_owner(self, submission: str) -> Counter[str]:
+        parts = self._connection.command("HVALS", keys.STAGED_PARTS + submission)
         return sum((Counter(json.loads(part)[1]) for part in parts), Counter())
 
     def committed_by_owner(self) -> Counter[str]:
         """Counts the jobs of the staged submissions that are committed, but not all created yet."""
-        tokens = self._connection.command("SMEMBERS", keys.ADMITTING)
-        return sum(map(self.staged_by_owner, tokens), Counter())
+        submissions = self._connection.command("SMEMBERS", keys.ADMITTING)
+        return sum(map(self.staged_by_owner, submissions), Counter())
 
-    def commit(self, token: str, chunks: int) -> None:
-        """Commits what `stage` has sent. From then on, the scheduler admits it if nobody does."""
-        if self._connection.script("submit", token, chunks + 1, _NO_JOBS) is None:
-            raise BrokerError("Redis dropped part of the submission. Submit it again.")
-
-    def admit(self, token: str, before: int, chunks: int) -> list[Receipt]:
-        numbers = range(before + 2, before + 2 + chunks)
-        receipts = [self._connection.script("admit", token, number) for number in numbers]
+    def admit(self, submission: str, staged_chunks: int, chunks: int) -> list[Receipt]:
+        numbers = range(staged_chunks + 2, staged_chunks + 2 + chunks)
+        receipts = [self._script("admit", submission, number) for number in numbers]
         if None in receipts:
             raise BrokerError("Part of the submission failed. `vramq ls` shows what is queued.")
         return [Receipt(*pair) for receipt in receipts for pair in json.loads(receipt)]
 
-    def discard(self, token: str) -> None:
-        self._connection.script("discard", token)
+    def discard(self, submission: str) -> None:
+        self._connection.script("discard", submission)
 
-    def is_committed(self, token: str) -> bool:
-        return bool(self._connection.command("EXISTS", keys.RECEIPT + token))
+    def is_committed(self, submission: str) -> bool:
+        return bool(self._connection.command("EXISTS", keys.RECEIPT + submission))
 
     def admit_leftovers(self) -> bool:
-        """Admits one chunk whose submitter died after committing. Returns False if none is left."""
-        tokens = self._connection.raw("SUNION", keys.ADMITTING, keys.OLD_ADMITTING)
-        if not tokens:
-            return False
-        token = tokens[0]
-        numbers = self._connection.command("HKEYS", keys.STAGED + token)
-        self._connection.script("admit", token, min(map(int, numbers), default=0))
-        return True
+        """Admits one chunk whose submitter may have died. Returns False if none is left."""
+        submission = min(self._connection.command("SMEMBERS", keys.ADMITTING), default=None)
+        if submission:
+            self._connection.script("admit", submission, "")
+        return bool(submission)
+
+    def admit_all_of(self, owner: str) -> None:
+        """Creates the owner's committed jobs, so that what is done to a whole group misses none."""
+        for submission in self._connection.command("SMEMBERS", keys.ADMITTING):
+            if owner in self.staged_by_owner(submission):
+                while self._connection.command("SISMEMBER", keys.ADMITTING, submission):
+                    self._connection.script("admit", submission, "")
+
+    def _commit(self, submission: str, chunks: int, first: _Chunk) -> list[Receipt]:
+        """Commits what was staged. From then on, the scheduler admits it if nobody does."""
+        text, large_blobs = first
+        receipt = self._script("submit", submission, chunks + 1, text, *large_blobs)
+        if receipt is None:
+            raise BrokerError(_INCOMPLETE)
+        if isinstance(receipt, int):
+            raise RefusalError(
+                f"These jobs would pass Redis's maxmemory by {format_size((receipt >> 20) + 1)}, "
+                "so none was queued. Submit fewer, or give Redis more memory."
+            )
+        return [Receipt(*pair) for pair in json.loads(receipt)]
 
     def _stage(
-        self, token: str, chunks: Sequence[str], before: int, uploads: dict[str, str]
+        self, submission: str, jobs: Sequence[NewJob], chunks: Sequence[_Chunk], staged_chunks: int
     ) -> None:
-        for digest, text in uploads.items():
-            self._connection.command(
-                "SET", keys.UPLOAD + token + digest, text, "EX", _UPLOAD_KEPT_S
-            )
+        if not chunks:
+            return
+        # A part that is sent again must replace all of its chunks, or its jobs would be miscounted.
+        counts = json.dumps([len(chunks), Counter(job.shape.owner for job in jobs)])
         # Chunk 1 is not staged, since it comes with the commit.
-        for number, chunk in enumerate(chunks, before + 2):
-            self._script("stage", token, number, chunk)
+        for number, (text, large_blobs) in enumerate(chunks, staged_chunks + 2):
+            refusal = self._script(
+                "stage", submission, number, text, staged_chunks, counts, *large_blobs
+            )
+            if refusal == "gap":
+                raise BrokerError(_INCOMPLETE)
+            if refusal:
+                raise InputError(
+                    "That part was sent before, with other jobs. Use a new request id."
+                )
 
     def _script(self, name: str, *arguments: str | int) -> Any:
         return patiently(lambda: self._connection.script(name, *arguments), _PATIENCE_S)
 
-    def _chunks(self, jobs: Sequence[NewJob], uploads: dict[str, str]) -> Iterator[str]:
+    def _chunks(self, jobs: Sequence[NewJob]) -> Iterator[_Chunk]:
         """Yields the jobs as JSON chunks. A copy of the previous job sends only spec and params.
 
-        Blobs that are too large to repeat in each chunk are put in `uploads`.
+        A large blob goes with the first chunk that needs it.
         """
         digest = functools.cache(digest_of)
         gated: dict[int, tuple[str, str]] = {}
         rows: list[dict[str, Any]] = []
         blobs: dict[str, str] = {}
+        large_blobs: list[str] = []
+        sent = set()
         size = copies = 0
         original = None
         for position, job in enumerate(jobs, 1):
             if original and _is_copy(job, original):
                 spec = job.spec.dumps()
-                # "twins" is the stored name of a row's copies.
-                rows[-1]["twins"].append((spec, job.params is not None and json.dumps(job.params)))
+                rows[-1]["copies"].append((spec, job.params is not None and json.dumps(job.params)))
                 copies += 1
             else:
                 row = job_row(job)
                 spec = row["spec"]
-                row["twins"] = []
+                row["copies"] = []
                 original = job if _is_ready_at_once(job) else None
                 after = None
                 if needs := job.dependencies:
@@ -166,17 +184,20 @@ class Submissions:
                 for field, text in (job_blobs(job) | {"after": after}).items():
                     if text is not None:
                         name = row["fields"][field] = digest(text)
+                        if name in blobs or name in sent:
+                            continue
+                        size += len(text)
                         if len(text) > _LARGEST_INLINE_BLOB:
-                            uploads[name] = text
-                        elif name not in blobs:
+                            large_blobs += name, text
+                            sent.add(name)
+                        else:
                             blobs[name] = text
-                            size += len(text)
                 rows.append(row)
             size += len(spec)
             is_full = len(rows) + copies // _COPIES_PER_JOB >= _CHUNK_JOBS or size >= _CHUNK_BYTES
             if is_full or position == len(jobs):
-                yield json.dumps({"blobs": blobs, "jobs": rows})
-                rows, blobs = [], {}
+                yield _Chunk(json.dumps({"blobs": blobs, "jobs": rows}), large_blobs)
+                rows, blobs, large_blobs = [], {}, []
                 size = copies = 0
                 original = None
 
@@ -213,6 +234,7 @@ def job_row(job: NewJob) -> dict[str, Any]:
     fields = job.options.values_for("record") | {
         "name": job.name,
         "owner": job.shape.owner,
+        "uid": job.uid,
         "params": None if job.params is None else json.dumps(job.params),
         "labels": json.dumps(job.options.label) if job.options.label else None,
         "prepares": True if job.spec.prepare else None,
@@ -236,7 +258,7 @@ def digest_of(text: str) -> str:
 
 
 def build_gate(connection: Connection, dependencies: Dependencies) -> str:
-    """Builds a gate and returns its token. An unused gate ends with its dependencies."""
+    """Builds a gate and returns its id. An unused gate ends with its dependencies."""
     gate = secrets.token_hex(8)
     for need, ids in ((0, dependencies.after_any), (1, dependencies.after)):
         for start in range(0, len(ids), _GATE_BATCH):

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable
 
-from vramq.broker.specs import Model
+from vramq.broker.model.specs import Model
 from vramq.broker.store import keys
 from vramq.broker.store.connection import Connection
 from vramq.broker.text import id_ranges

@@ -7,13 +7,14 @@ from dataclasses import dataclass, field
 
 import psutil
 
-from vramq.broker.hosts import WHOLE_HOST, Card, CardReading, Outsider
-from vramq.broker.placements import Assignment
+from vramq.broker.model.hosts import WHOLE_HOST, Card, CardReading, Outsider
+from vramq.broker.model.placements import Assignment
 from vramq.broker.text import printable
-from vramq.gpu_worker.agent import faults, vram
-from vramq.gpu_worker.agent.descent import owner_of
+from vramq.gpu_worker.agent import attribution
+from vramq.gpu_worker.agent.attribution import owner_of
+from vramq.gpu_worker.agent.devices import Sample
+from vramq.gpu_worker.agent.health import FaultHistory, problem_of
 from vramq.gpu_worker.agent.inventory import Hardware
-from vramq.gpu_worker.agent.nvml import Sample
 from vramq.gpu_worker.agent.probes import Answer, Probe, Trouble
 
 _OUTSIDERS_NAMED = 3
@@ -23,9 +24,9 @@ _REPARTITIONED = Trouble("the MIG partitioning has changed, and it no longer exi
 @dataclass
 class CardState:
     card: Card
-    account: vram.Account = field(default_factory=vram.Account)
-    history: faults.FaultHistory = field(default_factory=faults.FaultHistory)
-    split: vram.Split | None = None
+    account: attribution.Account = field(default_factory=attribution.Account)
+    history: FaultHistory = field(default_factory=FaultHistory)
+    split: attribution.Split | None = None
     """The latest measurement, or None if the card is not being read."""
     trouble: Trouble | None = None
     problem: str | None = None
@@ -137,7 +138,7 @@ def _update(
     state.unreported_fault = news.fault or state.unreported_fault
     if news.stops_jobs:
         state.victims.update(booked)
-    state.problem = faults.problem_of(health) if health else None
+    state.problem = problem_of(health) if health else None
     sample = answer.samples.get(uuid)
     if sample is None:
         state.split, state.trouble = None, answer.trouble or _REPARTITIONED

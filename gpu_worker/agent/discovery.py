@@ -6,10 +6,10 @@ from collections.abc import Callable, Iterable
 from multiprocessing.connection import Connection
 from typing import NamedTuple
 
-from vramq.broker.hosts import Card
-from vramq.broker.links import Link
-from vramq.gpu_worker.agent import nvml, nvml_links
+from vramq.broker.model.hosts import Card, Link
+from vramq.gpu_worker.agent import nvml
 from vramq.gpu_worker.agent.children import Child
+from vramq.gpu_worker.agent.devices import Device, Driver
 from vramq.gpu_worker.agent.probes import HANGS, HUNG_AFTER_S, Trouble, answer_of, trouble_from
 
 # Without persistence mode, the first call wakes every device.
@@ -20,8 +20,8 @@ _INSTANCES_PER_DEVICE = 10
 
 
 class Discovery(NamedTuple):
-    driver: nvml.Driver
-    devices: list[nvml.Device]
+    driver: Driver
+    devices: list[Device]
     troubles: dict[int, Trouble]
     """What keeps each of the other devices from being read, by position."""
     links: list[Link]
@@ -50,20 +50,20 @@ def discover() -> Discovery:
     # This child stays until the end, which keeps the devices awake for the others.
     first = Child(functools.partial(_send, nvml.driver))
     try:
-        driver: nvml.Driver = first.receive(_DRIVER_TIMEOUT_S)
+        driver: Driver = first.receive(_DRIVER_TIMEOUT_S)
     except (TimeoutError, EOFError):
-        driver = nvml.Driver(None, 0, "the NVIDIA driver hung or crashed")
+        driver = Driver(None, 0, "the NVIDIA driver hung or crashed")
     answers = _in_children(functools.partial(nvml.describe, n) for n in range(driver.device_count))
     troubles = {n: answer for n, answer in enumerate(answers) if isinstance(answer, Trouble)}
-    devices = _numbered([a for a in answers if isinstance(a, nvml.Device)])
+    devices = _numbered([a for a in answers if isinstance(a, Device)])
     links: object = []
     if len(whole := [device for device in devices if not device.is_partitioned]) > 1:
-        [links] = _in_children([functools.partial(nvml_links.read_links, whole)])
+        [links] = _in_children([functools.partial(nvml.read_links, whole)])
     first.kill()
     return Discovery(driver, devices, troubles, links if isinstance(links, list) else [])
 
 
-def _numbered(found: list[nvml.Device]) -> list[nvml.Device]:
+def _numbered(found: list[Device]) -> list[Device]:
     """Numbers the devices in PCI bus order, as jobs do, and their MIG instances."""
     by_bus = sorted(found, key=lambda device: device.bus_id or "")
     devices = []

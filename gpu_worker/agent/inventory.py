@@ -13,15 +13,16 @@ from typing import NamedTuple
 
 import psutil
 
+from vramq.broker.config.setting_values import fake_sizes
+from vramq.broker.config.settings import Settings
 from vramq.broker.errors import InputError
-from vramq.broker.home import Home
-from vramq.broker.hosts import Card, Inventory
-from vramq.broker.machine import boot_id
-from vramq.broker.setting_values import fake_sizes
-from vramq.broker.settings import Settings
+from vramq.broker.host import cuda
+from vramq.broker.host.home import Home
+from vramq.broker.host.state_files import boot_id
+from vramq.broker.model.hosts import Card, Inventory
 from vramq.broker.text import count, quoted
 from vramq.broker.units import GIB
-from vramq.gpu_worker.agent import nvml
+from vramq.gpu_worker.agent.devices import Device, Driver
 from vramq.gpu_worker.agent.discovery import Discovery, discover
 from vramq.gpu_worker.worker.supervisor_pool import RootConnection
 
@@ -33,7 +34,7 @@ _FILES_PER_JOB = 5
 
 class Hardware(NamedTuple):
     inventory: Inventory
-    devices: list[nvml.Device]
+    devices: list[Device]
     """The real devices that the agent watches, each with only the cards that it offers."""
     first_doubtful: int | None
 
@@ -82,7 +83,7 @@ def take_inventory(settings: Settings) -> Hardware:
     return Hardware(inventory, [] if settings.fake_gpus else watched, first_doubtful)
 
 
-def _vram_counted_as_ram(device: nvml.Device) -> int:
+def _vram_counted_as_ram(device: Device) -> int:
     """Returns the MiB that Linux counts as RAM because the device is a NUMA node."""
     node = Path(f"/sys/devices/system/node/node{device.numa_node}")
     if not node.exists() or (node / "cpulist").read_text().strip():
@@ -110,14 +111,14 @@ def _simulated(host: str, fake_gpus: str) -> Discovery:
             simulated=True,
             minor=index,
         )
-        devices.append(nvml.Device(index, card.uuid, None, [card], frozenset([card.uuid])))
-    return Discovery(nvml.Driver(None, len(devices)), devices, {}, [])
+        devices.append(Device(index, card.uuid, None, [card], frozenset([card.uuid])))
+    return Discovery(Driver(None, len(devices)), devices, {}, [])
 
 
 def _chosen(settings: Settings, found: Discovery) -> tuple[set[int], list[str]]:
     """Returns the indices that the worker may use, and a note if its environment narrows them."""
     everything = set(range(found.driver.device_count))
-    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    visible = os.environ.get(cuda.VISIBLE_DEVICES)
     if settings.devices is not None:
         return _named(settings.devices, found), []
     if visible is None:

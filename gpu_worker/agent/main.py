@@ -9,22 +9,22 @@ import time
 from collections.abc import Callable, Collection, Iterator
 from multiprocessing.connection import wait
 
-from vramq.broker import fit
+from vramq.broker.config.settings import Settings
 from vramq.broker.errors import BrokerError, Error, InputError, OutageError
-from vramq.broker.home import AgentRecord, Home
-from vramq.broker.hosts import Inventory, Reading
-from vramq.broker.jobs import Findings
-from vramq.broker.settings import Settings
+from vramq.broker.host.home import Home
+from vramq.broker.host.state_files import AgentRecord
+from vramq.broker.model import fit
+from vramq.broker.model.hosts import Inventory, Reading
+from vramq.broker.model.jobs import Findings
 from vramq.broker.store import open_store
 from vramq.broker.store.hosts import HostIdentity, UnregisteredError
 from vramq.broker.store.server_checks import check_rights
 from vramq.gpu_worker import spool
-from vramq.gpu_worker.agent import models, neighbours, shutdown
+from vramq.gpu_worker.agent import model_cache, neighbours, shutdown
 from vramq.gpu_worker.agent.cards import Cards
 from vramq.gpu_worker.agent.celery_workers import CeleryWorkers
 from vramq.gpu_worker.agent.inventory import take_inventory
 from vramq.gpu_worker.agent.meter import Meter
-from vramq.gpu_worker.worker.app import WorkerApp
 from vramq.gpu_worker.worker.main import Worker
 from vramq.gpu_worker.workspace import Workspace
 
@@ -86,6 +86,7 @@ class Agent:
                 workspace = Workspace(self._home, self._host_id.name, store_uuid, log_limit)
                 for path in map(workspace.spool, workspace.spooled_tokens()):
                     spool.check_format(path, spool.peek(path))
+                workspace.remove_stale_scratch()
                 check_rights(self._store.connection)
                 self._store.mode.join(self._home)
                 self._store.hosts.register(self._host_id, self._inventory)
@@ -108,12 +109,11 @@ class Agent:
 
     def _serve(self, workspace: Workspace) -> None:
         """Serves until the agent is stopped, or the host has other cards to register."""
-        app = WorkerApp(self._store.connection.url)
 
         def work(queue: str, on_heartbeat: Callable[[], None]) -> None:
             url, device_filter = self._store.connection.url, self._settings.device_filter
             worker = Worker(url, self._host_id, self._inventory, workspace, queue, device_filter)
-            worker.run(app, on_heartbeat)
+            worker.run(on_heartbeat)
 
         # The connection is closed first, so that the forked workers do not inherit it.
         self._store.close()
@@ -128,6 +128,8 @@ class Agent:
             self._models = None
             layouts = dict(meter.cards.layouts)
             while not self._stopping:
+                if not self._home.has_agent(self._host_id.name):
+                    raise Error(f"The state folder {self._home.path} was removed.")
                 # A card that cannot be read now would be missing from a new inventory.
                 if layouts != meter.cards.layouts and meter.cards.can_all_be_read:
                     layouts = dict(meter.cards.layouts)
@@ -174,7 +176,7 @@ class Agent:
             return
         held = self._models
         if held is None or started >= self._models_due:
-            held = models.held(self._settings.models)
+            held = model_cache.held(self._settings.models)
             self._models_due = started + _MODELS_INTERVAL_S
         interval = self._store.hosts.heartbeat(
             self._host_id,

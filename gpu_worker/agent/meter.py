@@ -8,14 +8,14 @@ from typing import Any, NamedTuple
 
 import psutil
 
-from vramq.broker import fit
-from vramq.broker.hosts import Card, Reading
-from vramq.broker.jobs import Findings, Observation
-from vramq.broker.placements import Assignment
+from vramq.broker.model import fit
+from vramq.broker.model.hosts import Card, Reading
+from vramq.broker.model.jobs import Findings, Observation
+from vramq.broker.model.placements import Assignment
 from vramq.gpu_worker import spool
-from vramq.gpu_worker.agent import vram
+from vramq.gpu_worker.agent import attribution
+from vramq.gpu_worker.agent.attribution import cpu_seconds
 from vramq.gpu_worker.agent.cards import Cards
-from vramq.gpu_worker.agent.descent import cpu_seconds
 from vramq.gpu_worker.agent.observer import Observer, Signs
 from vramq.gpu_worker.worker.supervisor_pool import NO_ROOT_SUPERVISOR
 from vramq.gpu_worker.workspace import Workspace, size_of
@@ -102,6 +102,9 @@ class Meter:
             card_unread=any(not state.split for state in own),
             card_suspect=any(s.problem or s.history.explains_a_failure(now) for s in own),
             on_wrong_card=any(s.split and token in s.split.trespassers for s in states.values()),
+            in_anothers_room=any(
+                s.split and _takes_room(token, s.card, s.split) for s in states.values()
+            ),
             measured_after_exit="exit" in marks and bool(own) and all(s.is_fresh for s in own),
         )
         for state in own:
@@ -110,7 +113,16 @@ class Meter:
         return signs
 
 
-def _add_card(signs: Signs, token: str, booked_mb: int, card: Card, split: vram.Split) -> Signs:
+def _takes_room(token: str, card: Card, split: attribution.Split) -> bool:
+    """Tells whether the member reaches into others' bookings on a card that it did not book."""
+    # A renderer ignores CUDA_VISIBLE_DEVICES, and may take as little of a card as a desktop does.
+    is_large = split.trespassers.get(token, 0) > fit.DESKTOP_MB
+    return is_large and sum(split.trespassers.values()) > card.capacity_mb - split.booked_mb
+
+
+def _add_card(
+    signs: Signs, token: str, booked_mb: int, card: Card, split: attribution.Split
+) -> Signs:
     own_mb = split.measured[token]
     others_mb = split.reading.outside_mb + split.measured.total() - own_mb
     room_mb = card.capacity_mb - booked_mb or fit.DESKTOP_MB

@@ -9,7 +9,7 @@ import re
 import socket
 from pathlib import Path
 
-from vramq.broker.home import SHARED_HOME_LINK, Home
+from vramq.broker.host.home import SHARED_HOME_LINK, Home
 
 _NAME = re.compile(r"@vramq-agent-([0-9]{1,10})-([0-9a-f]+)-[0-9a-f]+$", re.MULTILINE)
 

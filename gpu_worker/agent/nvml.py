@@ -1,18 +1,19 @@
-"""The NVML calls that describe and measure cards.
+"""All calls of NVML. It can hang or crash, so only the agent's children make them."""
 
-NVML can hang or crash, so only the agent's children call it, here and in the other nvml_ modules.
-"""
-
+import contextlib
+import ctypes
 import math
 import re
 from collections import Counter
-from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Callable, Sequence
+from itertools import combinations
+from typing import Any, TypeVar
 
 import psutil
 import pynvml
 
-from vramq.broker.hosts import Card
+from vramq.broker.model.hosts import FARTHEST, Card, Link
+from vramq.gpu_worker.agent.devices import Device, Driver, Health, Sample, Xid
 
 # An old driver raises an error that is not an NVMLError.
 ERRORS = (pynvml.NVMLError, pynvml.NVMLLibraryMismatchError)
@@ -28,39 +29,10 @@ _GARBLES_PROCESSES = re.compile(r"535\.(4[3-9]|[5-8][0-9]|9[0-7])\b")
 
 T = TypeVar("T")
 Handle = Any
-
-
-class Driver(NamedTuple):
-    version: str | None
-    device_count: int
-    problem: str | None = None
-
-
-class Device(NamedTuple):
-    """A physical GPU. It is one card, or in MIG mode one card for each of its instances."""
-
-    position: int
-    """Its place in PCI bus order, which is the index of its card unless it is in MIG mode."""
-    uuid: str
-    bus_id: str | None
-    cards: list[Card]
-    layout: frozenset[str]
-    """The UUIDs of all its cards, including those that this worker does not offer."""
-    numa_node: int | None = None
-    """The NUMA node that its memory forms, as on GH200 and GB200."""
-    left_out: str | None = None
-    """Why its configuration keeps it from taking jobs."""
-
-    @property
-    def is_partitioned(self) -> bool:
-        return self.uuid not in self.layout
-
-
-class Sample(NamedTuple):
-    used_mb: int
-    processes: dict[int, int]
-    """MiB by pid, for the processes that NVML has a figure for."""
-    busy_percent: int | None
+_NO_INSTANCE = 0xFFFFFFFF
+# A failing device can send Xids without end. The rest are read with the next sample.
+_MOST_XIDS = 100
+_SWITCH = "switch"
 
 
 def driver() -> Driver:
@@ -192,3 +164,100 @@ def _size(handle: Handle) -> tuple[int, int, bool]:
 
 def _memory_v2(handle: Handle) -> Any:
     return optional(pynvml.nvmlDeviceGetMemoryInfo, handle, pynvml.nvmlMemory_v2)
+
+
+class _FabricInfo(ctypes.Structure):
+    """NVML's nvmlGpuFabricInfo_t. Bindings before 13.615 declare its first field too long."""
+
+    _fields_ = (
+        ("cluster_uuid", ctypes.c_uint8 * 16),
+        ("status", ctypes.c_uint),
+        ("clique_id", ctypes.c_uint),
+        ("state", ctypes.c_uint8),
+    )
+
+
+class XidListener:
+    """Collects a device's Xids from its creation on. NVML does not keep earlier ones."""
+
+    def __init__(self, handle: Handle) -> None:
+        self._events = None
+        wanted = pynvml.nvmlEventTypeXidCriticalError
+        with contextlib.suppress(*ERRORS):
+            if pynvml.nvmlDeviceGetSupportedEventTypes(handle) & wanted:
+                events = pynvml.nvmlEventSetCreate()
+                pynvml.nvmlDeviceRegisterEvents(handle, wanted, events)
+                self._events = events
+
+    @property
+    def is_listening(self) -> bool:
+        return self._events is not None
+
+    def take(self) -> list[Xid]:
+        xids: list[Xid] = []
+        # NVML raises a timeout when no event is left.
+        with contextlib.suppress(*ERRORS):
+            while self.is_listening and len(xids) < _MOST_XIDS:
+                event = pynvml.nvmlEventSetWait_v2(self._events, 0)
+                instance = None if event.gpuInstanceId == _NO_INSTANCE else event.gpuInstanceId
+                xids.append(Xid(event.eventData, instance))
+        return xids
+
+
+def read_health(handle: Handle) -> Health:
+    kind = pynvml.NVML_MEMORY_ERROR_TYPE_UNCORRECTED, pynvml.NVML_VOLATILE_ECC
+    rows = optional(pynvml.nvmlDeviceGetRemappedRows, handle)
+    return Health(
+        ecc_errors=optional(pynvml.nvmlDeviceGetTotalEccErrors, handle, *kind),
+        # The third item says that a remapping is pending, which is safe to work with.
+        remapping_failed=bool(rows[3]) if rows else None,
+        recovery_action=_recovery_action(handle),
+        fabric_is_ready=_fabric_is_ready(handle),
+    )
+
+
+def _recovery_action(handle: Handle) -> int | None:
+    wanted = [pynvml.NVML_FI_DEV_GET_GPU_RECOVERY_ACTION]
+    fields = optional(pynvml.nvmlDeviceGetFieldValues, handle, wanted)
+    if not fields or fields[0].nvmlReturn != pynvml.NVML_SUCCESS:
+        return None
+    # These are the members of the value's union, in the order of NVML's value types.
+    members = ("dVal", "uiVal", "ulVal", "ullVal", "sllVal", "siVal", "usVal")
+    return int(getattr(fields[0].value, members[fields[0].valueType]))
+
+
+def _fabric_is_ready(handle: Handle) -> bool | None:
+    fabric = _FabricInfo()
+    optional(pynvml.nvmlDeviceGetGpuFabricInfo, handle, ctypes.byref(fabric))
+    if fabric.state == pynvml.NVML_GPU_FABRIC_STATE_NOT_SUPPORTED:
+        return None
+    return bool(fabric.state == pynvml.NVML_GPU_FABRIC_STATE_COMPLETED and not fabric.status)
+
+
+def read_links(devices: Sequence[Device]) -> list[Link]:
+    handles = {device.position: open_device(device) for device in devices}
+    peers = {position: _nvlink_peers(handle) for position, handle in handles.items()}
+    links = []
+    for first, second in combinations(devices, 2):
+        a, b = first.position, second.position
+        level = optional(pynvml.nvmlDeviceGetTopologyCommonAncestor, handles[a], handles[b])
+        direct = peers[a][second.bus_id or ""]
+        switched = min(peers[a][_SWITCH], peers[b][_SWITCH])
+        if level is not None or direct or switched:
+            pcie_level = FARTHEST if level is None else level
+            links.append(Link(a, b, pcie_level, direct or switched, bool(switched and not direct)))
+    return links
+
+
+def _nvlink_peers(handle: Handle) -> Counter[str]:
+    """Counts a device's active NVLinks by the bus id at their other end, or as _SWITCH."""
+    peers: Counter[str] = Counter()
+    for link in range(pynvml.NVML_NVLINK_MAX_LINKS):
+        if not optional(pynvml.nvmlDeviceGetNvLinkState, handle, link):
+            continue
+        kind = optional(pynvml.nvmlDeviceGetNvLinkRemoteDeviceType, handle, link)
+        if kind == pynvml.NVML_NVLINK_DEVICE_TYPE_SWITCH:
+            peers[_SWITCH] += 1
+        elif pci := optional(pynvml.nvmlDeviceGetNvLinkRemotePciInfo, handle, link):
+            peers[pci.busId] += 1
+    return peers

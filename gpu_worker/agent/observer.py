@@ -2,8 +2,8 @@
 
 from typing import NamedTuple
 
-from vramq.broker.jobs import Findings, Observation, StopReason
-from vramq.broker.placements import Assignment
+from vramq.broker.model.jobs import Findings, Observation, StopReason
+from vramq.broker.model.placements import Assignment
 
 # A process that only sleeps and polls stays below a hundredth of a core.
 _WORKING_CPU_S = 0.1
@@ -39,6 +39,8 @@ class Signs(NamedTuple):
     card_suspect: bool = False
     """Whether a card has a fault that may spare the member, but would explain its failure."""
     on_wrong_card: bool = False
+    in_anothers_room: bool = False
+    """Whether what it holds on a wrong card reaches into the bookings there."""
     measured_after_exit: bool = False
 
 
@@ -116,7 +118,7 @@ class Observer:
         in_doubt = signs.card_unread or signs.card_suspect
         if signs.card_failed or (in_doubt and signs.measured_after_exit):
             return "bad_gpu"
-        if signs.on_wrong_card and self._assignment.enforce:
+        if signs.in_anothers_room or (signs.on_wrong_card and self._assignment.enforce):
             return "wrong_card"
         if signs.over and self._assignment.enforce:
             return "over_booking"

@@ -5,9 +5,10 @@ import time
 from multiprocessing.connection import Connection
 from typing import NamedTuple
 
-from vramq.gpu_worker.agent import nvml
+from vramq.gpu_worker.agent import devices, nvml
 from vramq.gpu_worker.agent.children import Child
-from vramq.gpu_worker.agent.nvml_health import Health, XidListener, read_health
+from vramq.gpu_worker.agent.devices import Health
+from vramq.gpu_worker.agent.nvml import XidListener, read_health
 
 # A busy driver can take seconds to answer.
 HUNG_AFTER_S = 10
@@ -31,14 +32,14 @@ class Answer(NamedTuple):
     trouble: Trouble | None = None
     xids: dict[str, list[int]] = {}
     """The new Xids of each card, by UUID."""
-    samples: dict[str, nvml.Sample] = {}
+    samples: dict[str, devices.Sample] = {}
     health: Health | None = None
     layout: frozenset[str] | None = None
     hears_xids: bool = False
 
 
 class Probe:
-    def __init__(self, device: nvml.Device) -> None:
+    def __init__(self, device: devices.Device) -> None:
         self.device = device
         self._child: Child | None = None
         self._asked_at: float | None = None

@@ -1,1 +1,4 @@
-"""The processes that run beside a job, and that outlive every daemon."""
+"""The programs that run beside a job, and outlive every daemon. They need no installed package.
+
+They run from a copy in the state folder, which worker/programs.py makes.
+"""

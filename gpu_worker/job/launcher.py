@@ -1,30 +1,18 @@
 """Runs a command that has --tasks, --output or --error.
 
-A launcher is a module whose `main` starts a job's command. The supervisor runs it in the command's
-place, as the job's owner. This one is the usual one, and a job's spec may name another.
+Like torchrun, a launcher starts a job's command. The supervisor runs it in the command's place, as
+the job's owner. A job's spec may name another, as those of batch scripts do.
 """
 
 import json
 import os
 import sys
-from pathlib import Path
 from typing import Any
 
 from vramq.gpu_worker.job import tasks
 from vramq.gpu_worker.job.termination import ROLE_VARIABLE
 
 SETTINGS_VARIABLE = "VRAMQ_LAUNCHER"
-# The interpreter starts without site-packages, which is quicker, so it cannot yet find vramq.
-_START = (
-    "import importlib, sys; _, folder, module, *command = sys.argv; sys.path.append(folder); "
-    "importlib.import_module(module).main(command)"
-)
-
-
-def command_for(module: str) -> list[str]:
-    """Returns the words that go before a job's command. The module may use no other package."""
-    folder = str(Path(__file__).parents[3])
-    return [sys.executable, "-I", "-S", "-X", "utf8", "-c", _START, folder, module]
 
 
 def take_settings() -> Any:
@@ -70,3 +58,7 @@ def _rank_variables(first_rank: int, local_rank: int, number: int) -> dict[str, 
         "MASTER_ADDR": os.environ.get("MASTER_ADDR", "127.0.0.1"),
     }
     return {name: str(value) for name, value in values.items()}
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])

@@ -7,11 +7,9 @@ a full disk would end the job.
 import contextlib
 import os
 
-from vramq.broker import log_files
+from vramq.broker.host import disk, log_files
 
 _PIPE_BYTES = 1 << 20
-_UNCHECKED_BYTES = 32 << 10
-_RESERVED_BYTES = 32 << 20
 
 
 class Output:
@@ -27,7 +25,7 @@ class Output:
         os.close(sink)
         self.dropped = 0
         """The number of bytes that were lost because the disk was full."""
-        self._unannounced = self._unchecked = 0
+        self._unannounced = 0
 
     def copy(self) -> None:
         """Moves everything that is in the pipe now to the log."""
@@ -39,13 +37,13 @@ class Output:
         with contextlib.suppress(OSError):
             # A cut that failed is tried again first, so that the log cannot go on growing.
             self._keep_to_limit()
-            if self._has_room(len(data)):
-                if self._unannounced:
-                    notice = b"\n[vramq dropped %d bytes: disk full]\n" % self._unannounced
-                    os.write(self._log, notice)
-                    self._unannounced = 0
-                written = os.write(self._log, data)
-                self._keep_to_limit()
+            if self._unannounced:
+                notice = b"\n[vramq dropped %d bytes: disk full]\n" % self._unannounced
+                disk.require_room(self._log, len(notice) + len(data))
+                disk.write(self._log, notice)
+                self._unannounced = 0
+            written = disk.write_what_fits(self._log, data)
+            self._keep_to_limit()
         self.dropped += len(data) - written
         self._unannounced += len(data) - written
 
@@ -63,20 +61,8 @@ class Output:
     def _keep_to_limit(self) -> None:
         if not self._limit or self.size() <= self._limit:
             return
-        disk = os.fstatvfs(self._log)
         # The cut works on a copy, which must fit beside the log.
-        room = disk.f_bavail * disk.f_frsize if disk.f_blocks else self._limit
         with contextlib.suppress(FileNotFoundError):
-            log_files.cut_middle(self._path, min(self._limit, room))
+            log_files.cut_middle(self._path, min(self._limit, disk.room(self._log)))
         old, self._log = self._log, self._open_log()
         os.close(old)
-
-    def _has_room(self, size: int) -> bool:
-        """Returns False when the disk is nearly full, to leave room for spool files and Redis."""
-        self._unchecked += size
-        if self._unchecked < _UNCHECKED_BYTES and not self._unannounced:
-            return True
-        self._unchecked = 0
-        disk = os.fstatvfs(self._log)
-        reserve = min(_RESERVED_BYTES, disk.f_blocks * disk.f_frsize // 100)
-        return disk.f_bavail * disk.f_frsize >= reserve or not disk.f_blocks

@@ -2,12 +2,17 @@
 
 import contextlib
 import ctypes
+import functools
 import os
+import resource
 import signal
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
 
+TOKEN_VARIABLE = "VRAMQ_TOKEN"
+
 _PR_SET_CHILD_SUBREAPER = 36
+_RLIMIT_LOCKS = 10
 # The kernel's flags for a process, from linux/sched.h.
 _PF_EXITING = 0x04
 _PF_FORKNOEXEC = 0x40
@@ -86,6 +91,37 @@ def variable(pid: int, name: str) -> bytes | None:
     return next((value for key, _, value in entries if key == name.encode()), None)
 
 
+@contextlib.contextmanager
+def tagging_children(token: str | None) -> Iterator[None]:
+    """Tags the processes that are started meanwhile, and all their descendants, as a member's.
+
+    The tag is the limit on file locks, which Linux no longer enforces. A daemon keeps it when it
+    leaves its session, empties its environment, sets its title and closes its files.
+    """
+    set_tag(token)
+    try:
+        yield
+    finally:
+        set_tag(None)
+
+
+def set_tag(token: str | None) -> None:
+    hard = resource.getrlimit(_RLIMIT_LOCKS)[1]
+    if hard == resource.RLIM_INFINITY:
+        resource.setrlimit(_RLIMIT_LOCKS, (_tag(token) if token else hard, hard))
+
+
+def has_tag(pid: int, token: str) -> bool:
+    """Tells whether a process has the member's tag. Another account's process never counts."""
+    with contextlib.suppress(OSError):
+        return resource.prlimit(pid, _RLIMIT_LOCKS)[0] == _tag(token)
+    return False
+
+
+def _tag(token: str) -> int:
+    return int.from_bytes(token.encode(), "big") % (2**61 - 1)
+
+
 def program(pid: int) -> str:
     """Returns the file name of the process's executable. For a script, that is the interpreter."""
     return os.path.basename(_link(pid, "exe"))
@@ -130,3 +166,10 @@ def _link(pid: int, name: str) -> str:
         return os.readlink(f"/proc/{pid}/{name}")
     except OSError:
         return ""
+
+
+@functools.cache
+def pid_space() -> str:
+    """Returns a name for this boot and pid namespace. A recorded pid is valid only within them."""
+    with open("/proc/sys/kernel/random/boot_id") as boot_id:
+        return f"{boot_id.read().strip()} {os.readlink('/proc/self/ns/pid')}"

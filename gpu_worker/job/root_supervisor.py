@@ -5,42 +5,30 @@
 
 Only the daemons' account can open the socket. The supervisor acts as that account, and takes root's
 rights only to hand files to the owner, to manage the job's cgroup, to start the job and to signal
-it. Nothing that the owner supplied is opened, resolved or run before the process is the owner's.
-It runs from the installed package, and uses only the standard library.
+it, and to read an account's expiry date. Nothing that the owner supplied is opened, resolved or run
+before the process is the owner's.
+It runs from the installed package, since root must not run what the daemons' account can change.
 """
 
 import contextlib
 import errno
-import json
 import os
 import signal
 import socket
 import stat
 import sys
 import time
-from typing import NamedTuple, NoReturn, cast
+from typing import NamedTuple, NoReturn
 
 if __name__ == "__main__":
     # The interpreter starts without site-packages, so it cannot yet find vramq.
     sys.path.append(__file__.rsplit("/", 4)[0])
 
-from vramq.broker import accounts, limits
+from vramq.broker.host import accounts, limits
 from vramq.gpu_worker.job import cgroups
-from vramq.gpu_worker.job.supervisor import Launch, Supervisor
+from vramq.gpu_worker.job.supervisor import ACCOUNT, Launch, Supervisor
 
 _CANNOT_START = 126
-
-
-class SharedLaunch(Launch):
-    owner: str
-    uid: int | None
-    """The owner's uid on the host where the job was submitted."""
-    files: list[str]
-    """The scratch files that the owner gets. The job cannot replace them, only write to them."""
-    mem_mb: int
-    millicores: int
-    minors: list[int] | None
-    """The minor numbers of the cards that the job may open, or None for all cards."""
 
 
 class _Start(NamedTuple):
@@ -70,8 +58,11 @@ class RootSupervisor(Supervisor):
             self._connection.sendall(" ".join(enforced).encode() + b"\n")
             super().serve()
 
-    def _decode(self, body: bytes) -> Launch:
-        return cast(Launch, json.loads(body))
+    def _answer(self, question: bytes) -> None:
+        """Says whether the account of that name has expired."""
+        with _as_root():
+            has_expired = accounts.has_expired(os.fsdecode(question))
+        self._connection.sendall(b"1" if has_expired else b"0")
 
     def _execute(self, command: list[str], launch: Launch, spool: int) -> dict[str, object]:
         try:
@@ -82,7 +73,7 @@ class RootSupervisor(Supervisor):
                     number, _, path = report.partition(b" ")
                     raise OSError(int(number), "", path)
             if self._cgroup and self._cgroup.passed_its_memory():
-                ending["mem_mb"] = cast(SharedLaunch, launch)["mem_mb"]
+                ending["mem_mb"] = launch.mem_mb
             return ending
         finally:
             with contextlib.suppress(OSError):
@@ -93,11 +84,8 @@ class RootSupervisor(Supervisor):
             self._cgroup, self._start_errors = None, -1
 
     def _spawn(self, command: list[str], env: dict[str, str], launch: Launch, output: int) -> int:
-        shared = cast(SharedLaunch, launch)
-        owner = accounts.find(shared["owner"])
-        if not owner or accounts.why_not_owner(owner.pw_name, shared["uid"], self._daemon.pw_uid):
-            raise OSError(errno.EPERM, "", f"a job as {shared['owner']}")
-        for path in shared["files"]:
+        owner = self._owner(launch)
+        for path in launch.files:
             self._hand_over(path, owner)
         # Each page that the child writes to must be copied, so the parent does what it can.
         start = _Start(
@@ -105,20 +93,31 @@ class RootSupervisor(Supervisor):
             {os.fsencode(name): os.fsencode(value) for name, value in env.items()},
             owner,
             accounts.groups_of(owner),
-            limits.changes_for(launch["limits"]),
+            limits.changes_for(launch.limits),
             _places_of(command[0], env),
         )
         with _as_root():
             # A job can open /dev/stdout only if the pipe is its own.
             os.fchown(output, owner.pw_uid, -1)
             if self._subtree:
-                amounts = shared["mem_mb"], shared["millicores"]
-                self._cgroup = self._subtree.new_cgroup(*amounts, shared["minors"])
+                amounts = launch.mem_mb, launch.millicores
+                self._cgroup = self._subtree.new_cgroup(*amounts, launch.minors)
             self._start_errors, errors = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
             try:
                 return os.fork() or self._start_job(start, launch, output, errors)
             finally:
                 os.close(errors)
+
+    def _owner(self, launch: Launch) -> accounts.Account:
+        owner = accounts.find(launch.owner)
+        if owner is None:
+            raise OSError(errno.ENOENT, "", ACCOUNT)
+        if accounts.why_not_owner(owner.pw_name, launch.uid, self._daemon.pw_uid):
+            raise OSError(errno.EPERM, "", ACCOUNT)
+        with _as_root():
+            if accounts.has_expired(owner.pw_name) and not launch.allows_expired:
+                raise OSError(errno.EKEYEXPIRED, "", ACCOUNT)
+        return owner
 
     def _hand_over(self, path: str, owner: accounts.Account) -> None:
         """Gives a file of the daemons to the owner. The daemons can still use it, by its group."""
@@ -134,7 +133,7 @@ class RootSupervisor(Supervisor):
 
     def _start_job(self, start: _Start, launch: Launch, output: int, errors: int) -> NoReturn:
         """Runs in the child. `subprocess` would enter the job's folder while it is still root."""
-        culprit = f"a job as {start.owner.pw_name}"
+        culprit = ACCOUNT
         try:
             signal.set_wakeup_fd(-1)
             for number in (signal.SIGTERM, signal.SIGPIPE, signal.SIGXFSZ):
@@ -148,9 +147,11 @@ class RootSupervisor(Supervisor):
             os.closerange(errors + 1, os.sysconf("SC_OPEN_MAX"))
             accounts.become(start.owner, start.groups)
 
-            os.umask(launch["umask"])
-            culprit = launch["cwd"]
+            os.umask(launch.umask)
+            culprit = launch.cwd
             os.chdir(culprit)
+            culprit = launch.program_folder or "/"
+            os.stat(culprit)
             culprit = start.command[0]
             limits.apply(start.changed_limits)
             for place in start.places:

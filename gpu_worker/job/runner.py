@@ -1,11 +1,13 @@
-"""Runs a function: `python runner.py CALL_FILE RESULT_FILE [FD]`.
+"""Runs a function: `python runner.py CALL_FILE [FD]`.
 
-With FD it serves a warm function's calls on that socket. Each request and each answer is one line.
-It is started by path under the submitter's interpreter, which may lack vramq, so it uses only the
-standard library.
+CALL_FILE ends in `.call`, and the member's other scratch files differ from it only in that suffix.
+With FD it serves a warm function's calls on that socket, where each request and answer is one line.
+It is started by path under the submitter's interpreter, which may lack vramq.
 """
 
 import contextlib
+import importlib.util
+import itertools
 import json
 import os
 import pkgutil
@@ -14,7 +16,7 @@ import site
 import socket
 import sys
 import traceback
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Mapping
 from importlib.machinery import ExtensionFileLoader, SourceFileLoader
 from types import CodeType, ModuleType
 from typing import Any
@@ -22,6 +24,8 @@ from typing import Any
 LARGEST_RESULT = 16 << 20
 INTERRUPT = signal.SIGUSR1
 LOADED, STALE = "loaded", "stale"
+_MOST_FIGURES = 100
+_LONGEST_SUMMARY = 1000
 
 
 class Interrupted(BaseException):
@@ -65,20 +69,37 @@ def _stamp(path: str) -> tuple[int, int, int] | None:
     return None
 
 
-def _load(call_file: str) -> tuple[Callable[..., Any], dict[str, Any]]:
+def _own_module(path: str) -> Any:
+    """Loads a module of the runner's own release, and leaves the name `vramq` to the job."""
+    package = os.path.realpath(__file__).rsplit("/", 3)[0]
+    spec = importlib.util.spec_from_file_location(os.path.basename(path), f"{package}/{path}.py")
+    assert spec
+    assert spec.loader
+    module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+def _read_call(call_file: str) -> dict[str, Any]:
+    """Returns the call, and gives the process the submitter's import path."""
     with open(call_file, encoding="utf-8") as file:
-        call = json.load(file)
-    sys.path[:] = call["import_path"]
+        call: dict[str, Any] = json.load(file)
+    # A pickled call may run under another interpreter, which needs its own folders too.
+    sys.path[:] = call["import_path"] + (sys.path[1:] if "pickled" in call else [])
     del sys.argv[1:]
-    return pkgutil.resolve_name(call["function"]), call
+    return call
 
 
-def _apply(function: Callable[..., Any], args: list[Any], kwargs: dict[str, Any]) -> str:
+def _apply(function: Callable[..., Any], args: list[Any], kwargs: dict[str, Any]) -> Any:
     value = function(*args, **kwargs)
     if isinstance(value, Coroutine):
         import asyncio
 
-        value = asyncio.run(value)
+        return asyncio.run(value)
+    return value
+
+
+def _as_json(value: object) -> str:
     try:
         result = json.dumps(value)
     except (TypeError, ValueError) as error:
@@ -92,22 +113,82 @@ def _summary(error: BaseException) -> str:
     return f"{type(error).__name__}: {error}"
 
 
-def run_once(call_file: str, result_file: str) -> int:
-    """Calls the function, and writes its result or a summary of its exception to the file."""
+def _traceback(error: BaseException) -> str:
+    """Returns the traceback without the runner's own first frames."""
+    frames = error.__traceback__
+    while frames and frames.tb_next and frames.tb_frame.f_code.co_filename == __file__:
+        frames = frames.tb_next
+    return "".join(traceback.format_exception(type(error), error, frames))
+
+
+def run_once(call_file: str) -> int:
+    """Calls the function. The `result` file gets its JSON, or else says why it failed.
+
+    For an Executor's call, the `pickle` file gets what the function returned or raised.
+    """
+    call, scratch = _read_call(call_file), call_file.removesuffix("call")
+    disk = _own_module("broker/host/disk")
+    pickles = _own_module("gpu_worker/job/call_pickles") if "pickled" in call else None
+
+    def fail(reason: str, details: str = "") -> int:
+        print(details.rstrip("\n") or reason, file=sys.stderr)
+        summary = reason[:_LONGEST_SUMMARY].encode(errors="backslashreplace")
+        disk.write_scratch(f"{scratch}result", summary)
+        return 1
+
+    if pickles and (problem := pickles.interpreter_problem(call["pickled"]["python"])):
+        return fail(problem)
     try:
-        function, call = _load(call_file)
-        if hasattr(function, "vramq_setup"):
-            raise TypeError(
-                "The function is warm, but its name did not show that. "
-                "Name the module that defines it."
-            )
-        text, status = _apply(function, call["args"], call["kwargs"]), 0
+        if pickles:
+            value = _apply(*pickles.open_call(f"{scratch}arguments"))
+            disk.write_scratch(f"{scratch}pickle", pickles.header(), pickles.dumps_result(value))
+        else:
+            value = _apply(_plain_function(call["function"]), call["args"], call["kwargs"])
+            disk.write_scratch(f"{scratch}result", _as_json(value).encode())
+    except disk.NoRoomError as error:
+        return fail(f"cannot keep its result: {error}. Free space on its host, and retry it")
+    except SystemExit as ending:
+        if not isinstance(ending.code, str):
+            raise
+        return fail(_summary(ending), ending.code)
     except Exception as error:
-        traceback.print_exc()
-        text, status = _summary(error), 1
-    with open(result_file, "w", encoding="utf-8", errors="backslashreplace") as file:
-        file.write(text)
-    return status
+        details = _traceback(error)
+        status = fail(_summary(error), details)
+        if pickles:
+            # Without the pickle, the caller still gets the summary.
+            with contextlib.suppress(disk.NoRoomError):
+                header = pickles.header(traceback=details)
+                disk.write_scratch(f"{scratch}pickle", header, pickles.dumps_error(error))
+        return status
+    if pickles:
+        # A failure to report must not lose the result.
+        with contextlib.suppress(Exception):
+            _report(value, disk)
+    return 0
+
+
+def _plain_function(name: str) -> Callable[..., Any]:
+    function: Callable[..., Any] = pkgutil.resolve_name(name)
+    if hasattr(function, "vramq_setup"):
+        raise TypeError(
+            "The function is warm, but its name did not show that. Name the module that defines it."
+        )
+    return function
+
+
+def _report(value: object, disk: Any) -> None:
+    """Reports a returned number, or the plain values of a returned dict, for `vramq results`."""
+    named: Mapping[Any, Any] = value if isinstance(value, Mapping) else {"result": value}
+    credentials, figures = _own_module("broker/host/credentials"), {}
+    for name, item in itertools.islice(named.items(), _MOST_FIGURES):
+        plain = item.item() if getattr(item, "ndim", None) == 0 else item
+        if isinstance(plain, int | float | str) and not credentials.is_secret(str(name), plain):
+            figures[str(name)] = plain[:1000] if isinstance(plain, str) else plain
+    with open(os.environ["VRAMQ_REPORT"], "ab", buffering=0) as file:
+        line = json.dumps(figures).encode() + b"\n"
+        if len(line) > disk.SMALL_BYTES:
+            disk.require_room(file.fileno(), len(line))
+        file.write(line)
 
 
 def serve(call_file: str, fd: int) -> int:
@@ -115,8 +196,9 @@ def serve(call_file: str, fd: int) -> int:
         connection.sendall(text.encode() + b"\n")
 
     def failure(error: BaseException) -> str:
-        traceback.print_exc()
-        return json.dumps({"error": _summary(error), "traceback": traceback.format_exc()})
+        details = _traceback(error)
+        print(details, end="", file=sys.stderr)
+        return json.dumps({"error": _summary(error), "traceback": details})
 
     def interrupt(*_: object) -> None:
         if calling:
@@ -132,7 +214,7 @@ def serve(call_file: str, fd: int) -> int:
     signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
     os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))
     try:
-        function, _ = _load(call_file)
+        function = pkgutil.resolve_name(_read_call(call_file)["function"])
         if hasattr(function, "vramq_setup"):
             function.vramq_setup()
     except Exception as error:
@@ -145,7 +227,7 @@ def serve(call_file: str, fd: int) -> int:
             break
         try:
             calling = True
-            outcome = f'{{"result":{_apply(function, *json.loads(request))}}}'
+            outcome = f'{{"result":{_as_json(_apply(function, *json.loads(request)))}}}'
             calling = False
         except (Exception, Interrupted) as error:
             calling = False
@@ -155,5 +237,5 @@ def serve(call_file: str, fd: int) -> int:
 
 
 if __name__ == "__main__":
-    call_file, result_file, *fd = sys.argv[1:]
-    sys.exit(serve(call_file, int(fd[0])) if fd else run_once(call_file, result_file))
+    call_file, *fd = sys.argv[1:]
+    sys.exit(serve(call_file, int(fd[0])) if fd else run_once(call_file))

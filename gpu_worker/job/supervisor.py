@@ -10,7 +10,6 @@ import contextlib
 import errno
 import functools
 import json
-import marshal
 import os
 import select
 import signal
@@ -19,18 +18,17 @@ import struct
 import subprocess
 import sys
 import time
-from typing import Any, TypedDict
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 if __name__ == "__main__":
     # The interpreter starts without site-packages, which is quicker, so it cannot yet find vramq.
-    # A worker of release 0.2.0 names no folder, and starts this file from its old path.
-    sys.path.append(sys.argv[1] if sys.argv[1:] else os.path.dirname(os.path.dirname(__file__)))
+    sys.path.append(sys.argv[1])
 
-from vramq.broker import limits
+from vramq.broker.host import limits
 from vramq.gpu_worker.job import processes
-from vramq.gpu_worker.job.notice import Notice
 from vramq.gpu_worker.job.output import Output
-from vramq.gpu_worker.job.termination import Termination, recipients
+from vramq.gpu_worker.job.termination import Notice, Termination, recipients
 
 _DECODER = json.JSONDecoder()
 _LENGTH = struct.Struct("!I")
@@ -43,35 +41,52 @@ _READ_BYTES = 64 << 10
 _SETTLE_S = 0.5
 _MOST_LEFTOVERS_NOTED = 500
 
+ACCOUNT = "its account"
+"""This takes the place of a file's name in an error that is about the job's account."""
 
-class Launch(TypedDict):
+
+class Launch(NamedTuple):
     """Everything that a supervisor needs to run one member."""
 
     command: list[str]
     env: dict[str, str]
-    cwd: str
-    umask: int
     log: str
-    time_s: float | None
-    grace_s: float
-    prepare: list[str] | None
-    gang: bool
+    cwd: str = "/"
+    program_folder: str | None = None
+    """A folder without which the command cannot start, and which may be away for a while."""
+    umask: int = 0o077
+    time_s: float | None = None
+    grace_s: float = 0
+    prepare: list[str] | None = None
+    gang: bool = False
     """Whether the command waits for a `go` mark, which holds the variables for rank 0's port."""
-    port_is_given: bool
+    port_is_given: bool = False
     """Whether the job set MASTER_PORT itself, in which case the `go` mark adds no variables."""
-    caller: int | None
+    caller: int | None = None
     """The pid of `vramq run` for an interactive job. Its descendants count as the member's."""
-    # A worker of an earlier release, left running through an upgrade, sends none of these.
-    limits: dict[str, int] | None
+    limits: dict[str, int] | None = None
     """The submitter's soft resource limits."""
-    max_log_bytes: int | None
-    notice: tuple[int, float] | None
+    max_log_bytes: int | None = None
+    notice: tuple[int, float] | None = None
     """The number of its --signal, and the seconds by which that comes before a planned stop."""
-    notice_to: str | None
-    has_launcher: bool
-    """Whether the command is a launcher, which learns of the time limit by SIGXCPU."""
-    keeps_work: bool
+    notice_to: str | None = None
+    has_launcher: bool = False
+    """Whether the command is a launcher of ours, which learns of the time limit by SIGXCPU."""
+    keeps_work: bool = False
     """Whether an exit after the signal counts as reaching the time limit, whatever its status."""
+
+    # Only a root supervisor reads the fields below.
+    owner: str = ""
+    uid: int | None = None
+    """The owner's uid on the host where the job was submitted."""
+    allows_expired: bool = False
+    """Whether it starts even if the account is past its expiry date."""
+    files: Sequence[str] = ()
+    """The scratch files that the owner gets. The job cannot replace them, only write to them."""
+    mem_mb: int = 0
+    millicores: int = 0
+    minors: list[int] | None = None
+    """The minor numbers of the cards that the job may open, or None for all cards."""
 
 
 def append_marks(spool: int, **marks: object) -> None:
@@ -95,8 +110,7 @@ def read_marks(spool: int) -> dict[str, Any]:
 
 
 def send_launch(connection: socket.socket, launch: Launch, spool: int) -> None:
-    # marshal is quicker, but it is not safe for root to load what another account sends.
-    body = json.dumps(launch).encode() if "owner" in launch else marshal.dumps(dict(launch))
+    body = json.dumps(launch._asdict()).encode()
     message = _LENGTH.pack(len(body)) + body
     sent = socket.send_fds(connection, [message], [spool])
     if sent < len(message):
@@ -112,6 +126,9 @@ class Supervisor:
     def __init__(self, connection: socket.socket) -> None:
         self._connection = connection
         self._terminated = False
+        self._exited_before_signal = False
+        self._is_alone = False
+        """Whether the worker has gone."""
         self._leader = 0
         """The pid of the member's command. It is 0 while idle, and -1 until the command starts."""
         self._started_at = 0.0
@@ -144,6 +161,9 @@ class Supervisor:
     def _receive(self) -> tuple[Launch, int] | None:
         self._leader = 0
         message, fds, _, _ = socket.recv_fds(self._connection, _READ_BYTES, 1)
+        while message and not fds:
+            self._answer(message)
+            message, fds, _, _ = socket.recv_fds(self._connection, _READ_BYTES, 1)
         if not fds:
             return None
         os.set_inheritable(fds[0], False)
@@ -153,36 +173,37 @@ class Supervisor:
             if not more:
                 return None
             message += more
-        return self._decode(message[_LENGTH.size :]), fds[0]
+        return Launch(**json.loads(message[_LENGTH.size :])), fds[0]
 
-    def _decode(self, body: bytes) -> Launch:
-        # A worker of release 0.1, left running through an upgrade, sends JSON.
-        launch: Launch = json.loads(body) if body.startswith(b'{"') else marshal.loads(body)
-        return launch
+    def _answer(self, question: bytes) -> None:
+        """Answers a message that is no launch. Only a root supervisor gets any."""
 
     def _run(self, launch: Launch, spool: int) -> None:
         self._leader = -1
-        self._started_at, self._time_s = time.monotonic(), launch["time_s"]
+        self._started_at, self._time_s = time.monotonic(), launch.time_s
         ending: dict[str, object]
         marks = {
             "supervisor": os.getpid(),
-            "grace_s": launch["grace_s"],
-            "caller": launch["caller"],
+            "grace_s": launch.grace_s,
+            "caller": launch.caller,
+            "monotonic": self._started_at,
         }
         append_marks(spool, started=True, **marks)
         cpu_before = _children_cpu_s()
         try:
-            self._output = Output(launch["log"], launch.get("max_log_bytes"))
+            self._output = Output(launch.log, launch.max_log_bytes)
             self._events.register(self._output.source, select.POLLIN)
-            ending = self._prepare(launch, spool) or self._execute(launch["command"], launch, spool)
+            ending = self._prepare(launch, spool) or self._execute(launch.command, launch, spool)
             ending |= {
                 "time_s": self._time_s,
+                "ran_ms": round(1000 * (time.monotonic() - self._started_at)),
                 "cpu_s": round(_children_cpu_s() - cpu_before, 2),
             }
         except OSError as error:
-            culprit = os.fsdecode(error.filename or launch["log"])
+            culprit = os.fsdecode(error.filename or launch.log)
             ending = {"cause": "unstartable", "errno": error.errno, "path": culprit}
-            roles = {launch["cwd"]: "folder", launch["log"]: "log"}
+            roles = {launch.program_folder: "program_folder", ACCOUNT: "account"}
+            roles |= {launch.cwd: "folder", launch.log: "log"}
             ending["about"] = roles.get(culprit, "program")
         if self._output:
             self._events.unregister(self._output.source)
@@ -193,17 +214,17 @@ class Supervisor:
 
     def _prepare(self, launch: Launch, spool: int) -> dict[str, object] | None:
         """Runs --prepare and waits for the gang. Returns an ending if the command must not run."""
-        if launch["prepare"]:
-            ending = self._execute(launch["prepare"], launch, spool)
+        if launch.prepare:
+            ending = self._execute(launch.prepare, launch, spool)
             if (ending["cause"], ending["status"]) != ("exited", 0):
                 return ending | {"preparing": True}
             with contextlib.suppress(OSError, KeyError):
-                os.truncate(launch["env"]["VRAMQ_PROGRESS"], 0)
-        if launch["prepare"] or launch["gang"]:
+                os.truncate(launch.env["VRAMQ_PROGRESS"], 0)
+        if launch.prepare or launch.gang:
             assert self._output
             self._sleep(0)
-            append_marks(spool, prepared=self._output.size(), awaits_gang=launch["gang"])
-        while launch["gang"]:
+            append_marks(spool, prepared=self._output.size(), awaits_gang=launch.gang)
+        while launch.gang:
             marks = read_marks(spool)
             if "go" in marks:
                 break
@@ -213,38 +234,40 @@ class Supervisor:
         return None
 
     def _execute(self, command: list[str], launch: Launch, spool: int) -> dict[str, object]:
-        shares_port = launch["gang"] and not launch.get("port_is_given")
+        shares_port = launch.gang and not launch.port_is_given
         added = read_marks(spool).get("go", {}) if shares_port else {}
         assert self._output
-        self._status = None
-        self._leader = self._spawn(command, launch["env"] | added, launch, self._output.sink)
+        self._status, self._exited_before_signal = None, False
+        with processes.tagging_children(launch.env.get(processes.TOKEN_VARIABLE)):
+            self._leader = self._spawn(command, launch.env | added, launch, self._output.sink)
         with contextlib.suppress(OSError):
             if process := processes.describe_process(self._leader):
                 append_marks(spool, pid=self._leader, born=process.born)
         cause = self._await_leader(launch, spool)
         left_at_notice = cause == "time_limit" and self._status is not None
-        if cause == "time_limit" and launch.get("has_launcher") and command is launch["command"]:
+        if cause == "time_limit" and launch.has_launcher and command is launch.command:
             self._notify(signal.SIGXCPU, "launcher")
         leftovers = 0
         if cause == "exited" and self._reap():
             # Ending the leftovers may take long, so the exit status is saved first.
-            if command is launch["command"]:
+            if command is launch.command:
                 self._note_leader_exit(spool)
             leftovers = self._count_leftovers()
         if self._reap():
-            self._end_tree(min(launch["grace_s"], read_marks(spool).get("hurry_s", float("inf"))))
+            self._end_tree(min(launch.grace_s, read_marks(spool).get("hurry_s", float("inf"))))
         ending: dict[str, object] = {"cause": cause, "status": self._status, "leftovers": leftovers}
         return ending | {"left_at_notice": True} if left_at_notice else ending
 
     def _spawn(self, command: list[str], env: dict[str, str], launch: Launch, output: int) -> int:
         """Starts a process and returns its pid. conda's posix_spawn cannot do setsid."""
-        changes = limits.changes_for(launch.get("limits"))
+        changes = limits.changes_for(launch.limits)
+        os.stat(launch.program_folder or "/")
         try:
             process = subprocess.Popen(
                 command,
                 env=env,
-                cwd=launch["cwd"],
-                umask=launch["umask"],
+                cwd=launch.cwd,
+                umask=launch.umask,
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=output,
@@ -275,28 +298,34 @@ class Supervisor:
         """Retries while the disk is full, since this is the only copy of the exit status."""
         while True:
             try:
-                return append_marks(spool, exit=ending)
+                append_marks(spool, exit=ending)
+                # Without a worker to store it at once, a power cut would make the job run again.
+                if self._is_alone:
+                    os.fsync(spool)
+                return
             except OSError:
                 self._sleep(_SPOOL_POLL_S)
                 with contextlib.suppress(OSError):
                     os.write(spool, b"\n")
 
     def _await_leader(self, launch: Launch, spool: int) -> str:
-        number, lead_s = launch.get("notice") or (0, 0)
-        notify = functools.partial(self._notify, number, launch.get("notice_to"))
+        number, lead_s = launch.notice or (0, 0)
+        notify = functools.partial(self._notify, number, launch.notice_to)
         notice = Notice(notify, lead_s, self._deadline())
         signals_sent = 0
         while True:
             self._sleep(min(_SPOOL_POLL_S, notice.next_moment() - time.monotonic()))
             self._reap()
             # A host that shuts down signals the supervisor and the job, in either order. The job
-            # then counts as lost whatever its exit status, since it was not allowed to finish.
-            if self._status in (-signal.SIGTERM, 128 + signal.SIGTERM):
+            # then counts as lost whatever its exit status, unless it had already finished.
+            was_terminated = self._status in (-signal.SIGTERM, 128 + signal.SIGTERM)
+            if was_terminated:
                 self._await_own_signal()
-            if self._status is not None and not self._terminated:
+            has_finished = self._exited_before_signal and not was_terminated
+            if self._status is not None and (has_finished or not self._terminated):
                 if notice.is_heard and "stop" in read_marks(spool):
                     return "stopped"
-                return "time_limit" if notice.is_heard and launch["keeps_work"] else "exited"
+                return "time_limit" if notice.is_heard and launch.keeps_work else "exited"
             marks = read_marks(spool)
             # One signal is sent at a time, so that a process can act on each.
             if asked := marks.get(f"signal:{signals_sent}"):
@@ -368,13 +397,16 @@ class Supervisor:
                 else:
                     # The worker is gone, and the job goes on.
                     self._events.unregister(fd)
+                    self._is_alone = True
             if time.monotonic() >= wake_at:
                 return
 
     def _on_terminate(self, *_: object) -> None:
-        self._terminated = True
         if not self._leader:
             sys.exit()
+        if not self._terminated and self._leader > 0:
+            self._exited_before_signal = processes.describe_process(self._leader) is None
+        self._terminated = True
 
 
 if __name__ == "__main__":

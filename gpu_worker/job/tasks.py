@@ -17,7 +17,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from typing import NamedTuple, NoReturn, Protocol
 
-from vramq.broker import limits
+from vramq.broker.host import limits
 from vramq.gpu_worker.job import processes
 
 BLOCKED = {

@@ -3,7 +3,7 @@
 import threading
 from dataclasses import dataclass
 
-from vramq.broker.hosts import Inventory
+from vramq.broker.model.hosts import Inventory
 from vramq.broker.store import Store
 from vramq.broker.store.hosts import HostIdentity
 from vramq.gpu_worker.worker.programs import Programs

@@ -1,25 +1,26 @@
-"""Turns a claim into a `Launch` for a supervisor: the command, and the job's environment."""
+"""Turns a claim into a `Launch` for a supervisor."""
 
+import contextlib
 import json
 import os
 import random
 import socket
-import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from vramq.broker import notices
-from vramq.broker.hosts import Card
-from vramq.broker.specs import Call, Launcher
+from vramq.broker.config import validation
+from vramq.broker.errors import Error
+from vramq.broker.host import accounts, disk
+from vramq.broker.model.hosts import Card
+from vramq.broker.model.specs import Launcher
 from vramq.broker.store.members import Claim
-from vramq.gpu_worker.job import launcher, stand_in, warm_process
+from vramq.broker.text import quoted
+from vramq.gpu_worker import warm_process
+from vramq.gpu_worker.job import launcher, placeholder, starter
 from vramq.gpu_worker.job.supervisor import Launch
-from vramq.gpu_worker.worker import launchers, variables
+from vramq.gpu_worker.worker import variables
 from vramq.gpu_worker.worker.context import WorkerContext
-from vramq.gpu_worker.worker.programs import Programs
-from vramq.gpu_worker.workspace import Workspace
 
-_BASIC_VARIABLES = ("HOME", "LANG", "LOGNAME", "PATH", "SHELL", "USER")
 # These lie below the ports that Linux gives to outgoing connections, and torchrun's 29400 and
 # 29500.
 _PORTS = range(20000, 29000)
@@ -36,34 +37,25 @@ def free_port() -> int:
         return port
 
 
-def prepare(
-    claim: Claim,
-    cards: Sequence[Card],
-    workspace: Workspace,
-    programs: Programs,
-    by_uuid: bool = False,
-) -> Launch:
-    """Builds the launch. `cards` are the booked cards, with the indices they have in this boot."""
-    spec = claim.spec
-    token = claim.member.token
-    command = spec.command
-    if spec.call:
-        Path(workspace.scratch(token, "call")).write_text(spec.call.dumps())
-        runner = "pickle_runner.py" if spec.call.pickled else "runner.py"
-        files = (workspace.scratch(token, kind) for kind in call_files(spec.call))
-        command = [*command, programs.path(runner), *files]
-    elif spec.caller:
-        command = [sys.executable, "-I", "-S", programs.path("stand_in.py"), spec.caller.socket]
-    else:
-        command = launchers.with_rendezvous(command, claim)
-    notice = notices.parse(spec.signal) if spec.signal else None
-    return Launch(
-        command=command,
-        env=_environment(claim, cards, workspace) | variables.pinning(cards, by_uuid),
+def build(context: WorkerContext, claim: Claim, cards: Sequence[Card]) -> Launch:
+    """Builds the launch. `cards` are the booked cards, with the indices they have in this boot.
+
+    In shared mode the worker must open nothing that the owner names. So it only writes scratch
+    files, and whatever reads the owner's own files runs as the owner, in the starter.
+    """
+    spec, workspace = claim.spec, context.workspace
+    notice = validation.parse_notice(spec.signal) if spec.signal else None
+    # --prepare may be what makes the program, and a snapshot may hold it.
+    needs_folder = spec.had_program_folder and not (spec.prepare or spec.caller or claim.snapshot)
+    pinning = variables.pinning(cards, by_uuid=_needs_uuids(context, cards))
+    launch = Launch(
+        command=_command(context, claim),
+        env=variables.of_job(claim, cards, workspace) | pinning,
+        log=workspace.log(claim.member.token),
         # The caller's folder need not be open to the worker's account.
         cwd="/" if spec.caller else spec.cwd,
+        program_folder=os.path.dirname(spec.command[0]) if needs_folder else None,
         umask=spec.umask,
-        log=workspace.log(token),
         time_s=spec.time_s,
         grace_s=spec.grace_s,
         prepare=spec.prepare,
@@ -74,37 +66,110 @@ def prepare(
         max_log_bytes=workspace.max_log_bytes,
         notice=notice and (notice.signal.value, notice.lead_s),
         notice_to=spec.signal_to,
-        has_launcher=False,
         keeps_work=bool(spec.resumable) or spec.on_timeout == "requeue",
+    )
+    if workspace.is_shared:
+        launch = _as_owner(context, claim, cards, launch)
+    return _with_launcher(context, claim, _with_code(context, claim, launch))
+
+
+def _command(context: WorkerContext, claim: Claim) -> list[str]:
+    """Returns the job's command, and writes the scratch files that it reads."""
+    spec, token = claim.spec, claim.member.token
+    if spec.caller:
+        return context.programs.command(placeholder.__name__, spec.caller.socket)
+    if claim.script:
+        text = json.loads(context.store.jobs.blob(claim.script) or '""')
+        script = context.workspace.scratch(token, "script")
+        Path(script).touch(0o700)
+        disk.write_scratch(script, text.encode(errors="surrogateescape"))
+        return [script, *spec.command[1:]]
+    if not spec.call:
+        return _with_rendezvous(spec.command, claim)
+    call_file = context.workspace.scratch(token, "call")
+    disk.write_scratch(call_file, spec.call.dumps().encode())
+    command = [*spec.command, context.programs.path("runner.py"), call_file]
+    if not spec.warm:
+        return command
+    # A process that runs as its owner must not get the address of Redis.
+    is_shared = context.workspace.is_shared
+    url = context.workspace.home.api_url if is_shared else context.store.connection.url
+    config = warm_process.WarmProcessConfig(
+        url=url, host_id=context.host_id, token=token, command=command, warm=spec.warm
+    )
+    return config.command_for(context.workspace.scratch(token, "warm"))
+
+
+def _as_owner(
+    context: WorkerContext, claim: Claim, cards: Sequence[Card], launch: Launch
+) -> Launch:
+    """Adds what a root supervisor needs to start the job under its owner's account."""
+    spec, owner = claim.spec, _account_of(claim)
+    identity = {"HOME": owner.pw_dir, "USER": owner.pw_name, "LOGNAME": owner.pw_name}
+    if "SHELL" not in (claim.environment or {}):
+        identity["SHELL"] = owner.pw_shell
+    needed = {
+        ("progress", "report"): True,
+        ("call", "result"): spec.call,
+        ("arguments", "pickle"): spec.call and spec.call.pickled,
+        ("script",): claim.script,
+        ("warm",): spec.warm,
+        ("start", "changes"): claim.snapshot or claim.sources,
+    }
+    kinds = [kind for some, is_needed in needed.items() if is_needed for kind in some]
+    return launch._replace(
+        env=launch.env | {name: value for name, value in identity.items() if name not in spec.env},
+        caller=launch.caller if launch.caller and _is_process_of(owner, launch.caller) else None,
+        owner=owner.pw_name,
+        uid=claim.uid,
+        files=[context.workspace.scratch(claim.member.token, kind) for kind in kinds],
+        mem_mb=claim.member.mem_mb,
+        # A job without --cpus may have a core booked, but it did not ask to be held to that.
+        millicores=claim.member.millicores if spec.threads else 0,
+        minors=[_minor_number(card) for card in cards] if context.device_filter else None,
     )
 
 
-def place_script(context: WorkerContext, claim: Claim, launch: Launch) -> None:
-    """Writes the copy of the job's script, and makes that the command's first word."""
-    text = json.loads(context.store.jobs.blob(claim.script or "") or '""')
-    path = Path(context.workspace.scratch(claim.member.token, "script"))
-    path.touch(0o700)
-    path.write_bytes(text.encode(errors="surrogateescape"))
-    launch["command"] = [str(path), *launch["command"][1:]]
+def _with_code(context: WorkerContext, claim: Claim, launch: Launch) -> Launch:
+    """Has the job run its snapshot, or else note which of its code has changed."""
+    if not (claim.snapshot or claim.sources):
+        return launch
+    workspace, token, blob = context.workspace, claim.member.token, context.store.jobs.blob
+    copies = f"{_account_of(claim).pw_dir}/.cache/vramq" if workspace.is_shared else workspace.path
+    start = starter.Start(
+        launch=launch._asdict(),
+        root=claim.spec.root or "",
+        snapshot=blob(claim.snapshot) if claim.snapshot and workspace.is_shared else None,
+        copy=claim.snapshot and f"{copies}/snapshots/{claim.snapshot}",
+        shim=context.programs.shim_folder(),
+        digests=None if claim.snapshot else blob(claim.sources or ""),
+        changes_file=workspace.scratch(token, "changes"),
+    )
+    if not workspace.is_shared:
+        # A process for each job would have to read and check the whole snapshot each time.
+        return starter.with_code(start, lambda: blob(claim.snapshot or ""))
+    start_file = workspace.scratch(token, "start")
+    disk.write_scratch(start_file, json.dumps(start).encode())
+    program = context.programs.command(starter.__name__, start_file)
+    prepare = [*program, "prepare"] if launch.prepare else None
+    return launch._replace(command=[*program, "command"], prepare=prepare)
 
 
-def add_launcher(claim: Claim, launch: Launch) -> None:
+def _with_launcher(context: WorkerContext, claim: Claim, launch: Launch) -> Launch:
     """Puts the job's launcher before its command, if it has one or its options call for ours."""
     spec = claim.spec
     ours = spec.model_dump(include={"tasks", "output", "error"}, exclude_none=True)
     chosen = spec.launcher or (Launcher(module=launcher.__name__, settings=ours) if ours else None)
-    if chosen:
-        launch["command"] = [*launcher.command_for(chosen.module), *launch["command"]]
-        launch["env"] = launch["env"] | {launcher.SETTINGS_VARIABLE: json.dumps(chosen.settings)}
-        launch["has_launcher"] = True
+    if not chosen:
+        return launch
+    return launch._replace(
+        command=context.programs.command(chosen.module, *launch.command),
+        env=launch.env | {launcher.SETTINGS_VARIABLE: json.dumps(chosen.settings)},
+        has_launcher=True,
+    )
 
 
-def call_files(call: Call) -> list[str]:
-    """Returns the kinds of the scratch files that a call's runner takes, in their order."""
-    return ["call", "result", "arguments", "pickle"] if call.pickled else ["call", "result"]
-
-
-def needs_uuids(context: WorkerContext, cards: Sequence[Card]) -> bool:
+def _needs_uuids(context: WorkerContext, cards: Sequence[Card]) -> bool:
     """Tells whether an index might lead CUDA to another card than the one that was booked."""
     if not cards or cards[0].simulated:
         return False
@@ -115,70 +180,51 @@ def needs_uuids(context: WorkerContext, cards: Sequence[Card]) -> bool:
     return variables.may_be_misnumbered(cards, doubtful)
 
 
-def warm_command(context: WorkerContext, claim: Claim, command: list[str], url: str) -> list[str]:
-    """Returns the command of a warm process, which takes its calls from `url`."""
-    assert claim.spec.warm
-    token = claim.member.token
-    config = warm_process.WarmProcessConfig(
-        url=url, host_id=context.host_id, token=token, command=command, warm=claim.spec.warm
+def _account_of(claim: Claim) -> accounts.Account:
+    owner = accounts.find(claim.owner)
+    if owner is None:
+        # The step is tried again, and the monitor then refuses the job.
+        raise Error(f"The account {quoted(claim.owner)} has just gone.")
+    return owner
+
+
+def _is_process_of(owner: accounts.Account, pid: int) -> bool:
+    """Checks a pid that the owner named, since its descendants' VRAM will count as the job's."""
+    with contextlib.suppress(OSError):
+        return os.stat(f"/proc/{pid}").st_uid == owner.pw_uid
+    return False
+
+
+def _minor_number(card: Card) -> int:
+    if card.minor is None:
+        raise LookupError(f"NVML names no device file for gpu{card.index}. Turn device_filter off")
+    return card.minor
+
+
+def _with_rendezvous(command: Sequence[str], claim: Claim) -> list[str]:
+    """Adds options to a `deepspeed` or `accelerate launch` command, and returns others as they are.
+
+    They go before the user's own options, which therefore win.
+    """
+    program = os.path.basename(command[0])
+    if program == "deepspeed":
+        return _in_shell('exec "$0" --master_port "$MASTER_PORT" "$@"', command)
+    if program == "accelerate" and command[1:2] == ["launch"]:
+        return _in_shell(f'shift; exec "$0" launch {_accelerate_options(claim)} "$@"', command)
+    return [*command]
+
+
+def _accelerate_options(claim: Claim) -> str:
+    options = '--main_process_port "$MASTER_PORT"'
+    if claim.member.master_address is None:
+        return options
+    processes = claim.world_size * (len(claim.member.bookings) or 1)
+    return (
+        f'{options} --main_process_ip "$MASTER_ADDR" --machine_rank {claim.member.rank} '
+        f"--num_machines {claim.world_size} --num_processes {processes}"
     )
-    return config.command_for(context.workspace.scratch(token, "resident"))
 
 
-def rendezvous(port: object) -> dict[str, str]:
-    # torchrun reads the defaults of its options from PET_ variables.
-    return {"MASTER_PORT": str(port), "PET_MASTER_PORT": str(port)}
-
-
-def _environment(claim: Claim, cards: Sequence[Card], workspace: Workspace) -> dict[str, str]:
-    member = claim.member
-    if claim.environment is None:
-        inherited = {name: os.environ[name] for name in _BASIC_VARIABLES if name in os.environ}
-    else:
-        inherited = variables.inheritable(claim.environment, claim.spec.env)
-    overridable = rendezvous(claim.spec.env.get("MASTER_PORT", member.port))
-    overridable |= _gang_variables(claim)
-    overridable |= {"PWD": claim.spec.cwd, "PET_NPROC_PER_NODE": str(len(cards) or 1)}
-    if claim.spec.caller:
-        overridable[stand_in.SECRET_VARIABLE] = claim.spec.caller.secret
-    vram_mb = member.bookings[0].vram_mb if cards else 0
-    fixed = {
-        "VRAMQ_JOB_ID": str(claim.job),
-        "VRAMQ_ATTEMPT": str(claim.attempt),
-        "VRAMQ_HOSTS": ",".join(claim.hosts),
-        **({"VRAMQ_FIRST_ID": claim.first_id} if claim.first_id else {}),
-        "VRAMQ_SIGNAL": (claim.spec.signal or "TERM").partition("@")[0],
-        "VRAMQ_VRAM_MB": str(vram_mb),
-        **variables.fractions(vram_mb, cards[0] if cards else None),
-        "VRAMQ_PROGRESS": workspace.scratch(member.token, "progress"),
-        "VRAMQ_REPORT": workspace.scratch(member.token, "report"),
-        variables.TOKEN_VARIABLE: member.token,
-    }
-    # Python would otherwise hold back its output, since it writes to a pipe.
-    defaults = {"PYTHONUNBUFFERED": "1"}
-    given = inherited | claim.spec.env
-    caps = variables.thread_caps(claim.spec.threads, given)
-    if cards and (vram_mb < cards[0].capacity_mb or claim.spec.spare_vram):
-        is_strict = claim.is_enforced or claim.spec.retry_oom
-        caps |= variables.vram_caps(vram_mb, cards[0], given, is_strict)
-    if caps:
-        defaults |= caps | {variables.CAPS_VARIABLE: json.dumps(caps)}
-    return {**defaults, **inherited, **overridable, **claim.spec.env, **fixed}
-
-
-def _gang_variables(claim: Claim) -> dict[str, str]:
-    member = claim.member
-    if member.master_address is None:
-        return {}
-    values = {
-        **dict.fromkeys(["MASTER_ADDR", "PET_MASTER_ADDR"], member.master_address),
-        **dict.fromkeys(["VRAMQ_RANK", "PET_NODE_RANK", "NODE_RANK"], member.rank),
-        **dict.fromkeys(["VRAMQ_WORLD_SIZE", "PET_NNODES"], claim.world_size),
-    }
-    if len(member.bookings) <= 1:
-        # With these, torch.distributed needs no torchrun.
-        values |= {"RANK": member.rank, "WORLD_SIZE": claim.world_size, "LOCAL_RANK": 0}
-    if member.layers:
-        names = ("VRAMQ_LAYER_START", "VRAMQ_LAYER_END", "VRAMQ_N_LAYERS")
-        values |= zip(names, (*member.layers, claim.layers or 0), strict=True)
-    return {name: str(value) for name, value in values.items()}
+def _in_shell(script: str, command: Sequence[str]) -> list[str]:
+    # A shell fills in the variables, since a gang's port is known only just before the start.
+    return ["/bin/sh", "-c", script, *command]

@@ -1,33 +1,46 @@
 """One Celery worker. It monitors the members of one queue, each in a thread of its own."""
 
-import functools
+import json
 import logging
 import os
 import threading
 import time
+import warnings
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 
+# The agent imports these before it forks its workers, which then share them in memory.
+import celery.apps.worker
+import celery.worker.consumer  # noqa: F401
+import kombu.transport.redis
+import kombu.utils.json
 from celery import signals
+from celery.exceptions import SecurityWarning
+from celery.worker.control import inspect_command
+from kombu import serialization
 
 from vramq.broker.errors import Error
-from vramq.broker.hosts import Inventory
+from vramq.broker.model.hosts import Inventory
 from vramq.broker.store import Store
 from vramq.broker.store.hosts import HostIdentity
-from vramq.gpu_worker.worker import payloads, transport, variables
-from vramq.gpu_worker.worker.app import WorkerApp
+from vramq.broker.transport.celery_app import create_app
+from vramq.gpu_worker.worker import variables
 from vramq.gpu_worker.worker.context import WorkerContext
-from vramq.gpu_worker.worker.logs import LogFiles
+from vramq.gpu_worker.worker.host_files import HostFiles
 from vramq.gpu_worker.worker.monitor import Monitor
 from vramq.gpu_worker.worker.programs import Programs
 from vramq.gpu_worker.worker.supervisor_pool import SupervisorPool
-from vramq.gpu_worker.worker.threads import Threads
 from vramq.gpu_worker.workspace import Workspace, is_token
 
 log = logging.getLogger(__name__)
 
+_MOST_MONITORS = 100_000
+_TASK = "vramq.monitor"
 _RECONCILE_INTERVAL_S = 1
 # A shorter interval costs an idle host CPU time. With a longer one, the agent finds a hang later.
 _HEARTBEAT_S = 5
+# All monitors share so many. One for each would soon use up the clients that Redis allows.
+_MOST_CONNECTIONS = 1
 
 
 class _FatalError(logging.Handler):
@@ -51,8 +64,7 @@ class Worker:
         device_filter: bool = False,
     ) -> None:
         self._card = inventory.queues()[queue]
-        # All threads share one connection. More would soon use up the clients that Redis allows.
-        store = Store(url, most_connections=1)
+        store = Store(url, most_connections=_MOST_CONNECTIONS)
         programs = Programs(workspace.path, public=workspace.is_shared)
         root_socket = workspace.home.supervisor_socket if workspace.is_shared else None
         self._context = WorkerContext(
@@ -66,39 +78,52 @@ class Worker:
             device_filter,
         )
         self._queue = queue
-        self._threads = Threads()
+        # Threads are reused, since starting one is a noticeable part of what a tiny job costs.
+        self._threads = ThreadPoolExecutor(_MOST_MONITORS)
         self._lock = threading.Lock()
         self._monitors: dict[str, Monitor] = {}
 
-    def run(self, app: WorkerApp, on_heartbeat: Callable[[], None]) -> None:
+    def run(self, on_heartbeat: Callable[[], None]) -> None:
         """Runs the worker, whose consumer loop calls `on_heartbeat` for as long as it works."""
         os.environ.update(variables.pinning([self._card] if self._card else [], by_uuid=False))
-        app.on_token = lambda token: self._threads.run(self.run_monitor, token)
-        heartbeat_due = 0.0
+        # Celery's warning about root takes eight lines from every worker. The agent warns once.
+        warnings.simplefilter("ignore", SecurityWarning)
+        # kombu's JSON reader builds a new decoder for every call, for types that we never send.
+        serialization.register("json", kombu.utils.json.dumps, json.loads, "application/json")
+        context = self._context
+        app = create_app(context.store.connection.url)
 
-        def on_poll() -> None:
-            nonlocal heartbeat_due
-            if time.monotonic() >= heartbeat_due:
-                heartbeat_due = time.monotonic() + _HEARTBEAT_S
+        # The task sends no events, so that Flower shows the job and not its wake-up message.
+        @app.task(name=_TASK, send_events=False)
+        def monitor(job_id: int, token: str) -> None:
+            self._start_monitor(token)
+
+        # A task ends as soon as its monitor starts, so Celery's own answer would always be empty.
+        inspect_command(name="active")(lambda *_, **__: self.active_jobs())
+
+        # Celery sends its first heartbeat before it consumes, which would not show that it can.
+        is_consuming = threading.Event()
+
+        @signals.worker_ready.connect(weak=False)
+        def on_ready(**_: object) -> None:
+            is_consuming.set()
+            on_heartbeat()
+
+        @signals.heartbeat_sent.connect(weak=False)
+        def on_celerys_heartbeat(**_: object) -> None:
+            if is_consuming.is_set():
                 on_heartbeat()
 
-        transport.set_up(self._context.store.connection, on_poll)
         signals.worker_shutting_down.connect(lambda **_: self.close(), weak=False)
         self._repeat(self.reconcile)
         if self._card is None:
-            context = self._context
-            logs = LogFiles(context.store, context.workspace)
-            self._repeat(
-                lambda: context.store.logs.serve(context.host_id.name, logs.read, context.closing)
-            )
-            answer = functools.partial(payloads.answer, context.workspace)
-            self._repeat(
-                lambda: context.store.payloads.serve(context.host_id.name, answer, context.closing)
-            )
-            self._repeat(logs.expire)
+            files = HostFiles(context.store, context.workspace)
+            relay, host = context.store.relay, context.host_id.name
+            self._repeat(lambda: relay.serve(host, files.answer, context.closing))
+            self._repeat(files.expire)
         fatal = _FatalError()
         logging.getLogger("celery.worker").addHandler(fatal)
-        app.celery.Worker(
+        app.Worker(
             hostname=self._queue,
             queues=[self._queue],
             # The task only hands the member to a thread, so no message waits for a job to end.
@@ -108,8 +133,35 @@ class Worker:
             without_mingle=True,
             quiet=True,
         ).start()
+        # The process cannot exit until its monitors have let go.
+        self.close()
         if fatal.error:
             raise fatal.error
+
+    def active_jobs(self) -> list[dict[str, object]]:
+        """Describes the jobs on this worker's card, in the form of Celery's `inspect active`."""
+        store, card = self._context.store, self._card.uuid if self._card else ""
+        ids = {
+            assignment.job
+            for assignment in store.members.assigned(self._context.host_id).values()
+            if assignment.queue == self._queue or card in (b.uuid for b in assignment.bookings)
+        }
+        return [
+            {
+                "id": str(job.id),
+                "name": job.name,
+                "args": [job.shape.request.describe()],
+                "kwargs": {"owner": job.owner, "priority": job.priority},
+                "type": _TASK,
+                "hostname": self._queue,
+                "time_start": attempt.started_at and attempt.started_at / 1000,
+                "acknowledged": True,
+                "delivery_info": {"routing_key": self._queue},
+                "worker_pid": os.getpid(),
+            }
+            for job in store.jobs.find(sorted(ids))
+            if (attempt := job.current_attempt)
+        ]
 
     def run_monitor(self, token: str) -> None:
         """Monitors a member until it ends. If another thread already does, only wakes that one."""
@@ -144,12 +196,22 @@ class Worker:
         }
         for token in mine:
             if token not in self._monitors:
-                self._threads.run(self.run_monitor, token)
+                self._start_monitor(token)
 
     def close(self) -> None:
         """Stops monitoring. The jobs go on."""
         self._context.closing.set()
         self._context.supervisors.close()
+
+    def _start_monitor(self, token: str) -> None:
+        def run() -> None:
+            try:
+                self.run_monitor(token)
+            except Exception:
+                log.exception("Monitoring member %s failed, and will be tried again.", token)
+
+        if not self._context.closing.is_set():
+            self._threads.submit(run)
 
     def _repeat(self, task: Callable[[], None]) -> None:
         def loop() -> None:

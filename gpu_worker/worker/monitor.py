@@ -9,32 +9,30 @@ from collections.abc import Mapping
 from multiprocessing.connection import wait
 from typing import Any
 
-from vramq.broker import sources
 from vramq.broker.errors import Error, InputError
-from vramq.broker.jobs import Member, Outcome
+from vramq.broker.host import disk
+from vramq.broker.model.jobs import Member, Outcome
 from vramq.broker.store.members import Claim, PortTakenError, Report
 from vramq.broker.text import printable, summary
 from vramq.gpu_worker import spool
-from vramq.gpu_worker.job import runner, snapshots
-from vramq.gpu_worker.job.supervisor import Launch
+from vramq.gpu_worker.job import processes, runner, starter
 from vramq.gpu_worker.spool import Found, Operation, SpoolFile, decide
 from vramq.gpu_worker.worker import (
+    clean_up,
+    diagnosis,
     launch,
-    leftovers,
-    oom,
     outcomes,
     payloads,
     progress,
-    shared_launch,
-    tracebacks,
+    variables,
 )
 from vramq.gpu_worker.worker.context import WorkerContext
-from vramq.gpu_worker.worker.figures import Figures
+from vramq.gpu_worker.worker.progress import Figures
 from vramq.gpu_worker.worker.supervisor_pool import (
     SupervisorConnection,
     SupervisorError,
 )
-from vramq.gpu_worker.workspace import exists, job_id_of, read_end
+from vramq.gpu_worker.workspace import exists, read_end
 
 log = logging.getLogger(__name__)
 
@@ -43,7 +41,6 @@ _TICK_S = 0.5
 _FIRST_TICK_S = 0.1
 # A stop comes with a wake-up message. The store is also asked this often, in case that was lost.
 _ASK_INTERVAL_S = 3
-_MEASURE_TIMEOUT_S = 10
 _TAIL_INTERVAL_S = 30
 _TAIL_BYTES = 8 << 10
 _NOTHING_NEW = Report()
@@ -61,12 +58,11 @@ class Monitor:
         self._member: Member | None = None
         self._reported = _NOTHING_NEW
         self._figures = Figures(context.workspace.scratch(token, "report"))
-        self._changed_code: str | None = None
         self._prepared_at: int | None = None
         """The size of the log when --prepare ended."""
         self._tail = b""
         self._ask_at = self._tail_at = 0.0
-        self._trouble = self._fault = ""
+        self._trouble = self._bug = ""
         self._supervisor_error: str | None = None
 
     def wake(self) -> None:
@@ -105,7 +101,7 @@ class Monitor:
                 if not self._advance(file):
                     return False
             except Exception as error:
-                self._note_fault(error)
+                self._note_bug(error)
                 if file.found is Found.HELD:
                     return False
                 # Trying again would fail again, and the card would stay booked for ever.
@@ -127,7 +123,7 @@ class Monitor:
         match decide(file.found, file.marks.get("id"), member):
             case Operation.WATCH:
                 if member and member.master_port:
-                    file.allow_start(launch.rendezvous(member.master_port))
+                    file.allow_start(variables.rendezvous(member.master_port))
                 if member and member.time_s:
                     file.set_time_limit(member.time_s)
                 file.ask_to_signal(member.signals if member else ())
@@ -139,7 +135,10 @@ class Monitor:
                 self._fail(file, self._supervisor_error)
             case Operation.START:
                 assert claim
-                refusal = self._start(claim, file)
+                try:
+                    refusal = self._start(claim, file)
+                except disk.NoRoomError as error:
+                    refusal = outcomes.without_room(self._context.host_id.name, error)
                 if refusal is None:
                     return False
                 self._finish(refusal)
@@ -148,23 +147,18 @@ class Monitor:
             case Operation.RECORD_UNSTARTED:
                 self._finish(Outcome(cause="stopped", reason="stopped before it started"))
             case Operation.RECORD_LOST:
-                if not self._end_leftovers(file):
+                if not clean_up.end_leftovers(self._context, self._token, file.marks):
                     return False
                 self._record_orphan(file)
         return True
 
-    def _end_leftovers(self, file: SpoolFile) -> bool:
-        if self._context.workspace.is_shared:
-            return shared_launch.end_leftovers(self._context, self._token, file.marks)
-        return leftovers.end(self._token, file.marks, self._context.closing)
-
-    def _note_fault(self, error: Exception) -> None:
+    def _note_bug(self, error: Exception) -> None:
         """Logs an error that is due to this member or to a bug. Raises a temporary error again."""
         is_shortage = isinstance(error, OSError) and error.errno in _SHORTAGES
         if is_shortage or (isinstance(error, Error) and not isinstance(error, InputError)):
             raise error
-        if summary(error) != self._fault:
-            self._fault = summary(error)
+        if summary(error) != self._bug:
+            self._bug = summary(error)
             log.error("Monitoring member %s failed.", self._token, exc_info=error)
 
     def _fail(self, file: SpoolFile, error: str) -> None:
@@ -194,42 +188,20 @@ class Monitor:
         cards = {card.uuid: card for card in context.inventory.cards}
         if any(booking.uuid not in cards for booking in claim.member.bookings):
             return self._lost("no longer has the card that was booked")
-        if context.workspace.is_shared and (refusal := shared_launch.refusal(claim)):
+        if claim.missing:
+            return outcomes.without_blob(claim.missing)
+        if context.workspace.is_shared and (refusal := outcomes.without_account(claim)):
             return refusal
         if claim.payloads and (refusal := payloads.deliver(context, claim)):
             return refusal
         booked = [cards[booking.uuid] for booking in claim.member.bookings]
-        by_uuid = launch.needs_uuids(context, booked)
-        job_launch = launch.prepare(claim, booked, context.workspace, context.programs, by_uuid)
-        if claim.script:
-            launch.place_script(context, claim, job_launch)
-        if context.workspace.is_shared:
-            job_launch = shared_launch.prepare(context, claim, booked, job_launch)
-            file.note_owner(claim.owner)
-        else:
-            job_launch = self._as_own_job(claim, job_launch)
-        launch.add_launcher(claim, job_launch)
+        job_launch = launch.build(context, claim, booked)
+        if job_launch.owner:
+            file.note_owner(job_launch.owner)
         if self._supervisor:
             context.supervisors.dismiss(self._supervisor)
         self._supervisor = context.supervisors.hand_over(job_launch, file.fd)
         return None
-
-    def _as_own_job(self, claim: Claim, job_launch: Launch) -> Launch:
-        """Completes the launch of a job that runs under the worker's own account."""
-        context = self._context
-        root = claim.spec.root or ""
-        if digest := claim.snapshot:
-            shim = context.programs.shim_folder()
-            copy = context.workspace.path / "snapshots" / digest
-            snapshots.unpack(copy, lambda: context.store.jobs.blob(digest), shim)
-            job_launch = snapshots.redirect(job_launch, root, copy, shim)
-        elif claim.sources:
-            changed = sources.changed(root, context.store.jobs.blob(claim.sources) or "{}")
-            self._changed_code = printable(", ".join(changed), 200) or None
-        if claim.spec.warm:
-            url = context.store.connection.url
-            job_launch["command"] = launch.warm_command(context, claim, job_launch["command"], url)
-        return job_launch
 
     def _report(self, file: SpoolFile) -> Member | None:
         """Returns the store's record. Asks again only with news, or when the last answer is old."""
@@ -239,7 +211,11 @@ class Monitor:
         if report != self._reported or tail != self._tail or now >= self._ask_at:
             news = report if report != self._reported else _NOTHING_NEW
             self._member = self._context.store.members.report(
-                self._context.host_id, self._token, news, tail if tail != self._tail else b""
+                self._context.host_id,
+                self._token,
+                news,
+                tail if tail != self._tail else b"",
+                file.run_time_ms(),
             )
             if tail != self._tail:
                 self._tail = tail
@@ -257,16 +233,17 @@ class Monitor:
         try:
             claimed = progress.current(progress_file, self._log, self._prepared_at or 0)
             figures = self._figures.current()
+            progress.trim(progress_file)
         except Exception as error:
             # Whatever the job has written, it must still be possible to stop it and record it.
-            self._note_fault(error)
-        if self._context.workspace.is_shared:
-            self._changed_code = shared_launch.changed_code(self._context, self._token)
+            self._note_bug(error)
+        changes_file = self._context.workspace.scratch(self._token, "changes")
+        changed = read_end(changes_file, starter.LONGEST_CHANGES).decode(errors="replace")
         return Report(
             prepared=prepared,
             progress=claimed or (before.progress if prepared == before.prepared else None),
             figures=figures,
-            changed_code=self._changed_code,
+            changed_code=printable(changed, 200) or None,
         )
 
     def _record_orphan(self, file: SpoolFile) -> None:
@@ -282,7 +259,7 @@ class Monitor:
             self._finish(self._lost("lost its spool"))
 
     def _was_claimed_before_a_restart(self, file: SpoolFile) -> bool:
-        if file.marks["pid_space"] != spool.pid_space():
+        if file.marks["pid_space"] != processes.pid_space():
             return True
         member = self._stored_member()
         return bool(member and spool.is_from_another_boot(member.spool_id or ""))
@@ -291,7 +268,7 @@ class Monitor:
         result = read_end(
             self._context.workspace.scratch(self._token, "result"), runner.LARGEST_RESULT
         )
-        exception = self._exception(result) if mark.get("status") == 1 else ""
+        exception = diagnosis.exception(result, self._log) if mark.get("status") == 1 else ""
         # A job may finish within its notice, and only its progress tells that from a save.
         if mark.get("left_at_notice") and mark["status"] == 0:
             progress_file = self._context.workspace.scratch(self._token, "progress")
@@ -301,54 +278,20 @@ class Monitor:
         outcome = outcomes.from_exit_mark(mark, self._context.host_id.name, exception)
         if outcome.cause == "stopped" or (outcome.cause == "exited" and outcome.exit_code):
             try:
-                outcome = self._diagnose(outcome, file)
+                outcome = diagnosis.refine(
+                    self._context, self._token, outcome, file.marks.get("stop")
+                )
             except Exception as error:
                 # The exit status is worth recording even without a diagnosis.
-                self._note_fault(error)
+                self._note_bug(error)
+        if outcome.exit_code == 0 and len(result) > disk.SMALL_BYTES:
+            try:
+                # Redis may be on this disk, and writes a copy of its own.
+                disk.require_room(self._context.workspace.path, len(result))
+            except disk.NoRoomError as error:
+                outcome = outcomes.without_result(outcome, self._context.host_id.name, error)
         pickled = payloads.collect(self._context, self._token)
         self._finish(outcome, pickled or (result if outcome.exit_code == 0 else b""))
-
-    def _exception(self, result: bytes) -> str:
-        """Returns the exception from a call's result file, or else from the command's log."""
-        if result:
-            return result[:1000].decode(errors="replace")
-        line = tracebacks.last_exception(read_end(self._log, oom.WINDOW))
-        return f"exited with code 1: {line}" if line else ""
-
-    def _diagnose(self, outcome: Outcome, file: SpoolFile) -> Outcome:
-        store = self._context.store
-        stopped_for = file.marks.get("stop") if outcome.cause == "stopped" else None
-        if stopped_for == "stalled":
-            return outcomes.stalled(outcome)
-        if stopped_for == "wrong_card":
-            return outcomes.on_wrong_card(outcome)
-        member = self._measured_member(patient=outcome.cause == "exited")
-        if member is None or not member.bookings:
-            return outcome
-        output = read_end(self._log, oom.WINDOW) if outcome.cause == "exited" else b""
-        if not member.simulated and outcomes.died_without_fabric(output):
-            return outcomes.without_fabric(outcome, member)
-        if member.stop == "bad_gpu":
-            return outcomes.on_bad_gpu(outcome, member)
-        if not oom.ran_out(output) and stopped_for != "over_booking":
-            return outcome
-        job = store.jobs.get(job_id_of(self._token))
-        hosts = [host for host, status in store.hosts.inventories() if status != "offline"]
-        spec = store.jobs.spec(job.id)
-        return outcomes.out_of_vram(outcome, job, member, bool(spec and spec.retry_oom), hosts)
-
-    def _measured_member(self, *, patient: bool) -> Member | None:
-        """Returns the store's record. If `patient`, first waits for the cards to be measured."""
-        # A card may have failed or filled up just before the member exited.
-        give_up = time.monotonic() + (_MEASURE_TIMEOUT_S if patient else 0)
-        while True:
-            member = self._stored_member()
-            if not member or not member.bookings or member.simulated or member.measured_after_exit:
-                return member
-            if time.monotonic() >= give_up:
-                return member
-            if self._context.closing.wait(_TICK_S / 5):
-                raise Error("The worker is stopping.")
 
     def _stored_member(self) -> Member | None:
         return self._context.store.members.report(self._context.host_id, self._token, _NOTHING_NEW)
@@ -357,12 +300,15 @@ class Monitor:
         return Outcome(cause="lost", reason=f"host {self._context.host_id.name} {what_happened}")
 
     def _finish(self, outcome: Outcome, result: bytes = b"") -> None:
-        tail = read_end(self._log, _TAIL_BYTES)
+        tail, report = read_end(self._log, _TAIL_BYTES), self._news()
+        if remark := self._figures.remark():
+            reason = "; ".join(filter(None, [outcome.reason, remark]))
+            outcome = outcome.model_copy(update={"reason": reason})
         self._context.store.members.finish(
             self._context.host_id,
             self._token,
             outcome,
-            report=self._news(),
+            report=report,
             tail=tail,
             result=result,
         )

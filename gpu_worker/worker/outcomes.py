@@ -12,12 +12,13 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from vramq.broker import vram_sizes
-from vramq.broker.hosts import Inventory
-from vramq.broker.jobs import JobRecord, Member, Outcome
-from vramq.broker.text import count, printable
+from vramq.broker.host import accounts
+from vramq.broker.model import vram_sizes
+from vramq.broker.model.hosts import Inventory
+from vramq.broker.model.jobs import Cause, JobRecord, Member, Outcome
+from vramq.broker.store.members import Claim
+from vramq.broker.text import count, printable, quoted
 from vramq.broker.units import format_duration, format_size
-from vramq.gpu_worker.worker import tracebacks
 
 # This is CUDA's error 802, in the words of its runtime and of its driver.
 _FABRIC_ERROR = re.compile(rb"system not yet initialized|CUDA_ERROR_SYSTEM_NOT_READY")
@@ -27,11 +28,29 @@ _LONGEST_REASON = 400
 # A job that was crowded out this often more likely fills the card itself, which cannot be seen on a
 # card with no per-process figures.
 _MOST_CROWDINGS = 3
+_OF_AN_OUTAGE = {
+    *(errno.ESTALE, errno.EIO, errno.ETIMEDOUT, errno.ENOTCONN),
+    *(errno.EHOSTDOWN, errno.EHOSTUNREACH, errno.ENODEV),
+}
+_ACCOUNT_PROBLEMS = {
+    errno.ENOENT: "there is no such account",
+    errno.EKEYEXPIRED: "the account has expired",
+}
 _FIXES = {
     errno.ENOENT: "Check its name, its #! line, and PATH",
     errno.EACCES: "Make it executable, or name its interpreter first",
     errno.ENOEXEC: "Give it a #! line, or name its interpreter first",
 }
+# If more output than this follows an exception, the job is taken to have recovered from it.
+_MOST_BYTES_AFTER = 8 << 10
+
+# This matches colours, PyTorch's rank prefix on each line, and the margin of an exception group.
+_DECORATION = re.compile(r"\x1b\[[0-9;]*m|^\[(?:rank|default)[0-9]+\]: ?|^ +\| ")
+_FRAME = re.compile(r' +File ".*", line [0-9]+')
+_EXCEPTION = re.compile(r"[^\W\d][\w.<>]*(:( .*)?)?")
+_NOT_FATAL = ("Exception ignored", "Exception in thread")
+# A launcher's error only says that a child failed. The child's own error comes before it.
+_FROM_LAUNCHER = re.compile(r"[\w.]*ChildFailedError\b")
 
 
 def from_exit_mark(mark: Mapping[str, Any], host: str, exception: str = "") -> Outcome:
@@ -43,6 +62,8 @@ def from_exit_mark(mark: Mapping[str, Any], host: str, exception: str = "") -> O
         # A log that cannot be written is the host's fault, so the job may run on another host.
         if mark["about"] == "log":
             cause = "lost"
+        elif _may_pass(mark):
+            cause = "unreachable"
     else:
         status = mark["status"]
         exit_code = 128 - status if status < 0 else status
@@ -55,9 +76,23 @@ def from_exit_mark(mark: Mapping[str, Any], host: str, exception: str = "") -> O
         exit_code=exit_code,
         killed_by=max(0, -mark.get("status", 0)) or None,
         cpu_s=mark.get("cpu_s"),
+        ran_ms=mark.get("ran_ms"),
         reason=reason and printable(reason, _LONGEST_REASON),
         ended_ago_ms=max(0, round((time.time() - mark["at"]) * 1000)),
     )
+
+
+def _may_pass(mark: Mapping[str, Any]) -> bool:
+    """Tells whether a start failed as it does while NFS or LDAP is away."""
+    # A folder that is not mounted, or an account that cannot be looked up, seems not to exist.
+    is_missing = mark["errno"] == errno.ENOENT and mark["about"] != "program"
+    return is_missing or mark["errno"] in _OF_AN_OUTAGE
+
+
+def without_blob(field: str) -> Outcome:
+    what = {"sources": "list of sources", "shared_payload": "function", "own_payload": "arguments"}
+    reason = f"the store no longer has its {what.get(field, field)}. Submit it again"
+    return Outcome(cause="unstartable", exit_code=126, reason=reason)
 
 
 def _remarks(mark: Mapping[str, Any], host: str) -> Iterator[str]:
@@ -78,6 +113,11 @@ def _why_unstartable(mark: Mapping[str, Any], host: str) -> str:
             f"cannot enter {path} on {host}: {problem}. "
             "Give --cwd with a folder that every host has"
         )
+    if mark["about"] == "program_folder":
+        return f"cannot reach {path} on {host}: {problem}. Use a program that every host has"
+    if mark["about"] == "account":
+        problem = _ACCOUNT_PROBLEMS.get(mark["errno"], problem)
+        return f"{host} cannot run it as its owner: {problem}. Ask an admin"
     if mark["about"] == "log":
         return f"cannot write its log on {host}: {problem}"
     fix = _FIXES.get(mark["errno"])
@@ -105,6 +145,16 @@ def _why_ended(mark: Mapping[str, Any], host: str, exception: str) -> str | None
     return (exception or f"exited with code {status}") if status else None
 
 
+def without_room(host: str, error: OSError) -> Outcome:
+    reason = f"cannot write its files on {host}: {error}. Free space there, and retry it"
+    return Outcome(cause="unstartable", exit_code=126, reason=reason)
+
+
+def without_result(outcome: Outcome, host: str, error: OSError) -> Outcome:
+    reason = f"cannot keep its result on {host}: {error}. Free space there, and retry it"
+    return outcome.model_copy(update={"exit_code": 1, "reason": reason})
+
+
 def on_bad_gpu(outcome: Outcome, member: Member) -> Outcome:
     cards = ",".join(str(booking.index) for booking in member.bookings)
     reason = f"a GPU of {member.host}:{cards} failed. See `vramq gpus`"
@@ -116,7 +166,7 @@ def died_without_fabric(output: bytes) -> bool:
     if not _FABRIC_ERROR.search(output):
         return False
     last_line = output.rstrip().rpartition(b"\n")[2].decode(errors="replace")
-    return bool(_ABOUT_CARDS.search(tracebacks.last_exception(output) or last_line))
+    return bool(_ABOUT_CARDS.search(last_exception(output) or last_line))
 
 
 def without_fabric(outcome: Outcome, member: Member) -> Outcome:
@@ -177,3 +227,40 @@ def out_of_vram(
             "needs_mb": max(peak_mb, 2 * booked_mb) if growth else None,
         }
     )
+
+
+def last_exception(log_end: bytes) -> str | None:
+    """Returns the exception's type and message, as in `ValueError: no such data set`."""
+    found = None
+    after_frame = False
+    is_fatal = True
+    bytes_after = 0
+    for raw_line in log_end.decode(errors="replace").splitlines():
+        line = _DECORATION.sub("", raw_line).rstrip()
+        bytes_after += len(raw_line) + 1
+        if line.startswith(_NOT_FATAL):
+            is_fatal = False
+        elif _FRAME.match(line):
+            after_frame = True
+        elif after_frame and _EXCEPTION.fullmatch(line):
+            if is_fatal:
+                bytes_after = 0
+                if not (found and _FROM_LAUNCHER.match(line)):
+                    found = line.removesuffix(":")
+            after_frame = False
+            is_fatal = True
+    return found if bytes_after <= _MOST_BYTES_AFTER else None
+
+
+def without_account(claim: Claim) -> Outcome | None:
+    """Returns the member's outcome if this host, in shared mode, runs no job as its owner."""
+    problem = accounts.why_not_owner(claim.owner, claim.uid, os.getuid())
+    if problem is None:
+        return None
+    reason = (
+        f"{claim.member.host} cannot run it as {quoted(claim.owner)}: {problem}. "
+        "Its owner needs a personal account with the same uid on every host"
+    )
+    # An account that LDAP cannot look up just now seems not to exist.
+    cause: Cause = "unreachable" if problem == accounts.NO_SUCH_ACCOUNT else "unstartable"
+    return Outcome(cause=cause, exit_code=126, reason=reason)

@@ -6,20 +6,21 @@ by its member's token. Each stays for as long as the store knows that blob or jo
 
 import base64
 import contextlib
+import fcntl
+import json
 import os
 import re
-import shutil
-import threading
+import secrets
 import time
-from typing import BinaryIO
+from pathlib import Path
 
-from vramq.broker import disk
 from vramq.broker.errors import JobError, OutageError
-from vramq.broker.jobs import Outcome
-from vramq.broker.payloads import CHUNK_BYTES, LARGEST_INLINE, Payload
+from vramq.broker.host import disk
+from vramq.broker.model.jobs import Cause, Outcome
+from vramq.broker.model.specs import LARGEST_INLINE_PAYLOAD, PAYLOAD_CHUNK_BYTES, Payload
 from vramq.broker.store import Store
 from vramq.broker.store.members import Claim
-from vramq.broker.store.payloads import Message
+from vramq.broker.store.relay import Message, OfflineError
 from vramq.gpu_worker.worker.context import WorkerContext
 from vramq.gpu_worker.workspace import (
     Workspace,
@@ -33,22 +34,25 @@ from vramq.gpu_worker.workspace import (
 
 # The rest of a submission is uploaded before the store learns of its first file.
 _UNCLAIMED_KEPT_S = 86400
-# A fetch takes two of the worker's few connections, and the next job may need the same file.
-_fetching = threading.Lock()
+# This has the mtime of each file that the store does not know, and when that was first seen.
+_unclaimed: dict[Path, tuple[int, float]] = {}
 
 
 def answer(workspace: Workspace, request: Message) -> Message:
-    """Reads or writes one chunk for a client, or for another host."""
-    if not re.fullmatch("[0-9a-f-]+", request["name"]):
+    if not re.fullmatch("[0-9a-f-]+", request["payload"]):
         return {}
-    path, offset = workspace.payload(request["name"]), request["offset"]
+    path, offset = workspace.payload(request["payload"]), request["offset"]
     try:
         if "data" in request:
             return {
                 "size": _write(path, request["size"], offset, base64.b64decode(request["data"]))
             }
         with disk.open_regular(path) as file:
-            return {"data": base64.b64encode(os.pread(file.fileno(), CHUNK_BYTES, offset)).decode()}
+            return {
+                "data": base64.b64encode(
+                    os.pread(file.fileno(), PAYLOAD_CHUNK_BYTES, offset)
+                ).decode()
+            }
     except OSError as error:
         return {"error": error.strerror}
 
@@ -61,60 +65,84 @@ def _write(path: str, size: int, offset: int, data: bytes) -> int:
     draft = f"{path}.part"
     if offset != size_of(draft):
         return size_of(draft)
-    # A full disk would stop every job on the host.
-    if shutil.disk_usage(os.path.dirname(path)).free < 2 * size:
-        raise OSError(0, "its disk is too full")
-    with open(draft, "ab") as file:
-        file.write(data[: size - offset])
-        file.flush()
-        if file.tell() < size:
-            return file.tell()
+    with open(draft, "ab", buffering=0) as file:
+        try:
+            _append(file.fileno(), data[: size - offset], size)
+        except OSError:
+            remove(draft)
+            raise
+        if size_of(draft) < size:
+            return size_of(draft)
         os.fsync(file.fileno())
     os.rename(draft, path)
     return size
 
 
-def deliver(context: WorkerContext, claim: Claim) -> Outcome | None:
-    """Writes a call's payloads to its member's scratch file. Returns an outcome if one is gone."""
+def _append(fd: int, chunk: bytes, size: int) -> None:
+    """Adds a chunk to the draft of a file of that size, unless the rest would not fit."""
     try:
-        with open(context.workspace.scratch(claim.member.token, "arguments"), "wb") as file:
-            for digest in claim.payloads:
-                _copy(context, digest, file)
+        disk.require_room(fd, size - os.fstat(fd).st_size)
+        disk.write(fd, chunk)
+    except disk.NoRoomError:
+        raise disk.NoRoomError(size) from None
+
+
+def deliver(context: WorkerContext, claim: Claim) -> Outcome | None:
+    """Gives a member its call's payloads. Returns an outcome if one is gone.
+
+    Large ones are hard links, so all calls share one copy. In shared mode, the owner must read
+    that copy but not change it. So any account that knows a link's random name may read it. The
+    names are only in the member's `arguments` file, in a folder that no other account can list.
+    """
+    workspace, token = context.workspace, claim.member.token
+    folder = workspace.scratch(token, "payloads")
+    remove(folder)
+    os.mkdir(folder)
+    os.chmod(folder, 0o711)
+    paths = [f"{folder}/{secrets.token_hex(16)}" for _ in claim.payloads]
+    try:
+        for digest, path in zip(claim.payloads, paths, strict=True):
+            _place(context, digest, path)
+            os.chmod(path, 0o444)
     except JobError as error:
-        return Outcome(cause="unstartable", exit_code=126, reason=str(error).rstrip("."))
+        cause: Cause = "unreachable" if isinstance(error, OfflineError) else "unstartable"
+        return Outcome(cause=cause, exit_code=126, reason=str(error).rstrip("."))
+    arguments = workspace.scratch(token, "arguments")
+    Path(arguments).touch(0o600)
+    disk.write_scratch(arguments, json.dumps(paths).encode())
     return None
 
 
-def _copy(context: WorkerContext, digest: str, target: BinaryIO) -> None:
+def _place(context: WorkerContext, digest: str, target: str) -> None:
     payload = Payload.loads(context.store.jobs.blob(digest) or "")
     if payload.host is None:
-        target.write(base64.b64decode(payload.data or ""))
+        disk.write_scratch(target, base64.b64decode(payload.data or ""))
         return
     path = context.workspace.payload(digest)
     if not exists(path):
-        with _fetching:
-            _fetch(context, payload.host, digest, payload.size)
-    with disk.open_regular(path) as source:
-        shutil.copyfileobj(source, target)
+        _fetch(context, payload.host, digest, payload.size)
+    os.link(path, target)
 
 
 def _fetch(context: WorkerContext, host: str, digest: str, size: int) -> None:
-    """Makes a copy on this host. Other workers may do so too, so each has a draft of its own."""
+    """Makes a copy on this host. Other workers wait for it, since their drafts might not fit."""
     path = context.workspace.payload(digest)
-    draft = f"{path}.{os.getpid()}"
-    try:
-        with open(draft, "wb") as file:
-            while file.tell() < size:
-                if exists(path):
-                    return
-                if context.closing.is_set():
-                    raise OutageError("The worker is stopping.")
-                file.write(base64.b64decode(context.store.payloads.read(host, digest, file.tell())))
-            file.flush()
-            os.fsync(file.fileno())
-        os.rename(draft, path)
-    finally:
-        remove(draft)
+    draft = f"{path}.fetched"
+    with open(context.workspace.path / "fetch.lock", "wb") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if exists(path):
+            return
+        try:
+            with open(draft, "wb", buffering=0) as file:
+                while (offset := file.tell()) < size:
+                    if context.closing.is_set():
+                        raise OutageError("The worker is stopping.")
+                    chunk = context.store.relay.read_payload(host, digest, offset)
+                    _append(file.fileno(), base64.b64decode(chunk), size)
+                os.fsync(file.fileno())
+            os.rename(draft, path)
+        finally:
+            remove(draft)
 
 
 def collect(context: WorkerContext, token: str) -> bytes:
@@ -123,24 +151,32 @@ def collect(context: WorkerContext, token: str) -> bytes:
     if not exists(workspace.scratch(token, "arguments")):
         return b""
     written, kept = workspace.scratch(token, "pickle"), workspace.payload(token)
-    if size_of(written) > LARGEST_INLINE:
+    if size_of(written) > LARGEST_INLINE_PAYLOAD:
         with disk.open_regular(written) as file:
             os.fsync(file.fileno())
         os.rename(written, kept)
     if size := size_of(kept):
         return Payload(size=size, host=context.host_id.name, key=token).dumps().encode()
-    data = read_end(written, LARGEST_INLINE)
+    data = read_end(written, LARGEST_INLINE_PAYLOAD)
     return data and Payload(size=len(data), data=base64.b64encode(data).decode()).dumps().encode()
 
 
 def expire(store: Store, workspace: Workspace, keep_s: float) -> None:
+    """Removes the files that the store does not know. The wall clock has no say, as it may step."""
+    earlier, now = _unclaimed.copy(), time.monotonic()
+    _unclaimed.clear()
     for path in (workspace.path / "payloads").iterdir():
         with contextlib.suppress(FileNotFoundError):
-            if path.stat().st_mtime > time.time() - min(keep_s, _UNCLAIMED_KEPT_S):
-                continue
             if is_token(path.name):
-                is_needed = store.jobs.states([job_id_of(path.name)]) != [None]
-            else:
-                is_needed = store.jobs.has_blob(path.name)
-            if not is_needed:
-                remove(str(path))
+                if store.jobs.states([job_id_of(path.name)]) == [None]:
+                    remove(str(path))
+            elif not store.jobs.has_blob(path.name):
+                mtime = path.stat().st_mtime_ns
+                earlier_mtime, since = earlier.get(path, (None, now))
+                # An upload changes the mtime, even of a file that is whole.
+                if mtime != earlier_mtime:
+                    since = now
+                if now - since > min(keep_s, _UNCLAIMED_KEPT_S):
+                    remove(str(path))
+                else:
+                    _unclaimed[path] = mtime, since

@@ -6,28 +6,25 @@ them meanwhile. The copy is named by its content, so each release has its own.
 
 import hashlib
 import shutil
+import sys
 from pathlib import Path
 
-from vramq.broker.disk import write_if_different
+from vramq.broker.host.disk import write_if_different
 
 _PACKAGE = Path(__file__).parents[2]
-_NAMES = (
-    "broker/disk.py",
-    "broker/limits.py",
-    "broker/log_files.py",
-    "gpu_worker/job/notice.py",
-    "gpu_worker/job/output.py",
-    "gpu_worker/job/pickle_runner.py",
-    "gpu_worker/job/processes.py",
-    "gpu_worker/job/runner.py",
-    "gpu_worker/job/shim/bash_env.sh",
-    "gpu_worker/job/shim/sitecustomize.py",
-    "gpu_worker/job/stand_in.py",
-    "gpu_worker/job/supervisor.py",
-    "gpu_worker/job/termination.py",
-)
+# The programs import only the standard library, and those of these files that need no more.
+_PATTERNS = ("broker/*.py", "broker/host/*.py", "gpu_worker/job/**/*.py", "gpu_worker/job/**/*.sh")
 # The files are read at import, so that they match this process's code even after an upgrade.
-FILES = {name: (_PACKAGE / name).read_bytes() for name in _NAMES}
+FILES = {
+    str(path.relative_to(_PACKAGE)): path.read_bytes()
+    for pattern in _PATTERNS
+    for path in sorted(_PACKAGE.glob(pattern))
+}
+# The interpreter starts without site-packages, which is quicker, so it cannot yet find vramq.
+_RUN_MODULE = (
+    "import runpy, sys; sys.path.append(sys.argv.pop(1)); "
+    "runpy.run_module(sys.argv.pop(1), run_name='__main__')"
+)
 
 
 class Programs:
@@ -41,9 +38,26 @@ class Programs:
 
     def path(self, name: str) -> str:
         """Returns the path of the copy of a file or folder in gpu_worker/job/."""
-        if not (self._is_checked and self.root.exists()):
-            self._write()
+        self._ensure_written()
         return f"{self.root}/vramq/gpu_worker/job/{name}"
+
+    def command(self, module: str, *arguments: str) -> list[str]:
+        """Returns the command that runs a module: from the copy, if that has it."""
+        self._ensure_written()
+        is_copied = f"{module.removeprefix('vramq.').replace('.', '/')}.py" in FILES
+        root = str(self.root if is_copied else _PACKAGE.parent)
+        return [
+            sys.executable,
+            "-I",
+            "-S",
+            "-X",
+            "utf8",
+            "-c",
+            _RUN_MODULE,
+            root,
+            module,
+            *arguments,
+        ]
 
     def shim_folder(self) -> str:
         copy = self.path("shim")
@@ -51,8 +65,10 @@ class Programs:
         # characters, the installed shim is used instead.
         return str(_PACKAGE / "gpu_worker/job/shim") if set(copy) & set(":$`\\") else copy
 
-    def _write(self) -> None:
+    def _ensure_written(self) -> None:
         """Writes or repairs the copy, and drops bytecode that a power cut may have damaged."""
+        if self._is_checked and self.root.exists():
+            return
         for name, content in FILES.items():
             path = self.root / "vramq" / name
             write_if_different(path, 0o444 if self._public else 0o400, content)

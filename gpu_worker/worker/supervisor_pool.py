@@ -5,12 +5,18 @@ import os
 import socket
 import subprocess
 import sys
+import tempfile
 import threading
 import time
 from pathlib import Path
 
-from vramq.broker.errors import Error
+from vramq.broker.errors import Error, OutageError
+from vramq.broker.host import limits
+from vramq.broker.host.home import Home
+from vramq.gpu_worker import spool
 from vramq.gpu_worker.job import supervisor
+from vramq.gpu_worker.job.supervisor import Launch
+from vramq.gpu_worker.worker import outcomes
 from vramq.gpu_worker.worker.programs import Programs
 
 # An idle supervisor is kept this long. A longer time holds memory after a burst of jobs, and a
@@ -22,6 +28,8 @@ NO_ROOT_SUPERVISOR = (
     "its root supervisor does not answer. As root, run `vramq up --shared` there, or "
     "`systemctl restart vramq-supervisor.socket`"
 )
+_ANSWER_TIMEOUT_S = 10
+_SELF_TEST_LIMIT_S = 60
 
 
 class SupervisorConnection:
@@ -30,6 +38,9 @@ class SupervisorConnection:
     def __init__(self, programs: Programs) -> None:
         script = programs.path("supervisor.py")
         self.socket, theirs = socket.socketpair()
+        # While kombu reconnects, it gives every new socket of the process a timeout.
+        self.socket.setblocking(True)
+        theirs.setblocking(True)
         with theirs:
             self.process = subprocess.Popen(
                 [sys.executable, "-I", "-S", "-X", "utf8", script, programs.root],
@@ -152,3 +163,48 @@ class SupervisorPool:
         # The lock is not taken, since a signal handler calls this.
         for connection in list(self._idle):
             connection.socket.close()
+
+
+_lock = threading.Lock()
+# One supervisor is kept for these questions, since starting one takes far longer than an answer.
+_connections: dict[Home, RootConnection] = {}
+
+
+def account_has_expired(home: Home | None, name: str) -> bool:
+    """Asks a root supervisor, since the daemons cannot read an account's expiry date."""
+    if home is None:
+        raise Error("Only a host of the shared queue can check a token. Log in on one of those.")
+    with _lock:
+        # The second try replaces a supervisor that has ended.
+        for _ in range(2):
+            with contextlib.suppress(OSError, Error):
+                if home not in _connections:
+                    _connections[home] = RootConnection(home.supervisor_socket)
+                    _connections[home].socket.settimeout(_ANSWER_TIMEOUT_S)
+                _connections[home].socket.sendall(os.fsencode(name))
+                if answer := _connections[home].socket.recv(1):
+                    return answer == b"1"
+            if home in _connections:
+                _connections.pop(home).close()
+    raise OutageError(f"This host cannot check a token, since {NO_ROOT_SUPERVISOR}.")
+
+
+def self_test() -> str | None:
+    """Runs one process as a job, for `doctor`. Returns what went wrong, if anything."""
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        contextlib.closing(SupervisorPool(Programs(Path(folder)))) as supervisors,
+        spool.SpoolFile(f"{folder}/spool") as file,
+    ):
+        launch = Launch(
+            command=["sh", "-c", "exit 0"],
+            env={"PATH": os.defpath},
+            log=f"{folder}/log",
+            time_s=_SELF_TEST_LIMIT_S,
+            limits=limits.current(),
+        )
+        try:
+            supervisors.take_back(supervisors.hand_over(launch, file.fd))
+        except SupervisorError as error:
+            return str(error).rpartition("\n")[2] or "its supervisor was killed"
+        return outcomes.from_exit_mark(spool.peek(f"{folder}/spool")["exit"], "this host").reason

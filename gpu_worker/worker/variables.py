@@ -1,14 +1,19 @@
-"""Chooses which of the submitter's variables a job inherits, and sets limits for frameworks."""
+"""Makes a job's environment: what it inherits, its cards and ranks, and limits for frameworks."""
 
 import contextlib
 import json
+import os
 import re
 from collections.abc import Mapping, Sequence
 
-from vramq.broker import fit
-from vramq.broker.hosts import Card
+from vramq.broker.host import cuda
+from vramq.broker.model import fit
+from vramq.broker.model.hosts import Card
+from vramq.broker.store.members import Claim
+from vramq.gpu_worker.job import placeholder, processes
+from vramq.gpu_worker.job.processes import TOKEN_VARIABLE
+from vramq.gpu_worker.workspace import Workspace
 
-TOKEN_VARIABLE = "VRAMQ_TOKEN"
 # This variable lists the caps that vramq set, so that a job submitted from a job does not inherit
 # them.
 CAPS_VARIABLE = "VRAMQ_CAPS"
@@ -39,6 +44,7 @@ _CONTEXT_MB = 640
 # JAX has two names for this setting, and refuses to start if both are set. Every version reads the
 # first.
 _JAX_FRACTIONS = ("XLA_PYTHON_CLIENT_MEM_FRACTION", "XLA_CLIENT_MEM_FRACTION")
+_BASIC_VARIABLES = ("HOME", "LANG", "LOGNAME", "PATH", "SHELL", "USER")
 
 
 def inheritable(submitters: Mapping[str, str], own: Mapping[str, str]) -> dict[str, str]:
@@ -63,7 +69,7 @@ def may_be_misnumbered(cards: Sequence[Card], first_doubtful: int | None) -> boo
 def pinning(cards: Sequence[Card], by_uuid: bool) -> dict[str, str]:
     # Indices are preferred, since DeepSpeed's launcher and older vLLM crash on UUIDs.
     names = (card.uuid if by_uuid or card.is_mig else str(card.index) for card in cards)
-    return {"CUDA_VISIBLE_DEVICES": ",".join(names), "CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
+    return {cuda.VISIBLE_DEVICES: ",".join(names), cuda.DEVICE_ORDER: "PCI_BUS_ID"}
 
 
 def fractions(vram_mb: int, card: Card | None) -> dict[str, str]:
@@ -123,3 +129,62 @@ def _caps(submitters: Mapping[str, str]) -> set[str]:
         caps = json.loads(submitters[CAPS_VARIABLE]).items()
         return {CAPS_VARIABLE, *(name for name, value in caps if submitters.get(name) == value)}
     return {CAPS_VARIABLE}
+
+
+def rendezvous(port: object) -> dict[str, str]:
+    # torchrun reads the defaults of its options from PET_ variables.
+    return {"MASTER_PORT": str(port), "PET_MASTER_PORT": str(port)}
+
+
+def of_job(claim: Claim, cards: Sequence[Card], workspace: Workspace) -> dict[str, str]:
+    member = claim.member
+    if claim.environment is None:
+        inherited = {name: os.environ[name] for name in _BASIC_VARIABLES if name in os.environ}
+    else:
+        inherited = inheritable(claim.environment, claim.spec.env)
+    overridable = rendezvous(claim.spec.env.get("MASTER_PORT", member.port))
+    overridable |= _gang_variables(claim)
+    overridable |= {"PWD": claim.spec.cwd, "PET_NPROC_PER_NODE": str(len(cards) or 1)}
+    if claim.spec.caller:
+        overridable[placeholder.SECRET_VARIABLE] = claim.spec.caller.secret
+    vram_mb = member.bookings[0].vram_mb if cards else 0
+    fixed = {
+        "VRAMQ_JOB_ID": str(claim.job),
+        "VRAMQ_ATTEMPT": str(claim.attempt),
+        "VRAMQ_HOSTS": ",".join(claim.hosts),
+        **({"VRAMQ_FIRST_ID": claim.first_id} if claim.first_id else {}),
+        "VRAMQ_SIGNAL": (claim.spec.signal or "TERM").partition("@")[0],
+        "VRAMQ_VRAM_MB": str(vram_mb),
+        **fractions(vram_mb, cards[0] if cards else None),
+        "VRAMQ_PROGRESS": workspace.scratch(member.token, "progress"),
+        "VRAMQ_REPORT": workspace.scratch(member.token, "report"),
+        processes.TOKEN_VARIABLE: member.token,
+    }
+    # Python would otherwise hold back its output, since it writes to a pipe.
+    defaults = {"PYTHONUNBUFFERED": "1"}
+    given = inherited | claim.spec.env
+    caps = thread_caps(claim.spec.threads, given)
+    if cards and (vram_mb < cards[0].capacity_mb or claim.spec.spare_vram):
+        is_strict = claim.is_enforced or claim.spec.retry_oom
+        caps |= vram_caps(vram_mb, cards[0], given, is_strict)
+    if caps:
+        defaults |= caps | {CAPS_VARIABLE: json.dumps(caps)}
+    return {**defaults, **inherited, **overridable, **claim.spec.env, **fixed}
+
+
+def _gang_variables(claim: Claim) -> dict[str, str]:
+    member = claim.member
+    if member.master_address is None:
+        return {}
+    values = {
+        **dict.fromkeys(["MASTER_ADDR", "PET_MASTER_ADDR"], member.master_address),
+        **dict.fromkeys(["VRAMQ_RANK", "PET_NODE_RANK", "NODE_RANK"], member.rank),
+        **dict.fromkeys(["VRAMQ_WORLD_SIZE", "PET_NNODES"], claim.world_size),
+    }
+    if len(member.bookings) <= 1:
+        # With these, torch.distributed needs no torchrun.
+        values |= {"RANK": member.rank, "WORLD_SIZE": claim.world_size, "LOCAL_RANK": 0}
+    if member.layers:
+        names = ("VRAMQ_LAYER_START", "VRAMQ_LAYER_END", "VRAMQ_N_LAYERS")
+        values |= zip(names, (*member.layers, claim.layers or 0), strict=True)
+    return {name: str(value) for name, value in values.items()}

@@ -4,9 +4,9 @@ import random
 from collections.abc import Mapping
 from typing import Any
 
-from vramq.broker import fit
 from vramq.broker.errors import InputError, suggestion
-from vramq.broker.placements import Placement
+from vramq.broker.model import fit
+from vramq.broker.model.placements import Placement
 from vramq.broker.text import quoted
 from vramq.scheduler.environment import observations
 from vramq.scheduler.environment.scenarios import SCENARIOS, TICK_S

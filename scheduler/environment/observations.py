@@ -6,8 +6,8 @@ from collections.abc import Container, Iterator
 from statistics import fmean
 from typing import Any
 
-from vramq.broker import fit
-from vramq.broker.placements import Placement
+from vramq.broker.model import fit
+from vramq.broker.model.placements import Placement
 from vramq.scheduler.environment.scenarios import TICK_S
 from vramq.scheduler.simulator.engine import Job, Simulation
 

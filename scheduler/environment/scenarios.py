@@ -4,8 +4,8 @@ import random
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from vramq.broker.hosts import Inventory
-from vramq.broker.specs import Request
+from vramq.broker.model.hosts import Inventory
+from vramq.broker.model.specs import Request
 from vramq.broker.units import GIB
 from vramq.scheduler.simulator.workload import Task, host
 

@@ -9,14 +9,13 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
-from vramq.broker.cluster_state import ClusterState, Head, ReadySet, Reservation, Starts
-from vramq.broker.constants import HEADS, RUN_TIME_WEIGHT
-from vramq.broker.hosts import Host, Inventory
-from vramq.broker.jobs import Member
-from vramq.broker.placements import Placement
-from vramq.broker.policy import Policy
-from vramq.broker.running import Running
-from vramq.broker.specs import Shape
+from vramq.broker.model.cluster_state import ClusterState, Head, ReadySet, Reservation, Starts
+from vramq.broker.model.constants import HEADS, RUN_TIME_WEIGHT
+from vramq.broker.model.hosts import Host, Inventory
+from vramq.broker.model.jobs import Member
+from vramq.broker.model.placements import Placement, Running
+from vramq.broker.model.policy import Policy
+from vramq.broker.model.specs import Shape
 from vramq.scheduler import planner
 from vramq.scheduler.simulator.workload import Task
 
@@ -146,8 +145,8 @@ class Simulation:
 
     def plan(self) -> planner.Plan:
         plan = planner.plan(self.cluster())
-        if plan.faults:
-            raise next(iter(plan.faults.values()))
+        if plan.errors:
+            raise next(iter(plan.errors.values()))
         self._reservations = plan.reservations
         return plan
 

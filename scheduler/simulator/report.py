@@ -6,7 +6,8 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from vramq.broker import fit, tables
+from vramq.broker import tables
+from vramq.broker.model import fit
 from vramq.scheduler.simulator.engine import Simulation
 
 

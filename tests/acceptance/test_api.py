@@ -10,7 +10,7 @@ import pytest
 
 import vramq
 from tests.support.processes import kill, until
-from vramq.api import limits
+from vramq.api import callers
 from vramq.service.operations import OPERATIONS
 
 
@@ -126,7 +126,7 @@ def test_waiting_and_following_go_on_through_a_restart_of_the_server(lab):
 
 def test_too_many_connections_are_refused_with_the_reason(lab):
     with contextlib.ExitStack() as stack:
-        for _ in range(limits.MOST_CONNECTIONS):
+        for _ in range(callers.MOST_CONNECTIONS):
             stack.enter_context(contextlib.closing(connect(lab)))
         status, answer = request(lab, "GET", "/v1/jobs")
         assert (status, answer["error"]) == (

@@ -8,9 +8,9 @@ import pytest
 from tests.support import invariants
 from tests.support.processes import alive, kill, until
 from vramq.broker.errors import BrokerError
-from vramq.broker.states import FINAL_STATES
+from vramq.broker.model.states import FINAL_STATES
 
-pytestmark = pytest.mark.failures
+pytestmark = [pytest.mark.failures, pytest.mark.release]
 
 CARD_MB = 24576
 ROLES = ["up", "redis", "scheduler", "agent"]

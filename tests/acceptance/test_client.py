@@ -7,7 +7,7 @@ import pytest
 import vramq
 from tests.support.site import JOBS
 
-pytestmark = pytest.mark.transports
+pytestmark = pytest.mark.transports(in_ci=["socket", "tls"])
 
 
 @pytest.fixture

@@ -11,9 +11,9 @@ import pytest
 
 from tests.support import invariants
 from tests.support.processes import alive, kill, until
-from vramq.broker.celery_app import create_app
 from vramq.broker.store import keys
 from vramq.broker.store.leader import leader_version
+from vramq.broker.transport.celery_app import create_app
 
 pytestmark = pytest.mark.failures
 
@@ -49,7 +49,7 @@ def test_with_every_daemon_dead_jobs_end_truly_and_time_limits_hold(site):
     ends, goes_on, cancelled = site.gated(), site.gated(), site.gated()
     # Only a waiter that has read its job waits on through an outage. It then follows the events.
     waiter = site.spawn("wait", ends.job.id, "--url", f"{site.home.redis_url}?client_name=waiter")
-    clients = functools.partial(site.store.connection.raw, "CLIENT", "LIST")
+    clients = functools.partial(site.store.connection.command, "CLIENT", "LIST")
     until(lambda: re.search("name=waiter .* cmd=xread", clients()))
     overruns = site.gated(time="3s")
     pids = [gated.started() for gated in (ends, goes_on, cancelled, overruns)]
@@ -85,7 +85,7 @@ def test_repeated_knocks_start_a_job_once(lab):
     token = lab.store.jobs.get(gated.job.id).attempts[0].members[0].token
     with create_app(lab.home.redis_url) as app:
         for _ in range(10):
-            app.send_task("vramq.tend", [gated.job.id, token], queue="gpu0@lab")
+            app.send_task("vramq.monitor", [gated.job.id, token], queue="gpu0@lab")
     until(lambda: not lab.store.connection.command("LLEN", keys.CELERY + "gpu0@lab"))
     gated.exit()
     assert (gated.job.wait(60).state, len(gated.starts())) == ("complete", 1)

@@ -3,7 +3,9 @@
 import argparse
 import asyncio
 import dataclasses
+import itertools
 import os
+import subprocess
 import sys
 import threading
 import time
@@ -17,6 +19,7 @@ import pytest
 
 import vramq
 from tests.support.processes import until
+from tests.support.site import JOBS
 from vramq.broker.store import keys
 from vramq.client import pickles
 
@@ -233,5 +236,34 @@ def test_one_odd_ending_leaves_the_other_futures_alone(lab, gate):
 
 def test_a_namespace_gives_parameters_and_a_secret_gives_none(lab):
     with executor(lab) as pool:
-        future = pool.submit(lambda args, hf_token: 1, argparse.Namespace(lr=0.1), "hf_abc")
-    assert future.job.info().params == {"lr": "0.1"}
+        future = pool.submit(
+            lambda args, hf_token: {"loss": 1, "passwd": hf_token},
+            argparse.Namespace(lr=0.1),
+            "abc",
+        )
+    assert (future.job.info().params, future.job.info().figures) == ({"lr": "0.1"}, {"loss": 1})
+
+
+def test_a_map_with_a_buffer_keeps_its_chunks_and_reads_only_so_far_ahead(lab):
+    numbers = itertools.count()
+    with executor(lab) as pool:
+        results = pool.map(
+            lambda n: (n, os.environ["VRAMQ_JOB_ID"]), numbers, chunksize=3, buffersize=2
+        )
+        assert len(lab.client.jobs(group=pool.group)) == 2
+        found = [*itertools.islice(results, 4)]
+        results.close()
+        assert [*pool.map(abs, [-1, -2, -3], buffersize=2)] == [1, 2, 3]
+        with pytest.raises(ValueError, match="buffersize must be at least 1"):
+            pool.map(abs, [1], buffersize=0)
+    assert [number for number, _ in found] == [0, 1, 2, 3]
+    assert [job == found[0][1] for _, job in found] == [True, True, True, False]
+    assert next(numbers) == 12
+
+
+def test_a_call_finds_the_names_and_the_objects_of_its_script(lab):
+    command = [sys.executable, JOBS / "executor_script.py"]
+    done = subprocess.run(
+        command, env=os.environ | lab.variables, cwd=lab.folder, capture_output=True, text=True
+    )
+    assert (done.returncode, done.stdout) == (0, "All is well.\n"), done.stderr

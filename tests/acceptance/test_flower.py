@@ -84,6 +84,17 @@ def test_no_page_shows_a_secret(site):
     assert str(site.home.redis_socket) in pages["/worker/cpu@lab"]
 
 
+def test_the_page_of_a_worker_lists_the_jobs_on_its_card(site):
+    gated = site.gated(name="<b>trainer</b>")
+    worker = task(site, gated.job, "STARTED")["worker"]
+    until(lambda: "stats" in site.flower("/api/workers?refresh=1").get(worker, {}))
+    # Flower waits a second for a worker's answer, which a busy machine may miss.
+    until(lambda: "&lt;b&gt;trainer&lt;/b&gt;" in site.flower(f"/worker/{worker}"))
+    gated.exit()
+    gated.job.wait(60)
+    assert "trainer" not in site.flower(f"/worker/{worker}")
+
+
 def test_it_shows_each_true_state(site):
     waiting = site.submit("true", begin="1h", name="later")
     assert task(site, waiting, "PENDING")["name"] == "later"

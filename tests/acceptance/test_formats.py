@@ -1,34 +1,35 @@
 """What earlier releases stored opens whole, and what later ones stored is refused."""
 
+import contextlib
+import getpass
 import json
+import os
 import shutil
+import subprocess
+import sys
 
 import pytest
 
-from tests.support import invariants
-from tests.support.processes import until
-from tests.support.site import ROOT
+from tests.formats import checks, samples
+from tests.support.processes import free_port, until
+from tests.support.receivers import MailServer
 from vramq.broker.errors import BrokerError
 from vramq.broker.store import keys
 
-FORMATS = ROOT / "tests" / "formats"
-WRITERS = {
-    "string": lambda redis, key, value: redis.set(key, value),
-    "hash": lambda redis, key, value: redis.hset(key, mapping=value),
-    "set": lambda redis, key, value: redis.sadd(key, *value),
-    "zset": lambda redis, key, value: redis.zadd(key, value),
-    "list": lambda redis, key, value: redis.rpush(key, *value),
-    "stream": lambda redis, key, value: [redis.xadd(key, fields, id) for id, fields in value],
-}
 
-
-def restore(version, server, site):
-    for key, (kind, value) in json.loads((FORMATS / version / "store.json").read_text()).items():
-        WRITERS[kind](server.client, key, value)
+def restore_0_2_0(server, site):
+    folder = samples.FOLDER / "0.2.0"
+    samples.write_keys(server.client, json.loads((folder / "store.json").read_text()))
     workspace = site.home.folder("hosts", "a", server.client.hget(keys.META, "uuid")[:12])
-    shutil.copytree(FORMATS / version / "spool", workspace / "spool")
+    shutil.copytree(folder / "spool", workspace / "spool")
     (site.home.folder("secrets") / "identity").write_text("identity-a")
     return workspace
+
+
+@pytest.fixture
+def mail():
+    with contextlib.closing(MailServer()) as server:
+        yield server
 
 
 @pytest.fixture
@@ -41,14 +42,10 @@ def site(new_site, server):
     return new_site(VRAMQ_URL=server.url, VRAMQ_NAME="a", VRAMQ_KEEP_FOR="3650d")
 
 
-def test_the_current_format_is_recorded():
-    assert (FORMATS / str(keys.FORMAT) / "store.json").exists()
-
-
-@pytest.mark.parametrize("version", [path.parent.name for path in FORMATS.glob("*/store.json")])
-def test_a_recorded_store_opens_and_its_queue_runs(server, site, version):
-    restore(version, server, site)
-    invariants.check(site.store)
+@pytest.mark.slow
+def test_the_sample_of_0_2_0_opens_and_its_queue_runs(server, site):
+    restore_0_2_0(server, site)
+    site.up("--no-worker")
     ids = {job["name"]: job["id"] for job in site.json("ls", "--all")}
     jobs = {name: site.client.job(id, owner="ada") for name, id in ids.items()}
     done = jobs["complete"]
@@ -78,6 +75,27 @@ def test_a_recorded_store_opens_and_its_queue_runs(server, site, version):
     assert site.run("logs", ids["queued"], text=False).stdout == b"hello \x80\n"
 
 
+def test_the_sample_of_0_3_0_opens_and_its_queue_runs(mail, new_site, tmp_path):
+    ada, port = tmp_path / "ada", free_port()
+    site = new_site(XDG_CONFIG_HOME=ada / ".config", VRAMQ_SMTP_URL=f"smtp://{mail.host}")
+    sample = samples.Sample("0.3.0", {samples.PERSONAL_HOME: site.home.path, "/home/ada": ada})
+    sample.restore()
+
+    site.up("--no-worker", "--api-listen", f"127.0.0.1:{port}", cards=None)
+    api = checks.Api(sample, port, site.home.api_certificate)
+    checks.check_records(sample, api, site)
+
+    site.up(cards=None)
+    jobs = checks.await_jobs(site)
+    checks.check_ends(sample, jobs)
+    accounts = dict.fromkeys(["ada", "bob"], getpass.getuser())
+    checks.check_output(sample, api, jobs, ada / "project", accounts)
+    read = [sys.executable, "-c", checks.READ_RESULTS, *checks.RESULTS]
+    checks.check_results(subprocess.check_output(read, env=os.environ | site.variables))
+    checks.check_message(mail)
+    checks.check_steering(jobs, site)
+
+
 def test_a_newer_store_is_refused_also_by_those_already_connected(server, site):
     site.submit("true")
     server.client.hset(keys.META, "format", keys.FORMAT + 1)
@@ -89,7 +107,8 @@ def test_a_newer_store_is_refused_also_by_those_already_connected(server, site):
 
 
 def test_a_newer_spool_is_refused_and_left_alone(server, site):
-    path = restore("1", server, site) / "spool" / "99-1-0-ff"
+    path = restore_0_2_0(server, site) / "spool" / "99-1-0-ff"
+    site.up("--no-worker")
     path.write_text('{"format": 999}\n')
     assert "written by a newer vramq" in site.run("worker", status=1).stderr
     assert path.read_text() == '{"format": 999}\n'

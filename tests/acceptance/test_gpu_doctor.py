@@ -4,6 +4,8 @@ import json
 
 import pytest
 
+pytestmark = pytest.mark.slow
+
 
 def card(bus, quirks=""):
     return {"bus": bus, "uuid": f"GPU-0a1b2c3d-0000-1111-2222-{bus:012}", "quirks": quirks}

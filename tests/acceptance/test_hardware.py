@@ -6,6 +6,8 @@ import pytest
 from tests.support.nvml import StandIn
 from tests.support.processes import until
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize("quirk", ["no-figures", "foreign-pids", "an old driver"])
 def test_without_per_process_figures(new_site, tmp_path, gate, quirk):
@@ -75,6 +77,19 @@ def test_a_job_on_a_card_that_it_did_not_book(new_site, nvml, gate, enforce):
         assert f"job {job.id}, which did not book this card" in site.run("gpus").stdout
         gate.touch()
         assert job.wait(60).state == "complete"
+
+
+def test_a_job_that_takes_room_which_another_booked_on_its_card_is_stopped(new_site, nvml, gate):
+    nvml.set_cards({}, {})
+    site = new_site(**nvml.variables).up(cards=None)
+    neighbour = site.gated(vram="23G")
+    neighbour.started()
+    [card] = neighbour.job.info().gpus
+    command = ["env", f"CUDA_VISIBLE_DEVICES={card}", *nvml.command(3000, gate)]
+    with pytest.warns(UserWarning, match="sets CUDA_VISIBLE_DEVICES"):
+        job = site.submit(*command, env=site.variables, vram="4G")
+    assert "stopped for using a card that it did not book" in job.wait(30).reason
+    assert neighbour.job.info().state == "running"
 
 
 def test_the_clients_of_mps_are_measured(new_site, nvml, gate):

@@ -60,6 +60,7 @@ def test_nothing_outlives_the_booking(lab, tmp_path, ending):
     until(lambda: not any(alive(int(pid)) for pid in (tmp_path / "pids").read_text().split()))
 
 
+@pytest.mark.slow
 def test_its_vram_counts_as_its_own(new_site, nvml, gate):
     nvml.set_cards({})
     site = new_site(**nvml.variables).up(cards=None)

@@ -62,7 +62,7 @@ def test_a_full_disk_under_the_private_redis_loses_no_job(new_site, new_namespac
 def test_a_redis_that_refuses_writes_loses_no_job(lab):
     running = lab.gated()
     running.started()
-    lab.store.connection.raw("CONFIG", "SET", "maxmemory", 1)
+    lab.store.connection.command("CONFIG", "SET", "maxmemory", 1)
     try:
         before = lab.store.jobs.last_id()
         assert "refuses writes" in lab.run("submit", "true", status=1).stderr
@@ -70,7 +70,7 @@ def test_a_redis_that_refuses_writes_loses_no_job(lab):
         assert "refuses writes" in lab.run("doctor", status=1).stdout
         assert lab.store.jobs.last_id() == before
     finally:
-        lab.store.connection.raw("CONFIG", "SET", "maxmemory", 0)
+        lab.store.connection.command("CONFIG", "SET", "maxmemory", 0)
     assert (running.job.wait(60).exit_code, len(running.starts())) == (7, 1)
     lab.barrier()
 

@@ -4,6 +4,8 @@ import pytest
 
 from tests.support.processes import alive, until
 
+pytestmark = pytest.mark.slow
+
 
 def a100(instances):
     return {"name": "NVIDIA A100-SXM4-80GB", "total": 81920, "quirks": f"mig={instances}"}

@@ -45,6 +45,7 @@ def test_a_job_cancelled_behind_an_outsider_never_starts(new_site, nvml, gate):
     assert (cancelled.starts(), cancelled.job.info().attempts) == ([], 0)
 
 
+@pytest.mark.slow
 def test_jobs_that_allocate_late_do_not_overfill_a_card(new_site, nvml):
     nvml.set_cards({"total": 46068, "reserved": 0})
     site = new_site(**nvml.variables).up(cards=None)
@@ -57,6 +58,7 @@ def test_jobs_that_allocate_late_do_not_overfill_a_card(new_site, nvml):
 @pytest.mark.parametrize(
     ("options", "variables"), [(["--devices", "1"], {}), ([], {"CUDA_VISIBLE_DEVICES": "GPU-2"})]
 )
+@pytest.mark.slow
 def test_a_worker_uses_only_the_cards_that_it_is_given(new_site, nvml, options, variables):
     nvml.set_cards({}, {}, {})
     site = new_site(**nvml.variables | variables).up(*options, cards=None)
@@ -64,6 +66,7 @@ def test_a_worker_uses_only_the_cards_that_it_is_given(new_site, nvml, options, 
     assert site.submit("true").wait(60).gpus == [1]
 
 
+@pytest.mark.slow
 def test_without_a_driver_a_worker_offers_cpu_slots_and_says_so(new_site, nvml):
     site = new_site(**nvml.variables)
     assert "CPU slots only: no NVIDIA driver" in site.run("up", "--no-flower").stdout

@@ -1,5 +1,7 @@
 """Order, deadlines, preemption and `why`, on a running stack with two 24 GiB cards."""
 
+import pytest
+
 from tests.support.processes import until
 
 
@@ -33,6 +35,7 @@ def test_a_flood_does_not_bury_another_owners_job(lab):
     assert start_order(lab, [other, *flood]).index(0) < 40
 
 
+@pytest.mark.slow
 def test_fifo_and_caps_are_settings_that_why_knows(new_site):
     site = new_site(VRAMQ_ORDER="fifo", VRAMQ_MAX_GPUS_PER_OWNER=1).up()
     first = site.gated(vram=None)

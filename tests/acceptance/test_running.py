@@ -9,7 +9,7 @@ import venv
 import pytest
 
 from tests.support.processes import until
-from vramq.broker.celery_app import create_app
+from vramq.broker.transport.celery_app import create_app
 
 SHOW_ENVIRONMENT = "import json, os; print(json.dumps(dict(os.environ)))"
 
@@ -45,8 +45,28 @@ def test_a_job_arrives_as_a_celery_task_on_the_queue_of_its_card(lab):
         gated = lab.gated()
         gated.started()
         stats = until(lambda: inspect.stats()["gpu0@lab"]["total"])
-        assert list(stats) == ["vramq.tend"]
+        assert list(stats) == ["vramq.monitor"]
         assert [queue["name"] for queue in inspect.active_queues()["gpu0@lab"]] == ["gpu0@lab"]
+
+
+def test_celerys_own_commands_list_the_jobs_on_each_card(lab):
+    def celery(*words):
+        command = [sys.executable, "-m", "celery", "-A", "vramq.celery", *words, "--json"]
+        output = subprocess.check_output(
+            [*command, "-t", "30", "-d", "gpu0@lab,gpu1@lab,cpu@lab"],
+            env=os.environ | lab.variables,
+        )
+        return json.loads(output.splitlines()[0])
+
+    gated = lab.gated(gpus=2, name="wide")
+    gated.started()
+    wide = [(str(gated.job.id), "wide")]
+    active = {
+        worker: [(task["id"], task["name"]) for task in tasks]
+        for worker, tasks in celery("inspect", "active").items()
+    }
+    assert active == {"gpu0@lab": wide, "gpu1@lab": wide, "cpu@lab": []}
+    assert celery("status") == {worker: {"ok": "pong"} for worker in active}
 
 
 def test_arguments_arrive_byte_for_byte(lab):
@@ -155,13 +175,15 @@ def test_a_command_that_cannot_start_fails_and_says_why(lab, program, exit_code,
     assert reason in lab.run("submit", "--wait", "--", program, status=exit_code).stderr
 
 
-def test_a_folder_that_the_host_lacks_is_named(lab, tmp_path):
+def test_a_folder_that_the_host_lacks_is_named_and_waited_for(lab, tmp_path):
     (folder := tmp_path / "code").mkdir()
     job = lab.submit("true", cwd=folder, begin="1h")
     folder.rmdir()
     job.cancel()
     lab.run("retry", job.id)
-    assert f"cannot enter {folder} on lab" in job.wait(60).reason
+    until(lambda: f"cannot enter {folder} on lab" in (job.info().reason or ""))
+    folder.mkdir()
+    assert (job.wait(60).state, job.info().attempts) == ("complete", 1)
 
 
 def test_a_signal_gives_128_plus_its_number(lab):
@@ -216,9 +238,10 @@ time.sleep(600)"""
     job.cancel()
     assert follower.wait(60) == 0
     member = lab.store.jobs.get(job.id).attempts[0].members[0]
-    assert 0 < len(lab.store.logs.tail(job.id, member)) <= 8192
+    assert 0 < len(lab.store.jobs.tail(job.id, member)) <= 8192
 
 
+@pytest.mark.slow
 def test_a_project_with_modules_named_like_ours(new_site):
     site = new_site(PYTHONPATH=".")
     for name in ("cli", "scheduler", "broker", "gpu_worker", "click"):

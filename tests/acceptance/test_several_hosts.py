@@ -1,13 +1,11 @@
 import re
-import shutil
-import subprocess
 from datetime import UTC, datetime
 
 import psutil
 import pytest
 
+from tests.support.clocks import Clock
 from tests.support.processes import alive, free_port, until
-from tests.support.site import ROOT
 
 pytestmark = pytest.mark.failures
 
@@ -36,8 +34,8 @@ def test_a_partition_and_its_healing(new_site, new_namespace, tmp_path):
     assert big.logs().split() == [str(n) for n in range(1, 300_001)]
 
     head.run("drain", "lab")
-    moves, waits = head.gated(), head.gated(on_lost="wait")
-    stays, ends = head.gated(host="far"), head.gated(host="far")
+    moves, waits = head.gated(on_lost="requeue"), head.gated()
+    stays, ends = (head.gated(host="far", on_lost="requeue") for _ in range(2))
     pids = [gated.started() for gated in (moves, waits, stays, ends)]
     head.run("resume", "lab")
 
@@ -46,6 +44,7 @@ def test_a_partition_and_its_healing(new_site, new_namespace, tmp_path):
     second_copy = moves.started(2)
     ends.exit(7)
     assert [g.job.info().state for g in (waits, stays, ends)] == ["running", "queued", "queued"]
+    assert "vramq give-up far" in head.run("why", waits.job.id).stdout
     offline_logs = head.run("logs", big.id)
     assert (offline_logs.stdout.split()[-1], "stored end" in offline_logs.stderr) == (
         "300000",
@@ -99,7 +98,7 @@ def test_down_on_a_further_host(new_site):
 
     far.up(cards="1x8G")
     head.run("down")
-    assert "may start a second time" in far.run("down").stdout
+    assert "cannot be told that this host is away" in far.run("down").stdout
     assert "Keep to that URL" in far.run("up", env={"VRAMQ_URL": ""}, status=2).stderr
     head.up()
     far.run("down", "--kill")
@@ -145,15 +144,10 @@ def test_no_password_shows_in_ps_or_logs(new_site):
 
 
 def test_clocks_and_time_zones_need_not_agree(new_site, new_redis, tmp_path):
-    if not shutil.which("cc"):
-        pytest.skip("shifting a clock needs a C compiler")
-    shim = tmp_path / "clock_shift.so"
-    source = ROOT / "tests/support/clock_shift.c"
-    subprocess.run(["cc", "-shared", "-fPIC", "-o", shim, source], check=True)
     site = new_site(VRAMQ_URL=new_redis().url)
 
     def off_by(seconds, zone):
-        return {"LD_PRELOAD": str(shim), "CLOCK_SHIFT_S": str(seconds), "TZ": zone}
+        return Clock(tmp_path / zone).set_off_by(seconds).variables | {"TZ": zone}
 
     scheduler = site.spawn("scheduler", env=off_by(3600, "JST-9"))
     site.spawn("worker", "--fake-gpus", "1x8G", env=off_by(-3600, "PST8"))

@@ -39,6 +39,7 @@ def test_a_generated_workload_follows_its_seed_and_survives_export(site):
     assert (made["jobs"], made["never_fit"], made["deadline_hit_rate"] > 0) == (200, 0, True)
 
 
+@pytest.mark.slow
 def test_the_clusters_own_history_shows_what_more_cards_would_buy(site):
     site.up(cards="1x24G")
     assert "no history" in site.run("simulate", "--history", status=2).stderr

@@ -1,6 +1,7 @@
 """`up`, `down`, and the roles in the foreground."""
 
 import json
+import shutil
 import stat
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
@@ -38,7 +39,7 @@ def test_up_is_safe_to_repeat_and_down_leaves_nothing(site):
 
     sockets = [s for pid in first for s in psutil.Process(pid).net_connections("inet")]
     assert [s.laddr.ip for s in sockets if s.status == "LISTEN"] == ["127.0.0.1"]
-    config = as_dict(site.store.connection.raw("CONFIG", "GET", "*"))
+    config = as_dict(site.store.connection.command("CONFIG", "GET", "*"))
     wanted = {"appendonly": "yes", "appendfsync": "always", "maxmemory-policy": "noeviction"}
     assert config.items() >= wanted.items()
 
@@ -66,6 +67,7 @@ def test_jobs_go_on_through_down_and_up(site):
 
 
 @pytest.mark.parametrize("already_down", [False, True])
+@pytest.mark.slow
 def test_down_kill_cancels_the_running_jobs_and_keeps_the_queue(site, already_down):
     site.up(cards="1x24G")
     running, queued = site.gated(vram=None), site.gated(vram=None)
@@ -80,6 +82,7 @@ def test_down_kill_cancels_the_running_jobs_and_keeps_the_queue(site, already_do
     queued.started()
 
 
+@pytest.mark.slow
 def test_up_with_other_options_applies_them(site):
     site.up("--no-worker", cards=None)
     job = site.submit("true")
@@ -87,6 +90,7 @@ def test_up_with_other_options_applies_them(site):
     assert job.wait(60).state == "complete"
 
 
+@pytest.mark.slow
 def test_up_remembers_options_until_they_are_reset(site):
     site.up("--capability", "models=llama,mistral")
     waiter = site.client
@@ -99,12 +103,14 @@ def test_up_remembers_options_until_they_are_reset(site):
     assert (len(host.inventory.cards), host.inventory.capabilities) == (1, {})
 
 
+@pytest.mark.slow
 def test_an_implicit_start_keeps_to_the_cards_of_the_last_up(site):
     site.run("up", "--fake-gpus", "2x24G", "--no-flower", env={"CUDA_VISIBLE_DEVICES": "1"})
     site.run("down")
     assert site.run("submit", "--follow", "printenv", "CUDA_VISIBLE_DEVICES").stdout == "1\n"
 
 
+@pytest.mark.slow
 def test_no_change_of_options_strands_a_job(new_site, tmp_path):
     site = new_site(XDG_CONFIG_HOME=tmp_path).up()
     pid = site.gated().started()
@@ -180,3 +186,16 @@ def test_five_thousand_tiny_jobs_under_a_low_limit_on_open_files(new_site):
     assert Counter(info.state for info in site.client.wait(jobs, 170)) == {"complete": 5000}
     invariants.check(site.store)
     assert len(json.loads(site.run("ls", "--json").stdout)) == 20
+
+
+@pytest.mark.parametrize("is_made_again", [False, True])
+@pytest.mark.slow
+def test_the_daemons_exit_when_their_state_folder_is_removed(site, is_made_again):
+    site.up(flower=True)
+    pids = [process["pid"] for process in site.json("status")["processes"]]
+    site.home.path.rename(site.folder / "removed")
+    shutil.rmtree(site.folder / "removed")
+    if is_made_again:
+        site.up()
+    until(lambda: not any(map(alive, pids)))
+    site.run("submit", "--gpus", 0, "--wait", "true")

@@ -9,10 +9,10 @@ import pytest
 
 from tests.support.processes import until
 from vramq.broker.errors import Error
-from vramq.broker.home import Home
-from vramq.gpu_worker.worker import programs, self_test
-from vramq.stack import daemons, start_timeout
-from vramq.stack.options import StackOptions
+from vramq.broker.host.home import Home
+from vramq.gpu_worker.worker import programs, supervisor_pool
+from vramq.stack import daemons
+from vramq.stack.saved_options import StackOptions
 
 pytestmark = pytest.mark.failures
 
@@ -55,12 +55,12 @@ def test_a_removed_socket_comes_back(site, keeper_runs):
 @pytest.mark.parametrize(("program", "is_working"), [("while :; do :; done", True), ("", False)])
 def test_up_waits_for_as_long_as_a_daemon_works(tmp_path, monkeypatch, program, is_working):
     home = Home(tmp_path)
-    monkeypatch.setattr(start_timeout, "QUIET_TIMEOUT_S", 1)
+    monkeypatch.setattr(daemons, "QUIET_TIMEOUT_S", 1)
     command = ["sh", "-c", program or "exec sleep 600"]
     monkeypatch.setattr("vramq.stack.redis_server.command", lambda *_: command)
     child = daemons.start(home, StackOptions(), "redis", print)
     try:
-        waiting = start_timeout.StartTimeout(home, "redis")
+        waiting = daemons.StartTimeout(home, "redis")
         if is_working:
             assert all("still starting" in until(waiting.check) for _ in range(2))
         else:
@@ -137,9 +137,9 @@ def test_a_second_user_is_told_of_the_first_users_queue(new_site, new_namespace)
 
 
 def test_doctor_starts_a_real_process(monkeypatch):
-    assert self_test.problem() is None
+    assert supervisor_pool.self_test() is None
     monkeypatch.setitem(programs.FILES, "gpu_worker/job/supervisor.py", b"import absent")
-    assert self_test.problem() == "ModuleNotFoundError: No module named 'absent'"
+    assert supervisor_pool.self_test() == "ModuleNotFoundError: No module named 'absent'"
 
 
 def test_up_fails_and_says_why_if_a_worker_dies_of_its_first_request(site, tmp_path):

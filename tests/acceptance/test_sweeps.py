@@ -30,6 +30,17 @@ def test_a_sweep_is_one_group_with_results(lab):
     assert f"Queued again: job {rows[2]['id']}." in lab.run("retry", "--group", "lr").stdout
 
 
+def test_complete_jobs_come_first_whatever_the_others_reported(lab):
+    code = "import sys, vramq; n = int(sys.argv[1]); vramq.report(loss=n); sys.exit(n in (1, 4))"
+    lab.client.wait(lab.python(code, "{n}", param="n=1,2,3,4", group="best"), 60)
+
+    def order(**options):
+        return "".join(row["n"] for row in lab.client.results("best", **options))
+
+    assert (order(), order(sort="loss", desc=True), order(sort="n")) == ("2314", "3241", "1234")
+    assert lab.json("results", "best") == lab.client.results("best")
+
+
 def test_wait_draws_one_bar_for_a_sweep(lab):
     lab.client.wait(lab.submit("true", array="1-4", group="bar"), 60)
     master, terminal = pty.openpty()
@@ -123,13 +134,13 @@ def test_a_snapshot_has_a_size_limit(lab, project):
     assert lab.submit("true", cwd=project, snapshot=True).wait(60).state == "complete"
 
 
-def test_without_a_snapshot_results_tells_of_changed_code(lab, project):
+def test_without_a_snapshot_the_commands_tell_of_changed_code(lab, project):
     script = "touch out.py; [ {index} = 1 ] && echo 1 >> pkg/model.py; true"
     jobs = lab.submit(script, shell=True, array="0-2%1", group="edited", cwd=project)
     lab.client.wait(jobs, 60)
-    assert (
-        f"(pkg/model.py), before the start of {jobs[2].id}." in lab.run("results", "edited").stderr
-    )
+    for words in (["results", "edited"], ["wait", "--group", "edited"], ["wait", jobs[2].id]):
+        assert f"(pkg/model.py), before the start of {jobs[2].id}." in lab.run(*words).stderr
+    assert "changed" not in lab.run("wait", jobs[0].id).stderr
 
 
 def test_a_pipeline_over_jobs_and_groups(lab):

@@ -1,5 +1,7 @@
 """`top`, `wait`'s bars, `usage`, completion, and how commands behave on a terminal or in a pipe."""
 
+import csv
+import io
 import os
 import re
 import shutil
@@ -56,6 +58,39 @@ def test_a_sweep_is_one_bar_with_an_eta(lab):
     assert "The jobs go on" in terminal.screen()
 
 
+def test_jobs_that_resume_give_their_sweep_no_eta(lab, gate):
+    script = f"until [ -e {gate} ]; do sleep 0.05; done; echo 0.4 >> $VRAMQ_PROGRESS; sleep 600"
+    lab.submit("sh", "-c", script, array="1-2", group="resumed")
+    terminal = Terminal(lab, "wait", "--group", "resumed")
+    terminal.shows("2 running")
+    gate.touch()
+    terminal.shows("40%")
+    terminal.type("\x03")
+    assert (terminal.status(), "ETA" in terminal.text) == (130, False)
+
+
+@pytest.mark.slow
+def test_users_text_stays_text_on_a_terminal_and_whole_in_a_pipe(lab):
+    text = "a\x1b]0;title\x07\x9b2J\rb"
+    code = """import sys, vramq
+text = sys.argv[1]
+vramq.report({text: text, "list": [text]}); vramq.progress(0.5, text); raise ValueError(text)"""
+    options = {"param": {"p": [text]}, "group": "escapes", "env": {"TEXT": text}}
+    [job] = lab.python(code, "{p}", **options)
+    assert job.wait(60).state == "failed"
+    held = lab.submit("echo", text, hold=True)
+    commands = f"""results escapes --csv; results escapes; results escapes --json; usage --csv
+        ls --group escapes; show {job.id}; show {held.id}; why {job.id}; wait {job.id}
+        slurm scontrol show job {held.id}; slurm squeue -O command,reason"""
+    for words in map(str.split, re.split("[;\n]", commands)):
+        terminal = Terminal(lab, *words, env={"NO_COLOR": "1"})
+        assert terminal.status() == (words[0] == "wait"), terminal.text
+        assert not re.search("\x1b]|\x07|\x9b|\rb", terminal.text), words
+    piped = lab.run("results", "escapes", "--csv", text=False).stdout.decode()
+    [row] = csv.DictReader(io.StringIO(piped, newline=""))
+    assert row["p"] == text
+
+
 def test_ctrl_c_on_follow_leaves_the_job(lab):
     terminal = Terminal(lab, "submit", "--follow", "--shell", "echo begun$?; sleep 600")
     terminal.shows("begun0")
@@ -65,6 +100,7 @@ def test_ctrl_c_on_follow_leaves_the_job(lab):
     assert "Traceback" not in terminal.text
 
 
+@pytest.mark.slow
 def test_tables_fit_eighty_columns(lab):
     code = "import vramq; vramq.report(**{f'figure_number_{n}': n + 0.5 for n in range(9)})"
     long = {"name": "名前" * 40, "owner": "o" * 60, "group": "wide"}
@@ -115,6 +151,7 @@ _ASKING = {
 
 
 @pytest.mark.parametrize("shell", _ASKING)
+@pytest.mark.slow
 def test_tab_completes(lab, shell):
     if not shutil.which(shell):
         pytest.skip(f"{shell} is not installed")

@@ -1,12 +1,13 @@
 """Jobs that save their work and go on."""
 
+import contextlib
 import re
 import sys
 
 import pytest
 
 from tests.support.processes import alive, until
-from tests.support.site import JOBS
+from tests.support.site import JOBS, Site
 
 COUNTER = [sys.executable, JOBS / "counter.py"]
 # It notes each signal, and ends on SIGTERM. Its `sleep` would die of any signal.
@@ -16,9 +17,17 @@ LISTENER = (
 )
 
 
+@pytest.fixture(scope="module")
+def _shared_lab(tmp_path_factory):
+    with contextlib.closing(Site(tmp_path_factory.mktemp("lab"), VRAMQ_MIN_TURN="1s")) as site:
+        yield site.up(cards="1x24G")
+
+
 @pytest.fixture
-def site(new_site):
-    return new_site(VRAMQ_MIN_TURN="1s").up(cards="1x24G")
+def site(lab, tmp_path):
+    """Each test has its own folder, so its jobs have their own kind and their own saved work."""
+    lab.folder = tmp_path
+    return lab
 
 
 def steps(job):
@@ -29,9 +38,9 @@ def test_a_chain_of_turns_has_one_id_and_one_log(site):
     # The signal comes after a second. The job then exits with 0, which only ends its turn.
     options = ["--time", "10m", "--signal", "USR1@9m59s", "--on-timeout", "requeue"]
     site.run("submit", *options, "--wait", "--", *COUNTER, 3)
-    job = site.client.job(1)
+    job = site.client.job(site.store.jobs.last_id())
     assert (steps(job), job.info().state) == (["step 1", "step 2", "step 3"], "complete")
-    assert "queued again at its time limit" in site.run("show", 1).stdout
+    assert "queued again at its time limit" in site.run("show", job.id).stdout
 
 
 @pytest.mark.parametrize(("resumable", "state"), [(False, "complete"), (True, "timed_out")])
@@ -107,8 +116,10 @@ def test_a_resumable_job_leaves_cards_that_are_reserved_for_another(site):
     site.run("reserve", "lab", "--for", "bob", "--until", "1h")
     until(lambda: job.info().state == "queued")
     assert "since its cards are reserved" in job.info().reason
+    site.run("unreserve", site.json("reservations")[0]["id"])
 
 
+@pytest.mark.slow
 def test_submit_says_when_a_start_is_expected(new_site):
     site = new_site().up(cards="1x24G")
     assert site.run("submit", "--time", "2d", "--resumable", "sleep", 600).stderr == ""

@@ -8,9 +8,10 @@ import shutil
 import stat
 import subprocess
 
+import psutil
 import pytest
 
-from tests.support.processes import alive
+from tests.support.processes import alive, free_port
 from vramq.broker.store import keys
 from vramq.commands import doctor
 
@@ -36,6 +37,7 @@ def test_a_printed_unit_is_valid_and_holds_no_password(new_site, tmp_path, words
     text = site.run("service", "--system", *words).stdout
     assert service_section(text)["LimitMEMLOCK"] == "infinity"
     assert " nvidia-fabricmanager.service\n" in text
+    assert " nss-user-lookup.target autofs.service " in text
     assert (service_section(text)["KillMode"], "hunter2" in text) == ("process", False)
     [saved] = (tmp_path / "a home").glob("secrets/*.env")
     assert ("hunter2" in saved.read_text(), stat.S_IMODE(saved.stat().st_mode)) == (True, 0o600)
@@ -45,8 +47,15 @@ def test_a_printed_unit_is_valid_and_holds_no_password(new_site, tmp_path, words
     verify(tmp_path / "vramq.service")
 
 
-def test_the_installed_units_commands_restart_under_a_running_job(new_site, tmp_path):
-    site = new_site(XDG_CONFIG_HOME=tmp_path).up()
+@pytest.mark.slow
+def test_the_installed_units_commands_restart_under_a_running_job(new_site, tmp_path, monkeypatch):
+    for name in ("https_proxy", "HF_HOME", "SSL_CERT_FILE", "LD_LIBRARY_PATH"):
+        monkeypatch.delenv(name, raising=False)
+    site = new_site(XDG_CONFIG_HOME=tmp_path)
+    # `service` runs in a shell that lacks these.
+    of_up = {"https_proxy": f"http://ada:hunter2@127.0.0.1:{free_port()}", "HF_HOME": "/models"}
+    of_up |= {"SSL_CERT_FILE": str(tmp_path / "ca.pem"), "LD_LIBRARY_PATH": str(tmp_path)}
+    site.run("up", "--fake-gpus", "2x24G", "--no-flower", env=of_up)
     assert "enable-linger" in site.run("service", "--user", "--install").stderr
     path = tmp_path / "systemd/user/default.target.wants/vramq.service"
     section = service_section(path.read_text())
@@ -61,6 +70,10 @@ def test_the_installed_units_commands_restart_under_a_running_job(new_site, tmp_
     with open(section["PIDFile"]) as file:
         assert alive(int(file.read()))
     assert (alive(pid), len(site.json("gpus"))) == (True, 2)
+    found = psutil.Process(site.home.daemon_pid("scheduler")).environ()
+    expected = of_up | {"XDG_CONFIG_HOME": str(tmp_path), "PATH": os.environ["PATH"]}
+    assert {name: found.get(name) for name in expected} == expected
+    assert "hunter2" not in path.read_text()
     gated.exit(7)
     assert gated.job.wait(60).exit_code == 7
     verify(path.resolve())
@@ -121,9 +134,10 @@ def test_doctor_finds_a_login_manager_that_kills(tmp_path, monkeypatch, main, dr
     assert doctor.check_logout(tmp_path).verdict == verdict
 
 
+@pytest.mark.slow
 def test_the_private_redis_syncs_every_write_unless_told_otherwise(site):
     def policy():
-        return site.store.connection.raw("CONFIG", "GET", "appendfsync")[1]
+        return site.store.connection.command("CONFIG", "GET", "appendfsync")[1]
 
     site.up()
     assert policy() == "always"

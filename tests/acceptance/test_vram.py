@@ -116,6 +116,7 @@ def test_enforce_stops_an_overrun(lab, hold, gate):
     assert info.reason.startswith("stopped at 5.9 GiB of VRAM, over the 4.0 GiB booked. Ask for")
 
 
+@pytest.mark.slow
 def test_the_cluster_can_enforce_for_every_job(new_site, nvml, hold, gate):
     site = new_site(VRAMQ_ENFORCE="true", **nvml.variables).up(cards=None)
     job = site.submit(*nvml.command(6000, gate), vram="4G", retry_oom=True, env=nvml.variables)
@@ -148,10 +149,16 @@ def test_a_job_submitted_by_a_job_does_not_inherit_its_caps(lab):
     assert "cap=." in outer.logs()
 
 
-def test_claims_stand_beside_what_is_observed(lab):
-    # With so little done, the ETA cannot run out during the test.
-    job = lab.python("import time, vramq; print('hi'); vramq.progress(1e-5); time.sleep(600)")
-    until(lambda: job.info().stalled)
+def test_claims_stand_beside_what_is_observed(lab, gate):
+    code = f"""import os, time, vramq
+vramq.progress(0)
+while not os.path.exists({str(gate)!r}): time.sleep(0.05)
+# With so little done, the ETA cannot run out during the test.
+print('hi'); vramq.progress(1e-5); time.sleep(600)"""
+    job = lab.python(code)
+    until(lambda: job.info().progress == 0)
+    gate.touch()
+    until(lambda: (info := job.info()).progress and info.stalled)
     shown = lab.json("show", job.id)
     assert (shown["state"], shown["reason"], shown["progress"]) == ("running", "stalled", 1e-5)
     assert (shown["progress_per_s"] > 0, shown["eta_s"] > 0) == (True, True)
@@ -159,6 +166,7 @@ def test_claims_stand_beside_what_is_observed(lab):
     assert "last output" in lab.run("show", job.id).stdout
 
 
+@pytest.mark.slow
 def test_stall_ends_only_a_job_that_does_nothing(lab):
     working = lab.submit("sh", "-c", "while :; do :; done", stall="5s")
     until(lambda: working.info().state == "running")

@@ -4,6 +4,9 @@ import asyncio
 import concurrent.futures
 import os
 import shutil
+import signal
+import subprocess
+import sys
 from unittest import mock
 
 import pytest
@@ -11,6 +14,7 @@ import pytest
 import vramq
 from tests.support.processes import alive, kill, until
 from tests.support.site import JOBS
+from vramq.broker.store import keys
 
 pytestmark = pytest.mark.transports
 
@@ -140,6 +144,7 @@ def test_a_running_call_can_be_cancelled_and_its_process_serves_the_next(call, h
     assert call(gpus=2).result(60) == pid
 
 
+@pytest.mark.slow
 def test_calls_outlast_the_daemons_and_redis(new_site, here):
     site = new_site().up(cards="1x24G")
     first, second = (site.client.call(WORK, [what]) for what in ("until go", "pid"))
@@ -148,6 +153,28 @@ def test_calls_outlast_the_daemons_and_redis(new_site, here):
     (here / "go").touch()
     site.up(cards="1x24G")
     assert (first.result(60), len(loads(here))) == (second.result(60), 1)
+
+
+def test_a_suspended_caller_gets_its_result_and_leaves_none_behind(lab, here):
+    def streams():
+        command = lab.store.connection.command
+        return [key for key in command("KEYS", keys.REPLIES + "*") if command("XLEN", key)]
+
+    until(lambda: not streams())
+    code = f"import vramq; print(vramq.Client().call({WORK!r}, ['until go'], vram='4G').result())"
+    env = os.environ | lab.variables
+    with subprocess.Popen([sys.executable, "-c", code], env=env, stdout=subprocess.PIPE) as caller:
+        try:
+            until((here / "busy").exists)
+            caller.send_signal(signal.SIGSTOP)
+            (here / "go").touch()
+            [key] = until(streams)
+            assert 29 < lab.store.connection.command("ZSCORE", keys.EXPIRING, key) / 86400_000 < 31
+        finally:
+            (here / "go").touch()
+            caller.send_signal(signal.SIGCONT)
+        assert alive(int(caller.communicate(timeout=60)[0]))
+    assert streams() == []
 
 
 @pytest.mark.parametrize(
@@ -201,6 +228,7 @@ def test_the_async_client(lab, here):
         asyncio.run(main(vramq.AsyncClient()))
 
 
+@pytest.mark.slow
 def test_a_process_that_is_preempted_while_it_starts_fails_no_call(
     site, tmp_path, monkeypatch, gate
 ):

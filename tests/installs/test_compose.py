@@ -70,7 +70,7 @@ def test_each_services_command_works(services, new_site):
         job.result(60)
         until(site.home.daemon_file("flower", "json").exists)
         until(lambda: site.flower("/api/tasks").get(str(job.id), {}).get("state") == "SUCCESS")
-        assert site.store.connection.raw("CONFIG", "GET", "appendfsync")[1] == "always"
+        assert site.store.connection.command("CONFIG", "GET", "appendfsync")[1] == "always"
     finally:
         site.close()
         redis.terminate()

@@ -42,7 +42,13 @@ def runs_a_projects_jobs(bin, fresh_machine, folder):
         run("vramq", "down", "--kill", **there)
 
 
-@pytest.mark.parametrize("source", ["wheel", "sdist", "editable", "git"])
+@pytest.mark.parametrize(
+    "source",
+    [
+        "wheel",
+        *(pytest.param(each, marks=pytest.mark.release) for each in ("sdist", "editable", "git")),
+    ],
+)
 def test_an_install_runs_jobs_and_takes_only_its_own_name(clone, fresh_machine, tmp_path, source):
     requirement = {"git": [f"git+file://{clone}"], "editable": ["--editable", clone]}.get(source)
     if not requirement:
@@ -62,8 +68,11 @@ def lowest_versions():
 
 @pytest.mark.parametrize(
     ("python", "pins"),
-    [("3.10", []), ("3.14", []), ("3.10", lowest_versions())],
-    ids=["oldest Python", "newest Python", "lowest dependencies"],
+    [
+        pytest.param("3.10", [], id="oldest Python", marks=pytest.mark.release),
+        pytest.param("3.14", [], id="newest Python", marks=pytest.mark.release),
+        pytest.param("3.10", lowest_versions(), id="lowest dependencies"),
+    ],
 )
 def test_the_versions_that_we_allow_work(clone, fresh_machine, tmp_path, python, pins):
     bin = conda.install(f"python={python}", tmp_path / "conda") / "bin"
@@ -72,6 +81,7 @@ def test_the_versions_that_we_allow_work(clone, fresh_machine, tmp_path, python,
     runs_a_projects_jobs(bin, fresh_machine, tmp_path / "project")
 
 
+@pytest.mark.release
 def test_make_demo(clone, fresh_machine):
     try:
         python = os.path.realpath(sys.executable)
@@ -82,6 +92,7 @@ def test_make_demo(clone, fresh_machine):
     assert "submit --vram 8G" in output
 
 
+@pytest.mark.release
 def test_the_environment_is_served_to_openenvs_own_client(clone, fresh_machine, tmp_path):
     venv.create(tmp_path / "venv", with_pip=True)
     bin = tmp_path / "venv" / "bin"

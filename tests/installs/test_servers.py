@@ -11,7 +11,16 @@ from tests.support.processes import free_port, until
 pytestmark = pytest.mark.installs
 
 
-@pytest.mark.parametrize("package", ["redis-server 7.*", "redis-server 8.*", "valkey-server"])
+@pytest.mark.parametrize(
+    "package",
+    [
+        "redis-server 7.*",
+        *(
+            pytest.param(each, marks=pytest.mark.release)
+            for each in ("redis-server 8.*", "valkey-server")
+        ),
+    ],
+)
 def test_over_tls(new_site, new_redis, tmp_path, package):
     bin = conda.install(package, tmp_path / "server") / "bin"
     key, certificate, port = tmp_path / "key.pem", tmp_path / "certificate.pem", free_port()

@@ -1,6 +1,7 @@
 """A PyTorch trainer with data loaders, which saves on SIGTERM and resumes, under torchrun too.
 
-Usage: trainer.py [SECONDS_TO_SAVE]. It stays at half-way until it is stopped for the first time.
+Usage: trainer.py [SECONDS_TO_SAVE]. It stays at half-way until it is stopped for the first time, or
+until the file `go-on` appears.
 """
 
 import itertools
@@ -52,9 +53,10 @@ def save_and_exit(step):
 for step in tqdm(range(first_step, STEPS), initial=first_step, total=STEPS, mininterval=0):
     if step == STEPS // 2 and not first_step:
         Path(f"half-way-{rank}").touch()
-        while not stops:
+        while not (stops or Path("go-on").exists()):
             time.sleep(0.01)
-        save_and_exit(step)
+        if stops:
+            save_and_exit(step)
     x, y = (tensor.to(device) for tensor in next(batches))
     loss = torch.nn.functional.mse_loss(model(x), y)
     optimizer.zero_grad()

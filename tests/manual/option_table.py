@@ -3,7 +3,7 @@
 import re
 
 from tests.support.site import ROOT
-from vramq.broker.options import OPTIONS, SWEEP_OPTIONS
+from vramq.broker.config.options import OPTIONS, SWEEP_OPTIONS
 
 PAGE = ROOT / "docs" / "jobs.md"
 HEADER = "| Option | Default | Meaning |\n|---|---|---|\n"

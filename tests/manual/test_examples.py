@@ -11,15 +11,21 @@ import pytest
 from tests.manual.pages import PAGES, examples
 from tests.support.processes import until
 from tests.support.site import ROOT
-from vramq.broker.states import STATES
+from vramq.broker.model.states import STATES
 
 pytestmark = [pytest.mark.manual, pytest.mark.timeout(900)]
 _END = "--end of step--"
+# These differ from run to run. Ids, sizes, exit codes and figures must be as the page shows them.
+_VARYING = re.compile(
+    r"""\d{4}-\d\d-\d\d | \d\d:\d\d(:\d\d)?  # A date, or a time of day.
+    | (?<!up\ to\ )\b(\d+(\.\d+)?[dhms])+\b  # A length of time, unless it is a limit.
+    | (?<=127\.0\.0\.1:)\d+ | (?<=pid\ )\d+""",
+    re.VERBOSE,
+)
 
 
 def fingerprint(line):
-    """Times, ids and figures differ from run to run."""
-    return re.sub(r"[0-9][0-9.:hms]*", "0", " ".join(line.split()))
+    return _VARYING.sub("0", " ".join(line.split()))
 
 
 def follow(site, page):
@@ -42,7 +48,8 @@ def follow(site, page):
     )
     assert done.returncode == 0, done.stdout
     for (command, shown), printed in zip(steps, done.stdout.split(_END)[:-1], strict=True):
-        assert set(map(fingerprint, shown)) <= set(map(fingerprint, printed.splitlines())), command
+        missing = set(map(fingerprint, shown)) - set(map(fingerprint, printed.splitlines()))
+        assert not missing, f"$ {command}\n{printed}"
     if site.home.daemon_pid("redis"):
         ids = site.store.jobs.in_states(STATES)
         cancelled = ",".join(re.findall(r"(?m)^vramq cancel (\S+)", script)).split(",")

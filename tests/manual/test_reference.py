@@ -10,7 +10,7 @@ from tests.manual import option_table
 from tests.manual.pages import PAGES, examples
 from tests.support.site import ROOT
 from vramq import cli
-from vramq.broker.settings import SETTINGS
+from vramq.broker.config.settings import SETTINGS
 
 CONTEXT = click.Context(cli.vramq)
 COMMANDS = {name: cli.vramq.get_command(CONTEXT, name) for name in cli.vramq.list_commands(CONTEXT)}

@@ -30,12 +30,13 @@ def browser():
 
 
 @pytest.fixture
-def visit(lab, browser, tmp_path):
+def visit(lab, browser, tmp_path, request):
     """Opens a path under the address that `up` prints. Neither a page nor Flower may fail."""
     with contextlib.closing(Visitor(browser, lab.json("status")["flower_url"])) as visitor:
         yield visitor
-        for number, page in enumerate(visitor.pages):
-            page.screenshot(path=tmp_path / f"page-{number}.png")
+        if request.config.getoption("screenshots"):
+            for number, page in enumerate(visitor.pages):
+                page.screenshot(path=tmp_path / f"page-{number}.png")
     assert visitor.troubles == []
     assert "Traceback" not in lab.home.daemon_file("flower", "log").read_text()
 

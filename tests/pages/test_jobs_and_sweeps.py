@@ -148,6 +148,15 @@ vramq.report(loss=abs(lr - 0.01), note="=1+1")"""
     assert visit.questions[1] == "Cancel 1 job of ada's group lr/1 & 2?"
 
 
+def test_a_sweeps_page_puts_complete_jobs_first(lab, visit):
+    code = "import sys, vramq; n = int(sys.argv[1]); vramq.report(loss=n); sys.exit(n == 1)"
+    jobs = lab.python(code, "{n}", param="n=1,3,2", group="best", owner="ada")
+    lab.client.wait(jobs, 60)
+    for sort, order in (("", [1, 2, 0]), ("loss", [2, 1, 0]), ("id", [0, 1, 2])):
+        page = visit(f"/sweep?owner=ada&group=best&sort={sort}")
+        expect(page.locator("#trials .vq-name")).to_have_text([str(jobs[n].id) for n in order])
+
+
 def test_the_timeline_shows_what_is_booked_what_is_used_and_who_is_next(lab, nvml, gate, visit):
     options = {"vram": "20G", "time": "10m", "env": lab.variables}
     job = lab.submit(*nvml.command(5120, gate), owner=MARKUP, **options)

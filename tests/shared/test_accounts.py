@@ -3,6 +3,7 @@
 import json
 import os
 import re
+from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
@@ -26,6 +27,18 @@ def test_a_job_has_its_owners_uid_groups_and_home_and_its_files_are_the_owners(l
         assert (home, more) == ("/home/ada ada", "more")
         assert uids.split()[1:] == gids.split()[1:] == [str(ADA)] * 4
     assert lab.ada.file("made").stat().st_uid == ADA
+
+
+@pytest.mark.parametrize("through", ["the API", "Redis"])
+def test_an_admins_variables_do_not_reach_the_job_of_another(lab, through):
+    password = lab.path(f"{HOME}/secrets/redis").read_text()
+    env = {"HF_TOKEN": "hush", "VRAMQ_FLOWER_PASSWORD": "hush"}
+    if through == "Redis":
+        env["VRAMQ_URL"] = f"unix://:{password}@{HOME}/redis/socket"
+    flags = ["--owner", "bob", "--cwd", "/home/bob", "--env", "GIVEN=yes"]
+    seen = lab.root.output("env; submit --follow --vram 1G id -un 2> /dev/null", *flags, env=env)
+    assert ("hush" in seen, password in seen) == (False, False)
+    assert {"GIVEN=yes", "HOME=/home/bob", "bob"} <= {*seen.splitlines()}
 
 
 def test_a_job_inherits_no_descriptor_capability_or_ignored_signal(lab):
@@ -80,7 +93,7 @@ def test_calls_and_warm_calls_run_as_their_caller_with_no_way_to_redis(lab):
     warm = """import glob, os, vramq
 @vramq.warm(setup=os.getuid)
 def probe(uid, n):
-    files = glob.glob(os.environ["VRAMQ_PROGRESS"].replace("progress", "resident"))
+    files = glob.glob(os.environ["VRAMQ_PROGRESS"].replace("progress", "warm"))
     return uid, n, open(files[0]).read() + repr(os.environ)
 """
     lab.ada.file("model.py").write_text(warm)
@@ -113,7 +126,7 @@ def test_cancelling_ends_the_whole_tree_after_the_grace_time(lab):
     job = lab.ada.submit(script, "--grace", "1s")
     stray = int(lab.ada.await_file("stray"))
     lab.eve.run("cancel", job)
-    lab.ada.run("wait", job, status=None)
+    assert "cancelled by eve" in lab.ada.run("wait", job, status=137).stderr
     assert not alive(stray)
     assert "saved" in lab.ada.run("logs", job).stdout
     assert lab.eve.json("audit")[-1] | {"at": ""} == {
@@ -207,7 +220,8 @@ def test_a_host_whose_root_supervisor_is_gone_says_so_and_loses_no_job(new_machi
     lab.up()
     [pid_file] = lab.path("/run/vramq").glob("*.pid")
     kill(int(pid_file.read_text()))
-    until(lambda: "root supervisor does not answer" in lab.ada.run("doctor", status=None).stdout)
+    until(lambda: "root supervisor does not answer" in lab.ada.run("doctor", status=(0, 1)).stdout)
+    assert "root supervisor does not answer" in lab.ada.run("doctor", status=1).stdout
     job = lab.ada.submit("true")
     lab.up()
     lab.ada.run("wait", job)
@@ -233,6 +247,36 @@ except vramq.InputError as error: print(error)
     for path in kept:
         inside = str(path).removeprefix(str(lab.path("")))
         assert "Permission denied" in lab.bob.execute("cat", inside, status=1).stderr
+
+
+def test_calls_share_one_copy_that_only_their_owner_reads_and_nobody_changes(lab):
+    code = """
+import json, os, time
+data = os.urandom(1 << 20)
+def look(name):
+    paths = json.load(open(os.environ["VRAMQ_ARGUMENTS"]))
+    with open(name, "w") as file:
+        file.write(os.environ["VRAMQ_ARGUMENTS"])
+    while not os.path.exists("looked"):
+        time.sleep(0.02)
+    for path in paths:
+        assert not os.access(path, os.W_OK) and os.stat(path).st_uid != os.getuid()
+    return os.stat(paths[0]).st_ino, len(data)
+print(len(set(vramq.Executor(vram="1G").map(look, ["first-call", "second-call"]))))
+"""
+    with ThreadPoolExecutor() as pool:
+        copies = pool.submit(lab.ada.python, code)
+        try:
+            arguments = lab.ada.await_file("first-call")
+            lab.ada.await_file("second-call")
+            links = arguments.replace("arguments", "payloads")
+            kept = next(lab.path("/var/lib/vramq").glob("hosts/*/*/payloads/*"))
+            kept = str(kept).removeprefix(str(lab.path("")))
+            for command in (f"cat {arguments}", f"ls {links}", f"cat {kept}"):
+                assert "Permission denied" in lab.bob.sh(f"! {command} 2>&1")
+        finally:
+            lab.ada.sh("touch looked")
+    assert copies.result() == "1\n"
 
 
 def test_no_message_goes_to_a_host_that_the_admin_has_not_listed(lab, new_webhook):

@@ -10,9 +10,9 @@ import pytest
 from tests.support import invariants
 from tests.support.machine import HOME
 from tests.support.processes import kill, until
-from vramq.broker.home import Home
+from vramq.broker.host.home import Home
 
-pytestmark = pytest.mark.shared
+pytestmark = [pytest.mark.shared, pytest.mark.release]
 
 ROLES = ["up", "redis", "scheduler", "agent", "api"]
 JOB = "echo $VRAMQ_JOB_ID >> ledger; sleep $1; echo $VRAMQ_JOB_ID $(id -un); exit $2"

@@ -5,11 +5,11 @@ import json
 import pytest
 
 from tests.support.machine import HOME, Person
-from vramq.broker import json_codec
-from vramq.client.job_requests import RequestBuilder
+from vramq.broker.transport import json_codec
 from vramq.service import wire
 from vramq.service.models import Update, WarmRequest
 from vramq.service.operations import OPERATIONS
+from vramq.submission.job_requests import RequestBuilder
 
 pytestmark = pytest.mark.shared
 FLOWER = True
@@ -55,13 +55,16 @@ WARM = WarmRequest(a_request(owner="ada", gpus=0), 1, None)
 # For each operation: the arguments to try, each with who is allowed. Those get 200 unless the row
 # gives the status of a refusal that comes after the check of rights.
 MATRIX = {
-    "submit": [(submission(), EVERYONE), (submission(owner="ada"), OWNER)],
+    "submit": [
+        (submission(), EVERYONE),
+        (submission(owner="ada"), OWNER),
+        (wire.packed({"requests": [], "request_id": "unknown", "chunks": 1}), EVERYONE, 400),
+    ],
     "preview": [(submission(), EVERYONE), (submission(owner="ada"), OWNER)],
     "stage": [
         (submission() | {"request_id": "own", "chunks": 0}, EVERYONE),
         (submission(owner="ada") | {"request_id": "ada's", "chunks": 0}, OWNER),
     ],
-    "commit": [({"request_id": "unknown", "chunks": 1}, EVERYONE, 400)],
     "admit": [({"request_id": "own", "done": 0, "chunks": 0}, EVERYONE)],
     "discard": [({"request_id": "own"}, EVERYONE)],
     "expected_start": [({"job_id": QUEUED}, EVERYONE)],
@@ -253,7 +256,7 @@ def test_the_pages_take_a_token_and_show_each_person_only_their_own(lab):
     eve = new_token(lab.eve)["text"]
     for path in ("/workers", "/broker", "/api/workers", "/api/queues/length", "/?json=1"):
         assert (fetch(eve, path)[0], fetch(ada, path)[0]) == (200, 403)
-    for path in ("/api/worker/shutdown/cpu@lab", "/api/task/send-task/vramq.tend"):
+    for path in ("/api/worker/shutdown/cpu@lab", "/api/task/send-task/vramq.monitor"):
         assert fetch(ada, path, "-XPOST")[0] == 403
 
 

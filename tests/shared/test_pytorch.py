@@ -33,7 +33,7 @@ def test_each_person_trains_under_their_own_account(lab):
             other.run(command, jobs[owner], "--owner", owner.name, status=2)
         assert f"{owner.name} found the slope 3.0" in lab.eve.run("logs", jobs[owner]).stdout
     lab.eve.run("cancel", jobs[lab.bob])
-    assert "cancelled by eve" in lab.bob.run("wait", jobs[lab.bob], status=None).stderr
+    assert "cancelled by eve" in lab.bob.run("wait", jobs[lab.bob], status=143).stderr
     lab.ada.file("go").touch()
     lab.ada.run("wait", jobs[lab.ada])
 

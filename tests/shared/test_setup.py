@@ -1,17 +1,17 @@
 """Setting shared mode up: a first host, a second one, and a queue that was personal."""
 
 import json
-import subprocess
+import shlex
 
+import psutil
 import pytest
 
+from tests.support import releases
 from tests.support.machine import HOME
 from tests.support.processes import free_port, until
 from tests.support.site import ROOT
 
 pytestmark = pytest.mark.shared
-
-RELEASE = "03b859b"
 
 
 def test_only_root_starts_and_stops_it_and_users_never_fall_back_to_a_queue_of_their_own(
@@ -107,12 +107,30 @@ def test_the_units_keep_the_password_out_of_the_daemons_folder_and_of_everyones_
     assert "hunter2" in lab.root.sh("cat /etc/vramq.env")
 
 
-def test_a_queue_of_the_last_release_moves_to_shared_mode_with_its_history(new_machine):
-    archive = subprocess.run(["git", "archive", RELEASE], cwd=ROOT, capture_output=True)
-    if archive.returncode:
-        pytest.skip("this shallow clone lacks the last release")
+def test_the_daemons_get_the_same_variables_under_a_unit_as_under_up(new_machine):
     lab = new_machine()
-    lab.path("/run/release.tar").write_bytes(archive.stdout)
+    lab.root.sh("mkdir /run/lib")
+    passed = {"https_proxy": f"http://a:hunter2@127.0.0.1:{free_port()}", "SSL_CERT_DIR": "/run"}
+    roots = passed | {"LD_LIBRARY_PATH": "/home/bob:/run/lib:", "XDG_CONFIG_HOME": "/run/config"}
+    lab.root.run("up", "--shared", "--fake-gpus", "1x24G", "--no-flower", env=roots)
+    of_up = psutil.Process(lab.pids()["scheduler"]).environ()
+    lab.root.run("service", "--install", "--shared", env=roots)
+    of_unit = dict(pair.split("=", 1) for pair in shlex.split(lab.root.sh("cat /etc/vramq.env")))
+    for name in [*roots, "PATH", "HOME"]:
+        assert of_unit.get(name) == of_up.get(name), name
+    assert of_unit.items() >= (passed | {"LD_LIBRARY_PATH": "/run/lib"}).items()
+    assert "XDG_CONFIG_HOME" not in of_unit
+    for name in ("vramq.service", "vramq-supervisor@.service"):
+        unit = lab.bob.sh(f"cat /etc/systemd/system/{name}")
+        assert ("hunter2" in unit, " nss-user-lookup.target autofs.service" in unit) == (
+            False,
+            True,
+        )
+
+
+def test_a_queue_of_an_earlier_release_moves_to_shared_mode_with_its_history(new_machine):
+    lab = new_machine()
+    releases.archive("0.2.0", lab.path("/run/release.tar"))
     lab.root.sh("mkdir /run/release; tar -C /run/release -xf /run/release.tar")
     old = {"PYTHONPATH": "/run/release", "XDG_CONFIG_HOME": "/none", "VRAMQ_NAME": "lab"}
     lab.path("/etc/vramq.toml").rename(lab.path("/etc/later.toml"))

@@ -7,7 +7,7 @@ import pytest
 
 from tests.support.slurm import SlurmUser
 
-pytestmark = [pytest.mark.slurm, pytest.mark.transports]
+pytestmark = [pytest.mark.slurm, pytest.mark.transports(in_ci=[])]
 WAIT = "until [ -e gate ]; do sleep 0.05; done"
 
 

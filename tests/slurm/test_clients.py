@@ -7,7 +7,7 @@ import pytest
 from tests.support.site import JOBS
 from tests.support.slurm import SlurmUser
 
-pytestmark = [pytest.mark.slurm, pytest.mark.timeout(600)]
+pytestmark = [pytest.mark.slurm, pytest.mark.release, pytest.mark.timeout(600)]
 
 
 @pytest.fixture

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from vramq.broker.errors import InputError
-from vramq.slurm import allocation, directives, exports, job_flags, layout, values
+from vramq.slurm import allocation, directives, job_flags, layout, values
 
 
 def flags_of(*lines):
@@ -151,9 +151,9 @@ def test_file_names():
 
 def test_export():
     env = {"A": "1", "B": "2", "HOME": "/h"}
-    assert exports.split("ALL,B=3", env) == (env, {"B": "3"})
-    assert exports.split("A,C='x,y'", env) == ({"A": "1", "HOME": "/h"}, {"C": "x,y"})
-    assert exports.split("NONE", env) == ({"HOME": "/h"}, {})
+    assert values.split_exports("ALL,B=3", env) == (env, {"B": "3"})
+    assert values.split_exports("A,C='x,y'", env) == ({"A": "1", "HOME": "/h"}, {"C": "x,y"})
+    assert values.split_exports("NONE", env) == ({"HOME": "/h"}, {})
 
 
 def test_gpus_on_the_command_line_replace_those_of_the_directives():

@@ -103,6 +103,19 @@ def test_outside_a_job_srun_asks_for_one(slurm):
     assert slurm.site.client.job(slurm.site.store.jobs.last_id()).wait(60).state == "cancelled"
 
 
+@pytest.mark.parametrize("line", ["srun cksum < in", "cat in | srun cksum", "srun -N2 cksum < in"])
+def test_outside_a_job_srun_passes_on_its_stdin(slurm, line):
+    (slurm.folder / "in").write_bytes(bytes(range(256)) * 1000)
+    assert slurm("cksum < in") in slurm(line)
+
+
+def test_outside_a_job_stdin_that_srun_cannot_send_is_never_taken_for_empty(slurm):
+    assert "--input" in slurm.run("head -c 3M /dev/zero | srun cksum", status=1).stderr
+    silent = "mkfifo silent; exec 0<> silent"
+    assert slurm(f"{silent}; srun echo unread") == "unread\n"
+    assert "--input" in slurm.run(f"rm silent; {silent}; srun cat", status=1).stderr
+
+
 def test_pty_gives_a_shell_in_which_srun_starts_steps(lab):
     terminal = Terminal(lab, "slurm", "srun", "--gres=gpu:1", "-n2", "--pty", "bash", "--norc")
     terminal.type(f"srun sh -c '{SHOW}'; exit 4\n")

@@ -8,7 +8,7 @@ import redis
 
 from tests.soak.cluster import CARD_MB, PATIENCE_S, answer
 from tests.support import invariants
-from vramq.broker.states import FINAL_STATES
+from vramq.broker.model.states import FINAL_STATES
 from vramq.broker.store import Store, keys
 
 DUMP_ALL = """local all = {}
@@ -60,7 +60,7 @@ def check_invariants(store, scratch):
 
 
 def check_jobs(work, history):
-    """No supervisor is killed and no host goes offline, so only a preemption may repeat a job."""
+    """Only a preemption or the loss of its supervisor may repeat a job, and never beside itself."""
     ledger = list(_read(work.ledger))
     written = defaultdict(list)
     for line in ledger:
@@ -77,6 +77,8 @@ def check_jobs(work, history):
         elif expected.sort == "resumable":
             _check_turns(lines, states, evidence)
         else:
+            if expected.is_lost_once and len({line.attempt for line in lines}) == 2:
+                lines = _after_the_lost_attempt(lines, evidence)
             once = [(rank, event) for rank in range(expected.ranks) for event in ("end", "start")]
             assert sorted((line.rank, line.event) for line in lines) == once, evidence
             assert len({line.attempt for line in lines}) == 1, evidence
@@ -95,6 +97,15 @@ def check_calls(work):
     served.subtract(work.calls.keys())
     wrong = {name: surplus for name, surplus in served.items() if surplus}
     assert not wrong, f"These calls ran so many times too often: {wrong}"
+
+
+def _after_the_lost_attempt(lines, evidence):
+    lost = [line for line in lines if line.attempt == lines[0].attempt]
+    assert lines[: len(lost)] == lost, evidence
+    ranks = {line.rank for line in lost}
+    whole = sorted((rank, event) for rank in ranks for event in ("end", "start"))
+    assert sorted((line.rank, line.event) for line in lost) == whole, evidence
+    return lines[len(lost) :]
 
 
 def _check_turns(lines, states, evidence):

@@ -19,9 +19,10 @@ take_turn() {
     done
 }
 
-[ -n "$checkpoint" ] && trap 'stopped=1' TERM
+trap 'stopped=1' TERM
 note start
-until [ -e "$gate" ]; do sleep 0.05; done
+until [ -e "$gate" ] || [ -n "$stopped" ]; do sleep 0.05; done
 if [ -n "$checkpoint" ]; then take_turn; else sleep "$seconds"; fi
 note end
+[ -z "$stopped" ] || [ -n "$checkpoint" ] || code=143
 exit "$code"

@@ -16,7 +16,8 @@ KEYS_SLACK_KB = 8
 SIZES = """local lasting, bounded = 0, 0
 for _, key in ipairs(redis.call('KEYS', '*')) do
   local size = redis.call('MEMORY', 'USAGE', key, 'SAMPLES', 0)
-  if key == ARGV[1] or redis.call('PTTL', key) >= 0 then bounded = bounded + size
+  local expires = redis.call('PTTL', key) >= 0 or redis.call('ZSCORE', ARGV[2], key)
+  if key == ARGV[1] or key == ARGV[2] or expires then bounded = bounded + size
   else lasting = lasting + size end
 end
 return {lasting, bounded}"""
@@ -30,8 +31,8 @@ class Memory:
         self._pids = {}
 
     def measure(self, pids):
-        reads = [("EVAL", SIZES, 0, keys.EVENTS), ("INFO", "memory")]
-        (lasting, bounded), info = self._connection.commands(reads, atomic=True)
+        reads = [("EVAL", SIZES, 0, keys.EVENTS, keys.EXPIRING), ("INFO", "memory")]
+        (lasting, bounded), info = self._connection.commands(reads)
         buffers = info["mem_clients_normal"] + info["mem_aof_buffer"]
         used = info["used_memory"]
         self._note("Redis, used", used, None)

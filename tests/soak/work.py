@@ -1,9 +1,10 @@
 """The mixed work. Threads submit it, so that kills also fall in the middle of submissions."""
 
+import contextlib
 import itertools
 import random
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import vramq
@@ -12,6 +13,7 @@ from tests.soak.cluster import PATIENCE_S, answer
 from tests.support.processes import until
 from vramq.broker.store import keys
 from vramq.broker.store.submissions import IN_DOUBT
+from vramq.service.models import Selection, Update
 
 JOB = Path(__file__).with_name("job.sh")
 BACKLOG = 240
@@ -23,6 +25,7 @@ class Expected:
     state: str = "complete"
     after: tuple[int, ...] = ()
     ranks: int = 1
+    is_lost_once: bool = False
 
 
 class Work:
@@ -40,25 +43,40 @@ class Work:
         self._deck, self._pending = [], []
         self._threads = ThreadPoolExecutor(16)
         # With a URL, a client leaves it to `up` to bring Redis back.
-        self._clients = {
-            "Redis": vramq.Client(cluster.lab.home.redis_url),
+        self.clients = {
+            "Redis": vramq.Client(cluster.proxy.url),
             "the API": vramq.Client(cluster.lab.home.api_url),
             "the spared API": vramq.Client(cluster.spared.home.api_url),
         }
-        self._routes = itertools.cycle(self._clients)
+        self._routes = itertools.cycle(self.clients)
 
     def add(self, sort=None):
         """Starts to submit a piece of work, by default of the next sort in the deck."""
         self._deck = self._deck or self._rng.sample(SORTS, len(SORTS))
         route, seed = next(self._routes), self._rng.random()
         self.routes.append(route)
-        piece = Piece(self, self._clients[route], f"piece-{next(self._numbers)}", seed)
+        piece = Piece(self, self.clients[route], f"piece-{next(self._numbers)}", seed)
         self._pending.append(self._threads.submit(piece.run, sort or self._deck.pop()))
+
+    def lose_a_job(self):
+        """Kills the supervisor of a running job, which may then run once more."""
+
+        def may_be_lost(id):
+            found = self.jobs.get(id)
+            return found and found.sort not in ("resumable", "steered") and not found.is_lost_once
+
+        def attempt():
+            if all(each.done() for each in self._pending):
+                self.add(Piece.plain)
+            return self.cluster.kill_a_supervisor(may_be_lost)
+
+        id = until(attempt, PATIENCE_S)
+        self.jobs[id] = replace(self.jobs[id], is_lost_once=True)
 
     def fill_caches(self, jobs):
         """Runs quick, unlike jobs, since a cache that is still filling looks like a leak."""
         for first in range(0, jobs, 50):
-            self._clients["the spared API"].submit_many(
+            self.clients["the spared API"].submit_many(
                 {"command": ["true"], "vram": "3G", "time": f"{600 + n}s", "cwd": self.folder}
                 for n in range(first, first + 50)
             )
@@ -70,7 +88,7 @@ class Work:
 
     def close(self):
         self._threads.shutdown(cancel_futures=True)
-        for client in self._clients.values():
+        for client in self.clients.values():
             client.close()
 
 
@@ -135,6 +153,34 @@ class Piece:
         self._gate = self._gate.with_suffix(".urgent")
         self._submit(Expected("urgent"), self._command(), priority=5, **room)
 
+    def steered(self):
+        """Two clients change one job at the same moments, and each change must hold."""
+        [id] = self._submit(Expected("steered"), self._command(), vram="1G", hold=True, priority=4)
+        job, store = Selection([str(id)]), self.work.cluster.store
+        services = [client._service for client in self.rng.sample([*self.work.clients.values()], 2)]
+
+        def together(action, *arguments):
+            with ThreadPoolExecutor(2) as threads:
+                return [*threads.map(action, services, *arguments)]
+
+        def update(service, values):
+            assert answer(lambda: service.update(job, Update.parse(values))).changed == [id]
+
+        def send_signal(service):
+            with contextlib.suppress(vramq.BrokerError):
+                return service.signal(job, "WINCH").changed == [id]
+
+        for number in range(100, 105):
+            together(update, [{"vram": f"{number}M"}, {"time": f"{number}h"}])
+            request = answer(lambda: store.jobs.get(id)).shape.request
+            assert (request.vram_mb, request.time_s) == (number, 3600 * number)
+        together(lambda service: answer(lambda: service.release(job)))
+        until(lambda: answer(lambda: store.jobs.states([id])) == ["running"], 2 * PATIENCE_S)
+        # A signal whose sender got an error may or may not have been sent.
+        sent = [each for _ in range(5) for each in together(send_signal)]
+        signals = answer(lambda: store.jobs.get(id)).attempts[0].members[0].signals
+        assert sent.count(True) <= len(signals) <= sent.count(True) + sent.count(None)
+
     def warm(self):
         def call():
             name = f"{self.name}-{next(self._numbers)}"
@@ -187,5 +233,6 @@ SORTS = [
     Piece.pipeline,
     Piece.pipeline,
     Piece.resumable,
+    Piece.steered,
     Piece.warm,
 ]

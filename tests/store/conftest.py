@@ -4,6 +4,7 @@ import pytest
 
 from tests.support.rig import Rig
 from tests.support.stage import Stage
+from vramq.gpu_worker.worker import diagnosis
 
 
 @pytest.fixture
@@ -15,6 +16,8 @@ def rig(store):
 
 
 @pytest.fixture
-def stage(rig, tmp_path):
+def stage(rig, tmp_path, monkeypatch):
+    # No agent runs here, so a failed job would wait in vain for its cards to be measured.
+    monkeypatch.setattr(diagnosis, "_MEASURE_TIMEOUT_S", 0)
     with contextlib.closing(Stage(rig, tmp_path)) as stage:
         yield stage

@@ -6,13 +6,15 @@ from types import SimpleNamespace
 
 import pytest
 
+from tests.support import builders
 from tests.support.rig import Rig
-from vramq.broker import accounts
 from vramq.broker.errors import InputError
+from vramq.broker.host import accounts
+from vramq.broker.model.specs import Spec
 from vramq.broker.store import keys
-from vramq.client.job_requests import RequestBuilder
 from vramq.service import Service, wire
 from vramq.service.models import Principal, Selection, Update
+from vramq.submission.job_requests import RequestBuilder
 from vramq.views.why import describe_wait
 
 HOUR = timedelta(hours=1)
@@ -96,8 +98,9 @@ def test_a_repeat_of_an_accepted_submission_is_not_refused_for_the_jobs_that_it_
 
 def test_a_request_that_lies_is_corrected_or_refused():
     [honest] = RequestBuilder().build(["true"], {"time": "1m"})
-    spec = honest.spec.model_copy(update={"time_s": None, "grace_s": 1e9, "uid": 0})
-    assert wire.Batch.of([honest._replace(spec=spec)]).requests() == [honest]
+    lying = Spec(**honest.spec.model_dump(), time_s=None, grace_s=1e9, tasks=9)
+    [job] = builders.as_jobs(wire.Batch.of([honest._replace(spec=lying)]).requests())
+    assert (job.spec.time_s, job.spec.grace_s, job.spec.tasks) == (60, 30, None)
     for lie in ({"priority": 9}, {"gpus": -1}, {"mem": -5}, {"owner": "a\nb"}, {"time": 0.0}):
         options = type(honest.options)(**lie)
         with pytest.raises(InputError, match=next(iter(lie))):
@@ -153,12 +156,12 @@ def test_parameters_that_the_store_could_not_take_are_refused(params, group, mes
 
 
 def test_a_chunk_that_cannot_be_admitted_is_dropped_and_reported(store):
-    store.connection.command("HSET", keys.STAGED + "token", 2, "damaged")
+    store.connection.command("HSET", keys.STAGED + "token", 2, "damaged", "left", 1, "next", 2)
     store.connection.command("SADD", keys.ADMITTING, "token")
     assert store.submissions.admit_leftovers()
     assert not store.submissions.admit_leftovers()
-    assert "submission" in store.faults.recent()[0]
-    store.connection.command("DEL", keys.FAULTS)
+    assert "submission" in store.internal_errors.recent()[0]
+    store.connection.command("DEL", keys.INTERNAL_ERRORS)
 
 
 def test_parts_cannot_pass_the_limit_on_queued_jobs(store):
@@ -170,9 +173,9 @@ def test_parts_cannot_pass_the_limit_on_queued_jobs(store):
     chunks = {name: ada.stage(name, delayed, 0).chunks for name in ("first", "second")}
     with pytest.raises(InputError, match="sent before, with other jobs"):
         ada.stage("first", plain, 0)
-    ada.commit("first", chunks["first"])
+    ada.submit([], "first", chunks["first"])
     with pytest.raises(InputError, match="has 600 queued jobs, and 600 more"):
-        ada.commit("second", chunks["second"])
+        ada.submit([], "second", chunks["second"])
     ada.discard("second")
     assert len(ada.admit("first", 0, chunks["first"])) == store.jobs.last_id() == 600
-    assert store.connection.raw("KEYS", "vramq:parts:*") == []
+    assert store.connection.command("KEYS", "vramq:parts:*") == []

@@ -3,7 +3,7 @@
 import pytest
 
 from tests.support import builders
-from vramq.broker.specs import Dependencies
+from vramq.broker.model.specs import Dependencies
 from vramq.broker.store import keys
 
 
@@ -15,8 +15,7 @@ def submit(rig, number=1, after=(), after_any=(), after_failure=(), **options):
 
 
 def settle(rig):
-    rig.leader.look(afresh=True)
-    while rig.command("ZCOUNT", keys.TIMERS, "-inf", rig.store.connection.now()):
+    while rig.command("ZCOUNT", keys.DELAYS, "-inf", rig.uptime()):
         rig.leader.fire_timers()
 
 
@@ -106,7 +105,7 @@ def test_a_retry_after_its_dependency_has_expired_needs_to_have_run_before(rig):
     rig.finish(member)
     settle(rig)
     rig.finish(rig.start(ran), exit_code=1)
-    rig.command("ZADD", keys.STATE + "complete", 0, needed)
+    rig.command("ZADD", keys.ENDED, "-inf", needed)
     rig.leader.expire()
     refusals = rig.store.control.retry(rig.store.jobs.get_all([ran, never_ran]))
     assert refusals == [None, "dependency_expired"]

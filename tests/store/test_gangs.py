@@ -6,7 +6,7 @@ import pytest
 @pytest.fixture
 def gang(rig):
     rig.join("b")
-    job_id = rig.submit(nodes=2)
+    job_id = rig.submit(nodes=2, on_lost="requeue")
     rig.place()
     return job_id, *rig.job(job_id).attempts[0].members
 

@@ -3,10 +3,14 @@
 import pytest
 
 from tests.support import builders
+from tests.support.clocks import DAY
 from vramq.broker.errors import Error
-from vramq.broker.hosts import Reading
+from vramq.broker.model.hosts import Reading
 from vramq.broker.store import keys
 from vramq.broker.store.hosts import HostIdentity, UnregisteredError
+from vramq.client import calls
+from vramq.service.models import Principal
+from vramq.service.warm_calls import process_job
 
 
 def status(rig, name="a"):
@@ -50,8 +54,63 @@ def test_on_lost(rig, on_lost, while_offline, after_reboot):
     assert (rig.job(job_id).state, rig.store.hosts.find("a").booked) == (after_reboot, {})
 
 
+def test_by_default_a_job_waits_for_its_host_and_says_so(rig):
+    job_id, member = rig.run()
+    rig.join("b")
+    rig.silence()
+    assert (rig.job(job_id).state, rig.plan()) == ("running", [])
+    assert rig.job(job_id).info().reason.endswith("gone for good: vramq give-up a")
+    rig.beat()
+    assert rig.job(job_id).info().reason is None
+    rig.finish(member)
+    assert (rig.job(job_id).state, len(rig.job(job_id).attempts)) == ("complete", 1)
+
+
+@pytest.mark.parametrize("on_lost", ["wait", "fail"])
+@pytest.mark.parametrize("is_given_up", [False, True])
+def test_no_retry_starts_a_copy_beside_one_that_may_still_run(rig, on_lost, is_given_up):
+    job_id, member = rig.run(on_lost=on_lost)
+    rig.silence()
+    rig.cancel(job_id)
+    assert rig.store.control.retry([rig.job(job_id)]) == ["may_still_run"]
+    if is_given_up:
+        rig.store.hosts.give_up("a")
+    else:
+        rig.finish(member, "stopped", 143)
+    assert rig.store.control.retry([rig.job(job_id)]) == [None]
+
+
+@pytest.mark.parametrize("deadline_first", [False, True])
+def test_a_deadline_lets_no_job_start_beside_one_that_is_cut_off(rig, deadline_first):
+    job_id, _ = rig.run(deadline="1h", group="g", max_running=1)
+    rig.submit(group="g", max_running=1)
+    rig.join("b")
+    steps = [lambda: rig.fire(f"deadline:{job_id}"), rig.silence]
+    for step in steps if deadline_first else reversed(steps):
+        step()
+    assert (rig.job(job_id).state, rig.job(job_id).awaited_host, rig.plan()) == (
+        "stopping",
+        "a",
+        [],
+    )
+    rig.cancel(job_id)
+    assert (rig.job(job_id).state, len(rig.plan())) == ("cancelled", 1)
+
+
+def test_a_pool_replaces_a_warm_process_whose_host_is_offline(rig):
+    request, _ = calls.warm_request("json:dumps", {"vram": "8G"})
+    warm_job = process_job(Principal.current(), request)
+    rig.store.calls.queue(warm_job, [("abc-1", "[[], {}]")], None)
+    rig.start(1)
+    rig.store.calls.take(warm_job.shape.request.pool, 1, "join", "", "")
+    rig.join("b")
+    rig.silence()
+    rig.pass_uptime(0)
+    assert [placement.members[0].host for placement in rig.plan()] == ["b"]
+
+
 def test_a_job_is_requeued_three_times_at_most(rig):
-    job_id = rig.submit(vram="1G")
+    job_id = rig.submit(vram="1G", on_lost="requeue")
     for name in "bcde":
         rig.join(name)
     for name in "abcd":
@@ -64,7 +123,7 @@ def test_a_job_is_requeued_three_times_at_most(rig):
 @pytest.mark.parametrize("placed_again", [False, True])
 @pytest.mark.parametrize("finishes_first", [False, True])
 def test_a_host_that_returns_keeps_what_nobody_claimed(rig, placed_again, finishes_first):
-    job_id, member = rig.run()
+    job_id, member = rig.run(on_lost="requeue")
     rig.silence()
     if placed_again:
         rig.join("b")
@@ -81,7 +140,7 @@ def test_a_host_that_returns_keeps_what_nobody_claimed(rig, placed_again, finish
 
 
 def test_a_host_that_returns_too_late_must_stop_its_copy(rig):
-    job_id, older = rig.run()
+    job_id, older = rig.run(on_lost="requeue")
     rig.silence()
     rig.join("b")
     newer = rig.start(job_id)
@@ -100,6 +159,7 @@ def test_a_cancel_takes_effect_though_the_host_is_offline(rig, on_lost, cancel_f
     steps = [lambda: rig.cancel(job_id), rig.silence]
     for step in steps if cancel_first else reversed(steps):
         step()
+    assert "was cancelled by ada. It may still run on a" in rig.job(job_id).ending()
     assert rig.job(job_id).state == "cancelled"
     rig.beat()
     assert (rig.job(job_id).state, bool(rig.member(job_id).stop)) == ("cancelled", True)
@@ -107,7 +167,7 @@ def test_a_cancel_takes_effect_though_the_host_is_offline(rig, on_lost, cancel_f
 
 @pytest.mark.parametrize(("away", "state"), [(True, "running"), (False, "queued")])
 def test_only_an_away_host_keeps_its_jobs_for_good(rig, away, state):
-    job_id, _ = rig.run()
+    job_id, _ = rig.run(on_lost="requeue")
     rig.store.hosts.leave(rig.host_id(), away=away)
     rig.beat()
     rig.silence()
@@ -128,10 +188,11 @@ def test_a_live_name_or_card_is_refused(rig):
 def test_another_machine_takes_a_name_only_once_its_jobs_are_given_up(rig):
     _, member = rig.run()
     rival, other_machine = HostIdentity("a", "another identity"), builders.inventory()
-    rig.silence(seconds=2000)
-    with pytest.raises(Error, match="still has jobs"):
-        rig.store.hosts.register(rival, other_machine)
-    rig.silence()
+    for seconds in (2000, 4000):
+        rig.silence(seconds=seconds)
+        with pytest.raises(Error, match="still has jobs"):
+            rig.store.hosts.register(rival, other_machine)
+    rig.store.hosts.give_up("a")
     rig.store.hosts.register(rival, other_machine)
     for call in (rig.beat, lambda: rig.finish(member), lambda: rig.claim(member)):
         with pytest.raises(UnregisteredError):
@@ -181,13 +242,11 @@ def test_expiry_leaves_nothing_of_a_job_or_of_a_host_long_gone(rig):
     assert not rig.leader.expire()
     assert rig.job(done).state == "complete"
 
-    rig.command("HSET", keys.META, "keep_ms", -1)
-    rig.leader.expire()
-    rig.command("ZADD", keys.TIMERS, "XX", 0, "forget:a")
-    rig.leader.fire_timers()
+    rig.pass_uptime(31 * DAY)
+    rig.pass_uptime(91 * DAY)
     rig.leader.look(afresh=False)
-    lasting = (keys.META, keys.LEASE, keys.WAKE, keys.EVENTS, keys.LAST, keys.RECEIPT, keys.CELERY)
-    lasting += (keys.STARTS, keys.RUN_TIME, keys.TALLIES)
+    lasting = (keys.META, keys.LEASE, keys.WAKE, keys.EVENTS, keys.LAST, keys.CELERY)
+    lasting += (keys.STARTS, keys.TALLIES)
     assert [name for name in rig.command("KEYS", "*") if not name.startswith(lasting)] == []
     with pytest.raises(Error, match="has expired"):
         rig.job(done)

@@ -3,9 +3,9 @@ import json
 import pytest
 
 from tests.support import builders
-from vramq.broker.jobs import Progress
+from vramq.broker.model.jobs import Progress
 from vramq.broker.store import keys
-from vramq.broker.store.control import Change
+from vramq.broker.store.job_changes import Change
 from vramq.broker.store.leader import Leader
 from vramq.broker.store.members import PortTakenError, Report
 from vramq.scheduler import planner

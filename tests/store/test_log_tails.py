@@ -2,7 +2,7 @@
 
 import pytest
 
-from vramq.broker.log_files import cut_middle
+from vramq.broker.host.log_files import cut_middle
 from vramq.service import Service
 from vramq.service.models import Principal
 

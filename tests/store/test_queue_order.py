@@ -28,6 +28,8 @@ def real_order(rig, running):
         placements = planner.plan(rig.store.cluster_state.current()).placements
         if not placements:
             return order
+        # On a slow machine, the lease would run out before the queue does.
+        rig.leader.look(afresh=False)
         assert rig.leader.commit(placements) == 1
         order.append(placements[0].job)
         rig.claim(running := rig.member(order[-1]))

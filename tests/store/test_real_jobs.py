@@ -3,6 +3,7 @@
 import logging
 import os
 import resource
+import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -12,9 +13,10 @@ import pytest
 from tests.support import builders
 from tests.support.processes import until
 from vramq.broker.store import keys
-from vramq.broker.store.control import Change
+from vramq.broker.store.job_changes import Change
 from vramq.broker.units import format_duration
 from vramq.gpu_worker.worker import launch, payloads, programs, progress
+from vramq.gpu_worker.worker.supervisor_pool import SupervisorConnection
 
 
 def variables(stage, **options):
@@ -108,7 +110,7 @@ def test_a_bug_in_reading_progress_does_not_cost_the_result(stage, monkeypatch, 
 
 
 def test_an_exception_after_the_claim_fails_the_attempt(stage, monkeypatch, caplog):
-    monkeypatch.setattr(launch, "prepare", lambda *_: 1 / 0)
+    monkeypatch.setattr(launch, "build", lambda *_: 1 / 0)
     job = stage.run(["true"])
     assert (job.state, len(job.attempts)) == ("failed", 1)
     assert "ZeroDivisionError: division by zero" in job.reason
@@ -131,11 +133,23 @@ def test_a_supervisor_that_cannot_start_fails_the_job_with_its_error(stage, monk
 
 def test_a_supervisor_that_crashes_says_why(stage, monkeypatch, caplog):
     caplog.set_level(logging.WARNING)
-    prepare = launch.prepare
-    monkeypatch.setattr(launch, "prepare", lambda *a: prepare(*a) | {"umask": "wrong"})
+    build = launch.build
+    monkeypatch.setattr(launch, "build", lambda *a: build(*a)._replace(umask="wrong"))
     job = stage.run(["true"])
     assert job.reason.startswith("attempt 1: host a lost its supervisor: TypeError")
     assert "Traceback" in caplog.text
+
+
+def test_a_supervisor_that_starts_while_kombu_reconnects_can_wait_for_its_job(stage):
+    socket.setdefaulttimeout(2)
+    try:
+        line = SupervisorConnection(stage.programs)
+    finally:
+        socket.setdefaulttimeout(None)
+    flags = Path(f"/proc/{line.process.pid}/fdinfo/0").read_text().split("flags:")[1].split()[0]
+    assert (line.socket.gettimeout(), int(flags, 8) & os.O_NONBLOCK) == (None, 0)
+    line.close()
+    assert line.process.wait() == 0
 
 
 def test_a_log_keeps_its_start_and_its_end(stage):
@@ -159,6 +173,23 @@ def test_a_job_that_prints_without_end_can_be_cancelled(stage):
     assert (stage.job().state, os.path.getsize(log) <= 1 << 20) == ("cancelled", True)
 
 
+@pytest.mark.parametrize(
+    ("script", "remark"),
+    [
+        ("""seq -f '{"n%.0f": 1}' 200""", None),
+        ("""seq -f '{"n%.0f": 1}' 202""", "its figures lack 'n201' and any later new name"),
+        ("""printf '{"a": "%02000000d"}\\n' 1""", "its figures lack a line of over 1 MiB"),
+        ("""echo "{'a': 1}" """, "its figures lack a line that is not a JSON object"),
+        ("""yes '{"a": 1}' | head -c 18M""", "its figures lack the middle of a backlog"),
+    ],
+)
+def test_figures_that_are_dropped_are_named_in_the_reason(stage, tmp_path, script, remark):
+    draft = tmp_path / "draft"
+    job = stage.run(["sh", "-c", f"({script}) > {draft}; mv {draft} $VRAMQ_REPORT"])
+    assert job.state == "complete"
+    assert job.reason.startswith(remark) if remark else job.reason is None
+
+
 def test_a_figure_in_the_middle_of_a_long_report_is_kept(stage):
     steps = "seq -f '{\"step\": %.0f}' 100000"
     script = f"""({steps}; echo '{{"best": 1}}'; {steps}) > $VRAMQ_REPORT"""
@@ -168,13 +199,18 @@ def test_a_figure_in_the_middle_of_a_long_report_is_kept(stage):
 def test_payload_files_stay_for_as_long_as_their_job_or_blob(stage):
     stage.place()
     digest = stage.rig.command("HGET", f"{keys.JOB}{stage.job_id}", "shape")
-    kept, stale = {stage.token, digest}, {"9-1-0-ab", "0" * 32, f"{digest}.part"}
-    for name in kept | stale:
+    kept, unclaimed = {stage.token, digest}, {"0" * 32, f"{digest}.part"}
+    for name in {*kept, *unclaimed, "9-1-0-ab", "1" * 32}:
         Path(stage.workspace.payload(name)).touch()
+        # To the wall clock, which may have stepped, the files are decades old.
         os.utime(stage.workspace.payload(name), (0, 0))
-    Path(stage.workspace.payload("1" * 32)).touch()
-    payloads.expire(stage.rig.store, stage.workspace, 3600)
-    assert set(os.listdir(stage.workspace.payload(""))) == kept | {"1" * 32}
+    for _ in range(2):
+        payloads.expire(stage.rig.store, stage.workspace, 3600)
+    assert set(os.listdir(stage.workspace.payload(""))) == {*kept, *unclaimed, "1" * 32}
+
+    payloads.answer(stage.workspace, {"payload": "1" * 32, "size": 1, "offset": 0, "data": ""})
+    payloads.expire(stage.rig.store, stage.workspace, 0)
+    assert set(os.listdir(stage.workspace.payload(""))) == {*kept, "1" * 32}
 
 
 def test_a_running_job_gets_its_signal_and_its_end_by_its_new_time_limit(stage):
@@ -189,3 +225,19 @@ def test_a_running_job_gets_its_signal_and_its_end_by_its_new_time_limit(stage):
     monitor.join()
     assert (stage.job().state, stage.log().split()[:2]) == ("timed_out", ["up", "warned"])
     assert stage.job().reason == f"passed its time limit of {format_duration(ran_s + 7)}"
+
+
+@pytest.mark.parametrize("field", ["environment", "snapshot", "script"])
+def test_a_job_whose_blob_is_gone_fails_and_gets_no_other_jobs(stage, monkeypatch, field):
+    worker = stage.worker()
+    for secret in ("first", "second"):
+        monkeypatch.setenv("SECRET", secret)
+        stage.place(["sh", "-c", "echo $SECRET"])
+        key = f"{keys.JOB}{stage.job_id}"
+        before = stage.rig.command("HGET", key, field)
+        if secret == "second":
+            stage.rig.command("HSET", key, field, "gone")
+        stage.wake(worker).join()
+    assert stage.job().reason == f"the store no longer has its {field}. Submit it again"
+    assert not os.path.exists(stage.workspace.log(stage.token))
+    stage.rig.command(*(["HSET", key, field, before] if before else ["HDEL", key, field]))

@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 
 from tests.support import builders
 from tests.support.builders import service
+from vramq.broker.config.options import Options
 from vramq.broker.errors import InputError
-from vramq.broker.options import Options
 from vramq.views import details, job_views, overview
 from vramq.views.why import describe_wait
 

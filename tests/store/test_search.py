@@ -5,10 +5,10 @@ from datetime import timedelta
 import pytest
 
 from tests.support.builders import new_jobs, service
-from vramq.broker import log_files
 from vramq.broker.errors import InputError
+from vramq.broker.host import log_files
 from vramq.broker.store import keys
-from vramq.service.models import JobSearch
+from vramq.service.models import JobFilter
 
 HOUR = timedelta(hours=1)
 
@@ -16,7 +16,7 @@ HOUR = timedelta(hours=1)
 def found(rig, **filters):
     ids, before = [], None
     while True:
-        page = service(rig.store).search(JobSearch(**filters, before=before))
+        page = service(rig.store).search(JobFilter(**filters), before)
         ids += [job.id for job in page.jobs]
         if not (before := page.before):
             return ids
@@ -36,7 +36,7 @@ def test_pages_reach_every_job_that_passes_the_filters(rig):
         assert found(rig, **filters) == [old]
     assert found(rig, owner="bob", group="lr", since=3 * HOUR) == [old]
     assert found(rig, owner="bob", states=["queued"]) == found(rig, group="l") == []
-    assert service(rig.store).search(JobSearch(states=["queued"])).total == 2200
+    assert service(rig.store).search(JobFilter(states=["queued"])).total == 2200
     with pytest.raises(InputError, match="until must be later than since"):
         found(rig, since=HOUR, until=2 * HOUR)
 

@@ -17,12 +17,12 @@ from hypothesis.stateful import (
 from tests.support import builders, invariants
 from tests.support.rig import Rig
 from vramq.broker.errors import InputError
-from vramq.broker.jobs import Progress
-from vramq.broker.specs import Dependencies
+from vramq.broker.model.jobs import Progress
+from vramq.broker.model.specs import Dependencies
 from vramq.broker.store import keys
-from vramq.broker.store.control import Change
+from vramq.broker.store.job_changes import Change
 from vramq.broker.store.members import Report
-from vramq.client import warm_functions
+from vramq.client import calls
 from vramq.service import Service
 from vramq.service.models import Principal, Selection, Update
 from vramq.service.warm_calls import process_job
@@ -64,7 +64,7 @@ class Transitions(RuleBasedStateMachine):
         self.ids, self.plans, self.members, self.views = [], [], [], []
         self.spools, self.successes, self.ended, self.cancelled = {}, set(), {}, set()
         self.calls, self.needs, self.cap, self.endings = [], {}, None, set()
-        request, _ = warm_functions.request("json:dumps", {"vram": "8G"})
+        request, _ = calls.warm_request("json:dumps", {"vram": "8G"})
         self.warm_job = process_job(Principal.current(), request)
 
     @initialize(jobs=st.lists(JOBS, min_size=1, max_size=3))
@@ -227,6 +227,9 @@ class Transitions(RuleBasedStateMachine):
             if job.state == "complete" and not job.shape.request.pool:
                 assert members[-1].token in self.successes
             assert sum(m.phase != "ended" and not m.abandoned for m in members) <= 1
+            if self.rig.command("HGET", f"{keys.JOB}{job.id}", "on_lost") != "requeue":
+                # Nobody gives a host up here, so two attempts never overlap.
+                assert sum(m.phase != "ended" for m in members) <= 1
             # What was claimed is never taken back.
             assert len(members) >= max([n for id, n, _ in self.spools if id == job.id], default=0)
 
@@ -293,6 +296,7 @@ class Transitions(RuleBasedStateMachine):
 
 
 @pytest.mark.hypothesis
-def test_transitions(store):
-    rounds = settings(max_examples=settings().max_examples * 4 // 5, stateful_step_count=40)
+@pytest.mark.parametrize("share", [0.2, pytest.param(0.8, marks=pytest.mark.slow)])
+def test_transitions(store, share):
+    rounds = settings(max_examples=int(settings().max_examples * share), stateful_step_count=40)
     run_state_machine_as_test(lambda: Transitions(store), settings=rounds)

@@ -15,7 +15,7 @@ import pytest
 from tests.support import builders
 from tests.support.damage import DAMAGE
 from tests.support.processes import alive, kill, until
-from tests.support.site import JOBS
+from tests.support.site import JOBS, ROOT
 from tests.support.stage import Crash
 from vramq.broker.errors import OutageError
 from vramq.gpu_worker import spool
@@ -93,7 +93,7 @@ def test_2_nothing_is_spawned_without_a_start_mark(stage):
     claim = stage.rig.claim(stage.rig.member(stage.job_id))
     line = SupervisorConnection(stage.programs)
     with stage.file.open("rb") as unwritable:
-        order = launch.prepare(claim, builders.inventory().cards, stage.workspace, stage.programs)
+        order = launch.build(stage.worker()._context, claim, builders.inventory().cards)
         supervisor.send_launch(line.socket, order, unwritable.fileno())
     line.process.wait()
     line.socket.close()
@@ -253,3 +253,29 @@ def test_a_damaged_snapshot_is_unpacked_again(stage, tmp_path, damage):
     copy.write_bytes(damage(copy.read_bytes()))
     stage.run(["bash", "run.sh"], cwd=project, snapshot=True)
     assert stage.log() == "first\nsecond\n"
+
+
+IDLE_WORKER = """
+import pathlib, sys
+from tests.support import builders
+from vramq.broker.host.home import Home
+from vramq.broker.store.hosts import HostIdentity
+from vramq.gpu_worker.worker import main
+from vramq.gpu_worker.workspace import Workspace
+
+main._HEARTBEAT_S = 0.1
+url, folder, *host = sys.argv[1:]
+workspace = Workspace(Home(pathlib.Path(folder)), "a", "store")
+worker = main.Worker(url, HostIdentity(*host), builders.inventory(), workspace, "gpu0@a")
+worker.run(lambda: print("heartbeat", flush=True))
+"""
+
+
+def test_an_idle_worker_keeps_telling_its_agent_that_it_lives(stage, tmp_path):
+    arguments = stage.rig.store.connection.url, tmp_path / "home", *stage.rig.host_id()
+    command = [sys.executable, "-c", IDLE_WORKER, *arguments]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, cwd=ROOT) as worker:
+        try:
+            assert [worker.stdout.readline() for _ in range(3)] == ["heartbeat\n"] * 3
+        finally:
+            worker.kill()

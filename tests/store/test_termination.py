@@ -102,3 +102,35 @@ def test_a_trap_that_tells_the_trainer_to_stop_runs_within_the_grace_time(stage,
     script = f"""trap 'kill -USR1 $!; exit 7' TERM; {sys.executable} -c "{code}" & wait"""
     cancel(stage, *start(stage, tmp_path, script, grace="8s"))
     assert stage.job().exit_code == 7
+
+
+def test_a_job_that_prints_as_it_saves_does_so_without_its_supervisor(stage, tmp_path):
+    save = "seq 60000; touch checkpoint; exit"
+    _, monitor = start(stage, tmp_path, f"trap '{save}' TERM; touch ready; sleep 600 & wait")
+    kill(spool.peek(stage.file)["supervisor"])
+    monitor.join()
+    assert (tmp_path / "checkpoint").exists()
+    assert stage.log().split() == [str(number) for number in range(1, 60001)]
+
+
+def test_a_daemon_that_hides_is_ended_before_a_lost_jobs_card_is_offered(stage, tmp_path):
+    daemon = "(setsid env -i sh -c 'echo $$ > daemon; exec sleep 600' <&- >&- 2>&- &)"
+    script = f"{daemon}; until [ -s daemon ]; do sleep 0.01; done; touch ready; sleep 600"
+    _, monitor = start(stage, tmp_path, script)
+    kill(spool.peek(stage.file)["supervisor"])
+    monitor.join()
+    assert (stage.job().state, alive(int((tmp_path / "daemon").read_text()))) == ("queued", False)
+
+
+@pytest.mark.parametrize(("code", "state"), [(0, "complete"), (3, "failed"), (143, "queued")])
+def test_an_exit_that_came_before_a_shutdown_counts(stage, code, state):
+    stage.place()
+    monitor, pid = stage.wake(), stage.gated.started()
+    supervisor = spool.peek(stage.file)["supervisor"]
+    os.kill(supervisor, signal.SIGSTOP)
+    stage.gated.exit(code)
+    until(lambda: not alive(pid))
+    os.kill(supervisor, signal.SIGTERM)
+    os.kill(supervisor, signal.SIGCONT)
+    monitor.join()
+    assert stage.job().state == state

@@ -2,7 +2,8 @@
 
 import pytest
 
-from vramq.broker.jobs import Progress
+from tests.support.processes import until
+from vramq.broker.model.jobs import Progress
 from vramq.broker.store.members import Report
 
 
@@ -61,6 +62,25 @@ def test_progress_and_run_time_carry_over(rig):
     assert ready.ran_s == pytest.approx(sum(each.run_time_s for each in turns))
     rig.start(job)
     assert (rig.job(job).progress, rig.job(job).pace()) == (0.2, None)
+
+
+def test_one_report_gives_no_estimate_and_the_second_gives_the_rate_between_them(rig):
+    job, member = rig.run()
+
+    def report(fraction):
+        earlier = rig.store.connection.now()
+        now = until(lambda: (now := rig.store.connection.now()) > earlier and now)
+        progress = Report(progress=Progress(fraction=fraction))
+        rig.store.members.report(rig.host_id(), member.token, progress, b"")
+        return rig.job(job), now
+
+    for _ in range(2):
+        first, now = report(0.4)
+        assert (first.pace(), first.eta_s(now)) == (None, None)
+    second, _ = report(0.5)
+    between_s = (second.progress_at - first.progress_at) / 1000
+    assert second.eta_s(second.progress_at) == pytest.approx(5 * between_s)
+    assert report(0.1)[0].pace() is None
 
 
 def test_an_owner_whose_jobs_time_out_is_believed_less_until_they_stop_doing_so(rig):

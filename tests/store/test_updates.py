@@ -5,6 +5,7 @@ from datetime import timedelta
 import pytest
 
 from tests.store.test_admin_policy import _accounts, lab, submit  # noqa: F401
+from tests.support import builders
 from vramq.broker.errors import InputError
 from vramq.broker.store import keys
 from vramq.service.models import JobFilter, Selection, Update
@@ -147,3 +148,55 @@ def test_listings_and_usage_keep_to_their_period_and_owner(store):
     assert (ada.usage(None, later)["ada"].jobs, ada.usage(None, timedelta(hours=1))) == (1, {})
     with pytest.raises(InputError, match="--until must be later"):
         ada.usage(timedelta(days=1), timedelta(days=2))
+
+
+def between_its_reads(monkeypatch, target, name, action):
+    """Does the action once, just before the next call of that method."""
+    real, actions = getattr(target, name), [action]
+
+    def interrupted(*arguments, **options):
+        if actions:
+            actions.pop()()
+        return real(*arguments, **options)
+
+    monkeypatch.setattr(target, name, interrupted)
+
+
+def test_two_updates_at_once_both_hold(rig, monkeypatch):
+    job_id = rig.submit(vram="1G")
+
+    def change(**values):
+        changes = builders.service(rig.store).update(Selection([str(job_id)]), Update.parse(values))
+        assert changes.changed == [job_id]
+
+    between_its_reads(monkeypatch, rig.store.control, "update", lambda: change(time="2h"))
+    change(vram="8G")
+    request = rig.job(job_id).shape.request
+    assert (request.vram_mb, request.time_s, rig.store.jobs.spec(job_id).time_s) == (
+        8192,
+        7200,
+        7200,
+    )
+
+
+@pytest.mark.parametrize("read", ["shape", "spec"])
+def test_a_reader_sees_a_job_before_or_after_an_update(rig, monkeypatch, read):
+    job_id, service = rig.submit(time="1h"), builders.service(rig.store)
+    between_its_reads(
+        monkeypatch,
+        *((rig.store.connection, "command") if read == "shape" else (rig.store.jobs, "spec")),
+        lambda: service.update(Selection([str(job_id)]), Update.parse({"time": "2h"})),
+    )
+    found = service.details(job_id)
+    assert (found.job.damage, found.job.shape.request.time_s, found.spec.time_s) == (
+        None,
+        7200,
+        7200,
+    )
+
+
+def test_a_time_limit_that_cannot_reach_its_host_is_refused(rig):
+    job_id, _ = rig.run(time="1h")
+    rig.store.hosts.leave(rig.host_id(), away=True)
+    changes = builders.service(rig.store).update(Selection(["1"]), Update.parse({"time": "2h"}))
+    assert (changes.refused, rig.job(job_id).shape.request.time_s) == ({1: "host_silent"}, 3600)

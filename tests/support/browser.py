@@ -7,13 +7,13 @@ from urllib.parse import urlsplit
 from playwright.sync_api import expect, sync_playwright
 
 expect.set_options(timeout=60_000)
+PROGRAM = shutil.which("chromium") or shutil.which("chromium-browser")
 
 
 @contextlib.contextmanager
 def chromium():
-    program = next(filter(None, map(shutil.which, ["chromium", "chromium-browser"])), None)
     with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=program)
+        browser = playwright.chromium.launch(executable_path=PROGRAM)
         with contextlib.closing(browser):
             yield browser
 

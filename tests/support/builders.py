@@ -4,15 +4,15 @@ import functools
 import math
 from itertools import zip_longest
 
-from vramq.broker.cluster_state import ClusterState, Head, ReadySet
-from vramq.broker.hosts import Card, CardReading, Host, Inventory, Reading
-from vramq.broker.options import Options
-from vramq.broker.policy import Policy
-from vramq.broker.running import Running
-from vramq.broker.specs import Request, Shape
-from vramq.client.job_requests import RequestBuilder
+from vramq.broker.config.options import Options
+from vramq.broker.model.cluster_state import ClusterState, Head, ReadySet
+from vramq.broker.model.hosts import Card, CardReading, Host, Inventory, Reading
+from vramq.broker.model.placements import Running
+from vramq.broker.model.policy import Policy
+from vramq.broker.model.specs import Request, Shape
 from vramq.service import Service, submission
 from vramq.service.models import Principal
+from vramq.submission.job_requests import RequestBuilder
 
 
 def inventory(name="a", cards=(24,), **fields):

@@ -3,8 +3,8 @@
 import json
 from collections import Counter, defaultdict
 
-from vramq.broker.running import amounts
-from vramq.broker.states import ACTIVE_STATES, STATES
+from vramq.broker.model.placements import amounts
+from vramq.broker.model.states import ACTIVE_STATES, STATES
 from vramq.broker.store import keys
 
 BLOB_FIELDS = (
@@ -31,7 +31,9 @@ def check(store):
         assert store.jobs.in_states([state]) == [job.id for job in jobs if job.state == state]
         singles = [job.id for job in jobs if job.state == state and job.params is None]
         assert store.jobs.in_states([state], singles=True) == singles
-    assert store.faults.recent() == []
+    ended = sorted(map(int, command("ZRANGE", keys.ENDED, 0, -1)))
+    assert ended == [job.id for job in jobs if job.ended]
+    assert store.internal_errors.recent() == []
     _check_groups(store, jobs)
     _check_waiting(command, jobs, rows)
     _check_bookings(store, jobs)
@@ -49,6 +51,7 @@ def _check_waiting(command, jobs, rows):
         elif job.is_ready:
             parts = ("priority", "shape", "grown_mb", "least_mb", "deadline", "avoid")
             name = ":".join(rows[job.id].get(part, "") for part in parts)
+            name += f"@{job.unreachable_on}" if job.unreachable_on else ""
             ready[f"{name} {rows[job.id].get('ran_ms', '')}".strip()].append(str(job.id))
     found = {
         key.removeprefix(keys.READY): command("ZRANGE", key, 0, -1)
@@ -100,9 +103,9 @@ def _check_deadlines(command, jobs, rows):
 def _check_groups(store, jobs):
     command, sweeps, waiting = store.connection.command, defaultdict(Counter), defaultdict(list)
     for job in jobs:
-        group = f"{job.owner}\n{job.group}"
+        group = job.group_key
         if job.params is not None:
-            sweeps[job.owner, job.group][job.state] += 1
+            sweeps[group][job.state] += 1
         if job.gate or job.throttled:
             assert job.state == "queued"
             waiting[keys.GATED + job.gate if job.gate else keys.THROTTLED + group].append(
@@ -112,6 +115,6 @@ def _check_groups(store, jobs):
             slots = command("SMEMBERS", keys.SLOTS + group)
             assert not job.throttled or len(slots) >= store.jobs.group_cap(job)
             assert not (job.ended and str(job.id) in slots)
-    assert {(s.first.owner, s.first.group): s.counts for s in store.jobs.sweeps()} == sweeps
+    assert {s.first.group_key: s.counts for s in store.jobs.sweeps()} == sweeps
     names = command("KEYS", keys.GATED + "*") + command("KEYS", keys.THROTTLED + "*")
     assert {name: command("ZRANGE", name, 0, -1) for name in names} == waiting

@@ -20,7 +20,7 @@ import pytest
 from tests.support.namespaces import Namespace
 from tests.support.processes import free_port, until
 from tests.support.site import BIN, JOBS, ROOT
-from vramq.broker import accounts
+from vramq.broker.host import accounts
 from vramq.broker.store import Store
 from vramq.stack import install_check
 
@@ -128,11 +128,11 @@ class Person:
         process = self.spawn(*command, stderr=subprocess.PIPE, errors="replace", **options)
         done = subprocess.CompletedProcess(command, None, *process.communicate(timeout=150))
         done.returncode = process.returncode
-        assert status in (None, done.returncode), done
+        assert done.returncode in (status if isinstance(status, tuple) else [status]), done
         return done
 
     def run(self, *words, **options):
-        """Runs `vramq WORDS`. A status of None accepts any."""
+        """Runs `vramq WORDS`. It must exit with `status`, or with one of a tuple."""
         done = self.execute(BIN / "vramq", *words, **options)
         assert "Traceback" not in done.stderr, done.stderr
         return done

@@ -2,13 +2,10 @@
 
 import fcntl
 import os
-import shutil
 import subprocess
 import sys
-from pathlib import Path
 
-import pytest
-
+from tests.support.libraries import compiled
 from tests.support.site import JOBS
 
 LIBRARIES = {"libnvidia-ml.so.1": "nvml_stand_in.c", "libcuda.so.1": "cuda_stand_in.c"}
@@ -16,18 +13,14 @@ LIBRARIES = {"libnvidia-ml.so.1": "nvml_stand_in.c", "libcuda.so.1": "cuda_stand
 
 class StandIn:
     def __init__(self, folder, *, old_driver=False):
-        if not shutil.which("cc"):
-            pytest.skip("the NVML stand-in needs a C compiler")
         self.folder = folder
         (folder / "held").mkdir(parents=True)
         (folder / "open").mkdir()
         (folder / "xids").touch()
         (folder / "driver").write_text("580.0-stand-in")
-        flags = ["-shared", "-fPIC", "-Wall", *(["-DOLD_DRIVER"] if old_driver else [])]
-        for library, source in LIBRARIES.items():
-            command = ["cc", *flags, "-o", folder / library, Path(__file__).with_name(source)]
-            subprocess.run(command, check=True)
-        self.variables = {"LD_LIBRARY_PATH": str(folder), "NVML_STAND_IN": str(folder)}
+        libraries = compiled(*(["-DOLD_DRIVER"] if old_driver else []), **LIBRARIES)
+        (folder / "libcuda.so.1").symlink_to(libraries / "libcuda.so.1")
+        self.variables = {"LD_LIBRARY_PATH": str(libraries), "NVML_STAND_IN": str(folder)}
 
     def set_cards(self, *cards):
         """In NVML's order. Unless a card has a `uuid`, that is GPU-<its bus>."""

@@ -12,12 +12,14 @@ import psutil
 
 def until(condition, timeout=60):
     """Polls for the first true value."""
-    give_up = time.monotonic() + timeout
+    give_up = (asked := time.monotonic()) + timeout
     while not (value := condition()):
         code = getattr(condition, "__code__", None)
         where = f"{code.co_filename}:{code.co_firstlineno}" if code else condition
         assert time.monotonic() < give_up, f"still {value!r} after {timeout} s: {where}"
-        time.sleep(0.03)
+        # A costly question is asked less often, which leaves the CPU to what it waits for.
+        time.sleep(min(max(0.03, 2 * (time.monotonic() - asked)), 0.5))
+        asked = time.monotonic()
     return value
 
 
@@ -45,12 +47,16 @@ def descendants():
     return [child for child in psutil.Process().children(recursive=True) if alive(child.pid)]
 
 
-def end_strays():
+def end_strays(spared=()):
     """Returns the command lines of the descendants that do not leave by themselves."""
+
+    def others():
+        return [each for each in descendants() if each.pid not in spared]
+
     with contextlib.suppress(AssertionError):
-        until(lambda: not descendants(), timeout=15)
+        until(lambda: not others(), timeout=15)
     found = []
-    while strays := descendants():
+    while strays := others():
         for stray in strays:
             with contextlib.suppress(psutil.NoSuchProcess):
                 found.append(stray.cmdline())

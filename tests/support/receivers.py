@@ -14,7 +14,10 @@ SECRET = "s3cr3t-hook"
 
 
 class Webhook:
-    """It answers with `statuses` in turn and then with 200, but only while `is_open` is set."""
+    """It answers with `statuses` in turn and then with 200, but only while `is_open` is set.
+
+    A status may come with headers, as a pair.
+    """
 
     def __init__(self, *statuses):
         self.bodies, self.paths, self.is_open = [], [], threading.Event()
@@ -27,8 +30,11 @@ class Webhook:
                 body = self.rfile.read(int(self.headers["Content-Length"]))
                 webhook.bodies.append(json.loads(body))
                 webhook.is_open.wait()
-                self.send_response(statuses.pop(0) if statuses else 200)
-                self.send_header("Location", "/elsewhere")
+                answer = statuses.pop(0) if statuses else 200
+                status, headers = answer if isinstance(answer, tuple) else (answer, {})
+                self.send_response_only(status)
+                for name, value in (headers | {"Location": "/elsewhere"}).items():
+                    self.send_header(name, value)
                 self.end_headers()
 
             def do_GET(self):
@@ -49,11 +55,20 @@ class Webhook:
 
 
 class MailServer:
-    def __init__(self, **options):
-        self.mails = []
+    """`refuse` is given the session and the envelope at RCPT, and may return a refusal."""
+
+    def __init__(self, refuse=lambda *_: None, farewell="221 Bye", **options):
+        self.mails, self._refuse, self._farewell = [], refuse, farewell
         self._controller = Controller(self, "127.0.0.1", free_port(), ready_timeout=60, **options)
         self._controller.start()
         self.host = f"127.0.0.1:{self._controller.port}"
+
+    async def handle_RCPT(self, server, session, envelope, address, options):  # noqa: N802
+        envelope.rcpt_tos.append(address)
+        return self._refuse(session, envelope) or "250 OK"
+
+    async def handle_QUIT(self, server, session, envelope):  # noqa: N802
+        return self._farewell
 
     async def handle_DATA(self, server, session, envelope):  # noqa: N802
         mail = email.message_from_bytes(envelope.content, policy=email.policy.default)

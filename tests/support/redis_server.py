@@ -1,5 +1,6 @@
 """A real Redis on a Unix socket, as a user would supply it."""
 
+import os
 import shutil
 import subprocess
 import tempfile
@@ -13,7 +14,7 @@ from tests.support.processes import until
 
 
 class RedisServer:
-    def __init__(self, *options, program="redis-server"):
+    def __init__(self, *options, program="redis-server", variables=()):
         # Not under pytest's folder, whose path may be too long for a socket.
         self.folder = Path(tempfile.mkdtemp(prefix="vramq-test-"))
         self.url = f"unix://{self.folder}/socket"
@@ -22,10 +23,13 @@ class RedisServer:
         self.client = redis.Redis.from_url(
             self.url, decode_responses=True, protocol=2, retry=Retry(NoBackoff(), 1)
         )
+        self._variables = os.environ | dict(variables)
         self.start()
 
     def start(self):
-        self.process = subprocess.Popen(self.command, stdout=subprocess.DEVNULL)
+        self.process = subprocess.Popen(
+            self.command, stdout=subprocess.DEVNULL, env=self._variables
+        )
         until(self._answers)
 
     def kill(self):

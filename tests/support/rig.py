@@ -4,10 +4,10 @@ import itertools
 from dataclasses import replace
 
 from tests.support import builders
-from vramq.broker.hosts import Reading
-from vramq.broker.jobs import Outcome
-from vramq.broker.policy import Policy
-from vramq.broker.settings import load_settings
+from vramq.broker.config.settings import load_settings
+from vramq.broker.model.hosts import Reading
+from vramq.broker.model.jobs import Outcome
+from vramq.broker.model.policy import Policy
 from vramq.broker.store import keys
 from vramq.broker.store.hosts import HostIdentity
 from vramq.broker.store.leader import Leader
@@ -49,8 +49,20 @@ class Rig:
 
     def fire(self, timer):
         self.leader.look(afresh=True)
-        self.command("ZADD", keys.TIMERS, "XX", 0, timer)
+        for timers in (keys.TIMERS, keys.DELAYS):
+            self.command("ZADD", timers, "XX", 0, timer)
         self.leader.fire_timers()
+
+    def uptime(self):
+        self.leader.look(afresh=True)
+        return int(self.command("HGET", keys.META, "uptime_ms"))
+
+    def pass_uptime(self, seconds):
+        """As if the queue had run for so much longer. What is then due fires or expires."""
+        self.command("HSET", keys.META, "uptime_ms", self.uptime() + round(1000 * seconds))
+        self.leader.fire_timers()
+        while self.leader.expire():
+            pass
 
     def job(self, job_id):
         return self.store.jobs.get(job_id)

@@ -15,7 +15,7 @@ import psutil
 
 import vramq
 from tests.support.processes import until
-from vramq.broker.home import Home
+from vramq.broker.host.home import Home
 from vramq.broker.store import Store
 
 ROOT = Path(__file__).parents[2]
@@ -46,6 +46,9 @@ class Gated:
 
 
 class Site:
+    forks = None
+    """If set, it runs each command that needs no fresh process."""
+
     def __init__(self, folder, prefix=(), bin=BIN, **variables):
         """`prefix` goes before every command, to run it in a namespace or under a limit."""
         self.folder = folder
@@ -65,15 +68,12 @@ class Site:
 
     def run(self, *words, status=0, env=None, cwd=None, text=True):
         """Runs `vramq WORDS`, or `submit`. A status of None accepts any."""
-        done = subprocess.run(
-            self._command(words),
-            env=os.environ | self.variables | (env or {}),
-            cwd=cwd or self.folder,
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            text=text,
-            timeout=150,
-        )
+        command, env = self._command(words), os.environ | self.variables | (env or {})
+        options = {"env": env, "cwd": cwd or self.folder, "text": text, "timeout": 150}
+        if self.forks and not self.prefix and self._bin == BIN and self.forks.can_run(env):
+            done = self.forks.run(command, **options)
+        else:
+            done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, **options)
         assert status in (None, done.returncode), (done.returncode, done.stdout, done.stderr)
         assert "Traceback" not in str(done.stderr)
         return done

@@ -7,7 +7,7 @@ from pathlib import Path
 from tests.support import builders
 from tests.support.processes import until
 from tests.support.site import Gated
-from vramq.broker.home import Home
+from vramq.broker.host.home import Home
 from vramq.gpu_worker import spool
 from vramq.gpu_worker.worker.main import Worker
 from vramq.gpu_worker.worker.programs import Programs

@@ -3,9 +3,9 @@ import math
 
 import pytest
 
-from vramq.api import limits
-from vramq.broker import json_codec
+from vramq.api import callers
 from vramq.broker.errors import InputError, RateError
+from vramq.broker.transport import json_codec
 from vramq.service.models import Upload
 
 
@@ -27,9 +27,9 @@ def test_nesting_is_counted_outside_of_strings():
 
 def test_a_caller_gets_a_burst_and_then_a_steady_rate(monkeypatch):
     clock = [0.0]
-    monkeypatch.setattr(limits.time, "monotonic", lambda: clock[0])
-    flooder, other = limits.Allowance(), limits.Allowance()
-    for number in (limits.BURST, limits.REQUESTS_PER_S):
+    monkeypatch.setattr(callers.time, "monotonic", lambda: clock[0])
+    flooder, other = callers.Allowance(), callers.Allowance()
+    for number in (callers.BURST, callers.REQUESTS_PER_S):
         for _ in range(number):
             flooder.admit(0, is_warm=False)
         with pytest.raises(RateError, match="more than 200 requests a second"):
@@ -40,10 +40,10 @@ def test_a_caller_gets_a_burst_and_then_a_steady_rate(monkeypatch):
 
 def test_one_callers_requests_hold_a_bounded_amount_of_memory(monkeypatch):
     clock = iter(range(0, 1000, 100))
-    monkeypatch.setattr(limits.time, "monotonic", lambda: next(clock))
-    caller = limits.Allowance()
-    caller.admit(limits.LARGEST_SUBMISSION, is_warm=False)
+    monkeypatch.setattr(callers.time, "monotonic", lambda: next(clock))
+    caller = callers.Allowance()
+    caller.admit(callers.LARGEST_SUBMISSION, is_warm=False)
     with pytest.raises(RateError, match="not done yet"):
-        caller.admit(limits.LARGEST_SUBMISSION, is_warm=False)
-    caller.release(limits.LARGEST_SUBMISSION)
-    caller.admit(limits.LARGEST_SUBMISSION, is_warm=False)
+        caller.admit(callers.LARGEST_SUBMISSION, is_warm=False)
+    caller.release(callers.LARGEST_SUBMISSION)
+    caller.admit(callers.LARGEST_SUBMISSION, is_warm=False)

@@ -85,6 +85,7 @@ def test_rewards_add_up_to_the_score_and_hosts_fail_and_overstate():
 
 
 @pytest.mark.parametrize("scenario", SCENARIOS)
+@pytest.mark.slow
 def test_the_planner_outscores_the_simple_agents(scenario):
     scores = {agent: agents.mean_score(agent, scenario, 3) for agent in agents.AGENTS}
     assert max(scores, key=scores.get) == "planner"

@@ -1,7 +1,7 @@
 import pytest
 
 from tests.support.builders import inventory, request
-from vramq.broker import fit
+from vramq.broker.model import fit
 
 CLUSTER = [
     inventory("a", [("NVIDIA A100-SXM4-80GB", 80)] * 2, capabilities={"zone": "east"}),

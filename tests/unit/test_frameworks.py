@@ -4,11 +4,11 @@ import json
 
 import pytest
 
-from vramq.broker.hosts import Card
-from vramq.client import launcher_options
-from vramq.client.job_requests import RequestBuilder
-from vramq.gpu_worker.agent import models
+from vramq.broker.model.hosts import Card
+from vramq.gpu_worker.agent import model_cache
 from vramq.gpu_worker.worker import variables
+from vramq.submission import pitfalls
+from vramq.submission.job_requests import RequestBuilder
 
 CARD = Card(uuid="GPU-1", index=0, model="Card", capacity_mb=24000)
 OLD_JAX, NEW_JAX = "XLA_PYTHON_CLIENT_MEM_FRACTION", "XLA_CLIENT_MEM_FRACTION"
@@ -51,7 +51,7 @@ def test_vllms_fraction_is_of_cudas_total_and_leaves_room_to_start(vram_mb, card
 
 def warnings_for(line, folder, **options):
     options |= {"force": True, "cwd": folder, "env": {"HF_HOME": str(folder)}}
-    return [*launcher_options.mistakes(RequestBuilder().build(line.split(), options))]
+    return [*pitfalls.launcher_mistakes(RequestBuilder().build(line.split(), options))]
 
 
 @pytest.mark.parametrize(
@@ -141,17 +141,17 @@ def test_the_first_variable_that_is_set_names_the_cache(tmp_path, monkeypatch, p
         monkeypatch.setenv(name, str(tmp_path / name) if n >= place else "")
     name, below = [*CACHES.items()][place]
     download(tmp_path / name / below, "snapshots/abc/weights")
-    assert models.held([]) == ["org/tiny"]
+    assert model_cache.held([]) == ["org/tiny"]
 
 
 def test_a_model_is_held_only_once_its_download_is_complete(tmp_path, monkeypatch):
     monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path))
     download(tmp_path, "snapshots/abc/config.json", "blobs/123.incomplete")
-    assert models.held([]) == []
+    assert model_cache.held([]) == []
     download(tmp_path, "trees/abc.json")
-    assert models.held([]) == []
+    assert model_cache.held([]) == []
     listing = {"files": {"config.json": {}, "parts/weights": {}}}
     (tmp_path / "models--org--tiny/trees/abc.json").write_text(json.dumps(listing))
-    assert models.held([]) == []
+    assert model_cache.held([]) == []
     download(tmp_path, "snapshots/abc/parts/weights")
-    assert models.held([]) == ["org/tiny"]
+    assert model_cache.held([]) == ["org/tiny"]

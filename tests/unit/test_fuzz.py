@@ -12,11 +12,11 @@ from hypothesis import strategies as st
 
 from tests.support import builders
 from vramq.broker import units
+from vramq.broker.config.options import OPTIONS
 from vramq.broker.errors import InputError
-from vramq.broker.options import OPTIONS
-from vramq.client import pitfalls, placeholders, sweeps
-from vramq.gpu_worker.worker import oom, progress, tracebacks
-from vramq.gpu_worker.worker.figures import Figures
+from vramq.gpu_worker.worker import diagnosis, outcomes, progress
+from vramq.gpu_worker.worker.progress import Figures
+from vramq.submission import pitfalls, placeholders, sweeps
 
 pytestmark = pytest.mark.usefixtures("_in_a_folder_of_its_own")
 thorough = settings(max_examples=3 * settings().max_examples)
@@ -46,19 +46,37 @@ def _in_a_folder_of_its_own(tmp_path_factory):
 
 
 def drafted(command=None, **given):
-    """The commands, or the message of the refusal."""
+    """The commands, or none if they are refused, which must be done in one printable line."""
     try:
         jobs = builders.new_jobs(command, **given)
     except InputError as error:
-        return str(error)
+        jobs, refusal = None, str(error)
+    if jobs is None:
+        assert refusal
+        assert refusal.isprintable()
+        return []
     assert all(text.isprintable() for text in pitfalls.warnings(jobs))
-    return [job.spec.command for job in jobs]
+    commands = [list(job.spec.command) for job in jobs]
+    assert 1 <= len(commands) <= sweeps.MOST_JOBS
+    assert all(words and words[0] and "\0" not in "".join(words) for words in commands)
+    return commands
 
 
 def written(name, data):
     with open(name, "wb") as file:
         file.write(data if isinstance(data, bytes) else data.encode(errors="surrogateescape"))
     return name
+
+
+def test_sound_input_of_each_kind_is_accepted():
+    """The tests below would also pass if everything were refused."""
+    both = [["true", "1"], ["true", "2"]]
+    assert drafted(["true", "{index}"], array="1-2") == both
+    assert drafted(["true", "{lr}"], param=["lr=1,2", "a.b=1"]) == both
+    rows = (json.dumps({"command": ["true", "{lr}"], "lr": lr}) for lr in (1, 2))
+    files = {"jobs": "true 1\ntrue 2", "j.csv": "command,lr\ntrue {lr},1\ntrue {lr},2"}
+    for name, text in (files | {"j.jsonl": "\n".join(rows)}).items():
+        assert drafted(file=written(name, text)) == both, name
 
 
 @thorough
@@ -75,21 +93,24 @@ def test_sizes_durations_and_dates(value):
 @thorough
 @given(NUMBERS, SHELL, SHELL, st.booleans())
 def test_arrays_parameters_and_placeholders(array, value, command, shell):
-    assert drafted(["true", "{index}"], array=array)
-    assert drafted([command], param=[f"lr={value}", "a.b=1"], shell=shell)
+    for program, index in drafted(["true", "{index}"], array=array):
+        assert (program, index) == ("true", str(int(index)))
+    for words in drafted([command], param=[f"lr={value}", "a.b=1"], shell=shell):
+        assert "{" in command or words[-1] == command
     assert placeholders.fill(command, {}) == placeholders.fill_script(command, {}) == command
 
 
 @thorough
 @given(st.sampled_from(["jobs", "j.csv", "j.jsonl"]), SHELL | TABLE | st.binary(), st.booleans())
 def test_job_files(name, data, shell):
-    assert drafted(file=written(name, data), shell=shell)
+    drafted(file=written(name, data), shell=shell)
 
 
 @thorough
 @given(st.dictionaries(KEYS, JSON, max_size=3))
 def test_json_lines_with_any_value_under_any_key(row):
-    assert drafted(file=written("j.jsonl", json.dumps({"command": ["true", "{lr}"]} | row)))
+    for words in drafted(file=written("j.jsonl", json.dumps({"command": ["true", "{lr}"]} | row))):
+        assert row.keys() & {"command", "shell"} or (words[0], len(words)) == ("true", 2)
 
 
 @thorough
@@ -110,6 +131,7 @@ def test_report_files(lines):
 
 
 @pytest.mark.parametrize("piece", [*"1.{['\"\\ %&,", "1%|", "1% ", "{a.", "1s", '"a":', "a \\\n"])
+@pytest.mark.slow
 def test_long_runs_of_one_piece_take_bounded_time_and_memory(piece):
     text = piece * (100_000 // len(piece))
     tracemalloc.start()
@@ -117,15 +139,15 @@ def test_long_runs_of_one_piece_take_bounded_time_and_memory(piece):
         for parse in (units.parse_size, units.parse_duration, units.parse_moment):
             with contextlib.suppress(InputError):
                 parse(text)
-        assert drafted(["true"], array=text)
-        assert drafted([text], param="lr=1", shell=True)
+        assert drafted(["true"], array=text) == []
+        assert len(drafted([text], param="lr=1", shell=True)) <= 1
         for name in ("jobs", "j.csv", "j.jsonl"):
-            assert drafted(file=written(name, text), shell=True)
+            assert len(drafted(file=written(name, text), shell=True)) <= 1
         for read in (
             progress.from_claims,
             progress.from_bars,
-            tracebacks.last_exception,
-            oom.ran_out,
+            outcomes.last_exception,
+            diagnosis.ran_out_of_vram,
         ):
             read(text.encode())
         assert Figures(written("report", text)).current() is None

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.support.builders import busy_host, cluster, host, ready, request, running
-from vramq.broker import fit
+from vramq.broker.model import fit
 from vramq.scheduler.planner import plan
 
 MODEL = {"shard_layers": 32, "model_size": "40G"}

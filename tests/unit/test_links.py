@@ -3,7 +3,7 @@ from itertools import combinations
 import pytest
 
 from tests.support.builders import cluster, host, ready
-from vramq.broker.links import Link
+from vramq.broker.model.hosts import Link
 from vramq.scheduler import planner
 
 

@@ -4,7 +4,7 @@ import re
 from hypothesis import given
 from hypothesis import strategies as st
 
-from vramq.broker import log_files
+from vramq.broker.host import log_files
 
 LIMIT = 4096
 
@@ -34,9 +34,3 @@ def test_a_follower_gets_each_line_once_and_in_order_and_hears_of_each_gap(tmp_p
 def test_a_fifo_in_the_place_of_a_log_is_not_read(tmp_path):
     os.mkfifo(tmp_path / "log")
     assert log_files.read_chunk(str(tmp_path / "log"), 0) is None
-
-
-def test_a_reader_of_release_0_2_gets_the_file_as_it_is(tmp_path):
-    (path := tmp_path / "log").write_bytes(b"x" * 3 * LIMIT)
-    log_files.cut_middle(str(path), LIMIT)
-    assert log_files.read_chunk(str(path), 0, follow_cuts=False).data == path.read_bytes()

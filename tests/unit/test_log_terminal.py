@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from vramq.dashboard.terminal import Terminal
+from vramq.dashboard.log_routes import Terminal
 
 NESTED = b"\router 0%\n\rinner 0%\x1b[A\n\rinner 50%\x1b[A\router 9%\n\rinner 99%\x1b[A"
 PIECES = [b"\x1b", b"[", b"]", b"?", b";", b"1", b"38", b"m", b"A", b"H", b"J", b"K", b"\r", b"\n"]

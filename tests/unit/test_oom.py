@@ -1,6 +1,6 @@
 import pytest
 
-from vramq.gpu_worker.worker import oom
+from vramq.gpu_worker.worker import diagnosis
 
 TRACE = 'Traceback (most recent call last):\n  File "train.py", line 1\n'
 TORCH = TRACE + "torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 2.00 GiB\n"
@@ -64,4 +64,4 @@ DID_NOT = {
 
 @pytest.mark.parametrize("name", RAN_OUT | DID_NOT)
 def test_ran_out(name):
-    assert oom.ran_out((RAN_OUT | DID_NOT)[name].encode()) == (name in RAN_OUT)
+    assert diagnosis.ran_out_of_vram((RAN_OUT | DID_NOT)[name].encode()) == (name in RAN_OUT)

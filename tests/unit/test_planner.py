@@ -6,8 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.support.builders import cluster, host, ready
-from vramq.broker import fit
-from vramq.broker.vram_sizes import Growth
+from vramq.broker.model import fit
+from vramq.broker.model.vram_sizes import Growth
 from vramq.scheduler import planner
 
 THREE = [host(cards=[24, 24, 24], booked=[8, 16, 0])]

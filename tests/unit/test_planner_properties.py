@@ -8,13 +8,18 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.support import builders
-from vramq.broker.cluster_state import ClusterState, Head, QueuePosition, ReadySet, Reservation
-from vramq.broker.jobs import Booking, Member
-from vramq.broker.placements import Turn
-from vramq.broker.policy import Policy
-from vramq.broker.running import Running, amounts
-from vramq.broker.specs import Request, Shape
-from vramq.broker.vram_sizes import Growth
+from vramq.broker.model.cluster_state import (
+    ClusterState,
+    Head,
+    QueuePosition,
+    ReadySet,
+    Reservation,
+)
+from vramq.broker.model.jobs import Booking, Member
+from vramq.broker.model.placements import Running, Turn, amounts
+from vramq.broker.model.policy import Policy
+from vramq.broker.model.specs import Request, Shape
+from vramq.broker.model.vram_sizes import Growth
 from vramq.scheduler import explanations, forecast, planner
 from vramq.views.reasons import sentences
 
@@ -150,7 +155,7 @@ def cluster_state(draw):
 
 
 def errors(cluster):
-    yield from planner.plan(cluster).faults.values()
+    yield from planner.plan(cluster).errors.values()
     found = [reason for turn in explanations.queue_head(cluster, 50) for reason in turn.reasons]
     for ready in cluster.ready_sets:
         explanation = explanations.explain(cluster, ready.heads[0].id, ready, 0)
@@ -203,7 +208,7 @@ def test_a_set_that_makes_planning_raise_is_skipped(monkeypatch, faulty):
     sets = [builders.ready(n, vram="1G", model="x" if n in faulty else None) for n in range(1, 5)]
     cluster, sound = builders.cluster([builders.host()], sets), {1, 2, 3, 4} - {*faulty}
     plan = planner.plan(cluster)
-    assert ({p.job for p in plan.placements}, [*plan.faults]) == (sound, [f"3:{n}" for n in faulty])
+    assert ({p.job for p in plan.placements}, [*plan.errors]) == (sound, [f"3:{n}" for n in faulty])
     turns = explanations.queue_head(cluster, 9)
     assert [
         turn.job for turn in turns if "ZeroDivisionError" in " ".join(sentences(turn.reasons))

@@ -3,7 +3,7 @@
 import pytest
 
 from tests.support.builders import busy_host, cluster, host, ready, running
-from vramq.broker.cluster_state import QueuePosition, Reservation, Starts
+from vramq.broker.model.cluster_state import QueuePosition, Reservation, Starts
 from vramq.scheduler import explanations, forecast
 from vramq.scheduler.planner import plan
 from vramq.views.reasons import sentences

@@ -6,8 +6,8 @@ from dataclasses import replace
 import pytest
 
 from tests.support.builders import busy_host, cluster, host, ready, running
-from vramq.broker.cluster_state import Estimates, Reservation
-from vramq.broker.vram_sizes import Growth
+from vramq.broker.model.cluster_state import Estimates, Reservation
+from vramq.broker.model.vram_sizes import Growth
 from vramq.scheduler import planner, queue_index
 from vramq.scheduler.queue_index import QueueIndex
 
@@ -29,7 +29,7 @@ def decisions(plan):
     placed = [
         (each.job, each.members[0].host, each.members[0].bookings) for each in plan.placements
     ]
-    return placed, plan.preemptions, plan.faults
+    return placed, plan.preemptions, plan.errors
 
 
 def random_set(rng, job):
@@ -61,7 +61,9 @@ def random_host(rng, name):
     return busy_host(*jobs, name=name, cards=[23.6] * 4)
 
 
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize(
+    "seed", [*range(10), *(pytest.param(n, marks=pytest.mark.slow) for n in range(10, 40))]
+)
 def test_the_plan_is_the_one_for_the_whole_queue(seed):
     rng = random.Random(seed)
     hosts = [random_host(rng, name) for name in "ab"]
@@ -131,7 +133,7 @@ def test_a_faulty_set_in_the_middle_of_a_line_is_the_one_that_is_skipped(monkeyp
     )
     index = indexed(ready(job, vram=5200 + job) for job in range(1, 200))
     plan = plan_with(index, cluster([host()], []))
-    assert ([*plan.faults], [each.job for each in plan.placements]) == (["3:3"], [1, 2])
+    assert ([*plan.errors], [each.job for each in plan.placements]) == (["3:3"], [1, 2])
 
 
 def test_a_grown_job_with_a_small_learned_size_is_not_hidden_by_larger_ones():
@@ -143,7 +145,7 @@ def test_a_grown_job_with_a_small_learned_size_is_not_hidden_by_larger_ones():
     assert [each.job for each in plan.placements] == [151]
 
 
-def test_a_set_that_cannot_be_ranked_is_a_fault_and_holds_up_no_other():
+def test_a_set_that_cannot_be_ranked_is_reported_and_holds_up_no_other():
     sets = [ready(job, vram=20_000 + job) for job in range(1, 200)]
     plan = plan_with(indexed([ready(300)._replace(ran_s="damaged"), *sets]), cluster([host()], []))
-    assert ([*plan.faults], [each.job for each in plan.placements]) == (["3:300"], [1])
+    assert ([*plan.errors], [each.job for each in plan.placements]) == (["3:300"], [1])

@@ -1,10 +1,10 @@
 import pytest
 
-from vramq.broker import settings
+from vramq.broker.config import settings
+from vramq.broker.config.setting_values import fake_sizes
+from vramq.broker.config.settings import load_settings
 from vramq.broker.errors import InputError
-from vramq.broker.home import Home
-from vramq.broker.setting_values import fake_sizes
-from vramq.broker.settings import load_settings
+from vramq.broker.host.home import Home
 
 
 @pytest.fixture

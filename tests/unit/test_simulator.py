@@ -6,11 +6,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from vramq.broker import fit
 from vramq.broker.errors import InputError
-from vramq.broker.policy import Policy
-from vramq.broker.running import amounts
-from vramq.broker.specs import Request
+from vramq.broker.model import fit
+from vramq.broker.model.placements import amounts
+from vramq.broker.model.policy import Policy
+from vramq.broker.model.specs import Request
 from vramq.scheduler.simulator import report, workload
 from vramq.scheduler.simulator.engine import Simulation
 from vramq.scheduler.simulator.workload import Task

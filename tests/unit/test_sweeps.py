@@ -9,8 +9,8 @@ import pytest
 
 from tests.support import builders
 from vramq.broker.errors import InputError
-from vramq.client import pitfalls
-from vramq.client.job_requests import RequestBuilder
+from vramq.submission import pitfalls
+from vramq.submission.job_requests import RequestBuilder
 
 
 @pytest.fixture(autouse=True)
@@ -125,6 +125,8 @@ def test_columns_fill_the_placeholders_of_a_command():
         ("j.txt", "ls\nCUDA_VISIBLE_DEVICES=0 python t.py\n", "line 2: vramq sets CUDA_VISIBLE"),
         ("j.txt", "cd data\nls\n", "line 1: 'cd data' would not reach the other lines"),
         ("j.txt", "for s in 1 2; do\nls\ndone\n", "line 1: .* starts a block"),
+        ("j.txt", "ls &\nwait\nls\n", "line 2: `wait` cannot hold back .* --after-any"),
+        ("j.txt", "ls &\nwait\necho a\necho b >done\n", "line 2: `wait` cannot hold back"),
         ("j.txt", "run() {\nls\n}\n", "line 1: .* starts a block"),
         ("j.txt", "ls\npython - <<END\npass\nEND\n", "line 2: .* starts a block"),
     ],
@@ -147,6 +149,7 @@ def commands(text, command=None, name="jobs", **given):
     ("text", "scripts"),
     [
         ("#!/bin/bash\nset -euo pipefail\na &\nb >x 2>&1 & # last\nwait\n", ["a", "b >x 2>&1"]),
+        ("wait\na &\nwait\necho 'All done'\n", ["a", "echo 'All done'"]),
         ("a & disown\nb & pids+=($!); sleep 1\nserve & ask\n", ["a", "b", "serve & ask"]),
         ("a $((1 << 2)) \"it's\" # it's\n", ["a $((1 << 2)) \"it's\" # it's"]),
         ("a '&'\nb \\&\nc &>x\n", ["a '&'", "b \\&", "c &>x"]),
@@ -227,7 +230,6 @@ def warnings_for(text, name="jobs", **given):
         ("command;lr;on\nt {lr} {on};0.5;0,1\n", {}, "jobs line 2: on '0,1' could be a number"),
         ("source a.sh\n", {}, "jobs line 1: `source` does not affect"),
         ("command,vram\nt {vram},8\n", {}, "jobs line 2: '8' is not a valid vram"),
-        ("a &\nwait\nb\n", {}, "jobs line 2: `wait` does not hold back"),
         ("command,lr\nt {lr} {note},1\n", {}, "jobs line 2: {note} is left as it is"),
         ("command,gpus\nt {gpus},1\nt {gpus},x\n", {}, "jobs line 3: 'x' is not a valid gpus"),
     ],

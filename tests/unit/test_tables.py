@@ -9,6 +9,7 @@ SAVED = {
     "a byte-order mark and CRLF": CLEAN.replace("\n", "\r\n").encode("utf-8-sig"),
     "UTF-16 with tabs": CLEAN.replace(",", "\t").encode("utf-16"),
     "a column of remarks": "name,size,remarks\nJosé,1.5,ok\nbo,2,\n".encode(),
+    "a byte that Windows-1252 lacks": b"name,size,remarks\nJos\xe9,1.5,\x81\nbo,2,\n",
     "Windows-1252": CLEAN.encode("cp1252"),
     "semicolons and decimal commas": "name;size\nJosé;1,5\nbo;2\n".encode(),
     "a title, empty rows and loose headers": "My jobs\n\n Name , SIZE\nJosé,1.5\n,\nbo,2".encode(),

@@ -3,7 +3,7 @@ import sys
 
 import pytest
 
-from vramq.gpu_worker.worker.tracebacks import last_exception
+from vramq.gpu_worker.worker.outcomes import last_exception
 
 NOISY_DESTRUCTOR = "class A:\n def __del__(self): 1 / 0\na = A()\n"
 RECOVERS = "import traceback\ntry: 1 / 0\nexcept Exception: traceback.print_exc()\n"

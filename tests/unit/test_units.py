@@ -78,6 +78,7 @@ def test_moments():
     assert parse_moment("2h") == parse_moment("now+2h") == timedelta(hours=2)
     assert parse_moment("2-00:00:00") == timedelta(days=2)
     assert parse_moment("2030-01-31T18:00+02:00") == datetime(2030, 1, 31, 16, tzinfo=UTC)
+    assert parse_moment("2030-01-31T18:00 Z") == datetime(2030, 1, 31, 18, tzinfo=UTC)
     assert parse_moment("2030-01-31 18:00:00 +0200") == datetime(2030, 1, 31, 16, tzinfo=UTC)
     assert parse_moment("2030-01-31 18:00") == datetime(2030, 1, 31, 18).astimezone()
 

@@ -3,11 +3,11 @@
 import pytest
 
 from tests.support.builders import busy_host, cluster, host, ready, running
-from vramq.broker.jobs import Attempt, Booking, JobRecord, Member
-from vramq.broker.placements import Assignment
-from vramq.broker.reports import Holding
-from vramq.broker.specs import Request, Shape
-from vramq.dashboard import chart
+from vramq.broker.model.jobs import Attempt, Booking, JobRecord, Member
+from vramq.broker.model.placements import Assignment
+from vramq.broker.model.reports import Holding
+from vramq.broker.model.specs import Request, Shape
+from vramq.dashboard import plot
 from vramq.gpu_worker.agent.observer import Observer, Signs
 from vramq.scheduler import explanations, planner
 from vramq.service import usage
@@ -91,9 +91,9 @@ def test_usage_counts_every_attempt_within_the_span():
 
 def test_the_chart_leaves_a_gap_between_attempts():
     job = record((1, 2, 10, None), (4, None, 10, None))
-    drawn = chart.draw(job, [(HOUR, 11264), (4 * HOUR, 0)], now=5 * HOUR)
+    drawn = plot.draw_vram(job, [(HOUR, 11264), (4 * HOUR, 0)], now=5 * HOUR)
     assert drawn.used == "M0.00 100H0.00V9.09H25.00V100M75.00 100H75.00V100.00H100.00V100"
-    assert chart.draw(record(), [], 0) is None
+    assert plot.draw_vram(record(), [], 0) is None
 
 
 def test_a_weeks_history_is_short_and_keeps_a_spike():

@@ -1,7 +1,7 @@
 import pytest
 
-from vramq.gpu_worker.agent.nvml import Sample
-from vramq.gpu_worker.agent.vram import OUTSIDER, Account
+from vramq.gpu_worker.agent.attribution import OUTSIDER, Account
+from vramq.gpu_worker.agent.devices import Sample
 
 OWNERS = {1: "job", 2: "job", 9: OUTSIDER}
 

@@ -6,10 +6,10 @@ import pytest
 
 from tests.support.builders import cluster, host, ready
 from tests.unit.test_simulator import CARD, replay, spans
-from vramq.broker import notices
+from vramq.broker.config import validation
 from vramq.broker.errors import InputError
-from vramq.broker.hosts import OwnerReservation
-from vramq.broker.specs import Request
+from vramq.broker.model.hosts import OwnerReservation
+from vramq.broker.model.specs import Request
 from vramq.scheduler import planner
 from vramq.scheduler.simulator import report, workload
 from vramq.scheduler.simulator.workload import Task
@@ -115,13 +115,13 @@ def test_the_files_keep_what_is_resumable_and_what_is_a_gang(tmp_path):
     [("USR1@2m", "USR1@120s"), (" sigusr2 @ 1h ", "USR2@3600s"), ("10", "USR1@60s")],
 )
 def test_a_signal_is_read_as_people_write_it(given, stored):
-    assert notices.normalised(given) == notices.normalised(stored) == stored
+    assert validation.normalised_notice(given) == validation.normalised_notice(stored) == stored
 
 
 @pytest.mark.parametrize("given", ["KILL@1m", "USR1@120", "USR1@0s", "USR1@2d", "B:USR1@1m", ""])
 def test_a_signal_that_cannot_work_is_refused(given):
     with pytest.raises(InputError):
-        notices.parse(given)
+        validation.parse_notice(given)
 
 
 def test_an_owner_at_their_cap_keeps_no_other_from_preempting():

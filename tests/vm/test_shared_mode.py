@@ -158,8 +158,7 @@ def test_another_user_can_neither_cancel_a_job_nor_read_its_log(host, gated):
     # This shows that bob reaches the queue, so what follows fails because he is refused.
     host.run("vramq ls", "bob")
     for words in ("cancel", "cancel --owner ada", "logs"):
-        done = host.run(f"vramq {words} {job.id}", "bob", status=None)
-        assert done.returncode != 0, words
+        done = host.run(f"vramq {words} {job.id}", "bob", status=2)
         assert "began" not in done.stdout + done.stderr
     job.exit().completes()
 

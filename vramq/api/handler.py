@@ -14,12 +14,12 @@ from pydantic import ValidationError
 from tornado import web
 from tornado.iostream import StreamClosedError
 
-from vramq.api import limits
-from vramq.api.callers import Callers, Credentials
-from vramq.broker import accounts, json_codec
-from vramq.broker.api_connection import MEMBER_HEADER, STATUSES
+from vramq.api.callers import LARGEST_REQUEST, Callers, Credentials
 from vramq.broker.errors import InputError, LoginError, OutageError, RateError
+from vramq.broker.host import accounts
 from vramq.broker.text import printable, quoted
+from vramq.broker.transport import json_codec
+from vramq.broker.transport.api_connection import MEMBER_HEADER, STATUSES
 from vramq.service import Service
 
 log = logging.getLogger(__name__)
@@ -31,7 +31,7 @@ _PULSE_INTERVAL_S = 10
 
 
 class Handler(web.RequestHandler):
-    largest_request = limits.LARGEST_REQUEST
+    largest_request = LARGEST_REQUEST
     query_names: frozenset[str] = frozenset()
     is_warm = False
     waits = False

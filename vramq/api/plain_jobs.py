@@ -5,11 +5,11 @@ The server runs under another account than the caller's, so it looks at no file 
 
 from typing import Any
 
-from vramq.broker import accounts
+from vramq.broker.config.options import OPTIONS, SWEEP_OPTIONS, Options
 from vramq.broker.errors import InputError
-from vramq.broker.options import OPTIONS, SWEEP_OPTIONS, Options
-from vramq.client.job_requests import RequestBuilder
+from vramq.broker.host import accounts
 from vramq.service.models import JobRequest, Principal
+from vramq.submission.job_requests import RequestBuilder
 
 _OF_THE_CLIENT = {"snapshot", *SWEEP_OPTIONS}
 """These options read the caller's files, or expand on the caller's machine."""

@@ -6,12 +6,12 @@ from typing import Any
 
 from tornado import web
 
-from vramq.api import limits, openapi, plain_jobs, shortcuts
-from vramq.api.callers import Callers
+from vramq.api import openapi, plain_jobs
+from vramq.api.callers import LARGEST_SUBMISSION, Callers
 from vramq.api.handler import Handler, describe
-from vramq.broker import json_codec
+from vramq.broker.config.validation import whole_number, yes_or_no
 from vramq.broker.errors import Error, InputError
-from vramq.broker.validation import whole_number, yes_or_no
+from vramq.broker.transport import json_codec
 from vramq.service import Service, wire
 from vramq.service.models import JobFilter, Selection
 from vramq.service.operations import NOTE, OPERATIONS, Operation
@@ -32,7 +32,6 @@ def routes(callers: Callers) -> list[Any]:
             (f"/v1/operations/{name}", OperationRoute, shared | {"operation": operation})
             for name, operation in OPERATIONS.items()
         ),
-        ("/commands/1/(submit|ls)", Shortcut, shared),
         (".*", Unknown, shared),
     ]
 
@@ -105,11 +104,6 @@ class Cancel(Route):
         await self.answer(cancel)
 
 
-class Shortcut(Route):
-    async def post(self, command: str) -> None:
-        await self.answer(lambda service: shortcuts.run(service, command, self.body))
-
-
 class OperationRoute(Route):
     keep_alive = b"{}\n"
 
@@ -118,7 +112,7 @@ class OperationRoute(Route):
         self._operation = operation
         self.is_warm, self.waits = operation.is_warm, operation.waits
         if operation.is_large:
-            self.largest_request = limits.LARGEST_SUBMISSION
+            self.largest_request = LARGEST_SUBMISSION
 
     async def post(self) -> None:
         if wire.streams(self._operation):

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import ipaddress
 import json
 import logging
 import resource
@@ -10,20 +11,21 @@ import ssl
 import sys
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from datetime import datetime, timedelta, timezone
+from pathlib import Path
 from typing import Any
 
 from tornado import httpserver, netutil, web
 from tornado.iostream import IOStream
 
-from vramq.api import certificates, limits
-from vramq.api.callers import Callers
+from vramq.api.callers import MOST_CONNECTIONS, Callers
 from vramq.api.routes import routes
-from vramq.broker import accounts
+from vramq.broker.config.settings import Settings
+from vramq.broker.config.validation import parse_address
 from vramq.broker.errors import InputError
-from vramq.broker.home import Home
-from vramq.broker.settings import Settings
+from vramq.broker.host import accounts
+from vramq.broker.host.home import Home, write_atomically
 from vramq.broker.store import open_store
-from vramq.broker.validation import parse_address
 
 log = logging.getLogger(__name__)
 
@@ -40,10 +42,11 @@ _TOO_MANY_HEAD = (
 )
 _TOO_MANY = json.dumps(
     {
-        "error": f"You have {limits.MOST_CONNECTIONS} connections to the API. Close some.",
+        "error": f"You have {MOST_CONNECTIONS} connections to the API. Close some.",
         "kind": "RateError",
     }
 ).encode()
+_VALID_DAYS = 3650
 
 
 class _Server(httpserver.HTTPServer):
@@ -57,7 +60,7 @@ class _Server(httpserver.HTTPServer):
     def handle_stream(self, stream: IOStream, address: Any) -> None:
         is_local = stream.socket.family == socket.AF_UNIX
         peer = accounts.peer_uid(stream.socket) if is_local else address[0]
-        if self._counts[peer] < limits.MOST_CONNECTIONS:
+        if self._counts[peer] < MOST_CONNECTIONS:
             self._counts[peer] += 1
             self._peers[stream] = peer
             super().handle_stream(stream, address)
@@ -84,7 +87,7 @@ def run(settings: Settings) -> None:
 async def _serve(settings: Settings) -> None:
     home = Home(settings.home)
     asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(_MOST_THREADS))
-    callers = Callers(open_store(settings, _MOST_THREADS), is_shared=home.is_shared)
+    callers = Callers(open_store(settings), is_shared=home.is_shared)
     app = web.Application(routes(callers), log_function=lambda _: None)
 
     def server(tls: ssl.SSLContext | None) -> _Server:
@@ -99,7 +102,7 @@ async def _serve(settings: Settings) -> None:
 
     if settings.api_listen:
         address, port = parse_address(settings.api_listen, "api_listen")
-        tls = certificates.server_context(settings, address)
+        tls = _tls_context(settings, address)
         try:
             server(tls).listen(port, address, backlog=_BACKLOG)
         except OSError as error:
@@ -112,3 +115,52 @@ async def _serve(settings: Settings) -> None:
     server(None).add_socket(netutil.bind_unix_socket(str(home.api_socket), mode, _BACKLOG))
     log.info("Listening on %s.", home.api_url)
     await asyncio.Event().wait()
+
+
+def _tls_context(settings: Settings, address: str) -> ssl.SSLContext:
+    home = Home(settings.home)
+    certificate = settings.api_certificate or home.api_certificate
+    key = settings.api_key or home.folder("secrets") / "api.key"
+    if not (settings.api_certificate or (certificate.exists() and key.exists())):
+        _sign(certificate, key, address)
+    context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+    try:
+        context.load_cert_chain(certificate, key, password="")
+    except OSError as error:
+        raise InputError(
+            f"Cannot use the certificate {certificate} with the key {key}: {error.strerror}. "
+            "Give PEM files without a password, which the daemons' account can read."
+        ) from None
+    return context
+
+
+def _sign(certificate: Path, key: Path, address: str) -> None:
+    # This is imported late, since most queues are served only on a Unix socket.
+    from cryptography import x509
+    from cryptography.hazmat.primitives import hashes, serialization
+    from cryptography.hazmat.primitives.asymmetric import ec
+
+    hostnames = {socket.gethostname(), socket.getfqdn(), "localhost"}
+    addresses = [*map(ipaddress.ip_address, sorted({"127.0.0.1", "::1", address}))]
+    names = [
+        *(x509.DNSName(name) for name in sorted(hostnames) if name.isascii()),
+        *(x509.IPAddress(each) for each in addresses if not each.is_unspecified),
+    ]
+    private, now = ec.generate_private_key(ec.SECP256R1()), datetime.now(timezone.utc)
+    subject = x509.Name.from_rfc4514_string("CN=vramq")
+    signed = (
+        x509.CertificateBuilder(subject, subject, private.public_key(), x509.random_serial_number())
+        # A client's clock may be behind.
+        .not_valid_before(now - timedelta(days=1))
+        .not_valid_after(now + timedelta(days=_VALID_DAYS))
+        .add_extension(x509.SubjectAlternativeName(names), critical=False)
+        .add_extension(x509.BasicConstraints(ca=False, path_length=None), critical=True)
+        .sign(private, hashes.SHA256())
+    )
+    pem = serialization.Encoding.PEM
+    secret = private.private_bytes(
+        pem, serialization.PrivateFormat.PKCS8, serialization.NoEncryption()
+    )
+    write_atomically(key, secret.decode())
+    write_atomically(certificate, signed.public_bytes(pem).decode())
+    certificate.chmod(0o644)

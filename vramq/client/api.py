@@ -1,7 +1,6 @@
-"""The blocking Python client: `vramq.Client` and `vramq.Job`."""
+"""The blocking Python client, `vramq.Client`."""
 
 import contextlib
-import gc
 import itertools
 import warnings
 from collections import deque
@@ -12,103 +11,21 @@ from typing import Any, TypeVar, overload
 
 from typing_extensions import Self
 
+from vramq.broker.config.settings import load_settings
 from vramq.broker.errors import Error, InputError
 from vramq.broker.job_info import JobInfo, JobList
-from vramq.broker.jobs import JobRecord
-from vramq.broker.options import Options
-from vramq.broker.settings import load_settings
 from vramq.broker.units import Timeout, timeout_seconds
-from vramq.client import large_submissions, pitfalls, results, sweeps, warm_functions
-from vramq.client.autostart import ensure_started
-from vramq.client.calls import Call, OpenCalls
-from vramq.client.job_futures import JobFuture, futures_of
-from vramq.client.job_requests import RequestBuilder, encoded_arguments
-from vramq.service import Service, filters, refusals
-from vramq.service.models import MOST_JOBS, Changes, JobFilter, JobRequest, Selection, Update
+from vramq.client import results
+from vramq.client.calls import Call, OpenCalls, is_warm, warm_request
+from vramq.client.handles import Job, JobFuture, futures_of
+from vramq.service import Service, selection
+from vramq.service.models import MOST_JOBS, JobFilter, JobRequest, Selection
+from vramq.submission import pitfalls, sending, sweeps
+from vramq.submission.autostart import ensure_started
+from vramq.submission.job_requests import RequestBuilder, encoded_arguments
 
 Command = str | PathLike[str] | Sequence[str | bytes | PathLike[str] | float]
 _Handle = TypeVar("_Handle")
-
-
-class Job:
-    """A handle on a submitted job. Get one from a Client."""
-
-    def __init__(self, service: Service, id: int, owner: str | None) -> None:
-        self._service = service
-        self._owner = owner
-        self.id = id
-
-    def info(self) -> JobInfo:
-        """Returns the job's current state and details."""
-        return self._service.get(self.id).info()
-
-    def wait(self, timeout: Timeout = None) -> JobInfo:
-        """Waits for the job to end in any state. Raises TimeoutError after `timeout` seconds."""
-        return next(self._service.wait([self.id], timeout_seconds(timeout))).info()
-
-    def result(self, timeout: Timeout = None) -> Any:
-        """Waits for the function's return value. Raises JobError unless the job completed.
-
-        The call of an Executor raises the function's own exception, if it had one.
-        """
-        value, error = self._outcome(next(self._service.wait([self.id], timeout_seconds(timeout))))
-        if error is not None:
-            raise error
-        return value
-
-    def future(self) -> JobFuture:
-        """Returns a `concurrent.futures.Future` of the result of its current or last run."""
-        return futures_of(self._service, [self])[0]
-
-    def update(self, **options: Any) -> None:
-        """Changes a queued job's resources, or a running job's `time`, `deadline` or `priority`."""
-        self._check("update", self._service.update(self._selection(), Update.parse(options)))
-
-    def retry(self, **options: Any) -> None:
-        """Queues an ended job again, under the same id and with any new resources."""
-        self._check("retry", self._service.retry(self._selection(), Update.parse(options)))
-
-    def cancel(self) -> None:
-        """Asks the job to stop, and returns at once. Does nothing if the job has ended."""
-        self._service.cancel(self._selection())
-
-    def logs(self) -> str:
-        """Returns the output of all attempts so far. Bytes that are not UTF-8 become U+FFFD."""
-        return b"".join(self._service.logs(self.id, note=lambda _: None)).decode(errors="replace")
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Job) and self._identity() == other._identity()
-
-    def __hash__(self) -> int:
-        return hash(self._identity())
-
-    def __repr__(self) -> str:
-        return f"<vramq.Job {self.id}>"
-
-    def _repr_html_(self) -> str | None:
-        """Returns the job's table for a notebook. With None, the notebook shows the repr."""
-        with contextlib.suppress(Error):
-            return self.info()._repr_html_()
-        return None
-
-    def _outcome(self, job: JobRecord) -> tuple[Any, Exception | None]:
-        if job.is_pickled:
-            from vramq.client import pickles
-
-            return pickles.outcome(self._service, job, self._owner)
-        if job.state == "complete":
-            return self._service.result(self.id), None
-        return None, job.error()
-
-    def _selection(self) -> Selection:
-        return Selection([str(self.id)], owner=self._owner)
-
-    def _check(self, operation: str, changes: Changes) -> None:
-        if refusal := changes.refused.get(self.id):
-            raise InputError(refusals.describe(operation, self.id, refusal))
-
-    def _identity(self) -> tuple[str, int]:
-        return self._service.url, self.id
 
 
 class Client:
@@ -119,6 +36,7 @@ class Client:
 
     def __init__(self, url: str | None = None) -> None:
         self._settings = load_settings(url=url)
+        self._is_local = not self._settings.is_remote
         self._service = Service.connect(self._settings)
         self._open_calls = OpenCalls(self._service)
 
@@ -137,21 +55,17 @@ class Client:
 
         Returns a Job, or with `array`, `param` or `file` a list of them.
         """
-        builder = RequestBuilder(is_local=not self._settings.is_remote)
-        size, requests = builder.stream(command, options)
-        parts = large_submissions.parts_of(requests)
-        first = _with_warnings(builder, next(parts))
-        if size > len(first):
-            return self._submit_parts(itertools.chain([first], parts))
-        jobs = self._submit(first)
+        builder = RequestBuilder(is_local=self._is_local)
+        rest = iter(builder.stream(command, options)[1])
+        first = _with_warnings(builder, next(sending.parts_of(rest)))
+        jobs = self._submit(itertools.chain(first, rest))
         return jobs if sweeps.is_sweep(options) else jobs[0]
 
     def submit_many(self, jobs: Iterable[Mapping[str, Any]]) -> list[Job]:
         """Queues all of the jobs or none. Each is a dict of "command" and options."""
         given = list(itertools.islice(jobs, MOST_JOBS + 1))
-        builder = RequestBuilder(is_local=not self._settings.is_remote)
-        with _garbage_collection_paused():
-            return self._submit(_with_warnings(builder, builder.build_each(given)))
+        builder = RequestBuilder(is_local=self._is_local)
+        return self._submit(_with_warnings(builder, builder.build_each(given))) if given else []
 
     def call(
         self,
@@ -195,8 +109,10 @@ class Client:
         """Returns every job that matches, as `vramq ls --all` does."""
         if mine and owner:
             raise InputError("`mine` and `owner` cannot be combined. Choose one.")
-        start = filters.past_time("since", since)
-        wanted = JobFilter(filters.states(state), owner, group, name, mine=mine, since=start)
+        start = selection.parse_past_time("since", since)
+        wanted = JobFilter(
+            selection.parse_states(state), owner, group, name, mine=mine, since=start
+        )
         return JobList(job.info() for job in self._service.list_jobs(wanted).jobs)
 
     def results(
@@ -237,8 +153,8 @@ class Client:
         arguments: Sequence[tuple[Iterable[Any], Mapping[str, Any]]],
         given: Mapping[str, Any],
     ) -> Sequence[Job | Call]:
-        if warm_functions.is_warm(function):
-            request, timeout_s = warm_functions.request(function, given)
+        if is_warm(function):
+            request, timeout_s = warm_request(function, given, is_local=self._is_local)
             encoded = [encoded_arguments(*each) for each in arguments]
             ensure_started(self._settings)
             return self._open_calls.queue(request, encoded, timeout_s)
@@ -247,43 +163,21 @@ class Client:
                 f"Only warm functions take `{min(warm_only)}`. "
                 "Remove it, or declare the function with @vramq.warm."
             )
-        builder, options = RequestBuilder(), Options.parse(given)
+        builder = RequestBuilder(is_local=self._is_local)
+        options = builder.parse(given)
         if options.key and len(arguments) > 1:
             raise InputError("With one `key`, all of the calls would be one job. Remove it.")
-        return self._submit([builder.call(function, *each, options) for each in arguments])
+        requests = [builder.call(function, *each, options) for each in arguments]
+        return self._submit(requests) if requests else []
 
-    def _submit(self, requests: Sequence[JobRequest]) -> list[Job]:
-        if not requests:
-            return []
+    def _submit(self, requests: Iterable[JobRequest]) -> list[Job]:
         ensure_started(self._settings)
-        receipts = self._service.submit(requests).receipts
-        return [
-            Job(self._service, receipt.id, request.options.owner)
-            for receipt, request in zip(receipts, requests, strict=True)
-        ]
-
-    def _submit_parts(self, parts: Iterable[Sequence[JobRequest]]) -> list[Job]:
         owners: list[str | None] = []
-        ensure_started(self._settings)
-        submissions = large_submissions.submit(
-            self._service, parts, lambda part: owners.extend(job.options.owner for job in part)
+        steps = sending.in_steps(
+            self._service, requests, lambda part: owners.extend(job.options.owner for job in part)
         )
-        ids = [receipt.id for each in submissions for receipt in each.receipts]
+        ids = [receipt.id for step in steps for receipt in step.receipts]
         return [Job(self._service, id, owner) for id, owner in zip(ids, owners, strict=True)]
-
-
-@contextlib.contextmanager
-def _garbage_collection_paused() -> Iterator[None]:
-    """Requests hold no cycles, and searching for some takes a fifth of a large submission's CPU."""
-    # Only the thread that turned it off may turn it on, or threads could leave it off for good.
-    if not gc.isenabled():
-        yield
-        return
-    gc.disable()
-    try:
-        yield
-    finally:
-        gc.enable()
 
 
 def _with_warnings(builder: RequestBuilder, requests: list[JobRequest]) -> list[JobRequest]:

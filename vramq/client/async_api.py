@@ -2,23 +2,31 @@
 
 import asyncio
 import contextlib
-import time
-from collections.abc import AsyncIterator, Callable, Iterable, Mapping, Sequence
-from typing import Any
+from collections.abc import (
+    AsyncGenerator,
+    AsyncIterator,
+    Awaitable,
+    Callable,
+    Iterable,
+    Mapping,
+    Sequence,
+)
+from typing import Any, TypeVar
 
 import async_timeout
 from typing_extensions import Self
 
 from vramq.broker.errors import Error
 from vramq.broker.job_info import JobInfo
+from vramq.broker.model.jobs import JobRecord
 from vramq.broker.units import Timeout, timeout_seconds
-from vramq.client import changes
-from vramq.client.api import Client, Command, Job, cancel_all, list_of
+from vramq.client.api import Client, Command, cancel_all, list_of
 from vramq.client.calls import Call
-from vramq.client.job_futures import JobFuture
+from vramq.client.handles import Job, JobFuture
+from vramq.client.watcher import Watcher
+from vramq.service import waits
 
-# This pause lets many jobs that end together be fetched together.
-_BATCHING_S = 0.1
+T = TypeVar("T")
 
 
 class AsyncJob:
@@ -32,15 +40,8 @@ class AsyncJob:
         return await asyncio.to_thread(self._job.info)
 
     async def wait(self, timeout: Timeout = None) -> JobInfo:
-        timeout_s = timeout_seconds(timeout)
-        if timeout_s == 0:
-            return await asyncio.to_thread(self._job.wait, 0)
-        with changes.of(self._job._service, {self.id}) as next_change:
-            async with _timeout(timeout_s):
-                while True:
-                    with contextlib.suppress(TimeoutError):
-                        return await asyncio.to_thread(self._job.wait, 0)
-                    await next_change()
+        [job] = [job async for job in _as_ended([self._job], timeout_seconds(timeout))]
+        return job.info()
 
     async def result(self, timeout: Timeout = None) -> Any:
         await self.wait(timeout)
@@ -130,19 +131,11 @@ class AsyncClient:
     async def as_completed(
         self, jobs: Iterable[AsyncJob], timeout: Timeout = None
     ) -> AsyncIterator[AsyncJob]:
-        pending = {job._job: job for job in _handles(jobs)}
-        limit = timeout_seconds(timeout)
-        started = time.monotonic()
-        with changes.of(self._client._service, {job.id for job in pending}) as next_change:
-            while pending:
-                for job in await asyncio.to_thread(self._ended, [*pending]):
-                    yield pending.pop(job)
-                if pending:
-                    async with _timeout(
-                        None if limit is None else started + limit - time.monotonic()
-                    ):
-                        await asyncio.sleep(_BATCHING_S)
-                        await next_change()
+        handles, limit = {job.id: job for job in _handles(jobs)}, timeout_seconds(timeout)
+        ends = _as_ended([job._job for job in handles.values()], limit)
+        async with contextlib.aclosing(ends):
+            async for job in ends:
+                yield handles[job.id]
 
     async def close(self) -> None:
         await asyncio.to_thread(self._client.close)
@@ -153,12 +146,6 @@ class AsyncClient:
     async def __aexit__(self, *exception: object) -> None:
         await self.close()
 
-    def _ended(self, jobs: list[Job]) -> list[Job]:
-        ended: list[Job] = []
-        with contextlib.suppress(TimeoutError):
-            ended.extend(self._client.as_completed(jobs, 0))
-        return ended
-
     async def _queue(self, *arguments: Any) -> Sequence[Job | Call]:
         """Queues calls in a thread. If the task is cancelled, cancels what the thread queued."""
         queuing = asyncio.ensure_future(asyncio.to_thread(self._client._calls, *arguments))
@@ -168,6 +155,49 @@ class AsyncClient:
             with contextlib.suppress(Error):
                 await asyncio.to_thread(cancel_all, await queuing)
             raise
+
+
+async def _as_ended(
+    jobs: Sequence[Job], timeout_s: float | None
+) -> AsyncGenerator[JobRecord, None]:
+    """Yields each job once, as it ends. The jobs must be in one queue."""
+    if not jobs:
+        return
+    service, pending = jobs[0]._service, {job.id for job in jobs}
+    loop, watcher = asyncio.get_running_loop(), Watcher.of(service)
+    deadline = loop.time() + timeout_s if timeout_s else None
+    ends: asyncio.Queue[JobRecord | Exception] = asyncio.Queue()
+
+    def on_end(end: JobRecord | Exception) -> None:
+        # The loop may have been closed under a task that was never finished.
+        with contextlib.suppress(RuntimeError):
+            loop.call_soon_threadsafe(ends.put_nowait, end)
+
+    def look() -> None:
+        """Finds the jobs that have already ended, which the watcher would tell of only later."""
+        with contextlib.suppress(TimeoutError):
+            for job in service.wait(pending, 0):
+                on_end(job)
+
+    async def in_time(step: Awaitable[T]) -> T:
+        async with _timeout(deadline and deadline - loop.time()):
+            return await step
+
+    watcher.add(service, [(job_id, on_end) for job_id in pending])
+    try:
+        await in_time(asyncio.to_thread(look))
+        while pending:
+            if ends.empty() and timeout_s == 0:
+                raise waits.timed_out(pending, 0)
+            end = await in_time(ends.get()) if ends.empty() else ends.get_nowait()
+            if isinstance(end, Exception):
+                raise end
+            if end.id in pending:
+                pending.remove(end.id)
+                yield end
+    finally:
+        for job in jobs:
+            watcher.remove(job.id, on_end)
 
 
 async def _results(calls: Sequence[Job | Call], timeout_s: float | None) -> list[Any]:

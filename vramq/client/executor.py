@@ -8,8 +8,8 @@ import functools
 import inspect
 import itertools
 import numbers
+import operator
 import os
-import re
 import secrets
 import sys
 import threading
@@ -19,23 +19,22 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import PurePath
 from typing import Any
 
+from vramq.broker.config.options import OPTIONS, Options
 from vramq.broker.errors import Error, InputError
-from vramq.broker.options import OPTIONS, Options
-from vramq.broker.specs import Call, Pickled
+from vramq.broker.host import credentials
+from vramq.broker.model.specs import Call, Pickled
 from vramq.broker.text import printable, quoted
-from vramq.client import job_futures, pickles
+from vramq.client import handles, pickles
 from vramq.client.api import Client
-from vramq.client.autostart import ensure_started
-from vramq.client.job_futures import JobFuture
-from vramq.client.job_requests import RequestBuilder
+from vramq.client.handles import JobFuture
 from vramq.client.pickles import Arguments
 from vramq.service.models import MOST_JOBS
+from vramq.submission.autostart import ensure_started
+from vramq.submission.job_requests import RequestBuilder
 
 _MOST_PARAMS = 100
 _LONGEST_PARAM = 200
 _LONGEST_LIST = 20
-# Parameters show in listings, so arguments with names like these are left out of them.
-_SECRET = re.compile(r"(?i)(.*_)?(token|secret|password|api_?key)")
 
 
 class Executor(concurrent.futures.Executor):
@@ -78,30 +77,42 @@ class Executor(concurrent.futures.Executor):
         *iterables: Iterable[Any],
         timeout: float | None = None,
         chunksize: int = 1,
-        **later_options: Any,
+        buffersize: int | None = None,
+        **unknown: Any,
     ) -> Iterator[Any]:
-        """Queues a job for each `chunksize` items now, and yields the results in order."""
-        if misplaced := min(later_options.keys() & OPTIONS.keys(), default=None):
+        """Queues a job for each `chunksize` items, and yields the results in order.
+
+        With `buffersize`, only so many jobs are ahead of the reader. Otherwise all are queued now.
+        """
+        if misplaced := min(unknown.keys() & OPTIONS.keys(), default=None):
             raise InputError(f"`{misplaced}` is an option of the jobs. Give it to Executor(...).")
-        if later_options:
-            return super().map(fn, *iterables, timeout=timeout, **later_options)
+        if unknown:
+            raise TypeError(f"map() got an unexpected keyword argument {quoted(min(unknown))}")
         if chunksize < 1:
             raise InputError("chunksize must be at least 1.")
+        if buffersize is not None and operator.index(buffersize) < 1:
+            raise InputError("buffersize must be at least 1, or None.")
         deadline = None if timeout is None else time.monotonic() + timeout
-        most = MOST_JOBS * chunksize
-        items = list(itertools.islice(zip(*iterables, strict=False), most + 1))
-        if len(items) > most:
-            raise InputError(f"The map has over {MOST_JOBS:,} jobs. Give a larger chunksize.")
-        if chunksize == 1:
-            return _results(deque(self._queue(fn, [(args, {}) for args in items], fn)), deadline)
+        items = zip(*iterables, strict=False)
+        chunks = iter(lambda: [*itertools.islice(items, chunksize)], [])
 
         def run_chunk(*chunk: Sequence[Any]) -> list[Any]:
             return [fn(*args) for args in chunk]
 
-        chunks: list[Arguments] = [
-            (items[start : start + chunksize], {}) for start in range(0, len(items), chunksize)
-        ]
-        return _flattened(_results(deque(self._queue(run_chunk, chunks, fn)), deadline))
+        def queue(most: int) -> list[JobFuture]:
+            calls: list[Arguments] = [
+                (chunk if chunksize > 1 else chunk[0], {})
+                for chunk in itertools.islice(chunks, min(most, MOST_JOBS + 1))
+            ]
+            if len(calls) > MOST_JOBS:
+                raise InputError(f"The map has over {MOST_JOBS:,} jobs. Give a larger chunksize.")
+            # A map that has no items left may be read after the shutdown.
+            return self._queue(run_chunk if chunksize > 1 else fn, calls, fn) if calls else []
+
+        self._check(fn)
+        futures = deque(queue(buffersize or MOST_JOBS + 1))
+        results = _results(futures, deadline, functools.partial(queue, 1) if buffersize else list)
+        return _flattened(results) if chunksize > 1 else results
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
         """Takes no more calls. `cancel_futures` cancels the jobs that have not started."""
@@ -109,22 +120,23 @@ class Executor(concurrent.futures.Executor):
             self._is_shut_down = True
         pending = self._pending.copy()
         if cancel_futures:
-            job_futures.cancel_unstarted(pending)
+            handles.cancel_unstarted(pending)
         if wait:
-            job_futures.wait_until_settled(pending)
+            handles.wait_until_settled(pending)
+
+    def _check(self, function: object) -> None:
+        if not callable(function):
+            raise InputError(f"{quoted(function)} is not a function. Pass one, and its arguments.")
+        if self._is_shut_down:
+            raise RuntimeError("cannot schedule new futures after shutdown")
 
     def _queue(
         self, function: Callable[..., Any], calls: Sequence[Arguments], named: Callable[..., Any]
     ) -> list[JobFuture]:
         """Queues all of the calls or none. The jobs take their name from the function `named`."""
-        if not callable(named):
-            raise InputError(f"{quoted(named)} is not a function. Pass one, and its arguments.")
         service, settings = self._client._service, self._client._settings
         with self._submitting:
-            if self._is_shut_down:
-                raise RuntimeError("cannot schedule new futures after shutdown")
-            if not calls:
-                return []
+            self._check(named)
             ensure_started(settings)
             shared, *own = (
                 pickles.send(service, data, settings.name)
@@ -134,11 +146,11 @@ class Executor(concurrent.futures.Executor):
             requests = [
                 request._replace(
                     payloads=(shared, text),
-                    params=_params(named, *call) if function is named else {},
+                    params=params_of(named, *call) if function is named else {},
                 )
                 for call, text in zip(calls, own, strict=True)
             ]
-            futures = job_futures.futures_of(service, self._client._submit(requests))
+            futures = handles.futures_of(service, self._client._submit(requests))
             self._pending.update(futures)
         for future in futures:
             future.add_done_callback(self._pending.discard)
@@ -154,19 +166,22 @@ class Executor(concurrent.futures.Executor):
             function=f"{getattr(function, '__module__', None)}:{name}",
             args=[],
             kwargs={},
-            import_path=[],
-            pickled=Pickled(python=pickles.PYTHON, import_path=path),
+            import_path=path,
+            pickled=Pickled(python=pickles.PYTHON),
         )
 
 
-def _results(futures: deque[JobFuture], deadline: float | None) -> Iterator[Any]:
+def _results(
+    futures: deque[JobFuture], deadline: float | None, queue_next: Callable[[], list[JobFuture]]
+) -> Iterator[Any]:
     try:
         while futures:
             futures[0].result(None if deadline is None else deadline - time.monotonic())
+            futures.extend(queue_next())
             yield futures.popleft().result()
     finally:
         with contextlib.suppress(Error):
-            job_futures.cancel_unstarted(futures)
+            handles.cancel_unstarted(futures)
 
 
 def _flattened(chunks: Iterator[list[Any]]) -> Iterator[Any]:
@@ -175,28 +190,61 @@ def _flattened(chunks: Iterator[list[Any]]) -> Iterator[Any]:
         yield from chunk
 
 
-def _params(
+def params_of(
     function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
 ) -> dict[str, str]:
     """Returns a call's plain arguments by name. A dict or a dataclass gives each of its items."""
-    try:
-        named = inspect.signature(function).bind(*args, **kwargs).arguments
-    except (TypeError, ValueError):
-        named = {f"arg{position}": value for position, value in enumerate(args)} | dict(kwargs)
-    items = (item for name, value in named.items() for item in _items(name, value))
+    items = (
+        item
+        for name, value in _named(function, args, kwargs).items()
+        for item in _items(name, value)
+    )
     return {
         printable(str(name), _LONGEST_PARAM): printable(str(value), _LONGEST_PARAM)
         for name, value in itertools.islice(items, _MOST_PARAMS)
-        if (_is_plain(value) or _is_short_list(value)) and not _SECRET.fullmatch(str(name))
+        if (_is_plain(value) or _is_short_list(value))
+        and not credentials.is_secret(str(name), value)
+    }
+
+
+def _named(
+    function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> dict[str, Any]:
+    """Leaves out text that has no name of its own, since nothing tells that from a password."""
+    try:
+        signature = inspect.signature(function)
+        named = signature.bind(*args, **kwargs).arguments
+    except (TypeError, ValueError):
+        unnamed = {f"arg{at}": value for at, value in enumerate(args) if not _has_text(value)}
+        return unnamed | dict(kwargs)
+    return {
+        name: value
+        for name, value in named.items()
+        if not (
+            signature.parameters[name].kind is inspect.Parameter.VAR_POSITIONAL and _has_text(value)
+        )
     }
 
 
 def _items(name: str, value: Any) -> Iterable[tuple[object, object]]:
+    items: Iterable[tuple[object, object]]
     if dataclasses.is_dataclass(type(value)):
-        return ((each.name, getattr(value, each.name, None)) for each in dataclasses.fields(value))
-    if isinstance(value, argparse.Namespace):
-        return vars(value).items()
-    return value.items() if isinstance(value, Mapping) else [(name, value)]
+        # A field is usually kept out of the repr because it is secret.
+        fields = (each.name for each in dataclasses.fields(value) if each.repr)
+        items = ((field, getattr(value, field, None)) for field in fields)
+    elif isinstance(value, argparse.Namespace):
+        items = vars(value).items()
+    elif isinstance(value, Mapping):
+        items = value.items()
+    else:
+        return [(name, value)]
+    return [] if credentials.is_secret_name(name) else items
+
+
+def _has_text(value: object) -> bool:
+    if isinstance(value, list | tuple):
+        return any(isinstance(item, str) for item in value[:_LONGEST_LIST])
+    return isinstance(value, str)
 
 
 def _is_plain(value: object) -> bool:

@@ -1,7 +1,11 @@
 """Pickles and sends an Executor's calls, and fetches and unpickles their results.
 
 A call is two payloads. The first has the function and the objects that several calls share, and so
-is sent once. The second has the call's own arguments, in which each shared object is a position.
+is sent once. The second has the call's own arguments, in which each object of the first is a
+position. Positions count through the list of shared objects, and then through the pickle's memo.
+
+The first payload may end with a second pickle, which has the script's other classes by name, and
+the positions that they use. A job loads one only if it meets the name, as in a checkpoint.
 """
 
 import base64
@@ -14,6 +18,7 @@ import linecache
 import pickle
 import re
 import sys
+import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import CodeType
 from typing import Any
@@ -21,8 +26,13 @@ from typing import Any
 import cloudpickle
 
 from vramq.broker.errors import InputError, JobError, patiently
-from vramq.broker.jobs import JobRecord
-from vramq.broker.payloads import CHUNK_BYTES, LARGEST, LARGEST_INLINE, Payload
+from vramq.broker.model.jobs import JobRecord
+from vramq.broker.model.specs import (
+    LARGEST_INLINE_PAYLOAD,
+    LARGEST_PAYLOAD,
+    PAYLOAD_CHUNK_BYTES,
+    Payload,
+)
 from vramq.broker.text import summary
 from vramq.service import Service
 
@@ -32,6 +42,10 @@ PYTHON = "{}.{}".format(*sys.version_info)
 # A transfer waits this long for a daemon that restarts.
 _PATIENCE_S = 30
 _TOO_SMALL_TO_SHARE = {int, float, bool, type(None)}
+_LARGEST_OTHER_CLASS = 256 << 10
+_CACHED_FUNCTION = type(functools.cache(len))
+# It may take long to find that a class is too large to send along, so that is done only once.
+_left_behind: weakref.WeakSet[type] = weakref.WeakSet()
 _FRAME_WITHOUT_SOURCE = re.compile(r'(?m)^  File "([^<"].*)", line ([0-9]+), in .*\n(?!    )')
 
 
@@ -40,19 +54,101 @@ class RemoteTraceback(Exception):  # noqa: N818
 
 
 class _Buffer(io.BytesIO):
+    limit = LARGEST_PAYLOAD
+
     def write(self, data: Any) -> int:
-        if self.tell() + memoryview(data).nbytes > LARGEST:
+        if self.tell() + memoryview(data).nbytes > self.limit:
             raise InputError("The call's data is over 2 GiB. Pass the path of a file instead.")
         return super().write(data)
 
 
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    def __init__(self, limit: int = LARGEST_PAYLOAD) -> None:
+        self.buffer = _Buffer()
+        self.buffer.limit = limit
+        super().__init__(self.buffer)
+
+    def add(self, value: object) -> _Buffer:
+        try:
+            self.dump(value)
+        except InputError:
+            raise
+        except Exception as error:
+            raise InputError(
+                f"The function or an argument cannot be pickled ({summary(error)}). Make that "
+                "object inside the function, and check the global variables that the function uses."
+            ) from error
+        return self.buffer
+
+    def reducer_override(self, obj: Any) -> Any:
+        if isinstance(obj, CodeType):
+            # cloudpickle drops the name of the code's file, which tracebacks need.
+            make, fields = self.dispatch_table[CodeType](obj)
+            return make, tuple(obj.co_filename if f == "<dynamic-code>" else f for f in fields)
+        if type(obj) is _CACHED_FUNCTION and obj.__module__ == "__main__":
+            # It would be sent by its name, which the job does not have.
+            cached: Any = obj
+            return functools.lru_cache(**cached.cache_parameters()), (cached.__wrapped__,)
+        reduced = super().reducer_override(obj)
+        if _is_scripts_class(obj) and "<" not in obj.__qualname__:
+            # cloudpickle drops this too, and the job's own pickles name a nested class by it.
+            attributes, _ = reduced[2]
+            attributes["__qualname__"] = obj.__qualname__
+        return reduced
+
+
+class _ReferringPickler(_Pickler):
+    """Writes a position in place of each object that has one."""
+
+    def __init__(
+        self, position_of: Callable[[object], int | None], limit: int = LARGEST_PAYLOAD
+    ) -> None:
+        self._position_of = position_of
+        super().__init__(limit)
+
+    def persistent_id(self, obj: object) -> int | None:
+        return self._position_of(obj)
+
+
 def dumps(function: Callable[..., Any], calls: Sequence[Arguments]) -> Iterator[memoryview]:
-    """Yields the shared pickle, and then each call's own."""
-    shared = _shared_objects(calls) if len(calls) > 1 else {}
-    positions = {key: position for position, key in enumerate(shared)}
-    yield _dump((function, [*shared.values()]))
+    """Yields the shared payload, and then each call's own."""
+    shared = [*_shared_objects(calls).values()] if len(calls) > 1 else []
+    first = _Pickler()
+    buffer = first.add((function, shared))
+    # Listing what the arguments use of the function would make this payload differ between calls.
+    memo = first.memo.copy()
+
+    used: set[int] = set()
+
+    def position_of(obj: object) -> int | None:
+        if id(obj) not in memo:
+            return None
+        position: int = len(shared) + memo[id(obj)][0]
+        used.add(position)
+        return position
+
+    def dump_later(value: object, limit: int = LARGEST_PAYLOAD) -> _Buffer:
+        pickler = _ReferringPickler(position_of, limit)
+        # With this, the functions of one module still share their global variables.
+        pickler.globals_ref = first.globals_ref.copy()
+        return pickler.add(value)
+
+    other_classes = {}
+    for cls in [*vars(sys.modules["__main__"]).values()]:
+        if _is_scripts_class(cls) and id(cls) not in memo and cls not in _left_behind:
+            try:
+                other_classes[cls.__qualname__] = dump_later(cls, _LARGEST_OTHER_CLASS).getvalue()
+            except InputError:
+                _left_behind.add(cls)
+    if other_classes:
+        pickle.dump((other_classes, sorted(used)), buffer)
+    yield buffer.getbuffer()
     for call in calls:
-        yield _dump(call, (lambda obj: positions.get(id(obj))) if shared else None)
+        yield dump_later(call).getbuffer()
+
+
+def _is_scripts_class(obj: object) -> bool:
+    return issubclass(type(obj), type) and obj.__module__ == "__main__"
 
 
 def _shared_objects(calls: Sequence[Arguments]) -> dict[int, object]:
@@ -70,38 +166,13 @@ def _shared_objects(calls: Sequence[Arguments]) -> dict[int, object]:
         return 0
 
     for number, call in enumerate(calls):
-        _dump(call, functools.partial(note, number))
+        _ReferringPickler(functools.partial(note, number)).add(call)
     return shared
-
-
-def _dump(value: object, position_of: Callable[[object], int | None] | None = None) -> memoryview:
-    class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-        if position_of:
-            persistent_id = staticmethod(position_of)
-
-        def reducer_override(self, obj: object) -> Any:
-            if not isinstance(obj, CodeType):
-                return super().reducer_override(obj)
-            # cloudpickle drops the name of the code's file, which tracebacks need.
-            make, fields = self.dispatch_table[CodeType](obj)
-            return make, tuple(obj.co_filename if f == "<dynamic-code>" else f for f in fields)
-
-    buffer = _Buffer()
-    try:
-        Pickler(buffer).dump(value)
-    except InputError:
-        raise
-    except Exception as error:
-        raise InputError(
-            f"The function or an argument cannot be pickled ({summary(error)}). Make that object "
-            "inside the function, and check the global variables that the function uses."
-        ) from error
-    return buffer.getbuffer()
 
 
 def send(service: Service, data: memoryview, host: str) -> str:
     """Returns a pickle's Payload. A large one is first uploaded, to that host if it is online."""
-    if len(data) <= LARGEST_INLINE:
+    if len(data) <= LARGEST_INLINE_PAYLOAD:
         return Payload(size=len(data), data=_text(data)).dumps()
     payload = Payload(size=len(data), host=host, key=hashlib.sha256(data).hexdigest())
     # The first request has no data, since the host may have it all from an earlier call.
@@ -110,7 +181,7 @@ def send(service: Service, data: memoryview, host: str) -> str:
         upload = functools.partial(service.upload, payload, offset, chunk)
         host, offset = patiently(upload, _PATIENCE_S)
         payload = payload.model_copy(update={"host": host})
-        chunk = _text(data[offset : offset + CHUNK_BYTES])
+        chunk = _text(data[offset : offset + PAYLOAD_CHUNK_BYTES])
     return payload.dumps()
 
 

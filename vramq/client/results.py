@@ -6,12 +6,15 @@ from collections.abc import Sequence
 from typing import Any
 
 from vramq.broker.errors import InputError, suggestion
-from vramq.broker.reports import Trial
+from vramq.broker.model.reports import Trial
 from vramq.broker.text import quoted
 
 
 def rows(jobs: Sequence[Trial], sort: str | None, desc: bool) -> list[dict[str, Any]]:
-    """Returns a row for each job, sorted by that column, or else by the first figure."""
+    """Returns a row for each job, sorted by that column, or else by the first figure.
+
+    Complete jobs come first, unless `sort` names the id, the state or a parameter.
+    """
     params, figures = columns(jobs)
     found: list[dict[str, Any]] = []
     for job in jobs:
@@ -25,7 +28,13 @@ def rows(jobs: Sequence[Trial], sort: str | None, desc: bool) -> list[dict[str, 
     column = sort or next(iter(figures), "id")
     if column not in header:
         raise InputError(f"sort: no column is named {quoted(column)}. {suggestion(column, header)}")
-    return sorted(found, key=lambda row: _sort_key(row[column], desc), reverse=desc)
+    found.sort(key=lambda row: _sort_key(row[column], desc), reverse=desc)
+    return complete_first(found) if not sort or sort in figures else found
+
+
+def complete_first(found: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Keeps a job that failed or still runs from passing for the best, whatever it reported."""
+    return sorted(found, key=lambda row: row["state"] != "complete")
 
 
 def columns(jobs: Sequence[Trial]) -> tuple[dict[str, str], dict[str, str]]:

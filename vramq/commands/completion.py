@@ -13,7 +13,7 @@ from vramq.broker.errors import Error, InputError, suggestion
 from vramq.broker.text import printable, quoted
 
 if TYPE_CHECKING:
-    from vramq.broker.jobs import JobRecord
+    from vramq.broker.model.jobs import JobRecord
     from vramq.service import Service
 
 Completer = Callable[[click.Context, click.Parameter, str], list[CompletionItem]]
@@ -76,7 +76,7 @@ def _from_service(offer: "Callable[[Service, str], Mapping[str, str]]") -> Compl
     """Makes a completer of `offer(service, command_name)`. With no broker, it offers nothing."""
 
     def complete(ctx: click.Context, param: click.Parameter, typed: str) -> list[CompletionItem]:
-        from vramq.broker.settings import load_settings
+        from vramq.broker.config.settings import load_settings
         from vramq.service import Service
 
         with contextlib.suppress(Error):
@@ -88,7 +88,7 @@ def _from_service(offer: "Callable[[Service, str], Mapping[str, str]]") -> Compl
 
 
 def _recent_jobs(service: "Service", command: str) -> "list[JobRecord]":
-    from vramq.broker.states import ACTIVE_STATES, FINAL_STATES, STATES, State
+    from vramq.broker.model.states import ACTIVE_STATES, FINAL_STATES, STATES, State
 
     states: Sequence[State] = FINAL_STATES if command == "retry" else STATES
     if command in ("cancel", "update", "hold", "release", "place"):

@@ -2,14 +2,14 @@
 
 from typing import TYPE_CHECKING, Any
 
+from vramq.broker.config.settings import Settings, load_settings
 from vramq.broker.errors import InputError
-from vramq.broker.settings import Settings, load_settings
 from vramq.broker.text import quoted
-from vramq.commands.options import given_url
+from vramq.commands.flags import given_url
 
-# The service is slow to import, and `submit`, `ls` and the scheduler can do without it.
+# The service is slow to import, and the scheduler can do without it.
 if TYPE_CHECKING:
-    from vramq.broker.jobs import JobRecord
+    from vramq.broker.model.jobs import JobRecord
     from vramq.service import Service
 
 

@@ -1,14 +1,19 @@
-"""The `ls` command, which lists jobs. It imports the service only if it must."""
+"""The `ls` command, which lists jobs."""
 
-from typing import Any
+from collections.abc import Sequence
 
 import click
 
-from vramq.broker.states import STATES
-from vramq.commands import completion, shortcut
-from vramq.commands.context import current_service, current_settings
-from vramq.commands.options import json_option, url_option
+from vramq.broker.errors import InputError
+from vramq.broker.model.states import STATES
+from vramq.broker.text import count
+from vramq.commands import completion
+from vramq.commands.context import current_service
+from vramq.commands.flags import json_option, url_option
 from vramq.commands.output import note, print_json, print_table
+from vramq.service import selection
+from vramq.service.models import JobFilter, Listing
+from vramq.views import job_views
 
 state_option = click.option(
     "--state",
@@ -35,7 +40,16 @@ state_option = click.option(
 @click.option("--since", metavar="WHEN", help="Leave out jobs that ended before then, like 2d.")
 @json_option
 @url_option
-def ls(**flags: Any) -> None:
+def ls(
+    everything: bool,
+    states: Sequence[str],
+    mine: bool,
+    owner: str | None,
+    group: str | None,
+    name: str | None,
+    since: str | None,
+    as_json: bool,
+) -> None:
     """List the running jobs, the first queued ones, and the last to end.
 
     With a filter, list all that match. A sweep is one line; --group lists its jobs.
@@ -44,18 +58,44 @@ def ls(**flags: Any) -> None:
     Example:
       vramq ls --state failed
     """
-    # Any other listing may be huge, and would hold up the server.
-    is_short = not any(value for name, value in flags.items() if name != "as_json")
-    shown = shortcut.ask(current_settings(), "ls", flags) if is_short else None
-    if shown is None:
-        from vramq.views import listing
-
-        shown = listing.describe(current_service(), **flags)
-    if "json" in shown:
-        print_json(shown["json"])
-    elif "table" in shown:
-        print_table(*shown["table"])
+    if mine and owner:
+        raise InputError("--mine and --owner cannot be combined. Choose one.")
+    is_filtered = bool(states or mine or owner or group or name or since)
+    wanted = JobFilter(
+        states=selection.parse_states(states),
+        owner=owner,
+        group=group,
+        name=name,
+        recent_only=not (everything or is_filtered),
+        fold_sweeps=not (as_json or states or group or name or since),
+        mine=mine,
+        since=selection.parse_past_time("since", since),
+    )
+    listing = current_service().list_jobs(wanted)
+    if as_json:
+        risky = {job.id for job in listing.at_risk}
+        print_json(
+            [j.info().model_dump(mode="json") | {"at_risk": j.id in risky} for j in listing.jobs]
+        )
+    elif listing.jobs or listing.sweeps:
+        print_table(job_views.HEADERS, _rows(listing), job_views.caption(listing.jobs))
+    elif group and not owner:
+        print("No job matches. For another person's group, add --owner.")
+    elif is_filtered:
+        print("No job matches.")
     else:
-        print(shown["text"])
-    for text in shown["notes"]:
-        note(text)
+        print("No jobs. Queue one: submit -- python train.py")
+    if wanted.recent_only and listing.not_shown:
+        note(f"{count(listing.not_shown, 'more job')}: vramq ls --all")
+    for error in listing.internal_errors:
+        note(f"Warning: {error}")
+
+
+def _rows(listing: Listing) -> list[list[object]]:
+    risky = {job.id for job in listing.at_risk}
+    risky_groups = {(job.owner, job.group) for job in listing.at_risk}
+    rows = [(j.id, job_views.row(j, listing.now, at_risk=j.id in risky)) for j in listing.jobs]
+    for sweep in listing.sweeps:
+        at_risk = (sweep.first.owner, sweep.first.group) in risky_groups
+        rows.append((sweep.first.id, job_views.sweep_row(sweep, at_risk=at_risk)))
+    return [row for _, row in sorted(rows, key=lambda pair: pair[0])]

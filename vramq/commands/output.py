@@ -51,7 +51,10 @@ def print_wide_table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -
 def print_plain_table(
     headers: Sequence[str], rows: Iterable[Sequence[object]], caption: str = ""
 ) -> None:
-    """Prints a table without colours, and with every cell in full."""
+    """Prints a table without colours, and with every cell in full.
+
+    Rich is not used, since it would take over a minute for a listing of 100,000 jobs.
+    """
     *columns, last = zip(headers, *rows, strict=True)
     lines = map("  ".join, zip(*map(_padded, columns), map(_cell, last), strict=True))
     print("\n".join(map(str.rstrip, lines)))
@@ -65,6 +68,16 @@ def print_fields(fields: Mapping[str, object]) -> None:
     width = max(map(len, shown))
     for name, value in shown.items():
         print(f"{name:{width}}  {_cell(value)}")
+
+
+def print_csv(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    """Prints CSV. A file or a pipe gets each cell whole, and a terminal gets it as plain text."""
+    from vramq.broker import tables
+
+    if sys.stdout.isatty():
+        header = [*map(printable, header)]
+        rows = ([printable(c) if isinstance(c, str) else c for c in row] for row in rows)
+    tables.write_to(sys.stdout, header, rows)
 
 
 def print_json(value: Any) -> None:

@@ -9,19 +9,15 @@ from typing import Any
 
 import click
 
-from vramq.broker.settings import Settings
+from vramq.broker.config.settings import Settings, home_only_settings
+from vramq.broker.host.home import Home
 from vramq.broker.text import without_password
 from vramq.commands.context import current_settings
-from vramq.commands.options import (
-    given_url,
-    strategy_option,
-    url_option,
-    without_url,
-    worker_options,
-)
+from vramq.commands.flags import given_url, strategy_option, url_option, without_url, worker_options
 
 
-def _log_to_stderr() -> None:
+def _run_for_long() -> None:
+    gc.set_threshold(2000)
     logging.basicConfig(level=logging.WARNING, format="%(asctime)s %(message)s")
     logging.getLogger("vramq").setLevel(logging.INFO)
 
@@ -34,8 +30,7 @@ def _become_daemon(flags: dict[str, Any]) -> Settings:
         os.execve(sys.executable, without_url(sys.orig_argv), os.environ | {"VRAMQ_URL": url})
     # A closed terminal must not take a host offline, or leave the queue without a scheduler.
     signal.signal(signal.SIGHUP, lambda *_: None)
-    _log_to_stderr()
-    gc.set_threshold(2000)
+    _run_for_long()
     return settings
 
 
@@ -97,3 +92,16 @@ def flower(**flags: Any) -> None:
 
     settings = _become_daemon(flags)
     server.run(settings, lambda url: click.echo(f"Flower: {url_to_show(url)}"))
+
+
+@click.command(hidden=True)
+@click.argument("pids", nargs=-1)
+def keep(pids: tuple[str, ...]) -> None:
+    """Watch the daemons. Each of PIDS is a role and its pid, as in redis=123."""
+    from vramq.stack import watchdog
+    from vramq.stack.saved_options import StackOptions
+
+    home = Home(home_only_settings().home)
+    _run_for_long()
+    running = {role: int(pid) for role, _, pid in (each.partition("=") for each in pids)}
+    watchdog.keep(home, StackOptions.saved(home), running)

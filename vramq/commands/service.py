@@ -5,18 +5,18 @@ from dataclasses import replace
 
 import click
 
-from vramq.broker import accounts
+from vramq.broker.config.settings import SETTINGS, Settings
 from vramq.broker.errors import InputError, suggestion
-from vramq.broker.home import Home
-from vramq.broker.settings import SETTINGS, Settings
+from vramq.broker.host import accounts
+from vramq.broker.host.home import Home
 from vramq.broker.text import quoted
 from vramq.commands import roles, stack
 from vramq.commands.context import current_settings
-from vramq.commands.options import shared_options, url_option, without_url
+from vramq.commands.flags import shared_options, url_option, without_url
 from vramq.commands.output import note
-from vramq.stack import install_check, shared, shared_home, shared_units
-from vramq.stack.control import Stack
-from vramq.stack.options import StackOptions, daemon_variables
+from vramq.stack import shared, shared_home, systemd
+from vramq.stack.lifecycle import Stack
+from vramq.stack.saved_options import StackOptions, daemon_variables, inherited_variables
 from vramq.stack.systemd import Unit
 
 _ROLES = {
@@ -43,8 +43,9 @@ def service(
 ) -> None:
     """Print or install a systemd unit that starts a role at boot. Jobs outlive its restarts.
 
-    Without a role, the unit runs `up` with the options that it last had. The URL and your other
-    VRAMQ_ settings are saved for the unit, in a file that only you can read.
+    Without a role, the unit runs `up` with the options that it last had. The URL, your other
+    VRAMQ_ settings, and variables such as https_proxy are saved for the unit, in a file that only
+    you can read.
 
     With --shared, the units serve all of the users, and are started too.
 
@@ -75,7 +76,8 @@ def service(
         options = saved.as_flags()
 
     unit = Unit(home, role, without_url(options), os.geteuid() == 0 if system is None else system)
-    variables = (saved.variables if saved else {}) | daemon_variables()
+    variables = (saved.inherited | saved.variables if saved else {}) | inherited_variables()
+    variables |= daemon_variables()
     url = settings.url or (saved.url if saved else None)
     if url:
         variables["VRAMQ_URL"] = url
@@ -98,14 +100,14 @@ def service(
 def _shared(settings: Settings, options: list[str], account: str | None, *, install: bool) -> None:
     home = shared.home_for(settings)
     if not install:
-        texts = shared_units.texts(home, account or shared_home.DEFAULT_ACCOUNT, options)
+        texts = systemd.shared_unit_texts(home, account or shared_home.DEFAULT_ACCOUNT, options)
         print(*(f"# {name}\n{text}" for name, text in texts.items()), sep="\n", end="")
         return
     owner = shared.set_up(home, account, note)
     shared.stop_unless_systemd_runs_it(home)
-    variables = shared.variables(settings) | {"PATH": install_check.trusted_path()}
-    shared_units.install(home, owner.pw_name, options, variables)
-    if not shared_units.start():
+    variables = shared.environment(owner, home) | shared.variables(settings)
+    systemd.install_shared_units(home, owner.pw_name, options, variables)
+    if not systemd.start_shared_units():
         note("Installed and enabled the units, but systemd does not run here.")
         note("To start the queue now: vramq up --shared")
         return

@@ -5,7 +5,7 @@ import click
 from vramq.broker.text import printable
 from vramq.commands import completion
 from vramq.commands.context import current_service, one_job
-from vramq.commands.options import json_option, url_option
+from vramq.commands.flags import json_option, url_option
 from vramq.commands.output import print_fields, print_json
 from vramq.views import details
 from vramq.views.why import describe_wait

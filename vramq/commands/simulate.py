@@ -1,6 +1,7 @@
-"""The `simulate` command, which replays a workload through the planner."""
+"""The commands that run the planner on simulated cards: `simulate` and `scenarios`."""
 
 import math
+import socket
 import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -9,17 +10,19 @@ from typing import Any
 import click
 from rich.progress import Progress
 
-from vramq.broker.errors import InputError
-from vramq.broker.hosts import Inventory
-from vramq.broker.setting_values import fake_sizes
-from vramq.broker.states import FINAL_STATES
+from vramq.broker.config.setting_values import fake_sizes
+from vramq.broker.errors import Error, InputError
+from vramq.broker.model.hosts import Inventory
+from vramq.broker.model.states import FINAL_STATES
 from vramq.broker.text import count
 from vramq.broker.units import GIB, format_duration
 from vramq.commands.context import current_service, current_settings
-from vramq.commands.options import json_option, url_option
+from vramq.commands.flags import json_option, url_option
 from vramq.commands.output import note, print_json, print_table
 from vramq.commands.styled import console
-from vramq.scheduler.simulator import history, report, workload
+from vramq.scheduler.environment import agents
+from vramq.scheduler.environment.scenarios import SCENARIOS
+from vramq.scheduler.simulator import report, workload
 from vramq.scheduler.simulator.engine import (
     DEFAULT_PAIR_SPEED,
     DEFAULT_RESTORE_S,
@@ -155,7 +158,7 @@ def _workload(
         cluster = cluster or list(_DEFAULT_CLUSTER)
         return workload.generate(generate, seed, cluster), cluster
     service = current_service()
-    tasks = history.as_workload(service.in_states(FINAL_STATES))
+    tasks = workload.from_history(service.in_states(FINAL_STATES))
     return tasks, cluster or [host.inventory for host in service.hosts()]
 
 
@@ -218,3 +221,56 @@ _SHARES = {
     "completion_rate": "Jobs completed",
     "deadline_hit_rate": "Deadlines met",
 }
+
+
+@click.command()
+@click.option(
+    "--seeds",
+    type=click.IntRange(1, 1000),
+    default=10,
+    metavar="N",
+    help="Average over seeds 0 to N-1.  [default: 10]",
+)
+@click.option("--serve", is_flag=True, help="Serve the environment through OpenEnv, on loopback.")
+@click.option(
+    "--port",
+    type=click.IntRange(0, 65535),
+    default=8000,
+    metavar="N",
+    help="The port for --serve. 0 takes a free one.  [default: 8000]",
+)
+@json_option
+def scenarios(seeds: int, serve: bool, port: int, as_json: bool) -> None:
+    """Score a random agent, first-fit and the planner in the place/defer environment.
+
+    \b
+    Example:
+      vramq scenarios --seeds 3
+    """
+    if serve:
+        _serve(port)
+        return
+    scores = {
+        name: {agent: agents.mean_score(agent, name, seeds) for agent in agents.AGENTS}
+        for name in SCENARIOS
+    }
+    if as_json:
+        print_json(scores)
+        return
+    rows = [[name, *(f"{score:.3f}" for score in row.values())] for name, row in scores.items()]
+    print_table(["SCENARIO", *map(str.upper, agents.AGENTS)], rows)
+
+
+def _serve(port: int) -> None:
+    try:
+        from vramq.scheduler.environment import server
+    except ImportError:
+        raise InputError("--serve needs OpenEnv. In a clone: pip install '.[openenv]'") from None
+    try:
+        listener = socket.create_server(("127.0.0.1", port))
+    except OSError as error:
+        raise Error(
+            f"Cannot listen on port {port}: {error.strerror}. Give another --port."
+        ) from None
+    print(f"Serving at http://127.0.0.1:{listener.getsockname()[1]}", flush=True)
+    server.serve(listener)

@@ -11,18 +11,18 @@ from typing import Any
 
 import click
 
+from vramq.broker.config.settings import SETTINGS, Settings, home_only_settings, load_settings
+from vramq.broker.config.validation import parse_address
 from vramq.broker.errors import Error, InputError
-from vramq.broker.home import Home
-from vramq.broker.settings import SETTINGS, Settings, home_only_settings, load_settings
+from vramq.broker.host.home import Home
 from vramq.broker.text import count, printable
-from vramq.broker.validation import parse_address
 from vramq.commands.context import current_settings
-from vramq.commands.options import shared_options, strategy_option, url_option, worker_options
+from vramq.commands.flags import shared_options, strategy_option, url_option, worker_options
 from vramq.commands.output import note, url_to_show
 from vramq.gpu_worker.agent import neighbours
 from vramq.stack import shared
-from vramq.stack.control import Stack
-from vramq.stack.options import StackOptions
+from vramq.stack.lifecycle import Stack
+from vramq.stack.saved_options import StackOptions
 
 
 @click.command()

@@ -12,9 +12,9 @@ import time
 from collections.abc import Callable, Sequence
 from multiprocessing.connection import wait
 
-from vramq.broker.specs import Caller
+from vramq.broker.model.specs import Caller
 from vramq.commands.output import note
-from vramq.gpu_worker.job import stand_in
+from vramq.gpu_worker.job import placeholder
 from vramq.gpu_worker.job.processes import adopt_orphans, own_descendants, send_signal
 from vramq.gpu_worker.job.termination import Termination
 from vramq.service.kinds import SHELLS
@@ -48,7 +48,7 @@ def run_in_watched_child(work: Callable[[int], int]) -> int:
 
 
 class Session:
-    """The terminal's end of the connection to the stand-in (gpu_worker/job/stand_in.py)."""
+    """The terminal's end of the connection to the placeholder (gpu_worker/job/placeholder.py)."""
 
     def __init__(self, lifeline: int) -> None:
         self._lifeline = lifeline
@@ -72,7 +72,9 @@ class Session:
         self._connection.settimeout(5)
         with contextlib.suppress(OSError, ValueError, KeyError, TypeError, AttributeError):
             variables = json.loads(self._connection.makefile("rb", 0).readline(1 << 20))
-            if secrets.compare_digest(variables.pop(stand_in.SECRET_VARIABLE), self.caller.secret):
+            if secrets.compare_digest(
+                variables.pop(placeholder.SECRET_VARIABLE), self.caller.secret
+            ):
                 return {
                     name: text
                     for name, text in variables.items()
@@ -102,7 +104,7 @@ class Session:
                 _end_descendants()
             elif readable:
                 self.was_stopped = True
-                if self._connection.recv(len(stand_in.STOP)):
+                if self._connection.recv(len(placeholder.STOP)):
                     self._stop(child, command)
                 send_signal(own_descendants(), signal.SIGKILL)
         return 128 - child.returncode if child.returncode < 0 else child.returncode
@@ -117,8 +119,8 @@ class Session:
             readable = wait([self._connection, self._lifeline], pause_s)
             if self._lifeline in readable:
                 return
-            # At the end of its grace time the stand-in is killed, which closes the connection.
-            if readable and not self._connection.recv(len(stand_in.STOP)):
+            # At the end of its grace time the placeholder is killed, which closes the connection.
+            if readable and not self._connection.recv(len(placeholder.STOP)):
                 return
             pause_s = termination.advance()
 

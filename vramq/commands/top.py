@@ -16,14 +16,14 @@ from rich.console import Group, RenderableType
 from rich.live import Live
 from rich.text import Text
 
-from vramq.broker import fit
 from vramq.broker.errors import OutageError
-from vramq.broker.hosts import Host
-from vramq.broker.jobs import JobRecord
+from vramq.broker.model import fit
+from vramq.broker.model.hosts import Host
+from vramq.broker.model.jobs import JobRecord
 from vramq.broker.text import count, id_ranges, printable
-from vramq.commands import bars, output, progress, styled
+from vramq.commands import output, styled, wait_bars
 from vramq.commands.context import current_service
-from vramq.commands.options import url_option
+from vramq.commands.flags import url_option
 from vramq.service import Service
 from vramq.views import cluster_views, job_views, overview
 from vramq.views.overview import OverviewPage, in_gib
@@ -110,14 +110,14 @@ def _parts(view: OverviewPage, height: int) -> Iterator[Text | _Table]:
         _in_sweep_or_without_progress,
     )
     waiting = _shortlist(view.queue, left - len(running), lambda each: each.follows)
-    jobs = [progress.row(job, view.now) for job in running]
+    jobs = [wait_bars.row(job, view.now) for job in running]
     queue = [
         [job.id, job.name, job.owner, job.priority, job_views.vram(job), reason]
         for job, reason in ((each.job, each.reason_and_followers()) for each in waiting)
     ]
     for table in (
         (headers, cards),
-        (progress.HEADERS, jobs),
+        (wait_bars.HEADERS, jobs),
         (("QUEUE", "NAME", "OWNER", "PRI", "VRAM", "WHY IT WAITS"), queue),
     ):
         if table[1]:
@@ -127,7 +127,7 @@ def _parts(view: OverviewPage, height: int) -> Iterator[Text | _Table]:
     if more := ", ".join(f"{number:,} {what}" for what, number in hidden.items() if number > 0):
         yield _line(f"Not shown: {more}.", "dim")
     has_bars = headers[0] == "GPU" and bool(cards)
-    legend = [bars.legend() if has_bars else "", job_views.caption(running)]
+    legend = [styled.vram_legend() if has_bars else "", job_views.caption(running)]
     yield _line("  ".join(filter(None, legend)), "dim")
 
 
@@ -161,7 +161,7 @@ def _card_rows(host: Host) -> Iterator[list[object]]:
         jobs = id_ranges(part.job for part in parts if part.job)
         yield [
             f"{host.name}:{card.index}",
-            bars.vram(parts, _BAR_WIDTH),
+            styled.vram_bar(parts, _BAR_WIDTH),
             f"{in_gib(facts['free_mb'])}G",
             None if facts["busy_percent"] is None else f"{facts['busy_percent']}%",
             "; ".join(filter(None, [jobs, facts["problem"]])),
@@ -171,7 +171,7 @@ def _card_rows(host: Host) -> Iterator[list[object]]:
 def _host_row(host: Host) -> list[object]:
     cards = host.inventory.cards
     status, reason = cluster_views.health(host)
-    levels = "".join(bars.level(overview.slices(host, card)) for card in cards)
+    levels = "".join(styled.level_bar(overview.slices(host, card)) for card in cards)
     free_mb = sum(fit.free_mb(host, card) for card in cards)
     return [host.name, levels, f"{in_gib(free_mb)}G", status, reason or ""]
 

@@ -4,7 +4,11 @@ import asyncio
 import base64
 import contextlib
 import hmac
+import math
+import threading
+import time
 from collections.abc import Callable, Hashable
+from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 from urllib.parse import unquote
@@ -15,15 +19,18 @@ from flower.views import BaseHandler
 from tornado import web
 
 from vramq.broker.errors import AccessError, BrokerError, InputError, LoginError
-from vramq.broker.jobs import VIEWERS_ZONE
+from vramq.broker.model.jobs import VIEWERS_ZONE
 from vramq.broker.text import quoted
-from vramq.dashboard.cache import Cache
-from vramq.dashboard.relay import Relay
-from vramq.dashboard.template_names import NAMES
+from vramq.dashboard.rendering import NAMES
+from vramq.dashboard.task_events import Relay
 from vramq.service import Service
 from vramq.service.models import Principal
 
 T = TypeVar("T")
+
+_SHORTEST_KEEP_S = 0.5
+# An answer is kept for this multiple of the time it took, which bounds its share of a core.
+_KEEP_PER_COST = 3
 
 USER = "vramq"
 
@@ -32,6 +39,36 @@ _HOW_TO_LOG_IN = (
     "Log in with a token from `vramq token create` as the password, under any user name. "
     "Or use the login that `vramq status` prints."
 )
+
+
+class _Entry:
+    def __init__(self) -> None:
+        self.answer: Future[Any] = Future()
+        self.stale_at = math.inf
+
+
+class Cache:
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._entries: dict[Hashable, _Entry] = {}
+
+    def get(self, key: Hashable, compute: Callable[[], T]) -> T:
+        """Returns the cached answer, or computes it. Concurrent callers share even an error."""
+        started = time.monotonic()
+        mine = _Entry()
+        with self._lock:
+            self._entries = {k: e for k, e in self._entries.items() if e.stale_at > started}
+            entry = self._entries.setdefault(key, mine)
+        if entry is mine:
+            keep_s = _SHORTEST_KEEP_S
+            try:
+                entry.answer.set_result(compute())
+                keep_s = max(keep_s, _KEEP_PER_COST * (time.monotonic() - started))
+            except Exception as error:
+                entry.answer.set_exception(error)
+            entry.stale_at = time.monotonic() + keep_s
+        found: T = entry.answer.result()
+        return found
 
 
 @dataclass(frozen=True)

@@ -9,11 +9,11 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Histo
 from prometheus_client.registry import Collector
 from prometheus_client.utils import floatToGoString
 
-from vramq.broker.cluster_state import PRIORITIES, ClusterState
-from vramq.broker.counts import Counts, Histogram
 from vramq.broker.errors import BrokerError
-from vramq.broker.hosts import Host
-from vramq.broker.states import FINAL_STATES
+from vramq.broker.model.cluster_state import PRIORITIES, ClusterState
+from vramq.broker.model.hosts import Host
+from vramq.broker.model.reports import Counts, Histogram
+from vramq.broker.model.states import FINAL_STATES
 from vramq.service import Service
 from vramq.views import cluster_views
 

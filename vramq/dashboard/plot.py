@@ -1,13 +1,13 @@
-"""Plots a figure of a sweep against another column or the time. Positions are in percent."""
+"""Lays out a sweep's plot and a job's VRAM chart, for an SVG whose box is 100 by 100."""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from vramq.broker.jobs import local_moment
-from vramq.broker.reports import Trial
+from vramq.broker.model.jobs import JobRecord, local_moment
+from vramq.broker.model.reports import Trial
 from vramq.client.results import as_number
-from vramq.dashboard.template_names import cell
+from vramq.dashboard.rendering import cell
 
 TIME = "(time)"
 
@@ -16,6 +16,7 @@ _MOST_TICKS = 6
 # An axis is logarithmic if its largest value is at least this many times its smallest.
 _LOG_RANGE = 100
 _MARGIN = 5
+_HEADROOM = 1.1
 
 
 class Axis(NamedTuple):
@@ -118,3 +119,38 @@ def _finite(value: Any) -> float | None:
 
 def _time_text(ms: float) -> str:
     return f"{local_moment(ms):%b %d %H:%M:%S}"
+
+
+class Chart(NamedTuple):
+    used: str
+    booked: str
+    top_mb: float
+    start: int
+    end: int
+
+
+def draw_vram(job: JobRecord, history: Sequence[tuple[int, int]], now: int) -> Chart | None:
+    """Returns the chart of rank 0 in each attempt, or None if the job never had a card."""
+    spans = [
+        (each.started_at, each.finished_at or now, max(b.vram_mb for b in each.members[0].bookings))
+        for each in job.attempts
+        if each.started_at and each.members[0].bookings
+    ]
+    if not spans:
+        return None
+    start, end = spans[0][0], max(spans[-1][1], spans[0][0] + 1)
+    top_mb = _HEADROOM * max(*(mb for *_, mb in spans), *(mb for _, mb in history), 1)
+
+    def x(at: int) -> str:
+        return f"{100 * (at - start) / (end - start):.2f}"
+
+    def y(vram_mb: int) -> str:
+        return f"{100 - 100 * vram_mb / top_mb:.2f}"
+
+    used = []
+    for begun, ended, _ in spans:
+        if points := [(at, mb) for at, mb in history if begun <= at <= ended]:
+            steps = "".join(f"H{x(at)}V{y(mb)}" for at, mb in points)
+            used.append(f"M{x(points[0][0])} 100{steps}H{x(ended)}V100")
+    booked = (f"M{x(begun)} {y(mb)}H{x(ended)}" for begun, ended, mb in spans)
+    return Chart("".join(used), "".join(booked), top_mb, start, end)

@@ -1,4 +1,4 @@
-"""Runs Flower behind a password, with vramq's pages beside its own."""
+"""Runs Flower behind a password, and holds the table of its routes and ours."""
 
 import asyncio
 import errno
@@ -6,29 +6,40 @@ import json
 import os
 import threading
 from collections.abc import Callable
+from pathlib import Path
+from typing import Any
 from urllib.parse import quote
 
+import prometheus_client
 from flower.app import Flower
 from flower.options import options
 from flower.urls import settings as web_settings
+from tornado import web
 from tornado.ioloop import PeriodicCallback
 
-from vramq.broker.celery_app import create_app
+from vramq.broker.config.settings import Settings
 from vramq.broker.errors import Error, InputError
-from vramq.broker.home import Home, write_atomically
-from vramq.broker.settings import Settings
-from vramq.dashboard import redaction
-from vramq.dashboard.handlers import USER, Context
-from vramq.dashboard.relay import MOST_JOBS, Relay
-from vramq.dashboard.routes import routes
-from vramq.dashboard.task_list import TaskList
-from vramq.dashboard.template_loader import JointLoader
+from vramq.broker.host.home import Home, write_atomically
+from vramq.broker.text import count
+from vramq.broker.transport.celery_app import create_app
+from vramq.dashboard import flower_pages, log_routes, metrics, pages
+from vramq.dashboard.flower_pages import TaskList
+from vramq.dashboard.handlers import USER, Api, Context, Handler
+from vramq.dashboard.pages import JobList
+from vramq.dashboard.rendering import JointLoader
+from vramq.dashboard.task_events import MOST_JOBS, Relay
 from vramq.service import Service
-from vramq.service.models import Principal
+from vramq.service.models import Principal, Selection
+from vramq.views import cluster_views
 
 _WEB_USER = Principal("a Flower user", is_admin=True)
 _PORTS_TRIED = 100
 _INSPECT_INTERVAL_MS = 3000
+_ID = "([0-9]{1,99})"
+_LISTINGS: dict[str, Callable[[Service], object]] = {
+    "status": lambda service: cluster_views.status(service.status(), service.at_risk()),
+    "workers": lambda service: cluster_views.workers(service.hosts(), service.now()),
+}
 
 
 def run(settings: Settings, on_listening: Callable[[str], None]) -> None:
@@ -54,7 +65,7 @@ def run(settings: Settings, on_listening: Callable[[str], None]) -> None:
         compress_response=True,
         **web_settings,
     )
-    redaction.install(app)
+    flower_pages.hide_passwords(app)
     tasks = TaskList(app.events.state)
     relay = Relay(service, lambda events: app.io_loop.add_callback(tasks.show, events))
     app.add_handlers(".*", routes(Context(service, password, relay)))
@@ -100,3 +111,74 @@ def _listen(app: Flower, first: int) -> int:
                     "Correct flower_address or flower_port."
                 ) from None
     raise Error(f"Ports {first} to {options.port} are all taken. Set another flower_port.")
+
+
+def routes(context: Context) -> list[Any]:
+    ours = {
+        "/gpus": pages.Gpus,
+        "/jobs": JobList,
+        "/timeline": pages.TimelinePage,
+        "/sweep": pages.SweepPage,
+        r"/sweep\.csv": pages.SweepCsv,
+        f"/job/{_ID}": pages.JobPage,
+        f"/job/{_ID}/log": log_routes.WholeLog,
+        f"/job/{_ID}/lines": log_routes.Lines,
+        f"/api/task/revoke/{_ID}": Cancel,
+        "/api/vramq/group/(cancel|retry)": ChangeGroup,
+        f"/api/vramq/({'|'.join(_LISTINGS)})": Listing,
+        "/metrics": Metrics,
+    }
+    return [
+        *((path, handler, {"context": context}) for path, handler in ours.items()),
+        ("/static/vramq/(.*)", StaticFile, {"path": Path(__file__).with_name("static")}),
+        (r"/favicon\.ico", web.RedirectHandler, {"url": "/static/favicon.ico"}),
+        *flower_pages.guarded(context),
+    ]
+
+
+class StaticFile(web.StaticFileHandler):
+    def set_extra_headers(self, path: str) -> None:
+        # A browser must not go on using the scripts of an earlier release.
+        self.set_header("Cache-Control", "no-cache")
+
+
+class Cancel(Api):
+    """Takes the place of Flower's revoke, which is a broadcast that a worker may miss."""
+
+    async def post(self, job_id: str) -> None:
+        refusal = await self.ask(lambda: self._cancel(int(job_id)))
+        message = f"Job {job_id} is {refusal}" if refusal else f"Cancelled job {job_id}"
+        self.write({"message": message})
+
+    def _cancel(self, job_id: int) -> str | None:
+        job = self.service.get(job_id)
+        return self.service.cancel(Selection([str(job.id)], owner=job.owner)).refused.get(job_id)
+
+
+class ChangeGroup(Api):
+    async def post(self, verb: str) -> None:
+        group = Selection(group=self.required("group"), owner=self.required("owner"))
+        change = self.service.cancel if verb == "cancel" else self.service.retry
+        changes = await self.ask(lambda: change(group))
+        done = "Cancelled" if verb == "cancel" else "Queued again:"
+        message = f"{done} {count(len(changes.changed), 'job')}"
+        if changes.refused:
+            message += f", but {count(len(changes.refused), 'other')} could not be changed"
+        self.write({"message": message})
+
+
+class Listing(Api):
+    async def get(self, name: str) -> None:
+        self.write(await self.ask(lambda: self.cached(name, lambda: _LISTINGS[name](self.service))))
+
+
+class Metrics(Handler):
+    async def prepare(self) -> None:
+        """Asks for no login, like Flower's own metrics. So they name no job and no owner."""
+
+    async def get(self) -> None:
+        ours = await self.ask(
+            lambda: self.cached("metrics", lambda: metrics.exposition(self.service))
+        )
+        self.set_header("Content-Type", "text/plain; version=0.0.4; charset=utf-8")
+        self.write(ours + prometheus_client.generate_latest())

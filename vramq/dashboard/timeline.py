@@ -13,11 +13,11 @@ from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import NamedTuple
 
-from vramq.broker.hosts import Card, Host
-from vramq.broker.jobs import local_moment
-from vramq.broker.reports import Holding
-from vramq.service.models import ExpectedStart, Timeline
-from vramq.service.usage import Usage, by_owner
+from vramq.broker.model.hosts import Card, Host
+from vramq.broker.model.jobs import local_moment
+from vramq.broker.model.reports import Holding
+from vramq.service.models import ExpectedStart, Timeline, Usage
+from vramq.service.usage import by_owner
 
 _MOST_COLUMNS = 480
 _FEWEST_COLUMNS = 48

@@ -6,28 +6,28 @@ is also a route of the HTTP API, and its docstring is that route's description.
 """
 
 import itertools
+import math
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
+from vramq.broker.config.settings import Settings
+from vramq.broker.config.validation import Recipient
 from vramq.broker.errors import AccessError, InputError, OutageError
-from vramq.broker.jobs import JobRecord
-from vramq.broker.notices import Recipient
-from vramq.broker.payloads import Payload
-from vramq.broker.reports import Trial
-from vramq.broker.settings import Settings
-from vramq.broker.states import State
+from vramq.broker.model.jobs import JobRecord
+from vramq.broker.model.reports import Trial
+from vramq.broker.model.specs import Payload
+from vramq.broker.model.states import State
 from vramq.broker.store import Store, open_store
 from vramq.broker.store.calls import Step
 from vramq.broker.store.submissions import Receipt
 from vramq.service import (
-    control,
+    call_data,
+    changes,
+    log_reader,
     logins,
-    logs,
-    payloads,
     privacy,
     queries,
-    search,
     selection,
     submission,
     waits,
@@ -39,7 +39,6 @@ from vramq.service.models import (
     JobDetails,
     JobFilter,
     JobRequest,
-    JobSearch,
     Listing,
     LogPart,
     LogWindow,
@@ -52,16 +51,18 @@ from vramq.service.models import (
     Submission,
     Update,
     Upload,
+    Usage,
     Wait,
     WaitReport,
     WarmRequest,
 )
 from vramq.service.operations import Operation, operation
-from vramq.service.usage import Usage, report_usage
+from vramq.service.usage import report_usage
 from vramq.service.waits import DeadlockWatch, Pulse, Warn
 from vramq.service.warm_calls import WarmCalls
 
 _RETRY_S = 0.2
+_WARNING_INTERVAL_S = 3600
 
 
 class Service(ClusterOperations):
@@ -94,6 +95,7 @@ class Service(ClusterOperations):
         if self.principal.is_restricted and operation.access == "owner":
             job_id = operation.arguments(*args, **kwargs)["job_id"]
             privacy.check_may_use(self.principal, self._store.jobs.get(job_id))
+            return operation.method(self, *args, **kwargs)
         return privacy.visible(self.principal, operation.method(self, *args, **kwargs))
 
     def logged_in(self, token: str) -> "Service":
@@ -104,34 +106,33 @@ class Service(ClusterOperations):
     # Submitting jobs
 
     @operation("anyone", is_large=True)
-    def submit(self, requests: Sequence[JobRequest], request_id: str | None = None) -> Submission:
-        """Queues all of the jobs, or none. A repeat under the same id queues nothing more."""
-        return submission.submit(self._store, self.principal, requests, request_id)
+    def submit(
+        self, requests: Sequence[JobRequest], request_id: str | None = None, chunks: int = 0
+    ) -> Submission:
+        """Commits a submission, which is these jobs or so many staged chunks, whole or not at all.
+
+        A repeat under the same id queues nothing more. `admit` gives the receipts of staged jobs.
+        """
+        return submission.submit(self._store, self.principal, requests, request_id, chunks)
 
     @operation("anyone", is_large=True)
     def stage(self, request_id: str, requests: Sequence[JobRequest], chunks: int) -> Staged:
         """Takes a part of a large submission, after the chunks that the earlier parts made."""
-        token = submission.token_of(self.principal, request_id)
-        return submission.stage(self._store, self.principal, token, requests, chunks)
-
-    @operation("anyone")
-    def commit(self, request_id: str, chunks: int) -> None:
-        """Queues all of the staged jobs. They are then created within minutes."""
-        token = submission.token_of(self.principal, request_id)
-        submission.commit(self._store, self.principal, token, chunks)
+        submission_id = submission.id_of(self.principal, request_id)
+        return submission.stage(self._store, self.principal, submission_id, requests, chunks)
 
     @operation("anyone")
     def admit(self, request_id: str, done: int, chunks: int) -> list[Receipt]:
         """Creates the jobs of some committed chunks now, and returns their receipts."""
         if not 0 <= chunks <= 100:
             raise InputError(f"chunks: {chunks} is not allowed. Give a number from 0 to 100.")
-        token = submission.token_of(self.principal, request_id)
-        return self._store.submissions.admit(token, done, chunks)
+        submission_id = submission.id_of(self.principal, request_id)
+        return self._store.submissions.admit(submission_id, done, chunks)
 
     @operation("anyone")
     def discard(self, request_id: str) -> None:
         """Drops the staged parts of a submission that will not be committed."""
-        self._store.submissions.discard(submission.token_of(self.principal, request_id))
+        self._store.submissions.discard(submission.id_of(self.principal, request_id))
 
     @operation("anyone", is_large=True)
     def preview(self, requests: Sequence[JobRequest]) -> Forecast:
@@ -144,7 +145,7 @@ class Service(ClusterOperations):
     @operation("anyone")
     def upload(self, payload: Payload, offset: int, data: str) -> Upload:
         """Takes a chunk of a large payload, in base64, and tells which chunk is needed next."""
-        return payloads.upload(self._store, self.principal, payload, offset, data)
+        return call_data.upload(self._store, self.principal, payload, offset, data)
 
     # Reading jobs
 
@@ -176,13 +177,16 @@ class Service(ClusterOperations):
         return queries.list_jobs(self._store, self.principal, wanted)
 
     @operation("anyone")
-    def search(self, wanted: JobSearch) -> SearchPage:
-        """Returns a page of the jobs that pass a filter, newest first."""
-        return search.search(self._store, self.principal, wanted)
+    def search(self, wanted: JobFilter, before: int | None = None) -> SearchPage:
+        """Returns a page of the jobs that pass a filter, newest first, with ids below `before`.
+
+        A group without an owner means every such group that the caller may see.
+        """
+        return queries.search(self._store, self.principal, wanted, before)
 
     @operation("anyone")
     def details(self, job_id: int) -> JobDetails:
-        return queries.details(self._store, self._store.jobs.get(job_id))
+        return queries.details(self._store, job_id)
 
     @operation("anyone")
     def explain(self, job_id: int) -> WaitReport:
@@ -208,7 +212,7 @@ class Service(ClusterOperations):
     def pickled_result(self, job_id: int, offset: int, owner: str | None = None) -> ResultPart:
         """Returns a chunk of what an Executor's call returned or raised. No admin gets it."""
         job = self._store.jobs.get(job_id)
-        return payloads.result(self._store, self.principal, job, offset, owner)
+        return call_data.result(self._store, self.principal, job, offset, owner)
 
     @operation("anyone")
     def results(self, group: str, owner: str | None = None) -> list[Trial]:
@@ -224,7 +228,23 @@ class Service(ClusterOperations):
         self, ids: Iterable[int], timeout_s: float | None = None, warn: Warn | None = None
     ) -> Iterator[JobRecord]:
         """Yields each job once, as it ends. `warn` is told of an outage or a deadlock."""
-        return self.ends([*ids], timeout_s, warn)
+        deadline = time.monotonic() + (math.inf if timeout_s is None else timeout_s)
+        pending, left_s, warned_at = set(ids), timeout_s, -math.inf
+        note = warn or (waits.warn_in_python if self.principal.member_token else None)
+        while pending:
+            try:
+                for job in self.ends(sorted(pending), left_s, note):
+                    pending.remove(job.id)
+                    yield job
+            except OutageError as error:
+                if time.monotonic() >= deadline:
+                    raise waits.timed_out(pending, timeout_s) from None
+                if warn and time.monotonic() > warned_at + _WARNING_INTERVAL_S:
+                    warn(f"{error} Still waiting.")
+                    warned_at = time.monotonic()
+                time.sleep(_RETRY_S)
+            if timeout_s is not None:
+                left_s = max(0, round(deadline - time.monotonic(), 2))
 
     @operation("anyone", is_large=True, waits=True)
     def ends(
@@ -280,7 +300,9 @@ class Service(ClusterOperations):
             self._pulse()
             self._deadlocks.note_wait([job_id], note)
 
-        reader = logs.LogReader(self._store, self._store.jobs.get(job_id), offsets or {}, note)
+        reader = log_reader.LogReader(
+            self._store, self._store.jobs.get(job_id), offsets or {}, note
+        )
         starts = reader.seek_tail(attempt, tail) if tail is not None and not offsets else []
         parts = reader.follow(attempt, meanwhile) if follow else reader.read(attempt)
         return itertools.chain(starts, parts)
@@ -290,44 +312,46 @@ class Service(ClusterOperations):
         self, job_id: int, attempt: int, rank: int, start: int | None = None, end: int | None = None
     ) -> LogWindow:
         """Returns about 64 KiB of one member's log: from `start`, up to `end`, or else its last."""
-        return logs.window(self._store, self._store.jobs.get(job_id), attempt, rank, start, end)
+        return log_reader.window(
+            self._store, self._store.jobs.get(job_id), attempt, rank, start, end
+        )
 
     # Changing jobs
 
-    @operation("anyone")
+    @operation("anyone", once=True)
     def cancel(self, jobs: Selection) -> Changes:
-        return control.cancel(self._store, self.principal, jobs)
+        return changes.cancel(self._store, self.principal, jobs)
 
-    @operation("anyone")
+    @operation("anyone", once=True)
     def retry(self, jobs: Selection, update: Update | None = None) -> Changes:
-        return control.retry(self._store, self.principal, jobs, update)
+        return changes.retry(self._store, self.principal, jobs, update)
 
-    @operation("anyone")
+    @operation("anyone", once=True)
     def requeue(self, jobs: Selection) -> Changes:
         """Stops running jobs, and queues them again."""
-        return control.requeue(self._store, self.principal, jobs)
+        return changes.requeue(self._store, self.principal, jobs)
 
-    @operation("anyone")
+    @operation("anyone", once=True)
     def signal(self, jobs: Selection, name: str, to: Recipient | None = None) -> Changes:
         """Sends a signal, such as USR1, to running jobs."""
-        return control.signal(self._store, self.principal, jobs, name, to)
+        return changes.signal(self._store, self.principal, jobs, name, to)
 
-    @operation("anyone")
+    @operation("anyone", once=True)
     def hold(self, jobs: Selection) -> Changes:
-        return control.hold(self._store, self.principal, jobs)
+        return changes.hold(self._store, self.principal, jobs)
 
-    @operation("anyone")
+    @operation("anyone", once=True)
     def release(self, jobs: Selection) -> Changes:
-        return control.release(self._store, self.principal, jobs)
+        return changes.release(self._store, self.principal, jobs)
 
-    @operation("anyone")
+    @operation("anyone", once=True)
     def update(self, jobs: Selection, update: Update) -> Changes:
-        return control.update(self._store, self.principal, jobs, update)
+        return changes.update(self._store, self.principal, jobs, update)
 
-    @operation("admin")
-    def place(self, job_id: int, where: str, owner: str | None = None) -> control.Placed:
+    @operation("admin", once=True)
+    def place(self, job_id: int, where: str, owner: str | None = None) -> changes.Placed:
         """Starts a queued job on that host or those cards, ahead of the queue."""
-        return control.place(self._store, self.principal, self.get(job_id), where, owner)
+        return changes.place(self._store, self.principal, self.get(job_id), where, owner)
 
     # Calls of warm functions
 

@@ -1,11 +1,11 @@
 """The operations of the service that concern hosts and people, and not jobs."""
 
-from vramq.broker.hosts import Host
-from vramq.broker.policy import Policy
+from vramq.broker.model.hosts import Host
+from vramq.broker.model.policy import Policy
 from vramq.broker.store import Store
-from vramq.broker.store.audit import AuditEntry
-from vramq.broker.store.tokens import ApiToken
-from vramq.service import cluster, logins, reservations, timeline
+from vramq.broker.store.access import ApiToken, AuditEntry
+from vramq.service import cluster, logins, usage
+from vramq.service.cluster import When
 from vramq.service.models import (
     ClusterStatus,
     Metrics,
@@ -18,7 +18,6 @@ from vramq.service.models import (
     Timeline,
 )
 from vramq.service.operations import operation
-from vramq.service.reservations import When
 
 
 class ClusterOperations:
@@ -51,7 +50,7 @@ class ClusterOperations:
     @operation("anyone")
     def timeline(self, since: PastTime) -> Timeline:
         """Returns who has held the cards since then, and the starts that are expected next."""
-        return timeline.timeline(self._store, since)
+        return usage.timeline(self._store, since)
 
     def metrics(self) -> Metrics:
         """Reads the whole cluster state, from which the pages make their anonymous metrics."""
@@ -71,31 +70,31 @@ class ClusterOperations:
         """Fails unless Redis allows all that vramq needs. Returns its version."""
         return cluster.check_redis(self._store)
 
-    @operation("admin")
+    @operation("admin", once=True)
     def drain(self, where: str, reason: str | None) -> cluster.Target:
         return cluster.drain(self._store, self.principal, where, reason)
 
-    @operation("admin")
+    @operation("admin", once=True)
     def resume(self, where: str) -> cluster.Target:
         return cluster.resume(self._store, self.principal, where)
 
-    @operation("admin")
+    @operation("admin", once=True)
     def give_up(self, host: str) -> int:
         """Counts the jobs of a silent host as lost, and returns their number."""
         return cluster.give_up(self._store, self.principal, host)
 
-    @operation("admin")
+    @operation("admin", once=True)
     def reserve(self, where: str, owner: str, until: When, begin: When | None = None) -> Reserved:
         """Keeps the cards of `HOST` or `HOST:0,1` for one owner's jobs over a period."""
-        return reservations.reserve(self._store, self.principal, where, owner, until, begin)
+        return cluster.reserve(self._store, self.principal, where, owner, until, begin)
 
     @operation("anyone")
     def reservations(self) -> list[Reserved]:
-        return reservations.current(self._store)
+        return cluster.current_reservations(self._store)
 
-    @operation("admin")
+    @operation("admin", once=True)
     def unreserve(self, id: int) -> None:
-        reservations.unreserve(self._store, self.principal, id)
+        cluster.unreserve(self._store, self.principal, id)
 
     # People
 
@@ -104,7 +103,7 @@ class ClusterOperations:
         """Returns who the service takes the caller to be."""
         return self.principal._replace(member_token=None)
 
-    @operation("anyone")
+    @operation("anyone", once=True)
     def create_token(self, user: str | None = None) -> NewToken:
         return logins.create_token(self._store, self.principal, user)
 
@@ -112,7 +111,7 @@ class ClusterOperations:
     def tokens(self) -> list[ApiToken]:
         return logins.list_tokens(self._store, self.principal)
 
-    @operation("anyone")
+    @operation("anyone", once=True)
     def revoke_token(self, id: str) -> None:
         logins.revoke_token(self._store, self.principal, id)
 

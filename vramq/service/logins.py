@@ -2,12 +2,13 @@
 
 import os
 
-from vramq.broker import accounts
+from vramq.broker.config.validation import label
 from vramq.broker.errors import AccessError, InputError, LoginError
+from vramq.broker.host import accounts
+from vramq.broker.model.jobs import Owner
 from vramq.broker.store import Store
-from vramq.broker.store.tokens import ApiToken
+from vramq.broker.store.access import ApiToken
 from vramq.broker.text import quoted
-from vramq.broker.validation import label
 from vramq.service.models import NewToken, Principal
 
 _MOST_TOKENS = 100
@@ -40,28 +41,34 @@ def by_token(store: Store, text: str, *, is_shared: bool) -> Principal:
             "The token is missing, wrong or revoked. Run `vramq token create` on a host of the "
             "queue, and put what it prints in VRAMQ_API_TOKEN."
         )
+    # This is imported late, since every command loads this module and only servers get here.
+    from vramq.gpu_worker.worker.supervisor_pool import account_has_expired
+
+    if account_has_expired(store.shared_home, account.pw_name):
+        raise LoginError(f"The account {quoted(token.user)} has expired. Ask an admin to renew it.")
     return by_uid(store, account.pw_uid, is_shared=True)
 
 
 def create_token(store: Store, principal: Principal, user: str | None) -> NewToken:
     user = label(principal.name if user is None else user)
-    if not principal.may_use(user):
+    if not principal.may_name(user):
         raise AccessError("Only an admin may make a token for another person. Leave out --for.")
     account = accounts.find(user) if principal.is_verified else None
     if principal.is_verified and account is None:
         raise InputError(f"This host has no account named {quoted(user)}. Check the name.")
     if account and user != principal.name and accounts.why_not_owner(user, None, os.getuid()):
         raise InputError(f"{quoted(user)} is a system account. Make the token for a person.")
-    if sum(token.user == user for token in store.tokens.all()) >= _MOST_TOKENS:
+    owner = Owner(user, account.pw_uid if account else None)
+    if sum(token.owned_by == owner for token in store.tokens.all()) >= _MOST_TOKENS:
         raise InputError(f"{quoted(user)} has {_MOST_TOKENS} tokens already. Revoke some first.")
-    made = NewToken(*store.tokens.create(user, account.pw_uid if account else None, principal.name))
+    made = NewToken(*store.tokens.create(*owner, principal.name))
     if user != principal.name:
         store.audit.record(principal.name, f"created token {made.token.id} for {user}")
     return made
 
 
 def list_tokens(store: Store, principal: Principal) -> list[ApiToken]:
-    return [token for token in store.tokens.all() if principal.may_use(token.user)]
+    return [token for token in store.tokens.all() if principal.may_use(token.owned_by)]
 
 
 def revoke_token(store: Store, principal: Principal, id: str) -> None:
@@ -69,7 +76,7 @@ def revoke_token(store: Store, principal: Principal, id: str) -> None:
     if token is None:
         # The argument is not repeated, since it may be a whole token that was given by mistake.
         raise InputError("No token has that id. `vramq token ls` lists the ids.")
-    if not principal.may_use(token.user):
+    if not principal.may_use(token.owned_by):
         raise AccessError(f"Token {id} is another person's. Only an admin may revoke it.")
     store.tokens.revoke(id)
     if token.user != principal.name:

@@ -3,21 +3,21 @@
 import getpass
 import os
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from datetime import datetime, timedelta
 from typing import Any, NamedTuple
 
-from vramq.broker.cluster_state import ClusterState
-from vramq.broker.counts import Counts
+from vramq.broker.config.options import CHANGEABLE_OPTIONS, Options
 from vramq.broker.errors import InputError, suggestion
-from vramq.broker.hosts import Host, OwnerReservation
-from vramq.broker.jobs import JobRecord, Observation, Refusal, Sweep
-from vramq.broker.options import CHANGEABLE_OPTIONS, Options
-from vramq.broker.reports import Holding
-from vramq.broker.specs import Dependencies, Spec
-from vramq.broker.states import STATES, State
+from vramq.broker.model.cluster_state import ClusterState
+from vramq.broker.model.hosts import Host, OwnerReservation
+from vramq.broker.model.jobs import JobRecord, Observation, Owner, Refusal, Sweep
+from vramq.broker.model.reports import Counts, Holding
+from vramq.broker.model.specs import Dependencies, GivenSpec, Spec
+from vramq.broker.model.states import STATES, State
+from vramq.broker.store.access import ApiToken
 from vramq.broker.store.outbox import Delivery
 from vramq.broker.store.submissions import Receipt
-from vramq.broker.store.tokens import ApiToken
 from vramq.broker.store.waits import Deadlock
 from vramq.broker.text import printable
 from vramq.scheduler.explanations import Explanation, QueueEntry
@@ -49,8 +49,16 @@ class Principal(NamedTuple):
         """Tells whether the caller is an ordinary user of a shared queue."""
         return self.is_verified and not self.is_admin
 
-    def may_use(self, owner: str) -> bool:
+    def is_owner(self, owner: Owner) -> bool:
+        """Tells whether the caller is that owner, and not a later account of the same name."""
+        return owner.name == self.name and (owner.uid == self.uid or None in (owner.uid, self.uid))
+
+    def may_use(self, owner: Owner) -> bool:
         """Tells whether the caller may read and change what belongs to that owner."""
+        return self.is_owner(owner) or not self.is_restricted
+
+    def may_name(self, owner: str) -> bool:
+        """Tells whether the caller may act under that name, as with --owner."""
         return owner == self.name or not self.is_restricted
 
     @classmethod
@@ -66,7 +74,7 @@ class Principal(NamedTuple):
 class JobRequest(NamedTuple):
     """A job to submit, with everything that must be read on the caller's machine."""
 
-    spec: Spec
+    spec: GivenSpec
     options: Options
     environment: str | None
     """The caller's environment as JSON, or None under --no-env."""
@@ -161,6 +169,8 @@ class JobFilter(NamedTuple):
     """If set, the owner is the caller."""
     since: PastTime | None = None
     """If set, the jobs that had ended by then are left out."""
+    until: PastTime | None = None
+    """If set, the jobs that were submitted after then are left out."""
 
 
 class Listing(NamedTuple):
@@ -170,21 +180,7 @@ class Listing(NamedTuple):
     at_risk: list[JobRecord]
     """The jobs that are expected to miss their deadlines, including those in the sweeps."""
     not_shown: int
-    faults: list[str]
-
-
-class JobSearch(NamedTuple):
-    states: Sequence[State] = STATES
-    owner: str | None = None
-    group: str | None = None
-    """Without an owner, this means every such group that the caller may see."""
-    name: str | None = None
-    """A part of the name of the job or its group, or a pattern with * and ? for a whole one."""
-    since: PastTime | None = None
-    until: PastTime | None = None
-    """Jobs that had ended by `since`, or were submitted after `until`, are left out."""
-    before: int | None = None
-    """If set, the page begins below this id."""
+    internal_errors: list[str]
 
 
 class SearchPage(NamedTuple):
@@ -240,7 +236,7 @@ class ClusterStatus(NamedTuple):
     counts: dict[State, int]
     scheduler_version: str | None
     """The version of the leading scheduler, or None if no scheduler leads."""
-    faults: list[str]
+    internal_errors: list[str]
     deadline_hit_rate: float | None
 
 
@@ -328,3 +324,19 @@ class Reserved(NamedTuple):
     gpus: list[int]
     in_the_way: list[int]
     """The jobs of other owners that are on the cards, and may still be when it begins."""
+
+
+@dataclass
+class Usage:
+    jobs: int = 0
+    gpu_hours: float = 0
+    """A shared card counts by the share that was booked."""
+    booked_gib_hours: float = 0
+    measured_gib_hours: float = 0
+    """The VRAM booked by the members whose use was measured."""
+    used_gib_hours: float = 0
+    """The VRAM used by those members. Each counts at its peak, which is what it had to book."""
+
+    @property
+    def used_share(self) -> float | None:
+        return self.used_gib_hours / self.measured_gib_hours if self.measured_gib_hours else None

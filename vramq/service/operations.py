@@ -27,6 +27,8 @@ class Operation(NamedTuple):
     """Whether it mostly waits, and so takes none of its caller's turns at the server."""
     is_warm: bool
     """Whether it belongs to warm calls, which have a higher rate."""
+    once: bool
+    """Whether a repeat could take effect again, or answer otherwise. No client then repeats it."""
 
     @property
     def name(self) -> str:
@@ -46,12 +48,18 @@ OPERATIONS: dict[str, Operation] = {}
 
 
 def operation(
-    access: Access, *, is_large: bool = False, waits: bool = False, is_warm: bool = False
+    access: Access,
+    *,
+    is_large: bool = False,
+    waits: bool = False,
+    is_warm: bool = False,
+    once: bool = False,
 ) -> Callable[[F], F]:
     """Registers a method, and routes each call of it through its service's `perform`."""
 
     def register(method: F) -> F:
-        declared = OPERATIONS[method.__name__] = Operation(method, access, is_large, waits, is_warm)
+        declared = Operation(method, access, is_large, waits, is_warm, once)
+        OPERATIONS[method.__name__] = declared
 
         @functools.wraps(method)
         def perform(service: Any, *args: Any, **kwargs: Any) -> Any:

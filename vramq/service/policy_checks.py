@@ -4,10 +4,10 @@ from collections import Counter
 from collections.abc import Iterable
 from dataclasses import replace
 
-from vramq.broker import notifications
+from vramq.broker.config import notify_addresses
+from vramq.broker.config.options import Options
 from vramq.broker.errors import InputError
-from vramq.broker.options import Options
-from vramq.broker.policy import Policy
+from vramq.broker.model.policy import Policy
 from vramq.broker.store import Store
 from vramq.broker.text import count, quoted
 from vramq.broker.units import format_duration
@@ -36,7 +36,9 @@ def applied(policy: Policy, principal: Principal, options: Options) -> Options:
 def _check_notify(policy: Policy, principal: Principal, url: str) -> None:
     if url.startswith("mailto:") and not policy.sends_mail:
         raise InputError("notify: this queue has no mail server. Set smtp_url, and run `vramq up`.")
-    refusal = notifications.why_refused(url, policy.notify_hosts, is_shared=principal.is_verified)
+    refusal = notify_addresses.why_refused(
+        url, policy.notify_hosts, is_shared=principal.is_verified
+    )
     if refusal:
         raise InputError(f"notify: {refusal}")
 

@@ -2,6 +2,7 @@
 
 Other people see a job's id, owner, state, resources and times. The public fields are listed here by
 name, so a new field is private until it is added.
+An answer of a type that is not listed here is refused.
 """
 
 from collections.abc import Iterator
@@ -9,12 +10,22 @@ from dataclasses import replace
 from typing import Any, TypeVar
 
 from vramq.broker.errors import AccessError
-from vramq.broker.hosts import Host
-from vramq.broker.jobs import Attempt, JobRecord, Member
-from vramq.broker.reports import Holding, Trial
-from vramq.broker.specs import Dependencies, Request, Shape, Spec
+from vramq.broker.model.hosts import Host, OwnerReservation
+from vramq.broker.model.jobs import Attempt, JobRecord, Member, Observation, Sweep
+from vramq.broker.model.placements import Placement
+from vramq.broker.model.policy import Policy
+from vramq.broker.model.reports import Holding, Trial
+from vramq.broker.model.specs import Dependencies, Request, Shape, Spec
+from vramq.broker.store.access import ApiToken
+from vramq.broker.store.outbox import Delivery
+from vramq.broker.store.submissions import Receipt
+from vramq.broker.store.waits import Deadlock
 from vramq.broker.text import quoted
-from vramq.service.models import ClusterStatus, JobDetails, Listing, Principal, WaitReport
+from vramq.scheduler.explanations import Explanation, QueueEntry
+from vramq.scheduler.forecast import Start
+from vramq.scheduler.reasons import Reason
+from vramq.service import models
+from vramq.service.models import ClusterStatus, JobDetails, Listing, Principal, Usage, WaitReport
 
 T = TypeVar("T")
 
@@ -23,6 +34,7 @@ _OF_A_JOB = {
     *(
         "id",
         "owner",
+        "uid",
         "priority",
         "state",
         "cancelled_by",
@@ -42,28 +54,50 @@ _OF_AN_ATTEMPT = {
     "cause",
     "exit_code",
     "killed_by",
+    "uncounted_ms",
 }
 _OF_A_MEMBER = {
     *("host", "queue", "bookings", "millicores", "mem_mb", "simulated", "rank", "layers", "phase"),
     *("exit_code", "cpu_s", "peak_vram_mb", "peak_is_partial", "over", "stalled"),
+    *("abandoned", "is_cut_off"),
 }
 _OF_A_REQUEST = {
     *("gpus", "vram_mb", "auto", "millicores", "mem_mb", "gpu_type", "host", "time_s", "nodes"),
     *("shard_layers", "model_size_mb", "require", "exclude", "resumable", "requeues"),
 }
+SHOWN_WHOLE: tuple[type[Any], ...] = (
+    *(str, int, float, type(None)),
+    # These hold nothing private.
+    *(Holding, Observation, OwnerReservation, Policy, Reason, Deadlock, Usage),
+    # These go only to the person whose they are, or are replaced in `_visible`.
+    *(ApiToken, Principal, Receipt, Trial, Spec, Dependencies, Delivery, Request, Placement),
+)
+SHOWN_BY_FIELD: tuple[type[Any], ...] = (
+    *(
+        models.Changes,
+        models.ClusterStatus,
+        models.ExpectedStart,
+        models.Forecast,
+        models.JobDetails,
+    ),
+    *(models.Listing, models.NewToken, models.Overview, models.Reserved, models.SearchPage),
+    *(models.SetupWarnings, models.Staged, models.Submission, models.Timeline, models.Upload),
+    *(models.Wait, models.WaitReport, Explanation, QueueEntry, Start, Sweep),
+)
 _PRIVATE_SPEC = Spec(command=[PRIVATE], cwd="", umask=0, grace_s=0)
 
 
 def check_may_use(principal: Principal, job: JobRecord) -> None:
-    if not principal.may_use(job.owner):
+    if not principal.may_use(job.owned_by):
+        earlier = "an earlier account named " if job.owner == principal.name else ""
         raise AccessError(
-            f"Job {job.id} belongs to {quoted(job.owner)}. Only its owner and the admins may read "
-            "or change it."
+            f"Job {job.id} belongs to {earlier}{quoted(job.owner)}. "
+            "Only its owner and the admins may read or change it."
         )
 
 
 def check_may_use_groups(principal: Principal, owner: str) -> None:
-    if not principal.may_use(owner):
+    if not principal.may_name(owner):
         raise AccessError(f"The groups of {quoted(owner)} are private. Leave out --owner.")
 
 
@@ -76,26 +110,28 @@ def visible(principal: Principal, answer: T) -> T:
 def _visible(principal: Principal, answer: Any) -> Any:
     match answer:
         case JobRecord():
-            return answer if principal.may_use(answer.owner) else _public_job(answer)
-        case Holding() | Trial():
-            # These come in great numbers. A holding is public, and a trial goes only to its owner.
-            return answer
+            return answer if principal.may_use(answer.owned_by) else _public_job(answer)
         case Host():
             running = (each._replace(token="", one_per_card=None) for each in answer.running)
             return replace(answer, running=tuple(running))
-        case JobDetails() if not principal.may_use(answer.job.owner):
+        case JobDetails() if not principal.may_use(answer.job.owned_by):
             answer = answer._replace(spec=_PRIVATE_SPEC, dependencies=Dependencies(), delivery=None)
-        case WaitReport() if not principal.may_use(answer.job.owner):
+        case WaitReport() if not principal.may_use(answer.job.owned_by):
             answer = _public_report(answer)
         case ClusterStatus() | Listing():
-            # A fault may quote a damaged record.
-            answer = answer._replace(faults=[])
+            # An internal error may quote a damaged record.
+            answer = answer._replace(internal_errors=[])
         case Iterator():
             return (_visible(principal, item) for item in answer)
-    if isinstance(answer, list | tuple):
-        items = [_visible(principal, item) for item in answer]
-        return answer._make(items) if hasattr(answer, "_make") else type(answer)(items)
-    return answer
+    if isinstance(answer, SHOWN_WHOLE):
+        return answer
+    if isinstance(answer, SHOWN_BY_FIELD):
+        return answer._make(_visible(principal, item) for item in answer)
+    if type(answer) is dict:
+        return {key: _visible(principal, item) for key, item in answer.items()}
+    if type(answer) in (list, tuple):
+        return type(answer)(_visible(principal, item) for item in answer)
+    raise TypeError(f"privacy.py does not say who may see a {type(answer).__name__}.")
 
 
 def _public_job(job: JobRecord) -> JobRecord:
@@ -104,7 +140,7 @@ def _public_job(job: JobRecord) -> JobRecord:
         name=PRIVATE,
         shape=Shape(owner=job.owner, kind="", request=_public_request(job.shape.request)),
         reason="its dependencies can no longer be met" if job.unmet else None,
-        fault=job.fault and "its record is damaged",
+        damage=job.damage and "its record is damaged",
         params=None if job.params is None else {},
         attempts=[_public_attempt(attempt) for attempt in job.attempts],
     )

@@ -1,18 +1,21 @@
 """Answers questions about jobs: which there are, how one is doing, and why one waits."""
 
+import bisect
 import fnmatch
+import itertools
+import math
 import re
 import shlex
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from datetime import datetime
 
-from vramq.broker.cluster_state import Head
 from vramq.broker.errors import InputError
-from vramq.broker.jobs import JobRecord, Observation
-from vramq.broker.reports import Trial
-from vramq.broker.specs import NewJob
-from vramq.broker.states import ACTIVE_STATES, FINAL_STATES, LIVE_STATES
+from vramq.broker.model.cluster_state import Head
+from vramq.broker.model.jobs import JobRecord, Observation, Owner
+from vramq.broker.model.reports import Trial
+from vramq.broker.model.specs import NewJob
+from vramq.broker.model.states import ACTIVE_STATES, FINAL_STATES, LIVE_STATES
 from vramq.broker.store import Store
 from vramq.broker.store.leader import leader_version
 from vramq.scheduler import explanations, forecast
@@ -24,6 +27,7 @@ from vramq.service.models import (
     Listing,
     PastTime,
     Principal,
+    SearchPage,
     Wait,
     WaitReport,
 )
@@ -34,38 +38,96 @@ _LONGEST_PATTERN = 1000
 _ENDED_SWEEPS_SHOWN = 5
 # With more ready sets, a forecast would get no further than its first plan.
 _MOST_SETS_FORECAST = 3000
+PAGE_SIZE = 100
+
+
+class _Query:
+    """Applies a filter for one caller. It takes single fields, which are quicker to read."""
+
+    def __init__(self, store: Store, principal: Principal, wanted: JobFilter) -> None:
+        self._principal = principal
+        self._is_named = _name_matcher(wanted.name) if wanted.name else None
+        self.now = store.connection.now()
+        self.owner = principal.name if wanted.mine else wanted.owner
+        self.since = 0 if wanted.since is None else past_ms(wanted.since, self.now)
+        self.until = math.inf if wanted.until is None else past_ms(wanted.until, self.now)
+        if self.until <= self.since:
+            raise InputError("until must be later than since. An age like 7d counts back from now.")
+
+    def passes(self, owner: Owner, submitted_at: float, *names: str) -> bool:
+        if self.owner == self._principal.name and not self._principal.is_owner(owner):
+            return False
+        if self.owner not in (None, owner.name) or submitted_at > self.until:
+            return False
+        # Whether a name matches would tell of a name that is private.
+        return not self._is_named or (self._principal.may_use(owner) and self._is_named(*names))
+
+    def passes_job(self, job: JobRecord) -> bool:
+        # A sweep is listed under the name of its group.
+        names = [job.name, job.group or ""] if job.params is not None else [job.name]
+        return self.passes(job.owned_by, job.submitted_at, *names)
+
+
+def search(store: Store, principal: Principal, wanted: JobFilter, before: int | None) -> SearchPage:
+    """Finds the newest jobs that pass, a page at a time, and reads no more than it must."""
+    query, group = _Query(store, principal, wanted), wanted.group
+    live = [state for state in wanted.states if state in LIVE_STATES]
+    final = [state for state in wanted.states if state in FINAL_STATES]
+    ids = sorted({*store.jobs.in_states(live), *store.jobs.ended_since(query.since, final)})
+    if group is not None and (query.owner or principal.is_restricted):
+        privacy.check_may_use_groups(principal, query.owner or principal.name)
+        in_group = store.jobs.in_group(selection.owner_named(store, principal, query.owner), group)
+        ids, query.owner, group = sorted(set(ids).intersection(in_group)), None, None
+
+    def passing(ids: Sequence[int]) -> Iterator[int]:
+        rows = store.reports.fields(ids, "owner", "uid", "group", "name", "submitted_at")
+        for id, owner, uid, its_group, name, submitted_at in rows:
+            owned_by = Owner(owner, int(uid) if uid else None)
+            at = int(submitted_at) if str(submitted_at).isdecimal() else math.inf
+            if group in (None, its_group) and query.passes(
+                owned_by, at, name or "", its_group or ""
+            ):
+                yield id
+
+    is_indexed = not (query.owner or group or wanted.name) and wanted.until is None
+    newest = (ids if before is None else ids[: bisect.bisect_left(ids, before)])[::-1]
+    found = list(itertools.islice(newest if is_indexed else passing(newest), PAGE_SIZE + 1))
+    jobs = [job for job in store.jobs.find(found[:PAGE_SIZE]) if job.state in wanted.states]
+    next_before = found[PAGE_SIZE - 1] if len(found) > PAGE_SIZE else None
+    return SearchPage(query.now, jobs, next_before, len(ids) if is_indexed else None)
 
 
 def list_jobs(store: Store, principal: Principal, wanted: JobFilter) -> Listing:
-    states, owner, group, name, recent_only, fold_sweeps, mine, since = wanted
-    owner, now = principal.name if mine else owner, store.connection.now()
-    since_ms = 0 if since is None else past_ms(since, now)
-    is_named = name_matcher(name or "*")
-    if group is not None:
-        privacy.check_may_use_groups(principal, owner or principal.name)
-        jobs = store.jobs.find(store.jobs.in_group(owner or principal.name, group))
+    query = _Query(store, principal, wanted)
+    states, owner, group, since_ms = wanted.states, query.owner, wanted.group, query.since
+    recent_only, fold_sweeps = wanted.recent_only, wanted.fold_sweeps
+    whose = selection.owner_named(store, principal, owner) if owner or group is not None else None
+    if whose and not recent_only and principal.may_use(whose):
+        # The listing may be what `scancel` acts on.
+        store.submissions.admit_all_of(whose.name)
+    if whose and group is not None:
+        privacy.check_may_use_groups(principal, whose.name)
+        jobs = store.jobs.find(store.jobs.in_group(whose, group))
     elif recent_only:
         jobs = _recent(store, singles=fold_sweeps)
-    elif since is not None and not fold_sweeps:
+    elif wanted.since is not None and not fold_sweeps:
         ids = {*store.jobs.in_states(LIVE_STATES)}
         ids.update(store.jobs.ended_since(since_ms) if set(states) & set(FINAL_STATES) else ())
         jobs = store.jobs.find(sorted(ids))
     else:
         jobs = store.jobs.find(store.jobs.in_states(states, singles=fold_sweeps))
-    jobs = [job for job in jobs if job.state in states and owner in (None, job.owner)]
+    jobs = [job for job in jobs if job.state in states and query.passes_job(job)]
     jobs = [job for job in jobs if (job.finished_at or since_ms) >= since_ms]
-    if name:
-        jobs = [job for job in jobs if principal.may_use(job.owner) and is_named(*_names(job))]
     sweeps = store.jobs.sweeps(_ENDED_SWEEPS_SHOWN if recent_only else None) if fold_sweeps else []
-    sweeps = [sweep for sweep in sweeps if owner in (None, sweep.first.owner)]
+    sweeps = [sweep for sweep in sweeps if query.passes_job(sweep.first)]
     shown = len(jobs) + sum(sum(sweep.counts.values()) for sweep in sweeps)
     return Listing(
-        now=now,
+        now=query.now,
         jobs=jobs,
         sweeps=sweeps,
         at_risk=at_risk(store, store.jobs.find(store.jobs.with_deadline()) if sweeps else jobs),
         not_shown=max(0, sum(store.jobs.counts().values()) - shown),
-        faults=store.faults.recent(),
+        internal_errors=store.internal_errors.recent(),
     )
 
 
@@ -88,7 +150,7 @@ def _recent(store: Store, *, singles: bool) -> list[JobRecord]:
     return [job for job in jobs if job.id not in older]
 
 
-def name_matcher(pattern: str) -> Callable[..., bool]:
+def _name_matcher(pattern: str) -> Callable[..., bool]:
     """Returns a test of whether any of some names holds the text, or fits its * and ?."""
     if len(pattern) > _LONGEST_PATTERN:
         raise InputError(f"name: give at most {_LONGEST_PATTERN:,} characters.")
@@ -97,17 +159,13 @@ def name_matcher(pattern: str) -> Callable[..., bool]:
     return lambda *names: any(map(match, names))
 
 
-def _names(job: JobRecord) -> list[str]:
-    # A sweep is listed under the name of its group.
-    return [job.name, job.group or ""] if job.params is not None else [job.name]
-
-
-def details(store: Store, job: JobRecord) -> JobDetails:
+def details(store: Store, job_id: int) -> JobDetails:
+    job, spec = store.jobs.with_spec(job_id)
     observation, busy_percent = _observed(store, job)
     return JobDetails(
         now=store.connection.now(),
         job=job,
-        spec=store.jobs.spec(job.id),
+        spec=spec,
         dependencies=store.jobs.dependencies(job),
         at_risk=bool(at_risk(store, [job])),
         observation=observation,
@@ -130,7 +188,8 @@ def _observed(store: Store, job: JobRecord) -> tuple[Observation | None, int | N
 def trials(store: Store, principal: Principal, group: str, owner: str) -> list[Trial]:
     """Returns a group's jobs. If none has parameters, each gets its command to tell them apart."""
     privacy.check_may_use_groups(principal, owner)
-    jobs = store.reports.trials(selection.group(store, group, owner))
+    ids = selection.group(store, group, selection.owner_named(store, principal, owner))
+    jobs = store.reports.trials(ids)
     if any(job.params for job in jobs):
         return jobs
     return [job._replace(params={"command": _command(store, job.id)}) for job in jobs]

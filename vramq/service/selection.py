@@ -5,34 +5,43 @@ import re
 from collections.abc import Iterable, Sequence
 
 from vramq.broker.errors import InputError, suggestion
-from vramq.broker.hosts import Card, Host
-from vramq.broker.jobs import JobRecord
-from vramq.broker.specs import Dependencies
-from vramq.broker.states import LIVE_STATES
+from vramq.broker.model.hosts import Card, Host
+from vramq.broker.model.jobs import JobRecord, Owner
+from vramq.broker.model.specs import Dependencies
+from vramq.broker.model.states import LIVE_STATES, STATES, State
 from vramq.broker.store import Store
 from vramq.broker.text import quoted
+from vramq.broker.units import parse_moment
 from vramq.service import privacy
-from vramq.service.models import Principal, Selection
+from vramq.service.models import PastTime, Principal, Selection
 
 _MOST_DEPENDENCIES = 100_000
 _MOST_IDS = 5_000_000
 _IDS = re.compile(r"(\s*([0-9]+(-[0-9]+)?|last)\s*(,|$))+")
 
 
+def owner_named(store: Store, principal: Principal, name: str | None) -> Owner:
+    """Returns the owner that a name means, which by default is the caller."""
+    if name in (None, "", principal.name) and principal.is_verified:
+        return Owner(principal.name, principal.uid)
+    return store.jobs.latest_owner(name or principal.name)
+
+
 def select(store: Store, principal: Principal, named: Selection) -> list[JobRecord]:
-    owner = named.owner or principal.name
+    owner = owner_named(store, principal, named.owner)
     if not (named.ids or named.is_all) and named.group is None:
         raise InputError("Say which jobs: 7, 3,5-8, last, or --group NAME.")
     found = ids(store, ",".join(named.ids), owner) if named.ids else []
     if named.group is not None:
-        privacy.check_may_use_groups(principal, owner)
+        privacy.check_may_use_groups(principal, owner.name)
         found += group(store, named.group, owner)
     jobs = store.jobs.get_all(list(dict.fromkeys(found)))
     if named.is_all:
         if found:
             raise InputError("--all means every job of yours. Leave out the ids and --group.")
+        store.submissions.admit_all_of(owner.name)
         live = store.jobs.find(store.jobs.in_states(LIVE_STATES))
-        jobs = [job for job in live if job.owner == owner and not job.ended]
+        jobs = [job for job in live if job.owned_by == owner and not job.ended]
     return [job for job in jobs if job.state in named.states]
 
 
@@ -51,7 +60,7 @@ def select_cards(store: Store, where: str) -> tuple[Host, list[Card]]:
     return host, [card for index, card in cards.items() if index in wanted]
 
 
-def ids(store: Store, word: str, owner: str) -> list[int]:
+def ids(store: Store, word: str, owner: Owner) -> list[int]:
     return _at_most(id for part in word.split(",") for id in _range(store, part.strip(), owner))
 
 
@@ -63,18 +72,24 @@ def _at_most(ids: Iterable[int]) -> list[int]:
     return found
 
 
-def group(store: Store, name: str, owner: str) -> list[int]:
-    members = store.jobs.in_group(owner, name)
+def in_group(store: Store, name: str, owner: Owner) -> list[int]:
+    """Returns the ids of a group's jobs, with those that are committed and not yet created."""
+    store.submissions.admit_all_of(owner.name)
+    return store.jobs.in_group(owner, name)
+
+
+def group(store: Store, name: str, owner: Owner) -> list[int]:
+    members = in_group(store, name, owner)
     if not members:
         raise InputError(
-            f"{quoted(owner)} has no group {quoted(name)}. Check the name, or give --owner."
+            f"{quoted(owner.name)} has no group {quoted(name)}. Check the name, or give --owner."
         )
     return members
 
 
 def dependencies(
     store: Store,
-    owner: str,
+    owner: Owner,
     after: Sequence[str],
     after_any: Sequence[str],
     after_failure: Sequence[str],
@@ -101,20 +116,23 @@ def dependencies(
     return needs
 
 
-def _ids_or_group(store: Store, word: str, owner: str) -> list[int]:
+def _ids_or_group(store: Store, word: str, owner: Owner) -> list[int]:
     if _IDS.fullmatch(word):
         return ids(store, word, owner)
-    if "," in word and not store.jobs.in_group(owner, word):
+    if "," in word and not in_group(store, word, owner):
         parts = (part.strip() for part in word.split(","))
         return _at_most(id for part in parts for id in _ids_or_group(store, part, owner))
     return group(store, word, owner)
 
 
-def _range(store: Store, word: str, owner: str) -> range:
+def _range(store: Store, word: str, owner: Owner) -> range:
     if word == "last":
+        store.submissions.admit_all_of(owner.name)
         last = store.jobs.last_of(owner)
         if last is None:
-            raise InputError(f"{quoted(owner)} has no last job. Give an id from `vramq ls --all`.")
+            raise InputError(
+                f"{quoted(owner.name)} has no last job. Give an id from `vramq ls --all`."
+            )
         return range(last, last + 1)
     match = re.fullmatch(r"([0-9]{1,15})(?:-([0-9]{1,15}))?", word.strip())
     if not match or int(match[1]) > int(match[2] or match[1]):
@@ -122,5 +140,27 @@ def _range(store: Store, word: str, owner: str) -> range:
     first, last = int(match[1]), int(match[2] or match[1])
     # The end is checked here, so that a range of billions is never expanded.
     if match[2] and last > store.jobs.last_id():
-        raise store.jobs.unknown(last)
+        store.submissions.admit_all_of(owner.name)
+        if last > store.jobs.last_id():
+            raise store.jobs.unknown(last)
     return range(first, last + 1)
+
+
+def parse_states(given: str | Iterable[str] | None) -> list[State]:
+    """Accepts one or more words like `failed,timed_out`. None of them means all states."""
+    words = given if isinstance(given, Iterable) and not isinstance(given, str) else [given]
+    names = {name.strip() for word in words if word for name in str(word).lower().split(",")}
+    unknown = min(names.difference(STATES), default=None)
+    if unknown is not None:
+        raise InputError(f"state: {quoted(unknown)} is unknown. {suggestion(unknown, STATES)}")
+    return [state for state in STATES if state in names or not names]
+
+
+def parse_past_time(name: str, given: object) -> PastTime | None:
+    try:
+        return None if given is None else parse_moment(given)
+    except InputError:
+        raise InputError(
+            f"{name}: {quoted(given)} is not a time. "
+            "Give an age like 7d, or a date like 2030-01-31."
+        ) from None

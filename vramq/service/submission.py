@@ -2,72 +2,89 @@
 
 import contextlib
 import functools
+import json
 import os
+import secrets
 import threading
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 
-from vramq.broker import accounts, fit
+from vramq.broker.config.options import Options
 from vramq.broker.errors import AccessError, InputError
-from vramq.broker.hosts import Inventory, Status
-from vramq.broker.options import Options
-from vramq.broker.policy import Policy
-from vramq.broker.specs import NewJob, Request, Shape
+from vramq.broker.host import accounts
+from vramq.broker.model import fit
+from vramq.broker.model.hosts import Inventory, Status
+from vramq.broker.model.jobs import Owner
+from vramq.broker.model.policy import Policy
+from vramq.broker.model.specs import NewJob, Request, Shape, Spec
 from vramq.broker.store import Store
 from vramq.broker.store.submissions import digest_of
 from vramq.broker.text import count, printable, quoted
-from vramq.service import control, kinds, payloads, policy_checks, selection
+from vramq.service import call_data, changes, kinds, policy_checks, selection, sweep_keys
 from vramq.service.models import MOST_JOBS, JobRequest, Principal, Staged, Submission
 
 _LONGEST_NAME = 60
 _LONGEST_KIND = 1000
 _locks: dict[str, threading.Lock] = defaultdict(threading.Lock)
+# The program was looked up on this PATH, so the job needs it too.
+_HARMLESS = ("PATH", "LANG")
+# VRAMQ_URL stays in personal mode, where every job runs under an account that can reach the Redis.
+_PASSWORDS = ("VRAMQ_FLOWER_PASSWORD", "VRAMQ_SMTP_URL")
 
 
 def submit(
-    store: Store, principal: Principal, requests: Sequence[JobRequest], request_id: str | None
+    store: Store,
+    principal: Principal,
+    requests: Sequence[JobRequest],
+    request_id: str | None,
+    staged_chunks: int,
 ) -> Submission:
-    token = None if request_id is None else token_of(principal, request_id)
+    if staged_chunks and (requests or staged_chunks < 0):
+        raise InputError("Give either `requests`, or the number of `chunks` that were staged.")
+    submission = id_of(principal, request_id or secrets.token_hex(16))
     # Two submissions of one person must not both pass max_queued_per_owner.
     with _locks[principal.name] if principal.is_restricted else contextlib.nullcontext():
-        is_repeat = bool(token and store.submissions.is_committed(token))
+        is_repeat = bool(request_id and store.submissions.is_committed(submission))
         jobs, awaits_host = prepare(store, principal, requests, is_repeat=is_repeat)
-        receipts = store.submissions.submit(jobs, token)
+        staged = (
+            _check_staged(store, principal, submission)
+            if staged_chunks and not is_repeat
+            else Counter()
+        )
+        if staged_chunks and not (staged or is_repeat):
+            raise InputError("Nothing is staged under that request id. Submit the jobs again.")
+        receipts = store.submissions.submit(jobs, submission, staged_chunks)
     if principal.is_verified and not is_repeat:
         owners = {r.id: job.shape.owner for r, job in zip(receipts, jobs, strict=True)}
-        control.audit(store, principal, "submitted", owners)
+        changes.audit(store, principal, "submitted", owners)
+        for owner in staged.keys() - {principal.name}:
+            store.audit.record(
+                principal.name, f"submitted {count(staged[owner], 'job')} of {owner}"
+            )
     return Submission(receipts, awaits_host)
 
 
-def token_of(principal: Principal, request_id: str) -> str:
-    return digest_of(repr((principal.name, request_id)))
+def id_of(principal: Principal, request_id: str) -> str:
+    return digest_of(repr((principal.name, principal.uid, request_id)))
 
 
 def stage(
-    store: Store, principal: Principal, token: str, requests: Sequence[JobRequest], before: int
+    store: Store,
+    principal: Principal,
+    submission: str,
+    requests: Sequence[JobRequest],
+    staged_chunks: int,
 ) -> Staged:
-    if before < 0:
-        raise InputError(f"chunks: {before} is negative. Give 0 with the first part.")
+    if staged_chunks < 0:
+        raise InputError(f"chunks: {staged_chunks} is negative. Give 0 with the first part.")
     jobs, awaits_host = prepare(store, principal, requests)
-    chunks = store.submissions.stage(jobs, token, before)
-    _check_staged(store, principal, token)
+    chunks = store.submissions.stage(jobs, submission, staged_chunks)
+    _check_staged(store, principal, submission)
     return Staged(chunks, awaits_host)
 
 
-def commit(store: Store, principal: Principal, token: str, chunks: int) -> None:
-    with _locks[principal.name] if principal.is_restricted else contextlib.nullcontext():
-        if store.submissions.is_committed(token):
-            return
-        owners = _check_staged(store, principal, token)
-        if not owners:
-            raise InputError("Nothing is staged under that request id. Submit the jobs again.")
-        store.submissions.commit(token, chunks)
-    for owner in owners.keys() - {principal.name} if principal.is_verified else ():
-        store.audit.record(principal.name, f"submitted {count(owners[owner], 'job')} of {owner}")
-
-
-def _check_staged(store: Store, principal: Principal, token: str) -> Counter[str]:
-    owners = store.submissions.staged_by_owner(token)
+def _check_staged(store: Store, principal: Principal, submission: str) -> Counter[str]:
+    owners = store.submissions.staged_by_owner(submission)
     if owners.total() > MOST_JOBS:
         raise InputError(f"The submission has over {MOST_JOBS:,} jobs. Split it.")
     policy_checks.check_queued(store, store.cluster_state.policy(), principal, owners)
@@ -80,38 +97,34 @@ def prepare(
     """Returns the jobs, ready for the store, and the answer of `check_fit`."""
     # This read comes first, so that an outage is reported while nothing can have been queued.
     policy, known = store.cluster_state.policy_and_inventories()
-    jobs = new_jobs(principal, _under_policy(policy, principal, requests))
+    for_owners = without_submitters_secrets(store, principal, requests)
+    jobs = new_jobs(principal, _under_policy(policy, principal, for_owners))
+    sweep_keys.reconcile(store, jobs)
     awaits_host = check_fit(policy, known, jobs)
     if not is_repeat:
         policy_checks.check_queued(store, policy, principal, (job.shape.owner for job in jobs))
     resolve = functools.cache(functools.partial(selection.dependencies, store))
     for position, job in enumerate(jobs):
         if (options := job.options).has_dependencies:
-            needs = resolve(
-                job.shape.owner, options.after, options.after_any, options.after_failure
-            )
+            owner = Owner(job.shape.owner, job.uid)
+            needs = resolve(owner, options.after, options.after_any, options.after_failure)
             jobs[position] = job._replace(dependencies=needs)
     return jobs, awaits_host
 
 
 def _under_policy(
-    policy: Policy, principal: Principal, requests: Sequence[JobRequest]
+    policy: Policy, principal: Principal, requests: Iterable[JobRequest]
 ) -> Iterator[JobRequest]:
     applied: dict[int, Options] = {}
     for request in requests:
         if id(request.options) not in applied:
             applied[id(request.options)] = policy_checks.applied(policy, principal, request.options)
-        options = applied[id(request.options)]
-        if options is request.options:
-            yield request
-        else:
-            spec = request.spec.model_copy(update={"time_s": options.time})
-            yield request._replace(spec=spec, options=options)
+        yield request._replace(options=applied[id(request.options)])
 
 
 def _uid_of(owner: str, principal: Principal) -> int:
     """Returns the uid under which a job will run in shared mode, if the caller may ask for that."""
-    if not principal.may_use(owner):
+    if not principal.may_name(owner):
         raise AccessError("In shared mode, jobs belong to whoever submits them. Leave out --owner.")
     problem = accounts.why_not_owner(owner, None, os.getuid())
     account = accounts.find(owner)
@@ -124,10 +137,10 @@ def _uid_of(owner: str, principal: Principal) -> int:
 
 
 def new_jobs(principal: Principal, requests: Iterable[JobRequest]) -> list[NewJob]:
-    """Derives the name, the owner and the kind of each job."""
+    """Derives the spec, the name, the owner and the kind of each job."""
     jobs = []
     uid_of = functools.cache(_uid_of)
-    stored_payload = functools.cache(functools.partial(payloads.stored, principal))
+    stored_payload = functools.cache(functools.partial(call_data.stored, principal))
     # The jobs of a large submission mostly share their options, and then share one shape too.
     known: dict[object, tuple[str, Shape]] = {}
     for spec, options, environment, snapshot, sources, params, origin, texts, script in requests:
@@ -137,8 +150,8 @@ def new_jobs(principal: Principal, requests: Iterable[JobRequest]) -> list[NewJo
             kind, name = kinds.of(spec.command)
             name = spec.command[-1] if options.shell else name
         owner, place = options.owner or principal.name, spec.cwd
+        uid = uid_of(owner, principal) if principal.is_verified else None
         if principal.is_verified:
-            spec = spec.model_copy(update={"uid": uid_of(owner, principal)})
             # Sizes are learned by kind, and one person's jobs must not resize another's.
             place = f"{owner}: {place}"
         key = id(options), place, kind, name
@@ -151,7 +164,9 @@ def new_jobs(principal: Principal, requests: Iterable[JobRequest]) -> list[NewJo
             known[key] = options.name or printable(name, _LONGEST_NAME) or "job", shape
         name, shape = known[key]
         blobs = environment, sources, snapshot, texts and [*map(stored_payload, texts)], script
-        jobs.append(NewJob(spec, params, origin, name, options, shape, *blobs))
+        jobs.append(
+            NewJob(Spec.of(spec, options), params, origin, name, options, shape, *blobs, uid=uid)
+        )
     return jobs
 
 
@@ -177,3 +192,25 @@ def check_fit(
             raise InputError(f"{which}{problem}; --force queues it for a host that joins later.")
         awaits_host = True
     return awaits_host
+
+
+def without_submitters_secrets(
+    store: Store, principal: Principal, requests: Iterable[JobRequest]
+) -> Iterator[JobRequest]:
+    """Yields the requests, each with only the variables that its owner may see."""
+
+    @functools.cache
+    def passed_on(environment: str) -> str:
+        variables = json.loads(environment)
+        # A caller who has the password of a shared queue's Redis is not verified.
+        if principal.is_verified or store.mode.is_shared():
+            names = [name for name in variables if name in _HARMLESS]
+        else:
+            names = [name for name in variables if name.upper() not in _PASSWORDS]
+        return json.dumps({name: variables[name] for name in names})
+
+    for request in requests:
+        if request.environment and request.options.owner not in (None, principal.name):
+            yield request._replace(environment=passed_on(request.environment))
+        else:
+            yield request

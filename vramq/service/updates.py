@@ -1,26 +1,45 @@
 """Works out what `update` and `retry` change in a job, and checks that like a submission."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
-from vramq.broker import fit
+from vramq.broker.config.options import Options
 from vramq.broker.errors import InputError
-from vramq.broker.jobs import JobRecord, moment
-from vramq.broker.options import Options
-from vramq.broker.specs import Request, Spec
+from vramq.broker.model import fit
+from vramq.broker.model.jobs import JobRecord, Refusal, moment
+from vramq.broker.model.specs import Request, Spec
 from vramq.broker.store import Store
-from vramq.broker.store.control import Change, NewRequest
+from vramq.broker.store.job_changes import Change, NewRequest, Refusals, Requests
 from vramq.broker.text import quoted
-from vramq.service import policy_checks, reservations
+from vramq.service import cluster, policy_checks
 from vramq.service.models import Principal, Update
 
 _SIZES = {"vram", "gpus", "cpus", "mem", "gpu_type"}
 _REQUEST_FIELDS = {"gpus", "vram_mb", "auto", "millicores", "mem_mb", "gpu_type", "time_s"}
 
 
-def prepare(
+def apply(
+    store: Store,
+    principal: Principal,
+    jobs: Sequence[JobRecord],
+    update: Update,
+    write: Callable[[Sequence[JobRecord], Change, Requests], Refusals],
+) -> Refusals:
+    """Works out the change and writes it, anew for any job that was changed meanwhile."""
+    refusals: dict[int, Refusal | None] = {}
+    left = jobs
+    while True:
+        answers = write(left, *_prepare(store, principal, left, update))
+        refusals |= zip((job.id for job in left), answers, strict=True)
+        changed = [job.id for job in left if refusals[job.id] == "changed"]
+        refusals |= dict.fromkeys(changed, "expired")
+        if not (left := store.jobs.find(changed)):
+            return [refusals[job.id] for job in jobs]
+
+
+def _prepare(
     store: Store, principal: Principal, jobs: Sequence[JobRecord], update: Update
 ) -> tuple[Change, dict[int, NewRequest]]:
     """Returns the change, and the new request of each job. Raises InputError for a bad one."""
@@ -62,7 +81,7 @@ def prepare(
 
 
 def _new_request(job: JobRecord, spec: Spec | None, values: dict[str, Any]) -> NewRequest:
-    if spec is None or job.fault:
+    if spec is None or job.damage:
         raise InputError("Its record is damaged. Cancel it, and submit it again.")
     request = job.shape.request
     options = _options(request, spec)
@@ -82,6 +101,7 @@ def _new_request(job: JobRecord, spec: Spec | None, values: dict[str, Any]) -> N
     return NewRequest(
         job.shape.model_copy(update={"request": request.model_copy(update=of_request)}),
         spec.model_copy(update=of_spec),
+        job.revision,
     )
 
 
@@ -102,9 +122,9 @@ def _options(request: Request, spec: Spec) -> Options:
     )
 
 
-def _deadline(store: Store, when: reservations.When) -> int:
+def _deadline(store: Store, when: cluster.When) -> int:
     now = store.connection.now()
-    if (at := reservations.as_ms(when, now)) <= now:
+    if (at := cluster.as_ms(when, now)) <= now:
         raise InputError("That --deadline has passed, and would stop the job. Give a later one.")
     return at
 

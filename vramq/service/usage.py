@@ -1,34 +1,21 @@
-"""Adds up each owner's use of the cards, from the jobs on record."""
+"""Reads who has held the cards, for how long, and who is expected to hold them next."""
 
+import itertools
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
 
 from vramq.broker.errors import InputError
-from vramq.broker.reports import Holding
-from vramq.broker.states import LIVE_STATES
+from vramq.broker.model.cluster_state import ClusterState, QueuePosition
+from vramq.broker.model.reports import Holding
+from vramq.broker.model.states import LIVE_STATES
 from vramq.broker.store import Store
 from vramq.broker.units import GIB
-from vramq.service.models import PastTime
+from vramq.scheduler import forecast, planner, start_order
+from vramq.service.models import ExpectedStart, PastTime, Timeline, Usage
 from vramq.service.queries import past_ms
 
 _HOUR_MS = 3_600_000
-
-
-@dataclass
-class Usage:
-    jobs: int = 0
-    gpu_hours: float = 0
-    """A shared card counts by the share that was booked."""
-    booked_gib_hours: float = 0
-    measured_gib_hours: float = 0
-    """The VRAM booked by the members whose use was measured."""
-    used_gib_hours: float = 0
-    """The VRAM used by those members. Each counts at its peak, which is what it had to book."""
-
-    @property
-    def used_share(self) -> float | None:
-        return self.used_gib_hours / self.measured_gib_hours if self.measured_gib_hours else None
+_MOST_STARTS = 50
 
 
 def report_usage(store: Store, since: PastTime | None, until: PastTime | None) -> dict[str, Usage]:
@@ -70,3 +57,25 @@ def by_owner(
             total.measured_gib_hours += hours * booked_mb / GIB
             total.used_gib_hours += hours * peak_mb / GIB
     return dict(sorted(totals.items(), key=lambda item: (-item[1].gpu_hours, item[0])))
+
+
+def timeline(store: Store, since: PastTime) -> Timeline:
+    cluster = store.cluster_state.current(with_later=True)
+    now = store.connection.now()
+    start = past_ms(since, now)
+    held = [each for each in holdings(store, start) if (each.end or now) >= start]
+    return Timeline(start, now, list(cluster.hosts), held, _expected_starts(store, cluster))
+
+
+def _expected_starts(store: Store, cluster: ClusterState) -> list[ExpectedStart]:
+    plan = planner.plan(cluster)
+    cluster = plan.without_errors(cluster)
+    first = itertools.islice(start_order.in_order(cluster, len(plan.placements)), _MOST_STARTS)
+    positions = {e.head.id: QueuePosition(e.ready.id, e.ahead) for e in first if e.is_known}
+    starts = forecast.starts(cluster, positions) if positions else {}
+    found = []
+    for job in store.jobs.find([*starts]):
+        at, placement, _ = starts[job.id]
+        cards = {b.uuid: b.vram_mb for member in placement.members for b in member.bookings}
+        found.append(ExpectedStart(job, round(1000 * at), placement.estimate_s, cards))
+    return sorted(found, key=lambda each: each.at)

@@ -1,13 +1,12 @@
-"""Waits for jobs to change or to end, through any outage of the broker."""
+"""Waits for jobs to change or to end."""
 
 import math
 import time
 import warnings
 from collections.abc import Callable, Collection, Iterable, Iterator
 
-from vramq.broker.errors import OutageError
-from vramq.broker.jobs import JobRecord
-from vramq.broker.states import FINAL_STATES
+from vramq.broker.model.jobs import JobRecord
+from vramq.broker.model.states import FINAL_STATES
 from vramq.broker.store import Store
 from vramq.broker.store.events import Cursor
 from vramq.broker.store.waits import REPEAT_S
@@ -17,7 +16,6 @@ Warn = Callable[[str], None]
 Pulse = Callable[[], None]
 """A wait calls this at least every few seconds. It may raise an error to end the wait."""
 
-_RETRY_S = 0.5
 _MANY = 32
 _BATCHING_S = 0.05
 # A wait that is shorter than this is not reported to the scheduler, which saves a write.
@@ -89,31 +87,23 @@ def until_ended(
     deadline = time.monotonic() + (math.inf if timeout_s is None else timeout_s)
     pending = set(ids)
     cursor: Cursor | None = None
-    deadlock = None
     while pending:
         pulse()
         left = max(0, deadline - time.monotonic())
-        try:
-            if cursor and len(pending) > _MANY:
-                # The pause lets many ended jobs be fetched together, which costs far less.
-                time.sleep(min(left, _BATCHING_S))
-            changes = cursor.read(left) if cursor and left else None
-            # The cursor is made before the states are read, so that no change is missed.
-            cursor = cursor or store.events.cursor()
-            if changes is None:
-                order = sorted(pending)
-                changes = dict(zip(order, store.jobs.states(order), strict=True))
-            candidates = [
-                id for id in changes if id in pending and changes[id] in (*FINAL_STATES, None)
-            ]
-            ended = [job for job in store.jobs.get_all(candidates) if job.ended]
-            deadlock = None if ended else deadlocks.note_wait(pending, warn)
-        except OutageError as error:
-            if cursor and warn:
-                warn(f"{error} Still waiting.")
-            cursor = None
-            ended = []
-            time.sleep(min(left, _RETRY_S))
+        if cursor and len(pending) > _MANY:
+            # The pause lets many ended jobs be fetched together, which costs far less.
+            time.sleep(min(left, _BATCHING_S))
+        changes = cursor.read(left) if cursor and left else None
+        # The cursor is made before the states are read, so that no change is missed.
+        cursor = cursor or store.events.cursor()
+        if changes is None:
+            order = sorted(pending)
+            changes = dict(zip(order, store.jobs.states(order), strict=True))
+        candidates = [
+            id for id in changes if id in pending and changes[id] in (*FINAL_STATES, None)
+        ]
+        ended = [job for job in store.jobs.get_all(candidates) if job.ended]
+        deadlock = None if ended else deadlocks.note_wait(pending, warn)
         for job in sorted(ended, key=lambda job: job.finished_at or 0):
             pending.remove(job.id)
             yield job

@@ -4,8 +4,8 @@ from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 from vramq.broker.errors import AccessError
-from vramq.broker.jobs import JobRecord
-from vramq.broker.specs import NewJob, Shape, Warm
+from vramq.broker.model.jobs import JobRecord
+from vramq.broker.model.specs import NewJob, Shape, Warm
 from vramq.broker.store import Store
 from vramq.broker.store.calls import Step
 from vramq.broker.store.connection import LONGEST_BLOCK_S
@@ -34,8 +34,9 @@ class WarmCalls:
         principal, policy = self._principal, self._store.cluster_state.policy()
         # The time limit is for each call. The process yields to other jobs instead of having one.
         options = policy_checks.applied(policy, principal, request.job.options)
+        [for_owner] = submission.without_submitters_secrets(self._store, principal, [request.job])
         request = request._replace(
-            job=request.job._replace(options=replace(options, time=None, preemptible=True)),
+            job=for_owner._replace(options=replace(options, time=None, preemptible=True)),
             call_time_s=policy_checks.time_limit(policy, principal, request.call_time_s),
         )
         job = process_job(principal, request)
@@ -88,7 +89,7 @@ class WarmCalls:
         if self._own_job is None and token and is_token(token):
             self._own_job = self._store.jobs.get(job_id_of(token))
         job = self._own_job
-        if not (job and job.shape.request.pool and job.owner == self._principal.name):
+        if not (job and job.shape.request.pool and self._principal.is_owner(job.owned_by)):
             raise AccessError("Only a warm process may do that, and only for its own function.")
         return job.id, job.shape.request.pool
 
@@ -102,7 +103,7 @@ def process_job(principal: Principal, request: WarmRequest) -> NewJob:
     [job] = submission.new_jobs(principal, [request.job])
     options = job.options
     facts = job.name, options.priority, options.enforce, job.shape.text, job.spec.canonical()
-    pool = digest_of(repr((facts, job.environment, request.idle_s, request.call_time_s)))
+    pool = digest_of(repr((facts, job.uid, job.environment, request.idle_s, request.call_time_s)))
     warm = Warm(pool=pool, idle_s=request.idle_s, call_time_s=request.call_time_s)
     resources = job.shape.request.model_copy(update={"pool": pool})
     return job._replace(

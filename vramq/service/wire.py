@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 
 from pydantic import BaseModel, ConfigDict, TypeAdapter, create_model
 
+from vramq.broker.config.options import OPTIONS, Options
 from vramq.broker.errors import InputError
-from vramq.broker.options import OPTIONS, Options
-from vramq.broker.specs import Spec
+from vramq.broker.model.specs import GivenSpec
 from vramq.service.models import LARGEST_SCRIPT, JobRequest, Update, WarmRequest
 from vramq.service.operations import NOTE, Operation
 
@@ -24,7 +24,7 @@ _MOST_PARAMS = 1000
 class BatchJob(NamedTuple):
     """A JobRequest whose shared parts are positions in the lists of its batch."""
 
-    spec: Spec
+    spec: GivenSpec
     options: int
     environment: int | None = None
     snapshot: int | None = None
@@ -77,7 +77,7 @@ class Batch(NamedTuple):
         try:
             requests = [
                 JobRequest(
-                    _checked_spec(job.spec, options[job.options]),
+                    job.spec,
                     options[job.options],
                     text(job.environment),
                     text(job.snapshot),
@@ -92,6 +92,7 @@ class Batch(NamedTuple):
         except IndexError:
             raise InputError("A job names a position that the batch lacks. Correct it.") from None
         for request in requests:
+            _check_spec(request.spec)
             _check_params(request)
             _check_payloads(request)
         for environment in {request.environment for request in requests}:
@@ -163,23 +164,13 @@ def _checked_options(options: Options) -> Options:
     return Options.parse(given, is_local=False)
 
 
-def _checked_spec(spec: Spec, options: Options) -> Spec:
+def _check_spec(spec: GivenSpec) -> None:
     if not spec.command or spec.prepare == [] or not 0 <= spec.umask <= 0o777:
         raise InputError("A job has an empty command or a wrong umask. Correct it.")
     if sum(map(len, spec.command)) + len(spec.command) > _LARGEST_COMMAND:
         raise InputError("The command is over 1 MiB. Put the data in a file.")
     if spec.launcher and len(spec.launcher.dumps()) > _LARGEST_PARAMS:
         raise InputError("A job's launcher has over 128 KiB of settings. Give it fewer.")
-    # The policy is checked against the options, so the spec must not say otherwise.
-    derived: dict[str, object] = {
-        "time_s": options.time,
-        "grace_s": options.grace,
-        "threads": options.threads
-        and min(options.threads, max(1, spec.threads or options.threads)),
-    }
-    derived |= {"signal": options.signal, "on_timeout": options.on_timeout}
-    derived["resumable"] = options.resumable or None
-    return spec.model_copy(update=derived | {"warm": None, "uid": None})
 
 
 def _check_params(request: JobRequest) -> None:

@@ -14,6 +14,7 @@ import tempfile
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from vramq.broker.host import cuda
 from vramq.slurm import folder
 from vramq.slurm.layout import Layout
 
@@ -47,7 +48,7 @@ class Allocation(NamedTuple):
         """`env` has the variables that vramq gave the job. This process must outlive the steps."""
         layout, hosts = Layout(*settings["layout"]), env["VRAMQ_HOSTS"].split(",")
         node = int(env.get("VRAMQ_RANK", 0))
-        cards = [*filter(None, env["CUDA_VISIBLE_DEVICES"].split(","))]
+        cards = [*filter(None, env[cuda.VISIBLE_DEVICES].split(","))]
         variables = settings["variables"] | _variables(env, layout, hosts, node, cards)
         step_file = private_file()
         is_appending = settings.get("is_appending", False)

@@ -14,6 +14,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from vramq.broker.host import cuda
 from vramq.gpu_worker.job import launcher, tasks
 from vramq.gpu_worker.job.remote_tasks import Gang
 from vramq.gpu_worker.job.termination import ROLE_VARIABLE
@@ -46,7 +47,7 @@ def main(command: list[str]) -> None:
 
     streams = _streams(settings, allocation)
     if not allocation.cards:
-        del env["CUDA_VISIBLE_DEVICES"]
+        del env[cuda.VISIBLE_DEVICES]
     if _LOGIN_SHELL.match(Path(command[0]).read_bytes()):
         env |= _through_login(env)
     script = tasks.start(tasks.Task(command, env | {ROLE_VARIABLE: "script"}), streams)
@@ -83,3 +84,7 @@ def _watch(script: "subprocess.Popen[bytes]", allocation: Allocation, error: int
             line = f"slurmstepd: error: *** JOB {job} ON {host} CANCELLED AT {when}{why} ***\n"
             tasks.write(error, line.encode())
             return
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])

@@ -6,8 +6,8 @@ import sys
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from vramq.broker.config.options import OPTIONS, Options
 from vramq.broker.errors import InputError
-from vramq.broker.options import OPTIONS, Options
 from vramq.broker.text import quoted
 from vramq.service.models import LARGEST_SCRIPT
 from vramq.slurm import job_flags

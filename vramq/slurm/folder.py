@@ -6,7 +6,7 @@ import shlex
 import sys
 from pathlib import Path
 
-from vramq.broker.disk import write_if_different
+from vramq.broker.host.disk import write_if_different
 
 COMMANDS = ("sbatch", "srun", "squeue", "sacct", "scancel", "scontrol", "sinfo")
 # A job may set PYTHONPATH or PYTHONHOME for its own Python, which -E keeps from ours.
@@ -18,6 +18,7 @@ _START = (
 
 def create() -> Path:
     """Returns the folder. Each installation has its own, since hosts may share a home folder."""
+    # The launcher of batch scripts calls this, and cannot import platformdirs.
     data = os.environ.get("XDG_DATA_HOME") or Path.home() / ".local/share"
     digest = hashlib.sha256(os.fsencode(sys.executable)).hexdigest()[:12]
     folder = Path(data, "vramq", "slurm", digest)

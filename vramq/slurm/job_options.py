@@ -7,12 +7,11 @@ import socket
 from datetime import datetime, timedelta
 from typing import Any
 
-from vramq.broker import notices, notifications
+from vramq.broker.config import notify_addresses, validation
 from vramq.broker.errors import InputError, suggestion
-from vramq.broker.policy import Policy
+from vramq.broker.model.policy import Policy
 from vramq.broker.text import quoted
 from vramq.broker.units import parse_duration
-from vramq.client import presets
 from vramq.service import Service
 from vramq.slurm import layout as layouts
 from vramq.slurm import values
@@ -20,6 +19,7 @@ from vramq.slurm.flags import Flags, invalid, listed, unsupported
 from vramq.slurm.jobs import LABEL
 from vramq.slurm.layout import Layout
 from vramq.slurm.rows import partitions
+from vramq.submission import job_requests
 
 _CPU_FLAGS = ("cpus-per-task", "cpus-per-gpu", "mincpus")
 _ENDINGS = {"END", "FAIL", "ALL", "TIME_LIMIT"}
@@ -53,7 +53,7 @@ def translate(
         "cwd": os.path.abspath(os.path.expanduser(flags["chdir"])) if "chdir" in flags else None,
         "hold": "hold" in flags,
         "force": "force" in flags,
-        "on_lost": "fail" if "no-requeue" in flags else None,
+        "on_lost": "fail" if "no-requeue" in flags else "requeue" if "requeue" in flags else None,
         "if_unmet": None if flags.get("kill-on-invalid-dep", "").lower() == "yes" else "hold",
         "priority": 2 if _is_nice(flags) else None,
         "notify": _mail(service, policy, flags),
@@ -62,7 +62,7 @@ def translate(
         **own,
     }
     if policy.presets:
-        options = presets.applied(policy, partition, options)
+        options = job_requests.with_preset(policy, partition, options)
     if "time" in flags and not limit_s:
         options["time"] = None
     return options | {"signal": _signal(flags, options["time"])}
@@ -89,7 +89,7 @@ def variables(flags: Flags, layout: Layout, options: dict[str, Any]) -> dict[str
     return {name: str(value) for name, value in found.items() if value is not None}
 
 
-def signal_recipient(flags: Flags) -> notices.Recipient:
+def signal_recipient(flags: Flags) -> validation.Recipient:
     return "script" if re.match(r"(?i)R?B", flags.get("signal", "")) else "tasks"
 
 
@@ -160,8 +160,8 @@ def _mail(service: Service, policy: Policy, flags: Flags) -> str | None:
     """Returns the address to tell of the job's end. Mail that cannot be sent stops no job."""
     if policy.sends_mail and _ENDINGS.intersection(map(str.upper, listed(flags, "mail-type"))):
         with contextlib.suppress(InputError):
-            url = notifications.parse(f"mailto:{flags.get('mail-user', '').partition(',')[0]}")
+            url = notify_addresses.parse(f"mailto:{flags.get('mail-user', '').partition(',')[0]}")
             is_shared = service.caller().is_verified
-            if not notifications.why_refused(url, policy.notify_hosts, is_shared=is_shared):
+            if not notify_addresses.why_refused(url, policy.notify_hosts, is_shared=is_shared):
                 return url
     return None

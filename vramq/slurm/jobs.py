@@ -6,11 +6,11 @@ import re
 from collections.abc import Iterable, Sequence
 
 from vramq.broker.errors import InputError, UnknownJobError
-from vramq.broker.jobs import JobRecord
+from vramq.broker.model.jobs import JobRecord
 from vramq.broker.text import quoted
-from vramq.client import sweeps
 from vramq.service import Service
 from vramq.service.models import Selection
+from vramq.submission import sweeps
 
 LABEL = "slurm."
 """The labels that hold what only Slurm's commands need begin with this."""

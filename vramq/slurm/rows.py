@@ -9,8 +9,8 @@ import shlex
 from collections.abc import Iterable, Iterator, Sequence
 
 from vramq.broker.errors import InputError, suggestion
-from vramq.broker.jobs import JobRecord, Member, local_moment
-from vramq.broker.policy import Policy
+from vramq.broker.model.jobs import JobRecord, Member, local_moment
+from vramq.broker.model.policy import Policy
 from vramq.broker.text import id_ranges, quoted
 from vramq.service import Service
 from vramq.service.models import JobDetails
@@ -190,13 +190,17 @@ class Row:
         """Returns when it ended, or else when it will reach its time limit."""
         limit_s = self.request.time_s
         return self.job.finished_at or (
-            self.started_at and limit_s and self.started_at + 1000 * limit_s
+            self._counted_from and limit_s and self._counted_from + 1000 * limit_s
         )
 
     @property
     def elapsed_s(self) -> int:
         end = self.job.finished_at or self._listing.now
-        return max(0, end - self.started_at) // 1000 if self.started_at else 0
+        return max(0, end - self._counted_from) // 1000 if self._counted_from else 0
+
+    @property
+    def _counted_from(self) -> int | None:
+        return (self.started_at or 0) + self.attempt.uncounted_ms if self.attempt else None
 
     @property
     def left_s(self) -> float | None:

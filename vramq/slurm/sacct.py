@@ -16,7 +16,7 @@ from datetime import datetime
 from typing import NamedTuple
 
 from vramq.broker.errors import InputError, suggestion
-from vramq.broker.jobs import JobRecord
+from vramq.broker.model.jobs import JobRecord
 from vramq.broker.text import printable, quoted
 from vramq.commands.context import current_service
 from vramq.service import Service

@@ -14,16 +14,17 @@ import os
 import sys
 
 from vramq.broker.errors import InputError
-from vramq.broker.jobs import JobRecord
+from vramq.broker.model.jobs import JobRecord
 from vramq.broker.text import printable
-from vramq.client.autostart import ensure_started
-from vramq.client.command_lines import portable
 from vramq.commands.context import current_settings
 from vramq.commands.output import note
 from vramq.service import Service
 from vramq.slurm import directives, job_flags, submission
 from vramq.slurm.directives import Script
 from vramq.slurm.flags import Flags
+from vramq.submission import sending
+from vramq.submission.autostart import ensure_started
+from vramq.submission.command_lines import portable
 from vramq.views.submissions import NO_HOST_ONLINE
 from vramq.views.why import preview
 
@@ -56,7 +57,7 @@ def main(words: list[str]) -> int:
         for line in preview(requests[:1], 1, service.preview(requests)):
             note(f"sbatch: {line}")
         return 0
-    receipts, awaits_host = service.submit(requests)
+    receipts, awaits_host = sending.submit(service, requests)
     if awaits_host:
         note(f"sbatch: {NO_HOST_ONLINE}")
     if "parsable" in flags or "quiet" not in flags:

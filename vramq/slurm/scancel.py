@@ -6,11 +6,11 @@ Cancels vramq's jobs, or sends them a signal.
   -s SIGNAL  signals the tasks; with -b the script, and with -f both.
 """
 
+from vramq.broker.config.validation import Recipient
 from vramq.broker.errors import Error, InputError
-from vramq.broker.notices import Recipient
-from vramq.broker.states import LIVE_STATES
+from vramq.broker.model.states import LIVE_STATES
 from vramq.commands.context import current_service
-from vramq.service import refusals
+from vramq.service import changes
 from vramq.service.models import JobFilter
 from vramq.slurm import jobs
 from vramq.slurm.flags import Table, unsupported
@@ -51,5 +51,5 @@ def main(words: list[str]) -> int:
         raise Error("None of those jobs is running, so no signal was sent. See `squeue`.")
     to: Recipient = "both" if "full" in flags else "script" if "batch" in flags else "tasks"
     for id, refusal in service.signal(jobs.selection(running), signal, to).refused.items():
-        raise Error(refusals.describe("signal", id, refusal))
+        raise Error(changes.describe_refusal("signal", id, refusal))
     return 0

@@ -11,11 +11,11 @@ from collections.abc import Callable, Mapping
 from datetime import timedelta
 
 from vramq.broker.errors import Error, InputError
-from vramq.broker.jobs import JobRecord
-from vramq.broker.states import LIVE_STATES
+from vramq.broker.model.jobs import JobRecord
+from vramq.broker.model.states import LIVE_STATES
 from vramq.broker.text import printable
 from vramq.commands.context import current_service
-from vramq.service import Service, refusals
+from vramq.service import Service, changes
 from vramq.service.models import Changes, JobFilter, Selection, Update
 from vramq.slurm import jobs
 from vramq.slurm.flags import VERSION, Table, unsupported
@@ -69,7 +69,7 @@ def _named(service: Service, ids: list[str]) -> list[JobRecord]:
 
 def _change(name: str, change: Callable[[Selection], Changes], records: list[JobRecord]) -> None:
     for id, refusal in change(jobs.selection(records)).refused.items() if records else ():
-        raise Error(refusals.describe(name, id, refusal))
+        raise Error(changes.describe_refusal(name, id, refusal))
 
 
 def _requeue(service: Service, records: list[JobRecord]) -> None:

@@ -11,10 +11,10 @@ from collections import Counter
 from collections.abc import Callable
 from typing import NamedTuple
 
-from vramq.broker import fit
-from vramq.broker.hosts import Host
-from vramq.broker.options import Options
-from vramq.broker.specs import Request
+from vramq.broker.config.options import Options
+from vramq.broker.model import fit
+from vramq.broker.model.hosts import Host
+from vramq.broker.model.specs import Request
 from vramq.commands.context import current_service
 from vramq.slurm import columns
 from vramq.slurm.columns import Field

@@ -12,7 +12,7 @@ from datetime import timedelta
 from typing import Any
 
 from vramq.broker.errors import InputError
-from vramq.broker.states import LIVE_STATES, STATES
+from vramq.broker.model.states import LIVE_STATES, STATES
 from vramq.broker.text import quoted
 from vramq.commands.context import current_service
 from vramq.service.models import JobFilter

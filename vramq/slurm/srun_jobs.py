@@ -1,30 +1,40 @@
 """Gets a job for an `srun` that was typed outside of one, and runs the step in it."""
 
+import base64
 import contextlib
 import os
 import re
+import select
 import shlex
 import signal
 import sys
 from collections.abc import Mapping
 
-from vramq.broker.options import Options
-from vramq.broker.settings import Settings
+from vramq.broker.config.options import Options
+from vramq.broker.config.settings import Settings
+from vramq.broker.errors import InputError
+from vramq.broker.host import cuda
 from vramq.broker.text import printable
-from vramq.client.autostart import ensure_started
-from vramq.commands import interactive
 from vramq.commands.context import current_settings
 from vramq.commands.output import note
+from vramq.commands.run import is_here, run_job
 from vramq.service import Service
 from vramq.service.models import Selection
-from vramq.slurm import exports, job_options, sbatch, submission
+from vramq.slurm import job_options, sbatch, submission, values
 from vramq.slurm import layout as layouts
 from vramq.slurm.allocation import Allocation
-from vramq.slurm.dependencies import Dependencies
 from vramq.slurm.flags import Flags, unsupported
+from vramq.slurm.submission import Dependencies
+from vramq.submission import sending
+from vramq.submission.autostart import ensure_started
 
 _OF_THE_STEP = ("input", "output", "error", "open-mode", "label", "kill-on-bad-exit", "quiet")
 _LONGEST_NAME = 200
+# As base64, this much fits in a script.
+_LARGEST_INPUT = 2 << 20
+# Too short gives up on a slow producer. Too long delays each srun that inherits an idle pipe.
+_INPUT_PATIENCE_S = 1
+_USE_A_FILE = "Put it in a file that the hosts can read, and name that with --input."
 _RANK_PREFIX = re.compile(rb"(?m)^\[rank [0-9]+\] ")
 
 
@@ -39,7 +49,7 @@ def run(flags: Flags, command: list[str]) -> int:
     with contextlib.closing(Service.connect(settings)) as service:
         hosts = service.hosts()
         # The terminal can reach only this machine. If there are others, the job should be free.
-        is_only_host = len(hosts) == 1 and interactive.is_here(hosts[0]) and "signal" not in flags
+        is_only_host = len(hosts) == 1 and is_here(hosts[0]) and "signal" not in flags
     if "pty" in flags or is_only_host:
         return _in_terminal(settings, flags, command, command if "pty" in flags else step)
     return _as_batch_job(settings, flags, command, step)
@@ -58,23 +68,24 @@ def _in_terminal(settings: Settings, flags: Flags, command: list[str], step: lis
         variables.setdefault("SLURM_NTASKS", "1")
 
     def adapt(env: Mapping[str, str]) -> tuple[list[str], dict[str, str]]:
-        kept, added = exports.split(flags.get("export", "ALL"), env)
+        kept, added = values.split_exports(flags.get("export", "ALL"), env)
         allocation = Allocation.create(
             {"layout": layout, "variables": variables}, env, os.getpid(), os.devnull
         )
-        cards = {"CUDA_VISIBLE_DEVICES": env["CUDA_VISIBLE_DEVICES"]}
+        cards = {cuda.VISIBLE_DEVICES: env[cuda.VISIBLE_DEVICES]}
         return step, allocation.environment(kept | added | cards)
 
-    return interactive.run(settings, command, given, adapt)
+    return run_job(settings, command, given, adapt)
 
 
 def _as_batch_job(settings: Settings, flags: Flags, command: list[str], step: list[str]) -> int:
     service = Service.connect(settings)
     of_job = {name: flags[name] for name in flags if name not in _OF_THE_STEP}
     of_job |= {"no-requeue": "", "kill-on-invalid-dep": "yes"}
-    script = sbatch.wrapped(f"exec {shlex.join(step)}")
-    [receipt] = service.submit(
-        submission.build(service, settings, of_job, script, command)
+    stdin = b"" if "input" in flags else _read_stdin()
+    script = sbatch.wrapped(_with_stdin(f"exec {shlex.join(step)}", stdin))
+    [receipt] = sending.submit(
+        service, submission.build(service, settings, of_job, script, command)
     ).receipts
     is_gang = len(layouts.of_job(flags).tasks) > 1
     for number in (signal.SIGTERM, signal.SIGHUP):
@@ -89,4 +100,31 @@ def _as_batch_job(settings: Settings, flags: Flags, command: list[str], step: li
     job = service.get(receipt.id)
     if not job.attempts or job.attempts[-1].cause != "exited":
         note(f"srun: {job.ending()}")
+    if stdin is None and job.state == "failed":
+        note(f"srun: The job had no stdin, since nothing had come yet. {_USE_A_FILE}")
     return sbatch.exit_status(job)
+
+
+def _read_stdin() -> bytes | None:
+    """Returns all of stdin, or None if it is a pipe that stays silent, as it does under ssh."""
+    if not sys.stdin or sys.stdin.isatty():
+        return b""
+    if not select.select([sys.stdin], [], [], _INPUT_PATIENCE_S)[0]:
+        return None
+    try:
+        data = sys.stdin.buffer.read(_LARGEST_INPUT + 1)
+    except OSError:
+        # nohup leaves a stdin that cannot be read.
+        return b""
+    if len(data) > _LARGEST_INPUT:
+        raise InputError(f"Stdin is over 2 MiB, which is too much to send. {_USE_A_FILE}")
+    return data
+
+
+def _with_stdin(line: str, stdin: bytes | None) -> str:
+    if stdin is None:
+        # Reading this fails, so the command cannot take input that came too late for empty input.
+        return f"{line} 0>/dev/null"
+    if not stdin:
+        return line
+    return f"base64 -d <<'.' | {line}\n{base64.encodebytes(stdin).decode()}."

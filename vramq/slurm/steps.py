@@ -10,13 +10,13 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from vramq.broker import limits
 from vramq.broker.errors import InputError
+from vramq.broker.host import cuda, limits
 from vramq.gpu_worker.job import tasks
 from vramq.gpu_worker.job.remote_tasks import RemoteProcess
 from vramq.gpu_worker.job.tasks import Outputs, Process, Streams, Task
 from vramq.gpu_worker.job.termination import ROLE_VARIABLE
-from vramq.slurm import exports, step_places, values
+from vramq.slurm import step_places, values
 from vramq.slurm.allocation import Allocation, compressed, file_name
 from vramq.slurm.flags import Flags, unsupported
 from vramq.slurm.step_places import Place
@@ -35,7 +35,7 @@ def run(allocation: Allocation, flags: Flags, command: list[str]) -> int:
     os.write(step_file, b".")
     step = os.lseek(step_file, 0, os.SEEK_CUR) - 1
     places = step_places.choose(allocation, flags, step_file)
-    kept, added = exports.split(flags.get("export", "ALL"), os.environ)
+    kept, added = values.split_exports(flags.get("export", "ALL"), os.environ)
     cwd = os.path.abspath(flags.get("chdir", "."))
     planned = [
         (node, Task(command, kept | added | variables, cwd))
@@ -66,7 +66,7 @@ def on_host(allocation: Allocation, task: Task) -> Task:
     """Completes a task's environment with what only its own host knows."""
     env = {**task.env, ROLE_VARIABLE: "tasks"}
     cards = ",".join(allocation.cards[int(each)] for each in env.pop(_CARD_POSITIONS).split())
-    env["CUDA_VISIBLE_DEVICES"] = cards
+    env[cuda.VISIBLE_DEVICES] = cards
     if cards:
         env |= {"SLURM_STEP_GPUS": cards, "SLURM_JOB_GPUS": ",".join(allocation.cards)}
     return task._replace(env=env)

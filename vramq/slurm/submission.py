@@ -7,23 +7,67 @@ import secrets
 from collections.abc import Mapping
 from typing import Any
 
-from vramq.broker.errors import InputError
-from vramq.broker.options import Options
-from vramq.broker.settings import Settings
-from vramq.broker.specs import Launcher
-from vramq.client import sweeps
-from vramq.client.command_lines import portable
-from vramq.client.job_requests import RequestBuilder
+from vramq.broker.config.options import Options
+from vramq.broker.config.settings import Settings
+from vramq.broker.errors import InputError, UnknownJobError
+from vramq.broker.model.specs import Launcher
+from vramq.broker.model.states import LIVE_STATES
 from vramq.service import Service
-from vramq.service.models import JobRequest
-from vramq.slurm import exports, job_options
+from vramq.service.models import JobFilter, JobRequest
+from vramq.slurm import job_options, jobs, values
 from vramq.slurm import layout as layouts
-from vramq.slurm.dependencies import Dependencies
 from vramq.slurm.directives import Script
-from vramq.slurm.flags import Flags, invalid
+from vramq.slurm.flags import Flags, invalid, unsupported
 from vramq.slurm.jobs import LABEL, MOST_ARRAY_TASKS
+from vramq.submission import sweeps
+from vramq.submission.command_lines import portable
+from vramq.submission.job_requests import RequestBuilder
 
+_OPTIONS = {"afterok": "after", "afterany": "after_any", "afternotok": "after_failure"}
+_KINDS = "Use afterok, afterany, afternotok, aftercorr or singleton."
 _LAUNCHER = "vramq.slurm.batch"
+
+
+class Dependencies:
+    def __init__(self, service: Service, flags: Flags) -> None:
+        text = flags.get("dependency", "")
+        self._ids: dict[str, list[int]] = {option: [] for option in _OPTIONS.values()}
+        self._by_index: dict[int | None, list[int]] = {}
+        if "?" in text:
+            raise unsupported("A --dependency with ? for `or`", "Use commas, which mean `and`.")
+        for clause in filter(None, text.split(",")):
+            try:
+                self._add(service, clause, flags["job-name"])
+            except UnknownJobError as error:
+                raise InputError(f"Job dependency problem. {error}") from None
+
+    def options(self, index: int | None) -> dict[str, list[int]]:
+        """Returns the options of the array's task with that index, or of a single job."""
+        return self._ids | {"after": self._ids["after"] + self._by_index.get(index, [])}
+
+    @property
+    def differ_by_task(self) -> bool:
+        return bool(self._by_index)
+
+    def _add(self, service: Service, clause: str, name: str) -> None:
+        if clause == "singleton":
+            live = service.list_jobs(JobFilter(LIVE_STATES, mine=True)).jobs
+            self._ids["after_any"] += (job.id for job in live if job.name == name)
+            return
+        kind, *words = (clause if not clause[0].isdigit() else f"afterany:{clause}").split(":")
+        if kind not in (*_OPTIONS, "aftercorr"):
+            raise unsupported(f"--dependency={kind}", _KINDS)
+        if not words or not all(map(jobs.is_id, words)):
+            raise invalid("dependency", clause, "Write it like afterok:12:13.")
+        if kind == "afternotok" and (words[1:] or self._ids["after_failure"]):
+            raise unsupported("afternotok with several jobs", "Name one job, or one array.")
+        for job in jobs.named(service, words, must_exist=True):
+            if kind != "aftercorr":
+                self._ids[_OPTIONS[kind]].append(job.id)
+            elif (index := jobs.array_index(job)) is None:
+                self._ids["after"].append(job.id)
+            else:
+                self._by_index.setdefault(index, []).append(job.id)
 
 
 def build(
@@ -34,7 +78,7 @@ def build(
     if "vram" in script.own_options and not layout.gpus:
         layout = layout._replace(gpus=1)
     given = job_options.translate(service, flags, layout, script.own_options)
-    kept, given["env"] = exports.split(flags.get("export", "ALL"), os.environ)
+    kept, given["env"] = values.split_exports(flags.get("export", "ALL"), os.environ)
     variables = job_options.variables(flags, layout, given)
     indices: list[int] = []
     if "array" in flags:

@@ -3,6 +3,7 @@
 import itertools
 import math
 import re
+from collections.abc import Mapping
 from datetime import datetime, timedelta
 
 from vramq.broker.errors import InputError
@@ -18,6 +19,11 @@ _CLOCK = re.compile(r"([0-9]{1,2}):([0-9]{2})(?::([0-9]{2}))?\s*(am|pm)?")
 _NAMED_CLOCKS = {"midnight": "00:00", "noon": "12:00", "fika": "15:00", "teatime": "16:00"}
 _DATES = ("%Y-%m-%d", "%Y-%m-%dt%H:%M", "%Y-%m-%dt%H:%M:%S", "%m/%d/%y", "%m%d%y")
 _MOST_HOSTS = 65536
+# A login would give a job the first of these. The rest let it find its queue, cards and peers.
+_ALWAYS = re.compile(
+    r"HOME|USER|LOGNAME|SHELL|PATH|LANG|VRAMQ_.*|XDG_(CONFIG|STATE|DATA)_HOME|CUDA_DEVICE_ORDER"
+    r"|MASTER_(ADDR|PORT)"
+)
 
 
 def parse_limit(text: str) -> int | None:
@@ -106,3 +112,18 @@ def format_duration(seconds: float | None, *, is_short: bool = False) -> str:
 def format_memory(mib: int) -> str:
     unit = next(unit for unit in "TGM" if mib % _MIB_PER[unit] == 0)
     return f"{mib // _MIB_PER[unit]}{unit}" if mib else "0"
+
+
+def split_exports(text: str, env: Mapping[str, str]) -> tuple[dict[str, str], dict[str, str]]:
+    """Returns the variables that are passed on, and those that the flag sets itself."""
+    names, added = set(), {}
+    for item in re.findall(r"""(?:"[^"]*"|'[^']*'|[^,])+""", text):
+        name, has_value, value = item.partition("=")
+        if not name:
+            raise invalid("export", text, "Write it like ALL,NAME=VALUE.")
+        if has_value:
+            added[name] = re.sub(r"""^(["'])(.*)\1$""", r"\2", value, flags=re.DOTALL)
+        else:
+            names.add(name)
+    is_all = "ALL" in map(str.upper, names)
+    return {n: v for n, v in env.items() if is_all or n in names or _ALWAYS.fullmatch(n)}, added

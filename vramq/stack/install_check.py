@@ -1,7 +1,6 @@
 """Checks that only root can change the code that shared mode runs, and that all can read it."""
 
 import os
-import shutil
 import site
 import stat
 import sys
@@ -9,8 +8,9 @@ import sysconfig
 from collections.abc import Iterator
 from pathlib import Path
 
-from vramq.broker import accounts
-from vramq.broker.settings import MACHINE_FILE, read_file
+from vramq.broker.config.settings import MACHINE_FILE, read_file
+from vramq.broker.host import accounts
+from vramq.stack import redis_server
 
 _SECRET_SETTINGS = {"url", "flower_password", "api_token"}
 _FIX = (
@@ -32,9 +32,9 @@ def problem() -> str | None:
     for start in [*filter(Path.exists, files), *folders]:
         if found := next(_problems(start, seen), None):
             return f"{found}, so shared mode cannot use this installation. {_FIX}"
-    server = shutil.which("redis-server") or shutil.which("valkey-server")
-    if server and (found := changeable(Path(server).absolute())):
-        return f"{found}. Take {server} off root's PATH, or install Redis as root."
+    for server in redis_server.programs_on_path():
+        if found := changeable(Path(server)):
+            return f"{found}. Take {server} off root's PATH, or install Redis as root."
     return _settings_problem()
 
 
@@ -55,9 +55,9 @@ def _settings_problem() -> str | None:
     return None
 
 
-def trusted_path() -> str:
-    """Returns PATH without the folders in which an ordinary user could put a program."""
-    folders = (Path(entry) for entry in os.get_exec_path() if os.path.isabs(entry))
+def trusted_path(search_path: str) -> str:
+    """Returns a search path without the folders in which an ordinary user could put a file."""
+    folders = (Path(entry) for entry in search_path.split(os.pathsep) if os.path.isabs(entry))
     return os.pathsep.join(str(f) for f in folders if f.is_dir() and not changeable(f))
 
 

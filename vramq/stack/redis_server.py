@@ -1,31 +1,46 @@
 """Finds or installs the program for the private Redis, and writes its configuration."""
 
+import contextlib
 import fcntl
 import os
+import re
 import shutil
+import subprocess
 from collections.abc import Callable
 from pathlib import Path
 
+from platformdirs import user_data_path
+
+from vramq.broker.config.validation import parse_address
 from vramq.broker.errors import Error
-from vramq.broker.home import Home, write_atomically
-from vramq.broker.settings import xdg_folder
-from vramq.broker.validation import parse_address
+from vramq.broker.host import disk
+from vramq.broker.host.home import Home, write_atomically
 from vramq.stack import redis_files
-from vramq.stack.options import StackOptions
+from vramq.stack.saved_options import StackOptions
 
 _INSTALL_TIMEOUT_S = 300
+# The store's commands need 6.2. The repair after a power cut needs the manifest, which came in 7.0.
+_OLDEST_MAJOR = 7
+_WANTED = f"redis-server of version {_OLDEST_MAJOR} or later"
+
+
+def programs_on_path() -> list[str]:
+    names, folders = ("redis-server", "valkey-server"), os.get_exec_path()
+    found = (shutil.which(name, path=folder or ".") for name in names for folder in folders)
+    return [os.path.abspath(program) for program in found if program]
 
 
 def find_program(say: Callable[[str], None]) -> str:
-    """Returns a server from PATH, or installs conda-forge's into the user's data folder."""
-    if found := shutil.which("redis-server") or shutil.which("valkey-server"):
-        return os.path.abspath(found)
-    prefix = xdg_folder("DATA", ".local/share") / "redis"
+    """Returns a recent server from PATH, or installs conda-forge's into the user's data folder."""
+    for program in programs_on_path():
+        if (_major_version(program) or 0) >= _OLDEST_MAJOR:
+            return program
+    prefix = user_data_path("vramq") / "redis"
     prefix.mkdir(parents=True, exist_ok=True)
     with (prefix.parent / "redis.lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         if not (prefix / "installed").exists():
-            say(f"No redis-server is on PATH. Installing conda-forge's build into {prefix}.")
+            say(f"PATH has no {_WANTED}. Installing conda-forge's build into {prefix}.")
             try:
                 import asyncio
 
@@ -33,18 +48,28 @@ def find_program(say: Callable[[str], None]) -> str:
             except Exception as error:
                 cause = (str(error) or "no answer").splitlines()[0]
                 raise Error(
-                    f"Could not install Redis ({cause}). Install the package redis-server or "
-                    "valkey, or set VRAMQ_URL to a Redis that you have."
+                    f"Could not install Redis ({cause}). Put Valkey or a {_WANTED} on "
+                    "PATH, or set VRAMQ_URL to a Redis that you have."
                 ) from None
             (prefix / "installed").touch()
     return str(prefix / "bin" / "redis-server")
 
 
+def _major_version(program: str) -> int | None:
+    """Returns None if the program does not run, or does not tell."""
+    with contextlib.suppress(OSError):
+        done = subprocess.run([program, "--version"], stdin=subprocess.DEVNULL, capture_output=True)
+        if found := re.search(rb"\bv=([0-9]+)\.", done.stdout):
+            return int(found[1])
+    return None
+
+
 async def _install(prefix: Path) -> None:
     import rattler
 
+    package = f"redis-server>={_OLDEST_MAJOR}"
     machine = rattler.VirtualPackage.detect()
-    records = await rattler.solve(["conda-forge"], ["redis-server"], virtual_packages=machine)
+    records = await rattler.solve(["conda-forge"], [package], virtual_packages=machine)
     await rattler.install(records, target_prefix=prefix, show_progress=False)
 
 
@@ -54,7 +79,12 @@ def command(home: Home, options: StackOptions, say: Callable[[str], None]) -> li
     # The choice is saved, since an older Redis that appears on PATH could not read the data.
     choice = folder / "program"
     program = choice.read_text() if choice.exists() else ""
-    if not (os.path.isfile(program) and os.access(program, os.X_OK)):
+    is_usable = os.path.isfile(program) and os.access(program, os.X_OK)
+    # One that fails to tell its version stays, since it may be the only one that can read the data.
+    if is_usable and (major := _major_version(program)) and major < _OLDEST_MAJOR:
+        say(f"{program} is too old. A newer Redis takes over its data.")
+        is_usable = False
+    if not is_usable:
         program = find_program(say)
         write_atomically(choice, program)
     redis_files.repair(folder, program, say)
@@ -66,6 +96,8 @@ def command(home: Home, options: StackOptions, say: Callable[[str], None]) -> li
         "appendonly yes",
         f"appendfsync {options.appendfsync}",
         'save ""',
+        # Redis's log of writes is compacted before it has used up the reserve of the disk.
+        f"auto-aof-rewrite-min-size {disk.reserve_of(folder) // 4}",
         "maxmemory-policy noeviction",
         # A busy card takes about three connections. Redis lowers this to fit its open-file limit.
         "maxclients 60000",

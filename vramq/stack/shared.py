@@ -11,25 +11,27 @@ import socket
 import subprocess
 import sys
 from collections.abc import Callable, Sequence
+from importlib import metadata
 from pathlib import Path
 
-from vramq.broker import accounts
-from vramq.broker.accounts import Account
+from vramq.broker.config.settings import Settings, read_file, settings_files
 from vramq.broker.errors import Error
-from vramq.broker.home import RUN_FOLDER, SHARED_HOME, SHARED_HOME_LINK, Home, locked_pid
-from vramq.broker.machine import VRAMQ_COMMAND
-from vramq.broker.settings import Settings, read_file, settings_files
+from vramq.broker.host import accounts
+from vramq.broker.host.accounts import Account
+from vramq.broker.host.home import (
+    RUN_FOLDER,
+    SHARED_HOME,
+    SHARED_HOME_LINK,
+    VRAMQ_COMMAND,
+    Home,
+    locked_pid,
+)
 from vramq.broker.text import printable
 from vramq.gpu_worker.job import root_supervisor
 from vramq.stack import daemons, install_check, shared_home
-from vramq.stack.options import DAEMON_VARIABLES, daemon_variables
+from vramq.stack.saved_options import DAEMON_VARIABLES, daemon_variables, inherited_variables
 
 SUPERVISOR_COMMAND = [sys.executable, "-I", "-S", "-X", "utf8", root_supervisor.__file__]
-# The daemons may need these to find Redis, to install it, or to load NVIDIA's library.
-_PASSED_ON = (
-    *("LANG", "LD_LIBRARY_PATH", "SSL_CERT_FILE", "SSL_CERT_DIR"),
-    *("http_proxy", "https_proxy", "no_proxy", "HTTP_PROXY", "HTTPS_PROXY", "NO_PROXY"),
-)
 
 
 def home_for(settings: Settings) -> Home:
@@ -72,6 +74,7 @@ def up(home: Home, account: Account, settings: Settings, flags: Sequence[str]) -
     if _unit_is_active():
         raise Error("systemd runs vramq here. Use `vramq service --install --shared` instead.")
     was_listening = bool(_listener_pid(home))
+    _end_listener_of_other_release(home)
     _start_listener(home, account)
     status = run_as(account, home, ["up", *flags], variables(settings))
     if status and not was_listening:
@@ -103,14 +106,22 @@ def stop_unless_systemd_runs_it(home: Home) -> None:
         down(home, kill=False)
 
 
+def environment(account: Account, home: Home) -> dict[str, str]:
+    """Returns the variables of the daemons' account, apart from vramq's settings."""
+    found = inherited_variables(to_another_account=True) | {
+        "PATH": os.environ.get("PATH", os.defpath)
+    }
+    for name in found.keys() & {"PATH", "LD_LIBRARY_PATH"}:
+        found[name] = install_check.trusted_path(found[name])
+    return found | {"HOME": str(home.path), "USER": account.pw_name, "VRAMQ_HOME": str(home.path)}
+
+
 def run_as(account: Account, home: Home, words: Sequence[str], settings: dict[str, str]) -> int:
     """Runs a vramq command under the daemons' account, and returns its exit status."""
-    env = {name: os.environ[name] for name in _PASSED_ON if name in os.environ}
-    env |= {"HOME": str(home.path), "USER": account.pw_name, "VRAMQ_HOME": str(home.path)}
     # The daemons' account gets no hold on root's terminal, so its output passes through here.
     with subprocess.Popen(
         [*VRAMQ_COMMAND, *words],
-        env=env | {"PATH": install_check.trusted_path()} | settings,
+        env=environment(account, home) | settings,
         cwd="/",
         stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,
@@ -140,6 +151,13 @@ def _pid_file(home: Home) -> Path:
 
 def _listener_pid(home: Home) -> int | None:
     return locked_pid(_pid_file(home))
+
+
+def _end_listener_of_other_release(home: Home) -> None:
+    """Its supervisors would run the code that it has loaded. Those that have jobs go on."""
+    path = home.supervisor_socket.with_suffix(".release")
+    if not (path.exists() and path.read_text() == metadata.version("vramq")):
+        daemons.end(lambda: _listener_pid(home))
 
 
 def _start_listener(home: Home, account: Account) -> None:
@@ -174,3 +192,4 @@ def _start_listener(home: Home, account: Account) -> None:
             start_new_session=True,
         )
         pid_file.write(b"%d" % child.pid)
+        path.with_suffix(".release").write_text(metadata.version("vramq"))

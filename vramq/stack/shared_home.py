@@ -13,16 +13,20 @@ import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
-from vramq.broker import accounts, disk
-from vramq.broker.accounts import Account
 from vramq.broker.errors import Error, InputError
-from vramq.broker.home import SHARED_HOME, Home, SharedMarker, can_be_socket
+from vramq.broker.host import accounts, disk
+from vramq.broker.host.accounts import Account
+from vramq.broker.host.home import SHARED_HOME, Home, can_be_socket
+from vramq.broker.host.state_files import SharedMarker
 from vramq.broker.text import quoted
 from vramq.stack import daemons, install_check
 
 DEFAULT_ACCOUNT = "vramq"
 # Only these are copied. The earlier account knows the old passwords, and chose the old options.
-_KEPT_FILES = ("redis/appendonlydir/*", "secrets/identity", "hosts/*/*/logs/*.log")
+_KEPT_FILES = (
+    *("redis/appendonlydir/*", "secrets/identity"),
+    *("hosts/*/*/logs/*.log", "hosts/*/*/payloads/*"),
+)
 
 
 def prepare(home: Home, account_name: str | None, say: Callable[[str], None]) -> Account:

@@ -2,14 +2,24 @@
 
 import getpass
 import os
+import subprocess
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from platformdirs import user_config_path
+
 from vramq.broker.errors import Error
-from vramq.broker.home import Home, write_atomically
-from vramq.broker.machine import VRAMQ_COMMAND
-from vramq.broker.settings import xdg_folder
+from vramq.broker.host.home import SHARED_HOME_LINK, VRAMQ_COMMAND, Home, write_atomically
+from vramq.stack.shared import SUPERVISOR_COMMAND
+
+# Jobs need the network, their owners' accounts and their folders. At a shutdown these units stop
+# after vramq, so that jobs can still save their work.
+NEEDED_BY_JOBS = "network-online.target remote-fs.target nss-user-lookup.target autofs.service"
+# systemd reads this file as root, so it must not lie in the daemons' folder.
+_VARIABLES_FILE = Path("/etc/vramq.env")
+_SOCKET = "vramq-supervisor.socket"
+_FOLDER = Path("/etc/systemd/system")
 
 
 @dataclass(frozen=True)
@@ -40,9 +50,8 @@ class Unit:
     def text(self) -> str:
         lines = ["[Unit]", f"Description=vramq {self.role}", "StartLimitIntervalSec=0"]
         if self.system:
-            # At a shutdown these units stop after vramq, so that jobs can still save their work and
-            # vramq can still query systemd.
-            needs = "network-online.target remote-fs.target dbus.service"
+            # vramq asks systemd whether the machine is shutting down.
+            needs = f"{NEEDED_BY_JOBS} dbus.service"
             # CUDA fails until these have started. systemd ignores any that is not installed.
             drivers = "nvidia-persistenced.service nvidia-fabricmanager.service"
             lines += ["Wants=network-online.target", f"After={needs} {drivers}"]
@@ -79,7 +88,7 @@ class Unit:
         return "\n".join(lines) + "\n"
 
     def save_variables(self, variables: Mapping[str, str]) -> None:
-        """Saves the variables outside the world-readable unit, since the URL holds a password."""
+        """Saves the variables outside the world-readable unit, since URLs hold passwords."""
         if not self.root_variables_file:
             self.home.folder("secrets")
         special = str.maketrans({c: "\\" + c for c in '\\"`$'})
@@ -88,7 +97,7 @@ class Unit:
 
     def install(self) -> Path:
         """Writes the unit and enables it, as `systemctl enable` would."""
-        user_folder = xdg_folder("CONFIG", ".config").with_name("systemd") / "user"
+        user_folder = user_config_path("systemd") / "user"
         path = (Path("/etc/systemd/system") if self.system else user_folder) / self.name
         link = path.parent / f"{self.target}.wants" / self.name
         try:
@@ -114,3 +123,75 @@ def _quoted(word: str) -> str:
 
 def command_line(words: Sequence[str]) -> str:
     return " ".join(_quoted(word).replace("$", "$$") for word in words)
+
+
+def shared_unit_texts(home: Home, account: str, options: Sequence[str]) -> dict[str, str]:
+    """Returns each unit's text, by its name."""
+    stack = _stack_unit(home, account, options)
+    # The socket is not wanted by sockets.target, since the unit of the daemons brings it up.
+    socket = f"""[Unit]
+Description=vramq's root supervisors
+
+[Socket]
+ListenStream={home.supervisor_socket}
+SocketUser={account}
+SocketMode=0600
+Accept=yes
+MaxConnections=65536
+TriggerLimitIntervalSec=0
+"""
+    supervisor = f"""[Unit]
+Description=vramq root supervisor
+After={NEEDED_BY_JOBS}
+# At a shutdown the daemons stop first, or they would start the stopped jobs again.
+Before=vramq.service
+CollectMode=inactive-or-failed
+
+[Service]
+ExecStart={command_line([*SUPERVISOR_COMMAND, "unit"])}
+StandardInput=socket
+StandardOutput=journal
+StandardError=journal
+Delegate=yes
+# At a shutdown, the supervisor gives its job the grace time.
+KillMode=mixed
+TimeoutStopSec=25min
+OOMPolicy=continue
+TasksMax=infinity
+LimitMEMLOCK=infinity
+"""
+    return {stack.name: stack.text(), _SOCKET: socket, "vramq-supervisor@.service": supervisor}
+
+
+def install_shared_units(
+    home: Home, account: str, options: Sequence[str], variables: Mapping[str, str]
+) -> None:
+    stack = _stack_unit(home, account, options)
+    stack.save_variables(variables)
+    stack.install()
+    for name, text in shared_unit_texts(home, account, options).items():
+        (_FOLDER / name).write_text(text)
+
+
+def start_shared_units() -> bool:
+    """Starts or restarts the daemons. Returns False if systemd does not run on this machine."""
+    if not os.path.isdir("/run/systemd/system"):
+        return False
+    for words in (["daemon-reload"], ["restart", _SOCKET, "vramq.service"]):
+        if subprocess.call(["systemctl", *words]):
+            raise Error("The units are installed, but did not start. See `journalctl -u vramq`.")
+    return True
+
+
+def _stack_unit(home: Home, account: str, options: Sequence[str]) -> Unit:
+    link = command_line(["ln", "-sfn", str(home.path), str(SHARED_HOME_LINK)])
+    return Unit(
+        home,
+        "up",
+        ["--reset", *options],
+        system=True,
+        account=account,
+        root_variables_file=_VARIABLES_FILE,
+        unit_lines=[f"Wants={_SOCKET}", f"After={_SOCKET}"],
+        service_lines=[f"ExecStartPre=+{link}"],
+    )

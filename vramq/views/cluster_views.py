@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from statistics import fmean
 from typing import Any
 
-from vramq.broker import fit
-from vramq.broker.hosts import Card, Host, Status
-from vramq.broker.jobs import JobRecord, moment
-from vramq.broker.states import FINAL_STATES
+from vramq.broker.model import fit
+from vramq.broker.model.hosts import Card, Host, Status
+from vramq.broker.model.jobs import JobRecord, moment
+from vramq.broker.model.states import FINAL_STATES
 from vramq.service.models import ClusterStatus
 
 
@@ -110,7 +110,7 @@ def status(cluster: ClusterStatus, at_risk: Sequence[JobRecord]) -> dict[str, An
     return totals(cluster) | {
         "deadline_hit_rate": cluster.deadline_hit_rate,
         "deadlines_at_risk": [job.id for job in at_risk],
-        "faults": cluster.faults,
+        "faults": cluster.internal_errors,
         "scheduler_running": bool(cluster.scheduler_version),
     }
 

@@ -3,9 +3,9 @@
 import shlex
 from typing import Any, NamedTuple
 
-from vramq.broker import vram_sizes
-from vramq.broker.jobs import Attempt, JobRecord, Member
-from vramq.broker.specs import Request, Spec
+from vramq.broker.model import vram_sizes
+from vramq.broker.model.jobs import Attempt, JobRecord, Member
+from vramq.broker.model.specs import Request, Spec
 from vramq.broker.text import count, id_ranges
 from vramq.broker.units import format_duration, format_percent, format_size
 from vramq.service.models import JobDetails
@@ -141,6 +141,7 @@ def _fields(
         "After any": id_ranges(details["after_any"]),
         "After failure": id_ranges(details["after_failure"]),
         "Folder": spec.cwd,
+        "Changed code": job.changed_code,
         "Tasks": spec.tasks,
         "Output": spec.output,
         "Error output": spec.error,

@@ -3,8 +3,8 @@
 import math
 from collections.abc import Sequence
 
-from vramq.broker.jobs import JobRecord, Member, Sweep, local_moment, moment
-from vramq.broker.states import FINAL_STATES, State, tally
+from vramq.broker.model.jobs import JobRecord, Member, Sweep, local_moment, moment
+from vramq.broker.model.states import FINAL_STATES, State, tally
 from vramq.broker.units import GIB, format_duration, format_percent
 
 SIMULATED_WORD = " (simulated)"
@@ -79,7 +79,7 @@ def run_time(job: JobRecord, now: int) -> float | None:
         return None
     turns = job.attempts[:-1] if job.shape.request.keeps_work else []
     earlier_s = sum(each.run_time_s for each in turns)
-    return earlier_s + ((attempt.finished_at or now) - attempt.started_at) / 1000
+    return earlier_s + attempt.run_time_at(now)
 
 
 def local_time(ms: int) -> str:

@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from vramq.broker import fit
-from vramq.broker.hosts import Card, Host
-from vramq.broker.jobs import JobRecord
-from vramq.broker.states import State
+from vramq.broker.model import fit
+from vramq.broker.model.hosts import Card, Host
+from vramq.broker.model.jobs import JobRecord
+from vramq.broker.model.states import State
 from vramq.broker.units import GIB
 from vramq.scheduler.explanations import QueueEntry
 from vramq.scheduler.reasons import BehindLikeJob
@@ -52,14 +52,14 @@ class OverviewPage:
     own_queue: list[Waiting]
     ready_count: int
     alarm: str | None
-    """The reason why no job can start, or else the latest fault."""
+    """The reason why no job can start, or else the latest internal error."""
 
 
 def describe(overview: Overview) -> OverviewPage:
     status = overview.status
     queue = [_waiting(job, entry) for job, entry in overview.ready]
     queue += [Waiting(job, _sentence(job.info().reason or "")) for job in overview.blocked]
-    alarm = next(iter(status.faults), None) if status.hosts else reasons.NO_HOSTS
+    alarm = next(iter(status.internal_errors), None) if status.hosts else reasons.NO_HOSTS
     if not status.scheduler_version:
         alarm = "No scheduler is running, so no job will start. Run `vramq up`."
     return OverviewPage(

@@ -3,8 +3,8 @@
 import math
 from collections.abc import Iterable
 
-from vramq.broker.constants import QUICK_PRIORITY
-from vramq.broker.jobs import local_moment
+from vramq.broker.model.constants import QUICK_PRIORITY
+from vramq.broker.model.jobs import local_moment
 from vramq.broker.text import count
 from vramq.broker.units import GIB, format_duration, format_size
 from vramq.scheduler import reasons
@@ -26,6 +26,11 @@ def sentence(reason: Reason) -> str:
             return NO_HOSTS
         case reasons.NeverFits(refusal=refusal):
             return f"{refusal}."
+        case reasons.Unreachable(hosts=hosts):
+            return (
+                f"Its folder, account or data cannot be reached on {', '.join(hosts)}. "
+                "It is tried again for five minutes."
+            )
         case reasons.Unmeasured():
             return "No job of its kind has been measured, so it gets a card to itself."
         case reasons.Behind():

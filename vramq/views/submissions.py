@@ -1,11 +1,11 @@
-"""Makes what `submit` prints. The command does this itself, or has the API server do it."""
+"""Makes what `submit` prints."""
 
 import shlex
 from array import array
 from collections.abc import Iterator, Sequence
 from datetime import datetime
 
-from vramq.broker.specs import Request
+from vramq.broker.model.specs import Request
 from vramq.broker.text import count, id_ranges
 from vramq.service import Service
 from vramq.service.models import JobRequest, Submission
@@ -31,13 +31,6 @@ class Submitted:
         self.dated: list[int] = []
         """The positions of the first jobs that have a deadline."""
         self._size = 0
-
-    @classmethod
-    def of(cls, jobs: Sequence[JobRequest], submission: Submission) -> "Submitted":
-        done = cls(jobs[0])
-        done.add_jobs(jobs)
-        done.add_receipts(submission)
-        return done
 
     def add_jobs(self, jobs: Sequence[JobRequest]) -> None:
         request = Request.from_options(self.first.options)

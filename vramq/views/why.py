@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from datetime import datetime
 from typing import Any
 
-from vramq.broker.jobs import local_moment, moment
+from vramq.broker.model.jobs import local_moment, moment
 from vramq.broker.text import count, id_ranges
 from vramq.broker.units import format_duration
 from vramq.scheduler.reasons import Preempts
@@ -23,6 +23,8 @@ def describe_wait(report: WaitReport) -> dict[str, Any]:
     found = report.forecast.explanation if report.forecast else None
     if report.forecast and found:
         sentences = [f"Job {job.id} needs {found.request.describe()}."]
+        if job.unreachable_on and job.reason:
+            sentences.append(f"{job.reason[0].upper()}{job.reason[1:]}.")
         if found.request.avoid and not found.request.one_per_card:
             place = job_views.where(job.attempts[-1].members[0], mark="")
             sentences.append(f"It keeps off {place}, where it failed, for 15s to 15m.")
@@ -77,8 +79,8 @@ def _not_waiting_for_room(report: WaitReport) -> str:
     job, awaited = report.job, report.awaited
     if job.ended:
         return job.ending()
-    if job.fault:
-        return f"Job {job.id} is {job.state}, but {job.fault}. Cancel it, and submit it again."
+    if job.damage:
+        return f"Job {job.id} is {job.state}, but {job.damage}. Cancel it, and submit it again."
     if job.unmet:
         return f"Job {job.id} is {job.info().reason}. Cancel it, or run it: vramq release {job.id}"
     if job.held:
@@ -90,6 +92,8 @@ def _not_waiting_for_room(report: WaitReport) -> str:
         return f"Job {job.id} waits for one of its group's {slots}."
     if job.begin_at:
         return f"Job {job.id} {job.info().reason}."
+    if job.awaited_host:
+        return f"Job {job.id} {job.info().reason}"
     reason = f": {job.reason}" if job.reason else ""
     placed = f" It was placed by {job.attempts[-1].rationale}." if job.state != "queued" else ""
     return f"Job {job.id} is {job.state}{reason}.{placed}"

@@ -1,20 +1,16 @@
 -- Creates the jobs of one staged chunk of a committed submission.
--- ARGV: submission token, chunk number. Returns the chunk's receipt, or nil if it failed.
+-- ARGV: submission id, chunk number or '' for the first that is left.
+-- Returns the chunk's receipt, or nil if it failed.
 --#include admission
---#include faults
-local token, number = unpack(ARGV)
 
-local committed = redis.call('SISMEMBER', keys.ADMITTING, token) == 1
-  or redis.call('SISMEMBER', keys.OLD_ADMITTING, token) == 1
-local chunk = committed and redis.call('HGET', keys.STAGED .. token, number)
-if chunk then
+local submission, number = unpack(ARGV)
+local staged = keys.STAGED .. submission
+if redis.call('SISMEMBER', keys.ADMITTING, submission) == 1 then
+  if number == '' then number = redis.call('HINCRBY', staged, 'next', 1) - 1 end
+  local chunk = redis.call('HGET', staged, number)
   -- A chunk that fails is dropped too, or the scheduler would admit its first jobs again and again.
-  contain('part of a submission', admit, token, number, chunk)
-  redis.call('HDEL', keys.STAGED .. token, number)
+  if chunk then contain('part of a submission', admit, submission, number, chunk) end
+  redis.call('HDEL', staged, number)
+  if redis.call('HINCRBY', staged, 'left', chunk and -1 or 0) <= 0 then close_submission(submission) end
 end
-if committed and redis.call('EXISTS', keys.STAGED .. token) == 0 then
-  redis.call('DEL', keys.STAGED_PARTS .. token)
-  redis.call('SREM', keys.ADMITTING, token)
-  redis.call('SREM', keys.OLD_ADMITTING, token)
-end
-return redis.call('HGET', keys.RECEIPT .. token, number)
+return redis.call('HGET', keys.RECEIPT .. submission, number)

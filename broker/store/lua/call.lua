@@ -14,7 +14,7 @@ for i = 4, #ARGV, 2 do
     redis.call('HSET', keys.CALL .. id, 'arguments', ARGV[i + 1])
     redis.call('RPUSH', keys.CALLS .. pool, id)
     if patience_ms > 0 then
-      redis.call('ZADD', keys.TIMERS, now + patience_ms, 'call:' .. id)
+      delay('call', id, patience_ms)
       wake_scheduler()
     end
   end

@@ -1,5 +1,5 @@
 -- Marks silent hosts as degraded, and later as offline. The jobs of an offline host follow --on-lost.
--- ARGV: leader token. Returns the hosts that changed, each with its new status.
+-- ARGV: leader id. Returns the hosts that changed, each with its new status.
 --#include hosts
 --#include outcomes
 local MOST_CHANGES = 16
@@ -19,7 +19,10 @@ for i = 1, #silent, 2 do
     redis.call('ZREM', keys.HEARTBEATS, host)
     withdraw_unclaimed(host)
     each_member(host, function(job, attempt, member)
-      if job.on_lost ~= 'wait' or job.cancel then abandon(job, attempt, member) end
+      if not waits_for_its_host(job) then return abandon(job, attempt, member) end
+      member.is_cut_off = true
+      save_attempt(job, attempt)
+      announce(job)
     end)
     changed[#changed + 1] = {host, 'offline'}
   elseif redis.call('HGET', keys.HOST .. host, 'status') ~= 'degraded' then

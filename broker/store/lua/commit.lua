@@ -1,7 +1,7 @@
 -- Applies a plan. Placed jobs go queued → starting; preempted ones running → stopping.
 -- The plan came from a view that may be stale, so lease, job, host and capacity are checked again.
 -- It stops at the first placement that fails, since the rest were planned around that one.
--- ARGV: leader token, placements, preemptions, reservations ('' if unchanged), random text.
+-- ARGV: leader id, placements, preemptions, reservations ('' if unchanged), random text.
 -- Returns how many placements were applied.
 --#include placement
 --#include outcomes

@@ -11,7 +11,8 @@ outcome = cjson.decode(outcome)
 
 if not is_registered(host, identity) then return 'unregistered' end
 local job, attempt, member = load_member(host, token)
-if not job or member.phase ~= 'claimed' then return false end
+if not job then return discard_member(host, token) end
+if member.phase ~= 'claimed' then return false end
 
 if member.abandoned and outcome.cause ~= 'lost' then adopt(job, attempt, member) end
 take_report(job, member, cjson.decode(report), tail)
@@ -32,9 +33,10 @@ if outcome.needs_mb then contain('job ' .. job.id, learn_peak, job, -outcome.nee
 if not take_outcome(job, attempt, member, outcome) then return end
 
 local finished_at = math.max(attempt.started_at, now - outcome.ended_ago_ms)
+if outcome.ran_ms then take_run_time(attempt, outcome.ran_ms, finished_at) end
 -- The job must end even if nothing can be learned from it.
 contain('job ' .. job.id, function()
-  local ran_ms = (attempt.ran_before_ms or job.ran_ms or 0) + finished_at - attempt.started_at
+  local ran_ms = (attempt.ran_before_ms or job.ran_ms or 0) + run_time(attempt, finished_at)
   if succeeded(attempt) then
     note_success(job, attempt)
     if not job.pool then learn_run_time(job, ran_ms) end

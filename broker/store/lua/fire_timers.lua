@@ -1,6 +1,6 @@
--- Acts on a batch of the timers that are due. Each is named ACTION:SUBJECT.
--- A timer that is of an unknown kind, or that fails, is kept and tried again later.
--- ARGV: leader token.
+-- Acts on a batch of the timers that are due. Each is named ACTION:SUBJECT. Those for a time of day are in TIMERS, and
+-- those for a length of uptime in DELAYS. A timer that fails is tried again later.
+-- ARGV: leader id, the latest time of day that the leader believes it can be.
 --#include hosts
 --#include outcomes
 --#include pools
@@ -59,12 +59,18 @@ function actions.call(id)
 end
 
 -- Acts on the end of a warm process's job.
-function actions.resident(subject)
+function actions.warm_end(subject)
   lose_warm_process(string.match(subject, '^(%d+) (.*)$'))
 end
 
 function actions.forgive(id)
   forgive(load_job(id))
+end
+
+-- Lets a job try again the hosts on which its folder or account could not be reached.
+function actions.reach(id)
+  local job = load_job(id)
+  if job then move_job(job, {unreachable_on = false}) end
 end
 
 -- Removes a host that has been offline for as long as jobs are kept.
@@ -78,17 +84,17 @@ function actions.forget(host)
   redis.call('SADD', keys.CHANGED_HOSTS, host)
 end
 
+local function take_due(key, at)
+  local timer = redis.call('ZRANGEBYSCORE', key, '-inf', at, 'LIMIT', 0, 1)[1]
+  if timer then redis.call('ZREM', key, timer) end
+  return timer
+end
+
 if not leads(ARGV[1]) then return end
 while budget > 0 do
-  local timer = redis.call('ZRANGEBYSCORE', keys.TIMERS, '-inf', now, 'LIMIT', 0, 1)[1]
+  local timer = take_due(keys.TIMERS, math.min(now, ARGV[2])) or take_due(keys.DELAYS, uptime())
   if not timer then break end
-  redis.call('ZREM', keys.TIMERS, timer)
-  local action, subject = string.match(timer, '^(%a+):(.*)$')
-  if not actions[action] then
-    report_fault('This release does not know the timer ' .. timer .. ', and keeps it. Upgrade the scheduler.')
-  end
-  if not (actions[action] and contain('the timer ' .. timer, actions[action], subject)) then
-    redis.call('ZADD', keys.TIMERS, now + POSTPONED_MS, timer)
-  end
+  local action, subject = string.match(timer, '^([^:]*):?(.*)$')
+  if not contain('the timer ' .. timer, actions[action], subject) then delay(action, subject, POSTPONED_MS) end
   budget = budget - 1
 end

@@ -9,5 +9,12 @@ redis.call('HDEL', keys.HOST .. host, 'away')
 redis.call('ZREM', keys.HEARTBEATS, host)
 set_status(host, 'offline', 'given up')
 withdraw_unclaimed(host)
-each_member(host, abandon)
+for _, token in ipairs(redis.call('HKEYS', keys.MEMBERS .. host)) do
+  contain('member ' .. token, function()
+    local job, attempt, member = load_member(host, token)
+    if not job then return discard_member(host, token) end
+    member.given_up = true
+    abandon(job, attempt, member)
+  end)
+end
 return redis.call('HLEN', keys.MEMBERS .. host)

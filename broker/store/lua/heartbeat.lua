@@ -35,6 +35,11 @@ if not left then
   redis.call('ZADD', keys.HEARTBEATS, now, host)
   if status ~= 'active' then
     each_member(host, function(job, attempt, member)
+      if member.is_cut_off then
+        member.is_cut_off = nil
+        save_attempt(job, attempt)
+        announce(job)
+      end
       if member.abandoned then adopt(job, attempt, member) end
     end)
   end

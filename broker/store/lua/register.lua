@@ -4,11 +4,15 @@
 --#include hosts
 local host, identity, inventory = ARGV[1], ARGV[2], cjson.decode(ARGV[3])
 
--- Only a host itself can tell whether its jobs still run, so its bookings count until it is given up.
+-- Only a host itself can tell whether its jobs still run, so its bookings count until they have gone on without it.
 local function may_be_using(name, what)
-  local status, away = unpack(redis.call('HMGET', keys.HOST .. name, 'status', 'away'))
-  local given_up = status == 'offline' and not away
-  return is_live(name) or not given_up and redis.call('HEXISTS', keys.BOOKED .. name, what) == 1
+  if is_live(name) then return true end
+  if redis.call('HEXISTS', keys.BOOKED .. name, what) == 0 then return false end
+  local is_awaited = false
+  each_member(name, function(_, _, member)
+    is_awaited = is_awaited or not member.abandoned and amounts(member)[what] ~= nil
+  end)
+  return is_awaited
 end
 
 local before = redis.call('HGET', keys.HOST .. host, 'identity')

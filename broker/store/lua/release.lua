@@ -5,5 +5,5 @@
 return change_each(ARGV[1], function(job)
   if FINAL[job.state] then return job.state end
   if job.unmet then update_job(job, {unmet = false, reason = false}) end
-  if job.held then requeue(job, {held = false, fault = false, waiting_since = now}) end
+  if job.held then requeue(job, {held = false, damage = false, waiting_since = now}) end
 end)

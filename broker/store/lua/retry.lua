@@ -1,19 +1,30 @@
 -- Retries jobs: a final state → queued, with the same id and fresh retry budgets. A passed deadline is dropped.
--- ARGV: a list of [id, number, new gate or false, new request or false], a change as in changes.lua. The number counts
--- the job's reopenings, so that a repeated call does nothing. It is false for a job that the caller saw live.
--- Returns, per job, the state that refused, or nil.
---#include ready
+-- ARGV: a list of [id, number, new gate or false, new request], a change. See changes.lua. The number is how often the
+-- job had been retried when the caller saw it, so that two callers retry it once. It is false if the job was live.
+-- Returns, per job, what refused, or nil.
+--#include attempts
 --#include changes
+
 local change = cjson.decode(ARGV[2])
 
+-- A job can end while its host is offline, as by a cancel. Its processes there may then still run.
+local function may_still_run(job)
+  for number = 1, job.attempt do
+    for _, member in ipairs(load_attempt(job, number).members) do
+      if member.phase ~= 'ended' and not member.given_up then return true end
+    end
+  end
+end
+
 return change_each(ARGV[1], function(job, target)
-  local number = target[2]
-  if number and number <= tonumber(job.reopened or 0) then return end
-  if not number or not FINAL[job.state] then return job.state end
+  if target[2] ~= tonumber(job.reopened or 0) or not FINAL[job.state] then return job.state end
   if job.once then return job.pool and 'warm' or 'interactive' end
+  if job.on_lost ~= 'requeue' and may_still_run(job) then return 'may_still_run' end
+  if is_outdated(job, target[4]) then return 'changed' end
   apply_change(job, change, target[4])
+  redis.call('ZREM', keys.ENDED, job.id)
   requeue(job, {
-    reopened = number, reopened_after = job.attempt, gate = target[3],
+    reopened = target[2] + 1, reopened_after = job.attempt, gate = target[3], unreachable_ms = false,
     finished_at = false, exit_code = false, reason = false, cancel = false, cancelled_by = false,
     failures = false, losses = false, bad_gpus = false, crowdings = false, growths = false,
     fabric_waits = false, progress = false, progress_message = false, waiting_since = now, ends_as = false,

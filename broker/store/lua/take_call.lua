@@ -26,7 +26,7 @@ if step == 'take' then
   while not arguments and redis.call('LLEN', keys.CALLS .. pool) > 0 do
     call = redis.call('LPOP', keys.CALLS .. pool)
     arguments = redis.call('HGET', keys.CALL .. call, 'arguments')
-    redis.call('ZREM', keys.TIMERS, 'call:' .. call)
+    redis.call('ZREM', keys.DELAYS, 'call:' .. call)
   end
 end
 local current = arguments and call or ''

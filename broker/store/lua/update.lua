@@ -1,7 +1,7 @@
 -- Changes jobs that have not ended. Of a job that has started, only the priority, deadline and time limit can change.
 -- A `starting` job whose request changes is queued again.
 -- ARGV: a list of [id, new request or false], the change. See changes.lua. Returns, per job, what refused, or nil.
---#include attempts
+--#include hosts
 --#include changes
 local change = cjson.decode(ARGV[2])
 
@@ -24,10 +24,19 @@ local function set_time_limit(job, attempt)
   save_attempt(job, attempt)
 end
 
+-- Only a member's worker can give its supervisor a new limit. Without one, the old limit would end the job.
+local function is_within_reach(attempt)
+  for _, member in ipairs(attempt.members) do
+    if member.phase ~= 'ended' and not is_live(member.host) then return false end
+  end
+  return true
+end
+
 return change_each(ARGV[1], function(job, target)
   local request = target[2]
   if FINAL[job.state] then return job.state end
   if request and job.pool then return 'warm' end
+  if is_outdated(job, request) then return 'changed' end
   if job.state == 'starting' and request then
     withdraw(job)
     requeue(job, {})
@@ -39,7 +48,8 @@ return change_each(ARGV[1], function(job, target)
   else
     local attempt = load_attempt(job)
     if job.state == 'stopping' and (request or change.deadline) or change.resizes then return job.state end
-    if change.time_s and now - attempt.started_at >= 1000 * change.time_s then return 'past_limit' end
+    if change.time_s and not is_within_reach(attempt) then return 'host_silent' end
+    if change.time_s and uptime() - attempt.started_uptime >= 1000 * change.time_s then return 'past_limit' end
     apply_change(job, change, request)
     if change.time_s then set_time_limit(job, attempt) end
     for _, member in ipairs(attempt.members) do

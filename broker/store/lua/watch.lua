@@ -1,5 +1,5 @@
 -- Makes a gate wait for a batch of jobs. A job that has expired counts as complete.
--- ARGV: the gate's token, what it needs of them as in gates.lua, ids. Those of which one must fail come in one batch.
+-- ARGV: the gate's id, what it needs of them as in gates.lua, ids. Those of which one must fail come in one batch.
 --#include gates
 local gate, need = ARGV[1], ARGV[2]
 

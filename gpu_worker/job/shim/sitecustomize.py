@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 _ROOT = os.environ.get("VRAMQ_ROOT", "")
 _COPY = os.environ.get("VRAMQ_SNAPSHOT", "")
-_SHIM_FOLDERS = ("/gpu_worker/job/shim", "/gpu_worker/shim")
+_SHIM_FOLDER = "/gpu_worker/job/shim"
 _READ_FROM_COPY = (".py", ".yaml", ".yml", ".toml", ".gin", ".cfg", ".ini")
 _LOADERS = (
     (machinery.ExtensionFileLoader, machinery.EXTENSION_SUFFIXES),
@@ -119,7 +119,7 @@ def _install() -> None:
 
 def _run_shadowed_sitecustomize() -> None:
     # The shim of another release may be on the path too, and would run this one again.
-    folders = [folder for folder in sys.path if not folder.endswith(_SHIM_FOLDERS)]
+    folders = [folder for folder in sys.path if not folder.endswith(_SHIM_FOLDER)]
     spec = machinery.PathFinder.find_spec("sitecustomize", folders)
     if spec and spec.loader:
         spec.loader.exec_module(util.module_from_spec(spec))

@@ -12,22 +12,22 @@ from pathlib import Path
 
 import click
 
-from vramq.broker import disk
-from vramq.broker.api_connection import is_api_url
+from vramq.broker.config.settings import MACHINE_FILE, Settings, read_file
 from vramq.broker.errors import Error
-from vramq.broker.hosts import Host
-from vramq.broker.policy import Policy
-from vramq.broker.settings import MACHINE_FILE, Settings, read_file
+from vramq.broker.host import disk
+from vramq.broker.model.hosts import Host
+from vramq.broker.model.policy import Policy
 from vramq.broker.text import count, printable, without_password
+from vramq.broker.transport.api_connection import is_api_url
 from vramq.broker.units import GIB, format_duration
 from vramq.commands.context import current_settings
 from vramq.commands.doctor import cards, trial_jobs
 from vramq.commands.doctor.findings import Finding
-from vramq.commands.options import json_option, url_option
+from vramq.commands.flags import json_option, url_option
 from vramq.commands.output import print_json
 from vramq.gpu_worker.agent import neighbours
 from vramq.gpu_worker.agent.discovery import Discovery, discover
-from vramq.gpu_worker.worker import self_test
+from vramq.gpu_worker.worker import supervisor_pool
 from vramq.service import Service
 from vramq.stack import install_check
 from vramq.views.cluster_views import health
@@ -43,7 +43,7 @@ _LIMITS = {"memory": "--mem", "cpu": "--cpus"}
 @json_option
 @url_option
 def doctor(gpu: bool, as_json: bool) -> int:
-    """Check this host and the cluster, and name the fix for each fault. Exits with 1 on a problem.
+    """Check this host and the cluster, and name each fix. Exits with 1 on a problem.
 
     With --gpu, two small jobs show whether vramq pins, measures and limits jobs on your cards.
 
@@ -100,7 +100,7 @@ def check_driver(found: Discovery) -> Finding:
 
 
 def check_supervisor() -> Finding:
-    if problem := self_test.problem():
+    if problem := supervisor_pool.self_test():
         fix = "Install vramq under another Python, and report this."
         return Finding(
             "jobs", "problem", f"No job can start under {sys.executable}: {problem}. {fix}"
@@ -133,7 +133,7 @@ def check_cluster(settings: Settings) -> Iterator[Finding]:
         yield _check_policy(policy, settings)
     if not settings.is_remote and (rivals := neighbours.warning(service.store_id())):
         yield Finding("workers", "warning", rivals)
-    yield from (Finding("queue", "warning", fault) for fault in cluster.faults)
+    yield from (Finding("queue", "warning", error) for error in cluster.internal_errors)
 
     ours = metadata.version("vramq")
     versions = {h.name: h.inventory.metadata.get("vramq") for h in hosts if h.status != "offline"}

@@ -13,14 +13,14 @@ from importlib import metadata
 from itertools import groupby
 from operator import attrgetter
 
-from vramq.broker.hosts import Card
+from vramq.broker.model.hosts import Card
 from vramq.broker.text import count
+from vramq.commands.doctor import cuda_holder
 from vramq.commands.doctor.findings import Finding
-from vramq.gpu_worker.agent import faults
+from vramq.gpu_worker.agent.devices import Device
 from vramq.gpu_worker.agent.discovery import Discovery
-from vramq.gpu_worker.agent.nvml import Device
+from vramq.gpu_worker.agent.health import FaultHistory, problem_of
 from vramq.gpu_worker.agent.probes import HANGS, HUNG_AFTER_S, Answer, Probe
-from vramq.gpu_worker.job import cuda_holder
 from vramq.gpu_worker.worker import variables
 
 REPORT_THIS = "Please send us this report."
@@ -77,7 +77,7 @@ def _check_health(device: Device) -> Finding:
     name, health = f"gpu{device.position}", answer.health
     if health is None:
         return Finding("health", "problem", f"{name}: {(answer.trouble or HANGS).text}.")
-    if problem := faults.problem_of(health) or faults.FaultHistory().note([], health, 0).fault:
+    if problem := problem_of(health) or FaultHistory().note([], health, 0).fault:
         return Finding("health", "problem", f"{name}: {problem}.")
     is_reported = {
         "Xids": answer.hears_xids,

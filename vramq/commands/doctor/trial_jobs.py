@@ -9,16 +9,17 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
 
+from vramq.broker.config.settings import Settings
 from vramq.broker.errors import Error
-from vramq.broker.hosts import Card, Host
-from vramq.broker.settings import Settings
-from vramq.broker.states import FINAL_STATES
-from vramq.client.api import Client, Job
+from vramq.broker.model.hosts import Card, Host
+from vramq.broker.model.states import FINAL_STATES
+from vramq.client.api import Client
+from vramq.client.handles import Job
 from vramq.commands.doctor.cards import REPORT_THIS, holder_command, why_not_on
 from vramq.commands.doctor.findings import Finding
 from vramq.service import Service
-from vramq.stack.control import Stack
-from vramq.stack.options import StackOptions
+from vramq.stack.lifecycle import Stack
+from vramq.stack.saved_options import StackOptions
 
 _HELD_MB = 512
 # This leaves room for the CUDA context, which is larger on larger cards.

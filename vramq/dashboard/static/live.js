@@ -9,9 +9,8 @@ const LIVE = "#live, .task-details-card";
 
 const sleep = (ms) => new Promise((resolve) => setTimeout(resolve, ms));
 
-// fetch refuses a relative path when the page's address holds the login.
 async function request(path, method = "GET") {
-  const reply = await fetch(location.origin + path, { method, signal: AbortSignal.timeout(TIMEOUT_MS) })
+  const reply = await fetch(path, { method, signal: AbortSignal.timeout(TIMEOUT_MS) })
     .catch(() => Promise.reject(new Error("Flower does not answer.")));
   const text = await reply.text();
   if (reply.ok) return text;

@@ -3,29 +3,27 @@
 -- A receipt is kept long enough for a submitter to repeat a call whose reply was lost.
 local RECEIPT_MS = 600000
 
--- Creates and queues one job. A blob that is not among `blobs` was uploaded under the submission's token.
-local function create_job(row, blobs, token)
+-- Creates and queues one job. A blob that is not among `blobs` was staged under the submission's id.
+local function create_job(row, blobs, submission)
   local fields = row.fields
   local job = {id = redis.call('HINCRBY', keys.META, 'last_id', 1)}
   for _, field in ipairs(BLOB_FIELDS) do
     local digest = fields[field]
     if digest and redis.call('HINCRBY', keys.BLOB_USERS, digest, 1) == 1 then
-      if blobs[digest] then
-        redis.call('SET', keys.BLOB .. digest, blobs[digest])
-      else
-        redis.call('COPY', keys.UPLOAD .. token .. digest, keys.BLOB .. digest)
-        redis.call('PERSIST', keys.BLOB .. digest)
-      end
+      -- A job whose blob is missing fails when it is claimed.
+      local text = blobs[digest] or redis.call('HGET', keys.STAGED .. submission, 'blob:' .. digest)
+      if text then redis.call('SET', keys.BLOB .. digest, text) end
     end
   end
   redis.call('SET', keys.SPEC .. job.id, row.spec)
   if fields.params then
-    redis.call('HSETNX', keys.RECEIPT .. token, 'first_id', job.id)
-    fields.first_id = redis.call('HGET', keys.RECEIPT .. token, 'first_id')
+    redis.call('HSETNX', keys.RECEIPT .. submission, 'first_id', job.id)
+    fields.first_id = redis.call('HGET', keys.RECEIPT .. submission, 'first_id')
   end
-  if not fields.pool then redis.call('HSET', keys.LAST, fields.owner, job.id) end
+  if not fields.pool then redis.call('HSET', keys.LAST, owner_of(fields), job.id) end
+  if fields.uid then redis.call('HSET', keys.UIDS, fields.owner, fields.uid) end
   if fields.key then
-    redis.call('HSET', keys.KEYED, fields.owner .. '\n' .. fields.key, job.id)
+    redis.call('HSET', keys.KEYED, owner_of(fields) .. '\n' .. fields.key, job.id)
   end
   if fields.group then
     redis.call('ZADD', keys.GROUP .. group_of(fields), job.id, job.id)
@@ -51,7 +49,7 @@ local function copy_job(job, copies, receipt)
   end
   announce({id = last, state = 'queued'}, job.id + 1)
   redis.call('MSET', unpack(specs))
-  redis.call('HSET', keys.LAST, job.owner, last)
+  redis.call('HSET', keys.LAST, owner_of(job), last)
   for _, field in ipairs(BLOB_FIELDS) do
     if job[field] then redis.call('HINCRBY', keys.BLOB_USERS, job[field], #copies) end
   end
@@ -62,18 +60,25 @@ local function copy_job(job, copies, receipt)
 end
 
 -- Creates a chunk's jobs. Returns its receipt: JSON pairs of an id and whether its key was known.
-local function admit(token, number, text)
+local function admit(submission, number, text)
   local chunk, receipt = cjson.decode(text), {}
   for _, row in ipairs(chunk.jobs) do
+    -- A submitter that reaches the Redis of a shared queue itself names its owner without a uid.
+    row.fields.uid = row.fields.uid or redis.call('HGET', keys.UIDS, row.fields.owner) or nil
     local key = row.fields.key
-    local known = key and redis.call('HGET', keys.KEYED, row.fields.owner .. '\n' .. key)
-    local job = not known and create_job(row, chunk.blobs, token)
+    local known = key and redis.call('HGET', keys.KEYED, owner_of(row.fields) .. '\n' .. key)
+    local job = not known and create_job(row, chunk.blobs, submission)
     receipt[#receipt + 1] = string.format('[%d,%s]', known or job.id, tostring(not job))
-    -- 'twins' is the stored name of the row's copies.
-    if row.twins and #row.twins > 0 then copy_job(job, row.twins, receipt) end
+    if #row.copies > 0 then copy_job(job, row.copies, receipt) end
   end
   receipt = '[' .. table.concat(receipt, ',') .. ']'
-  redis.call('HSET', keys.RECEIPT .. token, number, receipt)
-  redis.call('PEXPIRE', keys.RECEIPT .. token, RECEIPT_MS)
+  redis.call('HSET', keys.RECEIPT .. submission, number, receipt)
   return receipt
+end
+
+-- Ends a submission whose chunks have all been admitted.
+local function close_submission(submission)
+  redis.call('UNLINK', keys.STAGED .. submission, keys.STAGED_PARTS .. submission)
+  redis.call('SREM', keys.ADMITTING, submission)
+  expire_after(keys.RECEIPT .. submission, RECEIPT_MS)
 end

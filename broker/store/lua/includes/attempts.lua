@@ -13,29 +13,43 @@ local function save_attempt(job, attempt)
   update_job(job, {['attempt:' .. attempt.number] = cjson.encode(attempt)})
 end
 
--- Frees the bookings of a member that its job's record no longer describes, and fails that job.
-local function discard_member(host, token, job, number)
+-- Returns the job that a member's token names, if there is one, and the member's attempt number and rank.
+local function job_of(token)
+  local id, number, rank = string.match(token, '^(%d+)-(%d+)-(%d+)-')
+  local readable, job = pcall(load_job, id)
+  return readable and job or nil, tonumber(number), tonumber(rank)
+end
+
+local function is_booked(host, token)
+  return redis.call('HEXISTS', keys.MEMBERS .. host, token) == 1
+end
+
+-- Returns job, attempt and member, or nothing unless the member holds bookings on this host and its job's record
+-- describes it.
+local function load_member(host, token)
+  if not is_booked(host, token) then return end
+  local job, number, rank = job_of(token)
+  local attempt = job and load_attempt(job, number)
+  local member = attempt and attempt.members[rank + 1]
+  if member then return job, attempt, member end
+  report_internal_error('Job ' .. string.match(token, '^%d+') .. ' has a damaged record. It keeps its place on ' .. host
+    .. ' until its processes end, and can be cancelled.')
+end
+
+-- Frees the bookings of a member that its job's record no longer describes, and ends that job. Call it only when the
+-- member has no processes.
+local function discard_member(host, token)
+  if not is_booked(host, token) then return end
   local assignment = decode_table(redis.call('HGET', keys.MEMBERS .. host, token))
   redis.call('HDEL', keys.MEMBERS .. host, token)
   if assignment then
     assignment.host, assignment.token = host, token
     unbook(assignment)
   end
-  if job and job.attempt <= tonumber(number) and job.state ~= 'queued' and not FINAL[job.state] then
-    end_job(job, 'failed', 'its record was damaged while it ran')
-    report_fault('Job ' .. job.id .. ' has a damaged record. Its processes on ' .. host .. ' were left to run.')
+  local job, number = job_of(token)
+  if job and job.attempt <= number and job.state ~= 'queued' and not FINAL[job.state] then
+    end_job(job, job.ends_as or 'failed', job.cancel or 'its record was damaged while it ran')
   end
-end
-
--- Returns job, attempt and member, or nothing unless the member holds bookings on this host.
-local function load_member(host, token)
-  if redis.call('HEXISTS', keys.MEMBERS .. host, token) == 0 then return end
-  local id, number, rank = string.match(token, '^(%d+)-(%d+)-(%d+)-')
-  local job = load_job(id)
-  local attempt = job and load_attempt(job, number)
-  local member = attempt and attempt.members[rank + 1]
-  if member then return job, attempt, member end
-  discard_member(host, token, job, number)
 end
 
 -- Sends the member's worker a Celery message, in kombu's envelope.
@@ -45,7 +59,7 @@ local function wake_worker(job, member)
     body = string.format('[[%d, "%s"], {}, {}]', job.id, member.token),
     ['content-type'] = 'application/json',
     ['content-encoding'] = 'utf-8',
-    headers = {task = 'vramq.tend', id = id},
+    headers = {task = 'vramq.monitor', id = id},
     properties = {delivery_tag = id, delivery_info = {exchange = '', routing_key = member.queue}},
   }))
 end
@@ -64,6 +78,20 @@ local function withdraw(job)
     unbook(member)
   end
   update_job(job, {['attempt:' .. job.attempt] = false, attempt = job.attempt - 1})
+end
+
+-- Takes the time that a member's supervisor has counted, which is the one that its time limit goes by. It differs from
+-- the time since the claim if the host was suspended, or if Redis's clock stepped. Returns true if that is news.
+local function take_run_time(attempt, ran_ms, at)
+  local uncounted_ms, started_uptime = at - attempt.started_at - ran_ms, uptime() - (now - at) - ran_ms
+  local drift = math.abs(uncounted_ms - (attempt.uncounted_ms or 0))
+  if math.max(drift, math.abs(started_uptime - attempt.started_uptime)) < 2000 then return false end
+  attempt.uncounted_ms, attempt.started_uptime = uncounted_ms, started_uptime
+  return true
+end
+
+local function run_time(attempt, at)
+  return math.max(0, at - (attempt.started_at or at) - (attempt.uncounted_ms or 0))
 end
 
 local function take_report(job, member, report, tail)

@@ -1,4 +1,4 @@
---#include faults
+--#include internal_errors
 
 -- Returns what a member books, under the same keys as hosts.amounts() in Python. Zero amounts are left out.
 local function amounts(member)

@@ -1,7 +1,13 @@
 --#include jobs
 
+-- A request holds the digest and text of a job's new shape, its new spec, and the revision of the job that they were
+-- made from. It is false if the change needs none.
+local function is_outdated(job, request)
+  return request and request[4] ~= tonumber(job.revision or 0)
+end
+
 -- Writes what `update` or `retry` changes into a job that is in no ready set. `change` is a Change from
--- store/control.py. `request` holds the digest and text of the job's new shape and its new spec, or is false.
+-- store/job_changes.py.
 local function apply_change(job, change, request)
   if change.priority then update_job(job, {priority = change.priority}) end
   if change.deadline then
@@ -11,10 +17,10 @@ local function apply_change(job, change, request)
   end
   if change.sets_vram then update_job(job, {grown_mb = false, least_mb = false}) end
   if request then
-    local digest, shape, spec = unpack(request)
+    local digest, shape, spec, revision = unpack(request)
     if redis.call('HINCRBY', keys.BLOB_USERS, digest, 1) == 1 then redis.call('SET', keys.BLOB .. digest, shape) end
     release_blob(job.shape)
-    update_job(job, {shape = digest})
+    update_job(job, {shape = digest, revision = revision + 1})
     redis.call('SET', keys.SPEC .. job.id, spec)
   end
 end

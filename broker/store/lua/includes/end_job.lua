@@ -6,7 +6,7 @@ local GROUP_QUIET_MS = 3000
 -- Puts the job's message in the outbox. See store/outbox.py.
 local function notify(job)
   local subject = job.notify .. ' ' .. (job.group and group_of(job) or job.id)
-  redis.call('ZADD', keys.OUTBOX, job.group and now + GROUP_QUIET_MS or now, subject)
+  redis.call('ZADD', keys.OUTBOX, uptime() + (job.group and GROUP_QUIET_MS or 0), subject)
   redis.call('DEL', keys.DELIVERY .. subject)
 end
 
@@ -14,12 +14,12 @@ end
 local function end_job(job, state, reason, exit_code, finished_at)
   set_state(job, state, {
     reason = reason or false, exit_code = exit_code or false, finished_at = finished_at or now,
-    held = false, unmet = false, begin_at = false, gate = false, fault = false,
+    held = false, unmet = false, begin_at = false, gate = false, damage = false,
   })
+  redis.call('ZADD', keys.ENDED, uptime(), job.id)
   redis.call('HINCRBY', keys.TALLIES, 'ended:' .. state, 1)
   pass_on_slot(job)
   tell_watchers(job)
   if job.notify then notify(job) end
-  -- 'resident' is the stored name of the timer for a warm process's end.
-  if job.pool then soon('resident', job.id .. ' ' .. job.pool) end
+  if job.pool then soon('warm_end', job.id .. ' ' .. job.pool) end
 end

@@ -3,7 +3,7 @@
 
 -- The size of a kind is the largest of its latest peaks, so that it can also come down.
 local PEAKS_KEPT = 20
-local KIND_KEPT_S = 90 * 86400
+local KIND_KEPT_MS = 90 * 86400000
 
 -- Returns the digest of the shape's kind, and whether it is sized by `--vram auto`.
 local function kind_of(shape_text)
@@ -31,7 +31,7 @@ local function learn_peak(job, peak_mb)
   local before, measured_before = learned_mb(kind), learned_mb(kind, true)
   redis.call('LPUSH', keys.PEAKS .. kind, peak_mb)
   redis.call('LTRIM', keys.PEAKS .. kind, 0, PEAKS_KEPT - 1)
-  redis.call('EXPIRE', keys.PEAKS .. kind, KIND_KEPT_S)
+  expire_after(keys.PEAKS .. kind, KIND_KEPT_MS)
   if learned_mb(kind) ~= before or learned_mb(kind, true) ~= measured_before then tell_leader(kind) end
 end
 
@@ -41,7 +41,7 @@ local function add_run_time(key, ms)
   mean = math.ceil((mean or ms) * (1 - constants.RUN_TIME_WEIGHT) + ms * constants.RUN_TIME_WEIGHT)
   local news = not told or math.abs(mean - told) > 500 + told / 10
   write_hash(key, {mean_ms = mean, told_ms = news and mean or told})
-  redis.call('EXPIRE', key, KIND_KEPT_S)
+  expire_after(key, KIND_KEPT_MS)
   return news
 end
 

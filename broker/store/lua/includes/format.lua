@@ -1,4 +1,3 @@
--- This check starts every script but `open`, so that an old daemon cannot damage an upgraded store.
-if tonumber(redis.call('HGET', keys.META, 'format') or 0) > keys.FORMAT then
-  return redis.error_reply('NEWERFORMAT')
-end
+-- This check starts a script, so that no release changes a store whose format is not its own.
+local format = tonumber(redis.call('HGET', keys.META, 'format') or keys.FORMAT)
+if format ~= keys.FORMAT then return redis.error_reply(format > keys.FORMAT and 'NEWERFORMAT' or 'OLDERFORMAT') end

@@ -5,17 +5,17 @@
 --#include jobs
 
 -- A broken gate is kept long enough for the last jobs of a large submission to see that it is broken.
-local BROKEN_KEPT_S = 7 * 86400
+local BROKEN_KEPT_MS = 7 * 86400000
 
 -- Sets a timer that is due now. Cascades can be long, so the scheduler runs them in batches.
 local function soon(action, subject)
-  redis.call('ZADD', keys.TIMERS, now, action .. ':' .. subject)
+  redis.call('ZADD', keys.DELAYS, 0, action .. ':' .. subject)
   wake_scheduler()
 end
 
 local function break_gate(gate, why)
   redis.call('HSETNX', keys.GATE .. gate, 'broken', why)
-  redis.call('EXPIRE', keys.GATE .. gate, BROKEN_KEPT_S)
+  expire_after(keys.GATE .. gate, BROKEN_KEPT_MS)
 end
 
 -- Tells a gate how one of its dependencies has ended. `need` is the value of that job's field.

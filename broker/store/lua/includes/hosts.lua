@@ -12,12 +12,11 @@ end
 
 local function forget_later(host)
   -- A host is remembered for at least a day, so that a short keep_for does not hide an outage.
-  local keep_ms = math.max(86400000, tonumber(redis.call('HGET', keys.META, 'keep_ms') or 0))
-  redis.call('ZADD', keys.TIMERS, now + keep_ms, 'forget:' .. host)
+  delay('forget', host, keep_for_or_a_day())
 end
 
 local function set_status(host, status, reason)
-  if status == 'offline' then forget_later(host) else redis.call('ZREM', keys.TIMERS, 'forget:' .. host) end
+  if status == 'offline' then forget_later(host) else redis.call('ZREM', keys.DELAYS, 'forget:' .. host) end
   write_hash(keys.HOST .. host, {status = status, reason = reason or false})
   redis.call('SADD', keys.CHANGED_HOSTS, host)
   wake_scheduler()

@@ -1,16 +1,12 @@
---#include faults
+--#include internal_errors
 
-local FINAL = {complete = true, failed = true, timed_out = true, cancelled = true}
+local STATES, FINAL = states.STATES, states.FINAL_STATES
 local KEPT_EVENTS = 10000
 -- These fields of a job hold the digest of a blob.
 local BLOB_FIELDS = {
   'shape', 'environment', 'after', 'sources', 'snapshot', 'script', 'notify', 'shared_payload', 'own_payload',
 }
 
-local STATES = {
-  queued = true, starting = true, running = true, stopping = true,
-  complete = true, failed = true, timed_out = true, cancelled = true,
-}
 -- Every job must have these numbers. The values here replace any that is missing or is not a number.
 local REQUIRED_NUMBERS = {attempt = 0, priority = 1, retries = 0, submitted_at = now}
 local OPTIONAL_NUMBERS = {'begin_at', 'deadline', 'finished_at', 'max_running', 'ran_ms', 'waiting_since'}
@@ -66,8 +62,13 @@ local function dated_set(job)
   return keys.DATED .. (met and 'met' or 'missed')
 end
 
+-- Returns the same text as Owner.key in Python. In shared mode, a new account that takes a name is another owner.
+local function owner_of(job)
+  return job.owner .. (job.uid and '\t' .. job.uid or '')
+end
+
 local function group_of(job)
-  return job.owner .. '\n' .. job.group
+  return owner_of(job) .. '\n' .. job.group
 end
 
 local function count_in_sweep(job, change)
@@ -111,16 +112,18 @@ local function set_state(job, state, fields)
   announce(job)
 end
 
--- Calls change(job, target) for each target that exists, and collects what it refuses.
+-- Calls change(job, target) once for each target that exists, and collects what it refuses.
 local function change_each(targets, change)
-  local refusals = {}
-  for i, target in ipairs(cjson.decode(targets)) do
-    local id = type(target) == 'table' and target[1] or target
-    local ok, refusal = contain('job ' .. id, function()
-      local job = load_job(id)
-      return not job and 'expired' or change(job, target)
-    end)
-    refusals[i] = not ok and 'damaged' or refusal or false
-  end
-  return refusals
+  return once(function()
+    local refusals = {}
+    for i, target in ipairs(cjson.decode(targets)) do
+      local id = type(target) == 'table' and target[1] or target
+      local ok, refusal = contain('job ' .. id, function()
+        local job = load_job(id)
+        return not job and 'expired' or change(job, target)
+      end)
+      refusals[i] = not ok and 'damaged' or refusal or false
+    end
+    return refusals
+  end)
 end

@@ -12,8 +12,30 @@ local BUDGETS = {
 -- These come to a wait of at least an hour for a fabric.
 local FABRIC_WAITS, FABRIC_PAUSE_MS = 240, 15000
 
+-- A job waits this long for a folder or an account that cannot be reached, as in an outage of NFS or LDAP.
+local UNREACHABLE_MS = 300000
+
 local function succeeded(outcome)
   return outcome.cause == 'exited' and outcome.exit_code == 0
+end
+
+-- Queues the job again, and keeps it off the host for a pause that grows. A lone member has run nothing, and so counts
+-- as no attempt.
+local function wait_until_reachable(job, attempt)
+  if #attempt.members == 1 then
+    update_job(job, {['attempt:' .. attempt.number] = false, attempt = attempt.number - 1})
+  else
+    save_attempt(job, attempt)
+  end
+  local waited_ms, hosts = tonumber(job.unreachable_ms or 0), attempt.failed_on
+  if job.unreachable_on then
+    hosts = job.unreachable_on .. ',' .. hosts
+  else
+    local pause_ms = math.min(2000 + math.floor(waited_ms / 4), 15000)
+    delay('reach', job.id, pause_ms)
+    waited_ms = waited_ms + pause_ms
+  end
+  requeue(job, {unreachable_on = hosts, unreachable_ms = waited_ms, reason = 'it waits: ' .. attempt.reason})
 end
 
 -- Ends or requeues the job after its current attempt, whose cause is set. A cancelled job is never requeued.
@@ -21,7 +43,12 @@ end
 local function conclude(job, attempt, finished_at)
   local growth = attempt.growth
   attempt.finished_at = finished_at
-  attempt.waited_ms = attempt.waited_ms or attempt.placed_at - (job.waiting_since or job.submitted_at)
+  local is_unreachable = attempt.cause == 'unreachable'
+  if is_unreachable and not (job.cancel or job.requeued_by) and tonumber(job.unreachable_ms or 0) < UNREACHABLE_MS then
+    return wait_until_reachable(job, attempt)
+  end
+  if job.unreachable_ms then update_job(job, {unreachable_ms = false}) end
+  attempt.waited_ms = attempt.waited_ms or math.max(0, attempt.placed_at - (job.waiting_since or job.submitted_at))
   if job.requeues and attempt.cause == 'time_limit' then attempt.reason = 'its turn ended' end
   if keeps_work(job) then add_turn(job, attempt) end
   save_attempt(job, attempt)
@@ -39,7 +66,7 @@ local function conclude(job, attempt, finished_at)
     state, reason, budget, limit = 'timed_out', refusal or reason, 'turns', refusal and 0 or math.huge
   elseif attempt.cause == 'time_limit' then
     state, limit = 'timed_out', 0
-  elseif job.once or attempt.cause == 'lost' and job.on_lost == 'fail' then
+  elseif job.once or is_unreachable or attempt.cause == 'lost' and job.on_lost == 'fail' then
     limit = 0
   elseif attempt.cause == 'out_of_memory' and not growth then
     limit = 0
@@ -65,12 +92,13 @@ end
 -- Records how one member ended, and returns true once all have ended. The first member that fails sets the attempt's
 -- cause, and the others are stopped. A later cause with its own budget replaces a plain exit, since it explains it.
 local function take_outcome(job, attempt, member, outcome)
-  local explains = attempt.cause == 'exited' and BUDGETS[outcome.cause]
+  local explains = attempt.cause == 'exited' and (BUDGETS[outcome.cause] or outcome.cause == 'unreachable')
   if not attempt.cause or succeeded(attempt) or explains then
     local rank = #attempt.members > 1 and 'rank ' .. member.rank .. ': ' or ''
     attempt.cause, attempt.exit_code, attempt.growth = outcome.cause, outcome.exit_code, outcome.growth
     attempt.awaits_fabric, attempt.killed_by = outcome.awaits_fabric, outcome.killed_by
     attempt.reason = outcome.reason and rank .. outcome.reason
+    attempt.failed_on = outcome.cause == 'unreachable' and member.host or nil
   end
   -- The other members reach the time limit by themselves, and may need their notice to save.
   local over, has_failed = true, not succeeded(attempt) and attempt.cause ~= 'time_limit'
@@ -86,6 +114,12 @@ local function lose(job, attempt, member, what_happened)
   if attempt.finished_at then return save_attempt(job, attempt) end
   local outcome = {cause = 'lost', reason = 'host ' .. member.host .. ' ' .. what_happened}
   if take_outcome(job, attempt, member, outcome) then conclude(job, attempt, now) end
+end
+
+-- Only a person's cancel ends such a wait, since what follows the job might run beside it. A warm process never waits,
+-- so that its pool can start another.
+local function waits_for_its_host(job)
+  return job.on_lost == 'wait' and not job.pool and job.ends_as ~= 'cancelled'
 end
 
 -- Lets the job go on without a member whose host is offline. Its bookings stay.
@@ -105,18 +139,23 @@ local function stop_members(job, why)
   return attempt
 end
 
+local function is_cut_off(job)
+  for _, member in ipairs(load_attempt(job).members) do
+    if member.is_cut_off then return true end
+  end
+end
+
 -- Ends a live job as `state`: at once, or when its last member is gone.
 local function stop_job(job, state, reason)
   if job.state == 'queued' or job.state == 'starting' then
     if job.state == 'starting' then withdraw(job) else dequeue(job) end
     end_job(job, state, reason)
-  elseif not job.cancel then
+  elseif not job.cancel or state == 'cancelled' and job.ends_as == 'timed_out' and is_cut_off(job) then
     set_state(job, 'stopping', {cancel = reason, ends_as = state, reason = reason})
     local attempt = stop_members(job, state)
     for _, member in ipairs(attempt.members) do
       local host = redis.call('HMGET', keys.HOST .. member.host, 'status', 'away')
-      -- Under --on-lost wait, nothing else would ever end the job.
-      if member.phase ~= 'ended' and host[1] == 'offline' and not host[2] then
+      if member.phase ~= 'ended' and host[1] == 'offline' and not host[2] and not waits_for_its_host(job) then
         abandon(job, attempt, member)
       end
     end
@@ -131,7 +170,7 @@ local function adopt(job, attempt, member)
     ask_to_stop(job, member, 'superseded')
   else
     if job.state == 'starting' then withdraw(job) else dequeue(job) end
-    member.abandoned = false
+    member.abandoned, member.given_up = false, nil
     attempt.cause, attempt.reason, attempt.finished_at = nil, nil, nil
     local losses = math.max(0, (job.losses or 0) - 1)
     set_state(job, 'running', {losses = losses, reason = false, held = false})

@@ -5,7 +5,6 @@
 --#include outcomes
 --#include removal
 
-local REPLIES_KEPT_S = 600
 -- An ended call is kept long enough for a caller to repeat a request whose reply was lost.
 local ENDED_CALL_KEPT_S = 60
 
@@ -17,10 +16,12 @@ end
 local function end_call(id, outcome)
   if redis.call('HDEL', keys.CALL .. id, 'arguments') == 0 then return end
   redis.call('EXPIRE', keys.CALL .. id, ENDED_CALL_KEPT_S)
-  redis.call('ZREM', keys.TIMERS, 'call:' .. id)
+  redis.call('ZREM', keys.DELAYS, 'call:' .. id)
   local replies = keys.REPLIES .. string.match(id, '^%x+')
   redis.call('XADD', replies, '*', 'call', id, 'outcome', outcome)
-  redis.call('EXPIRE', replies, REPLIES_KEPT_S)
+  -- A caller drops the replies that it has read. One that is silent may only be suspended, so the others stay for as
+  -- long as a job's result would, and for at least a day.
+  expire_after(replies, keep_for_or_a_day())
 end
 
 -- Queues one more warm process while calls outnumber the free processes, and drops it once no call waits.

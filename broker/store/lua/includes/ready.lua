@@ -4,9 +4,18 @@
 local function ready_set_of(job)
   -- By default, Lua writes a number of 15 digits with an exponent.
   local deadline = job.deadline and string.format('%d', job.deadline) or ''
+  local avoided = (job.avoid or '') .. (job.unreachable_on and '@' .. job.unreachable_on or '')
   return table.concat({
-    job.priority, job.shape, job.grown_mb or '', job.least_mb or '', deadline, job.avoid or '',
+    job.priority, job.shape, job.grown_mb or '', job.least_mb or '', deadline, avoided,
   }, ':') .. (job.ran_ms and string.format(' %d', job.ran_ms) or '')
+end
+
+-- Reads a name that `ready_set_of` made. A part that the job lacks is empty.
+local function parts_of(set)
+  local part = {}
+  part.priority, part.shape, part.grown_mb, part.least_mb, part.deadline, part.avoid, part.unreachable_on, part.ran_ms =
+    string.match(set, '^(%d+):(%x*):(%d*):(%d*):(%d*):([^@ ]*)@?([^ ]*) ?(%d*)$')
+  return part
 end
 
 -- Gives the job one of its group's slots, or makes it wait for one and returns true.
@@ -14,7 +23,7 @@ local function is_throttled(job)
   if not job.max_running then return false end
   local slots = keys.SLOTS .. group_of(job)
   if redis.call('SISMEMBER', slots, job.id) == 1 then return false end
-  local cap = redis.call('HGET', keys.CAPS, group_of(job)) or job.max_running
+  local cap = redis.call('HGET', keys.CAPS, group_of(job))
   local first_in_line = tonumber(redis.call('ZRANGE', keys.THROTTLED .. group_of(job), 0, 0)[1]) or job.id
   if redis.call('SCARD', slots) < tonumber(cap) and job.id <= first_in_line then
     redis.call('SADD', slots, job.id)
@@ -81,6 +90,13 @@ local function requeue(job, fields)
   enqueue(job)
 end
 
+-- Changes fields that decide where the job waits, if it is queued.
+local function move_job(job, fields)
+  if job.state == 'queued' then dequeue(job) end
+  update_job(job, fields)
+  if job.state == 'queued' then enqueue(job) end
+end
+
 local SLOTS_PER_BATCH = 250
 
 -- Gives the group's free slots to the jobs that are next in line.
@@ -92,8 +108,6 @@ local function hand_out_slots(group, cap)
       local job = load_job(id)
       if job then enqueue(job) end
     end)
-    -- In a store of release 0.2.0 the job may have a lower cap of its own, and still be in line.
-    if redis.call('ZSCORE', keys.THROTTLED .. group, id) then return end
   end
   soon('slots', group)
 end
@@ -105,7 +119,7 @@ end
 
 -- Holds a queued job that has left its ready set, since its record cannot be read.
 local function set_aside(job, problem)
-  set_state(job, 'queued', {held = 1, fault = problem})
+  set_state(job, 'queued', {held = 1, damage = problem})
   pass_on_slot(job)
-  report_fault('Job ' .. job.id .. ' was set aside, since ' .. problem .. '. Cancel it, and submit it again.')
+  report_internal_error('Job ' .. job.id .. ' was set aside, since ' .. problem .. '. Cancel it, and submit it again.')
 end

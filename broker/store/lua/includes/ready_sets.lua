@@ -8,10 +8,11 @@ local function waiting_since(id)
   return tonumber(times[1]) or tonumber(times[2]) or now
 end
 
--- Returns id, size, the first jobs with the start of their wait, shape, learned size, run time.
+-- Returns id, size, the first jobs with the start of their wait, shape, learned size, run time, and the parts of its name.
 -- A set whose shape cannot be read has only the first two.
 local function describe_set(set, most_heads, shape)
-  shape = shape or redis.call('GET', keys.BLOB .. (string.match(set, ':(%x*):') or ''))
+  local part = parts_of(set)
+  shape = shape or redis.call('GET', keys.BLOB .. (part.shape or ''))
   local readable, kind, auto = pcall(kind_of, shape)
   if not readable then return {set, redis.call('ZCARD', keys.READY .. set)} end
   local heads, ids = {}, redis.call('ZRANGE', keys.READY .. set, 0, most_heads - 1)
@@ -22,10 +23,10 @@ local function describe_set(set, most_heads, shape)
   for i, id in ipairs(ids) do
     heads[i] = {id, alike and first or waiting_since(id)}
   end
-  local grown = string.match(set, '^%d:%x+:%d')
   return {
-    set, redis.call('ZCARD', keys.READY .. set), heads, shape, auto and learned_mb(kind, grown),
+    set, redis.call('ZCARD', keys.READY .. set), heads, shape, auto and learned_mb(kind, part.grown_mb ~= ''),
     redis.call('HGET', keys.RUN_TIME .. kind, 'mean_ms'),
+    {part.priority, part.grown_mb, part.least_mb, part.deadline, part.avoid, part.unreachable_on, part.ran_ms},
   }
 end
 

@@ -41,8 +41,8 @@ local function note_failure(job, attempt)
     redis.call('HSETNX', keys.FAILURES .. uuid, job.id, 0)
     redis.call('EXPIRE', keys.FAILURES .. uuid, REMEMBERED_S)
   end
-  update_job(job, {avoid = uuid, avoid_since = now})
-  redis.call('ZADD', keys.TIMERS, now + AVOID_MS, 'forgive:' .. job.id)
+  update_job(job, {avoid = uuid, avoid_since = uptime()})
+  delay('forgive', job.id, AVOID_MS)
 end
 
 local function proofs_against(uuid)
@@ -71,12 +71,10 @@ local function forgive(job)
   if not job or not job.avoid then return end
   local in_doubt = redis.call('HLEN', keys.FAILURES .. job.avoid) >= PROOFS_NEEDED
     or #proofs_against(job.avoid) > 0
-  if job.state == 'queued' and in_doubt and now - job.avoid_since < LONGEST_AVOID_MS then
-    return redis.call('ZADD', keys.TIMERS, now + AVOID_MS, 'forgive:' .. job.id)
+  if job.state == 'queued' and in_doubt and uptime() - job.avoid_since < LONGEST_AVOID_MS then
+    return delay('forgive', job.id, AVOID_MS)
   end
-  if job.state == 'queued' then dequeue(job) end
-  update_job(job, {avoid = false, avoid_since = false})
-  if job.state == 'queued' then enqueue(job) end
+  move_job(job, {avoid = false, avoid_since = false})
 end
 
 local function note_success(job, attempt)

@@ -1,5 +1,5 @@
 -- A job that keeps its work runs in turns, each of which is an attempt.
---#include jobs
+--#include attempts
 
 local MOST_TURNS = 200
 local MOST_FRUITLESS_TURNS = 3
@@ -11,8 +11,7 @@ end
 -- Adds an ended attempt to the job's run time. An abandoned attempt that comes back ends twice, and counts once.
 local function add_turn(job, attempt)
   attempt.ran_before_ms = attempt.ran_before_ms or tonumber(job.ran_ms) or 0
-  local ms = attempt.finished_at - (attempt.started_at or attempt.finished_at)
-  update_job(job, {ran_ms = string.format('%d', attempt.ran_before_ms + ms)})
+  update_job(job, {ran_ms = string.format('%d', attempt.ran_before_ms + run_time(attempt, attempt.finished_at))})
 end
 
 -- Counts a turn that reached its time limit. Returns why the job gets no other, or nil.

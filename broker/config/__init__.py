@@ -1,0 +1,1 @@
+"""What people configure: the options of a job, the settings, and the parsers of their values."""

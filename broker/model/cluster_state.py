@@ -1,0 +1,206 @@
+"""The planner's input, and its reservations and preemptions. Times are in seconds."""
+
+import functools
+import math
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import chain
+from operator import attrgetter
+from typing import NamedTuple
+
+from vramq.broker.model import fit, vram_sizes
+from vramq.broker.model.constants import STARTS_HALF_LIFE_S
+from vramq.broker.model.hosts import Host, OwnerReservation
+from vramq.broker.model.policy import Policy
+from vramq.broker.model.specs import Model, Request, Shape
+
+PRIORITIES = range(1, 6)
+LONGEST_ORDER = 2000
+"""The order of so many waiting jobs is worked out for people to see."""
+_UNKNOWN_RUN_S = 3600
+# Most jobs are short and a few are very long, so one that has already run long is likely to go on
+# for much longer. A lower factor has more jobs stopped for others that turn out no shorter.
+_LEFT_PER_SECOND_RUN = 12
+
+
+def time_left(limit_s: float | None, usual_s: float, ran_s: float) -> float:
+    """Estimates how long a job still needs. Without a limit, a long past means a long future."""
+    if limit_s and ran_s < limit_s:
+        return limit_s - ran_s
+    return max(usual_s, _LEFT_PER_SECOND_RUN * ran_s)
+
+
+class Head(NamedTuple):
+    id: int
+    since: float
+    """The time at which the job began to wait."""
+
+
+class ReadySet(NamedTuple):
+    """The waiting jobs that the planner cannot tell apart."""
+
+    id: str
+    priority: int
+    shape: Shape
+    heads: Sequence[Head]
+    """The first jobs of the set, in order."""
+    size: int
+    learned_mb: int | None = None
+    growth: vram_sizes.Growth | None = None
+    avoid: str | None = None
+    """The card on which its jobs just failed."""
+    run_time_s: float | None = None
+    """The recent average run time of jobs of this kind."""
+    deadline: float | None = None
+    ran_s: float = 0
+    """How long each of its jobs has run in earlier turns, whose work it has kept."""
+    later: Sequence[int] = ()
+    """The ids of some jobs after the heads. The planner is not given these."""
+    unreachable_on: tuple[str, ...] = ()
+    """The hosts that just failed to reach its jobs' folder or account."""
+
+    @property
+    def expected_s(self) -> float | None:
+        """Returns how long a job of the set is expected to hold its cards."""
+        left_s = max(0, (self.run_time_s or 0) - self.ran_s)
+        return min(filter(None, [self.shape.request.time_s, left_s]), default=None)
+
+    def request(self, hosts: Iterable[Host]) -> Request:
+        """Returns the request to plan with, given learned sizes and places to avoid."""
+        request = self.shape.request
+        if self.unreachable_on:
+            excluded = (*(request.exclude or ()), *self.unreachable_on)
+            request = request.model_copy(update={"exclude": excluded})
+        if not (self.learned_mb or self.growth or self.avoid or request.one_per_card):
+            return request
+        present = [host for host in hosts if host.status != "offline"]
+        request = vram_sizes.sized(
+            request, self.learned_mb, self.growth, (h.inventory for h in present)
+        )
+        if key := request.one_per_card:
+            siblings = [r for host in present for r in host.running if r.one_per_card == key]
+            taken = tuple(sorted({uuid for each in siblings for uuid in each.amounts}))
+            # Once one of these jobs runs, the others only add speed, so nobody waits for them.
+            update = {"avoid": taken, "free_room_only": True} if siblings else {}
+            return request.model_copy(update=update)
+        if self.avoid:
+            elsewhere = request.model_copy(update={"avoid": (self.avoid,)})
+            if any(fit.usable_cards(elsewhere, host) for host in present):
+                return elsewhere
+        return request
+
+
+class Estimates(NamedTuple):
+    """What the store has learned about a kind."""
+
+    run_time_s: float | None
+    learned_mb: int | None
+    measured_mb: int | None
+    """Its size without the guesses that were made when jobs ran out of memory."""
+
+
+class QueueTotals(NamedTuple):
+    """Sums over all ready sets."""
+
+    jobs: Counter[str]
+    """The waiting jobs of each owner."""
+    work: float
+    longest_s: float
+
+
+class Reservation(Model):
+    """Cards kept for a waiting job."""
+
+    job: int
+    hosts: list[str]
+    cards: list[str]
+    overdue: bool = False
+    """Whether the cards are also closed to jobs of the same priority."""
+
+
+class Preemption(NamedTuple):
+    job: int
+    token: str
+    """The token of one of the job's members, which identifies the attempt."""
+    for_job: int | None
+    """None if the job must leave cards that are reserved for another owner."""
+
+
+class QueuePosition(NamedTuple):
+    """Where a queued job waits, or would wait if it were not held."""
+
+    ready_set: str
+    ahead: int
+    """The number of jobs ahead of it in that set."""
+
+
+class Starts(NamedTuple):
+    """How many jobs an owner has recently started. placement.lua keeps the same sum."""
+
+    number: float = 0
+    at: float = 0
+
+    def faded(self, now: float) -> float:
+        return float(self.number * 0.5 ** (max(0, now - self.at) / STARTS_HALF_LIFE_S))
+
+
+@dataclass(frozen=True)
+class ClusterState:
+    hosts: Sequence[Host]
+    ready_sets: Sequence[ReadySet]
+    now: float = 0
+    policy: Policy = field(default_factory=Policy)
+    reservations: Sequence[Reservation] = ()
+    """The last plan's reservations. They are kept so that freed room goes to the same job."""
+    starts: Mapping[str, Starts] = field(default_factory=dict)
+    usual_run_s: float | None = None
+    """The recent average run time of jobs of all kinds."""
+    may_reserve: bool = True
+    """Whether to look for new reservations, which is slow on a long queue."""
+    overruns: Mapping[str, float] = field(default_factory=dict)
+    """For the owners whose jobs have lately needed more than their time limits, how many times."""
+    totals: QueueTotals | None = None
+    """This is set if `ready_sets` has only the first sets of a long queue. See queue_index.py."""
+
+    def run_time(self, ready: ReadySet) -> float:
+        """Estimates how long a job of the set still needs."""
+        return time_left(self.limit_s(ready), self.usual_s(ready), ready.ran_s)
+
+    def limit_s(self, ready: ReadySet) -> float | None:
+        """Returns the most time that a job needs in all, as far as its owner can be believed."""
+        request = ready.shape.request
+        if request.requeues or not request.time_s:
+            return None
+        return request.time_s * self.overruns.get(ready.shape.owner, 1)
+
+    def usual_s(self, ready: ReadySet) -> float:
+        usual_s = ready.run_time_s or self.usual_run_s or _UNKNOWN_RUN_S
+        # A resumable job gets a turn to show whether it is short, since it can be stopped if not.
+        trial_s = _LEFT_PER_SECOND_RUN * self.policy.min_turn
+        return min(usual_s, trial_s) if ready.shape.request.resumable else usual_s
+
+    @functools.cached_property
+    def owner_reservations(self) -> list[OwnerReservation]:
+        reserved = chain.from_iterable(map(attrgetter("reserved"), self.hosts))
+        return [each for each in reserved if each.until_at > self.now * 1000]
+
+    def closed_to(self, ready: ReadySet) -> dict[str, OwnerReservation]:
+        """Returns the cards that are kept for other owners while the set's jobs might run."""
+        request = ready.shape.request
+        # A resumable job is stopped when the reservation begins, so it only needs time for a turn.
+        turn_s = self.policy.min_turn + (request.notice_s or 0) if request.resumable else math.inf
+        ends_by = self.now + min(request.time_s or math.inf, turn_s)
+        # Of several reservations of one card, the earliest is the one to name.
+        in_order = sorted(self.owner_reservations, key=lambda each: -each.begin_at)
+        binding = (r for r in in_order if r.excludes(ready.shape.owner, self.now, ends_by))
+        return {uuid: reservation for reservation in binding for uuid in reservation.cards}
+
+    def request(self, ready: ReadySet) -> Request:
+        """Returns the set's request, with the cards that are closed to it among those to avoid."""
+        request = ready.request(self.hosts)
+        if not (self.owner_reservations and request.gpus and (closed := self.closed_to(ready))):
+            return request
+        return request.model_copy(
+            update={"avoid": tuple(sorted({*(request.avoid or ()), *closed}))}
+        )

@@ -1,0 +1,415 @@
+"""The records of jobs, attempts, members and bookings. Times are the broker's, in ms."""
+
+import json
+from collections.abc import Callable
+from contextvars import ContextVar
+from datetime import datetime, timedelta, timezone, tzinfo
+from typing import Annotated, Any, Literal, NamedTuple
+
+from pydantic import BeforeValidator, Field, FiniteFloat
+
+from vramq.broker.errors import JobError
+from vramq.broker.job_info import JobInfo
+from vramq.broker.model.specs import Model, Shape
+from vramq.broker.model.states import ACTIVE_STATES, FINAL_STATES, State
+
+Cause = Literal[
+    "exited",
+    "unstartable",
+    "unreachable",
+    "time_limit",
+    "stopped",
+    "lost",
+    "stalled",
+    "out_of_memory",
+    "crowded",
+    "bad_gpu",
+    "preempted",
+]
+"""Why a member ended."""
+StopReason = Literal["bad_gpu", "over_booking", "wrong_card", "stalled"]
+"""Why a host's agent wants a member stopped."""
+Refusal = Literal[
+    State,
+    "expired",
+    "damaged",
+    "warm",
+    "interactive",
+    "dependency_expired",
+    "past_limit",
+    "flooded",
+    "changed",
+    "host_silent",
+    "may_still_run",
+]
+"""Why a job could not be changed. A state means that the job is in that state."""
+
+VIEWERS_ZONE: ContextVar[tzinfo | None] = ContextVar("viewers_zone", default=None)
+"""While a web page is made, the time zone of the person who looks at it."""
+
+_LONGEST_ETA_S = 1e10
+_EPOCH = datetime.fromtimestamp(0, timezone.utc)
+_LAST_MOMENT = datetime.max.replace(tzinfo=timezone.utc)
+
+
+class Owner(NamedTuple):
+    """Whose a job is. In shared mode, a new account that takes a name is another owner."""
+
+    name: str
+    uid: int | None = None
+
+    @property
+    def key(self) -> str:
+        """Returns the text that stands for the owner in the store's keys."""
+        return self.name if self.uid is None else f"{self.name}\t{self.uid}"
+
+    def group_key(self, group: str | None) -> str:
+        return f"{self.key}\n{group}"
+
+
+class Booking(Model):
+    """VRAM set aside on one card."""
+
+    uuid: str
+    index: int
+    vram_mb: int
+
+
+class Observation(Model):
+    """What the last heartbeat saw of a running member."""
+
+    vram_mb: int | None = None
+    cpu_s: float
+    silent_s: int | None = None
+    """The seconds since its last output."""
+    idle_s: int
+    """The seconds since its last sign of work."""
+    charted_mb: int | None = None
+    """The latest point of its VRAM history: the most that it held since the point before."""
+
+
+class Findings(Model):
+    """What the agent concludes about a member. Findings rarely change, so the member holds them."""
+
+    peak_vram_mb: int | None = None
+    peak_is_partial: bool = False
+    """Whether its VRAM could not be told from its neighbours' for part of the run."""
+    over: bool = False
+    """Whether it now holds more VRAM than it booked."""
+    stalled: bool = False
+    crowded: bool = False
+    """Whether others recently held so much of its card that it could not use its booking."""
+    measured_after_exit: bool = False
+    stop: str | None = None
+    """Why the member must be stopped."""
+
+
+class Member(Findings):
+    """One process tree on one host."""
+
+    host: str
+    queue: str
+    """The Celery queue of the worker that monitors the member."""
+    # Lua writes an empty list as {}.
+    bookings: Annotated[list[Booking], BeforeValidator(list)] = []
+    millicores: int = 0
+    mem_mb: int = 0
+    simulated: bool = False
+    layers: tuple[int, int] | None = None
+    """A shard's first layer, and the layer after its last."""
+    master_address: str | None = None
+    """The address at which a gang's members reach rank 0."""
+
+    token: str = ""
+    rank: int = 0
+    phase: Literal["placed", "claimed", "ended"] = "placed"
+    prepared: bool = False
+    master_port: int | None = None
+    """The port of rank 0. It is set once the whole gang is prepared, and lets the member start."""
+    spool_id: str | None = None
+    port: int | None = None
+    log: str | None = None
+    pid: int | None = None
+    time_s: float | None = None
+    """Its time limit, if that was changed while it ran."""
+    signals: Annotated[list[tuple[int, str]], BeforeValidator(list)] = []
+    """What `vramq signal` has sent: each signal's number, and its Recipient or nothing."""
+    abandoned: bool = False
+    """Whether its job went on without it while its host was offline."""
+    is_cut_off: bool = False
+    """Whether its host has gone offline, and its job waits for that host."""
+    exit_code: int | None = None
+    cpu_s: float | None = None
+
+
+class Attempt(Model):
+    number: int
+    members: Annotated[list[Member], Field(min_length=1)]
+    rationale: str
+    placed_at: int
+    started_at: int | None = None
+    finished_at: int | None = None
+    cause: Cause | None = None
+    exit_code: int | None = None
+    killed_by: int | None = None
+    reason: str | None = None
+    uncounted_ms: int = 0
+    """The time since its start that its host did not count, as when that was suspended."""
+
+    @property
+    def run_time_s(self) -> float:
+        """Returns how long it ran, or 0 unless it has started and ended."""
+        return self.run_time_at(self.finished_at) if self.finished_at else 0
+
+    def run_time_at(self, now: int) -> float:
+        """Returns the seconds that it has run, which its time limit goes by."""
+        end = self.finished_at or now
+        return max(0, end - self.started_at - self.uncounted_ms) / 1000 if self.started_at else 0
+
+
+class Progress(Model):
+    """The progress that a job reports."""
+
+    fraction: float
+    message: str | None = None
+
+
+class Outcome(Model):
+    """How a member ended."""
+
+    cause: Cause
+    exit_code: int | None = None
+    killed_by: int | None = None
+    """The number of the signal that ended the command."""
+    reason: str | None = None
+    cpu_s: float | None = None
+    growth: tuple[int, int] | None = None
+    """After running out of memory, the Growth with which the job runs again, if it does."""
+    needs_mb: int | None = None
+    """After running out of memory, the VRAM that jobs of its kind are now expected to need."""
+    awaits_fabric: bool | None = None
+    """Set with the cause `bad_gpu` if only the fabric was not ready, which passes by itself."""
+    ran_ms: int | None = None
+    ended_ago_ms: int = 0
+    """This is an age and not a time, so the host's clock need not agree with the broker's."""
+
+
+def _decoded(value: object) -> object:
+    """Decodes a field that the store keeps as JSON text."""
+    return json.loads(value) if isinstance(value, str) else value
+
+
+class JobRecord(Model):
+    """A job as the store holds it."""
+
+    id: int
+    name: str
+    owner: str
+    uid: int | None = None
+    """In shared mode, the uid of its owner."""
+    group: str | None = None
+    priority: int
+    shape: Shape
+    state: State
+    reason: str | None = None
+    cancelled_by: str | None = None
+    held: bool = False
+    unmet: bool = False
+    """Whether it is held because its dependencies can no longer be met."""
+    damage: str | None = None
+    """What is wrong with its record."""
+    reopened: int = 0
+    """How often `vramq retry` was used on the job."""
+    revision: int = 0
+    """How often its shape and spec were replaced."""
+    unreachable_on: str | None = None
+    """The hosts that it keeps off for now, since they cannot reach its folder or account."""
+    begin_at: int | None = None
+    deadline: int | None = None
+    preemptible: bool = False
+    signal: str | None = None
+    prepares: bool = False
+    after: str | None = None
+    """The digest of its Dependencies."""
+    notify: str | None = None
+    shared_payload: str | None = None
+    """`notify` and `shared_payload` are the digests of blobs."""
+    gate: str | None = None
+    """The token of the gate at which the job waits for its dependencies."""
+    max_running: int | None = None
+    throttled: bool = False
+    params: Annotated[dict[str, str], BeforeValidator(_decoded)] | None = None
+    """The job's parameters. Only the jobs of a sweep have them."""
+    first_id: int | None = None
+    """For a job of a sweep, the id of the first job that was submitted with it."""
+    labels: Annotated[dict[str, str], BeforeValidator(_decoded)] = {}
+    figures: Annotated[dict[str, Any], BeforeValidator(_decoded)] | None = None
+    changed_code: str | None = None
+    """The files that changed between the job's submission and its start."""
+    submitted_at: int
+    finished_at: int | None = None
+    exit_code: int | None = None
+    progress: FiniteFloat | None = None
+    progress_message: str | None = None
+    progress_at: int | None = None
+    first_progress: float | None = None
+    first_progress_at: int | None = None
+    crowdings: int = 0
+    attempts: list[Attempt] = []
+
+    @property
+    def owned_by(self) -> Owner:
+        return Owner(self.owner, self.uid)
+
+    @property
+    def group_key(self) -> str:
+        return self.owned_by.group_key(self.group)
+
+    @property
+    def awaited_host(self) -> str | None:
+        """Returns the offline host without which the job can neither end nor start again."""
+        members = self.attempts[-1].members if self.state in ACTIVE_STATES and self.attempts else []
+        return next((each.host for each in members if each.is_cut_off and not each.abandoned), None)
+
+    @property
+    def left_running_on(self) -> str | None:
+        """Returns an offline host on which a job that has ended may still have processes."""
+        members = self.attempts[-1].members if self.ended and self.attempts else []
+        return next((each.host for each in members if each.phase == "claimed"), None)
+
+    @property
+    def ended(self) -> bool:
+        return self.state in FINAL_STATES
+
+    @property
+    def was_cancelled_by_user(self) -> bool:
+        return self.state == "cancelled" and self.cancelled_by is not None
+
+    @property
+    def current_attempt(self) -> Attempt | None:
+        """Returns the last attempt, or None if there is none or the job is queued again."""
+        return self.attempts[-1] if self.attempts and self.state != "queued" else None
+
+    @property
+    def is_ready(self) -> bool:
+        """Tells whether the job waits only for room."""
+        return self.state == "queued" and not (
+            self.held or self.begin_at or self.gate or self.throttled or self.damage
+        )
+
+    @property
+    def is_pickled(self) -> bool:
+        """Tells whether the job is an Executor's call."""
+        return self.shared_payload is not None
+
+    def ending(self, quote: Callable[[str], str] = str) -> str:
+        """Says how the job ended. `quote` is applied to the text that came from its user."""
+        how = {"complete": "completed", "timed_out": "timed out", "cancelled": "was cancelled"}
+        detail = f": {quote(self.reason)}" if self.reason else ""
+        if self.was_cancelled_by_user:
+            detail = f" by {quote(self.cancelled_by or '')}"
+        if host := self.left_running_on:
+            detail += f". It may still run on {host}, which stops it on its return"
+        return f"Job {self.id} ({quote(self.name)}) {how.get(self.state, self.state)}{detail}."
+
+    def error(self) -> JobError:
+        """Returns the error for asking the result of a job that did not complete."""
+        reason = (self._reason() or "").rstrip(".")
+        return JobError(
+            f"Job {self.id} ended as {self.state}: {reason}. See `vramq logs {self.id}`."
+        )
+
+    def info(self) -> JobInfo:
+        attempt = self.attempts[-1] if self.attempts else None
+        members = attempt.members if attempt else []
+        member = members[0] if members else None
+        beside = [each for each in members if each.host == members[0].host]
+        bookings = [booking for each in beside for booking in each.bookings]
+        return JobInfo(
+            id=self.id,
+            name=self.name,
+            owner=self.owner,
+            group=self.group,
+            priority=self.priority,
+            state=self.state,
+            reason=self._reason(),
+            exit_code=self.exit_code,
+            host=member.host if member else None,
+            gpus=[booking.index for booking in bookings],
+            simulated=bool(member and member.simulated),
+            vram_mb=max((booking.vram_mb for booking in bookings), default=None),
+            peak_vram_mb=member.peak_vram_mb if member else None,
+            progress=self.progress,
+            progress_message=self.progress_message,
+            stalled=bool(member and member.stalled and self.state == "running"),
+            attempts=len(self.attempts),
+            submitted_at=moment(self.submitted_at),
+            started_at=moment(attempt.started_at) if attempt and attempt.started_at else None,
+            finished_at=moment(self.finished_at) if self.finished_at else None,
+            deadline=moment(self.deadline) if self.deadline else None,
+            params=self.params or {},
+            figures=self.figures or {},
+        )
+
+    def pace(self) -> float | None:
+        """Returns a running job's progress per second, from its first report to its latest."""
+        if self.state != "running" or self.progress is None or not self.progress_at:
+            return None
+        fraction = self.first_progress or 0
+        since = self.first_progress_at or self.progress_at
+        # One report gives no rate, since the job may have resumed from a checkpoint.
+        if self.progress <= fraction or self.progress_at <= since:
+            return None
+        return (self.progress - fraction) / (self.progress_at - since) * 1000
+
+    def eta_s(self, now: int) -> float | None:
+        pace = self.pace()
+        if not pace:
+            return None
+        left_s = (1 - (self.progress or 0)) / pace - (now - (self.progress_at or now)) / 1000
+        return min(max(0, left_s), _LONGEST_ETA_S)
+
+    def _reason(self) -> str | None:
+        if self.damage:
+            return f"set aside, since {self.damage}" if self.held else self.damage
+        if self.state == "queued" and self.held:
+            return f"held, since {self.reason}" if self.unmet else "held"
+        if self.state == "queued" and self.gate:
+            return "waits for other jobs"
+        if self.state == "queued" and self.throttled:
+            return "waits for one of its group's slots"
+        if self.state == "queued" and self.begin_at:
+            at = local_moment(self.begin_at) if VIEWERS_ZONE.get() else moment(self.begin_at)
+            begins = f"begins at {at:%Y-%m-%d %H:%M:%S %Z}"
+            return f"{begins}, after {self.reason}" if self.reason else begins
+        if host := self.awaited_host:
+            return (
+                f"waits for its host {host}, which is offline. "
+                f"If that is gone for good: vramq give-up {host}"
+            )
+        if self.state == "running":
+            members = self.attempts[-1].members
+            if self.prepares and not all(each.prepared for each in members):
+                return "preparing"
+            flags = {"stalled": members[0].stalled, "over its VRAM booking": members[0].over}
+            return ", ".join(text for text, is_set in flags.items() if is_set) or self.reason
+        return self.reason
+
+
+class Sweep(NamedTuple):
+    first: JobRecord
+    last_id: int
+    counts: dict[State, int]
+
+
+def moment(ms: float) -> datetime:
+    """Returns the time in UTC. A time too late for a datetime becomes the latest possible one."""
+    return _EPOCH + min(timedelta(milliseconds=min(max(ms, 0), 1e16)), _LAST_MOMENT - _EPOCH)
+
+
+def local_moment(ms: float) -> datetime:
+    """Returns the time in the viewer's or this machine's zone, or in UTC past the year 9999."""
+    try:
+        return moment(ms).astimezone(VIEWERS_ZONE.get())
+    except (OverflowError, ValueError):
+        return moment(ms)

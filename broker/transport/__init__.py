@@ -1,0 +1,1 @@
+"""How messages travel apart from the store: through Celery, and to the HTTP API."""

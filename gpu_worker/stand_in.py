@@ -1,1 +1,0 @@
-job/stand_in.py

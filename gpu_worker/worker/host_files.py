@@ -1,0 +1,59 @@
+"""Serves this host's logs and payloads through the relay, and removes the expired files."""
+
+import base64
+import itertools
+import os
+import time
+
+from vramq.broker.host.log_files import read_chunk
+from vramq.broker.store import Store
+from vramq.broker.store.relay import Message
+from vramq.gpu_worker.worker import payloads
+from vramq.gpu_worker.workspace import Workspace, is_token, job_id_of, remove
+
+_LONGEST_PAUSE_S = 3600
+_BATCH = 1000
+
+
+class HostFiles:
+    def __init__(self, store: Store, workspace: Workspace) -> None:
+        self._store = store
+        self._workspace = workspace
+        self._expire_at = 0.0
+
+    def answer(self, request: Message) -> Message:
+        """Reads or writes one chunk for a client, or for another host."""
+        if "payload" in request:
+            return payloads.answer(self._workspace, request)
+        token = request["log"]
+        chunk = (
+            read_chunk(self._workspace.log(token), request["offset"]) if is_token(token) else None
+        )
+        if chunk is None:
+            return {}
+        return {"data": base64.b64encode(chunk.data).decode(), "next_offset": chunk.next_offset}
+
+    def expire(self) -> None:
+        """Removes the logs, snapshots and payloads that the store no longer knows, when due."""
+        if time.monotonic() < self._expire_at:
+            return
+        keep_s = self._store.jobs.kept_for()
+        if keep_s is None:
+            return
+        self._workspace.create()
+        with os.scandir(self._workspace.path / "logs") as entries:
+            tokens = (
+                entry.name.removesuffix(".log")
+                for entry in entries
+                if entry.stat().st_mtime < time.time() - keep_s
+            )
+            while batch := list(itertools.islice(filter(is_token, tokens), _BATCH)):
+                states = self._store.jobs.states([job_id_of(token) for token in batch])
+                for token, state in zip(batch, states, strict=True):
+                    if state is None:
+                        remove(self._workspace.log(token))
+        for folder in (self._workspace.path / "snapshots").glob("[!.]*"):
+            if not self._store.jobs.has_blob(folder.name):
+                remove(str(folder))
+        payloads.expire(self._store, self._workspace, keep_s)
+        self._expire_at = time.monotonic() + min(keep_s / 2, _LONGEST_PAUSE_S)

@@ -1,0 +1,27 @@
+"""`vramq --help`. test_imports.py checks that it loads no heavy module."""
+
+import re
+
+from click.testing import CliRunner
+
+from vramq import cli
+
+
+def sections():
+    """Returns the commands under each heading, in the order shown."""
+    shown = CliRunner().invoke(cli.vramq, ["--help"], terminal_width=80).output
+    found = re.findall(r"(?m)^(\S.*):\n((?:  \w.*\n)+)", shown)
+    return {heading: re.findall(r"(?m)^  (\S+)", rows) for heading, rows in found}
+
+
+def test_commands_are_grouped_by_who_needs_them_with_the_everyday_ones_first():
+    assert [(heading, " ".join(names)) for heading, names in sections().items()] == [
+        ("Run jobs", "submit run sbatch slurm"),
+        ("Follow jobs", "ls show why logs wait results"),
+        ("Change jobs", "cancel retry requeue signal hold release update"),
+        ("See the cluster", "top status workers gpus usage reservations"),
+        ("Set up your account", "token completion"),
+        ("Run a queue (admins)", "up down doctor service scheduler worker flower"),
+        ("Manage cards and people (admins)", "drain resume give-up place reserve unreserve audit"),
+        ("Study the scheduler", "simulate scenarios"),
+    ]

@@ -1,0 +1,231 @@
+"""Changes jobs that exist, after checking whose they are, and says why one cannot change."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from vramq.broker.config import validation
+from vramq.broker.errors import Error, InputError
+from vramq.broker.model import fit
+from vramq.broker.model.jobs import JobRecord, Member, Refusal
+from vramq.broker.model.placements import Placement
+from vramq.broker.model.specs import Request
+from vramq.broker.model.states import LIVE_STATES, State
+from vramq.broker.store import Store
+from vramq.broker.text import count, id_ranges, quoted
+from vramq.scheduler import explanations
+from vramq.scheduler.placement import members_for
+from vramq.scheduler.reasons import NeverFits, Reason
+from vramq.scheduler.strategies import HostSet, spread
+from vramq.service import policy_checks, privacy, selection, updates
+from vramq.service.models import Changes, Principal, Selection, Update
+
+_OBSTACLES: dict[Refusal, str] = {
+    "warm": "a warm process",
+    "dependency_expired": "dependent on a job that has expired",
+    "flooded": "past the limit of 200 signals for one attempt",
+    "past_limit": "already past that time limit",
+    "host_silent": "on a host that does not answer",
+    "may_still_run": "perhaps still running on a host that is offline",
+}
+_FIXES: dict[Refusal, str] = {
+    "dependency_expired": "Whether that job completed is not known, so submit this one anew.",
+    "flooded": "`vramq requeue` starts a new attempt.",
+    "host_silent": "Its old time limit holds until vramq runs there again. Try again then.",
+    "may_still_run": "Wait for that host, or if it is gone for good, run `vramq give-up HOST`.",
+    "damaged": "`vramq doctor` says what went wrong.",
+    "past_limit": "--time counts from the job's start, so give the whole limit.",
+}
+_FIXES_BY_OPERATION: dict[tuple[str, Refusal | None], str] = {
+    ("cancel", None): "It had already ended.",
+    ("cancel", "running"): "It had started meanwhile.",
+    (
+        "retry",
+        None,
+    ): "Only ended jobs can run again. Warm processes and interactive jobs never can.",
+    ("requeue", None): "Once a job has ended, `vramq retry` runs it again.",
+    ("requeue", "interactive"): "Such a job cannot run again, so start a new one.",
+    ("requeue", "warm"): "Its pool starts a new process when one is needed.",
+    ("signal", None): "Only a running job that is neither interactive nor warm takes signals.",
+    ("hold", None): "Only a queued job can be held.",
+    ("release", None): "`vramq retry` runs it again.",
+    ("update", None): "`vramq retry` takes the same options, and runs it again.",
+    ("update", "stopping"): "Wait until it has stopped.",
+    ("update", "warm"): "Give the options to the function's next calls.",
+    ("update", "running"): (
+        "Only its --time, --deadline and --priority can change now. "
+        "For other resources, cancel it and `vramq retry` it with them."
+    ),
+}
+
+
+class Placed(NamedTuple):
+    request: Request
+    member: Member | None
+    """The member that was placed, or None if the job does not fit. `obstacles` then says why."""
+    obstacles: Sequence[Reason] = ()
+
+
+def cancel(store: Store, principal: Principal, named: Selection) -> Changes:
+    jobs = _own_jobs(store, principal, named, LIVE_STATES)
+    # Queued jobs go first, or they would start in the room that the running ones leave.
+    jobs.sort(key=lambda job: (job.state != "queued", -job.id))
+    spare_started = "running" not in named.states and "stopping" not in named.states
+    refusals = store.control.cancel(jobs, by=principal.name, spare_started=spare_started)
+    return _changes(store, principal, "cancelled", jobs, refusals)
+
+
+def retry(store: Store, principal: Principal, named: Selection, update: Update | None) -> Changes:
+    jobs = _own_jobs(store, principal, named, ("failed", "timed_out", "cancelled"))
+    if not named.ids:
+        # A job that was cancelled because its dependency failed counts as failed.
+        jobs = [job for job in jobs if not job.was_cancelled_by_user]
+    owners = (job.owner for job in jobs if job.ended)
+    policy_checks.check_queued(store, store.cluster_state.policy(), principal, owners)
+    if update:
+        refusals = updates.apply(store, principal, jobs, update, store.control.retry)
+    else:
+        refusals = store.control.retry(jobs)
+    return _changes(store, principal, "retried", jobs, refusals)
+
+
+def requeue(store: Store, principal: Principal, named: Selection) -> Changes:
+    jobs = _own_jobs(store, principal, named, ("running",))
+    return _changes(store, principal, "requeued", jobs, store.control.requeue(jobs, principal.name))
+
+
+def signal(
+    store: Store, principal: Principal, named: Selection, name: str, to: validation.Recipient | None
+) -> Changes:
+    number = validation.parse_signal(name)
+    jobs = _own_jobs(store, principal, named, ("running",))
+    refusals = store.control.signal(jobs, number.value, to)
+    return _changes(store, principal, f"sent {number.name} to", jobs, refusals)
+
+
+def hold(store: Store, principal: Principal, named: Selection) -> Changes:
+    jobs = _own_jobs(store, principal, named, ("queued", "starting"))
+    return _changes(store, principal, "held", jobs, store.control.hold(jobs))
+
+
+def release(store: Store, principal: Principal, named: Selection) -> Changes:
+    jobs = _own_jobs(store, principal, named, ("queued",))
+    not_held = [job.id for job in jobs if not (job.held or job.ended)]
+    jobs = [job for job in jobs if job.held or job.ended]
+    changes = _changes(store, principal, "released", jobs, store.control.release(jobs))
+    return changes._replace(skipped=not_held) if named.group is None else changes
+
+
+def update(store: Store, principal: Principal, named: Selection, update: Update) -> Changes:
+    if not update.values():
+        raise InputError("Say what to change, as with --time 4h or --vram 16G.")
+    jobs = _own_jobs(store, principal, named, LIVE_STATES)
+    refusals = updates.apply(store, principal, jobs, update, store.control.update)
+    changed = " and ".join(f"{name} {value}" for name, value in update.values().items())
+    verb = f"gave {changed} to"
+    return _changes(store, principal, verb, jobs, refusals, always=True)
+
+
+def place(
+    store: Store, principal: Principal, job: JobRecord, where: str, owner: str | None
+) -> Placed:
+    _check_owner([job], principal, owner)
+    host, cards = selection.select_cards(store, where)
+    position = store.cluster_state.positions([job.id]).get(job.id)
+    if not position:
+        raise Error(f"Job {job.id} is {job.state}. Only a queued job can be placed.")
+    ready = store.cluster_state.ready_set(position, job.shape)
+    ready = ready._replace(avoid=None, unreachable_on=())
+    request = ready.request([host])
+    if request.is_gang:
+        raise InputError(f"Job {job.id} has several members. Raise its priority instead.")
+    if cards and len(cards) != request.gpus:
+        raise InputError(f"Job {job.id} needs {count(request.gpus, 'GPU')}. Name that many cards.")
+
+    if cards:
+        host = replace(host, inventory=host.inventory.model_copy(update={"cards": cards}))
+    spot = HostSet([host]).choose(request, spread)
+    if spot is None:
+        if never := fit.why_never(request, [host.inventory]):
+            return Placed(request, None, [NeverFits(refusal=never)])
+        return Placed(request, None, explanations.obstacles(request, host))
+    [member] = members_for(request, [spot])
+    placement = Placement(
+        job=job.id,
+        ready_set=ready.id,
+        members=[member],
+        rationale=f"{principal.name}, with `vramq place`",
+        time_s=request.time_s,
+        estimate_s=ready.expected_s,
+    )
+    if refusal := store.control.place(placement):
+        what = f"{where} is full" if refusal == "full" else f"job {job.id} is {refusal}"
+        raise Error(f"Meanwhile {what}, so nothing was changed. See `vramq ls`.")
+    audit(store, principal, "placed", {job.id: job.owner}, always=True)
+    return Placed(request, member)
+
+
+def audit(
+    store: Store,
+    principal: Principal,
+    verb: str,
+    owners: Mapping[int, str],
+    *,
+    always: bool = False,
+) -> None:
+    """Records a change to other people's jobs. With `always`, an admin's own jobs count too."""
+    includes_own = always and principal.is_admin
+    ids: dict[str, list[int]] = defaultdict(list)
+    for id, owner in owners.items():
+        if owner != principal.name or includes_own:
+            ids[owner].append(id)
+    for owner in ids:
+        store.audit.record(principal.name, f"{verb} job {id_ranges(ids[owner], 300)} of {owner}")
+
+
+def _own_jobs(
+    store: Store, principal: Principal, named: Selection, group_states: Sequence[State]
+) -> list[JobRecord]:
+    """Returns the jobs that are named by id, and those of the group that are in `group_states`."""
+    jobs = selection.select(store, principal, named)
+    _check_owner(jobs, principal, named.owner)
+    if named.group is None:
+        return jobs
+    owner = selection.owner_named(store, principal, named.owner)
+    by_id = {id for word in named.ids for id in selection.ids(store, word, owner)}
+    return [job for job in jobs if job.id in by_id or job.state in group_states]
+
+
+def _check_owner(jobs: Iterable[JobRecord], principal: Principal, owner: str | None) -> None:
+    for job in jobs:
+        privacy.check_may_use(principal, job)
+        if job.owner != (owner or principal.name) and not principal.is_admin:
+            raise InputError(
+                f"Job {job.id} belongs to {quoted(job.owner)}, so nothing was changed. "
+                f"If you mean it, add --owner {quoted(job.owner)}."
+            )
+
+
+def _changes(
+    store: Store,
+    principal: Principal,
+    verb: str,
+    jobs: Sequence[JobRecord],
+    refusals: Sequence[Refusal | None],
+    *,
+    always: bool = False,
+) -> Changes:
+    by_id = dict(zip((job.id for job in jobs), refusals, strict=True))
+    owners = {job.id: job.owner for job in jobs if not by_id[job.id]}
+    audit(store, principal, verb, owners, always=always)
+    return Changes(
+        changed=[id for id, refusal in by_id.items() if not refusal],
+        refused={id: refusal for id, refusal in by_id.items() if refusal},
+    )
+
+
+def describe_refusal(operation: str, job_id: int, refusal: Refusal) -> str:
+    usual = _FIXES.get(refusal, _FIXES_BY_OPERATION[operation, None])
+    fix = _FIXES_BY_OPERATION.get((operation, refusal), usual)
+    return f"Job {job_id} is {_OBSTACLES.get(refusal, refusal)}, and was left as it is. {fix}"
