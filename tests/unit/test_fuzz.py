@@ -14,7 +14,7 @@ from tests.support import builders
 from vramq.broker import units
 from vramq.broker.config.options import OPTIONS
 from vramq.broker.errors import InputError
-from vramq.gpu_worker.worker import diagnosis, outcomes, progress
+from vramq.gpu_worker.worker import outcomes, progress, vram_errors
 from vramq.gpu_worker.worker.progress import Figures
 from vramq.submission import pitfalls, placeholders, sweeps
 
@@ -147,7 +147,7 @@ def test_long_runs_of_one_piece_take_bounded_time_and_memory(piece):
             progress.from_claims,
             progress.from_bars,
             outcomes.last_exception,
-            diagnosis.ran_out_of_vram,
+            vram_errors.ran_out_of_vram,
         ):
             read(text.encode())
         assert Figures(written("report", text)).current() is None

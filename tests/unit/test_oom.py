@@ -1,6 +1,6 @@
 import pytest
 
-from vramq.gpu_worker.worker import diagnosis
+from vramq.gpu_worker.worker import vram_errors
 
 TRACE = 'Traceback (most recent call last):\n  File "train.py", line 1\n'
 TORCH = TRACE + "torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 2.00 GiB\n"
@@ -64,4 +64,4 @@ DID_NOT = {
 
 @pytest.mark.parametrize("name", RAN_OUT | DID_NOT)
 def test_ran_out(name):
-    assert diagnosis.ran_out_of_vram((RAN_OUT | DID_NOT)[name].encode()) == (name in RAN_OUT)
+    assert vram_errors.ran_out_of_vram((RAN_OUT | DID_NOT)[name].encode()) == (name in RAN_OUT)
