@@ -9,10 +9,22 @@ from vramq.gpu_worker.agent.devices import Health
 _RESET = "Drain it, reset its device with `nvidia-smi --gpu-reset -i N`, and resume it"
 _REBOOT = "Reboot the host"
 
-# A job's own bug causes these, such as a bad address or a kernel that never ends.
-_OF_THE_APPLICATION = frozenset({13, 31, 43, 45, 68, 109, 137})
-# These report a corrected error, or a new recovery action, which is read directly.
-_NOTICES = frozenset({63, 92, 121, 154})
+# NVIDIA's catalogue of Xids says to ignore these.
+_TO_IGNORE = frozenset(
+    {14, 37, 38, 43, 44, 63, 66, 67, 92, 93, 106, 107, 108, 121, 137, 141, 152, 153, 157, 160, 161}
+)
+# The catalogue says only to restart the program that these hit, whose own bug may have caused them.
+_OF_ONE_PROGRAM = frozenset(
+    {8, 11, 13, 25, 31, 32, 39, 40, 41, 60, 75, 76, 77, 80, 88, 89, 139}
+    | {*range(68, 73), *range(82, 87), *range(96, 106), *range(126, 136)}
+)
+# These report the clean-up after a program, a new recovery action, or the state of power smoothing.
+_NOTICES = frozenset({45, 154, 162, 163, 164, 165})
+# The number does not tell whether these need a reset, so the driver's recovery action decides.
+# A job's own kernel can cause 109, and many cases of NVLink's 144 to 149 harm nothing.
+_LEFT_TO_THE_DRIVER = frozenset({109, *range(144, 150)})
+# An Xid names no process, so excusing a failure after one of these would excuse any job's.
+_NO_FAULT = _TO_IGNORE | _OF_ONE_PROGRAM | _NOTICES | _LEFT_TO_THE_DRIVER
 # The driver ends only the process whose memory had the error, and the card works on.
 _CONTAINED_ERROR = 94
 _KNOWN = {
@@ -23,6 +35,7 @@ _KNOWN = {
     95: ("an uncontained memory error", _RESET),
     119: ("its firmware does not answer", _RESET),
     120: ("an error in its firmware", _RESET),
+    150: ("an error in its NVLink firmware", _RESET),
 }
 _RECOVERY_ACTIONS = {
     1: f"the driver asks for a reset. {_RESET}",
@@ -68,7 +81,7 @@ class FaultHistory:
 
     def note(self, xids: Sequence[int], health: Health | None, now: float) -> News:
         """Takes in one reading. `health` is None if the card could not be read."""
-        serious = [xid for xid in xids if xid not in _OF_THE_APPLICATION | _NOTICES]
+        serious = [xid for xid in xids if xid not in _NO_FAULT]
         if serious:
             self._last_fault_at = now
         news = self._note_health(health, now) if health else News()

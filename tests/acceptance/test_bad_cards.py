@@ -111,7 +111,8 @@ def test_a_jobs_own_xid_fails_that_job_alone(lab, nvml):
     lab.run("drain", "lab:1")
     neighbour = lab.gated()
     neighbour.started()
-    info = lab.submit("sh", "-c", f"echo GPU-1 31 -1 >> {nvml.folder}/xids; exit 1").wait(60)
+    sends = f"printf 'GPU-1 %s -1\\n' 31 69 141 145 >> {nvml.folder}/xids"
+    info = lab.submit("sh", "-c", f"{sends}; exit 1").wait(60)
     assert (info.state, info.attempts, info.gpus) == ("failed", 1, [0])
     assert lab.submit("true").wait(60).gpus == [0]
     assert (len(neighbour.starts()), card_problems(lab)[0]) == (1, None)

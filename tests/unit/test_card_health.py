@@ -11,14 +11,40 @@ def after(*readings):
     return history, [history.note(*each, now) for now, each in enumerate(readings)][-1]
 
 
-@pytest.mark.parametrize("xid", [13, 31, 43, 45, 68, 109, 63, 92])
-def test_a_jobs_own_xid_or_a_notice_is_no_fault(xid):
-    history, news = after(([xid], Health()))
-    assert (news, history.explains_a_failure(1)) == (News(), False)
+# The first two lists are the whole of their classes in NVIDIA's catalogue, apart from 94.
+IGNORE = "14 37 38 43 44 63 66 67 92 93 106 107 108 121 137 141 152 153 157 160 161"
+RESTART_APP = (
+    "8 11 13 25 31 32 39 40 41 60 68 69 70 71 72 75 76 77 80 82 83 84 85 86 88 89 96 97 98 99 "
+    "100 101 102 103 104 105 126 127 128 129 130 131 132 133 134 135 139"
+)
+OTHERS = "45 109 144 145 146 147 148 149 154 162 163 164 165"
+NO_FAULT = [int(xid) for xid in f"{IGNORE} {RESTART_APP} {OTHERS}".split()]
+
+
+def test_only_these_xids_spare_the_card_and_its_jobs():
+    spared = {xid for xid in range(1000) if after(([xid], Health()))[1] == News()}
+    assert spared == {*NO_FAULT, 94}
+
+
+def test_a_jobs_own_xid_or_a_notice_excuses_no_failure():
+    history, _ = after((NO_FAULT, Health()))
+    assert not history.explains_a_failure(1)
+
+
+def test_a_jobs_own_xid_or_a_notice_hides_no_ecc_error():
+    one = Health(ecc_errors=1)
+    assert after(([], Health(ecc_errors=0)), (NO_FAULT, one), ([], one))[1].stops_jobs
+
+
+@pytest.mark.parametrize("xid", [109, 145, 149])
+def test_an_xid_that_may_be_fatal_is_so_when_the_driver_asks_for_a_reset(xid):
+    history, news = after(([xid], Health()), ([154], Health(recovery_action=1)))
+    assert (news.stops_jobs, history.explains_a_failure(2)) == (True, True)
 
 
 @pytest.mark.parametrize(
-    ("xid", "fix"), [*((n, "--gpu-reset") for n in (48, 64, 95, 119, 120, 999)), (79, "Reboot")]
+    ("xid", "fix"),
+    [*((n, "--gpu-reset") for n in (48, 64, 95, 119, 120, 150, 999)), (79, "Reboot")],
 )
 def test_any_other_xid_takes_the_card_out(xid, fix):
     _, news = after(([31, xid], None))
