@@ -137,7 +137,7 @@ def test_with_only_an_old_server_and_no_download_the_error_names_the_version(tmp
 
     monkeypatch.setenv("PATH", str(old_server(tmp_path / "bin").parent))
     monkeypatch.setenv("XDG_DATA_HOME", str(tmp_path))
-    monkeypatch.setattr(redis_server, "_install", fail)
+    monkeypatch.setattr(redis_server, "install", fail)
     with pytest.raises(Error, match=r"no network.*version 7 or later"):
         redis_server.find_program(print)
 

@@ -26,7 +26,7 @@ def problem() -> str | None:
         Path(__file__).parents[1],
         *(Path(paths[n]) for n in ("purelib", "platlib", "stdlib")),
     ]
-    folders += filter(Path.exists, map(Path, site.getsitepackages()))
+    folders += filter(Path.exists, [*map(Path, site.getsitepackages()), redis_server.BUNDLED])
     files = [Path(sys.executable), Path(sys.prefix, "pyvenv.cfg"), Path(sys.argv[0]).absolute()]
     seen: set[Path] = set()
     for start in [*filter(Path.exists, files), *folders]:

@@ -6,6 +6,7 @@ import os
 import re
 import shutil
 import subprocess
+import sys
 from collections.abc import Callable
 from pathlib import Path
 
@@ -22,6 +23,8 @@ _INSTALL_TIMEOUT_S = 300
 # The store's commands need 6.2. The repair after a power cut needs the manifest, which came in 7.0.
 _OLDEST_MAJOR = 7
 _WANTED = f"redis-server of version {_OLDEST_MAJOR} or later"
+BUNDLED = Path(sys.prefix, "bundle", "redis")
+"""Where an installation from `make bundle` has its Redis."""
 
 
 def programs_on_path() -> list[str]:
@@ -31,8 +34,8 @@ def programs_on_path() -> list[str]:
 
 
 def find_program(say: Callable[[str], None]) -> str:
-    """Returns a recent server from PATH, or installs conda-forge's into the user's data folder."""
-    for program in programs_on_path():
+    """Returns a recent server from PATH or the bundle, or installs conda-forge's for this user."""
+    for program in [*programs_on_path(), str(BUNDLED / "bin" / "redis-server")]:
         if (_major_version(program) or 0) >= _OLDEST_MAJOR:
             return program
     prefix = user_data_path("vramq") / "redis"
@@ -44,7 +47,7 @@ def find_program(say: Callable[[str], None]) -> str:
             try:
                 import asyncio
 
-                asyncio.run(asyncio.wait_for(_install(prefix), _INSTALL_TIMEOUT_S))
+                asyncio.run(asyncio.wait_for(install(prefix), _INSTALL_TIMEOUT_S))
             except Exception as error:
                 cause = (str(error) or "no answer").splitlines()[0]
                 raise Error(
@@ -64,13 +67,19 @@ def _major_version(program: str) -> int | None:
     return None
 
 
-async def _install(prefix: Path) -> None:
+async def install(prefix: Path, version: str = f">={_OLDEST_MAJOR}", glibc: str = "") -> None:
+    """Installs conda-forge's build. With `glibc`, it is for other machines that have that one."""
     import rattler
 
-    package = f"redis-server>={_OLDEST_MAJOR}"
-    machine = rattler.VirtualPackage.detect()
+    overrides = (
+        rattler.VirtualPackageOverrides(libc=rattler.Override.string(glibc)) if glibc else None
+    )
+    machine = rattler.VirtualPackage.detect(overrides)
+    package = f"redis-server {version}"
     records = await rattler.solve(["conda-forge"], [package], virtual_packages=machine)
-    await rattler.install(records, target_prefix=prefix, show_progress=False)
+    # OpenSSL reads its settings from its prefix, which on another machine anyone might create.
+    elsewhere = "/nonexistent" if glibc else None
+    await rattler.install(records, prefix, show_progress=False, alternative_target_prefix=elsewhere)
 
 
 def command(home: Home, options: StackOptions, say: Callable[[str], None]) -> list[str]:
