@@ -4,7 +4,7 @@ export PATH := $(BIN):$(PATH)
 # The tests start thousands of processes, which would each compile our modules again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-rest release-check test-slow test-failures test-api test-shared test-vm test-browser test-manual test-installs test-torch test-slurm test-frameworks chaos soak fuzz bench lint docs
+.PHONY: demo bundle test test-rest release-check test-slow test-failures test-api test-shared test-vm test-browser test-manual test-installs test-torch test-slurm test-frameworks chaos soak fuzz bench lint docs
 
 # More workers than cores, since most tests wait on other processes.
 WORKERS ?= 6
@@ -15,6 +15,9 @@ LONG := release or torch or frameworks or vm
 
 demo: .venv/.runtime
 	@sh examples/demo.sh
+
+bundle: .venv/.runtime
+	@$(BIN)/python -m vramq.bundle.build dist
 
 test: .venv/.dev
 	$(PYTEST) -m "not ($(REST) or $(LONG))"

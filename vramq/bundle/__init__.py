@@ -1,0 +1,1 @@
+"""The archive that installs vramq on a host with no network."""
