@@ -1,7 +1,7 @@
 """The planner against Slurm-like backfill on public traces: replay.py FOLDER [SEEDS].
 
 The folder holds NAME.jobs.csv, NAME.cluster.csv and baselines.json; docs/figures.md names their
-sources. A seed picks the jobs that are resumable.
+sources. A seed draws how busy each kind keeps its cards, and picks the jobs that are resumable.
 """
 
 import functools
@@ -25,10 +25,12 @@ class Case(NamedTuple):
     resumable: float = 0
     has_limits: bool = True
     strategy: str = "auto"
+    measured: bool = True
 
 
 CASES = [
     Case(),
+    Case(measured=False),
     Case(resumable=0.25),
     Case("quick"),
     Case("quick", 0.25),
@@ -38,16 +40,25 @@ CASES = [
 
 
 def replay(folder, name, case, seed=0, until=float("inf")):
-    start, chance = time.process_time(), random.Random(seed)
-    tasks = []
+    start, chance = time.process_time(), random.Random(f"resumable {seed}")
+    tasks, draws, shares = [], random.Random(seed), {}
     for task in workload.read_jobs(folder / f"{name}.jobs.csv"):
         update = {"resumable": chance.random() < case.resumable or None}
         update |= {} if case.has_limits else {"time_s": None}
-        tasks.append(replace(task, request=task.request.model_copy(update=update)))
+        share = shares.setdefault(task.kind_or_default, draws.uniform(0.1, 1))
+        request = task.request.model_copy(update=update)
+        # The experiment `fill` is about packing by size alone.
+        tasks.append(replace(task, request=request, gpu_busy=None if name == "fill" else share))
     cluster = workload.read_cluster(folder / f"{name}.cluster.csv")
-    simulation = Simulation(tasks, cluster, Policy(order=case.order, strategy=case.strategy))
+    policy = Policy(order=case.order, strategy=case.strategy)
+    simulation = Simulation(tasks, cluster, policy, measured=case.measured)
     simulation.run(until)
-    return tasks, report.figures(simulation) | {"cpu_s": time.process_time() - start}
+    past_limit = sum(
+        job.task.duration_s <= (job.task.request.time_s or 0) < job.ran_s - 1
+        for job in simulation.jobs.values()
+    )
+    more = {"cpu_s": time.process_time() - start, "past_limit": past_limit}
+    return tasks, report.figures(simulation) | more
 
 
 def urgent_wait(tasks, figures):
@@ -64,6 +75,9 @@ def compare(folder, case, seed):
         rows[name] = {
             "wait lower by": theirs["mean_wait_s"] / ours["mean_wait_s"],
             "completion sooner by": theirs["mean_completion_s"] / ours["mean_completion_s"],
+            "hours of waiting": ours["mean_wait_s"] / 3600,
+            "hours to completion": ours["mean_completion_s"] / 3600,
+            "jobs slowed past their limits": ours["past_limit"],
             "longest wait": ours["max_wait_s"] / theirs["max_wait_s"],
             "wait at priorities 4 and 5": urgent_wait(tasks, ours)
             / (urgent_wait(tasks, theirs) or 1),
@@ -83,6 +97,8 @@ def summarise(case, by_seed):
             means = [*map(geometric_mean, values)]
             text = f"{mean(means):.2f} ({min(means):.2f} to {max(means):.2f}); means"
             each = map(mean, zip(*values, strict=True))
+        elif figure.startswith(("hours", "jobs")):
+            text, each = "means", map(mean, zip(*values, strict=True))
         else:
             text, each = "at worst", map(max, zip(*values, strict=True))
         listed = ", ".join(f"{name} {value:.2f}" for name, value in zip(names, each, strict=True))
@@ -93,10 +109,7 @@ if __name__ == "__main__":
     folder, seeds = Path(sys.argv[1]), int(sys.argv[2]) if sys.argv[2:] else 5
     with ProcessPoolExecutor() as pool:
         runs = {
-            case: pool.map(
-                functools.partial(compare, folder, case), range(seeds if case.resumable else 1)
-            )
-            for case in CASES
+            case: pool.map(functools.partial(compare, folder, case), range(seeds)) for case in CASES
         }
         for case, by_seed in runs.items():
             summarise(case, [*by_seed])

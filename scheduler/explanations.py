@@ -148,7 +148,8 @@ def _explain(cluster: ClusterState, job: int, ready: ReadySet, ahead: int) -> Ex
         found.feasible.extend(f"{host.name}:{card.index}" for card in cards)
         found.obstacles.extend(
             obstacles(request, host, closed)
-            or [_reserved_for_other(plan, binding, host) or reasons.HasRoom(host=host.name)]
+            or _kept_off(plan, binding, ready, host)
+            or [reasons.HasRoom(host=host.name)]
         )
     start = forecast.starts(cluster, {job: QueuePosition(ready.id, ahead)}).get(job)
     if start and start.victims and start.at > cluster.now:
@@ -179,8 +180,8 @@ def _main_reasons(
     for host in itertools.islice(able, request.nodes or 1):
         if in_the_way := obstacles(request, host, cluster.closed_to(ready)):
             return [_too_few_cards(request, host) or in_the_way[0]]
-        if reserved := _reserved_for_other(plan, binding, host):
-            return [reserved]
+        if kept_off := _kept_off(plan, binding, ready, host):
+            return kept_off[:1]
     return [reasons.TooLittleRoomForShards() if request.shard_layers else reasons.RoomTaken()]
 
 
@@ -231,13 +232,17 @@ def _decisions(plan: planner.Plan, job: int, ready: ReadySet) -> Iterator[Reason
         yield reasons.RoomReserved(hosts=list(hosts))
 
 
-def _reserved_for_other(plan: planner.Plan, binding: tuple[int, ...], host: Host) -> Reason | None:
+def _kept_off(
+    plan: planner.Plan, binding: tuple[int, ...], ready: ReadySet, host: Host
+) -> list[Reason]:
+    """Tells why the plan does not put a job on a host that has room for it."""
+    found: list[Reason] = [e for e in plan.unshared.get(ready.id, ()) if e.host == host.name]
     for other in binding:
         room = plan.ledger.reserved[other]
         if any(member.host == host.name for member in room.members):
             left_s = room.by - plan.ledger.now
-            return reasons.ReservedForOther(host=host.name, job=other, left_s=left_s)
-    return None
+            return [*found, reasons.ReservedForOther(host=host.name, job=other, left_s=left_s)]
+    return found
 
 
 def _too_few_cards(request: Request, host: Host) -> Reason | None:

@@ -15,6 +15,7 @@ from vramq.broker.model.cluster_state import (
     Starts,
 )
 from vramq.broker.model.constants import HEADS
+from vramq.broker.model.hosts import Host
 from vramq.broker.model.jobs import JobRecord
 from vramq.broker.model.placements import Placement, Running
 from vramq.scheduler import planner
@@ -36,7 +37,8 @@ def starts(cluster: ClusterState, wanted: Mapping[int, QueuePosition]) -> dict[i
     """Returns the starts that can be foreseen. A job with no estimate is assumed never to end."""
     job_at = {position: job for job, position in wanted.items()}
     sets = {ready.id: ready for ready in cluster.ready_sets}
-    hosts = {host.name: host for host in cluster.hosts}
+    hosts = {host.name: _as_measured(host) for host in cluster.hosts}
+    cluster = replace(cluster, hosts=[*hosts.values()])
     placed: Counter[str] = Counter()
     found: dict[int, Start] = {}
     preemptions: list[Preemption] = []
@@ -56,6 +58,7 @@ def starts(cluster: ClusterState, wanted: Mapping[int, QueuePosition]) -> dict[i
             )
             for rank, member in enumerate(placement.members):
                 running = Running.starting(placement, rank, owner, ready.priority, cluster.now)
+                running = running._replace(busy_percent=ready.busy_percent or 0)
                 hosts[member.host] = hosts[member.host].with_running(running)
         if len(found) == len(wanted) or not sets:
             break
@@ -67,7 +70,9 @@ def starts(cluster: ClusterState, wanted: Mapping[int, QueuePosition]) -> dict[i
         resumable = (each for host in hosts.values() for each in host.preemptible if each.turn)
         turns = (each.yields_from(cluster.policy.min_turn) for each in resumable)
         freed += [at for at in turns if at > cluster.now]
-        now = cluster.now if plan.partial else min([*ends.values(), *freed], default=math.inf)
+        # A card that was being watched may have room now, since its new job counts as light.
+        plans_again = plan.partial or bool(plan.unshared and plan.placements)
+        now = cluster.now if plans_again else min([*ends.values(), *freed], default=math.inf)
         if now == math.inf:
             break
         ended = {job for job, end in ends.items() if end <= now}
@@ -112,6 +117,14 @@ def at_risk(
         if end > deadline:
             risky.add(job.id)
     return risky
+
+
+def _as_measured(host: Host) -> Host:
+    """Takes the jobs that are being measured to be light, since no figure would ever arrive."""
+    for each in host.running if host.measures_busy else ():
+        if each.busy_percent is None:
+            host = host.without(each).with_running(each._replace(busy_percent=0))
+    return host
 
 
 def _end(running: Running, real_now: float) -> float:

@@ -52,6 +52,9 @@ def members_for(request: Request, spots: Sequence[Spot]) -> list[Member]:
             ],
             millicores=request.millicores,
             mem_mb=request.mem_mb,
+            unified_mb=sum(
+                fit.unified_mb(request, card, _booking_mb(request, card, layers)) for card in cards
+            ),
             simulated=any(card.simulated for card in cards),
             layers=layers,
             master_address=address,

@@ -13,7 +13,7 @@ from itertools import chain
 from operator import attrgetter
 
 from vramq.broker.model import fit
-from vramq.broker.model.cluster_state import ClusterState, Head, Preemption, ReadySet, Reservation
+from vramq.broker.model.cluster_state import ClusterState, Preemption, ReadySet, Reservation
 from vramq.broker.model.constants import Strategy
 from vramq.broker.model.hosts import Card, Host
 from vramq.broker.model.placements import Placement
@@ -31,8 +31,9 @@ from vramq.scheduler.preemption import (
 )
 from vramq.scheduler.queue_index import Walk
 from vramq.scheduler.queue_order import Rank, Ranker
-from vramq.scheduler.reasons import Reason
+from vramq.scheduler.reasons import Reason, Unshared
 from vramq.scheduler.reservations import reserve
+from vramq.scheduler.sharing import Newcomer, Sharing
 from vramq.scheduler.strategies import Cost, HostSet, Spot, TightFit
 
 # Redis does nothing else while it commits a plan, so plans are kept small.
@@ -57,6 +58,8 @@ class Plan:
     """One request for each ready set that found no room."""
     capped: dict[str, Reason] = field(default_factory=dict)
     """The cap that holds each ready set back, by set id."""
+    unshared: dict[str, list[Unshared]] = field(default_factory=dict)
+    """Why each ready set that waits was not put on the cards that have room for it, by set id."""
     partial: bool = False
     """True if planning stopped before the end of the queue, so another plan should follow."""
     errors: dict[str, Exception] = field(default_factory=dict)
@@ -107,8 +110,8 @@ def plan(cluster: ClusterState, walks: Sequence[Walk] = ()) -> Plan:
 
 
 def _plan(cluster: ClusterState, walks: Sequence[Walk]) -> Plan:
-    def run(cost: Cost, label: str) -> Plan:
-        return _Pass(cluster, walks, cost, label).run()
+    def run(cost: Cost, label: str, avoids_slowing: bool = False) -> Plan:
+        return _Pass(cluster, walks, cost, label, avoids_slowing).run()
 
     strategy = cluster.policy.strategy
     if strategy == "best-fit":
@@ -116,8 +119,8 @@ def _plan(cluster: ClusterState, walks: Sequence[Walk]) -> Plan:
     if strategy != "auto":
         return run(_COSTS[strategy], strategy)
     if _idle_cards_are_scarce(cluster):
-        return run(TightFit.on(cluster.hosts, avoids_busy=True), "auto, with few cards idle")
-    first = run(strategies.Spread.on(cluster.hosts), strategy)
+        return run(TightFit.on(cluster.hosts), "auto, with few cards idle", avoids_slowing=True)
+    first = run(strategies.Spread.on(cluster.hosts), strategy, avoids_slowing=True)
     # Sharing a card slows its jobs, so a quiet cluster packs only to let more of them start, or to
     # keep a card whole for one that waits.
     if _packing_may_help(cluster, first):
@@ -134,12 +137,19 @@ class _Pass:
     """One pass through the queue, in order. Later jobs may overtake a job that does not fit."""
 
     def __init__(
-        self, cluster: ClusterState, walks: Sequence[Walk], cost: Cost, label: str
+        self,
+        cluster: ClusterState,
+        walks: Sequence[Walk],
+        cost: Cost,
+        label: str,
+        avoids_slowing: bool,
     ) -> None:
+        """With `avoids_slowing`, a card on which the job is slowed less wins, whatever it costs."""
         self._cluster = cluster
-        self._cost, self._label = cost, label
+        self._cost, self._label, self._avoids_slowing = cost, label, avoids_slowing
         self._ledger = Ledger(cluster)
         self._ranker = Ranker(cluster)
+        self._sharing = Sharing(cluster, self._ranker)
         self._plan = Plan(self._ledger)
         self._failed_work: dict[Hashable, float] = {}
         self._heap: list[tuple[Rank, int, ReadySet, Request]] = []
@@ -166,13 +176,19 @@ class _Pass:
                 )
             if walk := self._walks.get(ready.id):
                 if not is_served:
-                    time_counts = bool(self._ledger.reserved or self._cluster.owner_reservations)
-                    walk.note_refusal(ready, time_counts, work_counts=bool(self._victims))
+                    self._note_refusal(walk, ready)
                 if position == 0:
                     self._walk_on(walk)
         placed = {placement.job for placement in self._plan.placements}
         self._plan.reservations = [r for r in self._plan.reservations if r.job not in placed]
         return self._plan
+
+    def _note_refusal(self, walk: Walk, ready: ReadySet) -> None:
+        if ready.id in self._plan.unshared:
+            walk.note_refusal(ready, time_counts=True, work_counts=True, busy_counts=True)
+        else:
+            time_counts = bool(self._ledger.reserved or self._cluster.owner_reservations)
+            walk.note_refusal(ready, time_counts, work_counts=bool(self._victims))
 
     def _rank(self, ready: ReadySet, position: int) -> Rank:
         if self._alone:
@@ -196,6 +212,7 @@ class _Pass:
         may_fit = self._alone or self._ledger.host_set().may_fit(request)
         if not (may_fit or self._victims.may_make_room(ready, request)):
             self._plan.waiting.append(request)
+            self._sharing.note_no_room(ready)
             return False
         heapq.heappush(self._heap, (self._rank(ready, 0), 0, ready, request))
         return True
@@ -217,18 +234,26 @@ class _Pass:
         result, ledger = self._plan, self._ledger
         known = position < len(ready.heads)
         job = ready.heads[position].id if known else 0
-        host_set = ledger.host_set(
-            ledger.binding(job, self._ranker.priority(ready), request.time_s)
-        )
+        host_set = ledger.host_set(self._binding(ready, job))
         spots = None
         if self._alone or host_set.may_fit(request):
             spots = choose_spots(request, host_set, self._cost)
         if spots is None:
+            self._sharing.note_no_room(ready)
+        elif self._sharing.may_object(spots):
+            review = self._sharing.review(self._newcomer(ready, request, position), host_set.hosts)
+            cost = review.least_slowed_first(self._cost) if self._avoids_slowing else self._cost
+            if not (spots := choose_spots(review.narrowed(request), host_set, cost)):
+                result.unshared[ready.id] = [*review.refusals.values()]
+        if spots is None:
             result.waiting.append(request)
-            return known and self._preempt(ready, request, ready.heads[position], host_set)
+            return known and self._preempt(ready, request, position, host_set)
         members = members_for(request, spots)
         if ledger.over_cap(ready, job, members):
-            spots = choose_spots(request, host_set, strategies.least_share) or spots
+            review = self._sharing.review(self._newcomer(ready, request, position), host_set.hosts)
+            spots = (
+                choose_spots(review.narrowed(request), host_set, strategies.least_share) or spots
+            )
             members = members_for(request, spots)
             if cap := ledger.over_cap(ready, job, members):
                 result.capped[ready.id] = cap
@@ -247,11 +272,23 @@ class _Pass:
             estimate_s=ready.expected_s,
             is_quick=self._ranker.is_quick(ready),
             turn=self._ranker.turn(ready, ready.heads[position]),
+            usual_s=ready.usual_left_s,
+            busy_percent=ready.busy_percent,
         )
         result.placements.append(placement)
         ledger.book(job, ready.shape.owner, members)
         self._ranker.note_start(ready)
+        self._sharing.note_start(ready, job, members)
         return True
+
+    def _binding(self, ready: ReadySet, job: int) -> tuple[int, ...]:
+        return self._ledger.binding(job, self._ranker.priority(ready), ready.shape.request.time_s)
+
+    def _newcomer(self, ready: ReadySet, request: Request, position: int) -> Newcomer:
+        job = ready.heads[position].id if position < len(ready.heads) else 0
+        rooms = (self._ledger.reserved[other] for other in self._binding(ready, job))
+        cards = {b.uuid for room in rooms for member in room.members for b in member.bookings}
+        return Newcomer(ready, request, self._rank(ready, position), cards)
 
     def _why_now(self, ready: ReadySet, job: int) -> str:
         if self._ranker.is_pressed(ready):
@@ -260,7 +297,8 @@ class _Pass:
             return "; cards were kept for it"
         return "; in the quick lane" if self._ranker.is_quick(ready) else ""
 
-    def _preempt(self, ready: ReadySet, request: Request, head: Head, host_set: HostSet) -> bool:
+    def _preempt(self, ready: ReadySet, request: Request, position: int, host_set: HostSet) -> bool:
+        head = ready.heads[position]
         if not self._victims.may_make_room(ready, request):
             return False
         # A later job that differs only in having more work would find no more victims.
@@ -278,7 +316,10 @@ class _Pass:
         hosts = (
             [without_jobs(host, leaving) for host in host_set.hosts] if leaving else host_set.hosts
         )
-        if not (found := cheapest_eviction(request, harms, hosts)):
+        # No job is stopped for room that this one would then not share with the jobs that stay.
+        emptied = (without_jobs(host, harms) for host in hosts)
+        review = self._sharing.review(self._newcomer(ready, request, position), emptied)
+        if not (found := cheapest_eviction(review.narrowed(request), harms, hosts)):
             return False
         members = members_for(request, found.spots)
         if self._ledger.over_cap(ready, job, members):

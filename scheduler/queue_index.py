@@ -15,7 +15,7 @@ from dataclasses import replace
 from operator import attrgetter, ge
 from typing import NamedTuple
 
-from vramq.broker.model import fit
+from vramq.broker.model import busy, fit
 from vramq.broker.model.cluster_state import ClusterState, Estimates, QueueTotals, ReadySet
 from vramq.scheduler import reservations
 from vramq.scheduler.queue_order import Ranker
@@ -41,6 +41,7 @@ class Needs(NamedTuple):
     mem_mb: float
     time_s: float
     work: float
+    busy_percent: float
 
     def covers(self, other: "Needs") -> bool:
         return all(map(ge, self, other))
@@ -150,11 +151,13 @@ class Walk:
         self._refused: list[Needs] = []
         return self.first
 
-    def note_refusal(self, ready: ReadySet, time_counts: bool, work_counts: bool) -> None:
-        """Notes that a set cannot start, and whether a shorter job might."""
-        needs = self._needs(ready)
-        time_s, work = needs.time_s if time_counts else 0, needs.work if work_counts else 0
-        self._refused.append(needs._replace(time_s=time_s, work=work))
+    def note_refusal(
+        self, ready: ReadySet, time_counts: bool, work_counts: bool, busy_counts: bool = False
+    ) -> None:
+        """Notes that a set cannot start, and whether a shorter or a lighter job might."""
+        counts = {"time_s": time_counts, "work": work_counts, "busy_percent": busy_counts}
+        ignored = {name: 0 for name, matters in counts.items() if not matters}
+        self._refused.append(self._needs(ready)._replace(**ignored))
 
     def step(self, room_mb: float) -> ReadySet | None:
         entry = self._line.after(self._last, room_mb, self._refused)
@@ -216,7 +219,9 @@ class QueueIndex:
         learned_mb = known.measured_mb if ready.growth else known.learned_mb
         is_auto = ready.shape.request.auto
         return ready._replace(
-            run_time_s=known.run_time_s, learned_mb=learned_mb if is_auto else None
+            run_time_s=known.run_time_s,
+            learned_mb=learned_mb if is_auto else None,
+            busy_percent=known.busy_percent,
         )
 
     def shortlist(self, cluster: ClusterState) -> tuple[ClusterState, list[Walk]]:
@@ -348,13 +353,14 @@ def _needs(ready: ReadySet, ranker: Ranker) -> Needs:
     elif request.auto:
         vram_mb = ready.learned_mb or 1
     time_s = request.time_s or math.inf
-    return Needs(vram_mb, request.millicores, request.mem_mb, time_s, ranker.work(ready))
+    percent = busy.FULL if ready.busy_percent is None else ready.busy_percent
+    return Needs(vram_mb, request.millicores, request.mem_mb, time_s, ranker.work(ready), percent)
 
 
 _NOT_COMPARED = {
     # These are among the Needs, or `_likeness` takes what matters of them.
     *("vram_mb", "millicores", "mem_mb", "time_s", "require", "shape"),
-    *("learned_mb", "run_time_s", "ran_s", "deadline"),
+    *("learned_mb", "run_time_s", "ran_s", "deadline", "busy_percent"),
     # These have no say in whether a job can start.
     *("model", "id", "heads", "size", "later"),
 }

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from itertools import chain
 from operator import attrgetter
 
+from vramq.broker.model import busy
 from vramq.broker.model.cluster_state import ClusterState, Head, ReadySet, Starts, time_left
 from vramq.broker.model.constants import QUICK_PRIORITY
 from vramq.broker.model.placements import Running, Turn
@@ -128,6 +129,8 @@ class Ranker:
         request = ready.shape.request
         size_mb = ready.growth.vram_mb if ready.growth else request.vram_mb or ready.learned_mb
         share = min(1, size_mb / self._card_mb) if size_mb else 1
+        # A job that keeps a card busy takes that much of it, however little VRAM it books.
+        share = max(share, (ready.busy_percent or 0) / busy.FULL)
         cards = (request.model_size_mb or 0) / self._card_mb or request.gpus * share
         return (cards or _CPU_ONLY_SHARE) * (request.nodes or 1)
 

@@ -1,6 +1,6 @@
 """The reasons why a job waits, as typed values. vramq/views/reasons.py puts them into words."""
 
-from typing import Any
+from typing import Any, Literal
 
 from pydantic import (
     ModelWrapValidatorHandler,
@@ -210,3 +210,18 @@ class CardFull(Reason):
     excess_mb: int
     outside_mb: int
     outsiders: list[Outsider]
+
+
+Objection = Literal["reserved", "watched", "urgent", "late", "late_itself", "slower"]
+
+
+class Unshared(Reason):
+    """The card has room for the job's VRAM, but the job should not share it."""
+
+    host: str
+    index: int
+    objection: Objection
+    jobs: list[int]
+    """The jobs on the card that the objection is about."""
+    load_percent: int
+    own_percent: int | None

@@ -108,17 +108,15 @@ class TightFit:
 
     cores_per_card: int
     """What the jobs of this cluster take, and so what free VRAM needs in order to be of use."""
-    avoids_busy: bool = False
 
     @classmethod
-    def on(cls, hosts: Iterable[Host], avoids_busy: bool = False) -> Self:
+    def on(cls, hosts: Iterable[Host]) -> Self:
         uses = [*map(attrgetter("cores_and_cards_booked"), hosts)]
         cores, cards = sum(map(itemgetter(0), uses)), sum(map(itemgetter(1), uses))
-        return cls(round(cores / cards) if cards else 0, avoids_busy)
+        return cls(round(cores / cards) if cards else 0)
 
     def __call__(self, request: Request, host: Host, card: Card) -> tuple[float, ...]:
-        price = _room_mb(host, card) + self.host_price(request, host) / request.gpus
-        return self.avoids_busy and _is_busy(host, card), price
+        return (_room_mb(host, card) + self.host_price(request, host) / request.gpus,)
 
     def host_price(self, request: Request, host: Host) -> float:
         card_mb = host.largest_card_mb
@@ -139,10 +137,10 @@ def worst_fit(request: Request, host: Host, card: Card) -> tuple[float, ...]:
 
 
 def spread(request: Request, host: Host, card: Card) -> tuple[float, ...]:
-    """Prefers a small idle card on a well-used host, then the roomiest card that is not busy."""
+    """Prefers a small idle card on a well-used host, then the roomiest card."""
     if fit.is_idle(host, card):
         return 0, card.capacity_mb, fit.idle_cards(host)
-    return 1 + _is_busy(host, card), -fit.free_mb(host, card), 0
+    return 1, -fit.free_mb(host, card), 0
 
 
 class Spread(TightFit):
@@ -158,7 +156,7 @@ def pack(wanted: Container[str]) -> Cost:
 
     def cost(request: Request, host: Host, card: Card) -> tuple[float, ...]:
         spare = card.uuid not in wanted and fit.is_idle(host, card)
-        return not spare, _is_busy(host, card), *best_fit(request, host, card)
+        return not spare, *best_fit(request, host, card)
 
     return cost
 
@@ -230,11 +228,6 @@ def _best_offer(
 def _room_mb(host: Host, card: Card) -> int:
     # A desktop's few MiB must not decide between idle cards, since their links should.
     return card.capacity_mb if fit.is_idle(host, card) else fit.free_mb(host, card)
-
-
-def _is_busy(host: Host, card: Card) -> bool:
-    # An idle card's reading may be from before its last job ended.
-    return fit.is_saturated(host.card_reading(card)) and not fit.is_idle(host, card)
 
 
 def best_sets(links: Links, cheapest_first: Sequence[int], size: int) -> list[tuple[int, ...]]:

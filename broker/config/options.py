@@ -91,8 +91,9 @@ def _parsed(name: str, value: object, is_local: bool) -> Any:
     return (_distant_folder if name == "cwd" and not is_local else OPTIONS[name].parse)(value)
 
 
-def _size_or_auto(value: object) -> int | str:
-    return "auto" if str(value).strip().lower() == "auto" else parse_size(value)
+def _vram(value: object) -> int | str:
+    word = str(value).strip().lower()
+    return word if word in ("auto", "whole") else parse_size(value)
 
 
 def _job_words(value: object) -> tuple[str, ...]:
@@ -131,9 +132,9 @@ def _time_limit(value: object) -> float:
 # fmt: off
 @dataclass(frozen=True)
 class Options:
-    vram: int | Literal["auto"] | None = _option(
-        None, _size_or_auto, "SIZE", "The VRAM that it needs on each GPU, like 8G, or auto.",
-        "the whole card", manual="vram.md#--vram-auto", warm=True)
+    vram: int | Literal["auto", "whole"] | None = _option(
+        None, _vram, "SIZE", "The VRAM that it needs on each GPU, like 8G, or auto, or whole.",
+        "whole, or the queue's default_vram", manual="vram.md#--vram-auto", warm=True)
     gpus: int = _option(
         1, whole_number(0, 64), "N", "How many cards of one model it needs on one host. May be 0.",
         "1", warm=True, request="gpus")
@@ -198,9 +199,9 @@ class Options:
         "0", record="retries")
     retry_oom: bool | None = _option(
         None, yes_or_no, None, "If it runs out of VRAM, run it again with more.",
-        "on for --vram auto", manual="vram.md#running-out")
+        "on if it has a --vram", manual="vram.md#running-out")
     enforce: bool = _option(
-        False, yes_or_no, None, "Stop it if it uses more VRAM than it booked.",
+        False, yes_or_no, None, "Stop it if it passes its booking, even into free room.",
         manual="vram.md#overruns", warm=True, record="enforce")
     stall: float | None = _option(
         None, _time_limit, "DURATION", "Stop it if it does nothing for so long.",

@@ -15,6 +15,7 @@ import tomli
 from platformdirs import user_config_path, user_state_path
 
 from vramq.broker.config import setting_values as parse
+from vramq.broker.config.options import OPTIONS
 from vramq.broker.config.validation import label, number, one_of, whole_number, yes_or_no
 from vramq.broker.errors import InputError, suggestion
 from vramq.broker.host.home import SHARED_HOME, SHARED_HOME_LINK, Home, default_name
@@ -55,6 +56,7 @@ class Settings:
     max_gpus_per_owner: float | None = _setting(number(0.01, 1e6))
     max_vram_per_owner: int | None = _setting(parse_size)
     admins: list[str] = _setting(parse.admins, list)
+    default_vram: int | str | None = _setting(OPTIONS["vram"].parse)
     default_time: float | None = _setting(parse.limit)
     max_time: float | None = _setting(parse.limit)
     max_priority: int | None = _setting(whole_number(1, 5))

@@ -59,12 +59,18 @@ class ReadySet(NamedTuple):
     """The ids of some jobs after the heads. The planner is not given these."""
     unreachable_on: tuple[str, ...] = ()
     """The hosts that just failed to reach its jobs' folder or account."""
+    busy_percent: int | None = None
+    """How busy jobs of this kind keep a card."""
+
+    @property
+    def usual_left_s(self) -> float | None:
+        """Returns how long a job of the set still needs, if it is like the others of its kind."""
+        return max(0, (self.run_time_s or 0) - self.ran_s) or None
 
     @property
     def expected_s(self) -> float | None:
         """Returns how long a job of the set is expected to hold its cards."""
-        left_s = max(0, (self.run_time_s or 0) - self.ran_s)
-        return min(filter(None, [self.shape.request.time_s, left_s]), default=None)
+        return min(filter(None, [self.shape.request.time_s, self.usual_left_s]), default=None)
 
     def request(self, hosts: Iterable[Host]) -> Request:
         """Returns the request to plan with, given learned sizes and places to avoid."""
@@ -98,6 +104,7 @@ class Estimates(NamedTuple):
     learned_mb: int | None
     measured_mb: int | None
     """Its size without the guesses that were made when jobs ran out of memory."""
+    busy_percent: int | None = None
 
 
 class QueueTotals(NamedTuple):

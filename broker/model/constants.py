@@ -21,3 +21,9 @@ QUICK_PRIORITY = 4
 """The priority that a job in the quick lane ranks as, unless its own is higher."""
 HEADS = 32
 """How many of a set's jobs the planner sees at once."""
+LONGEST_START_S = 300
+"""A job may spend this long loading its code and data, before it shows how busy it keeps a card."""
+SLOWDOWN_STEP = 0.05
+"""The time that a job has lost to neighbours is reported again once it has grown by this share."""
+DOUBTED_SLOWDOWN = 2
+"""A kind is measured anew when a job on a saturated card takes so many times as long as usual."""

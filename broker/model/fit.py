@@ -5,6 +5,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
+from vramq.broker.model import busy
 from vramq.broker.model.hosts import Card, CardReading, Host, Inventory, Reading
 from vramq.broker.model.policy import Policy
 from vramq.broker.model.specs import Request
@@ -17,7 +18,6 @@ DESKTOP_MB = 512
 # Each shard needs this much for its CUDA context and activations.
 SHARD_OVERHEAD_MB = GIB
 FULL_RAM_PERCENT = 90
-_SATURATED_PERCENT = 90
 # Every CUDA context is larger than this.
 _NO_CONTEXT_MB = 200
 
@@ -53,9 +53,25 @@ def booking_mb(request: Request, card: Card) -> int:
     return request.vram_mb
 
 
+def unified_mb(request: Request, card: Card, booked_mb: int) -> int:
+    """Returns the RAM that a booking takes. A whole card includes the job's own --mem."""
+    return min(booked_mb, card.capacity_mb - request.mem_mb) if card.unified else 0
+
+
+def _needed_mb(request: Request, card: Card) -> int:
+    """Returns the room that the request needs on the card, with its --mem on unified memory."""
+    booked_mb = booking_mb(request, card)
+    return (
+        booked_mb + request.mem_mb if card.unified and booked_mb < card.capacity_mb else booked_mb
+    )
+
+
 def free_mb(host: Host, card: Card) -> int:
     reading = host.card_reading(card)
-    return max(0, card.capacity_mb - host.booked_mb(card) - reading.excess_mb - reading.outside_mb)
+    free = card.capacity_mb - host.booked_mb(card) - reading.excess_mb - reading.outside_mb
+    if card.unified:
+        free = min(free, host.inventory.mem_mb - host.booked.get("mem_mb", 0))
+    return max(0, free)
 
 
 def is_idle(host: Host, card: Card) -> bool:
@@ -64,13 +80,15 @@ def is_idle(host: Host, card: Card) -> bool:
 
 
 def is_saturated(reading: CardReading) -> bool:
-    return (reading.busy_percent or 0) >= _SATURATED_PERCENT
+    return (reading.busy_percent or 0) >= busy.SATURATED
 
 
 def card_has_room(request: Request, host: Host, card: Card) -> bool:
     if not _is_in_service(host, card):
         return False
-    wanted = booking_mb(request, card)
+    wanted = _needed_mb(request, card)
+    if card.unified and wanted > host.inventory.mem_mb - host.booked.get("mem_mb", 0):
+        return False
     if is_idle(host, card):
         return wanted <= card.capacity_mb
     if request.auto and wanted == card.capacity_mb and not (card.exclusive or host.booked_mb(card)):
@@ -159,7 +177,7 @@ def card_groups(request: Request, cards: Iterable[Card]) -> list[list[Card]]:
     for card in cards:
         if takes_several and card.is_mig:
             continue
-        large_enough = booking_mb(request, card) <= card.capacity_mb
+        large_enough = _needed_mb(request, card) <= card.capacity_mb
         if large_enough and card.uuid not in (request.avoid or ()) and _is_type(request, card):
             groups[card.model].append(card)
     return [group for group in groups.values() if len(group) >= request.gpus]
@@ -287,6 +305,9 @@ def _why_no_cards(request: Request, hosts: Sequence[Inventory]) -> str | None:
             f"No card holds {format_size(request.vram_mb)}; "
             f"the largest has {format_size(largest)} ({largest} MiB). Ask for less"
         )
+    if all(_needed_mb(request, card) > card.capacity_mb for card in typed):
+        pool = format_size(max(card.capacity_mb for card in typed))
+        return f"--vram and --mem come from the same {pool} of unified memory. Ask for less in all"
     single = request.model_copy(update={"gpus": 1})
     whole = ([card for card in host.cards if not card.is_mig] for host in hosts)
     widest = max(len(group) for each in whole for group in card_groups(single, each))

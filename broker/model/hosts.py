@@ -230,6 +230,10 @@ class Host:
         return len(self.inventory.cards) if self.takes_jobs else 0
 
     @cached_property
+    def measures_busy(self) -> bool:
+        return any(each.busy_percent is not None for each in self.reading.cards.values())
+
+    @cached_property
     def unbooked_cards(self) -> int:
         return self.open_cards and sum(not self.booked_mb(card) for card in self.inventory.cards)
 
@@ -268,7 +272,7 @@ class Host:
             closed = bool(self.card_problem(card) or card.uuid in self.drained)
             cards.append(
                 f"{card.index} {card.model!r} {card.capacity_mb} {card.exclusive} {card.is_mig} "
-                f"{seen.outside_mb + seen.excess_mb} {seen.busy_percent} {closed}"
+                f"{card.unified} {seen.outside_mb + seen.excess_mb} {closed}"
             )
         links, capabilities = hash(self.inventory.links), self.inventory.capabilities
         return f"{cards} {links} {self.reading.memory_percent} {capabilities}"

@@ -10,6 +10,7 @@ from pydantic import BeforeValidator, Field, FiniteFloat
 
 from vramq.broker.errors import JobError
 from vramq.broker.job_info import JobInfo
+from vramq.broker.model import busy
 from vramq.broker.model.specs import Model, Shape
 from vramq.broker.model.states import ACTIVE_STATES, FINAL_STATES, State
 
@@ -99,6 +100,11 @@ class Findings(Model):
     stalled: bool = False
     crowded: bool = False
     """Whether others recently held so much of its card that it could not use its booking."""
+    busy_percent: int | None = None
+    """How busy it would keep its cards alone. busy.py explains this."""
+    busy_basis: busy.Basis | None = None
+    slowed_s: int = 0
+    """About how long it has waited for its neighbours, or the most that it may have."""
     measured_after_exit: bool = False
     stop: str | None = None
     """Why the member must be stopped."""
@@ -114,7 +120,11 @@ class Member(Findings):
     bookings: Annotated[list[Booking], BeforeValidator(list)] = []
     millicores: int = 0
     mem_mb: int = 0
+    unified_mb: int = 0
+    """The RAM that its VRAM takes, on a card whose memory is the host's."""
     simulated: bool = False
+    usual_busy_percent: int | None = None
+    """How busy jobs of its kind had kept their cards when it was placed."""
     layers: tuple[int, int] | None = None
     """A shard's first layer, and the layer after its last."""
     master_address: str | None = None
@@ -131,7 +141,7 @@ class Member(Findings):
     log: str | None = None
     pid: int | None = None
     time_s: float | None = None
-    """Its time limit, if that was changed while it ran."""
+    """Its time limit, if that was changed while it ran, or lengthened for its neighbours."""
     signals: Annotated[list[tuple[int, str]], BeforeValidator(list)] = []
     """What `vramq signal` has sent: each signal's number, and its Recipient or nothing."""
     abandoned: bool = False
@@ -140,6 +150,11 @@ class Member(Findings):
     """Whether its host has gone offline, and its job waits for that host."""
     exit_code: int | None = None
     cpu_s: float | None = None
+
+    @property
+    def known_busy_percent(self) -> int | None:
+        """Returns its measured figure, or else that of its kind."""
+        return busy.known(self.busy_percent, self.busy_basis, self.usual_busy_percent)
 
 
 class Attempt(Model):

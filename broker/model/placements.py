@@ -37,6 +37,7 @@ class Assignment(Model):
     bookings: Annotated[list[Booking], BeforeValidator(list)] = []
     millicores: int = 0
     mem_mb: int = 0
+    unified_mb: int = 0
     enforce: bool = False
     stall_s: float | None = None
 
@@ -54,6 +55,13 @@ class Assignment(Model):
     estimate_s: float | None = None
     is_quick: bool = False
     turn: Turn | None = None
+    usual_s: float | None = None
+    slowed_s: int = 0
+    """The time that it has lost to its neighbours."""
+    requeues: bool = False
+    deadline: int | None = None
+    busy_percent: int | None = None
+    """Its kind's figure, until its host has measured its own."""
 
 
 class Placement(Model):
@@ -67,12 +75,16 @@ class Placement(Model):
     estimate_s: float | None = None
     is_quick: bool = False
     turn: Turn | None = None
+    usual_s: float | None = None
+    busy_percent: int | None = None
+    """These two are the run time and the figure of the job's kind."""
 
 
 def amounts(member: Member | Assignment) -> dict[str, int]:
     """Returns what a member books. bookings.lua keeps the running sums under the same keys."""
     cards = {booking.uuid: booking.vram_mb for booking in member.bookings}
-    return {"jobs": 1, "millicores": member.millicores, "mem_mb": member.mem_mb} | cards
+    mem_mb = member.mem_mb + member.unified_mb
+    return {"jobs": 1, "millicores": member.millicores, "mem_mb": mem_mb} | cards
 
 
 class Running(NamedTuple):
@@ -100,6 +112,12 @@ class Running(NamedTuple):
     is_resumable: bool = False
     preemptions: int = 0
     notice_s: float = 0
+    requeues: bool = False
+    """Whether its time limit only ends a turn."""
+    deadline: float | None = None
+    usual_s: float | None = None
+    """How long it needs, if it is like the others of its kind."""
+    busy_percent: int | None = None
 
     @property
     def rank_priority(self) -> int:
@@ -132,6 +150,8 @@ class Running(NamedTuple):
             ends_by=now + (placement.time_s or math.inf),
             estimate_s=placement.estimate_s,
             is_quick=placement.is_quick,
+            usual_s=placement.usual_s,
+            busy_percent=placement.busy_percent,
         )
 
     def stoppable(
@@ -148,6 +168,7 @@ class Running(NamedTuple):
     @classmethod
     def of(cls, token: str, assignment: Assignment) -> Self:
         since = assignment.since / 1000
+        extra_s = 0 if assignment.requeues else assignment.slowed_s
         return cls(
             token=token,
             job=assignment.job,
@@ -155,10 +176,14 @@ class Running(NamedTuple):
             priority=assignment.priority,
             amounts=amounts(assignment),
             since=since,
-            ends_by=since + (assignment.time_s or math.inf),
+            ends_by=since + (assignment.time_s or math.inf) + extra_s,
             estimate_s=assignment.estimate_s,
             is_quick=assignment.is_quick,
             notice_s=assignment.notice_s,
+            usual_s=assignment.usual_s,
+            requeues=assignment.requeues,
+            deadline=assignment.deadline and assignment.deadline / 1000,
+            busy_percent=assignment.busy_percent,
             stopping=assignment.stopping,
             one_per_card=assignment.pool,
             yields_to_equals=bool(assignment.pool),

@@ -1,7 +1,7 @@
 """The queue's policy. The leading scheduler stores it, so that every host uses the same one."""
 
 import json
-from typing import Any
+from typing import Any, Literal
 
 from vramq.broker.model.constants import Order, Strategy
 from vramq.broker.model.specs import Model
@@ -19,6 +19,7 @@ class Policy(Model):
 
     admins: str = ""
     """The admins' accounts and `@groups`, separated by commas."""
+    default_vram: int | Literal["auto", "whole"] | None = None
     default_time: float | None = None
     max_time: float | None = None
     max_priority: int | None = None

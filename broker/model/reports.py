@@ -28,6 +28,7 @@ class Holding(NamedTuple):
     """The card's UUID, or None for a member that has no card."""
     booked_mb: int
     peak_mb: int | None
+    busy_percent: int | None = None
 
 
 class Histogram(NamedTuple):

@@ -90,7 +90,7 @@ class Request(Model):
     def from_options(cls, options: Options) -> Self:
         cores = options.cpus or (1 if options.gpus == 0 else 0)
         return cls(
-            vram_mb=None if options.vram == "auto" else options.vram,
+            vram_mb=options.vram if isinstance(options.vram, int) else None,
             auto=options.vram == "auto",
             millicores=round(cores * 1000),
             notice_s=validation.parse_notice(options.signal).lead_s if options.signal else None,
@@ -237,7 +237,8 @@ class Spec(GivenSpec):
     signal: str | None = None
     on_timeout: str | None = None
     resumable: bool | None = None
-    retry_oom: bool = False
+    retry_oom: bool | None = None
+    """None leaves it to the request: a job that has a --vram runs again."""
     spare_vram: bool = False
     """Whether to keep frameworks from taking VRAM that they do not use, even on a whole card."""
 
@@ -246,7 +247,7 @@ class Spec(GivenSpec):
         auto, threads = options.vram == "auto", options.threads
         derived = options.values_for("spec") | {
             "threads": threads and min(threads, max(1, given.threads or threads)),
-            "retry_oom": auto if options.retry_oom is None else options.retry_oom,
+            "retry_oom": options.retry_oom,
             "spare_vram": auto,
         }
         return cls.model_validate({name: getattr(given, name) for name in _GIVEN_FIELDS} | derived)

@@ -10,6 +10,7 @@ from vramq.broker.model.cluster_state import (
     LONGEST_ORDER,
     PRIORITIES,
     ClusterState,
+    Estimates,
     Head,
     QueuePosition,
     ReadySet,
@@ -109,7 +110,7 @@ def parse_cluster(
 
 
 def parse_ready_set(row: Sequence[Any]) -> ReadySet:
-    id, size, heads, shape, learned, run_ms, parts = row
+    id, size, heads, shape, learned, (run_ms, busy_percent), parts = row
     priority, vram_mb, least_mb, deadline, avoid, unreachable_on, ran_ms = parts
     if int(priority) not in PRIORITIES:
         raise ValueError(f"{priority} is not a priority")
@@ -124,9 +125,17 @@ def parse_ready_set(row: Sequence[Any]) -> ReadySet:
         avoid=avoid or None,
         unreachable_on=tuple(filter(None, unreachable_on.split(","))),
         run_time_s=_seconds(run_ms),
+        busy_percent=busy_percent and int(busy_percent),
         deadline=_seconds(deadline),
         ran_s=_seconds(ran_ms) or 0,
     )
+
+
+def parse_estimates(
+    usual: Sequence[Any], learned_mb: int | None, measured_mb: int | None
+) -> Estimates:
+    run_ms, busy_percent = usual
+    return Estimates(_seconds(run_ms), learned_mb, measured_mb, busy_percent and int(busy_percent))
 
 
 @functools.lru_cache(maxsize=1)

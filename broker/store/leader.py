@@ -17,7 +17,7 @@ from vramq.broker.model.constants import LEASE_MS
 from vramq.broker.model.hosts import Host
 from vramq.broker.model.placements import Placement
 from vramq.broker.store import keys
-from vramq.broker.store.cluster_state import parse_cluster, parse_ready_set
+from vramq.broker.store.cluster_state import parse_cluster, parse_estimates, parse_ready_set
 from vramq.broker.store.connection import Connection, as_dict
 from vramq.broker.store.hosts import parse_host
 from vramq.broker.store.internal_errors import UNREADABLE, InternalErrors
@@ -109,7 +109,7 @@ class Leader:
             cluster=parse_cluster(now, *cluster),
             hosts={name: self._host(name, rows) for name, *rows in hosts},
             ready_sets={row[0]: self._ready_set(row) for row in ready_sets},
-            estimates={kind: Estimates(ms and int(ms) / 1000, *mb) for kind, ms, *mb in kinds},
+            estimates={kind: parse_estimates(*row) for kind, *row in kinds},
             next_timer_s=min(due_in_ms) / 1000,
         )
 

@@ -28,7 +28,6 @@ class Claim(NamedTuple):
     snapshot: str | None = None
     """`sources` and `snapshot` are the digests of blobs."""
     owner: str = ""
-    is_enforced: bool = False
     payloads: Sequence[str] = ()
     """The digests of the blobs that hold an Executor's call."""
     script: str | None = None
@@ -72,8 +71,7 @@ class Members:
             return None
         job, attempt, member, spec, environment, *rest = reply
         captured = json.loads(environment) if environment else None
-        claim = Claim(job, attempt, Member.loads(member), Spec.loads(spec), captured, *rest)
-        return claim._replace(is_enforced=bool(claim.is_enforced))
+        return Claim(job, attempt, Member.loads(member), Spec.loads(spec), captured, *rest)
 
     def report(
         self,

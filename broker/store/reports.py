@@ -9,6 +9,7 @@ from typing import Any
 
 from pydantic_core import from_json
 
+from vramq.broker.model import busy
 from vramq.broker.model.cluster_state import PRIORITIES
 from vramq.broker.model.constants import WAIT_BOUNDS_S
 from vramq.broker.model.reports import Counts, Histogram, Holding, Trial
@@ -81,8 +82,10 @@ def _holdings(job: int, owner: str, attempt: dict[str, Any]) -> Iterator[Holding
     start, end = attempt.get("started_at") or 0, attempt.get("finished_at")
     for member in attempt["members"] if start else ():
         peak_mb = member.get("peak_vram_mb")
+        percent = busy.known(*map(member.get, ("busy_percent", "busy_basis", "usual_busy_percent")))
         for booking in member.get("bookings") or [{"uuid": None, "vram_mb": 0}]:
-            yield Holding(job, owner, start, end, booking["uuid"], booking["vram_mb"], peak_mb)
+            card, booked_mb = booking["uuid"], booking["vram_mb"]
+            yield Holding(job, owner, start, end, card, booked_mb, peak_mb, percent)
 
 
 class Counters:

@@ -34,6 +34,24 @@ class Split(NamedTuple):
     trespassers: dict[str, int]
     """The MiB of each member that holds VRAM on the card without a booking there."""
     booked_mb: int
+    excess: Counter[str]
+    """The MiB that each member holds beyond its booking."""
+    wanted_mb: int
+    """What the card would hold if every member also took the rest of its booking."""
+    users: list[str]
+    """The members that hold VRAM on the card, or may."""
+    busy_percent: int | None
+    """The card's utilisation in this sample. The reading has a mean."""
+
+    def in_others_room(self, capacity_mb: int) -> set[str]:
+        """Returns the fewest members that must give way so that the others have their bookings."""
+        found, short_mb = set(), self.wanted_mb - capacity_mb
+        for token, excess_mb in self.excess.most_common():
+            # A member that is alone on its card is in nobody's way.
+            if short_mb > 0 and self.measured[token] - excess_mb < self.booked_mb:
+                found.add(token)
+                short_mb -= self.measured[token]
+        return found
 
 
 class Account:
@@ -80,17 +98,31 @@ class Account:
         while now - self._history[0][0] > _DIP_S:
             self._history.popleft()
         busy = [percent for _, _, percent in self._history if percent is not None][-3:]
+        excess = measured - Counter(booked)
         reading = CardReading(
             used_mb=sample.used_mb,
             outside_mb=max(size for _, size, _ in self._history),
-            excess_mb=sum(max(0, size - booked[token]) for token, size in measured.items()),
+            excess_mb=excess.total(),
             busy_percent=round(fmean(busy)) if busy else None,
         )
         blurred = rise > _NOISE_MB and not alone
         trespassers = {
             t: size for t, size in unbooked.items() if t != OUTSIDER and size > _NOISE_MB
         }
-        return Split(reading, measured, inferred, blurred, trespassers, sum(booked.values()))
+        booked_mb = sum(booked.values())
+        return Split(
+            reading=reading,
+            measured=measured,
+            inferred=inferred,
+            blurred=blurred,
+            trespassers=trespassers,
+            booked_mb=booked_mb,
+            excess=excess,
+            # A trespasser is stopped by a rule of its own, which must not cost another job its run.
+            wanted_mb=booked_mb + excess.total() + outside - sum(trespassers.values()),
+            users=[token for token in booked if measured[token] or rise > _NOISE_MB],
+            busy_percent=sample.busy_percent,
+        )
 
 
 def owner_of(

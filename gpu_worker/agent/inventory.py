@@ -57,6 +57,8 @@ def take_inventory(settings: Settings) -> Hardware:
     notes += found.notes()
     notes += [f"gpu{c.index} is in exclusive mode, and is not shared" for c in cards if c.exclusive]
     notes += [f"gpu{card.index} shares the host's RAM" for card in cards if card.unified]
+    # Such a card and --mem take the same memory, so both leave the system its share.
+    mem_mb = next((card.capacity_mb for card in cards if card.unified), mem_mb)
     cores = len(os.sched_getaffinity(0))
     wanted_jobs = settings.max_jobs or cores + _JOBS_PER_CARD * len(cards)
     max_jobs = _raise_file_limit(wanted_jobs)

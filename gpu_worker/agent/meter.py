@@ -15,6 +15,7 @@ from vramq.broker.model.placements import Assignment
 from vramq.gpu_worker import spool
 from vramq.gpu_worker.agent import attribution
 from vramq.gpu_worker.agent.attribution import cpu_seconds
+from vramq.gpu_worker.agent.busy_gauge import Part, parts_of
 from vramq.gpu_worker.agent.cards import Cards
 from vramq.gpu_worker.agent.observer import Observer, Signs
 from vramq.gpu_worker.worker.supervisor_pool import NO_ROOT_SUPERVISOR
@@ -71,13 +72,29 @@ class Meter:
             problem=self._workspace.disk_problem() or self._supervisor_problem(),
         )
         result = Measurement(reading, {}, {})
+        parts = self._busy_parts(assigned)
         for token, observer in self._observers.items():
             signs = self._signs(token, assigned[token], marks[token], now)
+            cards = [parts[b.uuid] for b in assigned[token].bookings if b.uuid in parts]
+            if cards and "exit" not in marks[token]:
+                signs = signs._replace(busy_parts=[each[token] for each in cards if token in each])
             result.observations[token], result.findings[token] = observer.observe(signs, now)
         return result
 
     def close(self) -> None:
         self.cards.close()
+
+    def _busy_parts(self, assigned: Mapping[str, Assignment]) -> dict[str, dict[str, Part]]:
+        """Returns the members' parts of each card that reports its utilisation, by its UUID."""
+        found = {}
+        for uuid, state in self.cards.states.items():
+            if state.split and state.split.busy_percent is not None:
+                # A member without VRAM runs no kernel, so the reading may be its predecessor's.
+                users = self._observers.keys() & state.split.users
+                in_order = sorted(users, key=lambda token: (assigned[token].since, token))
+                gauges = {token: self._observers[token].gauge for token in in_order}
+                found[uuid] = parts_of(state.split.busy_percent, gauges)
+        return found
 
     def _supervisor_problem(self) -> str | None:
         if not self._workspace.is_shared:
@@ -127,12 +144,14 @@ def _add_card(
     others_mb = split.reading.outside_mb + split.measured.total() - own_mb
     room_mb = card.capacity_mb - booked_mb or fit.DESKTOP_MB
     alone = others_mb <= fit.DESKTOP_MB and (own_mb or token in split.inferred)
-    busy = (split.reading.busy_percent or 0) if alone else 0
+    busy_percent = (split.reading.busy_percent or 0) if alone else 0
     return signs._replace(
         vram_mb=max(signs.vram_mb or 0, own_mb, split.inferred.get(token, 0)) or None,
         exact=signs.exact or bool(own_mb),
         blurred=signs.blurred or split.blurred,
         over=signs.over or own_mb > booked_mb,
+        overruns_into_others=signs.overruns_into_others
+        or token in split.in_others_room(card.capacity_mb),
         crowded=signs.crowded or others_mb > room_mb,
-        own_busy_percent=max(signs.own_busy_percent or 0, busy),
+        own_busy_percent=max(signs.own_busy_percent or 0, busy_percent),
     )

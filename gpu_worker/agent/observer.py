@@ -1,9 +1,11 @@
 """Turns the measurements of one member into findings about it. It does no I/O."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from vramq.broker.model.jobs import Findings, Observation, StopReason
 from vramq.broker.model.placements import Assignment
+from vramq.gpu_worker.agent.busy_gauge import BusyGauge, Part
 
 # A process that only sleeps and polls stays below a hundredth of a core.
 _WORKING_CPU_S = 0.1
@@ -29,10 +31,14 @@ class Signs(NamedTuple):
     """Whether NVML has a figure for the member's processes."""
     blurred: bool = False
     over: bool = False
+    overruns_into_others: bool = False
+    """Whether what it holds beyond its booking is room that other jobs have booked."""
     crowded: bool = False
     """Whether others hold so much of a card that the member could not use all of its booking."""
     own_busy_percent: int | None = None
     """The utilisation of a card that the member has to itself."""
+    busy_parts: Sequence[Part] | None = None
+    """Its part of the utilisation of each card that it uses, or None if its cards report none."""
     awaits_gang: bool = False
     card_failed: bool = False
     card_unread: bool = False
@@ -48,6 +54,7 @@ class Observer:
     def __init__(self, assignment: Assignment, stall_after_s: float, now: float) -> None:
         self._assignment = assignment
         self._stall_after_s = min(stall_after_s, assignment.stall_s or stall_after_s)
+        self.gauge = BusyGauge(assignment.busy_percent, assignment.slowed_s, now)
         self._last = Signs()
         self._peak_mb: int | None = None
         self._exact = self._blurred = False
@@ -86,6 +93,8 @@ class Observer:
         self._blurred |= signs.blurred
 
         idle_s = now - self._worked_at
+        if signs.busy_parts is not None:
+            self.gauge.note(signs.busy_parts, idle_s, now)
         observation = Observation(
             vram_mb=signs.vram_mb,
             cpu_s=round(self._cpu_s, 1),
@@ -99,6 +108,9 @@ class Observer:
             over=signs.over,
             stalled=idle_s >= self._stall_after_s,
             crowded=now - self._crowded_at < _CROWDED_FOR_S,
+            busy_percent=self.gauge.percent,
+            busy_basis=self.gauge.basis,
+            slowed_s=self.gauge.slowed_s,
             measured_after_exit=signs.measured_after_exit,
             stop=self._stop(signs, idle_s),
         )
@@ -120,6 +132,6 @@ class Observer:
             return "bad_gpu"
         if signs.in_anothers_room or (signs.on_wrong_card and self._assignment.enforce):
             return "wrong_card"
-        if signs.over and self._assignment.enforce:
+        if signs.overruns_into_others or (signs.over and self._assignment.enforce):
             return "over_booking"
         return "stalled" if idle_s >= (self._assignment.stall_s or float("inf")) else None

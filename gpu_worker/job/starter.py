@@ -178,9 +178,15 @@ def _redirect(launch: Launch, root: str, copy: Path, shim: str) -> Launch:
         "VRAMQ_SCRIPT": script,
         "VRAMQ_BASH_ENV": "" if own_bash_env.endswith("/shim/bash_env.sh") else own_bash_env,
         "BASH_ENV": f"{shim}/bash_env.sh",
-        "PYTHONPATH": os.pathsep.join(filter(None, [shim, env.get("PYTHONPATH")])),
+        "PYTHONPATH": with_shim(shim, env.get("PYTHONPATH", "")),
     }
     return launch._replace(command=words, env=env | ours)
+
+
+def with_shim(shim: str, python_path: str) -> str:
+    """Returns a PYTHONPATH that has the shim first, and only once."""
+    others = [each for each in python_path.split(os.pathsep) if each != shim] if python_path else []
+    return os.pathsep.join([shim, *others])
 
 
 def _adapted(script: bytes, shim: str) -> bytes:

@@ -3,7 +3,8 @@
 import time
 
 from vramq.broker.errors import Error
-from vramq.broker.model.jobs import Member, Outcome
+from vramq.broker.model.jobs import JobRecord, Member, Outcome
+from vramq.broker.model.specs import Spec
 from vramq.broker.store.members import Report
 from vramq.gpu_worker.worker import outcomes
 from vramq.gpu_worker.worker.context import WorkerContext
@@ -43,8 +44,16 @@ def refine(context: WorkerContext, token: str, outcome: Outcome, stop: str | Non
         return outcome
     job = store.jobs.get(job_id_of(token))
     hosts = [host for host, status in store.hosts.inventories() if status != "offline"]
-    spec = store.jobs.spec(job.id)
-    return outcomes.out_of_vram(outcome, job, member, bool(spec and spec.retry_oom), hosts)
+    return outcomes.out_of_vram(
+        outcome, job, member, _may_grow(job, store.jobs.spec(job.id)), hosts
+    )
+
+
+def _may_grow(job: JobRecord, spec: Spec | None) -> bool:
+    if spec is None or spec.caller or spec.warm:
+        return False
+    request = job.shape.request
+    return bool(request.vram_mb or request.auto) if spec.retry_oom is None else spec.retry_oom
 
 
 def _measured_member(context: WorkerContext, token: str, *, patient: bool) -> Member | None:

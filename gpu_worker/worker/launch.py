@@ -50,7 +50,7 @@ def build(context: WorkerContext, claim: Claim, cards: Sequence[Card]) -> Launch
     pinning = variables.pinning(cards, by_uuid=_needs_uuids(context, cards))
     launch = Launch(
         command=_command(context, claim),
-        env=variables.of_job(claim, cards, workspace) | pinning,
+        env=variables.of_job(claim, cards, workspace, context.programs.shim_folder()) | pinning,
         log=workspace.log(claim.member.token),
         # The caller's folder need not be open to the worker's account.
         cwd="/" if spec.caller else spec.cwd,

@@ -207,6 +207,8 @@ def out_of_vram(
         return outcome.model_copy(update={"cause": "crowded", "reason": reason, "growth": pinned})
 
     reason = f"out of VRAM with {booked} booked"
+    if peak_mb > booked_mb:
+        reason = f"out of VRAM at {format_size(peak_mb)}, over the {booked} booked"
     if outcome.cause == "stopped":
         reason = f"stopped at {format_size(peak_mb)} of VRAM, over the {booked} booked"
     growth = vram_sizes.grown(
@@ -217,8 +219,8 @@ def out_of_vram(
         reason += ". Give a larger --model-size"
     elif growth is None:
         reason += ", and no card has more. Use a smaller batch or model, or more --gpus"
-    elif not retry:
-        reason += f". Ask for {vram_sizes.flag_for(growth.vram_mb)}, or add --retry-oom"
+    elif not (request.auto and retry):
+        reason += f". Ask for {vram_sizes.flag_for(growth.vram_mb)}"
     return outcome.model_copy(
         update={
             "cause": "out_of_memory",

@@ -10,7 +10,7 @@ from vramq.broker.host import cuda
 from vramq.broker.model import fit
 from vramq.broker.model.hosts import Card
 from vramq.broker.store.members import Claim
-from vramq.gpu_worker.job import placeholder, processes
+from vramq.gpu_worker.job import placeholder, processes, starter
 from vramq.gpu_worker.job.processes import TOKEN_VARIABLE
 from vramq.gpu_worker.workspace import Workspace
 
@@ -44,6 +44,10 @@ _CONTEXT_MB = 640
 # JAX has two names for this setting, and refuses to start if both are set. Every version reads the
 # first.
 _JAX_FRACTIONS = ("XLA_PYTHON_CLIENT_MEM_FRACTION", "XLA_CLIENT_MEM_FRACTION")
+_TORCH_SETTINGS = ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF")
+_TORCH_OPTION = "per_process_memory_fraction"
+# The shim passes this on to PyTorch.
+_TORCH_FRACTION = "VRAMQ_TORCH_FRACTION"
 _BASIC_VARIABLES = ("HOME", "LANG", "LOGNAME", "PATH", "SHELL", "USER")
 
 
@@ -91,12 +95,10 @@ def thread_caps(threads: int | None, given: Mapping[str, str]) -> dict[str, str]
     return {name: str(threads) for name in _THREAD_VARIABLES if name not in given}
 
 
-def vram_caps(
-    vram_mb: int, card: Card, given: Mapping[str, str], is_strict: bool
-) -> dict[str, str]:
-    """Returns VRAM limits. Without them, JAX takes 75% of a card, and TensorFlow nearly all.
+def vram_caps(vram_mb: int, card: Card, given: Mapping[str, str]) -> dict[str, str]:
+    """Returns VRAM limits, apart from those that the user has given.
 
-    PyTorch takes only what it uses, so it is limited only if an overrun must not go on.
+    Without them, JAX takes 75% of a card, TensorFlow nearly all, and PyTorch keeps what it frees.
     """
     pool_mb = _pool_mb(vram_mb)
     share = f"{_share(pool_mb, card):.4f}"
@@ -104,14 +106,34 @@ def vram_caps(
         "TF_FORCE_GPU_ALLOW_GROWTH": "true",
         "CUPY_GPU_MEMORY_LIMIT": str(pool_mb << 20),
         "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
+        _JAX_FRACTIONS[0]: share,
     }
-    if given.keys().isdisjoint(_JAX_FRACTIONS):
-        caps[_JAX_FRACTIONS[0]] = share
-    if is_strict and vram_mb < card.capacity_mb:
-        # PyTorch knows this option from 2.10 on. Older versions would refuse it in
-        # PYTORCH_CUDA_ALLOC_CONF, but their CUDA allocator does not read this variable.
-        caps["PYTORCH_ALLOC_CONF"] = f"per_process_memory_fraction:{share}"
-    return {name: value for name, value in caps.items() if name not in given}
+    if vram_mb < card.capacity_mb:
+        # The shim serves every release, but is lost when a script overwrites PYTHONPATH. From 2.10
+        # on, PyTorch then still reads its own variable. Older releases would refuse this option in
+        # PYTORCH_CUDA_ALLOC_CONF, but their CUDA allocator does not read PYTORCH_ALLOC_CONF.
+        caps |= {_TORCH_FRACTION: share, _TORCH_SETTINGS[0]: f"{_TORCH_OPTION}:{share}"}
+    return _not_given(caps, given)
+
+
+def _not_given(caps: Mapping[str, str], given: Mapping[str, str]) -> dict[str, str]:
+    taken = set(given)
+    if not taken.isdisjoint(_JAX_FRACTIONS):
+        taken.update(_JAX_FRACTIONS)
+    settings = "".join(given.get(name, "") for name in _TORCH_SETTINGS)
+    if _TORCH_FRACTION in given or _TORCH_OPTION in settings:
+        taken.update([_TORCH_FRACTION, *_TORCH_SETTINGS])
+    return {name: value for name, value in caps.items() if name not in taken}
+
+
+def for_terminal(own: Mapping[str, str], of_job: Mapping[str, str]) -> dict[str, str]:
+    """Adds an interactive job's variables to the caller's own, which its host has not seen."""
+    caps = json.loads(of_job.get(CAPS_VARIABLE, "{}"))
+    wanted = _not_given(caps, own)
+    added = {name: value for name, value in of_job.items() if name in wanted or name not in caps}
+    if _TORCH_FRACTION in caps and own.get("PYTHONPATH") and os.pathsep not in added["PYTHONPATH"]:
+        added["PYTHONPATH"] = starter.with_shim(added["PYTHONPATH"], own["PYTHONPATH"])
+    return {**own, **added}
 
 
 def _pool_mb(vram_mb: int) -> int:
@@ -136,7 +158,7 @@ def rendezvous(port: object) -> dict[str, str]:
     return {"MASTER_PORT": str(port), "PET_MASTER_PORT": str(port)}
 
 
-def of_job(claim: Claim, cards: Sequence[Card], workspace: Workspace) -> dict[str, str]:
+def of_job(claim: Claim, cards: Sequence[Card], workspace: Workspace, shim: str) -> dict[str, str]:
     member = claim.member
     if claim.environment is None:
         inherited = {name: os.environ[name] for name in _BASIC_VARIABLES if name in os.environ}
@@ -165,8 +187,9 @@ def of_job(claim: Claim, cards: Sequence[Card], workspace: Workspace) -> dict[st
     given = inherited | claim.spec.env
     caps = thread_caps(claim.spec.threads, given)
     if cards and (vram_mb < cards[0].capacity_mb or claim.spec.spare_vram):
-        is_strict = claim.is_enforced or claim.spec.retry_oom
-        caps |= vram_caps(vram_mb, cards[0], given, is_strict)
+        caps |= vram_caps(vram_mb, cards[0], given)
+    if _TORCH_FRACTION in caps | given:
+        fixed["PYTHONPATH"] = starter.with_shim(shim, given.get("PYTHONPATH", ""))
     if caps:
         defaults |= caps | {CAPS_VARIABLE: json.dumps(caps)}
     return {**defaults, **inherited, **overridable, **claim.spec.env, **fixed}

@@ -9,14 +9,16 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
+from vramq.broker.model import busy
 from vramq.broker.model.cluster_state import ClusterState, Head, ReadySet, Reservation, Starts
-from vramq.broker.model.constants import HEADS, RUN_TIME_WEIGHT
+from vramq.broker.model.constants import DOUBTED_SLOWDOWN, HEADS, RUN_TIME_WEIGHT
 from vramq.broker.model.hosts import Host, Inventory
 from vramq.broker.model.jobs import Member
 from vramq.broker.model.placements import Placement, Running
 from vramq.broker.model.policy import Policy
 from vramq.broker.model.specs import Shape
 from vramq.scheduler import planner
+from vramq.scheduler.simulator.cards import Cards
 from vramq.scheduler.simulator.workload import Task
 
 DEFAULT_PAIR_SPEED = 0.8
@@ -47,6 +49,10 @@ class Run:
         if now > self.counted_at:
             self.left_s -= self.speed * (now - self.counted_at)
             self.counted_at = now
+
+    def left_at(self, now: float) -> float:
+        until = now if self.end_s is None else self.end_s
+        return self.left_s - self.speed * max(0, until - self.counted_at)
 
     def useful_s(self, now: float) -> float:
         until = next(at for at in (self.stopped_s, self.end_s, now) if at is not None)
@@ -81,14 +87,22 @@ class Simulation:
         pair_speed: float = DEFAULT_PAIR_SPEED,
         save_s: float = DEFAULT_SAVE_S,
         restore_s: float = DEFAULT_RESTORE_S,
+        measured: bool = True,
     ) -> None:
+        """Unless `measured`, hosts report no utilisation, so that VRAM alone places the jobs."""
         self.now = 0.0
         self.policy = policy or Policy()
-        self.hosts = {each.name: Host(each) for each in sorted(cluster, key=lambda h: h.name)}
         in_order = enumerate(sorted(tasks, key=lambda task: task.submit_s), 1)
         self.jobs = {id: Job(id, task, _shape(task)) for id, task in in_order}
         self.ended = 0
-        self._pair_speed, self._save_s, self._restore_s = pair_speed, save_s, restore_s
+        self._cards = Cards({id: job.task for id, job in self.jobs.items()}, pair_speed, measured)
+        by_name = sorted(cluster, key=lambda each: each.name)
+        self.hosts = {each.name: self._cards.with_reading(Host(each)) for each in by_name}
+        self._save_s, self._restore_s = save_s, restore_s
+        self._busy: dict[str, int] = {}
+        """How busy each kind keeps a card, as far as the hosts have measured."""
+        self._hidden: set[int] = set()
+        """The running jobs whose figures a saturated card has hidden so far."""
         self._host_speeds: dict[str, float] = {}
         self._events: list[tuple[float, int, Callable[[Job], None], Job, Run | None]] = []
         self._serial = itertools.count()
@@ -173,13 +187,15 @@ class Simulation:
         job.runs.append(Run(placement.members, self.now, left_s, works_from, works_from))
         for rank, member in enumerate(placement.members):
             running = Running.starting(placement, rank, task.owner, task.priority, self.now)
-            running = running.stoppable(
+            running = running._replace(deadline=task.deadline_s).stoppable(
                 task.preemptible, resumable, job.preemptions, placement.turn
             )
             self.hosts[member.host] = self.hosts[member.host].with_running(running)
         lately = self._starts.get(task.owner, Starts()).faded(self.now)
         self._starts[task.owner] = Starts(lately + 1, self.now)
         self._set_speeds(member.host for member in placement.members)
+        if not self._cards.is_as_expected(running):
+            self._at(self.now + busy.SETTLED_S, self._measure, job)
         if running.turn:
             # The daemon plans every second, but the simulation only when something happens.
             self._at(running.yields_from(self.policy.min_turn), lambda _: None, job)
@@ -193,11 +209,16 @@ class Simulation:
         self._host_speeds[name] = speed
         self._set_speeds([name])
 
+    def useful_s(self, job: Job) -> float:
+        """Returns the part of a job's time that does not count as waiting."""
+        if not (self._cards.have_loads and job.runs):
+            return sum(run.useful_s(self.now) for run in job.runs)
+        kept = next((run for run in reversed(job.runs) if not run.is_lost), None)
+        return job.task.duration_s - kept.left_at(self.now) if kept else 0
+
     def progress(self, job: Job) -> float:
         """Returns the true share of its work that a running job has done."""
-        run = job.runs[-1]
-        left_s = run.left_s - run.speed * max(0, self.now - run.counted_at)
-        return 1 - left_s / (job.task.duration_s or 1)
+        return 1 - job.runs[-1].left_at(self.now) / (job.task.duration_s or 1)
 
     def _at(
         self, when: float, action: Callable[[Job], None], job: Job, run: Run | None = None
@@ -217,6 +238,26 @@ class Simulation:
         for name, running in self._members(job):
             others = self.hosts[name].without(running)
             self.hosts[name] = others.with_running(running._replace(stopping=True))
+
+    def _measure(self, job: Job) -> None:
+        """Gives a job the figure that its host would find, and its kind too unless it is hidden."""
+        for name, running in self._members(job):
+            percent = self._cards.measure(self.hosts[name], running)
+            if percent is None:
+                percent = running.busy_percent or busy.FULL
+                self._hidden.add(job.id)
+            else:
+                self._hidden.discard(job.id)
+                self._busy[job.shape.kind] = percent
+                self._learn(job.shape.kind)
+            others = self.hosts[name].without(running)
+            self.hosts[name] = others.with_running(running._replace(busy_percent=percent))
+
+    def _learn(self, kind: str) -> None:
+        run_time_s, percent = self._run_times.get(kind), self._busy.get(kind)
+        for set_id, ready in self._sets.items():
+            if ready.shape.kind == kind:
+                self._sets[set_id] = ready._replace(run_time_s=run_time_s, busy_percent=percent)
 
     def _requeue(self, job: Job, is_lost: bool = False) -> None:
         job.runs[-1].is_lost = is_lost
@@ -244,23 +285,30 @@ class Simulation:
                 run_time_s=self._run_times.get(job.shape.kind),
                 deadline=task.deadline_s,
                 ran_s=job.ran_s,
+                busy_percent=self._busy.get(job.shape.kind),
             )
         else:
             del self._queues[set_id], self._sets[set_id]
 
     def _complete(self, job: Job) -> None:
+        kind = job.shape.kind
+        if job.id in self._hidden:
+            if self.now - job.runs[-1].start_s > DOUBTED_SLOWDOWN * self._run_times.get(kind, 0):
+                self._busy.pop(kind, None)
+        elif self._cards.are_measured and kind not in self._busy and job.task.request.gpus:
+            self._measure(job)
         self._stop(job)
         self._end(job, "complete")
-        seconds, owner = job.ran_s, job.task.owner
+        # A host that measures its cards leaves out the time that a job lost to its neighbours.
+        seconds = job.task.duration_s if self._cards.are_measured else job.ran_s
+        owner = job.task.owner
         if limit_s := job.task.request.time_s:
             mean = self._overruns.get(owner, 1)
             self._overruns[owner] = max(1, mean + RUN_TIME_WEIGHT * (seconds / limit_s - mean))
-        for kind in (job.shape.kind, None):
-            mean = self._run_times.get(kind, seconds)
-            self._run_times[kind] = mean + RUN_TIME_WEIGHT * (seconds - mean)
-        for set_id, ready in self._sets.items():
-            if ready.shape.kind == job.shape.kind:
-                self._sets[set_id] = ready._replace(run_time_s=self._run_times[job.shape.kind])
+        for key in (kind, None):
+            mean = self._run_times.get(key, seconds)
+            self._run_times[key] = mean + RUN_TIME_WEIGHT * (seconds - mean)
+        self._learn(kind)
 
     def _time_out(self, job: Job) -> None:
         if job.state == "running":
@@ -283,9 +331,16 @@ class Simulation:
         for name, running in members:
             self.hosts[name] = self.hosts[name].without(running)
         self._set_speeds(name for name, _ in members)
+        self._hidden.discard(job.id)
+        for id in {each.job for name, _ in members for each in self.hosts[name].running}:
+            if id in self._hidden:
+                self._measure(self.jobs[id])
 
     def _set_speeds(self, hosts: Iterable[str]) -> None:
         """Sets the speed of these hosts' jobs. A gang goes at the pace of its slowest member."""
+        hosts = [*hosts]
+        for name in hosts:
+            self.hosts[name] = self._cards.with_reading(self.hosts[name])
         for id in dict.fromkeys(each.job for name in hosts for each in self.hosts[name].running):
             job = self.jobs[id]
             run = job.runs[-1]
@@ -297,10 +352,7 @@ class Simulation:
                 self._at(run.due_s, self._complete, job, run)
 
     def _speed(self, member: Member) -> float:
-        """Returns pair_speed ** log2(k), where k jobs share the member's busiest card."""
-        running = self.hosts[member.host].running
-        crowds = (sum(b.uuid in each.amounts for each in running) for b in member.bookings)
-        sharing: float = self._pair_speed ** math.log2(max(crowds, default=1))
+        sharing = self._cards.speed(self.hosts[member.host], member)
         return self._host_speeds.get(member.host, 1) * sharing
 
 
@@ -311,9 +363,7 @@ def _is_stale(when: float, job: Job, run: Run | None) -> bool:
 
 
 def _shape(task: Task) -> Shape:
-    request = task.request
-    kind = task.kind or f"{task.owner} {request.gpus} {request.vram_mb} {request.millicores}"
-    return Shape(owner=task.owner, kind=kind, request=request)
+    return Shape(owner=task.owner, kind=task.kind_or_default, request=task.request)
 
 
 def _head(job: Job) -> Head:

@@ -28,7 +28,7 @@ def figures(simulation: Simulation) -> dict[str, Any]:
     waits: dict[int, list[float]] = defaultdict(list)
     for job in jobs:
         end_s = now if job.ended_s is None else job.ended_s
-        useful_s = sum(run.useful_s(now) for run in job.runs)
+        useful_s = simulation.useful_s(job)
         waits[job.task.priority].append(round(end_s - useful_s - job.task.submit_s, 6))
     ordered = sorted(wait for some in waits.values() for wait in some)
     complete = [job for job in jobs if job.state == "complete"]

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from vramq.broker import tables
 from vramq.broker.errors import InputError
+from vramq.broker.model import busy
 from vramq.broker.model.hosts import Card, Inventory
 from vramq.broker.model.jobs import JobRecord, Member
 from vramq.broker.model.specs import Request
@@ -16,7 +17,7 @@ from vramq.broker.units import GIB
 
 _JOB_COLUMNS = ["job_id", "submit_s", "duration_s", "gpus", "vram_mb", "cpus", "ram_mb"]
 _JOB_COLUMNS += ["priority", "owner", "time_limit_s", "deadline_s", "preemptible", "kind"]
-_JOB_COLUMNS += ["resumable", "nodes"]
+_JOB_COLUMNS += ["resumable", "nodes", "gpu_busy"]
 _HOST_COLUMNS = ("host", "gpus", "vram_mb", "cpus", "ram_mb", "gpu_name")
 _UNLIMITED = 1 << 40
 _YES_NO = {"1": True, "true": True, "yes": True, "0": False, "false": False, "no": False}
@@ -36,6 +37,13 @@ class Task:
     deadline_s: float | None = None
     preemptible: bool = False
     kind: str | None = None
+    gpu_busy: float | None = None
+    """The share of the time that it keeps its cards busy when alone. The planner never sees it."""
+
+    @property
+    def kind_or_default(self) -> str:
+        request = self.request
+        return self.kind or f"{self.owner} {request.gpus} {request.vram_mb} {request.millicores}"
 
 
 def read_jobs(path: Path) -> list[Task]:
@@ -67,6 +75,7 @@ def read_jobs(path: Path) -> list[Task]:
             deadline_s=deadline_s,
             preemptible=_is_set(row, "preemptible"),
             kind=row.text("kind"),
+            gpu_busy=row.number("gpu_busy", 0, 1),
         )
     if not tasks:
         raise InputError(f"{path} has no jobs. Add a row for each.")
@@ -126,7 +135,7 @@ def write_jobs(tasks: Iterable[Task], path: Path) -> None:
         request = task.request
         sizes = (request.gpus, request.vram_mb, request.millicores / 1000, request.mem_mb)
         terms = (task.priority, task.owner, request.time_s, task.deadline_s, int(task.preemptible))
-        more = (task.kind, int(bool(request.resumable)), request.nodes or 1)
+        more = (task.kind, int(bool(request.resumable)), request.nodes or 1, task.gpu_busy)
         return [task.name, task.submit_s, task.duration_s, *sizes, *terms, *more]
 
     tables.write(path, _JOB_COLUMNS, map(row, tasks))
@@ -211,14 +220,18 @@ def _task(job: JobRecord, member: Member, origin: int) -> Task:
         nodes=asked.nodes,
     )
     turns = job.attempts if asked.keeps_work else [attempt]
+    measured = (each for each in turns if each.members[0].busy_basis != "assumed")
+    slowed_s = sum(min(each.run_time_s, each.members[0].slowed_s) for each in measured)
+    percent = member.known_busy_percent
     return Task(
         name=f"{job.id}.{member.rank}" if member.layers else str(job.id),
         submit_s=(job.submitted_at - origin) / 1000,
-        duration_s=sum(each.run_time_s for each in turns),
+        duration_s=sum(each.run_time_s for each in turns) - slowed_s,
         request=request,
         priority=job.priority,
         owner=job.owner,
         deadline_s=(job.deadline - origin) / 1000 if job.deadline else None,
         preemptible=job.preemptible,
         kind=job.shape.kind,
+        gpu_busy=None if percent is None else percent / busy.FULL,
     )

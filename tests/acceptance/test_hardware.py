@@ -36,6 +36,13 @@ def test_unified_memory_is_a_share_of_the_hosts_ram(new_site, nvml):
     job = site.submit(*nvml.command(200, "measured"), vram="300M", env=site.variables)
     assert job.wait(60).peak_vram_mb == 200
 
+    first = site.gated(vram="300M", mem=round(0.8 * ram_mb) - 500)
+    first.started()
+    second = site.gated(vram="300M")
+    assert "lab gpu0 has 0.2 GiB" in site.run("why", second.job.id).stdout
+    first.exit()
+    second.started()
+
 
 def test_a_card_in_exclusive_mode_takes_one_job_at_a_time(new_site, nvml):
     nvml.set_cards({"quirks": "exclusive"})

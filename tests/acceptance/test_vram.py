@@ -28,7 +28,12 @@ def _shared_lab(tmp_path_factory, nvml):
 @pytest.fixture
 def hold(lab, nvml, tmp_path):
     """Submits a job that allocates. Each test has its own folder, and so its own kind."""
-    until(lambda: not any(r.outside_mb for r in lab.store.hosts.find("lab").reading.cards.values()))
+
+    def is_clear():
+        cards = lab.store.hosts.find("lab").reading.cards.values()
+        return not any(each.outside_mb or each.excess_mb for each in cards)
+
+    until(is_clear)
     there = {"cwd": tmp_path, "env": lab.variables}
     return lambda *words, **options: lab.submit(*nvml.command(*words), **there | options)
 
@@ -58,8 +63,8 @@ def test_a_job_learned_at_5_that_needs_14_completes_and_corrects_its_kind(lab, h
     assert (again.attempts, again.vram_mb) == (1, 16026)
 
 
-def test_retry_oom_doubles_up_to_the_largest_card(lab, hold):
-    fits, never = (hold(size, 0, "--capped", vram="4G", retry_oom=True) for size in (9000, 30000))
+def test_a_job_that_runs_out_gets_twice_as_much_up_to_the_largest_card(lab, hold):
+    fits, never = (hold(size, 0, "--capped", vram="4G") for size in (9000, 30000))
     assert (fits.wait(60).state, fits.info().vram_mb, fits.info().attempts) == (
         "complete",
         16384,
@@ -69,10 +74,10 @@ def test_retry_oom_doubles_up_to_the_largest_card(lab, hold):
     assert "no card has more" in never.info().reason
 
 
-def test_any_other_job_fails_and_says_what_to_ask_for(lab, hold):
-    info = hold(6000, 0, "--capped", vram="4G", retries=2).wait(60)
+def test_without_retry_oom_a_job_fails_and_says_what_to_ask_for(lab, hold):
+    info = hold(6000, 0, "--capped", vram="4G", retries=2, retry_oom=False).wait(60)
     assert (info.state, info.attempts) == ("failed", 1)
-    assert info.reason == "out of VRAM with 4.0 GiB booked. Ask for --vram 8G, or add --retry-oom"
+    assert info.reason == "out of VRAM with 4.0 GiB booked. Ask for --vram 8G"
     survivor = lab.submit("echo", "CUDA out of memory", retry_oom=True).wait(60)
     assert (survivor.state, survivor.attempts) == ("complete", 1)
 
@@ -109,8 +114,35 @@ def test_an_overrun_is_shown_and_counted(lab, hold, gate):
     assert "--vram 1.5G would suit it better" in lab.run("show", modest.id).stdout
 
 
+def test_an_overrun_gives_way_once_it_reaches_a_neighbours_booking(lab, nvml, hold, gate, tmp_path):
+    def when(name, mib, **options):
+        late = ["sh", "-c", f'until [ -e {name} ]; do sleep 0.05; done; exec "$@"', "sh"]
+        options |= {"cwd": tmp_path, "env": nvml.variables}
+        return lab.submit(*late, *nvml.command(mib, gate), **options)
+
+    blocker = lab.submit("sleep", 600, vram=None)
+    until(lambda: blocker.info().state == "running")
+    greedy = when("grab", 14000, vram="4G")
+    until(lambda: greedy.info().state == "running")
+    honest = when("go", 15000, vram="16G", hold=True)
+    lab.run("place", honest.id, f"lab:{greedy.info().gpus[0]}")
+    (tmp_path / "grab").touch()
+    until(lambda: greedy.info().state == "queued")
+    assert greedy.info().reason == (
+        "attempt 1: stopped at 13.7 GiB of VRAM, over the 4.0 GiB booked. Ask for --vram 15.5G"
+    )
+    (tmp_path / "go").touch()
+    until(lambda: honest.info().peak_vram_mb == 15000)
+    blocker.cancel()
+    gate.touch()
+    assert (honest.wait(60).state, causes(lab, honest)) == ("complete", ["exited"])
+    assert (greedy.wait(60).state, greedy.info().vram_mb) == ("complete", 15656)
+
+
 def test_enforce_stops_an_overrun(lab, hold, gate):
-    within, over = (hold(size, gate, vram="4G", enforce=True) for size in (4096, 6000))
+    within, over = (
+        hold(size, gate, vram="4G", enforce=True, retry_oom=False) for size in (4096, 6000)
+    )
     info = over.wait(60)
     assert (info.state, within.info().state) == ("failed", "running")
     assert info.reason.startswith("stopped at 5.9 GiB of VRAM, over the 4.0 GiB booked. Ask for")

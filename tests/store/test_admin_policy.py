@@ -179,3 +179,20 @@ def test_parts_cannot_pass_the_limit_on_queued_jobs(store):
     ada.discard("second")
     assert len(ada.admit("first", 0, chunks["first"])) == store.jobs.last_id() == 600
     assert store.connection.command("KEYS", "vramq:parts:*") == []
+
+
+@pytest.mark.parametrize(
+    ("default", "options", "expected"),
+    [
+        ("8G", {}, (8192, False)),
+        ("auto", {}, (None, True)),
+        ("auto", {"vram": "2G"}, (2048, False)),
+        ("auto", {"vram": "whole"}, (None, False)),
+        ("8G", {"gpus": 0}, (None, False)),
+        ("8G", {"shard_layers": 2, "model_size": "4G"}, (None, False)),
+    ],
+)
+def test_default_vram_is_for_gpu_jobs_that_name_no_size(store, default, options, expected):
+    _, ada, *_ = lab(store, default_vram=default)
+    request = ada.get(submit(ada, **options)).shape.request
+    assert (request.vram_mb, request.auto) == expected

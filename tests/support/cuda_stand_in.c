@@ -81,5 +81,6 @@ int cuMemAlloc_v2(uint64_t *address, size_t bytes) {
 
 int cuMemsetD8_v2(uint64_t address, unsigned char value, size_t bytes) { return OK; }
 
-/* This one is not CUDA's. It lets a test's job say where it ran. */
+/* These are not CUDA's. They let a test's job say where it ran, and slow down on a full card. */
+unsigned first_visible_load(void) { return load_of(visible); }
 const char *first_visible_uuid(void) { return visible->uuid; }

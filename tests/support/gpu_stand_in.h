@@ -3,6 +3,7 @@
  * Every call reads the folder $NVML_STAND_IN afresh:
  *   cards      a line for each device: uuid|name|bus|total MiB|reserved MiB|quirks
  *   held/PID   "uuid MiB", which counts for as long as that process lives
+ *   busy/PID   the percentage of the time for which that process keeps its card busy
  *
  * Quirks are words such as `lost` or `ecc=2`. `mig=1:9728,2:19968` gives a device two MIG
  * instances, each with the id of its GPU instance and its MiB.
@@ -98,4 +99,19 @@ static uint64_t used_bytes(const Card *card) {
     uint64_t sum = 0;
     for (unsigned i = list_processes(card, processes); i--;) sum += processes[i].bytes;
     return sum;
+}
+
+/* Processes that do not say how busy they are keep the card 40% busy between them. */
+static unsigned load_of(const Card *card) {
+    Process processes[MOST_PROCESSES];
+    unsigned sum = 0, others = 0, percent;
+    for (unsigned i = list_processes(card, processes); i--;) {
+        char pid[16];
+        snprintf(pid, sizeof pid, "%u", processes[i].pid);
+        FILE *file = open_file("busy/", pid, "r");
+        if (file && fscanf(file, "%u", &percent) == 1) sum += percent;
+        else others = 40;
+        if (file) fclose(file);
+    }
+    return sum + others;
 }

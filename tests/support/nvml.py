@@ -15,6 +15,7 @@ class StandIn:
     def __init__(self, folder, *, old_driver=False):
         self.folder = folder
         (folder / "held").mkdir(parents=True)
+        (folder / "busy").mkdir()
         (folder / "open").mkdir()
         (folder / "xids").touch()
         (folder / "driver").write_text("580.0-stand-in")
@@ -55,6 +56,10 @@ class StandIn:
     def command(self, mib, gate, *more):
         """Holds this much on the first visible card, until a file exists or for so many seconds."""
         return [sys.executable, "-S", str(JOBS / "allocate.py"), *map(str, [mib, gate, *more])]
+
+    def trainer(self, mib, percent, work):
+        """Keeps its card so busy, for so many seconds of work or until a file exists."""
+        return [sys.executable, "-S", str(JOBS / "compute.py"), *map(str, [mib, percent, work])]
 
     def outsider(self, mib, gate, card=0):
         pinning = {"CUDA_VISIBLE_DEVICES": str(card), "CUDA_DEVICE_ORDER": "PCI_BUS_ID"}

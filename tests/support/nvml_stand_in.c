@@ -148,8 +148,9 @@ int nvmlDeviceGetComputeMode(uintptr_t handle, int *mode) {
 
 int nvmlDeviceGetUtilizationRates(uintptr_t handle, Rates *rates) {
     ASK(handle);
-    *rates = (Rates){has(&card, "saturated") ? 100 : used_bytes(&card) ? 40 : 0, 0};
-    return has(&card, "mig") ? NOT_SUPPORTED : OK;
+    unsigned load = has(&card, "saturated") ? 100 : load_of(&card);
+    *rates = (Rates){load < 100 ? load : 100, 0};
+    return has(&card, "mig") || has(&card, "no-rates") ? NOT_SUPPORTED : OK;
 }
 
 #ifndef OLD_DRIVER

@@ -1,7 +1,9 @@
 import pytest
 
-from tests.support.builders import inventory, request
+from tests.support.builders import cluster, inventory, ready, request
 from vramq.broker.model import fit
+from vramq.broker.model.hosts import Host
+from vramq.scheduler.planner import plan
 
 CLUSTER = [
     inventory("a", [("NVIDIA A100-SXM4-80GB", 80)] * 2, capabilities={"zone": "east"}),
@@ -57,3 +59,31 @@ def test_without_any_card_the_fix_names_both_ways_on():
     reason = fit.why_never(request(), [inventory(cards=[])])
     assert "--gpus 0" in reason
     assert "--fake-gpus" in reason
+
+
+def unified():
+    found = inventory(cards=[96], mem_mb=96 * 1024)
+    return found.model_copy(update={"cards": [found.cards[0].model_copy(update={"unified": True})]})
+
+
+@pytest.mark.parametrize(
+    ("jobs", "started"),
+    [
+        ([{"vram": "40G", "mem": "30G"}, {"vram": "26G"}], 2),
+        ([{"vram": "40G", "mem": "30G"}, {"vram": "27G"}], 1),
+        ([{"vram": "40G", "mem": "30G"}, {"vram": "20G", "mem": "7G"}], 1),
+        ([{"vram": "70G"}, {"gpus": 0, "mem": "27G"}], 1),
+        ([{"gpus": 0, "mem": "27G"}, {"vram": "70G"}], 1),
+        ([{"mem": "30G"}, {"gpus": 0}, {"gpus": 0, "mem": "1G"}], 2),
+    ],
+)
+def test_on_unified_memory_vram_and_ram_are_one_pool(jobs, started):
+    sets = [ready(number, **options) for number, options in enumerate(jobs, 1)]
+    state = cluster([Host(unified())], sets, policy={"order": "fifo"})
+    assert len(plan(state).placements) == started
+
+
+def test_a_job_that_needs_more_than_the_unified_pool_is_refused():
+    assert fit.why_never(request(vram="60G", mem="40G"), [unified()]) == (
+        "--vram and --mem come from the same 96.0 GiB of unified memory. Ask for less in all"
+    )

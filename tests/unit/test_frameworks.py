@@ -14,13 +14,35 @@ CARD = Card(uuid="GPU-1", index=0, model="Card", capacity_mb=24000)
 OLD_JAX, NEW_JAX = "XLA_PYTHON_CLIENT_MEM_FRACTION", "XLA_CLIENT_MEM_FRACTION"
 
 
-def test_pytorch_is_capped_only_when_asked_and_never_in_the_variable_that_old_versions_read():
-    def caps(is_strict):
-        found = variables.vram_caps(6640, CARD, {}, is_strict)
-        return {name: value for name, value in found.items() if name.startswith("PYTORCH")}
+OUR_LIMIT = {"PYTORCH_ALLOC_CONF": "per_process_memory_fraction:0.2500"}
+FOR_THE_SHIM = {"VRAMQ_TORCH_FRACTION": "0.2500"}
 
-    assert caps(True) == {"PYTORCH_ALLOC_CONF": "per_process_memory_fraction:0.2500"}
-    assert caps(False) == {}
+
+@pytest.mark.parametrize(
+    ("vram_mb", "given", "expected"),
+    [
+        (6640, {}, OUR_LIMIT | FOR_THE_SHIM),
+        (6640, {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"}, OUR_LIMIT | FOR_THE_SHIM),
+        (6640, {"PYTORCH_ALLOC_CONF": "expandable_segments:True"}, FOR_THE_SHIM),
+        (6640, {"PYTORCH_CUDA_ALLOC_CONF": "per_process_memory_fraction:0.9"}, {}),
+        (6640, {"VRAMQ_TORCH_FRACTION": "1"}, {}),
+        (24000, {}, {}),
+    ],
+)
+def test_pytorch_is_capped_but_never_in_the_variable_that_old_versions_read(
+    vram_mb, given, expected
+):
+    found = variables.vram_caps(vram_mb, CARD, given)
+    assert {name: value for name, value in found.items() if "TORCH" in name} == expected
+
+
+def test_an_interactive_job_keeps_the_callers_own_settings_beside_its_caps():
+    caps = variables.vram_caps(6640, CARD, {})
+    of_job = caps | {"VRAMQ_CAPS": json.dumps(caps), "PYTHONPATH": "/shim"}
+    own = {"PYTHONPATH": "/mine", "PYTORCH_ALLOC_CONF": "expandable_segments:True", NEW_JAX: "0.1"}
+    env = variables.for_terminal(own, of_job)
+    assert env.items() >= (own | FOR_THE_SHIM | {"PYTHONPATH": "/shim:/mine"}).items()
+    assert OLD_JAX not in env
 
 
 @pytest.mark.parametrize(
@@ -33,7 +55,7 @@ def test_pytorch_is_capped_only_when_asked_and_never_in_the_variable_that_old_ve
 )
 def test_jax_gets_one_spelling_of_its_fraction(inherited, own, expected):
     given = variables.inheritable(inherited, own) | own
-    env = variables.vram_caps(6640, CARD, given, is_strict=False) | given
+    env = variables.vram_caps(6640, CARD, given) | given
     assert {name: env[name] for name in env.keys() & {OLD_JAX, NEW_JAX}} == expected
 
 

@@ -44,3 +44,28 @@ def test_split(steps, outside, excess):
     for second, used, processes, booked in steps:
         reading = account.settle(Sample(used, processes, 0), OWNERS, booked, second).reading
     assert (reading.outside_mb, reading.excess_mb) == (outside, excess)
+
+
+# Description: the MiB that members a, b and c hold and book on a card of 24000, what is held
+# outside, and who must give way.
+COLLISIONS = {
+    "an overrun into free room": ({"a": (9000, 4000), "b": (0, 15000)}, 0, ""),
+    "an overrun into a booking": ({"a": (9001, 4000), "b": (0, 15000)}, 0, "a"),
+    "an overrun alone on its card": ({"a": (23000, 4000)}, 2000, ""),
+    "an outsider takes the free room": ({"a": (9000, 4000), "b": (0, 15000)}, 500, "a"),
+    "an outsider alone is to blame": ({"a": (4000, 4000), "b": (0, 15000)}, 9000, ""),
+    "the larger of two is enough": (
+        {"a": (5000, 4000), "b": (8000, 4000), "c": (0, 12000)},
+        0,
+        "b",
+    ),
+}
+
+
+@pytest.mark.parametrize(("members", "outside", "expected"), COLLISIONS.values(), ids=COLLISIONS)
+def test_who_gives_way(members, outside, expected):
+    held = {ord(name): size for name, (size, _) in members.items() if size} | {9: outside}
+    owners = {ord(name): name for name in members} | {9: OUTSIDER}
+    booked = {name: size for name, (_, size) in members.items()}
+    split = Account().settle(Sample(sum(held.values()), held, 0), owners, booked, 0)
+    assert split.in_others_room(24000) == set(expected)

@@ -187,12 +187,15 @@ def gpus(links: bool, as_json: bool) -> None:
                 f"{card[f'{part}_mb'] / GIB:.1f}G"
                 for part in ("capacity", "booked", "outside", "free")
             ),
-            None if card["busy_percent"] is None else f"{card['busy_percent']}%",
+            *(
+                None if percent is None else f"{percent}%"
+                for percent in (card["busy_percent"], card["load_percent"])
+            ),
             _card_note(card),
         ]
         for card in cards
     ]
-    print_table(["GPU", "MODEL", "SIZE", "BOOKED", "OUTSIDE", "FREE", "BUSY", "NOTE"], rows)
+    print_table(["GPU", "MODEL", "SIZE", "BOOKED", "OUTSIDE", "FREE", "BUSY", "LOAD", "NOTE"], rows)
     for card in cards:
         for outsider in map(Outsider.model_validate, card["outsiders"]):
             size = format_size(outsider.vram_mb)

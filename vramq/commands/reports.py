@@ -17,8 +17,11 @@ from vramq.commands.output import note, print_csv, print_json, print_table, prin
 from vramq.service import selection
 from vramq.service.models import Usage
 
-_HEADERS = ("OWNER", "JOBS", "GPU-HOURS", "BOOKED GiB-H", "USED GiB-H", "USED")
-_CAPTION = "USED counts each job at its peak, and covers only the jobs that were measured."
+_HEADERS = ("OWNER", "JOBS", "GPU-HOURS", "BOOKED GiB-H", "USED GiB-H", "USED", "BUSY")
+_CAPTION = (
+    "USED counts each job at its peak. BUSY is the share of the time that a job keeps its cards "
+    "busy. Both cover only the jobs that were measured."
+)
 
 
 @click.command()
@@ -97,6 +100,7 @@ def usage(since: str | None, until: str | None, as_csv: bool, as_json: bool) -> 
                 _hours(total.booked_gib_hours),
                 None if total.used_share is None else _hours(total.used_gib_hours),
                 None if total.used_share is None else f"{total.used_share:.0%}",
+                None if total.busy_share is None else f"{total.busy_share:.0%}",
             ]
             for owner, total in owners.items()
         ]
@@ -106,7 +110,16 @@ def usage(since: str | None, until: str | None, as_csv: bool, as_json: bool) -> 
 
 
 def _record(owner: str, total: Usage) -> dict[str, object]:
-    return {"owner": owner, **dataclasses.asdict(total), "used_share": total.used_share}
+    # New columns come last, since a script may read the CSV by position.
+    sums = dataclasses.asdict(total)
+    busy = {name: sums.pop(name) for name in ("measured_card_hours", "busy_card_hours")}
+    return {
+        "owner": owner,
+        **sums,
+        "used_share": total.used_share,
+        **busy,
+        "busy_share": total.busy_share,
+    }
 
 
 def _hours(amount: float) -> str:

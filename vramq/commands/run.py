@@ -22,7 +22,7 @@ from vramq.commands import completion, terminal
 from vramq.commands.context import current_settings
 from vramq.commands.flags import job_options, url_option
 from vramq.commands.output import note
-from vramq.gpu_worker.worker.variables import inheritable, thread_caps
+from vramq.gpu_worker.worker.variables import for_terminal, inheritable, thread_caps
 from vramq.service import Service
 from vramq.service.models import JobRequest, Selection
 from vramq.submission import sending
@@ -111,7 +111,7 @@ def _run(
         note(f"Cancelled job {job_id}.")
         raise
     own = inheritable(os.environ, {})
-    env = thread_caps(request.options.threads, own) | own | variables
+    env = thread_caps(request.options.threads, own) | for_terminal(own, variables)
     if adapt:
         command, env = adapt(env)
     else:

@@ -158,6 +158,8 @@ def place(
         rationale=f"{principal.name}, with `vramq place`",
         time_s=request.time_s,
         estimate_s=ready.expected_s,
+        usual_s=ready.usual_left_s,
+        busy_percent=ready.busy_percent,
     )
     if refusal := store.control.place(placement):
         what = f"{where} is full" if refusal == "full" else f"job {job.id} is {refusal}"

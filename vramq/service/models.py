@@ -336,6 +336,13 @@ class Usage:
     """The VRAM booked by the members whose use was measured."""
     used_gib_hours: float = 0
     """The VRAM used by those members. Each counts at its peak, which is what it had to book."""
+    measured_card_hours: float = 0
+    """The time on cards of the members for which it is known how busy they keep one."""
+    busy_card_hours: float = 0
+
+    @property
+    def busy_share(self) -> float | None:
+        return self.busy_card_hours / self.measured_card_hours if self.measured_card_hours else None
 
     @property
     def used_share(self) -> float | None:

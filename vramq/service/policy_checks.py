@@ -17,8 +17,11 @@ from vramq.service.models import Principal
 _LONGEST_GRACE_S = 3600
 
 
-def applied(policy: Policy, principal: Principal, options: Options) -> Options:
-    """Returns the options with the policy's defaults, or raises InputError if they break it."""
+def applied(policy: Policy, principal: Principal, options: Options, *, runs_once: bool) -> Options:
+    """Returns the options with the policy's defaults, or raises InputError if they break it.
+
+    `runs_once` is for an interactive job or a warm process, which cannot run again with more VRAM.
+    """
     if principal.is_restricted and options.grace > _LONGEST_GRACE_S:
         raise InputError("In shared mode, --grace is at most 1h. Give a shorter one.")
     if options.notify:
@@ -28,9 +31,12 @@ def applied(policy: Policy, principal: Principal, options: Options) -> Options:
     if policy.max_priority and priority == Options.priority and not principal.is_admin:
         priority = min(priority, policy.max_priority)
     check_priority(policy, principal, priority)
-    if (time_s, priority) == (options.time, options.priority):
+    vram = options.vram
+    if vram is None and options.gpus and not options.shard_layers:
+        vram = None if runs_once and policy.default_vram == "auto" else policy.default_vram
+    if (time_s, priority, vram) == (options.time, options.priority, options.vram):
         return options
-    return replace(options, time=time_s, priority=priority)
+    return replace(options, time=time_s, priority=priority, vram=vram)
 
 
 def _check_notify(policy: Policy, principal: Principal, url: str) -> None:

@@ -59,7 +59,7 @@ _OF_AN_ATTEMPT = {
 _OF_A_MEMBER = {
     *("host", "queue", "bookings", "millicores", "mem_mb", "simulated", "rank", "layers", "phase"),
     *("exit_code", "cpu_s", "peak_vram_mb", "peak_is_partial", "over", "stalled"),
-    *("abandoned", "is_cut_off"),
+    *("abandoned", "is_cut_off", "busy_percent", "busy_basis", "usual_busy_percent", "slowed_s"),
 }
 _OF_A_REQUEST = {
     *("gpus", "vram_mb", "auto", "millicores", "mem_mb", "gpu_type", "host", "time_s", "nodes"),

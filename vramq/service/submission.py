@@ -118,7 +118,9 @@ def _under_policy(
     applied: dict[int, Options] = {}
     for request in requests:
         if id(request.options) not in applied:
-            applied[id(request.options)] = policy_checks.applied(policy, principal, request.options)
+            applied[id(request.options)] = policy_checks.applied(
+                policy, principal, request.options, runs_once=bool(request.spec.caller)
+            )
         yield request._replace(options=applied[id(request.options)])
 
 

@@ -90,13 +90,11 @@ def _new_request(job: JobRecord, spec: Spec | None, values: dict[str, Any]) -> N
     options = replace(options, **values)
     options.check_together()
 
-    is_auto = options.vram == "auto"
     of_request = Request.from_options(options).model_dump(include=_REQUEST_FIELDS)
     of_spec = {
         "time_s": options.time,
         "threads": options.threads,
-        "spare_vram": is_auto,
-        "retry_oom": spec.retry_oom or (is_auto and not request.auto),
+        "spare_vram": options.vram == "auto",
     }
     return NewRequest(
         job.shape.model_copy(update={"request": request.model_copy(update=of_request)}),

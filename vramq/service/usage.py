@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 
 from vramq.broker.errors import InputError
+from vramq.broker.model import busy
 from vramq.broker.model.cluster_state import ClusterState, QueuePosition
 from vramq.broker.model.reports import Holding
 from vramq.broker.model.states import LIVE_STATES
@@ -41,7 +42,7 @@ def by_owner(
     """Sums use by owner. `capacities` holds MiB by UUID; an unknown card counts as fully booked."""
     totals: dict[str, Usage] = defaultdict(Usage)
     counted = set()
-    for job, owner, start, end, card, booked_mb, peak_mb in held:
+    for job, owner, start, end, card, booked_mb, peak_mb, busy_percent in held:
         hours = (min(end or until, until) - max(since, start)) / _HOUR_MS
         if hours < 0:
             continue
@@ -53,6 +54,9 @@ def by_owner(
             continue
         total.gpu_hours += hours * min(1, booked_mb / capacities.get(card, booked_mb))
         total.booked_gib_hours += hours * booked_mb / GIB
+        if busy_percent is not None:
+            total.measured_card_hours += hours
+            total.busy_card_hours += hours * busy_percent / busy.FULL
         if peak_mb:
             total.measured_gib_hours += hours * booked_mb / GIB
             total.used_gib_hours += hours * peak_mb / GIB

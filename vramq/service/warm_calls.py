@@ -33,7 +33,7 @@ class WarmCalls:
     ) -> str:
         principal, policy = self._principal, self._store.cluster_state.policy()
         # The time limit is for each call. The process yields to other jobs instead of having one.
-        options = policy_checks.applied(policy, principal, request.job.options)
+        options = policy_checks.applied(policy, principal, request.job.options, runs_once=True)
         [for_owner] = submission.without_submitters_secrets(self._store, principal, [request.job])
         request = request._replace(
             job=for_owner._replace(options=replace(options, time=None, preemptible=True)),

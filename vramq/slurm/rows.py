@@ -188,7 +188,7 @@ class Row:
     @property
     def ends_at(self) -> float | None:
         """Returns when it ended, or else when it will reach its time limit."""
-        limit_s = self.request.time_s
+        limit_s = self._limit_s
         return self.job.finished_at or (
             self._counted_from and limit_s and self._counted_from + 1000 * limit_s
         )
@@ -204,7 +204,12 @@ class Row:
 
     @property
     def left_s(self) -> float | None:
-        return self.request.time_s and self.request.time_s - self.elapsed_s
+        return self._limit_s and self._limit_s - self.elapsed_s
+
+    @property
+    def _limit_s(self) -> float | None:
+        """Returns its time limit, with what was added for the time that it lost to neighbours."""
+        return (self.attempt and self.attempt.members[0].time_s) or self.request.time_s
 
     @property
     def restarts(self) -> int:

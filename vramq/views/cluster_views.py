@@ -83,6 +83,7 @@ def gpu(host: Host, card: Card) -> dict[str, Any]:
         "outside_mb": reading.outside_mb,
         "free_mb": fit.free_mb(host, card),
         "busy_percent": reading.busy_percent,
+        "load_percent": _load(host, card),
         "outsiders": [outsider.model_dump() for outsider in reading.outsiders],
         "excess_mb": reading.excess_mb,
         "released": reading.is_released,
@@ -91,6 +92,12 @@ def gpu(host: Host, card: Card) -> dict[str, Any]:
         or host.drain_reason(None)
         or absent,
     }
+
+
+def _load(host: Host, card: Card) -> int | None:
+    if host.card_reading(card).busy_percent is None:
+        return None
+    return sum(each.busy_percent or 0 for each in host.running if card.uuid in each.amounts)
 
 
 def links(host: Host, card: Card) -> dict[str, str]:

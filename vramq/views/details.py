@@ -38,6 +38,8 @@ def describe(found: JobDetails) -> Details:
         **found.dependencies.model_dump(),
         "asked_vram_mb": request.vram_mb,
         "suggested_vram_mb": advice,
+        "busy_percent": member and member.known_busy_percent,
+        "slowed_s": member and member.slowed_s,
         "progress_per_s": job.pace(),
         "eta_s": job.eta_s(now),
         "at_risk": found.at_risk,
@@ -150,6 +152,8 @@ def _fields(
         "Peak": info.peak_vram_mb
         and format_size(info.peak_vram_mb) + (", over its booking" if over else ""),
         "Advice": advice and f"{vram_sizes.flag_for(advice)} would suit it better.",
+        "Busy": member and _busy(member),
+        "Slowed": (member and member.slowed_s and _slowed(member)) or None,
         "Submitted": job_views.local_time(job.submitted_at) if job.submitted_at else None,
         "Run time": None if seconds is None else format_duration(seconds),
         "CPU time": (member and member.cpu_s and format_duration(member.cpu_s)) or None,
@@ -161,6 +165,19 @@ def _fields(
         "Placement": details["rationale"],
         **_ranks(job),
     }
+
+
+def _busy(member: Member) -> str | None:
+    if (percent := member.known_busy_percent) is None:
+        return None
+    is_own = member.busy_basis in ("early", "settled")
+    return f"{percent}% of a card's time, {'as measured' if is_own else 'like others of its kind'}"
+
+
+def _slowed(member: Member) -> str:
+    credit = ", which does not count towards its time limit" if member.time_s else ""
+    about = "up to" if member.busy_basis == "assumed" else "about"
+    return f"by {about} {format_duration(member.slowed_s)} beside other jobs{credit}"
 
 
 def _notification(tries: int, is_sent: bool, error: str | None, has_given_up: bool) -> str:

@@ -106,6 +106,8 @@ def sentence(reason: Reason) -> str:
             return f"{host} gpu{index} is avoided for a while, since the job failed there."
         case reasons.CardFull():
             return _card_full(reason)
+        case reasons.Unshared():
+            return _unshared(reason)
     raise NotImplementedError(f"There is no sentence for {reason!r}.")
 
 
@@ -133,6 +135,21 @@ def _card_full(card: reasons.CardFull) -> str:
     alone = ", and takes one job at a time" if card.exclusive else ""
     free = f"{card.free_mb / GIB:.1f} GiB"
     return f"{card.host} gpu{card.index} has {free}{alone}: {', '.join(uses)}."
+
+
+def _unshared(card: reasons.Unshared) -> str:
+    jobs = _jobs(card.jobs)
+    own = "may add 100%" if card.own_percent is None else f"would add {card.own_percent}%"
+    load = f"its load is {card.load_percent}%, and this job {own}"
+    why = {
+        "reserved": "it is being kept for a job that comes first",
+        "watched": f"vramq first measures how busy it is with {jobs}",
+        "urgent": f"{load}, which would slow {jobs} of priority 5",
+        "late": f"{load}, so {jobs} might not end in time",
+        "late_itself": f"{load}, so this job might not end in time",
+        "slower": f"sharing it with {jobs} would not pay: {load}",
+    }
+    return f"{card.host} gpu{card.index} has the VRAM, but {why[card.objection]}."
 
 
 def _jobs(ids: list[int]) -> str:

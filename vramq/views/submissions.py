@@ -60,7 +60,7 @@ def describe(service: Service, done: Submitted, parsable: bool, follow: bool) ->
     ids = done.ids
     lines = [(NO_HOST_ONLINE, True)] if done.awaits_host else []
     lines.append(
-        ("\n".join(map(str, ids)), False) if parsable else (_message(done, follow), follow)
+        ("\n".join(map(str, ids)), False) if parsable else (_message(service, done, follow), follow)
     )
     if done.dated:
         lines += [
@@ -73,9 +73,9 @@ def describe(service: Service, done: Submitted, parsable: bool, follow: bool) ->
     return lines
 
 
-def _message(done: Submitted, follow: bool) -> str:
+def _message(service: Service, done: Submitted, follow: bool) -> str:
     first_id, new = done.ids[0], done.new_ids
-    request = _describe_request(done.first) if done.is_one_request else ""
+    request = _describe_request(service, done) if done.is_one_request else ""
     if done.first.params is None:
         hint = "" if follow else f" Follow it: vramq logs -f {first_id}"
         if not new:
@@ -92,8 +92,11 @@ def _message(done: Submitted, follow: bool) -> str:
     return text
 
 
-def _describe_request(job: JobRequest) -> str:
-    request, begin = Request.from_options(job.options), job.options.begin
+def _describe_request(service: Service, done: Submitted) -> str:
+    request, begin = Request.from_options(done.first.options), done.first.options.begin
+    if request.gpus and done.first.options.vram is None:
+        # The queue's default_vram may have given it a size.
+        request = next((job.shape.request for job in service.find([done.ids[0]])), request)
     if not begin:
         return f" ({request.describe()})"
     now = datetime.now().astimezone()

@@ -50,7 +50,7 @@ return {
   job.id, attempt.number, cjson.encode(member), redis.call('GET', keys.SPEC .. job.id),
   job.environment and redis.call('GET', keys.BLOB .. job.environment) or false,
   #attempt.members, (attempt.members[#attempt.members].layers or {})[2] or false,
-  job.sources or false, job.snapshot or false, job.owner, is_enforced(job) and 1 or 0,
+  job.sources or false, job.snapshot or false, job.owner,
   {job.shared_payload, job.own_payload}, job.script or false, job.first_id or false, hosts,
   tonumber(job.uid) or false, missing,
 }

@@ -36,11 +36,16 @@ local finished_at = math.max(attempt.started_at, now - outcome.ended_ago_ms)
 if outcome.ran_ms then take_run_time(attempt, outcome.ran_ms, finished_at) end
 -- The job must end even if nothing can be learned from it.
 contain('job ' .. job.id, function()
-  local ran_ms = (attempt.ran_before_ms or job.ran_ms or 0) + run_time(attempt, finished_at)
+  -- What is learned is the time that the job would have needed alone. That is unknown if it was never measured.
+  local took_ms, is_hidden = run_time(attempt, finished_at), member.busy_basis == 'assumed'
+  local ran_ms = (attempt.ran_before_ms or job.ran_ms or 0) + math.max(0, took_ms - 1000 * (member.slowed_s or 0))
+  if is_hidden then doubt_busy(job, took_ms) end
   if succeeded(attempt) then
     note_success(job, attempt)
-    if not job.pool then learn_run_time(job, ran_ms) end
+    if not (job.pool or is_hidden) then learn_run_time(job, ran_ms) end
     if not member.peak_is_partial then learn_peak(job, member.peak_vram_mb) end
+    local is_brief = took_ms < 1000 * constants.LONGEST_START_S and member.bookings[1] and not member.simulated
+    if not is_hidden and (member.busy_percent or is_brief) then learn_busy(job, member.busy_percent) end
   elseif attempt.cause == 'exited' then
     note_failure(job, attempt)
   elseif attempt.cause == 'time_limit' then

@@ -5,6 +5,7 @@
 -- Returns the seconds between heartbeats ('' before any scheduler has led), or nil if the host is not registered.
 --#include hosts
 --#include outcomes
+--#include neighbours
 local host, identity, reading, replan, findings, observations, processes, models = unpack(ARGV)
 
 if not is_registered(host, identity) then return false end
@@ -59,6 +60,8 @@ for token, found in pairs(cjson.decode(findings)) do
     if found.over ~= member.over or found.stalled ~= member.stalled then announce(job) end
     member.over, member.stalled, member.crowded = found.over, found.stalled, found.crowded
     member.measured_after_exit, member.peak_is_partial = found.measured_after_exit, found.peak_is_partial
+    take_busy(job, member, found)
+    if found.slowed_s > (member.slowed_s or 0) then take_slowdown(job, attempt, found.slowed_s) end
     if found.stop then ask_to_stop(job, member, found.stop) end
     save_attempt(job, attempt)
   end)

@@ -57,7 +57,8 @@ for i, set in ipairs(redis.call('SPOP', keys.CHANGED_SETS, BATCH)) do
   sets[i] = describe_set(set, constants.HEADS)
 end
 for i, kind in ipairs(redis.call('SPOP', keys.CHANGED_KINDS, BATCH)) do
-  kinds[i] = {kind, redis.call('HGET', keys.RUN_TIME .. kind, 'mean_ms'), learned_mb(kind), learned_mb(kind, true)}
+  local usual = redis.call('HMGET', keys.RUN_TIME .. kind, 'mean_ms', 'busy_percent')
+  kinds[i] = {kind, usual, learned_mb(kind), learned_mb(kind, true)}
 end
 if afresh or #hosts + #sets + #kinds > 0 then redis.call('HSET', keys.META, 'last_look', look) end
 

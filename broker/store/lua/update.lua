@@ -3,6 +3,7 @@
 -- ARGV: a list of [id, new request or false], the change. See changes.lua. Returns, per job, what refused, or nil.
 --#include hosts
 --#include changes
+--#include neighbours
 local change = cjson.decode(ARGV[2])
 
 local function set_time_limit(job, attempt)
@@ -17,7 +18,7 @@ local function set_time_limit(job, attempt)
       end
       if change.time_s > (assignment.time_s or math.huge) then amend_assignment(member, 'is_quick', nil) end
       amend_assignment(member, 'time_s', change.time_s)
-      member.time_s = change.time_s
+      member.time_s = change.time_s + extra_time_s(job, member)
       wake_worker(job, member)
     end
   end
@@ -49,11 +50,13 @@ return change_each(ARGV[1], function(job, target)
     local attempt = load_attempt(job)
     if job.state == 'stopping' and (request or change.deadline) or change.resizes then return job.state end
     if change.time_s and not is_within_reach(attempt) then return 'host_silent' end
-    if change.time_s and uptime() - attempt.started_uptime >= 1000 * change.time_s then return 'past_limit' end
+    local limit_s = change.time_s and change.time_s + extra_time_s(job, attempt.members[1] or {})
+    if limit_s and uptime() - attempt.started_uptime >= 1000 * limit_s then return 'past_limit' end
     apply_change(job, change, request)
     if change.time_s then set_time_limit(job, attempt) end
     for _, member in ipairs(attempt.members) do
       amend_assignment(member, 'priority', job.priority)
+      amend_assignment(member, 'deadline', job.deadline)
     end
   end
   announce(job)

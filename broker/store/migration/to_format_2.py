@@ -123,11 +123,15 @@ def _convert_submission(connection: Connection, submission: str) -> Iterator[str
 
 def _new_spec(spec: dict[str, Any]) -> str | bool:
     """Returns False if the spec stays as it is."""
+    before = json.dumps(spec)
     call = spec.get("call") or {}
-    if "import_path" not in call.get("pickled", {}):
-        return False
-    call["import_path"] = call["pickled"].pop("import_path")
-    return json.dumps(spec)
+    if "import_path" in call.get("pickled", {}):
+        call["import_path"] = call["pickled"].pop("import_path")
+    # False was the default, except with --vram auto, and now stands for --no-retry-oom.
+    if not (spec.get("retry_oom") or spec.get("spare_vram")):
+        spec.pop("retry_oom", None)
+    after = json.dumps(spec)
+    return after != before and after
 
 
 def _object(text: str | None) -> dict[str, Any]:

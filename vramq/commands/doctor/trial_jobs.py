@@ -112,6 +112,7 @@ class _Trial:
             vram=vram_mb,
             host=self._host_name,
             enforce=enforce,
+            retry_oom=False,
             cwd=os.sep,
         )
         self._jobs.append(job)

@@ -3,8 +3,8 @@
 -- Returns what a member books, under the same keys as hosts.amounts() in Python. Zero amounts are left out.
 local function amounts(member)
   local wanted = {jobs = 1}
-  for _, what in ipairs({'millicores', 'mem_mb'}) do
-    if member[what] > 0 then wanted[what] = member[what] end
+  for what, amount in pairs({millicores = member.millicores, mem_mb = member.mem_mb + (member.unified_mb or 0)}) do
+    if amount > 0 then wanted[what] = amount end
   end
   for _, booking in ipairs(member.bookings) do
     wanted[booking.uuid] = booking.vram_mb
@@ -36,20 +36,17 @@ local function add_to_booked(member, sign)
   redis.call('SADD', keys.CHANGED_HOSTS, member.host)
 end
 
-local function is_enforced(job)
-  return job.enforce or redis.call('HGET', keys.META, 'enforce') == '1'
-end
-
 -- Books a member on its host. `placement` gives the job's time limit and estimated run time.
 local function book(job, member, placement)
   add_to_booked(member, 1)
   local assignment = {
     job = job.id, queue = member.queue, bookings = member.bookings, stall_s = job.stall_s,
-    enforce = is_enforced(job) or nil,
-    millicores = member.millicores, mem_mb = member.mem_mb,
+    enforce = job.enforce or redis.call('HGET', keys.META, 'enforce') == '1' or nil,
+    millicores = member.millicores, mem_mb = member.mem_mb, unified_mb = member.unified_mb,
     owner = job.owner, priority = job.priority, preemptible = job.preemptible, pool = job.pool,
     since = now, time_s = placement.time_s, estimate_s = placement.estimate_s,
     is_quick = placement.is_quick or nil, turn = placement.turn, resumable = job.resumable,
+    requeues = job.requeues, deadline = job.deadline, usual_s = placement.usual_s, busy_percent = placement.busy_percent,
     preemptions = job.preemptions, notice_s = job.signal and string.match(job.signal, '@(.+)s'),
   }
   redis.call('HSET', keys.MEMBERS .. member.host, member.token, cjson.encode(assignment))

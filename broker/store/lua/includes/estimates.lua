@@ -1,4 +1,4 @@
--- Learns how much VRAM each kind of job needs, and how long it runs.
+-- Learns how much VRAM each kind of job needs, how long it runs, and how busy it keeps a card.
 --#include basics
 
 -- The size of a kind is the largest of its latest peaks, so that it can also come down.
@@ -64,4 +64,26 @@ local function learn_run_time(job, ms)
   local kind = kind_of(redis.call('GET', keys.BLOB .. job.shape))
   if add_run_time(keys.RUN_TIME .. kind, ms) then tell_leader(kind) end
   learn_overrun(job, ms)
+end
+
+-- A kind has the latest figure that was measured for one of its jobs. A job that ended before it could be measured is
+-- light, or was only a quick try, so it lowers the figure by a part.
+local function learn_busy(job, percent)
+  local kind = kind_of(redis.call('GET', keys.BLOB .. job.shape))
+  local before = tonumber(redis.call('HGET', keys.RUN_TIME .. kind, 'busy_percent'))
+  percent = percent or math.floor((before or 100) * (1 - constants.RUN_TIME_WEIGHT))
+  if percent == before then return end
+  redis.call('HSET', keys.RUN_TIME .. kind, 'busy_percent', percent)
+  expire_after(keys.RUN_TIME .. kind, KIND_KEPT_MS)
+  tell_leader(kind)
+end
+
+-- A saturated card hides how busy its jobs are. If one took far longer than usual there, its kind may have become
+-- busier, and is measured anew.
+local function doubt_busy(job, ms)
+  local kind = kind_of(redis.call('GET', keys.BLOB .. job.shape))
+  if ms > constants.DOUBTED_SLOWDOWN * (redis.call('HGET', keys.RUN_TIME .. kind, 'mean_ms') or 0) then
+    redis.call('HDEL', keys.RUN_TIME .. kind, 'busy_percent')
+    tell_leader(kind)
+  end
 end

@@ -31,7 +31,7 @@ local function place(job, placement, salt)
     placed_at = now,
   }
   for i, member in ipairs(attempt.members) do
-    member.rank = i - 1
+    member.rank, member.usual_busy_percent = i - 1, placement.busy_percent
     member.token = table.concat({job.id, attempt.number, member.rank, salt}, '-')
     book(job, member, placement)
     wake_worker(job, member)

@@ -8,8 +8,8 @@ local function waiting_since(id)
   return tonumber(times[1]) or tonumber(times[2]) or now
 end
 
--- Returns id, size, the first jobs with the start of their wait, shape, learned size, run time, and the parts of its name.
--- A set whose shape cannot be read has only the first two.
+-- Returns id, size, the first jobs with the start of their wait, shape, learned size, run time and busy figure, and
+-- the parts of its name. A set whose shape cannot be read has only the first two.
 local function describe_set(set, most_heads, shape)
   local part = parts_of(set)
   shape = shape or redis.call('GET', keys.BLOB .. (part.shape or ''))
@@ -25,7 +25,7 @@ local function describe_set(set, most_heads, shape)
   end
   return {
     set, redis.call('ZCARD', keys.READY .. set), heads, shape, auto and learned_mb(kind, part.grown_mb ~= ''),
-    redis.call('HGET', keys.RUN_TIME .. kind, 'mean_ms'),
+    redis.call('HMGET', keys.RUN_TIME .. kind, 'mean_ms', 'busy_percent'),
     {part.priority, part.grown_mb, part.least_mb, part.deadline, part.avoid, part.unreachable_on, part.ran_ms},
   }
 end
