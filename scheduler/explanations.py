@@ -13,6 +13,7 @@ from vramq.scheduler import forecast, planner, reasons, start_order
 from vramq.scheduler.forecast import Start
 from vramq.scheduler.placement import members_for
 from vramq.scheduler.queue_order import Ranker
+from vramq.scheduler.queue_pass import Plan
 from vramq.scheduler.reasons import Reason
 from vramq.scheduler.reservations import find_opening
 
@@ -167,7 +168,7 @@ def _explain(cluster: ClusterState, job: int, ready: ReadySet, ahead: int) -> Ex
 
 
 def _main_reasons(
-    cluster: ClusterState, plan: planner.Plan, hosts: list[Host], ready: ReadySet, job: int
+    cluster: ClusterState, plan: Plan, hosts: list[Host], ready: ReadySet, job: int
 ) -> list[Reason]:
     """Looks only at the hosts that come nearest to having room, which are first in `hosts`."""
     if never := _why_never(cluster, ready):
@@ -198,7 +199,7 @@ def _why_never(cluster: ClusterState, ready: ReadySet) -> Reason | None:
 
 
 def _place_in_queue(
-    cluster: ClusterState, plan: planner.Plan, ready: ReadySet, ahead: int
+    cluster: ClusterState, plan: Plan, ready: ReadySet, ahead: int
 ) -> Iterator[Reason]:
     counts, is_rough = start_order.jobs_ahead(cluster, len(plan.placements), ready, ahead)
     if counts.total():
@@ -214,14 +215,14 @@ def _place_in_queue(
         yield reasons.InQuickLane()
     if cluster.policy.order == "fifo":
         return
-    times = cluster.overruns.get(ready.shape.owner, 1)
+    times = cluster.limit_ratios.get(ready.shape.owner, 1)
     if cluster.limit_s(ready) and round(times, 1) > 1:
         yield reasons.LimitsOverrun(owner=ready.shape.owner, times=times)
     if ready.ran_s:
         yield reasons.RanBefore(ran_s=ready.ran_s, left_s=cluster.run_time(ready))
 
 
-def _decisions(plan: planner.Plan, job: int, ready: ReadySet) -> Iterator[Reason]:
+def _decisions(plan: Plan, job: int, ready: ReadySet) -> Iterator[Reason]:
     """Tells what the plan does about a job that it does not place."""
     if ready.id in plan.capped:
         yield plan.capped[ready.id]
@@ -232,9 +233,7 @@ def _decisions(plan: planner.Plan, job: int, ready: ReadySet) -> Iterator[Reason
         yield reasons.RoomReserved(hosts=list(hosts))
 
 
-def _kept_off(
-    plan: planner.Plan, binding: tuple[int, ...], ready: ReadySet, host: Host
-) -> list[Reason]:
+def _kept_off(plan: Plan, binding: tuple[int, ...], ready: ReadySet, host: Host) -> list[Reason]:
     """Tells why the plan does not put a job on a host that has room for it."""
     found: list[Reason] = [e for e in plan.unshared.get(ready.id, ()) if e.host == host.name]
     for other in binding:
@@ -286,4 +285,5 @@ def _card_obstacle(host: Host, card: Card) -> Reason:
         excess_mb=reading.excess_mb,
         outside_mb=reading.outside_mb,
         outsiders=reading.outsiders,
+        ram_mb=host.booked.get("mem_mb", 0) - host.booked_mb(card) if card.unified else 0,
     )

@@ -210,6 +210,8 @@ class CardFull(Reason):
     excess_mb: int
     outside_mb: int
     outsiders: list[Outsider]
+    ram_mb: int = 0
+    """What --mem takes of unified memory."""
 
 
 Objection = Literal["reserved", "watched", "urgent", "late", "late_itself", "slower"]

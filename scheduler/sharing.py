@@ -21,6 +21,10 @@ from vramq.scheduler import reasons
 from vramq.scheduler.queue_order import Rank, Ranker
 from vramq.scheduler.strategies import Cost, Spot
 
+_USUAL_PERCENT = 50
+# Run times vary by more than this anyway, so that a nearly idle job does not close its card.
+_SLIGHT_SLOWDOWN = 1.05
+
 
 class Review(NamedTuple):
     """What one job would find on the cards that it would share. Both are by card UUID."""
@@ -90,19 +94,25 @@ class Sharing:
         # A kind that has not been measured may keep a card fully busy.
         own = busy.FULL if ready.busy_percent is None else ready.busy_percent
         slowdown = busy.slowdown(before + own)
-        objection: reasons.Objection | None = None
+        # A time limit is lengthened if a guess proves too low, so it need not fear the worst.
+        likely = busy.slowdown(before + _USUAL_PERCENT) if ready.busy_percent is None else slowdown
+
+        def is_late(job: Running) -> bool:
+            return likely > _bearable_by_limit(job) or slowdown > self._bearable_by_date(job, host)
+
+        objection: reasons.Objection
         concerned = jobs
         if uuid in newcomer.reserved:
             objection = "reserved"
-        elif unmeasured := [each for each in jobs if self._is_watched(each)]:
-            objection, concerned = "watched", unmeasured
+        elif watched := self._watched(jobs, before + (ready.busy_percent or 0)):
+            objection, concerned = "watched", watched
         elif slowdown == 1:
             return
         elif urgent := [e for e in jobs if e.priority == PRIORITIES[-1] > ready.priority]:
             objection, concerned = "urgent", urgent
-        elif pressed := [each for each in jobs if slowdown > _bearable(each, host)]:
-            objection, concerned = "late", pressed
-        elif slowdown > _bearable(self._if_started(ready, 0, uuid), host):
+        elif late := [*filter(is_late, jobs)]:
+            objection, concerned = "late", late
+        elif is_late(self._if_started(ready, 0, uuid, may_try=True)):
             objection = "late_itself"
         elif not self._pays(newcomer, jobs, before, own):
             objection = "slower"
@@ -118,10 +128,20 @@ class Sharing:
             own_percent=ready.busy_percent,
         )
 
-    def _is_watched(self, running: Running) -> bool:
-        return running.busy_percent is None and self._now - running.since < LONGEST_START_S
+    def _watched(self, jobs: Sequence[Running], load_after: int) -> list[Running]:
+        """Returns the jobs that must show how busy they are before another joins them."""
+        # Jobs may look light as they start. Only while their card has idle time can that come out.
+        would_hide = len(jobs) > 1 and load_after >= busy.SATURATED
 
-    def _if_started(self, ready: ReadySet, job: int, uuid: str) -> Running:
+        def is_watched(job: Running) -> bool:
+            age_s = self._now - job.since
+            is_starting = would_hide and age_s < (job.usual_s or math.inf) / 2
+            return age_s < LONGEST_START_S and (job.busy_percent is None or is_starting)
+
+        return [*filter(is_watched, jobs)]
+
+    def _if_started(self, ready: ReadySet, job: int, uuid: str, may_try: bool = False) -> Running:
+        """With `may_try`, a deadline counts only if there is an estimate to hold against it."""
         request = ready.shape.request
         return Running(
             token="",
@@ -133,10 +153,10 @@ class Sharing:
             since=self._now,
             ends_by=self._now + (request.time_s or math.inf),
             is_resumable=bool(request.resumable),
-            requeues=bool(request.requeues),
-            deadline=ready.deadline,
-            usual_s=ready.usual_left_s,
-            busy_percent=ready.busy_percent,
+            runs_to_limit=bool(request.requeues),
+            deadline=None if may_try and not ready.usual_left_s else ready.deadline,
+            usual_s=self._cluster.needs_s(ready),
+            busy_percent=ready.proven_busy_percent,
         )
 
     def _pays(self, newcomer: Newcomer, jobs: Sequence[Running], before: int, own: int) -> bool:
@@ -150,19 +170,37 @@ class Sharing:
         # With no estimate, it is taken to be like the jobs that are there.
         needs_s = self._cluster.limit_s(ready) or ready.usual_left_s or until_one_ends_s
         wait_s = until_one_ends_s + self._work_ahead_s(newcomer.rank) / self._cards
-        if ready.usual_left_s and self._now + wait_s + needs_s > (ready.deadline or math.inf):
+        if self._now + wait_s + needs_s > (ready.deadline or math.inf):
             return True
         # As in the queue, the time of less urgent jobs does not count against a more urgent one.
         peers = sum(each.priority >= ready.priority for each in jobs)
         lost_s = needs_s * (slowdown - 1 + peers * (slowdown - slowdown_now))
         # Time in which the card would have idled shortens the wait of every job in the queue.
         regained_s = needs_s * slowdown * max(0, 1 - before / busy.FULL)
-        return lost_s < wait_s + regained_s * (self._waiting - 1) / self._cards
+        saved_s = wait_s + regained_s * (self._waiting - 1) / self._cards
+        return lost_s < saved_s if peers else lost_s <= saved_s
+
+    def _bearable_by_date(self, running: Running, host: Host) -> float:
+        """Returns how many times slower a job may run, and still end by the time that it must."""
+        ends = [running.deadline or math.inf]
+        # A resumable job is stopped when another owner's period begins. Any other must be gone.
+        for kept in () if running.is_resumable else host.reserved:
+            is_coming = kept.owner != running.owner and kept.begin_at / 1000 > running.since
+            if is_coming and not running.amounts.keys().isdisjoint(kept.cards):
+                ends.append(kept.begin_at / 1000)
+        if min(ends) == math.inf:
+            return math.inf
+        # A job that has outlasted its estimate may need all the time that it has.
+        usual_s = running.usual_s or 0
+        needs_s = (
+            usual_s if self._now - running.since < usual_s else running.ends_by - running.since
+        )
+        return max(1, (min(ends) - running.since) / needs_s)
 
     def _left_s(self, running: Running) -> float:
         """Estimates how long a job still needs. Failing all else, that is as long as it has run."""
         ran_s = self._now - running.since
-        limit_s = 0 if running.requeues else running.ends_by - running.since
+        limit_s = 0 if running.runs_to_limit else running.ends_by - running.since
         estimates = (each for each in (limit_s, running.usual_s or 0) if ran_s < each < math.inf)
         return next((each - ran_s for each in estimates), max(ran_s, 1))
 
@@ -196,19 +234,11 @@ def _is_shared(host: Host, card: Card) -> bool:
     return bool(host.booked_mb(card)) and host.card_reading(card).busy_percent is not None
 
 
-def _bearable(running: Running, host: Host) -> float:
-    """Returns how many times slower a job may run from start to end, and still end in time."""
-    limit_s = math.inf if running.requeues else running.ends_by - running.since
-    ends = [running.deadline or math.inf]
-    # A resumable job is stopped when another owner's period begins. Any other must be gone by then.
-    for kept in () if running.is_resumable else host.reserved:
-        is_coming = kept.owner != running.owner and kept.begin_at / 1000 > running.since
-        if is_coming and not running.amounts.keys().isdisjoint(kept.cards):
-            ends.append(kept.begin_at / 1000)
-    allowed_s = min(ends) - running.since
-    # A limit below its kind's usual run tells nothing of what it needs. Its host will then add to
-    # the limit whatever time it loses.
-    if (running.usual_s or 0) <= limit_s:
-        allowed_s = min(allowed_s, limit_s)
-    needs_s = min(running.usual_s or math.inf, limit_s)
-    return max(1, allowed_s / needs_s) if allowed_s < math.inf else math.inf
+def _bearable_by_limit(running: Running) -> float:
+    """Returns how many times slower a job may run from start to end, and keep its time limit."""
+    limit_s = running.ends_by - running.since
+    needs_s = running.usual_s or limit_s
+    # A limit below its kind's usual run says that this job is unlike those, and nothing more.
+    if running.runs_to_limit or limit_s == math.inf or needs_s > limit_s:
+        return math.inf
+    return max(_SLIGHT_SLOWDOWN, limit_s / needs_s)

@@ -9,15 +9,15 @@ from collections.abc import Mapping
 from typing import Literal, TypeVar
 
 FULL = 100
-SATURATED = 95
-"""A card that reads this busy may have any load from there up. A full one seldom reads 100."""
+SATURATED = 98
+"""A card that reads this busy may have any load from there up."""
 FIRST_FIGURE_S = 2
 """A member gets its first figure once it has used its card for this long."""
 SETTLED_S = 10
 """After this long, its figure is good enough for other jobs of its kind."""
 
 Basis = Literal["assumed", "early", "settled"]
-"""How far a member's figure can be trusted. It is assumed while a saturated card hides it."""
+"""How far a member's figure can be trusted. It is assumed if a saturated card has hidden it."""
 
 T = TypeVar("T")
 

@@ -68,6 +68,11 @@ class ReadySet(NamedTuple):
         return max(0, (self.run_time_s or 0) - self.ran_s) or None
 
     @property
+    def proven_busy_percent(self) -> int | None:
+        """Returns its kind's figure once a run has ended. Until then, each job is watched."""
+        return self.busy_percent if self.run_time_s else None
+
+    @property
     def expected_s(self) -> float | None:
         """Returns how long a job of the set is expected to hold its cards."""
         return min(filter(None, [self.shape.request.time_s, self.usual_left_s]), default=None)
@@ -165,8 +170,8 @@ class ClusterState:
     """The recent average run time of jobs of all kinds."""
     may_reserve: bool = True
     """Whether to look for new reservations, which is slow on a long queue."""
-    overruns: Mapping[str, float] = field(default_factory=dict)
-    """For the owners whose jobs have lately needed more than their time limits, how many times."""
+    limit_ratios: Mapping[str, float] = field(default_factory=dict)
+    """How many times their time limits each owner's jobs have lately needed."""
     totals: QueueTotals | None = None
     """This is set if `ready_sets` has only the first sets of a long queue. See queue_index.py."""
 
@@ -179,7 +184,12 @@ class ClusterState:
         request = ready.shape.request
         if request.requeues or not request.time_s:
             return None
-        return request.time_s * self.overruns.get(ready.shape.owner, 1)
+        return request.time_s * max(1, self.limit_ratios.get(ready.shape.owner, 1))
+
+    def needs_s(self, ready: ReadySet) -> float | None:
+        """Returns how long a job should need, by its kind, or else by its owner's use of limits."""
+        by_owner = (self.limit_s(ready) or 0) * min(1, self.limit_ratios.get(ready.shape.owner, 0))
+        return ready.usual_left_s or by_owner or None
 
     def usual_s(self, ready: ReadySet) -> float:
         usual_s = ready.run_time_s or self.usual_run_s or _UNKNOWN_RUN_S

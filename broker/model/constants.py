@@ -27,3 +27,5 @@ SLOWDOWN_STEP = 0.05
 """The time that a job has lost to neighbours is reported again once it has grown by this share."""
 DOUBTED_SLOWDOWN = 2
 """A kind is measured anew when a job on a saturated card takes so many times as long as usual."""
+MOST_EXTRA_LIMITS = 4
+"""At most so many times a job's time limit is added to it, so that a hung job still ends."""

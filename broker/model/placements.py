@@ -58,7 +58,7 @@ class Assignment(Model):
     usual_s: float | None = None
     slowed_s: int = 0
     """The time that it has lost to its neighbours."""
-    requeues: bool = False
+    runs_to_limit: bool = False
     deadline: int | None = None
     busy_percent: int | None = None
     """Its kind's figure, until its host has measured its own."""
@@ -77,7 +77,7 @@ class Placement(Model):
     turn: Turn | None = None
     usual_s: float | None = None
     busy_percent: int | None = None
-    """These two are the run time and the figure of the job's kind."""
+    """These two are what earlier jobs tell of its run time, and of how busy it is."""
 
 
 def amounts(member: Member | Assignment) -> dict[str, int]:
@@ -112,11 +112,11 @@ class Running(NamedTuple):
     is_resumable: bool = False
     preemptions: int = 0
     notice_s: float = 0
-    requeues: bool = False
-    """Whether its time limit only ends a turn."""
+    runs_to_limit: bool = False
+    """Whether its time limit only ends a turn or an interactive job, so that no work is lost."""
     deadline: float | None = None
     usual_s: float | None = None
-    """How long it needs, if it is like the others of its kind."""
+    """How long it should need alone, if earlier jobs tell."""
     busy_percent: int | None = None
 
     @property
@@ -168,7 +168,7 @@ class Running(NamedTuple):
     @classmethod
     def of(cls, token: str, assignment: Assignment) -> Self:
         since = assignment.since / 1000
-        extra_s = 0 if assignment.requeues else assignment.slowed_s
+        extra_s = 0 if assignment.runs_to_limit else assignment.slowed_s
         return cls(
             token=token,
             job=assignment.job,
@@ -181,7 +181,7 @@ class Running(NamedTuple):
             is_quick=assignment.is_quick,
             notice_s=assignment.notice_s,
             usual_s=assignment.usual_s,
-            requeues=assignment.requeues,
+            runs_to_limit=assignment.runs_to_limit,
             deadline=assignment.deadline and assignment.deadline / 1000,
             busy_percent=assignment.busy_percent,
             stopping=assignment.stopping,

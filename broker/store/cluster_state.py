@@ -96,7 +96,11 @@ class ClusterStates:
 
 
 def parse_cluster(
-    now: int, usual_ms: str | None, starts: list[str], reservations: str | None, overruns: list[str]
+    now: int,
+    usual_ms: str | None,
+    starts: list[str],
+    reservations: str | None,
+    limit_ratios: list[str],
 ) -> dict[str, Any]:
     """Returns the fields of a ClusterState other than its hosts, ready sets and policy."""
     counted = {owner: text.split() for owner, text in as_dict(starts).items()}
@@ -105,7 +109,7 @@ def parse_cluster(
         "usual_run_s": _seconds(usual_ms),
         "starts": {owner: Starts(float(n), int(at) / 1000) for owner, (n, at) in counted.items()},
         "reservations": [Reservation(**each) for each in json.loads(reservations or "[]")],
-        "overruns": {owner: float(times) for owner, times in as_dict(overruns).items()},
+        "limit_ratios": {owner: float(times) for owner, times in as_dict(limit_ratios).items()},
     }
 
 

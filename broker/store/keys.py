@@ -61,7 +61,7 @@ CHANGED_HOSTS = PREFIX + "changed-hosts"  # set: hosts that the leader must read
 PEAKS = PREFIX + "peaks:"  # digest of a kind; list, expiring: its latest VRAM peaks
 RUN_TIME = PREFIX + "run-time:"  # digest of a kind, or `all`; hash, expiring: see estimates.lua
 STARTS = PREFIX + "starts"  # hash: owner → its recent starts, and when they were counted
-OVERRUNS = PREFIX + "overruns"  # hash: owner → by how many times their jobs outlast their limits
+LIMIT_RATIOS = PREFIX + "overruns"  # hash: owner → what their jobs need, over their limits
 FAILURES = PREFIX + "failures:"  # card UUID; hash, expiring: job → 1 once it completed elsewhere
 WITNESS = PREFIX + "witness:"  # digest of a shape; hash, expiring: see suspects.lua
 

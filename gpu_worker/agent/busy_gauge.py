@@ -20,6 +20,8 @@ class Part(NamedTuple):
     percent: float | None
     """None if the card is saturated, which hides it."""
     slowdown: float = 1
+    is_disproved: bool = False
+    """Whether the card is saturated although the figures of its members say that it is not."""
 
 
 class BusyGauge:
@@ -29,14 +31,16 @@ class BusyGauge:
         self._lost_s = float(slowed_s)
         self.slowed_s = slowed_s
         self._born_at = self._noted_at = now
-        self._mean = self._measured_s = self._hidden_s = 0.0
+        self._mean = self._measured_s = self._hidden_s = self._disproved_s = 0.0
+        self._was_disproved = False
         self.percent: int | None = None
         self.basis: busy.Basis | None = None
 
     @property
     def counts_as(self) -> int | None:
         """Returns the figure by which to divide its cards' readings."""
-        return self.percent if self.basis == "settled" else self._usual or self.percent
+        own = round(self._mean) if self._measured_s >= busy.FIRST_FIGURE_S else None
+        return own if self.basis == "settled" else self._usual or own
 
     @property
     def is_new(self) -> bool:
@@ -57,7 +61,12 @@ class BusyGauge:
                 self._measured_s += step_s
             self._mean += (max(percents) - self._mean) * step_s / max(self._measured_s, step_s)
 
-        if self._measured_s >= busy.FIRST_FIGURE_S:
+        is_disproved = any(each.is_disproved for each in parts)
+        self._disproved_s = self._disproved_s + step_s if is_disproved else 0
+        if self._disproved_s >= busy.SETTLED_S:
+            self._was_disproved = True
+            self.percent, self.basis = busy.FULL, "assumed"
+        elif self._measured_s >= busy.FIRST_FIGURE_S:
             self._report(is_starting)
         elif self._hidden_s >= busy.FIRST_FIGURE_S:
             self.percent, self.basis = self._usual or busy.FULL, "assumed"
@@ -76,6 +85,9 @@ class BusyGauge:
             self._measured_s >= busy.SETTLED_S and not may_rise
         )
         basis: busy.Basis = "settled" if is_settled else "early"
+        if self._was_disproved:
+            # Its mean lacks its busiest time, and its lost time was a guess, so it teaches nothing.
+            basis = "assumed"
         if basis != self.basis or abs(self._mean - (self.percent or 0)) >= _STEP_PERCENT:
             self.percent, self.basis = round(self._mean), basis
 
@@ -88,7 +100,8 @@ def parts_of(card_percent: float, gauges: dict[str, BusyGauge]) -> dict[str, Par
         figures[newest] = None
     if (percents := busy.divide(card_percent, figures)) is not None:
         return {token: Part(percent) for token, percent in percents.items()}
-    # A job may be far busier than others of its kind, which must not cost anyone their time limit.
-    measured = (busy.known(each.percent, each.basis, usual=None) for each in gauges.values())
-    load = sum(busy.FULL if percent is None else percent for percent in measured)
-    return dict.fromkeys(gauges, Part(None, busy.slowdown(load)))
+    load = sum(busy.FULL if each.counts_as is None else each.counts_as for each in gauges.values())
+    if load >= busy.SATURATED:
+        return dict.fromkeys(gauges, Part(None, busy.slowdown(load)))
+    # Some job has become busier. Nobody can tell by how much, and it must not cost anyone a run.
+    return dict.fromkeys(gauges, Part(None, slowdown=len(gauges), is_disproved=True))

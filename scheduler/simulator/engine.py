@@ -18,6 +18,7 @@ from vramq.broker.model.placements import Placement, Running
 from vramq.broker.model.policy import Policy
 from vramq.broker.model.specs import Shape
 from vramq.scheduler import planner
+from vramq.scheduler.queue_pass import Plan
 from vramq.scheduler.simulator.cards import Cards
 from vramq.scheduler.simulator.workload import Task
 
@@ -95,6 +96,7 @@ class Simulation:
         in_order = enumerate(sorted(tasks, key=lambda task: task.submit_s), 1)
         self.jobs = {id: Job(id, task, _shape(task)) for id, task in in_order}
         self.ended = 0
+        self._looks_at = 0.0
         self._cards = Cards({id: job.task for id, job in self.jobs.items()}, pair_speed, measured)
         by_name = sorted(cluster, key=lambda each: each.name)
         self.hosts = {each.name: self._cards.with_reading(Host(each)) for each in by_name}
@@ -111,7 +113,7 @@ class Simulation:
         self._run_times: dict[str | None, float] = {}
         """The recent mean run time of each kind, and under None that of all kinds."""
         self._starts: dict[str, Starts] = {}
-        self._overruns: dict[str, float] = {}
+        self._limit_ratios: dict[str, float] = {}
         self._reservations: Sequence[Reservation] = ()
         for job in self.jobs.values():
             self._at(job.task.submit_s, self._enqueue, job)
@@ -154,10 +156,10 @@ class Simulation:
             self._reservations,
             self._starts,
             self._run_times.get(None),
-            overruns=self._overruns,
+            limit_ratios=self._limit_ratios,
         )
 
-    def plan(self) -> planner.Plan:
+    def plan(self) -> Plan:
         plan = planner.plan(self.cluster())
         if plan.errors:
             raise next(iter(plan.errors.values()))
@@ -174,6 +176,17 @@ class Simulation:
             for preemption in plan.preemptions:
                 self._preempt(self.jobs[preemption.job])
             again = plan.partial or bool(plan.preemptions)
+            self._look_again(plan)
+
+    def _look_again(self, plan: Plan) -> None:
+        """Has the planner run again as jobs age, which may make sharing with them pay."""
+        refusals = (each for some in plan.unshared.values() for each in some)
+        ids = {id for e in refusals if e.objection in ("watched", "slower") for id in e.jobs}
+        if youngest := max((self.jobs[id] for id in ids), key=_last_start, default=None):
+            at = self.now + max(busy.SETTLED_S, self.now - _last_start(youngest))
+            if not self.now < self._looks_at <= at:
+                self._looks_at = at
+                self._at(at, lambda _: None, youngest)
 
     def start(self, placement: Placement) -> None:
         """Starts a queued job. The caller must have checked that the placement fits."""
@@ -195,7 +208,7 @@ class Simulation:
         self._starts[task.owner] = Starts(lately + 1, self.now)
         self._set_speeds(member.host for member in placement.members)
         if not self._cards.is_as_expected(running):
-            self._at(self.now + busy.SETTLED_S, self._measure, job)
+            self._at(self.now + busy.FIRST_FIGURE_S, self._measure, job)
         if running.turn:
             # The daemon plans every second, but the simulation only when something happens.
             self._at(running.yields_from(self.policy.min_turn), lambda _: None, job)
@@ -303,8 +316,8 @@ class Simulation:
         seconds = job.task.duration_s if self._cards.are_measured else job.ran_s
         owner = job.task.owner
         if limit_s := job.task.request.time_s:
-            mean = self._overruns.get(owner, 1)
-            self._overruns[owner] = max(1, mean + RUN_TIME_WEIGHT * (seconds / limit_s - mean))
+            mean = self._limit_ratios.get(owner, 1)
+            self._limit_ratios[owner] = mean + RUN_TIME_WEIGHT * (seconds / limit_s - mean)
         for key in (kind, None):
             mean = self._run_times.get(key, seconds)
             self._run_times[key] = mean + RUN_TIME_WEIGHT * (seconds - mean)
@@ -354,6 +367,10 @@ class Simulation:
     def _speed(self, member: Member) -> float:
         sharing = self._cards.speed(self.hosts[member.host], member)
         return self._host_speeds.get(member.host, 1) * sharing
+
+
+def _last_start(job: Job) -> float:
+    return job.runs[-1].start_s
 
 
 def _is_stale(when: float, job: Job, run: Run | None) -> bool:

@@ -196,3 +196,10 @@ def test_default_vram_is_for_gpu_jobs_that_name_no_size(store, default, options,
     _, ada, *_ = lab(store, default_vram=default)
     request = ada.get(submit(ada, **options)).shape.request
     assert (request.vram_mb, request.auto) == expected
+
+
+def test_default_vram_applies_when_a_cpu_job_is_given_a_gpu(store):
+    _, ada, *_ = lab(store, default_vram="8G")
+    job = submit(ada, gpus=0)
+    ada.update(Selection([str(job)]), Update.parse({"gpus": 1}))
+    assert ada.get(job).shape.request.vram_mb == 8192

@@ -9,7 +9,7 @@ from tests.support.processes import until
 from tests.support.rig import Rig
 from vramq.broker.store import Store, keys
 from vramq.broker.store.members import Report
-from vramq.scheduler import planner
+from vramq.scheduler import queue_pass
 from vramq.scheduler.beat import Loop
 from vramq.views import cluster_views, details, job_views, overview
 from vramq.views.why import describe_wait
@@ -151,9 +151,9 @@ def test_a_damaged_host_is_reported_and_the_others_go_on(rig):
 
 
 def test_a_bug_in_planning_for_one_set_is_logged_and_reported(rig, monkeypatch, caplog):
-    choose = planner.choose_spots
+    choose = queue_pass.choose_spots
     monkeypatch.setattr(
-        planner, "choose_spots", lambda r, *rest: 1 / 0 if r.model else choose(r, *rest)
+        queue_pass, "choose_spots", lambda r, *rest: 1 / 0 if r.model else choose(r, *rest)
     )
     bad, good = rig.submit(vram="1G", model="x", priority=5), rig.submit(vram="1G")
     schedule(rig)

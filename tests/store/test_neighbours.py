@@ -1,17 +1,24 @@
 """What the store makes of an agent's findings about how jobs share a card."""
 
+import hashlib
+
 import pytest
 
 from tests.support import builders
 from vramq.broker.config.options import Options
 from vramq.broker.model.hosts import Reading
 from vramq.broker.model.jobs import Findings
+from vramq.broker.store import keys
 from vramq.service.models import Selection, Update
 
 
 def find(rig, member, **findings):
     found = {member.token: Findings(**findings)}
     rig.store.hosts.heartbeat(rig.host_id(member.host), Reading(), findings=found)
+
+
+def kind_digest():
+    return hashlib.sha1(builders.new_job().shape.kind.encode()).hexdigest()
 
 
 def counted_as(rig):
@@ -28,6 +35,8 @@ def test_only_a_settled_figure_teaches_the_kind_or_lowers_what_a_job_counts_as(r
     assert (counted_as(rig), of_its_kind(rig)) == ([80], None)
     find(rig, first, busy_percent=80, busy_basis="settled")
     assert of_its_kind(rig) == 80
+    # A run time of zero would count as none.
+    rig.command("HSET", f"{keys.RUN_TIME}{kind_digest()}", "mean_ms", 60_000)
     rig.finish(first)
 
     _, second = rig.run(vram="1G")
@@ -63,7 +72,12 @@ def test_a_kind_is_measured_anew_after_an_unusually_long_run_on_a_saturated_card
 
 @pytest.mark.parametrize(
     ("options", "limit_s"),
-    [({"time": "1h"}, 3600 + 107), ({"time": "1h", "on_timeout": "requeue"}, None), ({}, None)],
+    [
+        ({"time": "1h"}, 3600 + 107),
+        ({"time": "10s"}, 50),
+        ({"time": "1h", "on_timeout": "requeue"}, None),
+        ({}, None),
+    ],
 )
 def test_time_lost_to_neighbours_moves_a_limit_that_would_end_the_job(rig, options, limit_s):
     job, member = rig.run(vram="1G", **options)

@@ -86,11 +86,11 @@ def test_one_report_gives_no_estimate_and_the_second_gives_the_rate_between_them
 def test_an_owner_whose_jobs_time_out_is_believed_less_until_they_stop_doing_so(rig):
     rig.join()
 
-    def overruns_after(cause, code):
+    def ratios_after(cause, code):
         job, member = rig.run(time="1h", owner="ada", resumable=True)
         rig.command("HSET", f"vramq:job:{job}", "ran_ms", 3_600_000 if code else 0)
         rig.finish(member, cause, code)
-        return rig.store.cluster_state.current().overruns
+        return rig.store.cluster_state.current().limit_ratios
 
-    assert overruns_after("time_limit", 143) == {"ada": pytest.approx(1.2, abs=0.01)}
-    assert overruns_after("exited", 0) == {}
+    assert ratios_after("time_limit", 143) == {"ada": pytest.approx(1.2, abs=0.01)}
+    assert ratios_after("exited", 0) == {"ada": pytest.approx(0.96, abs=0.01)}

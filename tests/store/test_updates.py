@@ -105,7 +105,7 @@ def test_asking_for_little_time_and_then_for_more_counts_as_an_overrun(store):
     member = rig.start(submit(ada, time="0.001s"))
     update(ada, 1, time="1h")
     rig.finish(member)
-    assert float(rig.command("HGET", keys.OVERRUNS, "ada")) > 1
+    assert float(rig.command("HGET", keys.LIMIT_RATIOS, "ada")) > 1
 
 
 def test_more_time_must_not_reach_into_another_persons_reservation(store):

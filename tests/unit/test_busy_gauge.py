@@ -72,11 +72,29 @@ def test_jobs_of_a_known_kind_divide_the_reading():
     assert {figure(gauge) for gauge in gauges} == {(20, "settled")}
 
 
-def test_a_saturated_card_hides_figures_and_the_worst_is_assumed_for_the_time_lost():
+def test_a_saturated_card_hides_figures_and_slows_its_jobs_by_their_sum():
     card = Card()
     first = card.start("first")
-    card.read(50, 10)
+    card.read(90, 10)
     second = card.start("second", usual=60)
     card.read(100, 300)
-    assert (figure(first), figure(second)) == ((50, "settled"), (60, "assumed"))
+    assert (figure(first), figure(second)) == ((90, "settled"), (60, "assumed"))
     assert 95 <= first.slowed_s == second.slowed_s <= 100
+
+
+def test_a_card_with_idle_time_slows_nobody():
+    card = Card()
+    gauges = [card.start(name, usual=16) for name in "abcdef"]
+    card.read(96, 60)
+    assert {(*figure(gauge), gauge.slowed_s) for gauge in gauges} == {(16, "settled", 0)}
+
+
+def test_jobs_that_saturate_a_card_against_their_figures_are_taken_to_be_fully_busy():
+    card = Card()
+    gauges = [card.start(name, usual=10) for name in "abcde"]
+    card.read(50, 15)
+    card.read(100, 100)
+    assert {figure(gauge) for gauge in gauges} == {(100, "assumed")}
+    assert 76 <= gauges[0].slowed_s <= 80
+    card.read(50, 15)
+    assert figure(gauges[0]) == (10, "assumed")

@@ -8,7 +8,7 @@ import pytest
 from tests.support.builders import busy_host, cluster, host, ready, running
 from vramq.broker.model.cluster_state import Estimates, Reservation
 from vramq.broker.model.vram_sizes import Growth
-from vramq.scheduler import planner, queue_index
+from vramq.scheduler import planner, queue_index, queue_pass
 from vramq.scheduler.queue_index import QueueIndex
 
 NOW = 1e6
@@ -125,7 +125,7 @@ def test_later_rounds_follow_age_deadlines_and_what_is_learned():
 
 
 def test_a_faulty_set_in_the_middle_of_a_line_is_the_one_that_is_skipped(monkeypatch):
-    members_for = planner.members_for
+    members_for = queue_pass.members_for
     monkeypatch.setattr(
         planner,
         "members_for",

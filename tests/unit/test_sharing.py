@@ -45,7 +45,15 @@ LONG = {"usual_s": 100 * HOUR}
 # Description: the cluster, and the outcome.
 CASES = {
     "light jobs share": (lab([there(15)], [new(15)]), [0]),
-    "up to a full card": (lab([there(15)], [new(40, 1, 2, 3, 4)]), [0, 0, "slower"]),
+    "up to a full card": (lab([there(15)], [new(40, 1, 2, 3, 4, took=HOUR)]), [0, 0, "watched"]),
+    "one at a time, until their kind has had a whole run": (
+        lab([there(15)], [new(15, 1, 2)]),
+        [0, "watched"],
+    ),
+    "jobs that have started may be taken past it": (
+        lab([there(45, since=0), there(45, job=8, since=0)], [new(15, took=HOUR)]),
+        [0],
+    ),
     "busy jobs take turns": (lab([there(100)], [new(100)]), ["slower"]),
     "a saturated card is full, whatever its jobs count as": (
         lab([there(10)], [new(100)], reads=99),
@@ -73,7 +81,7 @@ CASES = {
         [0],
     ),
     "two jobs do not share to fill a tenth of a card": (lab([there(90)], [new(90)]), ["slower"]),
-    "but a long queue does": (lab([there(90)], [new(90, 1, size=20)]), [0, "slower"]),
+    "but a long queue does": (lab([there(90)], [new(90, 1, size=20, took=60)]), [0, "watched"]),
     "priority 5 is not slowed": (
         lab([there(100, priority=5, **LONG)], [new(100, took=60, priority=4)]),
         ["urgent"],
@@ -82,6 +90,30 @@ CASES = {
     "but shares what it leaves idle": (lab([there(20, priority=5)], [new(50)]), [0]),
     "a first run may need all of its limit": (
         lab([there(100, ends_by=100 * HOUR)], [new(100, took=60)]),
+        ["late"],
+    ),
+    "unless its owner's jobs have needed only a part of theirs": (
+        lab([there(100, **LONG)], [new(100, time="90s")], limit_ratios={"ada": 0.3}),
+        [0],
+    ),
+    "a nearly idle job does not close its card": (
+        lab([there(3, ends_by=24 * HOUR)], [new(100, took=60, time="1h")]),
+        [0],
+    ),
+    "a new kind with a limit may join a light job": (
+        lab([there(30, ends_by=24 * HOUR)], [new(None, time="1h")]),
+        [0],
+    ),
+    "with nothing to go by, the more urgent job starts": (
+        lab([there(100)], [new(None, priority=4)]),
+        [0],
+    ),
+    "a job with no estimate may try to meet its deadline": (
+        lab([there(100)], [new(None, due=NOW + 15)]),
+        [0],
+    ),
+    "a job that has outlasted its kind may need all the time to its deadline": (
+        lab([there(100, usual_s=30, since=0, deadline=3 * NOW)], [new(100, took=60)]),
         ["late"],
     ),
     "a limit with time to spare": (
@@ -93,7 +125,7 @@ CASES = {
         ["late"],
     ),
     "a limit that only ends a turn": (
-        lab([there(100, ends_by=HOUR, requeues=True, **LONG)], [new(100, took=60)]),
+        lab([there(100, ends_by=HOUR, runs_to_limit=True, **LONG)], [new(100, took=60)]),
         [0],
     ),
     "a neighbour's deadline": (
@@ -132,6 +164,13 @@ def test_nobody_is_preempted_for_a_card_that_the_job_would_not_share():
     victim = there(10, job=8, gib=18, priority=1, preemptible=True)
     assert not plan(lab([victim, there(100, priority=5)], [new(100)])).preemptions
     assert plan(lab([victim, there(10, priority=5)], [new(50)])).preemptions
+
+
+def test_a_job_is_preempted_for_its_load_as_for_its_vram():
+    victim = there(100, priority=1, preemptible=True, ends_by=HOUR)
+    assert [each.job for each in plan(lab([victim], [new(100, priority=5)])).preemptions] == [9]
+    unmeasured = victim._replace(busy_percent=None)
+    assert not plan(lab([unmeasured], [new(100, priority=5)])).preemptions
 
 
 def test_why_says_that_sharing_would_not_pay_and_when_the_card_is_free():
@@ -186,3 +225,11 @@ def test_a_kind_that_has_become_busier_is_measured_anew():
 def test_time_lost_to_neighbours_counts_as_waiting():
     figures = report.figures(replay(sweep(2, 60, seconds=10_000), cards=1))
     assert figures["mean_wait_s"] == pytest.approx(2000, rel=0.01)
+
+
+def test_a_short_job_joins_once_its_neighbour_has_proved_long():
+    known, short = (
+        Task(n, at, 60, Request(vram_mb=1024), gpu_busy=1) for n, at in [("a", 0), ("b", 150)]
+    )
+    long = Task("long", 100, 20_000, Request(vram_mb=2048), gpu_busy=1)
+    assert replay([known, long, short], cards=1).jobs[3].ended_s < 600

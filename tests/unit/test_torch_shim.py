@@ -10,7 +10,9 @@ import pytest
 from vramq.gpu_worker import job
 
 SHIM = Path(job.__file__).parent / "shim"
-CUDA = """import contextlib, os
+CUDA = """import contextlib, os, sys
+memory = sys.modules[__name__]
+def _get_device_index(device, optional): return current if device is None else device
 queued, started, current = [], False, 0
 def _lazy_call(call): queued.append(call)
 def is_initialized(): return started
@@ -77,7 +79,12 @@ CASES = {
         THREE | {"LOCAL_RANK": "1"},
         ["1=0.25"],
     ),
-    "nor does a spawned one": (SPAWN, THREE, ["2=0.25"]),
+    "choosing a card keeps the job's own limit there": (
+        "from torch import cuda; cuda.set_per_process_memory_fraction(0.1, 1); cuda.set_device(1)",
+        THREE | {"LOCAL_RANK": "0"},
+        ["0=0.25", "1=0.1"],
+    ),
+    "a spawned rank opens no other card": (SPAWN, THREE, ["2=0.25"]),
     "a whole card": (START, {"VRAMQ_TORCH_FRACTION": ""}, []),
     "a fraction that is no number": (START, {"VRAMQ_TORCH_FRACTION": "half"}, []),
     "no thread is started": (

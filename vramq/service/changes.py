@@ -159,7 +159,7 @@ def place(
         time_s=request.time_s,
         estimate_s=ready.expected_s,
         usual_s=ready.usual_left_s,
-        busy_percent=ready.busy_percent,
+        busy_percent=ready.proven_busy_percent,
     )
     if refusal := store.control.place(placement):
         what = f"{where} is full" if refusal == "full" else f"job {job.id} is {refusal}"

@@ -190,6 +190,8 @@ def check_fit(
         if online and not fit.why_never(request, online):
             continue
         problem = fit.why_never(request, [inventory for inventory, _ in known]) if known else None
+        if problem and request.vram_mb and request.vram_mb == policy.default_vram:
+            problem += " (without --vram, a job asks for the queue's default_vram)"
         if problem:
             raise InputError(f"{which}{problem}; --force queues it for a host that joins later.")
         awaits_host = True

@@ -9,6 +9,7 @@ from vramq.broker.config.options import Options
 from vramq.broker.errors import InputError
 from vramq.broker.model import fit
 from vramq.broker.model.jobs import JobRecord, Refusal, moment
+from vramq.broker.model.policy import Policy
 from vramq.broker.model.specs import Request, Spec
 from vramq.broker.store import Store
 from vramq.broker.store.job_changes import Change, NewRequest, Refusals, Requests
@@ -72,7 +73,7 @@ def _prepare(
     requests = {}
     for job in jobs:
         try:
-            requests[job.id] = _new_request(job, store.jobs.spec(job.id), values)
+            requests[job.id] = _new_request(job, store.jobs.spec(job.id), values, policy)
             if change.resizes:
                 check_fit(requests[job.id].shape.request.dumps())
         except InputError as error:
@@ -80,13 +81,17 @@ def _prepare(
     return change, requests
 
 
-def _new_request(job: JobRecord, spec: Spec | None, values: dict[str, Any]) -> NewRequest:
+def _new_request(
+    job: JobRecord, spec: Spec | None, values: dict[str, Any], policy: Policy
+) -> NewRequest:
     if spec is None or job.damage:
         raise InputError("Its record is damaged. Cancel it, and submit it again.")
     request = job.shape.request
     options = _options(request, spec)
     if values.get("gpus") == 0:
         options = replace(options, vram=None, gpu_type=None)
+    elif values.get("gpus") and not request.gpus:
+        options = replace(options, vram=policy.default_vram)
     options = replace(options, **values)
     options.check_together()
 

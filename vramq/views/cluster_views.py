@@ -9,6 +9,7 @@ from vramq.broker.model import fit
 from vramq.broker.model.hosts import Card, Host, Status
 from vramq.broker.model.jobs import JobRecord, moment
 from vramq.broker.model.states import FINAL_STATES
+from vramq.scheduler import sharing
 from vramq.service.models import ClusterStatus
 
 
@@ -97,7 +98,7 @@ def gpu(host: Host, card: Card) -> dict[str, Any]:
 def _load(host: Host, card: Card) -> int | None:
     if host.card_reading(card).busy_percent is None:
         return None
-    return sum(each.busy_percent or 0 for each in host.running if card.uuid in each.amounts)
+    return sharing.load(host, card, (each for each in host.running if card.uuid in each.amounts))
 
 
 def links(host: Host, card: Card) -> dict[str, str]:

@@ -126,6 +126,8 @@ def _card_full(card: reasons.CardFull) -> str:
     uses = []
     if card.booked_mb:
         uses.append(f"{card.booked_mb / GIB:.1f} booked by {_jobs(card.jobs)}")
+    if card.ram_mb > 0:
+        uses.append(f"{card.ram_mb / GIB:.1f} booked as RAM")
     if card.excess_mb:
         uses.append(f"{card.excess_mb / GIB:.1f} used beyond that")
     if card.outside_mb:
@@ -143,7 +145,7 @@ def _unshared(card: reasons.Unshared) -> str:
     load = f"its load is {card.load_percent}%, and this job {own}"
     why = {
         "reserved": "it is being kept for a job that comes first",
-        "watched": f"vramq first measures how busy it is with {jobs}",
+        "watched": f"vramq first watches how busy {jobs} will keep it",
         "urgent": f"{load}, which would slow {jobs} of priority 5",
         "late": f"{load}, so {jobs} might not end in time",
         "late_itself": f"{load}, so this job might not end in time",

@@ -50,7 +50,7 @@ contain('job ' .. job.id, function()
     note_failure(job, attempt)
   elseif attempt.cause == 'time_limit' then
     -- Nobody knows how long it would have run, so it is taken to have been half way.
-    learn_overrun(job, 2 * ran_ms)
+    learn_limit_ratio(job, 2 * ran_ms)
   end
 end)
 conclude(job, attempt, finished_at)

@@ -10,7 +10,7 @@ local function set_time_limit(job, attempt)
   for _, member in ipairs(attempt.members) do
     if member.phase ~= 'ended' then
       local assignment = decode_table(redis.call('HGET', keys.MEMBERS .. member.host, member.token)) or {}
-      -- The job won its place with the earlier limit, so its owner's overruns are measured against that.
+      -- The job won its place with the earlier limit, so its run time is measured against that.
       update_job(job, {first_time_s = job.first_time_s or assignment.time_s})
       if assignment.turn and not job.requeues then
         assignment.turn.limit_s = change.time_s
@@ -18,7 +18,7 @@ local function set_time_limit(job, attempt)
       end
       if change.time_s > (assignment.time_s or math.huge) then amend_assignment(member, 'is_quick', nil) end
       amend_assignment(member, 'time_s', change.time_s)
-      member.time_s = change.time_s + extra_time_s(job, member)
+      member.time_s = change.time_s + extra_time_s(job, member, change.time_s)
       wake_worker(job, member)
     end
   end
@@ -50,7 +50,7 @@ return change_each(ARGV[1], function(job, target)
     local attempt = load_attempt(job)
     if job.state == 'stopping' and (request or change.deadline) or change.resizes then return job.state end
     if change.time_s and not is_within_reach(attempt) then return 'host_silent' end
-    local limit_s = change.time_s and change.time_s + extra_time_s(job, attempt.members[1] or {})
+    local limit_s = change.time_s and change.time_s + extra_time_s(job, attempt.members[1] or {}, change.time_s)
     if limit_s and uptime() - attempt.started_uptime >= 1000 * limit_s then return 'past_limit' end
     apply_change(job, change, request)
     if change.time_s then set_time_limit(job, attempt) end

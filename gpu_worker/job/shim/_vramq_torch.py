@@ -58,6 +58,7 @@ class _Limiter:
         self._cuda._lazy_call(self._on_start)
         if "," in os.environ.get("CUDA_VISIBLE_DEVICES", ""):
             self._follow_set_device()
+            self._follow_own_limits()
 
     def _on_start(self) -> None:
         with contextlib.suppress(Exception):
@@ -81,12 +82,25 @@ class _Limiter:
 
         self._cuda.set_device = set_and_limit
 
+    def _follow_own_limits(self) -> None:
+        """Notes the cards that the job limits itself, which `set_device` must then leave alone."""
+        set_fraction = self._cuda.set_per_process_memory_fraction
+
+        @functools.wraps(set_fraction)
+        def set_and_note(fraction: float, device: Any = None) -> None:
+            set_fraction(fraction, device)
+            with contextlib.suppress(Exception):
+                self._limited.add(self._cuda._get_device_index(device, optional=True))
+
+        self._cuda.set_per_process_memory_fraction = set_and_note
+        self._cuda.memory.set_per_process_memory_fraction = set_and_note
+
     def _limit(self, cards: Iterable[int]) -> None:
         for card in cards:
             if card not in self._limited:
                 self._limited.add(card)
-                # Older releases would leave that card as the current one.
-                with self._cuda.device(card):
+                # Older releases would leave a later card as the current one.
+                with self._cuda.device(card) if card else contextlib.nullcontext():
                     self._cuda.set_per_process_memory_fraction(self._fraction, card)
 
 

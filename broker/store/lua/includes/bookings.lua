@@ -46,7 +46,8 @@ local function book(job, member, placement)
     owner = job.owner, priority = job.priority, preemptible = job.preemptible, pool = job.pool,
     since = now, time_s = placement.time_s, estimate_s = placement.estimate_s,
     is_quick = placement.is_quick or nil, turn = placement.turn, resumable = job.resumable,
-    requeues = job.requeues, deadline = job.deadline, usual_s = placement.usual_s, busy_percent = placement.busy_percent,
+    runs_to_limit = job.requeues or job.once, deadline = job.deadline,
+    usual_s = placement.usual_s, busy_percent = placement.busy_percent,
     preemptions = job.preemptions, notice_s = job.signal and string.match(job.signal, '@(.+)s'),
   }
   redis.call('HSET', keys.MEMBERS .. member.host, member.token, cjson.encode(assignment))

@@ -45,25 +45,20 @@ local function add_run_time(key, ms)
   return news
 end
 
--- Keeps a moving mean of how many times their limits an owner's jobs need, while that is above 1.
-local function learn_overrun(job, ms)
+-- Keeps a moving mean of how many times their limits an owner's jobs need.
+local function learn_limit_ratio(job, ms)
   local request = cjson.decode(redis.call('GET', keys.BLOB .. job.shape)).request
   local limit_s = job.first_time_s or request.time_s
   if not limit_s or request.requeues or job.once then return end
-  local before = redis.call('HGET', keys.OVERRUNS, job.owner)
-  local mean = (before or 1) + constants.RUN_TIME_WEIGHT * (ms / 1000 / limit_s - (before or 1))
-  if mean > 1 then
-    redis.call('HSET', keys.OVERRUNS, job.owner, mean)
-  elseif before then
-    redis.call('HDEL', keys.OVERRUNS, job.owner)
-  end
+  local before = redis.call('HGET', keys.LIMIT_RATIOS, job.owner) or 1
+  redis.call('HSET', keys.LIMIT_RATIOS, job.owner, before + constants.RUN_TIME_WEIGHT * (ms / 1000 / limit_s - before))
 end
 
 local function learn_run_time(job, ms)
   add_run_time(keys.RUN_TIME .. 'all', ms)
   local kind = kind_of(redis.call('GET', keys.BLOB .. job.shape))
   if add_run_time(keys.RUN_TIME .. kind, ms) then tell_leader(kind) end
-  learn_overrun(job, ms)
+  learn_limit_ratio(job, ms)
 end
 
 -- A kind has the latest figure that was measured for one of its jobs. A job that ended before it could be measured is

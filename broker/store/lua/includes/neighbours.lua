@@ -16,9 +16,9 @@ end
 
 -- Returns how much later a member's time limit comes, for the time that it has lost to its neighbours. That is a little
 -- more than was reported, which lags. A turn or an interactive job loses nothing when its time is up, and gets no more.
-local function extra_time_s(job, member)
+local function extra_time_s(job, member, limit_s)
   if job.requeues or job.once or (member.slowed_s or 0) == 0 then return 0 end
-  return math.ceil(member.slowed_s * (1 + constants.SLOWDOWN_STEP)) + 2
+  return math.min(math.ceil(member.slowed_s * (1 + constants.SLOWDOWN_STEP)) + 2, constants.MOST_EXTRA_LIMITS * limit_s)
 end
 
 -- A gang goes at the pace of its slowest member, so all of them have lost that time.
@@ -28,8 +28,9 @@ local function take_slowdown(job, attempt, slowed_s)
     if assignment and slowed_s > (member.slowed_s or 0) then
       member.slowed_s = slowed_s
       amend_assignment(member, 'slowed_s', slowed_s)
-      if assignment.time_s and extra_time_s(job, member) > 0 then
-        member.time_s = assignment.time_s + extra_time_s(job, member)
+      local extra_s = extra_time_s(job, member, assignment.time_s or 0)
+      if extra_s > 0 then
+        member.time_s = assignment.time_s + extra_s
         wake_worker(job, member)
       end
     end

@@ -30,10 +30,10 @@ local function describe_set(set, most_heads, shape)
   }
 end
 
--- Returns the time, the usual run time, each owner's recent starts, the reservations and the overruns.
+-- Returns the time, the usual run time, each owner's recent starts, the reservations and the limit ratios.
 local function describe_cluster()
   return {
     now, redis.call('HGET', keys.RUN_TIME .. 'all', 'mean_ms'), redis.call('HGETALL', keys.STARTS),
-    redis.call('HGET', keys.META, 'reservations'), redis.call('HGETALL', keys.OVERRUNS),
+    redis.call('HGET', keys.META, 'reservations'), redis.call('HGETALL', keys.LIMIT_RATIOS),
   }
 end
