@@ -64,16 +64,19 @@ int cuDevicePrimaryCtxRetain(void **context, int device) {
 
 int cuCtxSetCurrent(void *context) { return OK; }
 
+/* A process has one allocation, so a later call replaces the earlier one. */
 int cuMemAlloc_v2(uint64_t *address, size_t bytes) {
+    static size_t own;
     FILE *lock = open_file("", "lock", "a");
     flock(fileno(lock), LOCK_EX);
-    int fits = used_bytes(visible) + bytes <= MIB(visible->total - visible->reserved);
+    int fits = used_bytes(visible) - own + bytes <= MIB(visible->total - visible->reserved);
     if (fits) {
         char pid[16];
         snprintf(pid, sizeof pid, "%d", getpid());
         FILE *held = open_file("held/", pid, "w");
         fprintf(held, "%s %zu", visible->uuid, bytes >> 20);
         fclose(held);
+        own = MIB(bytes >> 20);
     }
     fclose(lock);
     return fits ? OK : OUT_OF_MEMORY;
@@ -84,3 +87,4 @@ int cuMemsetD8_v2(uint64_t address, unsigned char value, size_t bytes) { return 
 /* These are not CUDA's. They let a test's job say where it ran, and slow down on a full card. */
 unsigned first_visible_load(void) { return load_of(visible); }
 const char *first_visible_uuid(void) { return visible->uuid; }
+unsigned first_visible_total_mb(void) { return visible->total - visible->reserved; }
