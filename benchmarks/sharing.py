@@ -1,6 +1,6 @@
 """Sweeps of busy and of light trials on a live stack, with two cards of the NVML stand-in."""
 
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ProcessPoolExecutor
 from statistics import fmean
 
 from benchmarks.stack import running, scratch_folder
@@ -31,7 +31,7 @@ def mean_completion_s(trials, percent, vram, quirks):
 
 if __name__ == "__main__":
     # The trials only sleep, so the stacks do not disturb each other.
-    with ThreadPoolExecutor() as pool:
-        means = pool.map(lambda sweep: mean_completion_s(*sweep), SWEEPS.values())
+    with ProcessPoolExecutor(len(SWEEPS)) as pool:
+        means = pool.map(mean_completion_s, *zip(*SWEEPS.values(), strict=True))
         for name, mean_s in zip(SWEEPS, means, strict=True):
             print(f"{name}: {mean_s:.1f} s")

@@ -127,7 +127,7 @@ def test_later_rounds_follow_age_deadlines_and_what_is_learned():
 def test_a_faulty_set_in_the_middle_of_a_line_is_the_one_that_is_skipped(monkeypatch):
     members_for = queue_pass.members_for
     monkeypatch.setattr(
-        planner,
+        queue_pass,
         "members_for",
         lambda r, spots: members_for(r, spots if r.vram_mb != 5203 else None),
     )
