@@ -50,6 +50,8 @@ def members_for(request: Request, spots: Sequence[Spot]) -> list[Member]:
                 )
                 for card in cards
             ],
+            card_model=cards[0].model if cards else None,
+            card_mb=cards[0].capacity_mb if cards else None,
             millicores=request.millicores,
             mem_mb=request.mem_mb,
             unified_mb=sum(

@@ -29,3 +29,4 @@ DOUBTED_SLOWDOWN = 2
 """A kind is measured anew when a job on a saturated card takes so many times as long as usual."""
 MOST_EXTRA_LIMITS = 4
 """At most so many times a job's time limit is added to it, so that a hung job still ends."""
+DAY_MS = 86_400_000

@@ -118,6 +118,9 @@ class Member(Findings):
     """The Celery queue of the worker that monitors the member."""
     # Lua writes an empty list as {}.
     bookings: Annotated[list[Booking], BeforeValidator(list)] = []
+    card_model: str | None = None
+    card_mb: int | None = None
+    """Its cards' model and size are kept, so that its usage stays as it is when they are gone."""
     millicores: int = 0
     mem_mb: int = 0
     unified_mb: int = 0

@@ -17,20 +17,6 @@ class Trial(NamedTuple):
     changed_code: str | None
 
 
-class Holding(NamedTuple):
-    """One booking of an attempt that has started."""
-
-    job: int
-    owner: str
-    start: int
-    end: int | None
-    card: str | None
-    """The card's UUID, or None for a member that has no card."""
-    booked_mb: int
-    peak_mb: int | None
-    busy_percent: int | None = None
-
-
 class Histogram(NamedTuple):
     counts: dict[float, int]
     """The count of each bucket, by its upper bound in seconds. The counts are not cumulative."""

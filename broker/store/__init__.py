@@ -25,6 +25,7 @@ from vramq.broker.store.outbox import Outbox
 from vramq.broker.store.relay import Relay
 from vramq.broker.store.reports import Counters, Reports
 from vramq.broker.store.submissions import Submissions
+from vramq.broker.store.usage import UsageRecords
 from vramq.broker.store.waits import Waits
 
 if TYPE_CHECKING:
@@ -47,6 +48,7 @@ class Store:
         self.hosts = Hosts(self.connection)
         self.jobs = Jobs(self.connection)
         self.reports = Reports(self.connection)
+        self.usage = UsageRecords(self.connection)
         self.members = Members(self.connection)
         self.cluster_state = ClusterStates(self.connection)
         self.control = JobChanges(self.connection)

@@ -65,6 +65,10 @@ LIMIT_RATIOS = PREFIX + "overruns"  # hash: owner → what their jobs need, over
 FAILURES = PREFIX + "failures:"  # card UUID; hash, expiring: job → 1 once it completed elsewhere
 WITNESS = PREFIX + "witness:"  # digest of a shape; hash, expiring: see suspects.lua
 
+USAGE = PREFIX + "usage:"  # day, colon, part; hash: row number → totals. See usage.lua
+USAGE_DAYS = PREFIX + "usage-days"  # sorted set: the suffixes of USAGE, by day
+USAGE_ROWS = PREFIX + "usage-rows"  # hash: owner, tab, host, tab, card model → row number
+
 STAGED = PREFIX + "staged:"  # submission id; hash: see staging.lua. Expires uncommitted
 STAGED_PARTS = PREFIX + "parts:"  # submission id; hash: part → its chunks and jobs. Likewise
 ADMITTING = PREFIX + "committed"  # set: ids of committed submissions with chunks left

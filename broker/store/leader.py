@@ -21,6 +21,7 @@ from vramq.broker.store.cluster_state import parse_cluster, parse_estimates, par
 from vramq.broker.store.connection import Connection, as_dict
 from vramq.broker.store.hosts import parse_host
 from vramq.broker.store.internal_errors import UNREADABLE, InternalErrors
+from vramq.broker.store.usage import day_offset_ms
 from vramq.broker.text import summary
 
 log = logging.getLogger(__name__)
@@ -93,7 +94,14 @@ class Leader:
     def look(self, *, afresh: bool, sleep_s: float = 0) -> Changes | None:
         """Waits for work, then takes or renews the lease. Returns None if another holds it."""
         sleep = ("BLPOP", keys.WAKE, f"{max(sleep_s, 0.01):.3f}") if sleep_s > 0 else None
-        arguments = (self._id, next(self._looks), int(afresh), self._policy, self._keep_ms)
+        arguments = (
+            self._id,
+            next(self._looks),
+            int(afresh),
+            self._policy,
+            self._keep_ms,
+            day_offset_ms(),
+        )
         reply = self._connection.script("lead", *arguments, after=sleep)
         if reply is None:
             # A step of the clock ends the lease, so a spare must know the time from before it.

@@ -9,10 +9,9 @@ from typing import Any
 
 from pydantic_core import from_json
 
-from vramq.broker.model import busy
 from vramq.broker.model.cluster_state import PRIORITIES
 from vramq.broker.model.constants import WAIT_BOUNDS_S
-from vramq.broker.model.reports import Counts, Histogram, Holding, Trial
+from vramq.broker.model.reports import Counts, Histogram, Trial
 from vramq.broker.model.states import FINAL_STATES, STATES
 from vramq.broker.store import keys
 from vramq.broker.store.connection import Connection
@@ -45,29 +44,14 @@ class Reports:
             if state not in STATES:
                 continue
             try:
-                values = _object(params), _object(figures), reason, ended and int(ended)
+                values = stored_object(params), stored_object(figures), reason, ended and int(ended)
             except UNREADABLE:
                 values = {}, {}, "its record cannot be read", None
             found.append(Trial(id, state, *values, changed_code))
         return found
 
-    def holdings(self, ids: Sequence[int]) -> Iterator[Holding]:
-        """Yields what each attempt that started has held. Damaged attempts are left out."""
-        for id, owner, number, first in self.fields(ids, "owner", "attempt", "attempt:1"):
-            if not (owner and first):
-                continue
-            try:
-                attempts = [first]
-                if number != "1":
-                    names = [f"attempt:{each}" for each in range(2, int(number) + 1)]
-                    attempts += self._connection.command("HMGET", f"{keys.JOB}{id}", *names)
-                for text in attempts:
-                    yield from _holdings(id, owner, _object(text))
-            except UNREADABLE:
-                continue
 
-
-def _object(text: str | None) -> dict[str, Any]:
+def stored_object(text: str | None) -> dict[str, Any]:
     if not text:
         return {}
     try:
@@ -76,16 +60,6 @@ def _object(text: str | None) -> dict[str, Any]:
         # The standard parser takes twice as long, but accepts text that is not valid Unicode.
         found = json.loads(text)
     return found if isinstance(found, dict) else {}
-
-
-def _holdings(job: int, owner: str, attempt: dict[str, Any]) -> Iterator[Holding]:
-    start, end = attempt.get("started_at") or 0, attempt.get("finished_at")
-    for member in attempt["members"] if start else ():
-        peak_mb = member.get("peak_vram_mb")
-        percent = busy.known(*map(member.get, ("busy_percent", "busy_basis", "usual_busy_percent")))
-        for booking in member.get("bookings") or [{"uuid": None, "vram_mb": 0}]:
-            card, booked_mb = booking["uuid"], booking["vram_mb"]
-            yield Holding(job, owner, start, end, card, booked_mb, peak_mb, percent)
 
 
 class Counters:

@@ -14,6 +14,8 @@ from tests.support.rig import Rig
 from vramq.broker.errors import Error, OlderFormatError
 from vramq.broker.host import disk
 from vramq.broker.host.home import Home
+from vramq.broker.model.states import FINAL_STATES
+from vramq.broker.model.usage import Totals
 from vramq.broker.store import Store, keys, migration
 from vramq.broker.store.connection import Connection
 from vramq.broker.store.migration import to_format_2
@@ -197,3 +199,15 @@ def test_what_0_2_0_stored_otherwise_is_converted(server, store, tmp_path):
     rig.place()
     assert store.jobs.states([dated, *capped]) == ["starting", "starting", "queued"]
     assert (store.jobs.group_cap(rig.job(capped[1])), rig.job(cancelled).cancelled_by) == (1, "ada")
+
+
+def test_usage_is_filled_from_the_jobs_on_record(server, migrate):
+    migrate()
+    with contextlib.closing(Store(server.url)) as store:
+        ids = store.jobs.in_states(FINAL_STATES)
+        held = [each for each in store.usage.holdings(ids, store.connection.now()) if each.end]
+        totals = [(row, Totals(*values)) for _, row, values in store.usage.days(0, 10**6).totals]
+    booked_gib_s = sum(each.booked_mb / 1024 * (each.end - each.start) / 1000 for each in held)
+    assert sum(each.booked_gib_s for _, each in totals) == pytest.approx(booked_gib_s)
+    assert sum(each.starts for _, each in totals) == len({each.job for each in held}) > 0
+    assert "unknown" not in {row.model for row, _ in totals}

@@ -5,7 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.support.builders import busy_host, host, running
-from vramq.broker.model.reports import Holding, Trial
+from vramq.broker.model.reports import Trial
+from vramq.broker.model.usage import Holding
 from vramq.client import results
 from vramq.dashboard import plot, timeline
 from vramq.service.models import Timeline

@@ -5,8 +5,8 @@ import pytest
 from tests.support.builders import busy_host, cluster, host, ready, running
 from vramq.broker.model.jobs import Attempt, Booking, JobRecord, Member
 from vramq.broker.model.placements import Assignment
-from vramq.broker.model.reports import Holding
 from vramq.broker.model.specs import Request, Shape
+from vramq.broker.model.usage import Holding
 from vramq.dashboard import plot
 from vramq.gpu_worker.agent.observer import Observer, Signs
 from vramq.scheduler import explanations, planner
@@ -80,11 +80,11 @@ def test_each_job_has_its_reason(hosts, waiting, reasons):
 
 def test_usage_counts_every_attempt_within_the_span():
     held = [
-        Holding(1, "ada", HOUR, 3 * HOUR, "a0", 12 * 1024, 3 * 1024),
-        Holding(1, "ada", 4 * HOUR, None, "a0", 24 * 1024, None),
+        Holding(1, "ada", HOUR, 3 * HOUR, "a0", 12 * 1024, 3 * 1024, card_mb=24 * 1024),
+        Holding(1, "ada", 4 * HOUR, None, "a0", 24 * 1024, None, attempt=2),
         Holding(2, "early", HOUR, HOUR, "a0", 24 * 1024, 24 * 1024),
     ]
-    [(owner, total)] = usage.by_owner(held, {"a0": 24 * 1024}, 2 * HOUR, 6 * HOUR).items()
+    [(owner, total)] = usage.by_owner(held, 2 * HOUR, 6 * HOUR).items()
     assert (owner, total.jobs, total.gpu_hours, total.booked_gib_hours) == ("ada", 1, 2.5, 60)
     assert (total.used_gib_hours, total.used_share) == (3, 0.25)
 

@@ -1,13 +1,14 @@
 """The commands that report on many jobs: `results` and `usage`."""
 
-import dataclasses
 from collections.abc import Sequence
+from typing import get_args
 
 import click
 
 from vramq.broker.errors import InputError
 from vramq.broker.model.jobs import JobRecord
 from vramq.broker.model.reports import Trial
+from vramq.broker.model.usage import Usage
 from vramq.broker.text import id_ranges
 from vramq.client.results import rows as result_rows
 from vramq.commands import completion
@@ -15,13 +16,14 @@ from vramq.commands.context import current_service
 from vramq.commands.flags import json_option, url_option
 from vramq.commands.output import note, print_csv, print_json, print_table, print_wide_table
 from vramq.service import selection
-from vramq.service.models import Usage
+from vramq.service.models import UsageBy
 
-_HEADERS = ("OWNER", "JOBS", "GPU-HOURS", "BOOKED GiB-H", "USED GiB-H", "USED", "BUSY")
-_CAPTION = (
-    "USED counts each job at its peak. BUSY is the share of the time that a job keeps its cards "
-    "busy. Both cover only the jobs that were measured."
+_HEADERS = ("JOBS", "GPU-HOURS", "IDLE", "BUSY", "BOOKED GiB-H", "USED GiB-H", "USED")
+_FIELDS = (
+    *("jobs", "gpu_hours", "booked_gib_hours", "measured_gib_hours", "used_gib_hours"),
+    *("used_share", "used_gpu_hours", "idle_gpu_hours", "busy_share"),
 )
+_CAPTION = "IDLE, BUSY and USED cover only the jobs that were measured."
 
 
 @click.command()
@@ -68,13 +70,16 @@ def warn_of_changes(jobs: Sequence[Trial | JobRecord]) -> None:
 
 
 @click.command()
-@click.option("--since", metavar="WHEN", help="Like 7d or 2030-01-31.  [default: all on record]")
+@click.option("--since", metavar="WHEN", help="Like 7d or 2030-01-31.  [default: the beginning]")
 @click.option("--until", metavar="WHEN", help="Count only what came before.  [default: now]")
+@click.option(
+    "--by", type=click.Choice(get_args(UsageBy)), default="owner", help="What each row is for."
+)
 @click.option("--csv", "as_csv", is_flag=True, help="Print CSV.")
 @json_option
 @url_option
-def usage(since: str | None, until: str | None, as_csv: bool, as_json: bool) -> None:
-    """List GPU-hours by owner, and the VRAM that was booked against what was used.
+def usage(since: str | None, until: str | None, by: UsageBy, as_csv: bool, as_json: bool) -> None:
+    """List the GPU time and VRAM that were booked, used and idle.
 
     A shared card counts by the share that was booked.
 
@@ -85,41 +90,33 @@ def usage(since: str | None, until: str | None, as_csv: bool, as_json: bool) -> 
     if as_csv and as_json:
         raise InputError("--csv and --json cannot be combined. Choose one.")
     period = selection.parse_past_time("since", since), selection.parse_past_time("until", until)
-    owners = current_service().usage(*period)
-    records = [_record(owner, total) for owner, total in owners.items()]
+    totals = current_service().usage(*period, by)
+    records = [{by: key, **_record(total)} for key, total in totals.items()]
     if as_json:
         print_json(records)
     elif as_csv:
-        print_csv([*_record("", Usage())], ([*each.values()] for each in records))
-    elif owners:
+        print_csv([by, *_record(Usage())], ([*each.values()] for each in records))
+    elif totals:
         rows = [
             [
-                owner,
+                key,
                 f"{total.jobs:,}",
                 _hours(total.gpu_hours),
+                None if total.busy_share is None else _hours(total.idle_gpu_hours),
+                None if total.busy_share is None else f"{total.busy_share:.0%}",
                 _hours(total.booked_gib_hours),
                 None if total.used_share is None else _hours(total.used_gib_hours),
                 None if total.used_share is None else f"{total.used_share:.0%}",
-                None if total.busy_share is None else f"{total.busy_share:.0%}",
             ]
-            for owner, total in owners.items()
+            for key, total in totals.items()
         ]
-        print_table(_HEADERS, rows, _CAPTION)
+        print_table((by.upper(), *_HEADERS), rows, _CAPTION)
     else:
         print("No job has run in that time." if since or until else "No job has run yet.")
 
 
-def _record(owner: str, total: Usage) -> dict[str, object]:
-    # New columns come last, since a script may read the CSV by position.
-    sums = dataclasses.asdict(total)
-    busy = {name: sums.pop(name) for name in ("measured_card_hours", "busy_card_hours")}
-    return {
-        "owner": owner,
-        **sums,
-        "used_share": total.used_share,
-        **busy,
-        "busy_share": total.busy_share,
-    }
+def _record(total: Usage) -> dict[str, object]:
+    return {name: getattr(total, name) for name in _FIELDS}
 
 
 def _hours(amount: float) -> str:

@@ -15,8 +15,8 @@ from typing import NamedTuple
 
 from vramq.broker.model.hosts import Card, Host
 from vramq.broker.model.jobs import local_moment
-from vramq.broker.model.reports import Holding
-from vramq.service.models import ExpectedStart, Timeline, Usage
+from vramq.broker.model.usage import Holding, Usage
+from vramq.service.models import ExpectedStart, Timeline
 from vramq.service.usage import by_owner
 
 _MOST_COLUMNS = 480
@@ -93,8 +93,7 @@ def draw(found: Timeline) -> Drawing:
         spans[card].append(span)
     for uuid, row in rows.items():
         row.boxes = _stack(spans[uuid], row.card, since, column_ms, columns)
-    capacities = {uuid: row.card.capacity_mb for uuid, row in rows.items()}
-    usage = by_owner(found.holdings, capacities, since, now)
+    usage = by_owner(found.holdings, since, now)
     owners = {span.owner for some in spans.values() for span in some}
     owners = owners.union(usage, (each.job.owner for each in found.starts))
     hues = _hues(owners)
@@ -121,13 +120,13 @@ def _past(found: Timeline, column_ms: float) -> Iterator[tuple[str, Span]]:
             column = int(((start + end) / 2 - found.since) / column_ms)
             short[each.card, each.owner, column].append(each)
         else:
-            yield each.card, Span(each.owner, {each.job}, start, end, each.booked_mb, each.peak_mb)
+            yield each.card, Span(each.owner, {each.job}, start, end, each.booked_mb, each.used_mb)
     for (card, owner, column), some in short.items():
         start_at = found.since + column * column_ms
         shares = [(((each.end or 0) - each.start) / column_ms, each) for each in some]
         booked_mb = sum(min(share, 1) * each.booked_mb for share, each in shares)
-        used_mb = sum(min(share, 1) * (each.peak_mb or 0) for share, each in shares)
-        is_measured = all(each.peak_mb for each in some)
+        used_mb = sum(min(share, 1) * (each.used_mb or 0) for share, each in shares)
+        is_measured = all(each.used_mb for each in some)
         span = Span(owner, {each.job for each in some}, start_at, start_at + column_ms, booked_mb)
         span.used_mb, span.is_sum = used_mb if is_measured else None, True
         yield card, span

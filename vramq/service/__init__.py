@@ -18,6 +18,7 @@ from vramq.broker.model.jobs import JobRecord
 from vramq.broker.model.reports import Trial
 from vramq.broker.model.specs import Payload
 from vramq.broker.model.states import State
+from vramq.broker.model.usage import Usage
 from vramq.broker.store import Store, open_store
 from vramq.broker.store.calls import Step
 from vramq.broker.store.submissions import Receipt
@@ -51,7 +52,7 @@ from vramq.service.models import (
     Submission,
     Update,
     Upload,
-    Usage,
+    UsageBy,
     Wait,
     WaitReport,
     WarmRequest,
@@ -219,8 +220,10 @@ class Service(ClusterOperations):
         return queries.trials(self._store, self.principal, group, owner or self.principal.name)
 
     @operation("anyone")
-    def usage(self, since: PastTime | None, until: PastTime | None = None) -> dict[str, Usage]:
-        return report_usage(self._store, since, until)
+    def usage(
+        self, since: PastTime | None, until: PastTime | None = None, by: UsageBy = "owner"
+    ) -> dict[str, Usage]:
+        return report_usage(self._store, since, until, by)
 
     # Following jobs
 

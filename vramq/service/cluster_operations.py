@@ -4,7 +4,7 @@ from vramq.broker.model.hosts import Host
 from vramq.broker.model.policy import Policy
 from vramq.broker.store import Store
 from vramq.broker.store.access import ApiToken, AuditEntry
-from vramq.service import cluster, logins, usage
+from vramq.service import cluster, logins, timeline
 from vramq.service.cluster import When
 from vramq.service.models import (
     ClusterStatus,
@@ -50,7 +50,7 @@ class ClusterOperations:
     @operation("anyone")
     def timeline(self, since: PastTime) -> Timeline:
         """Returns who has held the cards since then, and the starts that are expected next."""
-        return usage.timeline(self._store, since)
+        return timeline.timeline(self._store, since)
 
     def metrics(self) -> Metrics:
         """Reads the whole cluster state, from which the pages make their anonymous metrics."""

@@ -3,18 +3,18 @@
 import getpass
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from datetime import datetime, timedelta
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from vramq.broker.config.options import CHANGEABLE_OPTIONS, Options
 from vramq.broker.errors import InputError, suggestion
 from vramq.broker.model.cluster_state import ClusterState
 from vramq.broker.model.hosts import Host, OwnerReservation
 from vramq.broker.model.jobs import JobRecord, Observation, Owner, Refusal, Sweep
-from vramq.broker.model.reports import Counts, Holding
+from vramq.broker.model.reports import Counts
 from vramq.broker.model.specs import Dependencies, GivenSpec, Spec
 from vramq.broker.model.states import STATES, State
+from vramq.broker.model.usage import Holding
 from vramq.broker.store.access import ApiToken
 from vramq.broker.store.outbox import Delivery
 from vramq.broker.store.submissions import Receipt
@@ -25,6 +25,7 @@ from vramq.scheduler.explanations import Explanation, QueueEntry
 LARGEST_SCRIPT = 4 << 20
 MOST_JOBS = 1_000_000
 
+UsageBy = Literal["owner", "host", "model", "month"]
 PastTime = datetime | timedelta
 """A time, or an age."""
 
@@ -324,26 +325,3 @@ class Reserved(NamedTuple):
     gpus: list[int]
     in_the_way: list[int]
     """The jobs of other owners that are on the cards, and may still be when it begins."""
-
-
-@dataclass
-class Usage:
-    jobs: int = 0
-    gpu_hours: float = 0
-    """A shared card counts by the share that was booked."""
-    booked_gib_hours: float = 0
-    measured_gib_hours: float = 0
-    """The VRAM booked by the members whose use was measured."""
-    used_gib_hours: float = 0
-    """The VRAM used by those members. Each counts at its peak, which is what it had to book."""
-    measured_card_hours: float = 0
-    """The time on cards of the members for which it is known how busy they keep one."""
-    busy_card_hours: float = 0
-
-    @property
-    def busy_share(self) -> float | None:
-        return self.busy_card_hours / self.measured_card_hours if self.measured_card_hours else None
-
-    @property
-    def used_share(self) -> float | None:
-        return self.used_gib_hours / self.measured_gib_hours if self.measured_gib_hours else None

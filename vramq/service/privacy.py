@@ -14,8 +14,9 @@ from vramq.broker.model.hosts import Host, OwnerReservation
 from vramq.broker.model.jobs import Attempt, JobRecord, Member, Observation, Sweep
 from vramq.broker.model.placements import Placement
 from vramq.broker.model.policy import Policy
-from vramq.broker.model.reports import Holding, Trial
+from vramq.broker.model.reports import Trial
 from vramq.broker.model.specs import Dependencies, Request, Shape, Spec
+from vramq.broker.model.usage import Holding, Usage
 from vramq.broker.store.access import ApiToken
 from vramq.broker.store.outbox import Delivery
 from vramq.broker.store.submissions import Receipt
@@ -25,7 +26,7 @@ from vramq.scheduler.explanations import Explanation, QueueEntry
 from vramq.scheduler.forecast import Start
 from vramq.scheduler.reasons import Reason
 from vramq.service import models
-from vramq.service.models import ClusterStatus, JobDetails, Listing, Principal, Usage, WaitReport
+from vramq.service.models import ClusterStatus, JobDetails, Listing, Principal, WaitReport
 
 T = TypeVar("T")
 
@@ -60,6 +61,7 @@ _OF_A_MEMBER = {
     *("host", "queue", "bookings", "millicores", "mem_mb", "simulated", "rank", "layers", "phase"),
     *("exit_code", "cpu_s", "peak_vram_mb", "peak_is_partial", "over", "stalled"),
     *("abandoned", "is_cut_off", "busy_percent", "busy_basis", "usual_busy_percent", "slowed_s"),
+    *("card_model", "card_mb"),
 }
 _OF_A_REQUEST = {
     *("gpus", "vram_mb", "auto", "millicores", "mem_mb", "gpu_type", "host", "time_s", "nodes"),

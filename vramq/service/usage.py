@@ -1,85 +1,97 @@
-"""Reads who has held the cards, for how long, and who is expected to hold them next."""
+"""Adds up what the jobs of a period have used.
 
-import itertools
+The store has totals for whole days, of the attempts that have ended. The jobs' records add the
+attempts that still run, and take away what lies outside the period on its first and last day. So a
+job whose record is gone counts for the whole of such a day, and a report is never short.
+"""
+
+import functools
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Sequence
+from datetime import datetime, time
+from operator import add
 
 from vramq.broker.errors import InputError
-from vramq.broker.model import busy
-from vramq.broker.model.cluster_state import ClusterState, QueuePosition
-from vramq.broker.model.reports import Holding
-from vramq.broker.model.states import LIVE_STATES
+from vramq.broker.model.states import ACTIVE_STATES
+from vramq.broker.model.usage import Calendar, Holding, Row, Totals, Usage
 from vramq.broker.store import Store
-from vramq.broker.units import GIB
-from vramq.scheduler import forecast, planner, start_order
-from vramq.service.models import ExpectedStart, PastTime, Timeline, Usage
+from vramq.service.models import PastTime, UsageBy
 from vramq.service.queries import past_ms
 
-_HOUR_MS = 3_600_000
-_MOST_STARTS = 50
+NO_GPU = "no GPU"
+_Term = tuple[int, Row, Sequence[float]]
+"""A day, a row, and the values of Totals to add."""
 
 
-def report_usage(store: Store, since: PastTime | None, until: PastTime | None) -> dict[str, Usage]:
-    now = store.connection.now()
-    start = 0 if since is None else past_ms(since, now)
-    end = now if until is None else past_ms(until, now)
+def report_usage(
+    store: Store, since: PastTime | None, until: PastTime | None, by: UsageBy
+) -> dict[str, Usage]:
+    now, calendar = store.connection.now(), store.usage.calendar()
+    start = 0 if since is None else _edge(since, now, calendar)
+    end = now + 1 if until is None else _edge(until, now, calendar)
     if since is not None and until is not None and end <= start:
         raise InputError("--until must be later than --since. An age like 7d counts back from now.")
-    cards = (card for inventory, _ in store.hosts.inventories() for card in inventory.cards)
-    capacities = {card.uuid: card.capacity_mb for card in cards}
-    return by_owner(holdings(store, start), capacities, start, min(end, now))
+    end = min(end, now + 1)
+    if end <= start:
+        return {}
+    found = _summed(_terms(store, calendar, start, end, now), calendar.day_of(start), by)
+    by_size = sorted(found.items(), key=lambda item: (-item[1].gpu_hours, item[0]))
+    return dict(sorted(found.items()) if by == "month" else by_size)
 
 
-def holdings(store: Store, since: int) -> Iterator[Holding]:
-    """Yields the holdings of every job that had not ended by that time."""
-    ids = {*store.jobs.in_states(LIVE_STATES), *store.jobs.ended_since(since)}
-    return store.reports.holdings(sorted(ids))
+def by_owner(held: Iterable[Holding], since: int, until: int) -> dict[str, Usage]:
+    """Adds up these holdings alone."""
+    parts = ((each, each.totals(since, until)) for each in held)
+    found = _summed(((0, _row(each), part) for each, part in parts if part), 0, "owner")
+    return dict(sorted(found.items(), key=lambda item: (-item[1].gpu_hours, item[0])))
 
 
-def by_owner(
-    held: Iterable[Holding], capacities: Mapping[str, int], since: int, until: int
-) -> dict[str, Usage]:
-    """Sums use by owner. `capacities` holds MiB by UUID; an unknown card counts as fully booked."""
-    totals: dict[str, Usage] = defaultdict(Usage)
-    counted = set()
-    for job, owner, start, end, card, booked_mb, peak_mb, busy_percent in held:
-        hours = (min(end or until, until) - max(since, start)) / _HOUR_MS
-        if hours < 0:
+def _edge(when: PastTime, now: int, calendar: Calendar) -> int:
+    # A date means that day of the queue's, so that the reports of two months never overlap.
+    if isinstance(when, datetime) and when.time() == time():
+        return calendar.midnight(calendar.number(when.date()))
+    return past_ms(when, now)
+
+
+def _terms(store: Store, calendar: Calendar, since: int, until: int, now: int) -> Iterator[_Term]:
+    first, last = calendar.day_of(since), calendar.day_of(until - 1)
+    opens, closes = calendar.midnight(first), calendar.midnight(last + 1)
+    # These are listed before the totals are read, so that a job that ends meanwhile is in one.
+    ids = {*store.jobs.in_states(ACTIVE_STATES)}
+    days = store.usage.days(first, last)
+    yield from days.totals
+    outside = [(opens, since), (until, closes if until <= now else until)]
+    for begin, end in ((begin, end) for begin, end in outside if 0 < begin < end):
+        unended = store.jobs.in_states(["queued"])
+        ids.update(
+            store.usage.submitted_by(sorted([*store.jobs.ended_since(begin), *unended]), end)
+        )
+    for each in store.usage.holdings(sorted(ids), now):
+        counted_until = each.counted_until if each.counted_as <= days.attempts_counted else None
+        if counted_until and counted_until == each.end and since <= each.start <= each.end < until:
             continue
-        total = totals[owner]
-        if job not in counted:
-            counted.add(job)
-            total.jobs += 1
-        if card is None:
-            continue
-        total.gpu_hours += hours * min(1, booked_mb / capacities.get(card, booked_mb))
-        total.booked_gib_hours += hours * booked_mb / GIB
-        if busy_percent is not None:
-            total.measured_card_hours += hours
-            total.busy_card_hours += hours * busy_percent / busy.FULL
-        if peak_mb:
-            total.measured_gib_hours += hours * booked_mb / GIB
-            total.used_gib_hours += hours * peak_mb / GIB
-    return dict(sorted(totals.items(), key=lambda item: (-item[1].gpu_hours, item[0])))
+        if counted_until:
+            for day, part in each._replace(end=counted_until).by_day(calendar, opens, closes):
+                yield day, _row(each), [-value for value in part]
+        for day, part in each.by_day(calendar, since, until):
+            yield day, _row(each), part
 
 
-def timeline(store: Store, since: PastTime) -> Timeline:
-    cluster = store.cluster_state.current(with_later=True)
-    now = store.connection.now()
-    start = past_ms(since, now)
-    held = [each for each in holdings(store, start) if (each.end or now) >= start]
-    return Timeline(start, now, list(cluster.hosts), held, _expected_starts(store, cluster))
+def _summed(terms: Iterable[_Term], first_day: int, by: UsageBy) -> dict[str, Usage]:
+    @functools.cache
+    def month_of(day: int) -> tuple[str, bool]:
+        date = Calendar.date(day)
+        return f"{date:%Y-%m}", date.day == 1
+
+    sums: dict[str, list[float]] = defaultdict(lambda: [0] * len(Totals._fields))
+    for day, row, values in terms:
+        key, begins = month_of(day) if by == "month" else (getattr(row, by) or NO_GPU, False)
+        sums[key] = [*map(add, sums[key], values)]
+        if day != first_day and not begins:
+            # A job that runs through the night is already counted.
+            sums[key][1] -= values[1]
+    return {key: usage for key, each in sums.items() if (usage := Usage.of(each)).jobs}
 
 
-def _expected_starts(store: Store, cluster: ClusterState) -> list[ExpectedStart]:
-    plan = planner.plan(cluster)
-    cluster = plan.without_errors(cluster)
-    first = itertools.islice(start_order.in_order(cluster, len(plan.placements)), _MOST_STARTS)
-    positions = {e.head.id: QueuePosition(e.ready.id, e.ahead) for e in first if e.is_known}
-    starts = forecast.starts(cluster, positions) if positions else {}
-    found = []
-    for job in store.jobs.find([*starts]):
-        at, placement, _ = starts[job.id]
-        cards = {b.uuid: b.vram_mb for member in placement.members for b in member.bookings}
-        found.append(ExpectedStart(job, round(1000 * at), placement.estimate_s, cards))
-    return sorted(found, key=lambda each: each.at)
+def _row(holding: Holding) -> Row:
+    return Row(holding.owner, holding.host, holding.model)

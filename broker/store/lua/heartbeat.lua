@@ -13,11 +13,15 @@ local status, left, seen = unpack(redis.call('HMGET', keys.HOST .. host, 'status
 
 seen = cjson.decode(seen or '{}')
 for token, observed in pairs(cjson.decode(observations)) do
-  -- Only rank 0 has a VRAM history.
-  local id = string.match(token, '^(%d+)%-%d+%-0%-')
-  local changed = observed.charted_mb ~= (seen[token] or {}).charted_mb
-  if id and observed.charted_mb and changed and redis.call('HEXISTS', keys.MEMBERS .. host, token) == 1 then
-    redis.call('APPEND', keys.HISTORY .. id, string.format('%d %d\n', now, observed.charted_mb))
+  if observed.charted_mb and observed.charted_mb ~= (seen[token] or {}).charted_mb then
+    with_member(host, token, function(job, attempt, member)
+      note_vram(member, observed.charted_mb)
+      save_attempt(job, attempt)
+      -- Only rank 0 has a VRAM history.
+      if member.rank == 0 then
+        redis.call('APPEND', keys.HISTORY .. job.id, string.format('%d %d\n', now, observed.charted_mb))
+      end
+    end)
   end
 end
 

@@ -1,5 +1,6 @@
 -- Takes or renews the lease, and hands the leader a batch of what has changed.
--- ARGV: leader id, the number of this look, 1 to start afresh, the leader's settings, the default of keep_ms.
+-- ARGV: leader id, the number of this look, 1 to start afresh, the leader's settings, the default of keep_ms, and
+-- how far its time zone is ahead of UTC.
 -- Returns nil to a spare scheduler. The leader gets afresh, more, cluster, hosts, ready sets, kinds, the time of the
 -- next timer, and the ms to the next delay.
 --#include ready_sets
@@ -34,6 +35,7 @@ if is_new then
   write_hash(keys.META, policy)
   -- A scheduler that was given no keep_for must not shorten the one that the queue has.
   redis.call('HSETNX', keys.META, 'keep_ms', ARGV[5])
+  redis.call('HSETNX', keys.META, 'day_offset_ms', ARGV[6])
   for _, host in ipairs(redis.call('ZRANGEBYSCORE', keys.HEARTBEATS, now + 1, '+inf')) do
     redis.call('ZADD', keys.HEARTBEATS, now, host)
   end

@@ -11,6 +11,7 @@ from typing import Any
 from vramq.broker.model.states import STATES
 from vramq.broker.store import Store, keys
 from vramq.broker.store.connection import Connection
+from vramq.broker.store.usage import day_offset_ms
 
 _KEYS_PER_BATCH = 5000
 _JOBS_PER_BATCH = 500
@@ -23,7 +24,7 @@ _EXPIRING_BY_UPTIME = (keys.PEAKS, keys.RUN_TIME, keys.GATE, keys.DELIVERY, keys
 def convert_keys(store: Store) -> Iterator[str]:
     """Converts all but the jobs' records, and lists the jobs for `convert_jobs`."""
     connection = store.connection
-    connection.script("migration/queue", _last_ran(connection))
+    connection.script("migration/queue", _last_ran(connection), day_offset_ms())
     cursor = 0
     while True:
         cursor, names = connection.command(
@@ -47,13 +48,15 @@ def convert_keys(store: Store) -> Iterator[str]:
 def convert_jobs(store: Store) -> Iterator[str]:
     connection, is_shared = store.connection, store.mode.is_shared()
     last_ran, total = _last_ran(connection), sum(store.jobs.counts().values())
+    hosts = store.hosts.inventories()
+    cards = json.dumps({c.uuid: [c.model, c.capacity_mb] for host, _ in hosts for c in host.cards})
     while batch := connection.command("ZRANGE", keys.MIGRATING, 0, _JOBS_PER_BATCH - 1):
         texts = connection.command("MGET", *(keys.SPEC + id for id in batch))
         specs = {int(id): _object(text) for id, text in zip(batch, texts, strict=True)}
         if is_shared:
             store.control.give_uids({id: spec.get("uid") for id, spec in specs.items()})
         targets = [(id, _new_spec(spec)) for id, spec in specs.items()]
-        connection.script("migration/jobs", json.dumps(targets), last_ran)
+        connection.script("migration/jobs", json.dumps(targets), last_ran, cards)
         left = connection.command("ZCARD", keys.MIGRATING)
         yield f"Converted {total - left:,} of {total:,} jobs."
     connection.script("migration/hosts")

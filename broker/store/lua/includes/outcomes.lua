@@ -1,5 +1,6 @@
 --#include attempts
 --#include turns
+--#include usage
 
 -- Causes that are not the job's fault have their own retry budgets. Each is a counter's field and its limit.
 local BUDGETS = {
@@ -51,6 +52,7 @@ local function conclude(job, attempt, finished_at)
   attempt.waited_ms = attempt.waited_ms or math.max(0, attempt.placed_at - (job.waiting_since or job.submitted_at))
   if job.requeues and attempt.cause == 'time_limit' then attempt.reason = 'its turn ended' end
   if keeps_work(job) then add_turn(job, attempt) end
+  contain('the usage of job ' .. job.id, count_usage, job, attempt)
   save_attempt(job, attempt)
   local state, reason, budget, limit = 'failed', attempt.reason, 'failures', tonumber(job.retries)
   local requeued_by = job.requeued_by

@@ -1,8 +1,9 @@
 -- Converts a batch of jobs to format 2.
--- ARGV: a list of [id, its new spec or false], the last time of day at which the queue is known to have run.
+-- ARGV: a list of [id, its new spec or false], the last time of day at which the queue is known to have run, and the
+-- model and size of each known card.
 --#include pools
 
-local last_ran = tonumber(ARGV[2])
+local last_ran, cards = tonumber(ARGV[2]), cjson.decode(ARGV[3])
 
 -- Release 0.2.0 wrote a distant deadline into the name of a ready set with an exponent.
 local function leave_misnamed_set(job)
@@ -54,7 +55,12 @@ local function convert(id, spec)
       for _, member in ipairs(attempt.members) do
         local is_given_up = member.abandoned and redis.call('HGET', keys.HOST .. member.host, 'reason') == 'given up'
         member.given_up = is_given_up or nil
+        -- A card that is no longer known counts as fully booked.
+        if member.bookings[1] then
+          member.card_model, member.card_mb = unpack(cards[member.bookings[1].uuid] or {'unknown'})
+        end
       end
+      if attempt.finished_at then count_usage(job, attempt) end
       save_attempt(job, attempt)
     end
   end
