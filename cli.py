@@ -47,7 +47,7 @@ _COMMANDS = {
         "status": ("cluster", "Show totals, and the daemons on this host"),
         "workers": ("cluster", "List hosts"),
         "gpus": ("cluster", "List cards and their VRAM"),
-        "usage": ("reports", "List GPU-hours and VRAM by owner"),
+        "usage": ("reports", "List GPU-hours and VRAM by owner, host or month"),
         "reservations": ("people", "List the cards that are reserved for people"),
     },
     "Set up your account": {
@@ -67,6 +67,7 @@ _COMMANDS = {
         "drain": ("cluster", "Keep new jobs off a host or a card"),
         "resume": ("cluster", "Let a drained host or card take jobs again"),
         "give-up": ("cluster", "Count a stopped host's jobs as lost"),
+        "remove-host": ("cluster", "Remove a stopped host from the queue"),
         "place": ("change", "Start a queued job on a card of your choice"),
         "reserve": ("people", "Reserve cards for a person over a period"),
         "unreserve": ("people", "End a reservation"),

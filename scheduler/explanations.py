@@ -194,7 +194,9 @@ def _why_never(cluster: ClusterState, ready: ReadySet) -> Reason | None:
     refusal = fit.why_never(request, inventories)
     if refusal and ready.unreachable_on:
         return reasons.Unreachable(hosts=[*ready.unreachable_on])
-    refusal = refusal or fit.why_over_cap(request, cluster.policy, inventories)
+    refusal = refusal or fit.why_over_cap(
+        request, cluster.policy.for_owner(ready.shape.owner), inventories
+    )
     return reasons.NeverFits(refusal=refusal) if refusal else None
 
 

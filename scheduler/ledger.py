@@ -79,7 +79,9 @@ class Ledger:
         if room and kept_for != job and room.binds(ready.priority, math.inf):
             return CapReserved(owner=owner, job=kept_for)
         total = self._held[owner] + self._charge((m.host, amounts(m)) for m in members)
-        passed = self._cluster.policy.cap_passed(total["ppm"] / 1e6, total["vram_mb"])
+        passed = self._cluster.policy.for_owner(owner).cap_passed(
+            total["ppm"] / 1e6, total["vram_mb"]
+        )
         return OverCap(owner=owner, excess=passed) if passed else None
 
     def _charge(self, booked: Iterable[tuple[str, Mapping[str, int]]]) -> Counter[str]:

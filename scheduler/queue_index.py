@@ -178,7 +178,8 @@ class _Round:
     def could_run(self, ready: ReadySet) -> bool:
         """Tells whether the set could start once the running jobs have ended."""
         hosts, request = self.cluster.hosts, ready.request(self.cluster.hosts)
-        if fit.why_over_cap(request, self.cluster.policy, (host.inventory for host in hosts)):
+        policy = self.cluster.policy.for_owner(ready.shape.owner)
+        if fit.why_over_cap(request, policy, (host.inventory for host in hosts)):
             return False
         able = (h for h in hosts if h.takes_jobs and fit.could_host(request, h.inventory))
         able = (host for host in able if not request.gpus or fit.usable_cards(request, host))

@@ -103,7 +103,8 @@ class Ranker:
     def is_pressed(self, ready: ReadySet) -> bool:
         """Returns whether the set's deadline is too near to let the rest of the queue go first."""
         cluster = self._cluster
-        if ready.deadline is None or cluster.policy.order == "fifo":
+        policy = cluster.policy
+        if ready.deadline is None or policy.order == "fifo" or not policy.deadlines_move_up:
             return False
         return ready.deadline - cluster.now - cluster.run_time(ready) < self._backlog_s
 

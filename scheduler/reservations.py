@@ -88,7 +88,8 @@ def reserve(cluster: ClusterState, ledger: Ledger, ranker: Ranker) -> list[Reser
             members_for(request, found.spots), ranker.priority(ready), found.by, overdue
         )
         if ledger.over_cap(ready, job, room.members):
-            if not fit.why_over_cap(request, cluster.policy, (h.inventory for h in cluster.hosts)):
+            policy = cluster.policy.for_owner(ready.shape.owner)
+            if not fit.why_over_cap(request, policy, (h.inventory for h in cluster.hosts)):
                 ledger.cap_reservations.setdefault(ready.shape.owner, (job, room))
             continue
         ledger.reserve(job, room)

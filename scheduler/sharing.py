@@ -170,7 +170,8 @@ class Sharing:
         # With no estimate, it is taken to be like the jobs that are there.
         needs_s = self._cluster.limit_s(ready) or ready.usual_left_s or until_one_ends_s
         wait_s = until_one_ends_s + self._work_ahead_s(newcomer.rank) / self._cards
-        if self._now + wait_s + needs_s > (ready.deadline or math.inf):
+        would_be_late = self._now + wait_s + needs_s > (ready.deadline or math.inf)
+        if would_be_late and self._cluster.policy.deadlines_move_up:
             return True
         # As in the queue, the time of less urgent jobs does not count against a more urgent one.
         peers = sum(each.priority >= ready.priority for each in jobs)

@@ -343,7 +343,9 @@ class Options:
 
 OPTIONS: dict[str, Option] = {each.name: each.metadata["option"] for each in fields(Options)}
 
-CHANGEABLE_OPTIONS = ("vram", "gpus", "time", "deadline", "cpus", "mem", "gpu_type", "priority")
+CHANGEABLE_OPTIONS = (
+    "vram", "gpus", "time", "deadline", "cpus", "mem", "gpu_type", "host", "priority",
+)  # fmt: skip
 """`update` and `retry` take these."""
 
 PRESET_OPTIONS = ("vram", "gpu_type", "require", "host", "exclude", "time", "priority")

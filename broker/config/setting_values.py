@@ -3,16 +3,21 @@
 import json
 import os
 import re
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from vramq.broker.config import notify_addresses
 from vramq.broker.config.options import PRESET_OPTIONS, Options
-from vramq.broker.config.validation import printable_pairs
+from vramq.broker.config.validation import number, printable_pairs
 from vramq.broker.errors import InputError, suggestion
 from vramq.broker.text import quoted
 from vramq.broker.units import parse_bytes, parse_duration, parse_size
 
+CAPS: dict[str, Callable[[Any], float]] = {
+    "max_gpus_per_owner": number(0.01, 1e6),
+    "max_vram_per_owner": parse_size,
+}
 _MOST_FAKE_GPUS = 64
 API_SCHEMES = ("https://", "http+unix://")
 _HTTPS_URL = re.compile(
@@ -101,6 +106,15 @@ def presets(value: object) -> dict[str, dict[str, Any]]:
             raise InputError(f"a preset cannot give {quoted(unknown[0])}. {fix}")
         Options.parse(options)
     return found
+
+
+def caps(value: object) -> dict[str, dict[str, float]]:
+    found = json.loads(value) if isinstance(value, str) else value
+    if not isinstance(found, dict) or not all(isinstance(each, dict) for each in found.values()):
+        raise InputError("give a table for each owner, like [caps.ada].")
+    if unknown := sorted({name for own in found.values() for name in own} - CAPS.keys()):
+        raise InputError(f"{quoted(unknown[0])} is not a cap. {suggestion(unknown[0], CAPS)}")
+    return {owner: {name: CAPS[name](own[name]) for name in own} for owner, own in found.items()}
 
 
 def smtp_url(value: object) -> str:

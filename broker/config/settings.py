@@ -22,7 +22,7 @@ from vramq.broker.host.home import SHARED_HOME, SHARED_HOME_LINK, Home, default_
 from vramq.broker.model.constants import Order, Strategy
 from vramq.broker.model.policy import Policy
 from vramq.broker.text import quoted
-from vramq.broker.units import parse_duration, parse_size
+from vramq.broker.units import parse_duration
 
 MACHINE_FILE = Path("/etc/vramq.toml")
 
@@ -53,8 +53,9 @@ class Settings:
     order: Order = _setting(one_of(*get_args(Order)), "smart")
     # Too short spends the cards on saving and restoring; too long keeps short jobs waiting.
     min_turn: float = _setting(parse.turn, 1800)
-    max_gpus_per_owner: float | None = _setting(number(0.01, 1e6))
-    max_vram_per_owner: int | None = _setting(parse_size)
+    max_gpus_per_owner: float | None = _setting(parse.CAPS["max_gpus_per_owner"])
+    max_vram_per_owner: int | None = _setting(parse.CAPS["max_vram_per_owner"])
+    caps: dict[str, dict[str, float]] = _setting(parse.caps, dict)
     admins: list[str] = _setting(parse.admins, list)
     default_vram: int | str | None = _setting(OPTIONS["vram"].parse)
     default_time: float | None = _setting(parse.limit)
@@ -115,8 +116,11 @@ class Settings:
     def policy(self) -> Policy:
         values = {name: getattr(self, name) for name in Policy.model_fields}
         lists = {name: ",".join(values[name]) for name in ("admins", "notify_hosts")}
-        presets = json.dumps(self.presets, default=str) if self.presets else ""
-        return Policy.model_validate(values | lists | {"presets": presets})
+        tables = {
+            name: json.dumps(values[name], default=str) if values[name] else ""
+            for name in ("presets", "caps")
+        }
+        return Policy.model_validate(values | lists | tables)
 
     @property
     def sends_mail(self) -> bool:

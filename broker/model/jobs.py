@@ -42,6 +42,7 @@ Refusal = Literal[
     "changed",
     "host_silent",
     "may_still_run",
+    "bound",
 ]
 """Why a job could not be changed. A state means that the job is in that state."""
 
@@ -232,6 +233,8 @@ class JobRecord(Model):
     reason: str | None = None
     cancelled_by: str | None = None
     held: bool = False
+    bound_by: str | None = None
+    """The admin who held or cancelled it, which its owner cannot undo."""
     unmet: bool = False
     """Whether it is held because its dependencies can no longer be met."""
     damage: str | None = None
@@ -391,6 +394,8 @@ class JobRecord(Model):
         if self.damage:
             return f"set aside, since {self.damage}" if self.held else self.damage
         if self.state == "queued" and self.held:
+            if self.bound_by not in (None, self.owner):
+                return f"held by the admin {self.bound_by}"
             return f"held, since {self.reason}" if self.unmet else "held"
         if self.state == "queued" and self.gate:
             return "waits for other jobs"

@@ -1,11 +1,14 @@
 """The queue's policy. The leading scheduler stores it, so that every host uses the same one."""
 
+import functools
 import json
 from typing import Any, Literal
 
 from vramq.broker.model.constants import Order, Strategy
 from vramq.broker.model.specs import Model
 from vramq.broker.units import format_size
+
+_parsed = functools.lru_cache(maxsize=1)(json.loads)
 
 
 class Policy(Model):
@@ -16,6 +19,8 @@ class Policy(Model):
     max_gpus_per_owner: float | None = None
     """A shared card counts by the share that is booked."""
     max_vram_per_owner: int | None = None
+    caps: str = ""
+    """The values of those two for single owners, as JSON."""
 
     admins: str = ""
     """The admins' accounts and `@groups`, separated by commas."""
@@ -36,7 +41,16 @@ class Policy(Model):
 
     @property
     def has_caps(self) -> bool:
-        return bool(self.max_gpus_per_owner or self.max_vram_per_owner)
+        return bool(self.max_gpus_per_owner or self.max_vram_per_owner or self.caps)
+
+    @property
+    def deadlines_move_up(self) -> bool:
+        """Tells whether a deadline lets a job pass others, which would get round max_priority."""
+        return (self.max_priority or 5) == 5
+
+    def for_owner(self, owner: str) -> "Policy":
+        own = _parsed(self.caps).get(owner) if self.caps else None
+        return self.model_copy(update=own) if own else self
 
     def cap_passed(self, gpus: float, vram_mb: float) -> str | None:
         if self.max_gpus_per_owner and round(gpus, 6) > self.max_gpus_per_owner:

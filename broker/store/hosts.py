@@ -90,9 +90,9 @@ class Hosts:
         """Records that the agent stops. An `away` host keeps its jobs however long it is gone."""
         self._connection.script("leave", *host_id, int(away))
 
-    def give_up(self, name: str) -> int | None:
+    def give_up(self, name: str, *, remove: bool = False) -> int | None:
         """Returns the number of members on the host, or None if it is live."""
-        members: int | None = self._connection.script("give_up", name)
+        members: int | None = self._connection.script("give_up", name, int(remove))
         return members
 
     def drain(self, name: str, card: Card | None, reason: str) -> None:

@@ -1,4 +1,7 @@
-"""Changes existing jobs. Each method returns, for each job, why it was refused or None."""
+"""Changes existing jobs. Each method returns, for each job, why it was refused or None.
+
+An admin's hold or cancel binds: a caller who `is_bound` cannot undo it.
+"""
 
 import functools
 import itertools
@@ -48,9 +51,14 @@ class JobChanges:
         self._connection = connection
 
     def cancel(
-        self, jobs: Sequence[JobRecord], by: str, *, spare_started: bool = False
+        self,
+        jobs: Sequence[JobRecord],
+        by: str,
+        *,
+        spare_started: bool = False,
+        binds: bool = False,
     ) -> Refusals:
-        return self._apply("cancel", [job.id for job in jobs], by, int(spare_started))
+        return self._apply("cancel", [job.id for job in jobs], by, int(spare_started), int(binds))
 
     def requeue(self, jobs: Sequence[JobRecord], by: str) -> Refusals:
         return self._apply("requeue", [job.id for job in jobs], by)
@@ -58,11 +66,11 @@ class JobChanges:
     def signal(self, jobs: Sequence[JobRecord], number: int, to: str | None) -> Refusals:
         return self._apply("signal", [job.id for job in jobs], number, to or "")
 
-    def hold(self, jobs: Sequence[JobRecord]) -> Refusals:
-        return self._apply("hold", [job.id for job in jobs])
+    def hold(self, jobs: Sequence[JobRecord], admin: str = "") -> Refusals:
+        return self._apply("hold", [job.id for job in jobs], admin)
 
-    def release(self, jobs: Sequence[JobRecord]) -> Refusals:
-        return self._apply("release", [job.id for job in jobs])
+    def release(self, jobs: Sequence[JobRecord], *, is_bound: bool = False) -> Refusals:
+        return self._apply("release", [job.id for job in jobs], int(is_bound))
 
     def update(
         self, jobs: Sequence[JobRecord], change: Change, requests: Requests | None = None
@@ -75,6 +83,8 @@ class JobChanges:
         jobs: Sequence[JobRecord],
         change: Change | None = None,
         requests: Requests | None = None,
+        *,
+        is_bound: bool = False,
     ) -> Refusals:
         """Retries jobs in order of id, so that dependencies are queued before a gate needs them."""
         refusals: dict[int, Refusal | None] = {}
@@ -95,7 +105,7 @@ class JobChanges:
                 (job.id, job.ended and job.reopened, gate or False, _stored(requests, job))
                 for job in batch
             ]
-            answers = self._apply("retry", targets, (change or Change()).dumps())
+            answers = self._apply("retry", targets, (change or Change()).dumps(), int(is_bound))
             refusals |= zip((job.id for job in batch), answers, strict=True)
         return [refusals[job.id] for job in jobs]
 

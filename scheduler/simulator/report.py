@@ -16,14 +16,14 @@ def figures(simulation: Simulation) -> dict[str, Any]:
     now = simulation.now
     inventories = [host.inventory for host in simulation.hosts.values()]
     arrived = [job for job in simulation.jobs.values() if job.state != "future"]
-    unstarted = {job.task.request.dumps(): job.task.request for job in arrived if not job.runs}
+    unstarted = {job.shape.text: job.shape for job in arrived if not job.runs}
     too_large = {
         key
-        for key, request in unstarted.items()
-        if fit.why_never(request, inventories)
-        or fit.why_over_cap(request, simulation.policy, inventories)
+        for key, shape in unstarted.items()
+        if fit.why_never(shape.request, inventories)
+        or fit.why_over_cap(shape.request, simulation.policy.for_owner(shape.owner), inventories)
     }
-    jobs = [job for job in arrived if job.runs or job.task.request.dumps() not in too_large]
+    jobs = [job for job in arrived if job.runs or job.shape.text not in too_large]
 
     waits: dict[int, list[float]] = defaultdict(list)
     for job in jobs:

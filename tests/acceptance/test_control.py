@@ -5,8 +5,10 @@ import sys
 
 import pytest
 
+from tests.support import builders
 from tests.support.processes import alive, until
 from tests.support.site import JOBS
+from vramq.broker.store.hosts import HostIdentity
 
 pytestmark = pytest.mark.transports
 
@@ -131,3 +133,16 @@ def test_ctrl_c_leaves_the_job_running(lab):
     assert follower.wait(60) == 130
     assert f"Job {gated.job.id} goes on" in follower.log.read_text()
     assert alive(gated.started())
+
+
+def test_remove_host_says_what_will_go_and_asks_first(lab):
+    host_id = HostIdentity("retired", "its identity")
+    lab.store.hosts.register(host_id, builders.inventory("retired"))
+    lab.store.hosts.leave(host_id, away=True)
+    job = lab.submit("true", host="retired")
+    refusal = lab.run("remove-host", "retired", status=2).stderr
+    assert "This removes retired, with 0 drains and 0 reservations" in refusal
+    assert f"Job {job.id} can run only there" in lab.run("remove-host", "retired", "--yes").stdout
+    assert "retired" not in lab.run("workers").stdout
+    lab.run("update", job.id, "--host", "lab")
+    assert job.wait(60).state == "complete"

@@ -196,6 +196,8 @@ print('hi'); vramq.progress(1e-5); time.sleep(600)"""
     assert (shown["progress_per_s"] > 0, shown["eta_s"] > 0) == (True, True)
     assert shown["observed"]["silent_s"] >= 3
     assert "last output" in lab.run("show", job.id).stdout
+    lab.submit("true", hold=True)
+    assert [each["id"] for each in lab.json("ls", "--stalled")] == [job.id]
 
 
 @pytest.mark.slow

@@ -125,6 +125,7 @@ MATRIX = {
     "drain": [({"where": "lab:1", "reason": None}, ADMIN)],
     "resume": [({"where": "lab"}, ADMIN)],
     "give_up": [({"host": "lab"}, ADMIN, 400)],
+    "remove_host": [({"host": "lab"}, ADMIN, 400)],
     "reserve": [({"where": "lab:9", "owner": "bob", "until": 60}, ADMIN, 400)],
     "reservations": [({}, EVERYONE)],
     "unreserve": [({"id": 99}, ADMIN, 400)],

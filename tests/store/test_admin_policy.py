@@ -12,6 +12,7 @@ from vramq.broker.errors import InputError
 from vramq.broker.host import accounts
 from vramq.broker.model.specs import Spec
 from vramq.broker.store import keys
+from vramq.scheduler import planner
 from vramq.service import Service, wire
 from vramq.service.models import Principal, Selection, Update
 from vramq.submission.job_requests import RequestBuilder
@@ -203,3 +204,60 @@ def test_default_vram_applies_when_a_cpu_job_is_given_a_gpu(store):
     job = submit(ada, gpus=0)
     ada.update(Selection([str(job)]), Update.parse({"gpus": 1}))
     assert ada.get(job).shape.request.vram_mb == 8192
+
+
+def test_one_person_can_have_a_cap_of_their_own(store):
+    caps = {"ada": {"max_gpus_per_owner": 2}}
+    rig, ada, bob, _ = lab(store, max_gpus_per_owner=1, caps=caps)
+    with pytest.raises(InputError, match="over the cap of 1"):
+        submit(bob, gpus=2)
+    rig.join("b", cards=[24] * 4)
+    owners = {submit(each): each.principal.name for each in (ada, bob) for _ in range(3)}
+    placements = planner.plan(store.cluster_state.current()).placements
+    assert sorted(owners[each.job] for each in placements) == ["ada", "ada", "bob"]
+
+
+@pytest.mark.parametrize(("max_priority", "first"), [(None, 2), (5, 2), (3, 1)])
+def test_a_deadline_is_no_way_round_max_priority(store, max_priority, first):
+    _, ada, bob, _ = lab(store, max_priority=max_priority)
+    submit(ada, gpus=2, time="1h")
+    submit(bob, gpus=2, time="2h", deadline="3h")
+    assert [each.job for each in planner.plan(store.cluster_state.current()).placements] == [first]
+
+
+def test_an_owner_cannot_undo_an_admins_hold_or_cancel(store):
+    rig, ada, _, admin = lab(store)
+    held, cancelled = (Selection([str(submit(ada))]) for _ in range(2))
+    admin.hold(held)
+    admin.cancel(cancelled)
+    ada.hold(held)
+    assert rig.job(1).info().reason == "held by the admin eve"
+    assert (ada.release(held).refused, ada.retry(cancelled).refused) == ({1: "bound"}, {2: "bound"})
+    ada.cancel(held)
+    assert ada.retry(held).refused == {1: "bound"}
+
+    assert admin.retry(cancelled).changed == [2]
+    ada.hold(cancelled)
+    assert ada.release(cancelled).changed == [2]
+
+
+def test_a_removed_host_leaves_only_its_usage_and_its_jobs_can_move(store):
+    rig, ada, _, admin = lab(store)
+    rig.join("b")
+    job = submit(ada, host="b")
+    rig.start(job)
+    admin.drain("b:0", "fan")
+    admin.reserve("b", "ada", HOUR)
+    with pytest.raises(InputError, match="b is live"):
+        admin.remove_host("b")
+
+    store.hosts.leave(rig.host_id("b"), away=True)
+    assert admin.remove_host("b") == 1
+    assert ([host.name for host in ada.hosts()], ada.reservations()) == (["a"], [])
+    assert not [key for key in rig.command("KEYS", "*") if key.endswith((":b", "@b"))]
+    assert [*ada.usage(None, None, "host")] == ["b"]
+    with pytest.raises(InputError, match="No host is named 'b'"):
+        submit(ada, host="b")
+
+    ada.update(Selection([str(job)]), Update.parse({"host": "any"}))
+    assert rig.start(job).host == "a"

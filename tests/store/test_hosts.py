@@ -246,7 +246,7 @@ def test_expiry_leaves_nothing_of_a_job_or_of_a_host_long_gone(rig):
     rig.pass_uptime(91 * DAY)
     rig.leader.look(afresh=False)
     lasting = (keys.META, keys.LEASE, keys.WAKE, keys.EVENTS, keys.LAST, keys.CELERY)
-    lasting += (keys.STARTS, keys.TALLIES)
+    lasting += (keys.STARTS, keys.TALLIES, keys.USAGE, keys.USAGE_DAYS, keys.USAGE_ROWS)
     assert [name for name in rig.command("KEYS", "*") if not name.startswith(lasting)] == []
     with pytest.raises(Error, match="has expired"):
         rig.job(done)

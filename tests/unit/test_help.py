@@ -22,6 +22,9 @@ def test_commands_are_grouped_by_who_needs_them_with_the_everyday_ones_first():
         ("See the cluster", "top status workers gpus usage reservations"),
         ("Set up your account", "token completion"),
         ("Run a queue (admins)", "up down doctor service scheduler worker flower"),
-        ("Manage cards and people (admins)", "drain resume give-up place reserve unreserve audit"),
+        (
+            "Manage cards and people (admins)",
+            "drain resume give-up remove-host place reserve unreserve audit",
+        ),
         ("Study the scheduler", "simulate scenarios"),
     ]

@@ -11,12 +11,13 @@ from vramq.broker.config.settings import Settings
 from vramq.broker.host import accounts
 from vramq.broker.model.hosts import LEGEND, Card, Host, Outsider
 from vramq.broker.model.states import tally
-from vramq.broker.text import count, printable, without_password
+from vramq.broker.text import count, id_ranges, printable, without_password
 from vramq.broker.units import GIB, format_size
 from vramq.commands import completion
 from vramq.commands.context import current_service, current_settings
 from vramq.commands.flags import json_option, url_option
 from vramq.commands.output import (
+    confirm,
     note,
     print_fields,
     print_json,
@@ -25,6 +26,7 @@ from vramq.commands.output import (
     url_to_show,
 )
 from vramq.service import Service
+from vramq.service.models import JobFilter
 from vramq.stack import shared_home
 from vramq.stack.lifecycle import Stack
 from vramq.stack.saved_options import StackOptions
@@ -309,3 +311,30 @@ def give_up(name: str) -> None:
     """
     lost = current_service().give_up(name)
     print(f"{name} is offline, with {count(lost, 'job')} lost.")
+
+
+@click.command("remove-host")
+@click.argument("name", metavar="HOST", shell_complete=completion.hosts)
+@click.option("--yes", is_flag=True, help="Do not ask first.")
+@url_option
+def remove_host(name: str, yes: bool) -> None:
+    """Remove a stopped or silent host from the queue, with its drains and reservations.
+
+    Its jobs count as lost. `vramq usage` still has what it has run.
+
+    \b
+    Example:
+      vramq remove-host lab-b
+    """
+    service = current_service()
+    host = next((each for each in service.hosts() if each.name == name), None)
+    if host and not yes:
+        jobs = count(len({each.job for each in host.running}), "job")
+        confirm(
+            f"This removes {name}, with {count(len(host.drained), 'drain')} and "
+            f"{count(len(host.reserved), 'reservation')}. {jobs} there will count as lost."
+        )
+    print(f"{name} is removed, with {count(service.remove_host(name), 'job')} lost.")
+    waiting = service.list_jobs(JobFilter(states=["queued"])).jobs
+    if pinned := [job.id for job in waiting if job.shape.request.host == name]:
+        print(f"Job {id_ranges(pinned)} can run only there. Free it: vramq update ID --host any")

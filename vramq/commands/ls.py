@@ -28,6 +28,7 @@ state_option = click.option(
 @click.command()
 @click.option("-a", "--all", "everything", is_flag=True, help="List every job on record.")
 @state_option
+@click.option("--stalled", is_flag=True, help="Only running jobs that show no sign of work.")
 @click.option("--mine", is_flag=True, help="Only your own jobs.")
 @click.option("--owner", metavar="NAME", help="Only this person's jobs.")
 @click.option(
@@ -43,6 +44,7 @@ state_option = click.option(
 def ls(
     everything: bool,
     states: Sequence[str],
+    stalled: bool,
     mine: bool,
     owner: str | None,
     group: str | None,
@@ -60,6 +62,8 @@ def ls(
     """
     if mine and owner:
         raise InputError("--mine and --owner cannot be combined. Choose one.")
+    if stalled:
+        states = states or ["running"]
     is_filtered = bool(states or mine or owner or group or name or since)
     wanted = JobFilter(
         states=selection.parse_states(states),
@@ -69,6 +73,7 @@ def ls(
         recent_only=not (everything or is_filtered),
         fold_sweeps=not (as_json or states or group or name or since),
         mine=mine,
+        stalled=stalled,
         since=selection.parse_past_time("since", since),
     )
     listing = current_service().list_jobs(wanted)

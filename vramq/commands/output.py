@@ -6,6 +6,9 @@ import sys
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+import click
+
+from vramq.broker.errors import Error, InputError
 from vramq.broker.text import printable
 
 
@@ -118,3 +121,11 @@ def _width(text: str) -> int:
     from rich.cells import cell_len
 
     return cell_len(text)
+
+
+def confirm(what_happens: str) -> None:
+    """Says what a command is about to remove, and raises an error unless the user agrees."""
+    if not sys.stdin.isatty():
+        raise InputError(f"{what_happens} To go ahead, add --yes.")
+    if not click.confirm(f"{what_happens} Go ahead?", err=True):
+        raise Error("Nothing was changed.")

@@ -1,5 +1,6 @@
 """Changes jobs that exist, after checking whose they are, and says why one cannot change."""
 
+import functools
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
@@ -23,6 +24,7 @@ from vramq.service.models import Changes, Principal, Selection, Update
 
 _OBSTACLES: dict[Refusal, str] = {
     "warm": "a warm process",
+    "bound": "held or cancelled by an admin",
     "dependency_expired": "dependent on a job that has expired",
     "flooded": "past the limit of 200 signals for one attempt",
     "past_limit": "already past that time limit",
@@ -30,6 +32,7 @@ _OBSTACLES: dict[Refusal, str] = {
     "may_still_run": "perhaps still running on a host that is offline",
 }
 _FIXES: dict[Refusal, str] = {
+    "bound": "Only an admin can undo that.",
     "dependency_expired": "Whether that job completed is not known, so submit this one anew.",
     "flooded": "`vramq requeue` starts a new attempt.",
     "host_silent": "Its old time limit holds until vramq runs there again. Try again then.",
@@ -72,7 +75,9 @@ def cancel(store: Store, principal: Principal, named: Selection) -> Changes:
     # Queued jobs go first, or they would start in the room that the running ones leave.
     jobs.sort(key=lambda job: (job.state != "queued", -job.id))
     spare_started = "running" not in named.states and "stopping" not in named.states
-    refusals = store.control.cancel(jobs, by=principal.name, spare_started=spare_started)
+    refusals = store.control.cancel(
+        jobs, by=principal.name, spare_started=spare_started, binds=principal.is_admin
+    )
     return _changes(store, principal, "cancelled", jobs, refusals)
 
 
@@ -83,10 +88,8 @@ def retry(store: Store, principal: Principal, named: Selection, update: Update |
         jobs = [job for job in jobs if not job.was_cancelled_by_user]
     owners = (job.owner for job in jobs if job.ended)
     policy_checks.check_queued(store, store.cluster_state.policy(), principal, owners)
-    if update:
-        refusals = updates.apply(store, principal, jobs, update, store.control.retry)
-    else:
-        refusals = store.control.retry(jobs)
+    write = functools.partial(store.control.retry, is_bound=principal.is_restricted)
+    refusals = updates.apply(store, principal, jobs, update, write) if update else write(jobs)
     return _changes(store, principal, "retried", jobs, refusals)
 
 
@@ -106,14 +109,16 @@ def signal(
 
 def hold(store: Store, principal: Principal, named: Selection) -> Changes:
     jobs = _own_jobs(store, principal, named, ("queued", "starting"))
-    return _changes(store, principal, "held", jobs, store.control.hold(jobs))
+    refusals = store.control.hold(jobs, admin=principal.name if principal.is_admin else "")
+    return _changes(store, principal, "held", jobs, refusals)
 
 
 def release(store: Store, principal: Principal, named: Selection) -> Changes:
     jobs = _own_jobs(store, principal, named, ("queued",))
     not_held = [job.id for job in jobs if not (job.held or job.ended)]
     jobs = [job for job in jobs if job.held or job.ended]
-    changes = _changes(store, principal, "released", jobs, store.control.release(jobs))
+    refusals = store.control.release(jobs, is_bound=principal.is_restricted)
+    changes = _changes(store, principal, "released", jobs, refusals)
     return changes._replace(skipped=not_held) if named.group is None else changes
 
 

@@ -121,14 +121,16 @@ def resume(store: Store, principal: Principal, where: str) -> Target:
     return target
 
 
-def give_up(store: Store, principal: Principal, name: str) -> int:
+def give_up(store: Store, principal: Principal, name: str, *, remove: bool = False) -> int:
     host, card = _target(store, name)
     if card:
-        raise InputError(f"Only a whole host can be given up. For a card: vramq drain {name}")
-    members = store.hosts.give_up(host.name)
+        verb = "removed" if remove else "given up"
+        raise InputError(f"Only a whole host can be {verb}. For a card: vramq drain {name}")
+    members = store.hosts.give_up(host.name, remove=remove)
     if members is None:
-        raise InputError(f"{name} is live. Drain it, or stop its worker first.")
-    store.audit.record(principal.name, f"gave up {name}")
+        fix = "Run `vramq down` there first" if remove else "Drain it, or stop its worker first"
+        raise InputError(f"{name} is live. {fix}.")
+    store.audit.record(principal.name, f"{'removed the host' if remove else 'gave up'} {name}")
     return members
 
 

@@ -84,6 +84,11 @@ class ClusterOperations:
         return cluster.give_up(self._store, self.principal, host)
 
     @operation("admin", once=True)
+    def remove_host(self, host: str) -> int:
+        """Gives a silent host up, and removes it. Returns the number of its jobs that are lost."""
+        return cluster.give_up(self._store, self.principal, host, remove=True)
+
+    @operation("admin", once=True)
     def reserve(self, where: str, owner: str, until: When, begin: When | None = None) -> Reserved:
         """Keeps the cards of `HOST` or `HOST:0,1` for one owner's jobs over a period."""
         return cluster.reserve(self._store, self.principal, where, owner, until, begin)

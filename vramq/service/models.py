@@ -172,6 +172,8 @@ class JobFilter(NamedTuple):
     """If set, the jobs that had ended by then are left out."""
     until: PastTime | None = None
     """If set, the jobs that were submitted after then are left out."""
+    stalled: bool = False
+    """If set, a listing has only the stalled jobs."""
 
 
 class Listing(NamedTuple):

@@ -39,6 +39,7 @@ _OF_A_JOB = {
         "priority",
         "state",
         "cancelled_by",
+        "bound_by",
         "held",
         "unmet",
         "preemptible",

@@ -118,6 +118,7 @@ def list_jobs(store: Store, principal: Principal, wanted: JobFilter) -> Listing:
         jobs = store.jobs.find(store.jobs.in_states(states, singles=fold_sweeps))
     jobs = [job for job in jobs if job.state in states and query.passes_job(job)]
     jobs = [job for job in jobs if (job.finished_at or since_ms) >= since_ms]
+    jobs = [job for job in jobs if not wanted.stalled or job.info().stalled]
     sweeps = store.jobs.sweeps(_ENDED_SWEEPS_SHOWN if recent_only else None) if fold_sweeps else []
     sweeps = [sweep for sweep in sweeps if query.passes_job(sweep.first)]
     shown = len(jobs) + sum(sum(sweep.counts.values()) for sweep in sweeps)

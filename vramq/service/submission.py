@@ -185,7 +185,7 @@ def check_fit(
         checked.add(job.shape.text)
         request = job.shape.request
         which = f"{job.origin}: " if job.origin else ""
-        if problem := fit.why_over_cap(request, policy, online):
+        if problem := fit.why_over_cap(request, policy.for_owner(job.shape.owner), online):
             raise InputError(f"{which}{problem}; --force queues it until the cap is raised.")
         if online and not fit.why_never(request, online):
             continue

@@ -17,8 +17,9 @@ from vramq.broker.text import quoted
 from vramq.service import cluster, policy_checks
 from vramq.service.models import Principal, Update
 
-_SIZES = {"vram", "gpus", "cpus", "mem", "gpu_type"}
-_REQUEST_FIELDS = {"gpus", "vram_mb", "auto", "millicores", "mem_mb", "gpu_type", "time_s"}
+_SIZES = {"vram", "gpus", "cpus", "mem", "gpu_type", "host"}
+_REQUEST_FIELDS = {"gpus", "vram_mb", "auto", "millicores", "mem_mb", "gpu_type", "host", "time_s"}
+_ANY_HOST = "any"
 
 
 def apply(
@@ -64,10 +65,10 @@ def _prepare(
     online = [inventory for inventory, status in known if status != "offline"]
 
     @functools.cache
-    def check_fit(text: str) -> None:
+    def check_fit(text: str, owner: str) -> None:
         request = Request.loads(text)
         never = fit.why_never(request, [each for each, _ in known]) if known else None
-        if problem := fit.why_over_cap(request, policy, online) or never:
+        if problem := fit.why_over_cap(request, policy.for_owner(owner), online) or never:
             raise InputError(f"{problem}.")
 
     requests = {}
@@ -75,7 +76,7 @@ def _prepare(
         try:
             requests[job.id] = _new_request(job, store.jobs.spec(job.id), values, policy)
             if change.resizes:
-                check_fit(requests[job.id].shape.request.dumps())
+                check_fit(requests[job.id].shape.request.dumps(), job.owner)
         except InputError as error:
             raise InputError(f"Job {job.id}: {error} Nothing was changed.") from None
     return change, requests
@@ -93,6 +94,10 @@ def _new_request(
     elif values.get("gpus") and not request.gpus:
         options = replace(options, vram=policy.default_vram)
     options = replace(options, **values)
+    if values.get("host") == _ANY_HOST:
+        options = replace(options, host=None)
+    if spec.caller and options.host != request.host:
+        raise InputError("It is interactive, and runs where its terminal is.")
     options.check_together()
 
     of_request = Request.from_options(options).model_dump(include=_REQUEST_FIELDS)
@@ -118,6 +123,8 @@ def _options(request: Request, spec: Spec) -> Options:
         cpus=request.millicores / 1000 if spec.threads else None,
         mem=request.mem_mb or None,
         gpu_type=request.gpu_type,
+        host=request.host,
+        exclude=request.exclude or (),
         signal=spec.signal,
         nodes=request.nodes or 1,
         shard_layers=request.shard_layers,

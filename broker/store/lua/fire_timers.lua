@@ -76,12 +76,7 @@ end
 -- Removes a host that has been offline for as long as jobs are kept.
 function actions.forget(host)
   if redis.call('EXISTS', keys.MEMBERS .. host) == 1 then return forget_later(host) end
-  for _, uuid in ipairs(redis.call('HKEYS', keys.CAPACITY .. host)) do
-    if redis.call('HGET', keys.CARDS, uuid) == host then redis.call('HDEL', keys.CARDS, uuid) end
-  end
-  redis.call('DEL', keys.HOST .. host, keys.CAPACITY .. host)
-  redis.call('SREM', keys.HOSTS, host)
-  redis.call('SADD', keys.CHANGED_HOSTS, host)
+  forget(host)
 end
 
 local function take_due(key, at)

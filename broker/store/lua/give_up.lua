@@ -1,5 +1,5 @@
 -- Marks a silent host as offline and all its jobs as lost, even if it was only away or they have --on-lost wait.
--- ARGV: host. Returns the number of its members, or nil if it is live.
+-- ARGV: host, 1 to remove it too. Returns the number of its members, or nil if it is live.
 --#include hosts
 --#include outcomes
 local host = ARGV[1]
@@ -17,4 +17,13 @@ for _, token in ipairs(redis.call('HKEYS', keys.MEMBERS .. host)) do
     abandon(job, attempt, member)
   end)
 end
-return redis.call('HLEN', keys.MEMBERS .. host)
+local members = redis.call('HLEN', keys.MEMBERS .. host)
+if ARGV[2] == '1' then
+  each_member(host, function(job, attempt, member)
+    member.phase = 'ended'
+    unbook(member)
+    save_attempt(job, attempt)
+  end)
+  forget(host)
+end
+return members

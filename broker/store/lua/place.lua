@@ -10,6 +10,6 @@ return once(function()
   if not has_room(placement) then return 'full' end
   dequeue(job)
   place(job, placement, ARGV[2])
-  update_job(job, {held = false, damage = false, begin_at = false, gate = false})
+  update_job(job, {held = false, bound_by = false, damage = false, begin_at = false, gate = false})
   wake_scheduler()
 end)

@@ -15,6 +15,20 @@ local function forget_later(host)
   delay('forget', host, keep_for_or_a_day())
 end
 
+-- Removes all that the store has of a host that is offline and has no members.
+local function forget(host)
+  for _, uuid in ipairs(redis.call('HKEYS', keys.CAPACITY .. host)) do
+    if redis.call('HGET', keys.CARDS, uuid) == host then redis.call('HDEL', keys.CARDS, uuid) end
+  end
+  for _, card in ipairs((decode_table(redis.call('HGET', keys.HOST .. host, 'inventory')) or {}).cards or {}) do
+    redis.call('DEL', keys.CELERY .. 'gpu' .. card.index .. '@' .. host)
+  end
+  redis.call('DEL', keys.HOST .. host, keys.CAPACITY .. host, keys.CELERY .. 'cpu@' .. host)
+  redis.call('ZREM', keys.DELAYS, 'forget:' .. host)
+  redis.call('SREM', keys.HOSTS, host)
+  redis.call('SADD', keys.CHANGED_HOSTS, host)
+end
+
 local function set_status(host, status, reason)
   if status == 'offline' then forget_later(host) else redis.call('ZREM', keys.DELAYS, 'forget:' .. host) end
   write_hash(keys.HOST .. host, {status = status, reason = reason or false})
