@@ -24,7 +24,7 @@ def fill(store):
         for owner in range(OWNERS):
             for host in rng.sample(range(HOSTS), HOSTS_A_DAY):
                 row, card_s = owner * HOSTS + host, rng.uniform(1e3, 3e5)
-                totals = (7, 1, card_s, 80 * card_s, 0, 50 * card_s, 0.7 * card_s, 0.3 * card_s)
+                totals = (8, 7, 1, card_s, 80 * card_s, 0, 50 * card_s, 0.7 * card_s, 0.3 * card_s)
                 suffix = f"{day}:{row // ROWS_PER_KEY}"
                 writes.append(
                     ("HSET", keys.USAGE + suffix, row, " ".join(f"{t:.9g}" for t in totals))

@@ -66,7 +66,8 @@ class Ranker:
     def turn(self, ready: ReadySet, head: Head) -> Turn | None:
         """Returns what is needed to rank a job while it runs, if it is to yield to shorter work."""
         cluster = self._cluster
-        if not ready.shape.request.resumable or ready.deadline is not None:
+        is_spared = ready.deadline is not None and cluster.policy.deadlines_move_up
+        if is_spared or not ready.shape.request.resumable:
             return None
         return Turn(
             limit_s=cluster.limit_s(ready),

@@ -1,5 +1,6 @@
 """Parsers for the values of settings. Each returns the value, or raises a ValueError."""
 
+import contextlib
 import json
 import os
 import re
@@ -92,10 +93,19 @@ def notify_hosts(value: object) -> list[str]:
     return hosts
 
 
+def _tables(value: object, each_for: str, example: str) -> dict[str, dict[str, Any]]:
+    """Reads tables from the settings file, or their JSON from a variable."""
+    with contextlib.suppress(ValueError):
+        value = json.loads(value) if isinstance(value, str) else value
+    if not isinstance(value, dict) or not all(isinstance(each, dict) for each in value.values()):
+        raise InputError(
+            f"give a table for each {each_for}, like {example}. A variable takes JSON."
+        )
+    return value
+
+
 def presets(value: object) -> dict[str, dict[str, Any]]:
-    found = json.loads(value) if isinstance(value, str) else value
-    if not isinstance(found, dict) or not all(isinstance(each, dict) for each in found.values()):
-        raise InputError("give a table for each preset, like [presets.short].")
+    found = _tables(value, "preset", "[presets.short]")
     for name, options in found.items():
         if not re.fullmatch(r"[\w.-]+", name):
             raise InputError(
@@ -108,13 +118,18 @@ def presets(value: object) -> dict[str, dict[str, Any]]:
     return found
 
 
-def caps(value: object) -> dict[str, dict[str, float]]:
-    found = json.loads(value) if isinstance(value, str) else value
-    if not isinstance(found, dict) or not all(isinstance(each, dict) for each in found.values()):
-        raise InputError("give a table for each owner, like [caps.ada].")
-    if unknown := sorted({name for own in found.values() for name in own} - CAPS.keys()):
-        raise InputError(f"{quoted(unknown[0])} is not a cap. {suggestion(unknown[0], CAPS)}")
-    return {owner: {name: CAPS[name](own[name]) for name in own} for owner, own in found.items()}
+def owner_caps(value: object) -> dict[str, dict[str, float]]:
+    found: dict[str, dict[str, float]] = {}
+    for owner, given in _tables(value, "owner", "[owner_caps.ada]").items():
+        if owner.startswith("@"):
+            raise InputError(f"{quoted(owner)} is a group. Give a table for each of its members.")
+        if unknown := sorted(given.keys() - CAPS):
+            raise InputError(f"{quoted(unknown[0])} is not a cap. {suggestion(unknown[0], CAPS)}")
+        try:
+            found[owner] = {name: CAPS[name](each) for name, each in given.items()}
+        except ValueError as error:
+            raise InputError(f"for {quoted(owner)}, {error}") from None
+    return found
 
 
 def smtp_url(value: object) -> str:

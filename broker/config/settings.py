@@ -55,7 +55,7 @@ class Settings:
     min_turn: float = _setting(parse.turn, 1800)
     max_gpus_per_owner: float | None = _setting(parse.CAPS["max_gpus_per_owner"])
     max_vram_per_owner: int | None = _setting(parse.CAPS["max_vram_per_owner"])
-    caps: dict[str, dict[str, float]] = _setting(parse.caps, dict)
+    owner_caps: dict[str, dict[str, float]] = _setting(parse.owner_caps, dict)
     admins: list[str] = _setting(parse.admins, list)
     default_vram: int | str | None = _setting(OPTIONS["vram"].parse)
     default_time: float | None = _setting(parse.limit)
@@ -118,7 +118,7 @@ class Settings:
         lists = {name: ",".join(values[name]) for name in ("admins", "notify_hosts")}
         tables = {
             name: json.dumps(values[name], default=str) if values[name] else ""
-            for name in ("presets", "caps")
+            for name in ("presets", "owner_caps")
         }
         return Policy.model_validate(values | lists | tables)
 

@@ -19,7 +19,7 @@ class Policy(Model):
     max_gpus_per_owner: float | None = None
     """A shared card counts by the share that is booked."""
     max_vram_per_owner: int | None = None
-    caps: str = ""
+    owner_caps: str = ""
     """The values of those two for single owners, as JSON."""
 
     admins: str = ""
@@ -41,7 +41,7 @@ class Policy(Model):
 
     @property
     def has_caps(self) -> bool:
-        return bool(self.max_gpus_per_owner or self.max_vram_per_owner or self.caps)
+        return bool(self.max_gpus_per_owner or self.max_vram_per_owner or self.owner_caps)
 
     @property
     def deadlines_move_up(self) -> bool:
@@ -49,7 +49,7 @@ class Policy(Model):
         return (self.max_priority or 5) == 5
 
     def for_owner(self, owner: str) -> "Policy":
-        own = _parsed(self.caps).get(owner) if self.caps else None
+        own = _parsed(self.owner_caps).get(owner) if self.owner_caps else None
         return self.model_copy(update=own) if own else self
 
     def cap_passed(self, gpus: float, vram_mb: float) -> str | None:

@@ -1,6 +1,6 @@
 """What attempts have held and used. usage.lua adds up the same totals as each attempt ends."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 from datetime import date, timedelta
 from typing import NamedTuple
@@ -45,6 +45,8 @@ class Row(NamedTuple):
 class Totals(NamedTuple):
     """The use of one row on one day. A shared card counts by the share that was booked."""
 
+    members: float
+    """How many ran. It tells a row that has nothing else from one that is empty."""
     starts: float
     """The jobs that first started."""
     carried: float
@@ -75,11 +77,16 @@ class Holding(NamedTuple):
     host: str = ""
     model: str = ""
     attempt: int = 1
-    leads: bool = True
-    """Whether it is its attempt's first booking, by which the job is counted."""
+    rank: int = 0
+    is_first_card: bool = True
     counted_until: int | None = None
     counted_as: int = 0
     """These say how much of it is in the daily totals, and as which attempt it was added."""
+
+    @property
+    def leads(self) -> bool:
+        """Tells whether it is its attempt's first booking, by which the job is counted."""
+        return self.rank == 0 and self.is_first_card
 
     def totals(self, since: int, until: int) -> Totals | None:
         """Returns its use in a period, or None if it lies outside. `until` is not in the period."""
@@ -91,6 +98,7 @@ class Holding(NamedTuple):
         booked_gib_s = seconds * self.booked_mb / GIB
         busy_card_s = card_s * (self.busy_percent or 0) / busy.FULL
         return Totals(
+            members=self.is_first_card,
             starts=self.leads and self.attempt == 1 and self.start >= since,
             carried=self.leads and self.start < since,
             card_s=card_s,
@@ -123,14 +131,12 @@ class Usage:
     """These two divide the `gpu_hours` of the members for which it is known how busy they were."""
 
     @classmethod
-    def of(cls, sums: Sequence[float]) -> Self:
+    def of(cls, totals: Totals) -> Self:
         """Takes the sums of some Totals, with `carried` only from the period's first day."""
         # Sums from which a part was taken away may be a rounding error off zero.
-        hours = Totals._make(max(0, round(each, 3)) / _HOUR_S for each in sums)
-        jobs = round(sums[0] + sums[1])
+        hours = Totals._make(max(0, round(each, 9)) / _HOUR_S for each in totals)
         return cls(
-            # A job whose first attempt ended before the period is in neither count.
-            jobs=max(jobs, int(hours.card_s > 0)),
+            jobs=max(0, round(totals.starts + totals.carried)),
             gpu_hours=hours.card_s,
             booked_gib_hours=hours.booked_gib_s,
             measured_gib_hours=max(0, hours.booked_gib_s - hours.unmeasured_gib_s),

@@ -72,18 +72,18 @@ class UsageRecords:
 def _holdings(job: int, owner: str, attempt: dict[str, Any], now: int) -> Iterator[Holding]:
     if not attempt.get("started_at"):
         return
-    end = attempt.get("finished_at")
+    # A lost attempt was counted only up to the last sign of its host.
+    end = attempt.get("finished_at") and attempt.get("counted_until", attempt["finished_at"])
     # Time that its host did not count, as when the clock stepped, was not used either.
     start = min(end or now, attempt["started_at"] + attempt.get("uncounted_ms", 0))
-    counted, leads = (attempt.get("counted_until"), attempt.get("counted_as", 0)), True
-    for member in attempt["members"]:
+    counted = attempt.get("counted_until"), attempt.get("counted_as", 0)
+    for rank, member in enumerate(attempt["members"]):
         percent = busy.known(*map(member.get, ("busy_percent", "busy_basis", "usual_busy_percent")))
         use = _mean_vram_mb(member, start, end or now), percent
         place = member.get("card_mb"), member["host"], member.get("card_model", "")
-        for booking in member.get("bookings") or [_NO_CARD]:
+        for number, booking in enumerate(member.get("bookings") or [_NO_CARD]):
             held = job, owner, start, end, booking["uuid"], booking["vram_mb"]
-            yield Holding(*held, *use, *place, attempt["number"], leads, *counted)
-            leads = False
+            yield Holding(*held, *use, *place, attempt["number"], rank, number == 0, *counted)
 
 
 def _mean_vram_mb(member: dict[str, Any], start: int, end: int) -> float | None:

@@ -12,6 +12,7 @@ from vramq.broker.errors import InputError
 from vramq.broker.host import accounts
 from vramq.broker.model.specs import Spec
 from vramq.broker.store import keys
+from vramq.broker.store.members import Report
 from vramq.scheduler import planner
 from vramq.service import Service, wire
 from vramq.service.models import Principal, Selection, Update
@@ -208,7 +209,7 @@ def test_default_vram_applies_when_a_cpu_job_is_given_a_gpu(store):
 
 def test_one_person_can_have_a_cap_of_their_own(store):
     caps = {"ada": {"max_gpus_per_owner": 2}}
-    rig, ada, bob, _ = lab(store, max_gpus_per_owner=1, caps=caps)
+    rig, ada, bob, _ = lab(store, max_gpus_per_owner=1, owner_caps=caps)
     with pytest.raises(InputError, match="over the cap of 1"):
         submit(bob, gpus=2)
     rig.join("b", cards=[24] * 4)
@@ -261,3 +262,30 @@ def test_a_removed_host_leaves_only_its_usage_and_its_jobs_can_move(store):
 
     ada.update(Selection([str(job)]), Update.parse({"host": "any"}))
     assert rig.start(job).host == "a"
+
+
+def test_a_removed_host_that_returns_stops_the_job_that_went_on_without_it(store):
+    rig, ada, _, admin = lab(store)
+    member = rig.start(submit(ada, on_lost="requeue"))
+    rig.silence()
+    admin.remove_host("a")
+    rig.join()
+    assert store.members.report(rig.host_id(), member.token, Report()).stop == "superseded"
+
+
+def test_an_admins_hold_outlasts_the_return_of_a_lost_jobs_host(store):
+    rig, ada, _, admin = lab(store)
+    job = submit(ada, on_lost="requeue")
+    rig.start(job)
+    rig.silence()
+    admin.hold(Selection([str(job)]))
+    rig.beat()
+    assert (rig.job(job).held, rig.member(job).stop) == (True, "superseded")
+
+
+def test_an_admins_cancel_binds_a_job_that_its_owner_had_cancelled(store):
+    _, ada, _, admin = lab(store)
+    job = Selection([str(submit(ada))])
+    ada.cancel(job)
+    admin.cancel(job)
+    assert ada.retry(job).refused == {1: "bound"}

@@ -6,6 +6,7 @@ from datetime import timedelta
 import pytest
 
 from tests.support import builders
+from tests.support.processes import until
 from vramq.broker.model.constants import DAY_MS
 from vramq.broker.model.hosts import Reading
 from vramq.broker.model.jobs import Findings, Observation, moment
@@ -132,3 +133,21 @@ def test_vram_counts_as_it_was_used_over_time_and_a_card_as_it_was_busy(rig):
     rig.finish(member)
     expire_records(rig)
     assert figures() == [48, 16, 0.5, 1.5]
+
+
+def test_a_dead_host_counts_only_until_it_was_last_heard_from(rig):
+    run_for(rig, 100, owner="ada")
+    rig.silence()
+    rig.command("HINCRBY", f"{keys.HOST}a", "last_heartbeat", -70 * HOUR_MS)
+    rig.store.hosts.give_up("a")
+    assert usage(rig) == {"ada": (1, 30)}
+    assert usage(rig, timedelta(hours=80)) == {"ada": (1, 10)}
+
+
+def test_a_later_attempt_is_listed_though_its_job_started_before_the_period(rig):
+    job, member = run_for(rig, 0, gpus=0, retries=1, owner="ada")
+    rig.finish(member, exit_code=1)
+    since = rig.job(job).attempts[0].finished_at + 1
+    until(lambda: rig.store.connection.now() > since)
+    rig.finish(rig.start(job))
+    assert usage(rig, moment(since)) == {"ada": (0, 0)}

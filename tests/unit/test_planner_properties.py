@@ -20,7 +20,7 @@ from vramq.broker.model.placements import Running, Turn, amounts
 from vramq.broker.model.policy import Policy
 from vramq.broker.model.specs import Request, Shape
 from vramq.broker.model.vram_sizes import Growth
-from vramq.scheduler import explanations, forecast, planner
+from vramq.scheduler import explanations, forecast, planner, queue_pass
 from vramq.views.reasons import sentences
 
 NOW = 1e6
@@ -201,9 +201,9 @@ def test_a_card_of_no_size_is_left_out():
 
 @pytest.mark.parametrize("faulty", [[2], [1, 4], [1, 2, 3, 4]])
 def test_a_set_that_makes_planning_raise_is_skipped(monkeypatch, faulty):
-    choose = planner.choose_spots
+    choose = queue_pass.choose_spots
     monkeypatch.setattr(
-        planner, "choose_spots", lambda r, *rest: 1 / 0 if r.model else choose(r, *rest)
+        queue_pass, "choose_spots", lambda r, *rest: 1 / 0 if r.model else choose(r, *rest)
     )
     sets = [builders.ready(n, vram="1G", model="x" if n in faulty else None) for n in range(1, 5)]
     cluster, sound = builders.cluster([builders.host()], sets), {1, 2, 3, 4} - {*faulty}

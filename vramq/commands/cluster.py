@@ -8,6 +8,7 @@ from typing import Any
 import click
 
 from vramq.broker.config.settings import Settings
+from vramq.broker.errors import InputError
 from vramq.broker.host import accounts
 from vramq.broker.model.hosts import LEGEND, Card, Host, Outsider
 from vramq.broker.model.states import tally
@@ -328,6 +329,8 @@ def remove_host(name: str, yes: bool) -> None:
     """
     service = current_service()
     host = next((each for each in service.hosts() if each.name == name), None)
+    if host and host.status == "active":
+        raise InputError(f"{name} is live. Run `vramq down` there first.")
     if host and not yes:
         jobs = count(len({each.job for each in host.running}), "job")
         confirm(

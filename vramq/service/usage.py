@@ -19,6 +19,7 @@ from vramq.service.models import PastTime, UsageBy
 from vramq.service.queries import past_ms
 
 NO_GPU = "no GPU"
+_CARRIED = Totals._fields.index("carried")
 _Term = tuple[int, Row, Sequence[float]]
 """A day, a row, and the values of Totals to add."""
 
@@ -89,8 +90,9 @@ def _summed(terms: Iterable[_Term], first_day: int, by: UsageBy) -> dict[str, Us
         sums[key] = [*map(add, sums[key], values)]
         if day != first_day and not begins:
             # A job that runs through the night is already counted.
-            sums[key][1] -= values[1]
-    return {key: usage for key, each in sums.items() if (usage := Usage.of(each)).jobs}
+            sums[key][_CARRIED] -= values[_CARRIED]
+    totals = {key: Totals(*each) for key, each in sums.items()}
+    return {key: Usage.of(each) for key, each in totals.items() if each.members > 0}
 
 
 def _row(holding: Holding) -> Row:

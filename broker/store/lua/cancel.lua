@@ -8,9 +8,9 @@ return change_each(ARGV[1], function(job)
     return 'running'
   elseif not FINAL[job.state] then
     if not job.cancel then update_job(job, {cancelled_by = ARGV[2]}) end
-    if ARGV[4] == '1' then update_job(job, {bound_by = ARGV[2]}) end
     stop_job(job, 'cancelled', 'cancelled by ' .. ARGV[2])
   elseif job.state ~= 'cancelled' then
     return job.state
   end
+  if ARGV[4] == '1' then update_job(job, {bound_by = ARGV[2]}) end
 end)

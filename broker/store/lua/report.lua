@@ -19,6 +19,13 @@ end
 if not is_registered(host, identity) then return 'unregistered' end
 local job, attempt, member = load_member(host, token)
 if not job then
+  -- Its host was removed from the queue, and has returned.
+  local known, number, rank = job_of(token)
+  local earlier = known and load_attempt(known, number).members[rank + 1]
+  if earlier and earlier.token == token and earlier.given_up then
+    earlier.stop = 'superseded'
+    return cjson.encode(earlier)
+  end
   -- A job whose record is damaged can still be cancelled.
   local damaged = is_booked(host, token) and job_of(token)
   return damaged and damaged.cancel and cjson.encode({host = host, queue = '', stop = 'cancelled'}) or false

@@ -192,7 +192,7 @@ def _check_policy(policy: Policy, settings: Settings) -> Finding:
         )
     parts = [f"Admins: {', '.join(['root', *filter(None, policy.admins.split(','))])}"]
     for name, value in policy:
-        if value and name.startswith(("max_", "default_", "caps")):
+        if value and name.startswith(("max_", "default_", "owner_caps")):
             parts.append(f"{name} is {format_duration(value) if name.endswith('time') else value}")
     return Finding("policy", "ok", "; ".join(parts) + ".")
 

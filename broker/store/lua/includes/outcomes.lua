@@ -164,11 +164,11 @@ local function stop_job(job, state, reason)
   end
 end
 
--- Gives an abandoned member back to its job when its host returns. The member is stopped instead if the job has ended
--- or a newer attempt was claimed.
+-- Gives an abandoned member back to its job when its host returns. The member is stopped instead if the job has ended,
+-- an admin has held it, or a newer attempt was claimed.
 local function adopt(job, attempt, member)
   local newest_claimed = job.state == 'starting' and job.attempt - 1 or job.attempt
-  if FINAL[job.state] or member.stop or newest_claimed ~= attempt.number then
+  if FINAL[job.state] or job.bound_by or member.stop or newest_claimed ~= attempt.number then
     ask_to_stop(job, member, 'superseded')
   else
     if job.state == 'starting' then withdraw(job) else dequeue(job) end

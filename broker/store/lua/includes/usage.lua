@@ -55,6 +55,11 @@ end
 local function count_usage(job, attempt)
   if not attempt.started_at then return end
   local finish = attempt.finished_at
+  for _, member in ipairs(attempt.members) do
+    -- A host that is given up may have been dead for weeks.
+    local last_seen = member.abandoned and redis.call('HGET', keys.HOST .. member.host, 'last_heartbeat')
+    finish = math.min(finish, math.max(attempt.started_at, tonumber(last_seen or finish)))
+  end
   local start = math.min(finish, attempt.started_at + (attempt.uncounted_ms or 0))
   local from, is_new = attempt.counted_until or start, not attempt.counted_until
   local offset = tonumber(redis.call('HGET', keys.META, 'day_offset_ms') or 0)
@@ -65,9 +70,9 @@ local function count_usage(job, attempt)
       local midnight = day * constants.DAY_MS - offset
       local seconds = math.max(0, math.min(finish, midnight + constants.DAY_MS) - math.max(from, midnight)) / 1000
       local starts = rank == 1 and attempt.number == 1 and is_new and start >= midnight
-      local amounts = {starts and 1 or 0, rank == 1 and from < midnight and 1 or 0}
+      local amounts = {1, starts and 1 or 0, rank == 1 and from < midnight and 1 or 0}
       for i, rate in ipairs(per_second) do
-        amounts[i + 2] = rate * seconds
+        amounts[i + 3] = rate * seconds
       end
       add_to_day(day, row, amounts)
     end
