@@ -10,7 +10,7 @@ from vramq.broker.model.constants import LONGEST_START_S, SLOWDOWN_STEP
 _ACTIVE_PERCENT = 2
 # A figure is reported again when it has moved this far, since each report makes the scheduler plan.
 _STEP_PERCENT = 5
-# A member that shows no sign of work for this long is not loading its data, but idle.
+# A member that takes this long over a second of CPU time is not loading its data, but waiting.
 _IDLE_S = 10
 
 
@@ -30,7 +30,8 @@ class BusyGauge:
         self._usual = usual
         self._lost_s = float(slowed_s)
         self.slowed_s = slowed_s
-        self._born_at = self._noted_at = now
+        self._born_at = self._noted_at = self._computed_at = now
+        self._cpu_s = 0.0
         self._mean = self._measured_s = self._hidden_s = self._disproved_s = 0.0
         self._was_disproved = False
         self.percent: int | None = None
@@ -47,10 +48,12 @@ class BusyGauge:
         """Tells whether it is still starting, and nothing is known of its kind."""
         return self._usual is None and self._noted_at - self._born_at < LONGEST_START_S
 
-    def note(self, parts: Sequence[Part], idle_s: float, now: float) -> None:
+    def note(self, parts: Sequence[Part], cpu_s: float, now: float) -> None:
         """Takes in one measurement, which has a part for each card that the member uses."""
         step_s, self._noted_at = now - self._noted_at, now
         self._note_loss(step_s * (1 - 1 / max((each.slowdown for each in parts), default=1)))
+        if cpu_s >= self._cpu_s + 1:
+            self._cpu_s, self._computed_at = cpu_s, now
         is_starting = now - self._born_at < LONGEST_START_S
         percents = [each.percent for each in parts if each.percent is not None]
         if len(percents) < len(parts):
@@ -70,7 +73,7 @@ class BusyGauge:
             self._report(is_starting)
         elif self._hidden_s >= busy.FIRST_FIGURE_S:
             self.percent, self.basis = self._usual or busy.FULL, "assumed"
-        elif idle_s >= _IDLE_S or not is_starting:
+        elif now - self._computed_at >= _IDLE_S or not is_starting:
             self.percent, self.basis = 0, "early"
 
     def _note_loss(self, lost_s: float) -> None:

@@ -94,7 +94,7 @@ class Observer:
 
         idle_s = now - self._worked_at
         if signs.busy_parts is not None:
-            self.gauge.note(signs.busy_parts, idle_s, now)
+            self.gauge.note(signs.busy_parts, self._cpu_s, now)
         observation = Observation(
             vram_mb=signs.vram_mb,
             cpu_s=round(self._cpu_s, 1),

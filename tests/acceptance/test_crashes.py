@@ -69,6 +69,8 @@ def test_with_every_daemon_dead_jobs_end_truly_and_time_limits_hold(site):
 def test_redis_restarts_twice_during_a_job(lab):
     gated = lab.gated()
     gated.started()
+    # An earlier test may have killed a worker, which the host lists until its next heartbeat.
+    until(lambda: all(map(alive, lab.store.hosts.find("lab").processes.values())))
     workers = lab.store.hosts.find("lab").processes
     for _ in range(2):
         kill(until(lambda: lab.home.daemon_pid("redis")))

@@ -47,7 +47,7 @@ def test_a_job_cancelled_behind_an_outsider_never_starts(new_site, nvml, gate):
 
 @pytest.mark.slow
 def test_jobs_that_allocate_late_do_not_overfill_a_card(new_site, nvml):
-    nvml.set_cards({"total": 46068, "reserved": 0})
+    nvml.set_cards({"total": 46068, "reserved": 0, "quirks": "no-rates"})
     site = new_site(**nvml.variables).up(cards=None)
     jobs = [site.submit("sleep", 600, vram=2000) for _ in range(24)]
     until(lambda: all(job.info().state == "running" for job in jobs[:23]))

@@ -13,12 +13,12 @@ class Card:
         self.gauges[name] = BusyGauge(usual, 0, self.now)
         return self.gauges[name]
 
-    def read(self, percent, seconds, is_idle=False):
-        for step in range(2 * seconds):
+    def read(self, percent, seconds, cores=1):
+        for _ in range(2 * seconds):
             self.now += 0.5
             parts = parts_of(percent, self.gauges)
             for name, gauge in self.gauges.items():
-                gauge.note([parts[name]] if name in parts else [], is_idle * step / 2, self.now)
+                gauge.note([parts[name]] if name in parts else [], cores * self.now, self.now)
 
 
 def figure(gauge):
@@ -48,10 +48,10 @@ def test_a_job_alone(usual, readings, expected):
     assert figure(gauge) == (pytest.approx(expected[0], abs=5), expected[1])
 
 
-def test_a_job_that_does_nothing_at_all_is_soon_known_to_be_light():
+def test_a_job_that_only_polls_is_soon_known_to_be_light():
     card = Card()
     gauge = card.start("job")
-    card.read(0, 11, is_idle=True)
+    card.read(0, 11, cores=0.05)
     assert figure(gauge) == (0, "early")
 
 
