@@ -15,7 +15,7 @@ from dataclasses import replace
 from operator import attrgetter, ge
 from typing import NamedTuple
 
-from vramq.broker.model import busy, fit
+from vramq.broker.model import fit
 from vramq.broker.model.cluster_state import ClusterState, Estimates, QueueTotals, ReadySet
 from vramq.scheduler import reservations
 from vramq.scheduler.queue_order import Ranker
@@ -354,7 +354,7 @@ def _needs(ready: ReadySet, ranker: Ranker) -> Needs:
     elif request.auto:
         vram_mb = ready.learned_mb or 1
     time_s = request.time_s or math.inf
-    percent = busy.FULL if ready.busy_percent is None else ready.busy_percent
+    percent = ready.most_busy_percent
     return Needs(vram_mb, request.millicores, request.mem_mb, time_s, ranker.work(ready), percent)
 
 

@@ -91,8 +91,7 @@ class Sharing:
         jobs = [each for each in host.running if uuid in each.amounts and not each.stopping]
         jobs += [self._if_started(*each, uuid) for each in self._placed.get(uuid, ())]
         before = load(host, card, jobs)
-        # A kind that has not been measured may keep a card fully busy.
-        own = busy.FULL if ready.busy_percent is None else ready.busy_percent
+        own = ready.most_busy_percent
         slowdown = busy.slowdown(before + own)
         # A time limit is lengthened if a guess proves too low, so it need not fear the worst.
         likely = busy.slowdown(before + _USUAL_PERCENT) if ready.busy_percent is None else slowdown

@@ -9,7 +9,7 @@ from itertools import chain
 from operator import attrgetter
 from typing import NamedTuple
 
-from vramq.broker.model import fit, vram_sizes
+from vramq.broker.model import busy, fit, vram_sizes
 from vramq.broker.model.constants import STARTS_HALF_LIFE_S
 from vramq.broker.model.hosts import Host, OwnerReservation
 from vramq.broker.model.policy import Policy
@@ -66,6 +66,11 @@ class ReadySet(NamedTuple):
     def usual_left_s(self) -> float | None:
         """Returns how long a job of the set still needs, if it is like the others of its kind."""
         return max(0, (self.run_time_s or 0) - self.ran_s) or None
+
+    @property
+    def most_busy_percent(self) -> int:
+        """Returns its kind's figure. A kind that has not been measured may keep a card full."""
+        return busy.FULL if self.busy_percent is None else self.busy_percent
 
     @property
     def proven_busy_percent(self) -> int | None:

@@ -7,6 +7,7 @@ from vramq.broker.config.validation import label
 from vramq.broker.errors import InputError
 from vramq.broker.host import accounts
 from vramq.broker.model.cluster_state import LONGEST_ORDER
+from vramq.broker.model.constants import DAY_MS
 from vramq.broker.model.hosts import Card, Host, OwnerReservation
 from vramq.broker.model.jobs import JobRecord, moment
 from vramq.broker.model.states import ACTIVE_STATES
@@ -35,7 +36,7 @@ When = datetime | timedelta
 """A time, or a delay from now."""
 
 # Lua keeps 14 digits of a time in milliseconds.
-_FURTHEST_MS = 3650 * 86_400_000
+_FURTHEST_MS = 3650 * DAY_MS
 
 
 class Target(NamedTuple):

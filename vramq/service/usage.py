@@ -35,16 +35,13 @@ def report_usage(
     end = min(end, now + 1)
     if end <= start:
         return {}
-    found = _summed(_terms(store, calendar, start, end, now), calendar.day_of(start), by)
-    by_size = sorted(found.items(), key=lambda item: (-item[1].gpu_hours, item[0]))
-    return dict(sorted(found.items()) if by == "month" else by_size)
+    return _summed(_terms(store, calendar, start, end, now), calendar.day_of(start), by)
 
 
 def by_owner(held: Iterable[Holding], since: int, until: int) -> dict[str, Usage]:
     """Adds up these holdings alone."""
     parts = ((each, each.totals(since, until)) for each in held)
-    found = _summed(((0, _row(each), part) for each, part in parts if part), 0, "owner")
-    return dict(sorted(found.items(), key=lambda item: (-item[1].gpu_hours, item[0])))
+    return _summed(((0, _row(each), part) for each, part in parts if part), 0, "owner")
 
 
 def _edge(when: PastTime, now: int, calendar: Calendar) -> int:
@@ -79,6 +76,8 @@ def _terms(store: Store, calendar: Calendar, since: int, until: int, now: int) -
 
 
 def _summed(terms: Iterable[_Term], first_day: int, by: UsageBy) -> dict[str, Usage]:
+    """Returns months in their order, and any other rows with the largest first."""
+
     @functools.cache
     def month_of(day: int) -> tuple[str, bool]:
         date = Calendar.date(day)
@@ -92,7 +91,8 @@ def _summed(terms: Iterable[_Term], first_day: int, by: UsageBy) -> dict[str, Us
             # A job that runs through the night is already counted.
             sums[key][_CARRIED] -= values[_CARRIED]
     totals = {key: Totals(*each) for key, each in sums.items()}
-    return {key: Usage.of(each) for key, each in totals.items() if each.members > 0}
+    found = [(key, Usage.of(totals[key])) for key in sorted(totals) if totals[key].members > 0]
+    return dict(found if by == "month" else sorted(found, key=lambda item: -item[1].gpu_hours))
 
 
 def _row(holding: Holding) -> Row:
