@@ -1,7 +1,9 @@
 """`up`, `down`, and the roles in the foreground."""
 
 import json
+import os
 import shutil
+import signal
 import stat
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
@@ -199,3 +201,18 @@ def test_the_daemons_exit_when_their_state_folder_is_removed(site, is_made_again
         site.up()
     until(lambda: not any(map(alive, pids)))
     site.run("submit", "--gpus", 0, "--wait", "true")
+
+
+@pytest.mark.slow
+def test_the_redis_of_a_removed_folder_leaves_the_socket_of_its_successor(site):
+    site.up()
+    old = {role: site.home.daemon_pid(role) for role in ("up", "redis")}
+    os.kill(old["up"], signal.SIGSTOP)
+    try:
+        site.home.path.rename(site.folder / "removed")
+        site.up()
+        redis = site.home.daemon_pid("redis")
+    finally:
+        os.kill(old["up"], signal.SIGCONT)
+    until(lambda: not any(map(alive, old.values())))
+    assert (site.home.redis_socket.exists(), site.home.daemon_pid("redis")) == (True, redis)

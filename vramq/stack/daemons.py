@@ -116,9 +116,9 @@ def stop_unreachable_redis(home: Home, say: Callable[[str], None]) -> None:
             end(lambda: pid if home.daemon_pid("redis") == pid else None)
 
 
-def end(*lookups: Callable[[], int | None]) -> None:
+def end(*lookups: Callable[[], int | None], at_once: bool = False) -> None:
     """Ends processes and waits for them. Each lookup returns a pid while its process lives."""
-    for number in (signal.SIGTERM, signal.SIGKILL):
+    for number in [signal.SIGKILL] if at_once else [signal.SIGTERM, signal.SIGKILL]:
         for pid in filter(None, (lookup() for lookup in lookups)):
             with contextlib.suppress(ProcessLookupError):
                 os.kill(pid, number)

@@ -39,12 +39,18 @@ class _KnownDaemons:
         for role in (role for role in daemons.ROLES if role != "up"):
             pid = self._home.daemon_pid(role)
             if self._live_pid(role) not in (None, pid):
-                daemons.end(functools.partial(self._live_pid, role))
+                self._end(role)
             if pid:
                 self.note(role, pid)
 
     def end_all(self) -> None:
-        daemons.end(*(functools.partial(self._live_pid, role) for role in self._seen))
+        self._end(*self._seen)
+
+    def _end(self, *roles: str) -> None:
+        if "redis" in roles:
+            # On SIGTERM, Redis removes its socket, which may be its successor's by then.
+            daemons.end(functools.partial(self._live_pid, "redis"), at_once=True)
+        daemons.end(*(functools.partial(self._live_pid, role) for role in roles))
 
     def _live_pid(self, role: str) -> int | None:
         pid, born = self._seen.get(role, (0, 0))
