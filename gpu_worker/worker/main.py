@@ -1,5 +1,6 @@
 """One Celery worker. It monitors the members of one queue, each in a thread of its own."""
 
+import gc
 import json
 import logging
 import os
@@ -8,6 +9,7 @@ import time
 import warnings
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 # The agent imports these before it forks its workers, which then share them in memory.
 import celery.apps.worker
@@ -51,6 +53,14 @@ class _FatalError(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         if record.levelno == logging.CRITICAL and record.exc_info:
             self.error = record.exc_info[1]
+
+
+def _forget_connections(hub: Any) -> None:
+    """Frees what Celery's lost connections leave behind. Its event loop calls this at each loss."""
+    # kombu adds a callback for each connection, and would keep and call it for ever.
+    hub.on_tick.clear()
+    # A connection is full of cycles, and so old that the collector would seldom look at it.
+    gc.collect()
 
 
 class Worker:
@@ -105,7 +115,8 @@ class Worker:
         is_consuming = threading.Event()
 
         @signals.worker_ready.connect(weak=False)
-        def on_ready(**_: object) -> None:
+        def on_ready(sender: Any, **_: object) -> None:
+            sender.hub.on_close.add(_forget_connections)
             is_consuming.set()
             on_heartbeat()
 

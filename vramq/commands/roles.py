@@ -10,6 +10,7 @@ from typing import Any
 import click
 
 from vramq.broker.config.settings import Settings, home_only_settings
+from vramq.broker.host import allocator
 from vramq.broker.host.home import Home
 from vramq.broker.text import without_password
 from vramq.commands.context import current_settings
@@ -18,6 +19,7 @@ from vramq.commands.flags import given_url, strategy_option, url_option, without
 
 def _run_for_long() -> None:
     gc.set_threshold(2000)
+    allocator.use_one_arena()
     logging.basicConfig(level=logging.WARNING, format="%(asctime)s %(message)s")
     logging.getLogger("vramq").setLevel(logging.INFO)
 
