@@ -31,11 +31,14 @@ class Memory:
         self._pids = {}
 
     def measure(self, pids):
-        reads = [("EVAL", SIZES, 0, keys.EVENTS, keys.EXPIRING), ("INFO", "memory")]
-        (lasting, bounded), info = self._connection.commands(reads)
+        # Lua's heap swings by megabytes between its collections, and scripts can keep nothing in
+        # it. The flush empties it, and also drops the scripts' texts, which are counted again.
+        sizes = "EVAL", SIZES, 0, keys.EVENTS, keys.EXPIRING
+        reads = [sizes, ("INFO", "memory"), ("SCRIPT FLUSH", "SYNC"), ("INFO", "memory")]
+        (lasting, bounded), before, _, info = self._connection.commands(reads)
         buffers = info["mem_clients_normal"] + info["mem_aof_buffer"]
-        used = info["used_memory"]
-        self._note("Redis, used", used, None)
+        used = info["used_memory"] + before["used_memory_scripts"]
+        self._note("Redis, less Lua's heap", used, None)
         self._note("  capped or expiring keys", bounded, None)
         self._note("  lasting keys", lasting, KEYS_SLACK_KB)
         self._note("  the rest, less buffers", used - bounded - lasting - buffers, REDIS_SLACK_KB)

@@ -75,10 +75,11 @@ class Work:
 
     def fill_caches(self, jobs):
         """Runs quick, unlike jobs, since a cache that is still filling looks like a leak."""
-        for first in range(0, jobs, 50):
+        # The API server keeps the memory that its largest request needed, so these are as large.
+        for first in range(0, jobs, BACKLOG):
             self.clients["the spared API"].submit_many(
                 {"command": ["true"], "vram": "3G", "time": f"{600 + n}s", "cwd": self.folder}
-                for n in range(first, first + 50)
+                for n in range(first, first + BACKLOG)
             )
             until(lambda: self.cluster.store.jobs.counts()["queued"] < 20, PATIENCE_S)
 
