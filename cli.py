@@ -41,6 +41,7 @@ _COMMANDS = {
         "hold": ("change", "Keep queued jobs from starting"),
         "release": ("change", "Let held jobs start"),
         "update": ("change", "Change jobs' resources, time limit or priority"),
+        "rm": ("change", "Remove ended jobs, with their logs and results"),
     },
     "See the cluster": {
         "top": ("top", "Watch the cards, the jobs and the queue"),
@@ -58,7 +59,10 @@ _COMMANDS = {
         "up": ("stack", "Start everything on this host, in the background"),
         "down": ("stack", "Stop the daemons; running jobs go on"),
         "doctor": ("doctor", "Check the set-up, and name each fix"),
-        "service": ("service", "Print or install a systemd unit"),
+        "service": ("service", "Print, install or uninstall a systemd unit"),
+        "backup": ("upkeep", "Save the queue in a file, while it runs"),
+        "restore": ("upkeep", "Make this host's queue the one in a backup"),
+        "rotate": ("upkeep", "Replace the passwords and certificates"),
         "scheduler": ("roles", "Run the scheduler in the foreground"),
         "worker": ("roles", "Serve this host's GPUs in the foreground"),
         "flower": ("roles", "Serve the web pages in the foreground"),
@@ -69,8 +73,9 @@ _COMMANDS = {
         "give-up": ("cluster", "Count a stopped host's jobs as lost"),
         "remove-host": ("cluster", "Remove a stopped host from the queue"),
         "place": ("change", "Start a queued job on a card of your choice"),
-        "reserve": ("people", "Reserve cards for a person over a period"),
+        "reserve": ("people", "Reserve cards for a person or a group"),
         "unreserve": ("people", "End a reservation"),
+        "remove-user": ("people", "Remove all that the queue keeps of a person"),
         "audit": ("people", "List what admins have done"),
     },
     "Study the scheduler": {
@@ -79,7 +84,7 @@ _COMMANDS = {
     },
 }
 _LISTED = {name: entry for group in _COMMANDS.values() for name, entry in group.items()}
-_HIDDEN = {"keep": "roles", "revive": "stack", "api": "roles"}
+_HIDDEN = {"keep": "roles", "revive": "stack", "restart": "stack", "api": "roles"}
 _MODULES = {name: _LISTED[name][0] for name in _LISTED} | _HIDDEN
 
 

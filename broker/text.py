@@ -38,4 +38,6 @@ def id_ranges(ids: Iterable[int], limit: int | None = 100) -> str:
 
 
 def without_password(url: str) -> str:
-    return re.sub(r"(?<=[?&])(\w*password)=[^&]*", r"\1=***", re.sub(r"//.*@", "//***@", url))
+    """Also leaves out a certificate, which is no secret but would fill many lines."""
+    bare = re.sub(r"//.*@", "//***@", url)
+    return re.sub(r"(?<=[?&])(\w*password|ssl_ca_data)=[^&]*", r"\1=***", bare)

@@ -121,6 +121,10 @@ def format_size(mib: int) -> str:
     return f"{mib} MiB" if 0 < mib < GIB else f"{mib / GIB:.1f} GiB"
 
 
+def format_bytes(size: int) -> str:
+    return f"{math.ceil(size / 1024)} KiB" if size < 2**20 else format_size(round(size / 2**20))
+
+
 def format_duration(seconds: float) -> str:
     """Formats a duration in its two largest units, like `45s`, `3m05s` or `2d04h`."""
     if seconds < 60:

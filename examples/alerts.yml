@@ -29,7 +29,7 @@ groups:
         for: 30m
         labels: { severity: warning }
         annotations:
-          summary: "{{ $labels.host }}:{{ $labels.gpu }} has been booked but idle for 30 minutes. See `vramq top`."
+          summary: "{{ $labels.host }}:{{ $labels.gpu }} has been booked but idle for 30 minutes. `vramq gpus` names the owner."
 
       # Without this one, the others would go quiet when vramq itself is down.
       - alert: VramqDown

@@ -1,11 +1,13 @@
 """The folders in which a host keeps its members' spool files, logs and scratch files."""
 
+import contextlib
 import os
 import re
 import shutil
 
 from vramq.broker.host import disk
 from vramq.broker.host.home import Home
+from vramq.gpu_worker.job.output import Output
 
 _TOKEN = re.compile(r"[0-9]+-[0-9]+-[0-9]+-[0-9a-f]+")
 _SCRATCH_KINDS = (
@@ -20,6 +22,7 @@ _SCRATCH_KINDS = (
     "start",
     "script",
     "changes",
+    "record",
 )
 
 
@@ -36,9 +39,14 @@ class Workspace:
     """The files of one host name and one store, kept apart so that no other store ends its jobs."""
 
     def __init__(
-        self, home: Home, host: str, store_uuid: str, max_log_bytes: int | None = None
+        self,
+        home: Home,
+        host: str,
+        store_uuid: str,
+        max_log_bytes: int | None = None,
+        log_budget: int | None = None,
     ) -> None:
-        self.max_log_bytes = max_log_bytes
+        self.max_log_bytes, self.log_budget = max_log_bytes, log_budget
         self.is_shared = home.is_shared
         self.home = home
         self._parts = ("hosts", host, store_uuid[:12])
@@ -47,7 +55,7 @@ class Workspace:
         self.create()
 
     def create(self) -> None:
-        for name in ("spool", "scratch", "logs", "payloads"):
+        for name in ("spool", "scratch", "logs", "payloads", "owners"):
             self.home.folder(*self._parts, name)
         if self.is_shared:
             # Owners pass through these folders to their own scratch files, but cannot list them.
@@ -66,6 +74,24 @@ class Workspace:
 
     def scratch(self, token: str, kind: str) -> str:
         return f"{self._folder}/scratch/{token}.{kind}"
+
+    def add_to_log(self, token: str, data: bytes) -> None:
+        """Writes as the supervisor would, within the limits of the log and the disk."""
+        with (
+            contextlib.suppress(OSError),
+            contextlib.closing(Output(self.log(token), self.max_log_bytes)) as output,
+        ):
+            os.write(output.sink, data)
+
+    def note_owner(self, digest: str, owner: str) -> None:
+        """Notes whose a payload or a snapshot is, which its name does not tell."""
+        with contextlib.suppress(OSError):
+            os.symlink(owner, f"{self._folder}/owners/{digest}")
+
+    def noted_owner(self, digest: str) -> str | None:
+        with contextlib.suppress(OSError):
+            return os.readlink(f"{self._folder}/owners/{digest}")
+        return None
 
     def disk_problem(self) -> str | None:
         return f"the disk under {self.home.path} is full" if disk.is_full(self._folder) else None

@@ -185,7 +185,7 @@ class Sharing:
         ends = [running.deadline or math.inf]
         # A resumable job is stopped when another owner's period begins. Any other must be gone.
         for kept in () if running.is_resumable else host.reserved:
-            is_coming = kept.owner != running.owner and kept.begin_at / 1000 > running.since
+            is_coming = not kept.is_for(running.owner) and kept.begin_at / 1000 > running.since
             if is_coming and not running.amounts.keys().isdisjoint(kept.cards):
                 ends.append(kept.begin_at / 1000)
         if min(ends) == math.inf:

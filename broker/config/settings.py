@@ -18,8 +18,8 @@ from vramq.broker.config import setting_values as parse
 from vramq.broker.config.options import OPTIONS
 from vramq.broker.config.validation import label, number, one_of, whole_number, yes_or_no
 from vramq.broker.errors import InputError, suggestion
-from vramq.broker.host.home import SHARED_HOME, SHARED_HOME_LINK, Home, default_name
-from vramq.broker.model.constants import Order, Strategy
+from vramq.broker.host.home import Home, default_name, shared_home_of_host
+from vramq.broker.model.constants import Order, Strategy, Visibility
 from vramq.broker.model.policy import Policy
 from vramq.broker.text import quoted
 from vramq.broker.units import parse_duration
@@ -61,6 +61,9 @@ class Settings:
     default_time: float | None = _setting(parse.limit)
     max_time: float | None = _setting(parse.limit)
     max_priority: int | None = _setting(whole_number(1, 5))
+    # Too short stops jobs that only load their data; too long leaves forgotten notebooks on cards.
+    idle_limit: float | None = _setting(parse.limit)
+    colleagues_see: Visibility = _setting(one_of(*get_args(Visibility)), "nothing")
     max_queued_per_owner: int | None = _setting(whole_number(1, 10**9))
     presets: dict[str, dict[str, Any]] = _setting(parse.presets, dict)
     notify_hosts: list[str] = _setting(parse.notify_hosts, list)
@@ -80,6 +83,9 @@ class Settings:
     stall_after: float = _setting(parse_duration, 600)
     # Too low cuts the logs of long runs; too high lets a job that prints without end fill the disk.
     max_log_size: int = _setting(parse.log_size, 1 << 30)
+    # Too low removes logs before keep_for; too high leaves less of the disk for other uses.
+    log_budget: int | None = _setting(parse.log_size)
+    min_uid: int | None = _setting(whole_number(1, 2**32 - 2))
     name: str = _setting(parse.host_name, default_name)
     address: str | None = _setting(parse.address)
     models: list[str] = _setting(parse.strings, list)
@@ -145,8 +151,7 @@ class Settings:
             return Home(self.home)
         if self.home != _default_home() or os.path.exists(self.home / "daemons/layout.json"):
             return None
-        homes = (Home(path.resolve()) for path in (SHARED_HOME_LINK, SHARED_HOME))
-        return next((home for home in homes if home.is_shared), None)
+        return shared_home_of_host()
 
 
 SETTINGS: dict[str, Callable[[Any], Any]] = {

@@ -3,6 +3,7 @@
 The root supervisor imports this module, so it uses only the standard library.
 """
 
+import codecs
 import contextlib
 import ctypes
 import functools
@@ -20,6 +21,11 @@ Account = pwd.struct_passwd
 NO_SUCH_ACCOUNT = "there is no such account"
 
 _USUAL_FIRST_UID = 1000
+# Python 3.10 has no TOML reader. `up --shared` checks that this finds the setting's value.
+_FIRST_UID_LINES = {
+    "/etc/vramq.toml": rb"(?m)^\s*min_uid\s*=\s*[\"']?([1-9][0-9]*)",
+    "/etc/login.defs": rb"(?m)^\s*UID_MIN\s+([1-9][0-9]*)",
+}
 _NOBODY = 65534
 _KEYCTL_SYSCALL = {"x86_64": 250, "aarch64": 219, "ppc64le": 271}.get(os.uname().machine, -1)
 _JOIN_SESSION_KEYRING = 1
@@ -56,7 +62,7 @@ def why_not_owner(name: str, uid: int | None, daemon_uid: int) -> str | None:
         return NO_SUCH_ACCOUNT
     if uid not in (None, account.pw_uid):
         return f"its uid is {account.pw_uid} here, and {uid} where the job was submitted"
-    if account.pw_uid < _first_uid() or account.pw_uid in (_NOBODY, daemon_uid):
+    if account.pw_uid < first_uid() or account.pw_uid in (_NOBODY, daemon_uid):
         return "jobs never run as root or as a system account"
     return None
 
@@ -86,6 +92,20 @@ def is_listed(account: Account, entries: Iterable[str]) -> bool:
             if entry.startswith("@") and grp.getgrnam(entry[1:]).gr_gid in groups_of(account):
                 return True
     return False
+
+
+def members_of(entry: str, known: Iterable[str]) -> list[str] | None:
+    """Returns the accounts in a `@group`, or None if it cannot be found.
+
+    A directory service may list no accounts, so each of the `known` names is looked up too.
+    """
+    try:
+        group = grp.getgrnam(entry[1:])
+    except (KeyError, ValueError):
+        return None
+    listed = {*group.gr_mem, *(a.pw_name for a in pwd.getpwall() if a.pw_gid == group.gr_gid)}
+    others = filter(None, map(find, set(known) - listed))
+    return sorted(listed | {each.pw_name for each in others if group.gr_gid in groups_of(each)})
 
 
 def peer_uid(connection: socket.socket) -> int:
@@ -127,9 +147,10 @@ def groups_of(account: Account) -> list[int]:
 
 
 @functools.cache
-def _first_uid() -> int:
-    """Returns the lowest uid that this machine gives to people."""
-    with contextlib.suppress(OSError), open("/etc/login.defs", "rb") as file:
-        if found := re.search(rb"(?m)^\s*UID_MIN\s+([1-9][0-9]*)", file.read()):
-            return int(found[1])
+def first_uid() -> int:
+    """Returns the lowest uid of a person. Only root's own files have a say in that."""
+    for path, pattern in _FIRST_UID_LINES.items():
+        with contextlib.suppress(OSError), open(path, "rb") as file:
+            if found := re.search(pattern, file.read().removeprefix(codecs.BOM_UTF8)):
+                return int(found[1])
     return _USUAL_FIRST_UID

@@ -56,6 +56,11 @@ def room(place: Place) -> int:
     return max(0, free - reserve)
 
 
+def size_of(place: Place) -> int:
+    disk = os.statvfs(place)
+    return disk.f_blocks * disk.f_frsize or _NO_LIMIT
+
+
 def reserve_of(place: Place) -> int:
     return _measure(place)[1]
 

@@ -27,6 +27,8 @@ RUN_FOLDER = Path("/run/vramq")
 """Root's own files in shared mode."""
 SHARED_HOME_LINK = RUN_FOLDER / "home"
 """A link to the state folder of the shared queue that runs on this host."""
+LAST_SHARED_HOME_LINK = Path("/etc/vramq.home")
+"""The same link, but it stays while the queue is down."""
 # From Python 3.11 on, -P keeps the modules in the current folder from hiding others.
 _SAFE_PATH = ["-P"] if sys.version_info >= (3, 11) else []
 VRAMQ_COMMAND = [sys.executable, *_SAFE_PATH, "-m", "vramq"]
@@ -126,6 +128,9 @@ class Home:
                 write_atomically(copy_path, value)
         return value
 
+    def secret_if_made(self, name: str) -> str:
+        return _read_text(self.path / "secrets" / name)
+
     def _is_live(self) -> bool:
         return any(self.daemon_pid(path.stem) for path in (self.path / "daemons").glob("*.pid"))
 
@@ -176,12 +181,16 @@ class Home:
     @property
     def api_socket(self) -> Path:
         inside = self.path / "api.sock"
-        return inside if can_be_socket(inside) else _short_folder() / f"{self._digest}.api"
+        return inside if can_be_socket(inside) else _private_folder("/tmp") / f"{self._digest}.api"
 
     @property
     def api_certificate(self) -> Path:
         """Returns the self-signed certificate of the API, if the admin has given no other."""
         return self.path / "api.crt"
+
+    @property
+    def redis_certificate(self) -> Path:
+        return self.path / "secrets" / "redis.crt"
 
     @property
     def flower_address(self) -> Path:
@@ -195,7 +204,11 @@ class Home:
     @property
     def redis_socket(self) -> Path:
         inside = self.path / "redis" / "socket"
-        return inside if can_be_socket(inside) else _short_folder() / self._digest
+        return inside if can_be_socket(inside) else _private_folder("/tmp") / self._digest
+
+    def outside(self, suffix: str) -> Path:
+        """Returns a file about this folder that no copy of the folder, or of its parent, holds."""
+        return _private_folder("/var/tmp") / f"{self._digest}.{suffix}"
 
     @property
     def _digest(self) -> str:
@@ -205,6 +218,12 @@ class Home:
     def redis_url(self) -> str:
         # The password is set from the start, so that a later --listen locks no client out.
         return f"unix://:{self.secret('redis')}@{self.redis_socket}"
+
+
+def shared_home_of_host() -> Home | None:
+    paths = SHARED_HOME_LINK, LAST_SHARED_HOME_LINK, SHARED_HOME
+    homes = (Home(path.resolve()) for path in paths)
+    return next((home for home in homes if home.is_shared), None)
 
 
 def locked_pid(pid_file: Path) -> int | None:
@@ -239,9 +258,9 @@ def _read_if_locked(path: Path) -> bytes | None:
     return None
 
 
-def _short_folder() -> Path:
+def _private_folder(parent: str) -> Path:
     # TMPDIR and XDG_RUNTIME_DIR are not used, since they differ between logins or vanish at logout.
-    folder = Path(f"/tmp/vramq-{os.getuid()}")
+    folder = Path(parent, f"vramq-{os.getuid()}")
     folder.mkdir(mode=0o700, exist_ok=True)
     found = folder.lstat()
     if not stat.S_ISDIR(found.st_mode) or found.st_uid != os.getuid() or found.st_mode & 0o077:

@@ -73,6 +73,9 @@ class AgentRecord(StateFile):
     identity: str
     spool: str
 
+    def serves(self, store_uuid: str) -> bool:
+        return store_uuid.startswith(Path(self.spool).parent.name)
+
     def jobs(self) -> int:
         """Counts the jobs that are running, or have ended and are not yet recorded."""
         return len(list(Path(self.spool).glob("*")))

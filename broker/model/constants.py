@@ -30,3 +30,6 @@ DOUBTED_SLOWDOWN = 2
 MOST_EXTRA_LIMITS = 4
 """At most so many times a job's time limit is added to it, so that a hung job still ends."""
 DAY_MS = 86_400_000
+
+Visibility = Literal["nothing", "names", "logs"]
+"""What the users of a shared queue see of each other's jobs, besides the public part."""

@@ -5,9 +5,9 @@ from collections import Counter
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, Literal, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple
 
-from pydantic import model_validator
+from pydantic import BeforeValidator, model_validator
 from typing_extensions import Self
 
 from vramq.broker.model.placements import Running
@@ -161,20 +161,36 @@ class Reading(Model):
     """Why the host cannot start jobs."""
 
 
+class FileUse(Model):
+    """What the files of a host's jobs take of its disk, in bytes."""
+
+    used: int = 0
+    budget: int = 0
+    by_owner: dict[str, int] = {}
+    """The owners who have the most, the largest first. It is empty while there is much room."""
+
+
 class OwnerReservation(Model):
     """Cards of one host that are kept for one owner's jobs over a period."""
 
     id: int = 0
     owner: str
+    """An account's name, or a `@group`."""
+    # Lua writes an empty list as {}.
+    members: Annotated[list[str], BeforeValidator(list)] = []
+    """The accounts in its group, as its host last found them."""
     cards: list[str]
     begin_at: int
     until_at: int
     made_by: str
 
+    def is_for(self, owner: str) -> bool:
+        return owner == self.owner or owner in self.members
+
     def excludes(self, owner: str, start_s: float, end_s: float) -> bool:
         """Tells whether a job that may run between these times must keep off the cards."""
         overlaps = start_s * 1000 < self.until_at and end_s * 1000 > self.begin_at
-        return overlaps and owner != self.owner
+        return overlaps and not self.is_for(owner)
 
 
 _UNREAD = CardReading()
@@ -209,6 +225,7 @@ class Host:
     running: tuple[Running, ...] = ()
     models: Sequence[str] = ()
     reserved: Sequence[OwnerReservation] = ()
+    files: FileUse = field(default_factory=FileUse)
     has_left: bool = False
     """Whether its agent was stopped on purpose."""
 

@@ -30,6 +30,8 @@ Cause = Literal[
 """Why a member ended."""
 StopReason = Literal["bad_gpu", "over_booking", "wrong_card", "stalled"]
 """Why a host's agent wants a member stopped."""
+Idleness = Literal["warned", "overdue"]
+"""How far a member is past idle_limit. One that is overdue is stopped for any job that waits."""
 Refusal = Literal[
     State,
     "expired",
@@ -99,6 +101,7 @@ class Findings(Model):
     over: bool = False
     """Whether it now holds more VRAM than it booked."""
     stalled: bool = False
+    idle: Idleness | None = None
     crowded: bool = False
     """Whether others recently held so much of its card that it could not use its booking."""
     busy_percent: int | None = None
@@ -143,6 +146,8 @@ class Member(Findings):
     spool_id: str | None = None
     port: int | None = None
     log: str | None = None
+    is_log_cut: bool = False
+    """Whether its host has cut or removed its log, to keep to log_budget."""
     pid: int | None = None
     time_s: float | None = None
     """Its time limit, if that was changed while it ran, or lengthened for its neighbours."""
@@ -237,6 +242,8 @@ class JobRecord(Model):
     """The admin who held or cancelled it, which its owner cannot undo."""
     unmet: bool = False
     """Whether it is held because its dependencies can no longer be met."""
+    restored: int | None = None
+    """The time of the backup that it came from, while nobody knows what became of it since."""
     damage: str | None = None
     """What is wrong with its record."""
     reopened: int = 0
@@ -396,6 +403,8 @@ class JobRecord(Model):
         if self.state == "queued" and self.held:
             if self.bound_by not in (None, self.owner):
                 return f"held by the admin {self.bound_by}"
+            if self.restored:
+                return "held, since the queue was restored, and it may have run after the backup"
             return f"held, since {self.reason}" if self.unmet else "held"
         if self.state == "queued" and self.gate:
             return "waits for other jobs"
@@ -414,7 +423,11 @@ class JobRecord(Model):
             members = self.attempts[-1].members
             if self.prepares and not all(each.prepared for each in members):
                 return "preparing"
-            flags = {"stalled": members[0].stalled, "over its VRAM booking": members[0].over}
+            flags = {
+                "stalled": members[0].stalled,
+                "over its VRAM booking": members[0].over,
+                "past idle_limit": all(each.idle for each in members),
+            }
             return ", ".join(text for text, is_set in flags.items() if is_set) or self.reason
         return self.reason
 

@@ -50,6 +50,8 @@ class Assignment(Model):
     """How long before a planned stop the job wants its --signal."""
     pool: str | None = None
     stopping: bool = False
+    is_idle: bool = False
+    """Whether all members of its job are overdue under idle_limit."""
     since: int = 0
     time_s: float | None = None
     estimate_s: float | None = None
@@ -118,6 +120,8 @@ class Running(NamedTuple):
     usual_s: float | None = None
     """How long it should need alone, if earlier jobs tell."""
     busy_percent: int | None = None
+    is_idle: bool = False
+    """Whether any job may have it stopped, under idle_limit."""
 
     @property
     def rank_priority(self) -> int:
@@ -128,6 +132,8 @@ class Running(NamedTuple):
         """Returns the priority above which a job may preempt this one."""
         if not self.preemptible:
             return math.inf
+        if self.is_idle:
+            return 0
         return self.priority - 1 if self.yields_to_equals else self.rank_priority
 
     def yields_from(self, min_turn_s: float) -> float:
@@ -159,7 +165,9 @@ class Running(NamedTuple):
     ) -> Self:
         """Returns the member with what may stop it, given how often its job has been preempted."""
         return self._replace(
-            preemptible=preemptible or (resumable and preemptions < MOST_PREEMPTIONS),
+            preemptible=preemptible
+            or self.is_idle
+            or (resumable and preemptions < MOST_PREEMPTIONS),
             is_resumable=resumable,
             preemptions=preemptions,
             turn=turn if preemptions < MOST_YIELDS else None,
@@ -185,6 +193,7 @@ class Running(NamedTuple):
             deadline=assignment.deadline and assignment.deadline / 1000,
             busy_percent=assignment.busy_percent,
             stopping=assignment.stopping,
+            is_idle=assignment.is_idle,
             one_per_card=assignment.pool,
             yields_to_equals=bool(assignment.pool),
             vram_mb=sum(booking.vram_mb for booking in assignment.bookings),

@@ -4,7 +4,7 @@ import functools
 import json
 from typing import Any, Literal
 
-from vramq.broker.model.constants import Order, Strategy
+from vramq.broker.model.constants import Order, Strategy, Visibility
 from vramq.broker.model.specs import Model
 from vramq.broker.units import format_size
 
@@ -29,6 +29,8 @@ class Policy(Model):
     max_time: float | None = None
     max_priority: int | None = None
     max_queued_per_owner: int | None = None
+    idle_limit: float | None = None
+    colleagues_see: Visibility = "nothing"
     notify_hosts: str = ""
     """The hosts and `@domains` to which --notify may send, separated by commas."""
     sends_mail: bool = False

@@ -36,10 +36,15 @@ class Store:
     """The store's client. It connects on first use, and threads may share it."""
 
     def __init__(
-        self, url: str, *, fix: Callable[[], str] | None = None, most_connections: int | None = None
+        self,
+        url: str,
+        *,
+        fix: Callable[[], str] | None = None,
+        most_connections: int | None = None,
+        password: Callable[[], str] | None = None,
     ) -> None:
         """Takes `fix`, which returns the advice that errors give when Redis cannot be reached."""
-        self.connection = Connection(url, fix, most_connections)
+        self.connection = Connection(url, fix, most_connections, password)
         self.shared_home: Home | None = None
         """This host's state folder, if that is in shared mode."""
         self.calls = Calls(self.connection)
@@ -83,7 +88,7 @@ def open_store(settings: "Settings") -> Store:
         store = Store(settings.url)
     else:
         home.check_is_ours()
-        store = Store(home.redis_url, fix=fix)
+        store = Store(home.redis_url, fix=fix, password=lambda: home.secret_if_made("redis"))
     if home.is_shared:
         store.shared_home, store.relay.only_under = home, home.path
     return store

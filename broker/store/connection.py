@@ -36,6 +36,9 @@ _SOCKET_TIMEOUT_S = 10
 _CONNECT_TIMEOUT_S = 3
 _NO_LIMIT = 1 << 30
 _REFUSALS = re.compile(r"\b(MISCONF|OOM|NOREPLICAS)\b|maxmemory")
+_HUNG_UP = re.compile(r"reset by peer|closed by server")
+_REJOIN = "Use the URL that `up` or `rotate` printed last on the queue's first host."
+_NEEDS_TLS = "A queue's --listen needs the rediss:// URL that `up` prints there."
 _NOT_PRIMARY = re.compile(r"against a read only|Link with MASTER is down|master -> replica")
 
 
@@ -44,7 +47,15 @@ def as_dict(pairs: Sequence[str]) -> dict[str, str]:
     return dict(zip(pairs[::2], pairs[1::2], strict=True))
 
 
-def _client(url: str, most_connections: int | None) -> Any:
+class _CurrentPassword(redis.CredentialProvider):
+    def __init__(self, read: Callable[[], str], at_first: str) -> None:
+        self._read, self._at_first = read, at_first
+
+    def get_credentials(self) -> tuple[str]:
+        return (self._read() or self._at_first,)
+
+
+def _client(url: str, most_connections: int | None, password: Callable[[], str] | None) -> Any:
     options: dict[str, Any] = {
         "protocol": 2,
         "decode_responses": True,
@@ -64,6 +75,9 @@ def _client(url: str, most_connections: int | None) -> Any:
             if most_connections
             else redis.ConnectionPool.from_url(url, **options)
         )
+        if password:
+            at_first = pool.connection_kwargs.pop("password")
+            pool.connection_kwargs["credential_provider"] = _CurrentPassword(password, at_first)
         pool.connection_class(**pool.connection_kwargs)
     except (ValueError, TypeError, redis.RedisError):
         raise InputError(
@@ -75,14 +89,21 @@ def _client(url: str, most_connections: int | None) -> Any:
 
 class Connection:
     def __init__(
-        self, url: str, fix: Callable[[], str] | None, most_connections: int | None
+        self,
+        url: str,
+        fix: Callable[[], str] | None,
+        most_connections: int | None,
+        password: Callable[[], str] | None = None,
     ) -> None:
-        """With `most_connections`, a command waits for a free one. Subscriptions do not count."""
+        """With `most_connections`, a command waits for a free one. Subscriptions do not count.
+
+        `password` is asked at each new connection, so that a client outlives `vramq rotate`.
+        """
         self.url = url
         self._fix = fix or (lambda: "Start that Redis, or correct VRAMQ_URL or --url.")
         self._uuid: str | None = None
-        self._redis = _client(url, most_connections)
-        self._subscriber = _client(url, None)
+        self._redis = _client(url, most_connections, password)
+        self._subscriber = _client(url, None, password)
         self._script = functools.cache(lambda name: self._redis.register_script(scripts.load(name)))
 
     def open(self, *, to_migrate: bool = False) -> str:
@@ -225,6 +246,12 @@ class Connection:
             return BrokerError(f"The ACL of {where} denies a request ({detail}). {ACL_FIX}")
         if isinstance(error, redis.AuthenticationError):
             return BrokerError(f"{where} refused the login. Correct the password in the URL.")
+        if "CERTIFICATE_VERIFY_FAILED" in str(error):
+            cause = re.search(r"verify failed: ([^(]*)|$", str(error))
+            why = ((cause and cause[1]) or "it is not trusted").strip(". ")
+            return OutageError(f"{where} has another certificate than expected ({why}). {_REJOIN}")
+        if self.url.startswith("redis://") and _HUNG_UP.search(str(error)):
+            return OutageError(f"Cannot reach {where} ({detail}). {self._fix()} {_NEEDS_TLS}")
         if "NEWERFORMAT" in str(error):
             return self._newer_format()
         if "OLDERFORMAT" in str(error):

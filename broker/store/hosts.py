@@ -3,15 +3,17 @@
 import contextlib
 import functools
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 from vramq.broker.errors import Error
+from vramq.broker.host import accounts
 from vramq.broker.model.constants import DEFAULT_DEGRADED_AFTER_MS
 from vramq.broker.model.hosts import (
     WHOLE_HOST,
     Card,
+    FileUse,
     Host,
     Inventory,
     OwnerReservation,
@@ -24,6 +26,8 @@ from vramq.broker.model.specs import Model
 from vramq.broker.store import keys
 from vramq.broker.store.connection import Connection
 from vramq.broker.store.internal_errors import UNREADABLE
+
+_BATCH = 1000
 
 
 class HostIdentity(NamedTuple):
@@ -90,6 +94,49 @@ class Hosts:
         """Records that the agent stops. An `away` host keeps its jobs however long it is gone."""
         self._connection.script("leave", *host_id, int(away))
 
+    def send_all_away(self, reason: str, *, is_restored: bool = False) -> None:
+        """Marks every host as away. After a restore, each must register again, and is awaited."""
+        self._connection.script("send_away", reason, int(is_restored))
+
+    def awaited(self) -> list[str]:
+        return sorted(self._connection.command("SMEMBERS", keys.AWAITED))
+
+    def note_files(self, host_id: HostIdentity, use: FileUse, cut_logs: Sequence[str]) -> None:
+        """Stores what the host's files take, and the tokens of the members whose logs were cut."""
+        for start in range(0, len(cut_logs) or 1, _BATCH):
+            tokens = json.dumps(cut_logs[start : start + _BATCH])
+            self._connection.script("note_files", *host_id, use.dumps(), tokens)
+
+    def files_to_remove(self, name: str) -> list[str]:
+        """Returns some of the tokens and digests that belonged to jobs which were removed."""
+        return list(self._connection.command("SRANDMEMBER", keys.REMOVED + name, _BATCH))
+
+    def note_removed(self, name: str, files: Sequence[str]) -> None:
+        self._connection.command("SREM", keys.REMOVED + name, *files)
+
+    def of_identity(self, identity: str) -> set[str]:
+        """Returns the names under which a state folder has registered."""
+        names = self._names()
+        found = self._connection.commands([("HGET", keys.HOST + n, "identity") for n in names])
+        return {name for name, its in zip(names, found, strict=True) if its == identity}
+
+    def rename(self, old: Host, new: Inventory) -> None:
+        """Gives a host that has not registered yet what admins and drivers have noted of `old`."""
+        # A simulated card's UUID holds the name of its host.
+        uuids = {a.uuid: b.uuid for a, b in zip(old.inventory.cards, new.cards, strict=True)}
+        notes = {"drained": old.drained, "faults": old.faults, "driver_faults": old.driver_faults}
+        fields: dict[str, object] = {
+            field: {uuids.get(card, card): text for card, text in by_card.items()}
+            for field, by_card in notes.items()
+        }
+        fields["reserved"] = [
+            kept.model_dump() | {"cards": [uuids.get(card, card) for card in kept.cards]}
+            for kept in old.reserved
+        ]
+        stored = {field: json.dumps(value) for field, value in fields.items()}
+        stored["boot_id"] = old.inventory.boot_id
+        self._connection.script("rename", old.name, new.name, json.dumps(stored))
+
     def give_up(self, name: str, *, remove: bool = False) -> int | None:
         """Returns the number of members on the host, or None if it is live."""
         members: int | None = self._connection.script("give_up", name, int(remove))
@@ -113,6 +160,15 @@ class Hosts:
         """Returns the new reservation's id and True, or the id of one in its way and False."""
         id, is_made = self._connection.script("reserve", name, wanted.dumps())
         return id, bool(is_made)
+
+    def refresh_groups(self, name: str, known_owners: Callable[[], Iterable[str]]) -> None:
+        """Looks up anew who is in the groups for which the host's cards are reserved."""
+        text = self._connection.command("HGET", keys.HOST + name, "reserved")
+        for kept in (OwnerReservation(**each) for each in json.loads(text or "[]")):
+            if kept.owner.startswith("@"):
+                members = accounts.members_of(kept.owner, known_owners())
+                if members not in (None, kept.members):
+                    self._connection.script("set_members", name, kept.id, json.dumps(members))
 
     def unreserve(self, name: str, id: int) -> None:
         self._connection.script("unreserve", name, id)
@@ -180,6 +236,7 @@ def parse_host(
         driver_faults=json.loads(row.get("driver_faults", "{}")),
         reserved=[OwnerReservation(**each) for each in json.loads(row.get("reserved", "[]"))],
         models=json.loads(row.get("models", "[]")),
+        files=_files(row.get("files", "{}")),
         has_left="left" in row,
         running=tuple(filter(None, (_running(*member) for member in sorted(members.items())))),
     )
@@ -187,6 +244,7 @@ def parse_host(
 
 # A host is read again whenever one of its members changes, but these parts are usually the same.
 _inventory = functools.lru_cache(maxsize=4096)(Inventory.loads)
+_files = functools.lru_cache(maxsize=64)(FileUse.loads)
 _reading = functools.lru_cache(maxsize=64)(Reading.loads)
 
 

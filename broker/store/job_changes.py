@@ -69,8 +69,17 @@ class JobChanges:
     def hold(self, jobs: Sequence[JobRecord], admin: str = "") -> Refusals:
         return self._apply("hold", [job.id for job in jobs], admin)
 
-    def release(self, jobs: Sequence[JobRecord], *, is_bound: bool = False) -> Refusals:
-        return self._apply("release", [job.id for job in jobs], int(is_bound))
+    def release(
+        self, jobs: Sequence[JobRecord], *, is_bound: bool = False, only_restore: bool = False
+    ) -> Refusals:
+        """With `only_restore`, a job that a person has held stays held."""
+        return self._apply("release", [job.id for job in jobs], int(is_bound), int(only_restore))
+
+    def remove(self, ids: Sequence[int]) -> Refusals:
+        return self._apply("remove", ids)
+
+    def doubt(self, ids: Sequence[int], backup_at: int) -> None:
+        self._apply("restore/doubt", ids, backup_at)
 
     def update(
         self, jobs: Sequence[JobRecord], change: Change, requests: Requests | None = None

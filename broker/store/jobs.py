@@ -114,7 +114,8 @@ class Jobs:
         return text.encode(errors="surrogateescape")
 
     def has_blob(self, digest: str) -> bool:
-        return bool(self._connection.command("EXISTS", keys.BLOB + digest))
+        """Tells whether a job uses the blob. After a restore, its text may be missing."""
+        return bool(self._connection.command("HEXISTS", keys.BLOB_USERS, digest))
 
     def dependencies(self, job: JobRecord) -> Dependencies:
         return Dependencies.loads((job.after and self.blob(job.after)) or "{}")
@@ -173,6 +174,17 @@ class Jobs:
         uid = self._connection.command("HGET", keys.UIDS, name)
         return Owner(name, int(uid) if uid else None)
 
+    def owner_names(self) -> set[str]:
+        """Returns the names of all who have submitted a job."""
+        return {key.partition("\t")[0] for key in self._connection.command("HKEYS", keys.LAST)}
+
+    def forget_owner(self, name: str) -> None:
+        """Drops what was noted and learned under a name that has no jobs left."""
+        for key in (keys.LAST, keys.UIDS, keys.STARTS, keys.LIMIT_RATIOS):
+            fields = self._connection.command("HKEYS", key)
+            if theirs := [field for field in fields if field.partition("\t")[0] == name]:
+                self._connection.command("HDEL", key, *theirs)
+
     def in_group(self, owner: Owner, group: str) -> list[int]:
         ids = self._connection.command("ZRANGE", keys.GROUP + owner.group_key(group), 0, -1)
         return [int(id) for id in ids]
@@ -227,7 +239,9 @@ class Jobs:
 
     def unknown(self, job_id: int) -> InputError:
         if 0 < job_id <= self.last_id():
-            return UnknownJobError(f"Job {job_id} has expired. `vramq ls --all` lists those kept.")
+            return UnknownJobError(
+                f"Job {job_id} has expired, or was removed. `vramq ls --all` lists those kept."
+            )
         return UnknownJobError(f"There is no job {job_id}. `vramq ls --all` lists the jobs.")
 
     def _has_other_shape(self, job_id: int, row: dict[str, str]) -> bool:

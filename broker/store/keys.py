@@ -96,5 +96,8 @@ CARDS = PREFIX + "cards"  # hash: card UUID → the host that last registered it
 CAPACITY = PREFIX + "capacity:"  # name; hash: card UUID, jobs, millicores, mem_mb → amount
 BOOKED = PREFIX + "booked:"  # name; hash: the same amounts as booked, and `port:N`
 MEMBERS = PREFIX + "members:"  # name; hash: token → Assignment, until the member ends
+REMOVED = PREFIX + "removed:"  # name; set: the tokens and digests whose files the host must remove
+RENAMED = PREFIX + "renamed"  # hash: a host's earlier name → its name now
+AWAITED = PREFIX + "awaited"  # set: the hosts that have not reported since a restore
 
 RELAY = PREFIX + "relay:"  # store UUID, colon, host or reader; a channel for logs and payloads

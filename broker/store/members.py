@@ -86,6 +86,15 @@ class Members:
         reply = self._script("report", host_id, token, report.dumps(), tail, run_time)
         return Member.loads(reply) if reply else None
 
+    def copy_job(self, host_id: HostIdentity, token: str) -> bytes | None:
+        """Returns what `adopt` needs of a member's job, or None if that is not complete yet."""
+        text: str | None = self._connection.script("restore/copy_job", host_id.name, token)
+        return text.encode(errors="surrogateescape") if text else None
+
+    def adopt(self, token: str, copy: bytes, *, is_found: bool) -> bool:
+        """Tells a restored store of a member in the spool. Returns False if it must be stopped."""
+        return not self._connection.script("restore/adopt", token, copy, int(is_found))
+
     def finish(
         self,
         host_id: HostIdentity,

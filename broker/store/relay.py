@@ -41,11 +41,13 @@ class Relay:
         # The name holds the member's random token, so a file at this path is the log.
         if self._may_open(member.log or "") and (chunk := read_chunk(member.log or "", offset)):
             return chunk
-        reply = self._ask(member.host, {"log": member.token, "offset": offset}, _LOG_TIMEOUT_S)
+        request = {"log": member.token, "offset": offset}
+        reply = self._ask(self._name_now(member.host), request, _LOG_TIMEOUT_S)
         return Chunk(base64.b64decode(reply["data"]), reply["next_offset"]) if reply else None
 
     def read_payload(self, host: str, name: str, offset: int) -> str:
         """Returns a chunk. Raises OutageError if that is worth trying again, and else JobError."""
+        host = self._name_now(host)
         reply = self._ask(host, {"payload": name, "offset": offset}, _PAYLOAD_TIMEOUT_S)
         if reply is None:
             if self._connection.command("HGET", keys.HOST + host, "status") in (None, "offline"):
@@ -57,12 +59,17 @@ class Relay:
             raise JobError(f"{host} no longer has the call's data. Submit the call again.")
         return str(reply["data"])
 
-    def write_payload(self, host: str, name: str, size: int, offset: int, data: str) -> int | None:
+    def write_payload(
+        self, host: str, name: str, owner: str, size: int, offset: int, data: str
+    ) -> int | None:
         """Returns how much of the file the host now has, or None if the host does not answer."""
-        request = {"payload": name, "size": size, "offset": offset, "data": data}
+        request = {"payload": name, "owner": owner, "size": size, "offset": offset, "data": data}
         reply = self._ask(host, request, _PAYLOAD_TIMEOUT_S)
         if reply and "error" in reply:
-            raise Error(f"{host} cannot keep the call's data: {reply['error']}. Free space there.")
+            raise Error(
+                f"{host} cannot keep the call's data: {reply['error']}. "
+                "Free space there, as with `vramq rm`."
+            )
         return reply["size"] if reply else None
 
     def serve(
@@ -83,6 +90,9 @@ class Relay:
                 return None
             reply = listener.get_message(timeout=timeout_s)
         return json.loads(reply["data"]) if reply and reply["type"] == "message" else None
+
+    def _name_now(self, host: str) -> str:
+        return self._connection.command("HGET", keys.RENAMED, host) or host
 
     def _may_open(self, path: str) -> bool:
         # A queue that was moved to shared mode names logs in folders that a user still controls.

@@ -7,7 +7,7 @@ from vramq.broker.model import busy
 from vramq.broker.model.constants import LONGEST_START_S, SLOWDOWN_STEP
 
 # A card on which nothing runs may still read 1%.
-_ACTIVE_PERCENT = 2
+ACTIVE_PERCENT = 2
 # A figure is reported again when it has moved this far, since each report makes the scheduler plan.
 _STEP_PERCENT = 5
 # A member that takes this long over a second of CPU time is not loading its data, but waiting.
@@ -60,7 +60,7 @@ class BusyGauge:
             self._hidden_s += step_s
         elif percents and step_s > 0:
             # The pauses of a start count only briefly, or a trainer would look light.
-            if max(percents) >= _ACTIVE_PERCENT or self.basis == "settled" or not is_starting:
+            if max(percents) >= ACTIVE_PERCENT or self.basis == "settled" or not is_starting:
                 self._measured_s += step_s
             self._mean += (max(percents) - self._mean) * step_s / max(self._measured_s, step_s)
 

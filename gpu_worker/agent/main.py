@@ -18,13 +18,12 @@ from vramq.broker.model.hosts import Inventory, Reading
 from vramq.broker.model.jobs import Findings
 from vramq.broker.store import open_store
 from vramq.broker.store.hosts import HostIdentity, UnregisteredError
-from vramq.broker.store.server_checks import check_rights
-from vramq.gpu_worker import spool
 from vramq.gpu_worker.agent import model_cache, neighbours, shutdown
 from vramq.gpu_worker.agent.cards import Cards
 from vramq.gpu_worker.agent.celery_workers import CeleryWorkers
 from vramq.gpu_worker.agent.inventory import take_inventory
 from vramq.gpu_worker.agent.meter import Meter
+from vramq.gpu_worker.agent.registration import register
 from vramq.gpu_worker.worker.main import Worker
 from vramq.gpu_worker.workspace import Workspace
 
@@ -81,15 +80,7 @@ class Agent:
     def _register(self) -> Workspace | None:
         while not self._stopping:
             try:
-                store_uuid = self._store.connection.open()
-                log_limit = self._settings.max_log_size
-                workspace = Workspace(self._home, self._host_id.name, store_uuid, log_limit)
-                for path in map(workspace.spool, workspace.spooled_tokens()):
-                    spool.check_format(path, spool.peek(path))
-                workspace.remove_stale_scratch()
-                check_rights(self._store.connection)
-                self._store.mode.join(self._home)
-                self._store.hosts.register(self._host_id, self._inventory)
+                workspace = register(self._store, self._settings, self._host_id, self._inventory)
             except OutageError as error:
                 self._log_if_changed(f"{error} Waiting for it.")
                 self._sleep(_RETRY_S)
@@ -102,7 +93,7 @@ class Agent:
                     **self._host_id._asdict(),
                 )
                 self._home.save_agent_record(record)
-                if warning := neighbours.warning(store_uuid):
+                if warning := neighbours.warning(self._store.connection.uuid):
                     log.warning("Warning: %s", warning)
                 return workspace
         return None
@@ -169,8 +160,13 @@ class Agent:
         assigned = self._store.members.assigned(self._host_id)
         if started >= self._beat_at and self._hardware.devices:
             self._drained = self._store.hosts.drained(self._host_id.name)
+        if started >= self._beat_at and assigned:
+            meter.idle_limit_s = self._store.cluster_state.policy().idle_limit
         seen = meter.measure(assigned, self._drained, patience_s)
-        news = {t: f for t, f in seen.findings.items() if f != self._findings.get(t, Findings())}
+        # What an earlier agent found idle must be cleared if it no longer is.
+        sent = {t: Findings(idle="overdue") for t in seen.findings if assigned[t].is_idle}
+        sent |= self._findings
+        news = {t: f for t, f in seen.findings.items() if f != sent.get(t, Findings())}
         has_new_fault = any(card.fault for card in seen.reading.cards.values())
         if not (news or has_new_fault) and started < self._beat_at:
             return

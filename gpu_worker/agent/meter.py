@@ -12,12 +12,13 @@ from vramq.broker.model import fit
 from vramq.broker.model.hosts import Card, Reading
 from vramq.broker.model.jobs import Findings, Observation
 from vramq.broker.model.placements import Assignment
+from vramq.broker.units import format_duration
 from vramq.gpu_worker import spool
 from vramq.gpu_worker.agent import attribution
 from vramq.gpu_worker.agent.attribution import cpu_seconds
-from vramq.gpu_worker.agent.busy_gauge import Part, parts_of
+from vramq.gpu_worker.agent.busy_gauge import ACTIVE_PERCENT, Part, parts_of
 from vramq.gpu_worker.agent.cards import Cards
-from vramq.gpu_worker.agent.observer import Observer, Signs
+from vramq.gpu_worker.agent.observer import IDLE_WARNING_SHARE, Observer, Signs
 from vramq.gpu_worker.worker.supervisor_pool import NO_ROOT_SUPERVISOR
 from vramq.gpu_worker.workspace import Workspace, size_of
 
@@ -39,6 +40,8 @@ class Meter:
         self._observers: dict[str, Observer] = {}
         self._cpu_s: dict[str, float] = {}
         self._cpu_due = 0.0
+        self._warned: set[str] = set()
+        self.idle_limit_s: float | None = None
 
     def measure(
         self, assigned: Mapping[str, Assignment], drained: Collection[str], patience_s: float
@@ -78,11 +81,25 @@ class Meter:
             cards = [parts[b.uuid] for b in assigned[token].bookings if b.uuid in parts]
             if cards and "exit" not in marks[token]:
                 signs = signs._replace(busy_parts=[each[token] for each in cards if token in each])
-            result.observations[token], result.findings[token] = observer.observe(signs, now)
+            seen = observer.observe(signs, now, self.idle_limit_s)
+            result.observations[token], result.findings[token] = seen
+        self._warn_of_idleness({token for token, found in result.findings.items() if found.idle})
         return result
 
     def close(self) -> None:
         self.cards.close()
+
+    def _warn_of_idleness(self, idle: set[str]) -> None:
+        limit_s = self.idle_limit_s or 0
+        for token in idle - self._warned:
+            warning = (
+                f"\n[vramq: this job's cards have been idle for {format_duration(limit_s)}. After "
+                f"{format_duration(IDLE_WARNING_SHARE * limit_s)} more, it is stopped for any job "
+                "that needs them.]\n"
+            ).encode()
+            self._workspace.add_to_log(token, warning)
+            self._observers[token].skip_output(len(warning))
+        self._warned = idle
 
     def _busy_parts(self, assigned: Mapping[str, Assignment]) -> dict[str, dict[str, Part]]:
         """Returns the members' parts of each card that reports its utilisation, by its UUID."""
@@ -114,6 +131,7 @@ class Meter:
             cpu_s=self._cpu_s.get(token, 0),
             output_bytes=size_of(self._workspace.log(token)),
             progress_bytes=size_of(self._workspace.scratch(token, "progress")),
+            cards_are_idle=bool(own) and all(_is_idle_for(token, state.split) for state in own),
             awaits_gang=marks.get("awaits_gang", False) and "go" not in marks,
             card_failed=any(token in s.victims or (s.trouble and s.trouble.lost) for s in own),
             card_unread=any(not state.split for state in own),
@@ -128,6 +146,12 @@ class Meter:
             if state.split:
                 signs = _add_card(signs, token, booked_mb[state.card.uuid], state.card, state.split)
         return signs
+
+
+def _is_idle_for(token: str, split: attribution.Split | None) -> bool:
+    if split is None or split.busy_percent is None:
+        return False
+    return split.busy_percent < ACTIVE_PERCENT or token not in split.users
 
 
 def _takes_room(token: str, card: Card, split: attribution.Split) -> bool:

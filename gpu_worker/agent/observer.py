@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from vramq.broker.model.jobs import Findings, Observation, StopReason
+from vramq.broker.model.jobs import Findings, Idleness, Observation, StopReason
 from vramq.broker.model.placements import Assignment
-from vramq.gpu_worker.agent.busy_gauge import BusyGauge, Part
+from vramq.gpu_worker.agent.busy_gauge import ACTIVE_PERCENT, BusyGauge, Part
 
 # A process that only sleeps and polls stays below a hundredth of a core.
 _WORKING_CPU_S = 0.1
@@ -17,6 +17,8 @@ _CROWDED_FOR_S = 10
 # under a thousand points.
 _CHART_STEP = 0.01
 _SHORTEST_CHART_STEP_S = 2
+IDLE_WARNING_SHARE = 0.25
+"""A member is stopped no sooner than this share of idle_limit after its warning."""
 
 
 class Signs(NamedTuple):
@@ -39,6 +41,8 @@ class Signs(NamedTuple):
     """The utilisation of a card that the member has to itself."""
     busy_parts: Sequence[Part] | None = None
     """Its part of the utilisation of each card that it uses, or None if its cards report none."""
+    cards_are_idle: bool = False
+    """Whether its cards' readings show that it runs nothing on any of them."""
     awaits_gang: bool = False
     card_failed: bool = False
     card_unread: bool = False
@@ -60,14 +64,17 @@ class Observer:
         self._exact = self._blurred = False
         self._cpu_s = 0.0
         self._cpu_mark = (now, 0.0)
-        self._worked_at = now
+        self._worked_at = self._used_cards_at = now
+        self._warned_at: float | None = None
         self._output_at: float | None = None
         self._crowded_at = -float("inf")
         self._born_at = self._chart_at = now
         self._charted_mb: int | None = None
         self._uncharted_mb = 0
 
-    def observe(self, signs: Signs, now: float) -> tuple[Observation, Findings]:
+    def observe(
+        self, signs: Signs, now: float, idle_limit_s: float | None = None
+    ) -> tuple[Observation, Findings]:
         last, self._last = self._last, signs
         # The sum falls when an orphan exits, so only its rises are counted.
         self._cpu_s += max(0, signs.cpu_s - last.cpu_s)
@@ -107,6 +114,7 @@ class Observer:
             peak_is_partial=self._blurred and not self._exact,
             over=signs.over,
             stalled=idle_s >= self._stall_after_s,
+            idle=self._idleness(signs, now, idle_limit_s),
             crowded=now - self._crowded_at < _CROWDED_FOR_S,
             busy_percent=self.gauge.percent,
             busy_basis=self.gauge.basis,
@@ -115,6 +123,23 @@ class Observer:
             stop=self._stop(signs, idle_s),
         )
         return observation, findings
+
+    def skip_output(self, size: int) -> None:
+        """Notes that vramq has added so many bytes to the log, which are no sign of work."""
+        self._last = self._last._replace(output_bytes=self._last.output_bytes + size)
+
+    def _idleness(self, signs: Signs, now: float, limit_s: float | None) -> Idleness | None:
+        # Where a card reports no utilisation, or a neighbour hides it, any sign of work counts.
+        may_use_cards = self._worked_at == now and not signs.cards_are_idle
+        if may_use_cards or signs.awaits_gang or (signs.own_busy_percent or 0) >= ACTIVE_PERCENT:
+            self._used_cards_at = now
+        # A warm process is idle by design, and already yields to any job of its priority.
+        applies = self._assignment.bookings and not self._assignment.pool
+        if not (applies and limit_s and now - self._used_cards_at >= limit_s):
+            self._warned_at = None
+            return None
+        self._warned_at = now if self._warned_at is None else self._warned_at
+        return "overdue" if now - self._warned_at >= IDLE_WARNING_SHARE * limit_s else "warned"
 
     def _chart(self, vram_mb: int, now: float) -> int | None:
         self._uncharted_mb = max(self._uncharted_mb, vram_mb)

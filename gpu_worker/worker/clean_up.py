@@ -1,15 +1,14 @@
 """Ends the processes of a lost member, with the rights that this takes."""
 
 import contextlib
+import functools
 import json
-import os
 import tempfile
 from collections.abc import Mapping
 from multiprocessing.connection import wait
 from typing import Any
 
 from vramq.gpu_worker.job import leftovers, processes
-from vramq.gpu_worker.job.output import Output
 from vramq.gpu_worker.job.supervisor import Launch
 from vramq.gpu_worker.worker.context import WorkerContext
 
@@ -24,12 +23,7 @@ def end_leftovers(context: WorkerContext, token: str, marks: Mapping[str, Any]) 
     if workspace.is_shared:
         return _end_as_owner(context, token, marks)
 
-    def write_to_log(data: bytes) -> None:
-        """Writes as the supervisor would have, within the limits of the log and the disk."""
-        log, limit = workspace.log(token), workspace.max_log_bytes
-        with contextlib.suppress(OSError), contextlib.closing(Output(log, limit)) as output:
-            os.write(output.sink, data)
-
+    write_to_log = functools.partial(workspace.add_to_log, token)
     return leftovers.end(token, marks, context.closing, write_to_log)
 
 

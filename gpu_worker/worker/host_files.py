@@ -1,4 +1,4 @@
-"""Serves this host's logs and payloads through the relay, and removes the expired files."""
+"""Serves this host's logs and payloads through the relay, and removes those that must go."""
 
 import base64
 import itertools
@@ -7,24 +7,28 @@ import time
 
 from vramq.broker.host.log_files import read_chunk
 from vramq.broker.store import Store
+from vramq.broker.store.hosts import HostIdentity
 from vramq.broker.store.relay import Message
 from vramq.gpu_worker.worker import payloads
-from vramq.gpu_worker.workspace import Workspace, is_token, job_id_of, remove
+from vramq.gpu_worker.worker.budget import Budget
+from vramq.gpu_worker.workspace import Workspace, exists, is_token, job_id_of, remove
 
 _LONGEST_PAUSE_S = 3600
 _BATCH = 1000
 
 
 class HostFiles:
-    def __init__(self, store: Store, workspace: Workspace) -> None:
+    def __init__(self, store: Store, host_id: HostIdentity, workspace: Workspace) -> None:
         self._store = store
+        self._host = host_id.name
         self._workspace = workspace
+        self._budget = Budget(store, host_id, workspace)
         self._expire_at = 0.0
 
     def answer(self, request: Message) -> Message:
         """Reads or writes one chunk for a client, or for another host."""
         if "payload" in request:
-            return payloads.answer(self._workspace, request)
+            return payloads.answer(self._workspace, self._budget, request)
         token = request["log"]
         chunk = (
             read_chunk(self._workspace.log(token), request["offset"]) if is_token(token) else None
@@ -32,6 +36,25 @@ class HostFiles:
         if chunk is None:
             return {}
         return {"data": base64.b64encode(chunk.data).decode(), "next_offset": chunk.next_offset}
+
+    def tidy(self) -> None:
+        self._remove_as_asked()
+        self.expire()
+        self._budget.enforce()
+
+    def _remove_as_asked(self) -> None:
+        """Removes the files of the jobs that people have removed."""
+        workspace = self._workspace
+        while names := self._store.hosts.files_to_remove(self._host):
+            for name in names:
+                if is_token(name):
+                    remove(workspace.log(name))
+                    remove(workspace.payload(name))
+                elif name.isalnum() and not self._store.jobs.has_blob(name):
+                    remove(workspace.payload(name))
+                    remove(str(workspace.path / "snapshots" / name))
+            self._store.hosts.note_removed(self._host, names)
+            self._budget.look_again()
 
     def expire(self) -> None:
         """Removes the logs, snapshots and payloads that the store no longer knows, when due."""
@@ -56,4 +79,8 @@ class HostFiles:
             if not self._store.jobs.has_blob(folder.name):
                 remove(str(folder))
         payloads.expire(self._store, self._workspace, keep_s)
+        for link in (self._workspace.path / "owners").iterdir():
+            file = self._workspace.payload(link.name)
+            if not (exists(file) or exists(f"{file}.part") or self._store.jobs.has_blob(link.name)):
+                link.unlink()
         self._expire_at = time.monotonic() + min(keep_s / 2, _LONGEST_PAUSE_S)

@@ -146,6 +146,8 @@ def _with_code(context: WorkerContext, claim: Claim, launch: Launch) -> Launch:
         changes_file=workspace.scratch(token, "changes"),
     )
     if not workspace.is_shared:
+        if claim.snapshot:
+            workspace.note_owner(claim.snapshot, claim.owner)
         # A process for each job would have to read and check the whole snapshot each time.
         return starter.with_code(start, lambda: blob(claim.snapshot or ""))
     start_file = workspace.scratch(token, "start")

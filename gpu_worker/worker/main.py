@@ -39,6 +39,7 @@ log = logging.getLogger(__name__)
 _MOST_MONITORS = 100_000
 _TASK = "vramq.monitor"
 _RECONCILE_INTERVAL_S = 1
+_GROUPS_INTERVAL_S = 30
 # A shorter interval costs an idle host CPU time. With a longer one, the agent finds a hang later.
 _HEARTBEAT_S = 5
 # All monitors share so many. One for each would soon use up the clients that Redis allows.
@@ -128,10 +129,14 @@ class Worker:
         signals.worker_shutting_down.connect(lambda **_: self.close(), weak=False)
         self._repeat(self.reconcile)
         if self._card is None:
-            files = HostFiles(context.store, context.workspace)
+            files = HostFiles(context.store, context.host_id, context.workspace)
             relay, host = context.store.relay, context.host_id.name
             self._repeat(lambda: relay.serve(host, files.answer, context.closing))
-            self._repeat(files.expire)
+            self._repeat(files.tidy)
+            owners = context.store.jobs.owner_names
+            self._repeat(
+                lambda: context.store.hosts.refresh_groups(host, owners), _GROUPS_INTERVAL_S
+            )
         fatal = _FatalError()
         logging.getLogger("celery.worker").addHandler(fatal)
         app.Worker(
@@ -224,7 +229,7 @@ class Worker:
         if not self._context.closing.is_set():
             self._threads.submit(run)
 
-    def _repeat(self, task: Callable[[], None]) -> None:
+    def _repeat(self, task: Callable[[], None], interval_s: int = _RECONCILE_INTERVAL_S) -> None:
         def loop() -> None:
             while not self._context.closing.is_set():
                 try:
@@ -235,8 +240,6 @@ class Worker:
                 except Exception:
                     log.exception("A periodic task failed, and will be tried again.")
                 # The host's workers all wake at the same moment, so that Redis wakes only once.
-                self._context.closing.wait(
-                    _RECONCILE_INTERVAL_S - time.monotonic() % _RECONCILE_INTERVAL_S
-                )
+                self._context.closing.wait(interval_s - time.monotonic() % interval_s)
 
         threading.Thread(target=loop, daemon=True).start()

@@ -1,5 +1,6 @@
 """Monitors one member, from whatever state it is found in until its end is recorded."""
 
+import contextlib
 import errno
 import logging
 import os
@@ -7,6 +8,7 @@ import select
 import time
 from collections.abc import Mapping
 from multiprocessing.connection import wait
+from pathlib import Path
 from typing import Any
 
 from vramq.broker.errors import Error, InputError
@@ -60,6 +62,7 @@ class Monitor:
         self._figures = Figures(context.workspace.scratch(token, "report"))
         self._prepared_at: int | None = None
         """The size of the log when --prepare ended."""
+        self._has_copy = False
         self._tail = b""
         self._ask_at = self._tail_at = 0.0
         self._trouble = self._bug = ""
@@ -117,6 +120,8 @@ class Monitor:
         member = claim.member if claim else None
         if file.found is Found.HELD:
             member = self._report(file)
+            if member and not self._has_copy:
+                self._keep_copy_of_job()
         elif file.found is not Found.EXITED:
             # No supervisor holds the file, so any that this monitor started has died.
             self._take_back_supervisor(_TICK_S)
@@ -223,6 +228,14 @@ class Monitor:
             self._reported = report
             self._ask_at = now + _ASK_INTERVAL_S
         return self._member
+
+    def _keep_copy_of_job(self) -> None:
+        """With the copy, a store that is restored from an earlier backup can adopt the member."""
+        if copy := self._context.store.members.copy_job(self._context.host_id, self._token):
+            path = Path(self._context.workspace.scratch(self._token, "record"))
+            self._has_copy = True
+            with contextlib.suppress(OSError):
+                disk.write_if_different(path, 0o600, copy, may_use_reserve=False)
 
     def _news(self) -> Report:
         before = self._reported

@@ -21,6 +21,7 @@ from vramq.broker.model.specs import LARGEST_INLINE_PAYLOAD, PAYLOAD_CHUNK_BYTES
 from vramq.broker.store import Store
 from vramq.broker.store.members import Claim
 from vramq.broker.store.relay import Message, OfflineError
+from vramq.gpu_worker.worker.budget import Budget
 from vramq.gpu_worker.worker.context import WorkerContext
 from vramq.gpu_worker.workspace import (
     Workspace,
@@ -38,12 +39,15 @@ _UNCLAIMED_KEPT_S = 86400
 _unclaimed: dict[Path, tuple[int, float]] = {}
 
 
-def answer(workspace: Workspace, request: Message) -> Message:
+def answer(workspace: Workspace, budget: Budget, request: Message) -> Message:
     if not re.fullmatch("[0-9a-f-]+", request["payload"]):
         return {}
     path, offset = workspace.payload(request["payload"]), request["offset"]
     try:
         if "data" in request:
+            if not (exists(path) or exists(f"{path}.part")):
+                budget.admit(request["owner"], request["size"])
+                workspace.note_owner(request["payload"], request["owner"])
             return {
                 "size": _write(path, request["size"], offset, base64.b64decode(request["data"]))
             }
@@ -102,7 +106,7 @@ def deliver(context: WorkerContext, claim: Claim) -> Outcome | None:
     paths = [f"{folder}/{secrets.token_hex(16)}" for _ in claim.payloads]
     try:
         for digest, path in zip(claim.payloads, paths, strict=True):
-            _place(context, digest, path)
+            _place(context, claim.owner, digest, path)
             os.chmod(path, 0o444)
     except JobError as error:
         cause: Cause = "unreachable" if isinstance(error, OfflineError) else "unstartable"
@@ -113,13 +117,14 @@ def deliver(context: WorkerContext, claim: Claim) -> Outcome | None:
     return None
 
 
-def _place(context: WorkerContext, digest: str, target: str) -> None:
+def _place(context: WorkerContext, owner: str, digest: str, target: str) -> None:
     payload = Payload.loads(context.store.jobs.blob(digest) or "")
     if payload.host is None:
         disk.write_scratch(target, base64.b64decode(payload.data or ""))
         return
     path = context.workspace.payload(digest)
     if not exists(path):
+        context.workspace.note_owner(digest, owner)
         _fetch(context, payload.host, digest, payload.size)
     os.link(path, target)
 

@@ -118,11 +118,12 @@ def test_the_submit_command_queues_once_or_says_that_it_may_have(lab, proxy, goe
 
 def test_only_these_operations_are_repeated():
     """A new operation belongs here only if it is safe to repeat. Otherwise declare it `once`."""
-    reads = """at_risk audit await_call call_replies caller check_redis details ended_calls ends
-        expected_start explain find get hosts in_states is_preempted list_jobs log_parts log_window
+    reads = """at_risk audit await_call belongings call_replies caller check_redis details
+        ended_calls ends expected_start
+        explain find get hosts in_states is_preempted list_jobs log_parts log_window
         now overview pickled_result policy preview reservations result results search select
         setup_warnings states status store_id timeline tokens usage watch"""
     writes = """admit cancel_call discard drop_replies note_awaited_pools queue_calls stage
-        submit take_call upload"""
+        remove_user submit take_call upload"""
     repeated = {name for name, operation in OPERATIONS.items() if not operation.once}
     assert repeated == {*reads.split(), *writes.split()}

@@ -24,7 +24,12 @@ def test_a_partition_and_its_healing(new_site, new_namespace, tmp_path):
     [url] = re.findall(r"VRAMQ_URL=(\S+) vramq worker", printed.stdout)
     assert "can run commands as" in printed.stdout
     far = new_site(prefix=there.prefix, VRAMQ_URL=url, VRAMQ_NAME="far", VRAMQ_HOME=disk / "home")
-    assert "refused the login" in far.run("ls", "--url", "redis://10.7.0.1:6380", status=1).stderr
+    for wrong, said in {
+        re.sub(":[0-9a-f]+@", ":guess@", url): "refused the login",
+        url.partition("?")[0]: "has another certificate",
+        url.partition("?")[0].replace("rediss", "redis"): "needs the rediss:// URL",
+    }.items():
+        assert said in far.run("ls", "--url", wrong, status=1).stderr
     worker = far.spawn("worker", "--fake-gpus", "1x24G")
     until(lambda: statuses(head).get("far") == "active")
 

@@ -202,3 +202,14 @@ def test_a_job_that_writes_its_own_report_without_end_does_not_keep_the_queue_do
     until(lambda: not [*small.disk.glob("home/hosts/*/*/spool/*")])
     assert small.json("show", 1)["figures"] == {"best": 1, "step": 2}
     small.run("submit", "--wait", "--vram", "1G", "true")
+
+
+def test_one_persons_log_neither_stops_the_host_nor_costs_another_theirs(small):
+    small.run("submit", "--wait", "--vram", "1G", "--owner", "bob", "seq", "10000")
+    for _ in range(3):
+        small.run("submit", "--vram", "1G", "--owner", "ada", "sh", "-c", "yes | head -c 39M")
+    small.run("wait", "2-4")
+    until(lambda: "ada has" in small.run("doctor", status=None).stdout)
+    small.run("submit", "--wait", "--vram", "1G", "true")
+    assert len(small.run("logs", 1).stdout.split()) == 10000
+    assert any(small.json("show", id)["log_cut"] for id in (2, 3, 4))

@@ -104,6 +104,8 @@ MATRIX = {
     "hold": [(selection(SWEPT), OWNER)],
     "release": [(selection(SWEPT), OWNER)],
     "update": [(selection(SWEPT) | {"update": Update.parse({"priority": 2, "time": "1h"})}, OWNER)],
+    "release_restored": [({}, EVERYONE)],
+    "remove": [(selection(RUNNING), OWNER)],
     "place": [({"job_id": QUEUED, "where": "lab"}, ADMIN)],
     "queue_calls": [({"request": WARM, "calls": [], "timeout_s": None}, {"ada"})],
     "cancel_call": [({"call": "ab-1"}, EVERYONE)],
@@ -132,6 +134,8 @@ MATRIX = {
     "create_token": [({}, EVERYONE), ({"user": "ada"}, OWNER)],
     "tokens": [({}, EVERYONE)],
     "revoke_token": [(lambda lab: {"id": new_token(lab.ada)["token"]["id"]}, OWNER)],
+    "belongings": [({"user": "ada"}, ADMIN)],
+    "remove_user": [({"user": "gone"}, ADMIN)],
     "audit": [({}, ADMIN)],
 }
 ROUTES = {

@@ -102,7 +102,7 @@ def test_the_units_keep_the_password_out_of_the_daemons_folder_and_of_everyones_
     assert "systemd does not run here" in said
     unit = lab.bob.sh("cat /etc/systemd/system/vramq*")
     assert "User=vramq\n" in unit
-    assert "up --reset --no-scheduler --no-flower\n" in unit
+    assert "up --reset --no-flower --no-scheduler\n" in unit
     assert "hunter2" not in unit + lab.bob.sh("cat /etc/vramq.env 2>&1 || :")
     assert "hunter2" in lab.root.sh("cat /etc/vramq.env")
 

@@ -8,14 +8,17 @@ import pytest
 
 from tests.support import builders
 from tests.support.rig import Rig
-from vramq.broker.errors import InputError
+from vramq.broker.errors import AccessError, InputError
 from vramq.broker.host import accounts
+from vramq.broker.model.hosts import Reading
+from vramq.broker.model.jobs import Findings
 from vramq.broker.model.specs import Spec
+from vramq.broker.model.states import STATES
 from vramq.broker.store import keys
 from vramq.broker.store.members import Report
 from vramq.scheduler import planner
-from vramq.service import Service, wire
-from vramq.service.models import Principal, Selection, Update
+from vramq.service import Service, changes, wire
+from vramq.service.models import JobFilter, Principal, Selection, Update
 from vramq.submission.job_requests import RequestBuilder
 from vramq.views.why import describe_wait
 
@@ -289,3 +292,100 @@ def test_an_admins_cancel_binds_a_job_that_its_owner_had_cancelled(store):
     ada.cancel(job)
     admin.cancel(job)
     assert ada.retry(job).refused == {1: "bound"}
+
+
+def test_a_reservation_for_a_group_follows_who_is_in_it(store, monkeypatch):
+    rig, ada, bob, eve = lab(store)
+    groups = {"@vision": ["ada"]}
+    monkeypatch.setattr(accounts, "members_of", lambda entry, _: groups.get(entry))
+    with pytest.raises(InputError, match="no group named 'nobody'"):
+        eve.reserve("a", "@nobody", HOUR)
+    eve.reserve("a", "@vision", HOUR)
+    theirs, ours = submit(bob), submit(ada)
+    assert [each.job for each in rig.plan()] == [ours]
+    for members, started in ((None, [ours]), ([], []), (["bob"], [theirs])):
+        groups["@vision"] = members
+        store.hosts.refresh_groups("a", list)
+        assert [each.job for each in rig.plan()] == started
+
+
+def note_idle(rig, job, idle):
+    findings = {rig.member(job).token: Findings(idle=idle)}
+    rig.store.hosts.heartbeat(rig.host_id(), Reading(), findings=findings)
+
+
+def test_an_idle_job_is_stopped_only_after_its_warning_and_for_a_job_that_needs_its_card(rig):
+    idle, member = rig.run(vram="20G", priority=5, retries=3)
+    note_idle(rig, idle, "overdue")
+    small = rig.submit(vram="2G")
+    rig.place()
+    assert [rig.job(id).state for id in (idle, small)] == ["running", "starting"]
+
+    waiting = rig.submit(vram="8G", priority=1)
+    stale = rig.whole_plan()
+    note_idle(rig, idle, "warned")
+    rig.leader.commit([], stale.preemptions)
+    rig.place()
+    assert (len(stale.preemptions), rig.job(idle).info().reason) == (1, "past idle_limit")
+    note_idle(rig, idle, "overdue")
+    rig.place()
+    rig.finish(member, "stopped", 143)
+    assert (rig.job(idle).state, rig.job(idle).reason) == (
+        "timed_out",
+        f"its cards were idle past idle_limit, and job {waiting} needed them",
+    )
+
+
+@pytest.mark.parametrize("sees", ["nothing", "names", "logs"])
+def test_colleagues_see_what_the_policy_shows_and_never_an_environment(store, monkeypatch, sees):
+    rig, ada, bob, _ = lab(store)
+    bob.principal = bob.principal._replace(sees=sees)
+    monkeypatch.setenv("CAPTURED", "s3cr3t")
+    job = submit(ada, name="net", group="nets", env="KEY=s3cr3t")
+    member = rig.start(job)
+    rig.finish(member, report=Report(figures='{"loss": 1}'), tail=b"output")
+
+    def allowed(ask):
+        try:
+            return ask()
+        except AccessError:
+            return None
+
+    details = bob.details(job)
+    parts = allowed(lambda: list(bob.log_parts(job)))
+    of_names = [
+        details.job.name == "net",
+        bool(bob.list_jobs(JobFilter(name="net")).jobs),
+        bool(allowed(lambda: bob.list_jobs(JobFilter(owner="ada", group="nets")))),
+    ]
+    of_logs = [
+        details.spec.command == ["true"],
+        details.job.figures == {"loss": 1},
+        bool(parts),
+        bool(allowed(lambda: bob.results("nets", "ada"))),
+    ]
+    assert (of_names, of_logs) == ([sees != "nothing"] * 3, [sees == "logs"] * 4)
+    assert not any(secret in repr([details, parts]) for secret in ("s3cr3t", member.token))
+    for refused in (lambda: bob.result(job), lambda: bob.remove(Selection([], "nets", "ada"))):
+        with pytest.raises(AccessError):
+            refused()
+
+
+def test_a_removed_user_leaves_only_their_usage(store, monkeypatch):
+    monkeypatch.setattr(changes, "_REMOVAL_TIMEOUT_S", 0)
+    rig, ada, bob, eve = lab(store)
+    ended, running = submit(bob, key="k"), submit(bob, group="g")
+    rig.finish(rig.start(ended))
+    member = rig.start(running)
+    submit(bob, hold=True), bob.create_token()
+    eve.reserve("a:0", "bob", HOUR)
+    kept = submit(ada, hold=True)
+
+    assert eve.remove_user("bob") == ([running], [], [], [])
+    rig.finish(member, "stopped", 143)
+    assert not any(eve.remove_user("bob"))
+    assert (store.jobs.in_states(STATES), eve.usage(None)["bob"].jobs) == ([kept], 2)
+    hashes = [key for key in rig.command("KEYS", "*") if rig.command("TYPE", key) == "hash"]
+    assert [key for key in hashes if "bob" in key + str(rig.command("HGETALL", key))] == [
+        keys.USAGE_ROWS
+    ]

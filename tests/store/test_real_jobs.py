@@ -16,6 +16,7 @@ from vramq.broker.store import keys
 from vramq.broker.store.job_changes import Change
 from vramq.broker.units import format_duration
 from vramq.gpu_worker.worker import launch, payloads, programs, progress
+from vramq.gpu_worker.worker.host_files import HostFiles
 from vramq.gpu_worker.worker.supervisor_pool import SupervisorConnection
 
 
@@ -208,7 +209,8 @@ def test_payload_files_stay_for_as_long_as_their_job_or_blob(stage):
         payloads.expire(stage.rig.store, stage.workspace, 3600)
     assert set(os.listdir(stage.workspace.payload(""))) == {*kept, *unclaimed, "1" * 32}
 
-    payloads.answer(stage.workspace, {"payload": "1" * 32, "size": 1, "offset": 0, "data": ""})
+    chunk = {"payload": "1" * 32, "size": 1, "offset": 0, "data": ""}
+    HostFiles(stage.rig.store, stage.rig.host_id(), stage.workspace).answer(chunk)
     payloads.expire(stage.rig.store, stage.workspace, 0)
     assert set(os.listdir(stage.workspace.payload(""))) == {*kept, "1" * 32}
 

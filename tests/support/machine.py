@@ -1,4 +1,4 @@
-"""A machine for shared mode: a mount namespace with its own /etc, /home, /run and /var/lib.
+"""A machine for shared mode: a mount namespace with its own /etc, /home, /run and /var.
 
 Its accounts, settings and queue exist only in there, and vanish with it.
 """
@@ -203,6 +203,7 @@ def _setup(needed):
             shown.setdefault(hidden[-1], []).append(path)
     shown.setdefault(Path("/home"), [])
     yield "mount -t tmpfs -o mode=755 none /run; mount -t tmpfs -o mode=755 none /var/lib"
+    yield "mount -t tmpfs none /var/tmp"
     yield "cp -a /etc /run/etc; mount --bind /run/etc /etc; rm -f /etc/vramq.*"
     for number, (folder, paths) in enumerate(shown.items()):
         stand_in = Path(f"/run/shown{number}")

@@ -158,6 +158,8 @@ class Site:
             process.wait(30)
         if (self.home.path / "daemons" / "layout.json").exists():
             self.run("down", "--kill")
+        for path in self.home.outside("").parent.glob(self.home.outside("*").name):
+            path.unlink(missing_ok=True)
         for connection in filter(None, [self._client, self._store]):
             connection.close()
 

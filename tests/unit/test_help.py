@@ -18,13 +18,16 @@ def test_commands_are_grouped_by_who_needs_them_with_the_everyday_ones_first():
     assert [(heading, " ".join(names)) for heading, names in sections().items()] == [
         ("Run jobs", "submit run sbatch slurm"),
         ("Follow jobs", "ls show why logs wait results"),
-        ("Change jobs", "cancel retry requeue signal hold release update"),
+        ("Change jobs", "cancel retry requeue signal hold release update rm"),
         ("See the cluster", "top status workers gpus usage reservations"),
         ("Set up your account", "token completion"),
-        ("Run a queue (admins)", "up down doctor service scheduler worker flower"),
+        (
+            "Run a queue (admins)",
+            "up down doctor service backup restore rotate scheduler worker flower",
+        ),
         (
             "Manage cards and people (admins)",
-            "drain resume give-up remove-host place reserve unreserve audit",
+            "drain resume give-up remove-host place reserve unreserve remove-user audit",
         ),
         ("Study the scheduler", "simulate scenarios"),
     ]

@@ -1,5 +1,6 @@
 import pytest
 
+from vramq.broker.model.jobs import Booking
 from vramq.broker.model.placements import Assignment
 from vramq.gpu_worker.agent.observer import Observer, Signs
 
@@ -53,3 +54,33 @@ def test_an_unreadable_card_is_blamed_only_once_its_job_has_ended():
 def test_a_peak_is_partial_if_the_job_was_ever_lost_among_its_neighbours():
     assert findings_after(lambda t: Signs(blurred=t == 3), 9).peak_is_partial
     assert not findings_after(lambda t: Signs(blurred=t == 3, exact=t > 3), 9).peak_is_partial
+
+
+@pytest.mark.parametrize(
+    ("signs_at", "changes", "idle"),
+    [
+        (lambda t: Signs(), {}, "overdue"),
+        (lambda t: Signs(cpu_s=t, output_bytes=t, cards_are_idle=True), {}, "overdue"),
+        (lambda t: Signs(cpu_s=t), {}, None),
+        (lambda t: Signs(own_busy_percent=3 * (t % 300 == 0)), {}, None),
+        (lambda t: Signs(own_busy_percent=50 * (t < 250)), {}, "warned"),
+        (lambda t: Signs(awaits_gang=True, cards_are_idle=True), {}, None),
+        (lambda t: Signs(), {"pool": "p"}, None),
+        (lambda t: Signs(), {"bookings": []}, None),
+    ],
+    ids=[
+        "sleeps",
+        "uses only the CPU",
+        "works on a card that is not measured",
+        "serves now and then",
+        "has just passed the limit",
+        "waits for its gang",
+        "is a warm process",
+        "has no card",
+    ],
+)
+def test_idle_limit(signs_at, changes, idle):
+    fields = {"bookings": [Booking(uuid="a0", index=0, vram_mb=1)]} | changes
+    observer = Observer(Assignment(job=1, queue="q", **fields), stall_after_s=600, now=0)
+    found = [observer.observe(signs_at(second), second, 400)[1] for second in range(700)]
+    assert found[-1].idle == idle

@@ -7,6 +7,7 @@ import pytest
 
 pytestmark = pytest.mark.vm
 
+INSTALL = "vramq service --install --shared --fake-gpus 2x24G --no-flower"
 OPEN_DEVICES = """
 import errno, json, os
 found = {}
@@ -92,7 +93,7 @@ def is_gone(pid):
 @pytest.fixture(scope="module")
 def host(guest):
     guest.run("echo 'device_filter = true' > /etc/vramq.toml")
-    guest.run("vramq service --install --shared --fake-gpus 2x24G --no-flower")
+    guest.run(INSTALL)
     return guest
 
 
@@ -250,3 +251,26 @@ def test_a_power_cut_loses_no_job(host, gated):
     assert held.show()["state"] == "queued"
     held.run("release")
     held.completes()
+
+
+def test_a_job_outlives_a_rotation_a_restore_and_a_new_installation(host, gated):
+    job = gated()
+    job.started()
+    password = "cat /var/lib/vramq/secrets/redis"
+    before = host.run(password).stdout
+    host.run("vramq rotate")
+    assert host.run(password).stdout != before
+    assert (
+        "vramq.service" in host.run("cat /proc/$(cat /var/lib/vramq/daemons/up.pid)/cgroup").stdout
+    )
+
+    host.run("vramq backup /root/vramq.backup")
+    later = gated()
+    later.started()
+    host.until(f"ls /var/lib/vramq/hosts/*/*/scratch/{later.id}-*.record")
+    host.run("vramq service --uninstall --yes")
+    host.run("systemctl is-active vramq.service vramq-supervisor.socket", status=3)
+    host.run("vramq restore /root/vramq.backup")
+    host.run(INSTALL)
+    job.exit().completes()
+    later.exit().completes()

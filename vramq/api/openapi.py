@@ -24,6 +24,7 @@ _ERROR = {
 _JOB_ID = {"name": "id", "in": "path", "required": True, "schema": {"type": "integer"}}
 _WHO = {
     "anyone": "",
+    "reader": " In shared mode, the job's owner and the admins may, and others by colleagues_see.",
     "owner": " In shared mode, only the job's owner and the admins may.",
     "admin": " In shared mode, only admins may.",
 }
@@ -90,7 +91,7 @@ def _plain_routes(job: Schema) -> Schema:
         "/v1/jobs/{id}": {"get": _route("Describes a job as `show --json` does.", job, _JOB_ID)},
         "/v1/jobs/{id}/logs": {
             "get": _route(
-                "Returns a job's output." + _WHO["owner"],
+                "Returns a job's output." + _WHO["reader"],
                 {"type": "string"},
                 *(_JOB_ID, follow, attempt),
                 media="text/plain",

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import ipaddress
 import json
 import logging
 import resource
@@ -11,8 +10,6 @@ import ssl
 import sys
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
-from datetime import datetime, timedelta, timezone
-from pathlib import Path
 from typing import Any
 
 from tornado import httpserver, netutil, web
@@ -24,7 +21,7 @@ from vramq.broker.config.settings import Settings
 from vramq.broker.config.validation import parse_address
 from vramq.broker.errors import InputError
 from vramq.broker.host import accounts
-from vramq.broker.host.home import Home, write_atomically
+from vramq.broker.host.home import Home
 from vramq.broker.store import open_store
 
 log = logging.getLogger(__name__)
@@ -46,7 +43,6 @@ _TOO_MANY = json.dumps(
         "kind": "RateError",
     }
 ).encode()
-_VALID_DAYS = 3650
 
 
 class _Server(httpserver.HTTPServer):
@@ -121,8 +117,10 @@ def _tls_context(settings: Settings, address: str) -> ssl.SSLContext:
     home = Home(settings.home)
     certificate = settings.api_certificate or home.api_certificate
     key = settings.api_key or home.folder("secrets") / "api.key"
-    if not (settings.api_certificate or (certificate.exists() and key.exists())):
-        _sign(certificate, key, address)
+    if not settings.api_certificate:
+        from vramq.broker.host import certificates
+
+        certificates.ensure(certificate, key, address)
     context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
     try:
         context.load_cert_chain(certificate, key, password="")
@@ -132,35 +130,3 @@ def _tls_context(settings: Settings, address: str) -> ssl.SSLContext:
             "Give PEM files without a password, which the daemons' account can read."
         ) from None
     return context
-
-
-def _sign(certificate: Path, key: Path, address: str) -> None:
-    # This is imported late, since most queues are served only on a Unix socket.
-    from cryptography import x509
-    from cryptography.hazmat.primitives import hashes, serialization
-    from cryptography.hazmat.primitives.asymmetric import ec
-
-    hostnames = {socket.gethostname(), socket.getfqdn(), "localhost"}
-    addresses = [*map(ipaddress.ip_address, sorted({"127.0.0.1", "::1", address}))]
-    names = [
-        *(x509.DNSName(name) for name in sorted(hostnames) if name.isascii()),
-        *(x509.IPAddress(each) for each in addresses if not each.is_unspecified),
-    ]
-    private, now = ec.generate_private_key(ec.SECP256R1()), datetime.now(timezone.utc)
-    subject = x509.Name.from_rfc4514_string("CN=vramq")
-    signed = (
-        x509.CertificateBuilder(subject, subject, private.public_key(), x509.random_serial_number())
-        # A client's clock may be behind.
-        .not_valid_before(now - timedelta(days=1))
-        .not_valid_after(now + timedelta(days=_VALID_DAYS))
-        .add_extension(x509.SubjectAlternativeName(names), critical=False)
-        .add_extension(x509.BasicConstraints(ca=False, path_length=None), critical=True)
-        .sign(private, hashes.SHA256())
-    )
-    pem = serialization.Encoding.PEM
-    secret = private.private_bytes(
-        pem, serialization.PrivateFormat.PKCS8, serialization.NoEncryption()
-    )
-    write_atomically(key, secret.decode())
-    write_atomically(certificate, signed.public_bytes(pem).decode())
-    certificate.chmod(0o644)

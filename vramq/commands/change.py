@@ -112,17 +112,36 @@ def hold(ids: tuple[str, ...], group: str | None, owner: str | None) -> int:
 
 @click.command()
 @selection_options
-def release(ids: tuple[str, ...], group: str | None, owner: str | None) -> int:
+@click.option("--restored", is_flag=True, help="Every job that a restore has held.")
+def release(ids: tuple[str, ...], group: str | None, owner: str | None, restored: bool) -> int:
     """Let held jobs start.
 
     \b
     Example:
       vramq release --group sweep
     """
-    changes = current_service().release(Selection(ids, group, owner))
+    if restored and (ids or group or owner):
+        raise InputError("--restored means every such job. Leave out the ids, --group and --owner.")
+    service = current_service()
+    changes = (
+        service.release_restored() if restored else service.release(Selection(ids, group, owner))
+    )
     for job_id in changes.skipped:
         note(f"Job {job_id} was not held.")
     return _report("release", "Released", changes)
+
+
+@click.command()
+@selection_options
+def rm(ids: tuple[str, ...], group: str | None, owner: str | None) -> int:
+    """Remove ended jobs, with their logs, results and uploads. `usage` still counts them.
+
+    \b
+    Examples:
+      vramq rm 3,5-8
+      vramq rm --group sweep
+    """
+    return _report("rm", "Removed", current_service().remove(Selection(ids, group, owner)))
 
 
 @click.command()

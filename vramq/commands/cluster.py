@@ -16,7 +16,7 @@ from vramq.broker.text import count, id_ranges, printable, without_password
 from vramq.broker.units import GIB, format_size
 from vramq.commands import completion
 from vramq.commands.context import current_service, current_settings
-from vramq.commands.flags import json_option, url_option
+from vramq.commands.flags import json_option, url_option, yes_option
 from vramq.commands.output import (
     confirm,
     note,
@@ -36,6 +36,8 @@ from vramq.views.reasons import NO_HOSTS
 
 _RELEASE_TIMEOUT_S = 10
 _POLL_S = 0.1
+# The alert in examples/alerts.yml has the same threshold, and sends its reader to `gpus`.
+_IDLE_PERCENT = 2
 
 
 @click.command()
@@ -203,6 +205,13 @@ def gpus(links: bool, as_json: bool) -> None:
         for outsider in map(Outsider.model_validate, card["outsiders"]):
             size = format_size(outsider.vram_mb)
             print(f"{card['host']}:{card['index']} has {size} outside: {outsider.describe()}")
+        if (
+            card["jobs"]
+            and card["busy_percent"] is not None
+            and card["busy_percent"] < _IDLE_PERCENT
+        ):
+            jobs = ", ".join(f"job {job['id']} of {job['owner']}" for job in card["jobs"])
+            print(printable(f"{card['host']}:{card['index']} is booked but idle: {jobs}"))
         # A table may cut a long note, and the end of a fault's text says what to do.
         if ". " in (card["problem"] or ""):
             print(printable(f"{card['host']}:{card['index']}: {card['problem']}."))
@@ -316,7 +325,7 @@ def give_up(name: str) -> None:
 
 @click.command("remove-host")
 @click.argument("name", metavar="HOST", shell_complete=completion.hosts)
-@click.option("--yes", is_flag=True, help="Do not ask first.")
+@yes_option
 @url_option
 def remove_host(name: str, yes: bool) -> None:
     """Remove a stopped or silent host from the queue, with its drains and reservations.

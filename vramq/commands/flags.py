@@ -54,6 +54,10 @@ def json_option(command: F) -> F:
     return click.option("--json", "as_json", is_flag=True, help="Print JSON.")(command)
 
 
+def yes_option(command: F) -> F:
+    return click.option("--yes", is_flag=True, help="Do not ask first.")(command)
+
+
 def selection_options(command: F) -> F:
     return together(
         click.argument("ids", nargs=-1, shell_complete=completion.job_ids),

@@ -9,7 +9,7 @@ _COMMANDS = {
     "--help": "help",
     "run": "srun salloc",
     "ls": "squeue sacct queue ps jobs list",
-    "cancel": "scancel kill stop rm",
+    "cancel": "scancel kill stop",
     "gpus": "sinfo",
     "show": "scontrol seff",
 }

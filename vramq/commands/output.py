@@ -87,6 +87,10 @@ def print_json(value: Any) -> None:
     print(json.dumps(value, indent=2))
 
 
+def say(text: str) -> None:
+    print(printable(text), flush=True)
+
+
 def note(text: str) -> None:
     """Prints a remark to stderr, so that it stays out of a pipe."""
     print(printable(text), file=sys.stderr, flush=True)

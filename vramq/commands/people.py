@@ -2,13 +2,14 @@
 
 import click
 
-from vramq.broker.errors import InputError
-from vramq.broker.text import id_ranges
+from vramq.broker.errors import Error, InputError
+from vramq.broker.text import count, id_ranges, printable, quoted
 from vramq.broker.units import parse_moment
 from vramq.commands import completion
 from vramq.commands.context import current_service
-from vramq.commands.flags import json_option, url_option
-from vramq.commands.output import note, print_json, print_table
+from vramq.commands.flags import json_option, url_option, yes_option
+from vramq.commands.output import confirm, note, print_json, print_table
+from vramq.service import Service
 from vramq.service.cluster import When
 from vramq.service.models import Reserved
 from vramq.views.job_views import iso_time, local_time
@@ -64,13 +65,13 @@ def revoke(id: str) -> None:
 @click.command()
 @click.argument("where", metavar="HOST[:GPU,...]", shell_complete=completion.hosts)
 @click.option(
-    "--for", "owner", metavar="OWNER", required=True, help="Whose jobs may use the cards."
+    "--for", "owner", metavar="OWNER", required=True, help="The person or @group that gets them."
 )
 @click.option("--until", metavar="WHEN", required=True, help="Like 2d or 2030-01-31T18:00.")
 @click.option("--begin", metavar="WHEN", help="[default: now]")
 @url_option
 def reserve(where: str, owner: str, until: str, begin: str | None) -> None:
-    """Keep a host's cards, or some of them, for one person's jobs over a period.
+    """Keep a host's cards, or some of them, for one person or one group over a period.
 
     Other people's jobs start there only if their time limit ends before the period begins, or if
     they are resumable.
@@ -135,6 +136,51 @@ def unreserve(id: int) -> None:
     """
     current_service().unreserve(id)
     print(f"Ended reservation {id}.")
+
+
+@click.command("remove-user")
+@click.argument("user")
+@yes_option
+@url_option
+def remove_user(user: str, yes: bool) -> None:
+    """Remove a person's jobs, logs, results, tokens and reservations. Live jobs are cancelled.
+
+    `vramq usage` still has what they have used. Their account is left as it is.
+
+    \b
+    Example:
+      vramq remove-user bob
+    """
+    service = current_service()
+    found = service.belongings(user)
+    if not any(found):
+        raise InputError(f"The queue keeps nothing of {quoted(user)}. See `vramq ls --all`.")
+    jobs = count(len(found.live_jobs) + len(found.ended_jobs), "job")
+    others = (
+        f"{count(len(found.tokens), 'token')} and {count(len(found.reservations), 'reservation')}"
+    )
+    if not yes:
+        confirm(
+            f"This removes {jobs} of {quoted(user)} with their logs and results, {others}. "
+            f"{len(found.live_jobs):,} of the jobs have not ended, and will be cancelled."
+        )
+    left = service.remove_user(user)
+    while left.live_jobs and not _offline_hosts_of(service, left.live_jobs):
+        note(f"Waiting for job {id_ranges(left.live_jobs)} to stop.")
+        for _ in service.wait(left.live_jobs, warn=note):
+            pass
+        left = service.remove_user(user)
+    if ids := left.live_jobs + left.ended_jobs:
+        raise Error(
+            f"Job {id_ranges(ids)} may still run on {_offline_hosts_of(service, ids) or 'a host'}. "
+            "Run this again once that is back, or after `vramq give-up`."
+        )
+    print(printable(f"Removed {jobs}, {others} of {user}."))
+
+
+def _offline_hosts_of(service: Service, ids: list[int]) -> str:
+    offline = (host for host in service.hosts() if host.status == "offline")
+    return ", ".join(h.name for h in offline if any(each.job in ids for each in h.running))
 
 
 @click.command()

@@ -1,4 +1,4 @@
-"""The commands that start and stop this host's daemons: `up`, `down` and the hidden `revive`."""
+"""The commands that start and stop this host's daemons: `up`, `down` and two hidden ones."""
 
 import contextlib
 import os
@@ -15,12 +15,12 @@ from vramq.broker.config.settings import SETTINGS, Settings, home_only_settings,
 from vramq.broker.config.validation import parse_address
 from vramq.broker.errors import Error, InputError
 from vramq.broker.host.home import Home
-from vramq.broker.text import count, printable
+from vramq.broker.text import count
 from vramq.commands.context import current_settings
 from vramq.commands.flags import shared_options, strategy_option, url_option, worker_options
-from vramq.commands.output import note, url_to_show
+from vramq.commands.output import note, say, url_to_show
 from vramq.gpu_worker.agent import neighbours
-from vramq.stack import shared
+from vramq.stack import redis_server, shared
 from vramq.stack.lifecycle import Stack
 from vramq.stack.saved_options import StackOptions
 
@@ -31,7 +31,7 @@ from vramq.stack.saved_options import StackOptions
 @click.option("--no-worker", is_flag=True, help="Run no jobs on this host.")
 @click.option("--no-flower", is_flag=True, help="Run no web view.")
 @click.option("--no-scheduler", is_flag=True, help="Leave the planning to another host.")
-@click.option("--listen", metavar="HOST:PORT", help="Let other hosts reach the private Redis.")
+@click.option("--listen", metavar="HOST:PORT", help="Let other hosts join, over TLS.")
 @click.option("--api-listen", metavar="HOST:PORT", help="Serve the API over TLS too, for tokens.")
 @click.option("--reset", is_flag=True, help="Forget the options of earlier runs.")
 @shared_options
@@ -45,8 +45,6 @@ def up(reset: bool, is_shared: bool, join: bool, account: str | None, **given: A
     Example:
       vramq up --fake-gpus 2x24G
     """
-    if join:
-        given |= {"no_scheduler": True, "no_flower": True}
     asked = stack_options(given)
     settings = current_settings(**{key: given[key] for key in asked.flags})
     finds_shared = bool(settings.api_url() and not settings.url)
@@ -58,27 +56,37 @@ def up(reset: bool, is_shared: bool, join: bool, account: str | None, **given: A
     home = Home(settings.home)
     if is_shared or finds_shared or (home.is_shared and not home.belongs_to_caller):
         home = shared.home_for(settings)
-        if join:
-            settings = with_joined_url(settings)
-        flags = [*asked.as_flags(), *(["--reset"] if reset else [])]
-        return shared.up(home, shared.set_up(home, account, _say), settings, flags)
+        settings, flags = with_queue(settings, home, join=join, reset=reset)
+        flags += [*asked.as_flags(), *(["--reset"] if reset else [])]
+        return shared.up(home, shared.set_up(home, settings, account, say), settings, flags)
     if account or join:
         raise InputError("--account and --join are for shared mode. Add --shared.")
-    stack = Stack(settings, _say)
+    stack = Stack(settings, say)
     options = stack.up(asked, reset=reset)
     describe(stack, options)
     if sorted(options.as_flags()) != sorted(asked.as_flags()):
-        _say(f"Options in force: {shlex.join(options.as_flags())}. `up --reset` forgets them.")
+        say(f"Options in force: {shlex.join(options.as_flags())}. `up --reset` forgets them.")
     return 0
 
 
-def with_joined_url(settings: Settings) -> Settings:
-    """Asks for the queue's URL. As an argument of sudo, its password would show in `ps`."""
+def with_queue(
+    settings: Settings, home: Home, *, join: bool, reset: bool
+) -> tuple[Settings, list[str]]:
+    """Adds the URL of the queue that a shared host joins, or has joined, and flags for that."""
     shared.check_is_root()
-    if settings.url:
-        return settings
-    url = click.prompt("The queue's URL, as its first host printed it", hide_input=True, err=True)
-    return replace(settings, url=load_settings(url=url.strip()).url)
+    if join and not settings.url:
+        # As an argument of sudo, the password would show in `ps`.
+        url = click.prompt(
+            "The queue's URL, as its first host printed it", hide_input=True, err=True
+        )
+        settings = replace(settings, url=load_settings(url=url.strip()).url)
+    if join:
+        return settings, StackOptions(scheduler=False, flower=False).as_flags()
+    saved = shared.saved_options(home)
+    if reset or not saved.url or settings.url not in (None, saved.url):
+        return settings, []
+    roles = StackOptions(scheduler=saved.scheduler, flower=saved.flower)
+    return replace(settings, url=saved.url), roles.as_flags()
 
 
 def stack_options(given: Mapping[str, Any]) -> StackOptions:
@@ -97,8 +105,14 @@ def stack_options(given: Mapping[str, Any]) -> StackOptions:
 @click.argument("home")
 def revive(home: str) -> None:
     """Start the private stack for a submission that found it down."""
-    stack = Stack(load_settings(home=home), _say)
+    stack = Stack(load_settings(home=home), say)
     describe(stack, stack.revive(), says_how_to_join=False)
+
+
+@click.command(hidden=True)
+def restart() -> None:
+    """Restart the daemons as they are. In shared mode, `rotate` has their account run this."""
+    Stack(home_only_settings(), say).restart()
 
 
 def describe(stack: Stack, options: StackOptions, *, says_how_to_join: bool = True) -> None:
@@ -110,15 +124,15 @@ def describe(stack: Stack, options: StackOptions, *, says_how_to_join: bool = Tr
         rivals = neighbours.warning(service.store_id()) if host else None
         if rivals:
             # This goes to stdout, because a submission that runs `revive` shows only that.
-            _say(f"Warning: {rivals}")
-    _say(f"vramq is up. {host.inventory.describe() if host else 'This host runs no jobs'}.")
+            say(f"Warning: {rivals}")
+    say(f"vramq is up. {host.inventory.describe() if host else 'This host runs no jobs'}.")
     if flower_url := url_to_show(stack.flower_url()):
-        _say(f"Flower: {flower_url}")
+        say(f"Flower: {flower_url}")
     if stack.home.is_shared:
-        _say("The queue is shared: every user of this host can `submit`, under their own account.")
+        say("The queue is shared: every user of this host can `submit`, under their own account.")
     if listen := options.flags.get("api_listen") or stack.settings.api_listen:
         certificate = stack.settings.api_certificate or stack.home.api_certificate
-        _say(f"API: https://{_public_address(listen)}, with the certificate {certificate}")
+        say(f"API: https://{_public_address(listen)}, with the certificate {certificate}")
     if options.listen and says_how_to_join:
         _say_how_to_join(stack.home, options.listen)
 
@@ -134,16 +148,16 @@ def _say_how_to_join(home: Home, listen: str) -> None:
     output = os.fstat(sys.stdout.fileno())
     in_journal = os.environ.get("JOURNAL_STREAM") == f"{output.st_dev}:{output.st_ino}"
     password = "PASSWORD" if in_journal else home.secret("redis")
-    url = f"redis://:{password}@{_public_address(listen)}"
-    _say("Join another host with:")
+    url = redis_server.url_for_other_hosts(home, _public_address(listen), password)
+    say("Join another host with:")
     if home.is_shared:
-        _say("  sudo vramq service --install --shared --join")
-        _say(f"It asks for the queue's URL, which is {url}")
-        _say("Whoever has that password can run commands as every user.")
+        say("  sudo vramq service --install --shared --join")
+        say(f"It asks for the queue's URL, which is {url}")
+        say("Whoever has that password can run commands as every user.")
     else:
-        _say(f"  VRAMQ_URL={url} vramq worker")
-        _say("Whoever has that password can run commands as every worker's account.")
-    _say("The traffic is not encrypted, so use a network that you trust.")
+        say(f"  VRAMQ_URL={url} vramq worker")
+        say("Whoever has that password can run commands as every worker's account.")
+    say("The traffic is encrypted, with the certificate that the URL holds.")
 
 
 @click.command()
@@ -156,19 +170,10 @@ def down(kill: bool) -> int:
       vramq down --kill
     """
     settings = home_only_settings()
-    stack = Stack(settings, _say)
-    home = settings.shared_home()
-    if os.geteuid() == 0 and not home and not stack.pids() and shared.home_for(settings).is_shared:
-        # Root may have had a private queue once, which would hide the shared one.
-        home = shared.home_for(settings)
-    if home and not (home == stack.home and home.belongs_to_caller):
+    if home := shared.home_to_manage(settings):
         return shared.down(home, kill=kill)
-    going_on = stack.down(kill=kill)
-    _say("vramq was not running on this host." if going_on is None else "vramq is down.")
+    going_on = Stack(settings, say).down(kill=kill)
+    say("vramq was not running on this host." if going_on is None else "vramq is down.")
     if going_on:
-        _say(f"{count(going_on, 'job')} still running, to be picked up at the next start.")
+        say(f"{count(going_on, 'job')} still running, to be picked up at the next start.")
     return 0
-
-
-def _say(text: str) -> None:
-    click.echo(printable(text))

@@ -15,7 +15,7 @@ from tornado.iostream import StreamClosedError
 from vramq.broker.model.jobs import JobRecord
 from vramq.dashboard.handlers import Api
 from vramq.service.models import LogWindow
-from vramq.service.privacy import check_may_use
+from vramq.service.privacy import check_may_read_log
 
 Line = list[tuple[str, str]]
 """Pieces of text, each with its CSS."""
@@ -193,7 +193,7 @@ class Lines(Api):
 
     def _read(self, job_id: int, start: int | None, end: int | None) -> dict[str, Any]:
         job = self.service.get(job_id)
-        check_may_use(self.service.principal, job)
+        check_may_read_log(self.service.principal, job)
         logs = logs_of(job)
         latest = next((name for name in reversed(logs) if name.endswith("-0")), None)
         name = self.text("log") if self.text("log") in logs else latest
@@ -243,6 +243,8 @@ def _why_no_log(job: JobRecord) -> str:
 
 
 def _note(job: JobRecord, window: LogWindow) -> str:
+    if window.is_stored_end and any(m.is_log_cut for a in job.attempts for m in a.members):
+        return "The job's host has removed the log, to keep to its log_budget. This is its end."
     if window.is_stored_end:
         return "The job's host does not serve the log now. Only its stored end can be shown."
     if job.state == "queued":

@@ -93,9 +93,10 @@ class Service(ClusterOperations):
         """Runs an operation if the caller may, and returns as much as the caller may see."""
         if self.principal.is_restricted and operation.access == "admin":
             raise AccessError("Only an admin of this queue may do that. `vramq doctor` names them.")
-        if self.principal.is_restricted and operation.access == "owner":
-            job_id = operation.arguments(*args, **kwargs)["job_id"]
-            privacy.check_may_use(self.principal, self._store.jobs.get(job_id))
+        if self.principal.is_restricted and operation.access != "anyone":
+            job = self._store.jobs.get(operation.arguments(*args, **kwargs)["job_id"])
+            is_log = operation.access == "reader"
+            (privacy.check_may_read_log if is_log else privacy.check_may_use)(self.principal, job)
             return operation.method(self, *args, **kwargs)
         return privacy.visible(self.principal, operation.method(self, *args, **kwargs))
 
@@ -284,7 +285,7 @@ class Service(ClusterOperations):
                 self._pulse()
                 time.sleep(_RETRY_S)
 
-    @operation("owner", waits=True)
+    @operation("reader", waits=True)
     def log_parts(
         self,
         job_id: int,
@@ -310,7 +311,7 @@ class Service(ClusterOperations):
         parts = reader.follow(attempt, meanwhile) if follow else reader.read(attempt)
         return itertools.chain(starts, parts)
 
-    @operation("owner")
+    @operation("reader")
     def log_window(
         self, job_id: int, attempt: int, rank: int, start: int | None = None, end: int | None = None
     ) -> LogWindow:
@@ -346,6 +347,16 @@ class Service(ClusterOperations):
     @operation("anyone", once=True)
     def release(self, jobs: Selection) -> Changes:
         return changes.release(self._store, self.principal, jobs)
+
+    @operation("anyone", once=True)
+    def release_restored(self) -> Changes:
+        """Releases all jobs that a restore has held, and that the caller may change."""
+        return changes.release_restored(self._store, self.principal)
+
+    @operation("anyone", once=True)
+    def remove(self, jobs: Selection) -> Changes:
+        """Removes ended jobs, with their logs, results and uploads."""
+        return changes.remove(self._store, self.principal, jobs)
 
     @operation("anyone", once=True)
     def update(self, jobs: Selection, update: Update) -> Changes:

@@ -38,7 +38,9 @@ def upload(store: Store, principal: Principal, payload: Payload, offset: int, da
     online.sort(key=lambda pair: (pair[0] != payload.host, pair[1] != "active", pair[0]))
     for host in [name for name, status in online if status != "offline"][:_MOST_HOSTS_TRIED]:
         text = stored(principal, Payload(size=payload.size, host=host, key=payload.key).dumps())
-        size = store.relay.write_payload(host, digest_of(text), payload.size, offset, data)
+        size = store.relay.write_payload(
+            host, digest_of(text), principal.name, payload.size, offset, data
+        )
         if size is not None:
             return Upload(host, size)
     raise OutageError(

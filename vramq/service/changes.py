@@ -1,6 +1,7 @@
 """Changes jobs that exist, after checking whose they are, and says why one cannot change."""
 
 import functools
+import time
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
@@ -12,7 +13,7 @@ from vramq.broker.model import fit
 from vramq.broker.model.jobs import JobRecord, Member, Refusal
 from vramq.broker.model.placements import Placement
 from vramq.broker.model.specs import Request
-from vramq.broker.model.states import LIVE_STATES, State
+from vramq.broker.model.states import FINAL_STATES, LIVE_STATES, State
 from vramq.broker.store import Store
 from vramq.broker.text import count, id_ranges, quoted
 from vramq.scheduler import explanations
@@ -22,6 +23,8 @@ from vramq.scheduler.strategies import HostSet, spread
 from vramq.service import policy_checks, privacy, selection, updates
 from vramq.service.models import Changes, Principal, Selection, Update
 
+_REMOVAL_TIMEOUT_S = 3
+_POLL_S = 0.1
 _OBSTACLES: dict[Refusal, str] = {
     "warm": "a warm process",
     "bound": "held or cancelled by an admin",
@@ -51,6 +54,8 @@ _FIXES_BY_OPERATION: dict[tuple[str, Refusal | None], str] = {
     ("requeue", "interactive"): "Such a job cannot run again, so start a new one.",
     ("requeue", "warm"): "Its pool starts a new process when one is needed.",
     ("signal", None): "Only a running job that is neither interactive nor warm takes signals.",
+    ("rm", None): "Only an ended job can be removed. Cancel it first.",
+    ("rm", "expired"): "Nothing is left of it.",
     ("hold", None): "Only a queued job can be held.",
     ("release", None): "`vramq retry` runs it again.",
     ("update", None): "`vramq retry` takes the same options, and runs it again.",
@@ -120,6 +125,38 @@ def release(store: Store, principal: Principal, named: Selection) -> Changes:
     refusals = store.control.release(jobs, is_bound=principal.is_restricted)
     changes = _changes(store, principal, "released", jobs, refusals)
     return changes._replace(skipped=not_held) if named.group is None else changes
+
+
+def release_restored(store: Store, principal: Principal) -> Changes:
+    if awaited := store.hosts.awaited():
+        raise Error(
+            f"{', '.join(awaited)} may be running some of these jobs, and has not reported since "
+            "the restore. Join it again, or if it is gone, run `vramq remove-host` on it."
+        )
+    marks = store.reports.fields(store.jobs.in_states(["queued"]), "restored")
+    jobs = store.jobs.find([id for id, restored in marks if restored])
+    jobs = [job for job in jobs if principal.may_use(job.owned_by)]
+    refusals = store.control.release(jobs, only_restore=True)
+    changes = _changes(store, principal, "released", jobs, refusals)
+    held = {id for id, is_held in store.reports.fields(changes.changed, "held") if is_held}
+    return changes._replace(changed=[id for id in changes.changed if id not in held])
+
+
+def remove(store: Store, principal: Principal, named: Selection) -> Changes:
+    jobs = _own_jobs(store, principal, named, FINAL_STATES)
+    refusals = store.control.remove([job.id for job in jobs])
+    await_removal_of_files(store)
+    return _changes(store, principal, "removed", jobs, refusals)
+
+
+def await_removal_of_files(store: Store) -> None:
+    """Gives the live hosts a moment. Any other removes its files when it returns."""
+    names = [
+        inventory.name for inventory, status in store.hosts.inventories() if status != "offline"
+    ]
+    give_up = time.monotonic() + _REMOVAL_TIMEOUT_S
+    while any(map(store.hosts.files_to_remove, names)) and time.monotonic() < give_up:
+        time.sleep(_POLL_S)
 
 
 def update(store: Store, principal: Principal, named: Selection, update: Update) -> Changes:

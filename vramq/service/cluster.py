@@ -1,5 +1,6 @@
 """Reads the state of the cluster, takes hosts and cards out or back in, and reserves cards."""
 
+import json
 from datetime import datetime, timedelta
 from typing import NamedTuple
 
@@ -90,11 +91,14 @@ def metrics(store: Store) -> Metrics:
 
 
 def setup_warnings(store: Store) -> SetupWarnings:
-    admins = filter(None, store.cluster_state.policy().admins.split(","))
+    policy = store.cluster_state.policy()
+    # In personal mode, an owner needs no account.
+    capped = json.loads(policy.owner_caps or "{}") if store.mode.is_shared() else ()
     unknown = [
-        f"`admins` names {quoted(name)}, which is no account or group on this host. Correct it."
-        for name in admins
-        if not accounts.exists(name)
+        f"`{key}` names {quoted(name)}, which is no account or group on this host. Correct it."
+        for key, names in {"admins": policy.admins.split(","), "owner_caps": capped}.items()
+        for name in names
+        if name and not accounts.exists(name)
     ]
     about_settings = settings_mismatch(store.connection) + unknown
     return SetupWarnings(durability_warnings(store.connection), about_settings)
@@ -145,7 +149,11 @@ def _target(store: Store, where: str) -> Target:
 def reserve(
     store: Store, principal: Principal, where: str, owner: str, until: When, begin: When | None
 ) -> Reserved:
-    if principal.is_verified and not accounts.find(owner):
+    is_group = owner.startswith("@")
+    members = accounts.members_of(owner, store.jobs.owner_names()) if is_group else []
+    if members is None:
+        raise InputError(f"This host has no group named {quoted(owner[1:])}. Check --for.")
+    if principal.is_verified and not (is_group or accounts.find(owner)):
         raise InputError(f"This host has no account named {quoted(owner)}. Check --for.")
     host, cards = selection.select_cards(store, where)
     if not host.inventory.cards:
@@ -156,6 +164,7 @@ def reserve(
         raise InputError("--until must come after --begin and after now, and within ten years.")
     wanted = OwnerReservation(
         owner=label(owner),
+        members=members,
         cards=[card.uuid for card in cards or host.inventory.cards],
         begin_at=begin_at,
         until_at=until_at,

@@ -4,7 +4,7 @@ from vramq.broker.model.hosts import Host
 from vramq.broker.model.policy import Policy
 from vramq.broker.store import Store
 from vramq.broker.store.access import ApiToken, AuditEntry
-from vramq.service import cluster, logins, timeline
+from vramq.service import cluster, leavers, logins, timeline
 from vramq.service.cluster import When
 from vramq.service.models import (
     ClusterStatus,
@@ -119,6 +119,16 @@ class ClusterOperations:
     @operation("anyone", once=True)
     def revoke_token(self, id: str) -> None:
         logins.revoke_token(self._store, self.principal, id)
+
+    @operation("admin")
+    def belongings(self, user: str) -> leavers.Belongings:
+        """Returns what the queue keeps under a person's name."""
+        return leavers.belongings(self._store, user)
+
+    @operation("admin")
+    def remove_user(self, user: str) -> leavers.Belongings:
+        """Cancels and removes what a person has. Repeat it once the remaining jobs have ended."""
+        return leavers.remove(self._store, self.principal, user)
 
     @operation("admin")
     def audit(self, number: int = 100) -> list[AuditEntry]:

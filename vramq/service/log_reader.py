@@ -1,5 +1,6 @@
 """Reads a job's output from its file, or else from its host, or else from the tail in Redis."""
 
+import hashlib
 import io
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -25,12 +26,13 @@ class LogReader:
         self._store = store
         self._job = job
         self._note = note
-        self._offsets = dict(offsets)
+        tokens = (member.token for attempt in job.attempts for member in attempt.members)
+        self._offsets = {t: offsets[_name_of(t)] for t in tokens if _name_of(t) in offsets}
         self._done: set[str] = set()
         self._announced = {
             attempt.number
             for attempt in job.attempts
-            if any(member.token in offsets for member in attempt.members)
+            if any(member.token in self._offsets for member in attempt.members)
         }
         self._unfinished: dict[str, bytes] = {}
         self._stored_tails: dict[str, bytes] = {}
@@ -45,7 +47,7 @@ class LogReader:
                 wanted = left.get(member.rank, lines)
                 found = self._seek_member(member, wanted) if member.log else 0
                 left[member.rank] = wanted - found
-        return [LogPart("", token, offset) for token, offset in self._offsets.items()]
+        return [LogPart("", _name_of(token), offset) for token, offset in self._offsets.items()]
 
     def read(self, attempt: int | None) -> Iterator[LogPart]:
         """Yields the output so far of one attempt, or of each in turn."""
@@ -117,7 +119,7 @@ class LogReader:
             token = member.token
             for data in self._labelled(member, chunks) if len(attempt.members) > 1 else chunks:
                 offset = self._offsets[token] - len(self._unfinished.get(token, b""))
-                yield LogPart(data.decode(errors="surrogateescape"), token, offset)
+                yield LogPart(data.decode(errors="surrogateescape"), _name_of(token), offset)
 
     def _read_member(self, member: Member, *, is_final: bool) -> Iterator[bytes]:
         self._offsets.setdefault(member.token, 0)
@@ -146,7 +148,10 @@ class LogReader:
     def _tail(self, member: Member) -> Iterator[bytes]:
         stored = self._store.jobs.tail(self._job.id, member)
         if tail := self._stored_tails.get(member.token, stored):
-            self._note(f"{member.host} does not serve the log now. This is its stored end:")
+            why = "does not serve the log now"
+            if member.is_log_cut:
+                why = "has removed the log, to keep to its log_budget"
+            self._note(f"{member.host} {why}. This is its stored end:")
             yield tail
 
 
@@ -194,6 +199,11 @@ def _window_up_to(store: Store, member: Member, end: int) -> tuple[bytes, int, i
         start = chunk.next_offset if chunk.next_offset < end else 0
         chunk = store.relay.read_log(member, start)
     return (chunk.data[: end - start], start, end) if chunk else None
+
+
+def _name_of(token: str) -> str:
+    """Names a member to a reader, who may be a colleague and so must not learn its token."""
+    return hashlib.sha256(token.encode()).hexdigest()[:16]
 
 
 def _last_lines(data: bytes, number: int) -> list[bytes]:

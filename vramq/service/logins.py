@@ -21,14 +21,16 @@ def by_uid(store: Store, uid: int, *, is_shared: bool) -> Principal:
         return Principal(account.pw_name if account else str(uid))
     if account is None:
         raise LoginError(f"This host has no account with the uid {uid}. Ask an admin for one.")
-    admins = store.cluster_state.policy().admins.split(",")
+    policy = store.cluster_state.policy()
+    admins = policy.admins.split(",")
     # The daemons' account can reach the store itself, so there is nothing to keep from it.
     is_admin = uid in (0, os.getuid()) or accounts.is_listed(account, admins)
     if not is_admin and accounts.why_not_owner(account.pw_name, uid, os.getuid()):
         raise AccessError(
-            f"{quoted(account.pw_name)} is a system account. Use the queue from a person's account."
+            f"{quoted(account.pw_name)} is a system account. Use the queue from a person's "
+            "account, or ask an admin to lower min_uid."
         )
-    return Principal(account.pw_name, is_admin, uid=uid)
+    return Principal(account.pw_name, is_admin, uid=uid, sees=policy.colleagues_see)
 
 
 def by_token(store: Store, text: str, *, is_shared: bool) -> Principal:

@@ -9,6 +9,7 @@ from typing import Any, Literal, NamedTuple
 from vramq.broker.config.options import CHANGEABLE_OPTIONS, Options
 from vramq.broker.errors import InputError, suggestion
 from vramq.broker.model.cluster_state import ClusterState
+from vramq.broker.model.constants import Visibility
 from vramq.broker.model.hosts import Host, OwnerReservation
 from vramq.broker.model.jobs import JobRecord, Observation, Owner, Refusal, Sweep
 from vramq.broker.model.reports import Counts
@@ -40,6 +41,8 @@ class Principal(NamedTuple):
     """This is set if the caller is itself a running job."""
     uid: int | None = None
     """In shared mode, the uid that the kernel or a token has vouched for."""
+    sees: Visibility = "nothing"
+    """What the policy lets an ordinary user see of other people's jobs."""
 
     @property
     def is_verified(self) -> bool:
@@ -57,6 +60,10 @@ class Principal(NamedTuple):
     def may_use(self, owner: Owner) -> bool:
         """Tells whether the caller may read and change what belongs to that owner."""
         return self.is_owner(owner) or not self.is_restricted
+
+    def may_see(self, owner: Owner, part: Visibility) -> bool:
+        """Tells whether the caller may see that part of what belongs to that owner."""
+        return self.may_use(owner) or self.sees in (part, "logs")
 
     def may_name(self, owner: str) -> bool:
         """Tells whether the caller may act under that name, as with --owner."""

@@ -5,12 +5,13 @@ import inspect
 from collections.abc import Callable
 from typing import Any, Literal, NamedTuple, TypeVar, cast
 
-Access = Literal["anyone", "owner", "admin"]
+Access = Literal["anyone", "reader", "owner", "admin"]
 """Who may call an operation in shared mode.
 
 `anyone` is any known user, who gets only the public part of other people's jobs. `owner` is the
-owner of the job whose id is the first argument, or an admin. Operations on a selection of jobs, or
-on tokens, are open to `anyone` and check each job or token themselves.
+owner of the job whose id is the first argument, or an admin. `reader` is also whoever may read that
+job's log. Operations on a selection of jobs, or on tokens, are open to `anyone` and check each job
+or token themselves.
 """
 F = TypeVar("F", bound=Callable[..., Any])
 

@@ -1,7 +1,7 @@
 """Takes out of an answer what its reader may not see in shared mode.
 
-Other people see a job's id, owner, state, resources and times. The public fields are listed here by
-name, so a new field is private until it is added.
+Other people see a job's id, owner, state, resources and times, and what the setting colleagues_see
+adds. The fields are listed here by name, so a new field is private until it is added.
 An answer of a type that is not listed here is refused.
 """
 
@@ -10,8 +10,9 @@ from dataclasses import replace
 from typing import Any, TypeVar
 
 from vramq.broker.errors import AccessError
+from vramq.broker.model.constants import Visibility
 from vramq.broker.model.hosts import Host, OwnerReservation
-from vramq.broker.model.jobs import Attempt, JobRecord, Member, Observation, Sweep
+from vramq.broker.model.jobs import Attempt, JobRecord, Member, Observation, Owner, Sweep
 from vramq.broker.model.placements import Placement
 from vramq.broker.model.policy import Policy
 from vramq.broker.model.reports import Trial
@@ -44,6 +45,7 @@ _OF_A_JOB = {
         "unmet",
         "preemptible",
         "throttled",
+        "restored",
     ),
     *("submitted_at", "begin_at", "deadline", "finished_at", "exit_code", "max_running", "gate"),
     *("progress", "progress_at", "first_progress", "first_progress_at"),
@@ -62,12 +64,15 @@ _OF_A_MEMBER = {
     *("host", "queue", "bookings", "millicores", "mem_mb", "simulated", "rank", "layers", "phase"),
     *("exit_code", "cpu_s", "peak_vram_mb", "peak_is_partial", "over", "stalled"),
     *("abandoned", "is_cut_off", "busy_percent", "busy_basis", "usual_busy_percent", "slowed_s"),
-    *("card_model", "card_mb"),
+    *("card_model", "card_mb", "idle", "is_log_cut"),
 }
 _OF_A_REQUEST = {
     *("gpus", "vram_mb", "auto", "millicores", "mem_mb", "gpu_type", "host", "time_s", "nodes"),
     *("shard_layers", "model_size_mb", "require", "exclude", "resumable", "requeues"),
 }
+_NAMES = {"name", "group", "labels", "first_id"}
+_WITH_LOGS = _NAMES | {"params", "figures", "progress_message", "reason", "changed_code"}
+_OF_A_SPEC = {"command", "call", "prepare", "cwd", "tasks", "output", "error", "umask", "grace_s"}
 SHOWN_WHOLE: tuple[type[Any], ...] = (
     *(str, int, float, type(None)),
     # These hold nothing private.
@@ -99,8 +104,13 @@ def check_may_use(principal: Principal, job: JobRecord) -> None:
         )
 
 
-def check_may_use_groups(principal: Principal, owner: str) -> None:
-    if not principal.may_name(owner):
+def check_may_read_log(principal: Principal, job: JobRecord) -> None:
+    if not principal.may_see(job.owned_by, "logs"):
+        check_may_use(principal, job)
+
+
+def check_may_see_groups(principal: Principal, owner: str, part: Visibility = "names") -> None:
+    if not (principal.may_name(owner) or principal.may_see(Owner(owner), part)):
         raise AccessError(f"The groups of {quoted(owner)} are private. Leave out --owner.")
 
 
@@ -113,12 +123,16 @@ def visible(principal: Principal, answer: T) -> T:
 def _visible(principal: Principal, answer: Any) -> Any:
     match answer:
         case JobRecord():
-            return answer if principal.may_use(answer.owned_by) else _public_job(answer)
+            return answer if principal.may_use(answer.owned_by) else _public_job(principal, answer)
         case Host():
             running = (each._replace(token="", one_per_card=None) for each in answer.running)
             return replace(answer, running=tuple(running))
         case JobDetails() if not principal.may_use(answer.job.owned_by):
-            answer = answer._replace(spec=_PRIVATE_SPEC, dependencies=Dependencies(), delivery=None)
+            answer = answer._replace(
+                spec=_public_spec(principal, answer.spec),
+                dependencies=Dependencies(),
+                delivery=None,
+            )
         case WaitReport() if not principal.may_use(answer.job.owned_by):
             answer = _public_report(answer)
         case ClusterStatus() | Listing():
@@ -137,26 +151,38 @@ def _visible(principal: Principal, answer: Any) -> Any:
     raise TypeError(f"privacy.py does not say who may see a {type(answer).__name__}.")
 
 
-def _public_job(job: JobRecord) -> JobRecord:
+def _public_job(principal: Principal, job: JobRecord) -> JobRecord:
+    stand_ins: dict[str, Any] = {
+        "name": PRIVATE,
+        "reason": "its dependencies can no longer be met" if job.unmet else None,
+        "params": None if job.params is None else {},
+    }
+    shown = {"nothing": set(), "names": _NAMES, "logs": _WITH_LOGS}[principal.sees]
     return JobRecord(
-        **_fields(job, _OF_A_JOB),
-        name=PRIVATE,
+        **stand_ins | _fields(job, _OF_A_JOB | shown),
         shape=Shape(owner=job.owner, kind="", request=_public_request(job.shape.request)),
-        reason="its dependencies can no longer be met" if job.unmet else None,
         damage=job.damage and "its record is damaged",
-        params=None if job.params is None else {},
-        attempts=[_public_attempt(attempt) for attempt in job.attempts],
+        attempts=[_public_attempt(each, principal.sees == "logs") for each in job.attempts],
     )
 
 
-def _public_attempt(attempt: Attempt) -> Attempt:
+def _public_attempt(attempt: Attempt, with_logs: bool) -> Attempt:
+    members = [
+        # A log's path holds the member's token.
+        Member(**_fields(each, _OF_A_MEMBER), log=each.log and PRIVATE if with_logs else None)
+        for each in attempt.members
+    ]
     return Attempt(
         **_fields(attempt, _OF_AN_ATTEMPT),
-        members=[Member(**_fields(member, _OF_A_MEMBER)) for member in attempt.members],
+        members=members,
         # The real one may name the job's model.
         rationale="the scheduler",
-        reason=attempt.reason and "did not complete",
+        reason=attempt.reason if with_logs else attempt.reason and "did not complete",
     )
+
+
+def _public_spec(principal: Principal, spec: Spec | None) -> Spec:
+    return Spec(**_fields(spec, _OF_A_SPEC)) if spec and principal.sees == "logs" else _PRIVATE_SPEC
 
 
 def _public_request(request: Request) -> Request:

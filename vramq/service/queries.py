@@ -60,7 +60,9 @@ class _Query:
         if self.owner not in (None, owner.name) or submitted_at > self.until:
             return False
         # Whether a name matches would tell of a name that is private.
-        return not self._is_named or (self._principal.may_use(owner) and self._is_named(*names))
+        return not self._is_named or (
+            self._principal.may_see(owner, "names") and self._is_named(*names)
+        )
 
     def passes_job(self, job: JobRecord) -> bool:
         # A sweep is listed under the name of its group.
@@ -75,7 +77,7 @@ def search(store: Store, principal: Principal, wanted: JobFilter, before: int | 
     final = [state for state in wanted.states if state in FINAL_STATES]
     ids = sorted({*store.jobs.in_states(live), *store.jobs.ended_since(query.since, final)})
     if group is not None and (query.owner or principal.is_restricted):
-        privacy.check_may_use_groups(principal, query.owner or principal.name)
+        privacy.check_may_see_groups(principal, query.owner or principal.name)
         in_group = store.jobs.in_group(selection.owner_named(store, principal, query.owner), group)
         ids, query.owner, group = sorted(set(ids).intersection(in_group)), None, None
 
@@ -106,7 +108,7 @@ def list_jobs(store: Store, principal: Principal, wanted: JobFilter) -> Listing:
         # The listing may be what `scancel` acts on.
         store.submissions.admit_all_of(whose.name)
     if whose and group is not None:
-        privacy.check_may_use_groups(principal, whose.name)
+        privacy.check_may_see_groups(principal, whose.name)
         jobs = store.jobs.find(store.jobs.in_group(whose, group))
     elif recent_only:
         jobs = _recent(store, singles=fold_sweeps)
@@ -188,7 +190,7 @@ def _observed(store: Store, job: JobRecord) -> tuple[Observation | None, int | N
 
 def trials(store: Store, principal: Principal, group: str, owner: str) -> list[Trial]:
     """Returns a group's jobs. If none has parameters, each gets its command to tell them apart."""
-    privacy.check_may_use_groups(principal, owner)
+    privacy.check_may_see_groups(principal, owner, "logs")
     ids = selection.group(store, group, selection.owner_named(store, principal, owner))
     jobs = store.reports.trials(ids)
     if any(job.params for job in jobs):

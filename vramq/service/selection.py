@@ -33,7 +33,7 @@ def select(store: Store, principal: Principal, named: Selection) -> list[JobReco
         raise InputError("Say which jobs: 7, 3,5-8, last, or --group NAME.")
     found = ids(store, ",".join(named.ids), owner) if named.ids else []
     if named.group is not None:
-        privacy.check_may_use_groups(principal, owner.name)
+        privacy.check_may_see_groups(principal, owner.name)
         found += group(store, named.group, owner)
     jobs = store.jobs.get_all(list(dict.fromkeys(found)))
     if named.is_all:

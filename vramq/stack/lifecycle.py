@@ -13,24 +13,23 @@ from pathlib import Path
 
 from vramq.broker.config.settings import Settings
 from vramq.broker.config.validation import parse_address
-from vramq.broker.errors import BrokerError, Error, InputError, OutageError
+from vramq.broker.errors import Error, InputError, OutageError
 from vramq.broker.host.home import Home, write_atomically
 from vramq.broker.host.state_files import AgentRecord
 from vramq.broker.model.hosts import Host
-from vramq.broker.store import Store, migration
-from vramq.broker.store.hosts import HostIdentity, UnregisteredError
+from vramq.broker.store import Store, backups, migration
 from vramq.broker.store.leader import leader_version
 from vramq.broker.store.server_checks import check_rights
 from vramq.broker.text import id_ranges, without_password
 from vramq.gpu_worker.agent import shutdown
 from vramq.service import Service
 from vramq.service.models import Principal
-from vramq.stack import daemons
+from vramq.stack import daemons, redis_server, rollback, rotation
 from vramq.stack.daemons import StartTimeout
+from vramq.stack.leaving import cancel_jobs, mark_away
 from vramq.stack.saved_options import StackOptions
 
 _POLL_S = 0.03
-_CANCEL_POLL_S = 0.1
 
 
 class Stack:
@@ -66,7 +65,7 @@ class Stack:
 
     def up(self, given: StackOptions, *, reset: bool = False) -> StackOptions:
         """Starts what is missing, and restarts the daemons if their options have changed."""
-        with self._in_control() as saved:
+        with self.in_control() as saved:
             if self.settings.url and self.settings.api_url():
                 raise InputError(
                     "`up` needs the URL of a Redis, and not of an API. Unset VRAMQ_URL."
@@ -75,6 +74,11 @@ class Stack:
             earlier = saved if saved and not reset else StackOptions()
             options = given.after(earlier, self.settings, running=bool(running))
             self._check_strands_nothing(saved, options)
+            if saved and saved.url and not options.url:
+                self._say(
+                    f"This host served the queue at {without_password(saved.url)}, and now gets "
+                    "one of its own. To go back, run `vramq down`, and `up` with that URL."
+                )
             if options.listen and options.listen != (running and running.listen):
                 _check_can_listen(options)
             if running and options != running:
@@ -85,7 +89,7 @@ class Stack:
 
     def revive(self) -> StackOptions:
         """Starts the private stack with its last options, whatever the caller's environment."""
-        with self._in_control() as saved:
+        with self.in_control() as saved:
             options = self._running(saved) or saved
             if options is None or options.url:
                 options = StackOptions().after(StackOptions(), self.settings, running=False)
@@ -93,9 +97,34 @@ class Stack:
             self._run(options)
             return options
 
+    def restart(self) -> None:
+        """Restarts the daemons with the options that they have, if they run."""
+        with self.in_control() as saved:
+            if saved and self.pids():
+                self._stop(saved, keep_redis=False)
+                self._run(saved)
+
+    @contextlib.contextmanager
+    def redis_alone(self, database: int = 0) -> Iterator[Store]:
+        """Runs only the private Redis, out of other hosts' reach, and yields its migrated store.
+
+        The store is first moved from that database, which may be its place in a backup.
+        """
+        try:
+            self._start_together(StackOptions(), ["redis"], {})
+            with contextlib.closing(Store(self.home.redis_url)) as store:
+                if database:
+                    store.connection.command("SWAPDB", 0, database)
+                migration.migrate(self.home.redis_url, self.home, self._say)
+                yield store
+        finally:
+            daemons.stop(self.home, "redis")
+
     def down(self, *, kill: bool) -> int | None:
         """Stops the stack. Returns the number of jobs that go on, or None if nothing ran."""
-        with self._in_control() as options:
+        with self.in_control() as options:
+            if kill and options:
+                self._recover_from_rollback(options)
             records = list(self.home.agent_records().values())
             was_running = bool(self.pids())
             own = self._own_agent(options)
@@ -109,6 +138,9 @@ class Stack:
                 self._leave(record, kill=kill)
                 daemons.end(functools.partial(self._live_pid, record))
             had_jobs = bool(own and own.jobs())
+            if kill and had_jobs:
+                # An agent of an earlier release may be shut out of the store.
+                self._stop_other_release()
             if kill and had_jobs and options and not self.home.has_agent(options.name):
                 daemons.stop(self.home, "up", "scheduler")
                 self._start(options, ["agent"] if options.url else ["redis", "agent"])
@@ -121,10 +153,19 @@ class Stack:
 
     def _running(self, saved: StackOptions | None) -> StackOptions | None:
         running = saved if self.pids() else None
-        if running and running.url != self.settings.url:
-            where = without_password(running.url or "a private Redis")
-            raise Error(f"vramq runs here on {where}. Use that, or run `vramq down` first.")
-        return running
+        if not running or running.url == self.settings.url:
+            return running
+        if running.url and self._is_same_queue(running):
+            return running
+        where = without_password(running.url or "a private Redis")
+        raise Error(f"vramq runs here on {where}. Use that, or run `vramq down` first.")
+
+    def _is_same_queue(self, saved: StackOptions | None) -> bool:
+        """Tells whether the URL leads to the queue that this host has served, as after a move."""
+        if not (self.settings.url and (own := self._own_agent(saved))):
+            return False
+        with contextlib.closing(Store(self.settings.url)) as store:
+            return own.serves(store.connection.open(to_migrate=True))
 
     def _live_pid(self, agent: AgentRecord) -> int | None:
         return agent.pid if self.home.has_agent(agent.name) else None
@@ -142,8 +183,12 @@ class Stack:
             return
         if own.name != options.name:
             how = f"under the host name {own.name}. Give --name {own.name}"
+        elif own.url == options.url or self._is_same_queue(saved):
+            return
         elif without_password(own.url) != without_password(options.url or self.home.redis_url):
             how = f"for the broker at {without_password(own.url)}. Keep to that URL"
+        elif options.url:
+            how = "for another queue that was at this address. Restore that, or wait"
         else:
             return
         raise InputError(
@@ -152,28 +197,57 @@ class Stack:
 
     def _run(self, options: StackOptions) -> None:
         daemons.stop_unreachable_redis(self.home, self._say)
+        self._recover_from_rollback(options)
         self._start(options, options.roles())
         options.save(self.home)
         while not self.home.daemon_pid("up"):
             daemons.start(self.home, options, "up", self._say)
 
+    def _recover_from_rollback(self, options: StackOptions) -> None:
+        if self.home.daemon_pid("up"):
+            return
+        if copied_at := rollback.copied_at(self.home):
+            self._say(f"An older copy of {self.home.path} has been put back.")
+            daemons.stop(self.home, *daemons.ROLES)
+            rollback.bring_back_spool(self.home)
+            if not options.url:
+                with self.redis_alone() as store:
+                    last_id = rollback.skip_ids(self.home, store.jobs.last_id(), copied_at)
+                    backups.catch_up(store, last_id, copied_at)
+                self._say(rollback.WHAT_FOLLOWS)
+        rollback.start_counting(self.home)
+
     def _change(self, old: StackOptions, new: StackOptions) -> None:
         self._say("Restarting the daemons with the new options. Running jobs go on.")
-        self._stop(old, keep_redis=(new.listen, new.appendfsync) == (old.listen, old.appendfsync))
+        same_redis = (new.listen, new.appendfsync, new.url) == (
+            old.listen,
+            old.appendfsync,
+            old.url,
+        )
+        self._stop(old, keep_redis=same_redis, is_quiet=new.url != old.url)
         try:
             self._run(new)
         except Error as error:
             self._run(old)
             raise type(error)(f"{error} The earlier options are back in force.") from None
 
-    def _stop(self, options: StackOptions | None, *, keep_redis: bool, kill: bool = False) -> None:
+    def _stop(
+        self,
+        options: StackOptions | None,
+        *,
+        keep_redis: bool,
+        kill: bool = False,
+        is_quiet: bool = False,
+    ) -> None:
+        """With `is_quiet`, the broker is not told, since it is no longer where it was."""
         daemons.stop(self.home, "up", "scheduler")
-        if own := self._own_agent(options):
+        if (own := self._own_agent(options)) and not is_quiet:
             self._leave(own, kill=kill and bool(self._live_pid(own)))
         daemons.stop(self.home, "agent", "api", "flower")
         self.home.flower_address.unlink(missing_ok=True)
         if not keep_redis:
             daemons.stop(self.home, "redis")
+        rollback.count_a_stop(self.home)
 
     def _leave(self, agent: AgentRecord, *, kill: bool) -> None:
         if kill and agent.jobs():
@@ -188,14 +262,21 @@ class Stack:
     def _start(self, options: StackOptions, roles: Sequence[str]) -> None:
         """Starts the daemons and waits for them. If one fails, it stops those that it started."""
         started: dict[str, subprocess.Popen[bytes]] = {}
+        is_rotating = not self.pids() and rotation.drop_secrets_if_asked(self.home)
         try:
             if "redis" in roles:
                 self._start_together(options, ["redis"], started)
             url = options.url or self.home.redis_url
             migration.migrate(url, self.home, self._say, before=self._stop_other_release)
             self._stop_other_release()
+            if "redis" in roles and redis_server.is_outdated(self.home, options):
+                daemons.stop(self.home, "redis")
+                started.pop("redis", None)
+                self._start_together(options, ["redis"], started)
             with contextlib.closing(self._store(options)) as store:
                 check_rights(store.connection)
+                if is_rotating:
+                    rotation.finish(self.home, None if options.url else store)
                 if held := store.mode.join(self.home):
                     self._say(
                         f"Held job {id_ranges(held)}, since personal mode does not verify "
@@ -253,7 +334,7 @@ class Stack:
             return False
 
     @contextlib.contextmanager
-    def _in_control(self) -> Iterator[StackOptions | None]:
+    def in_control(self) -> Iterator[StackOptions | None]:
         """Takes the lock that allows one `up` or `down` at a time. Yields the saved options."""
         self.home.check_is_ours()
         if earlier_queue := self.home.earlier_queue():
@@ -272,7 +353,10 @@ def _is_listening(path: Path) -> bool:
 
 def _check_can_listen(options: StackOptions) -> None:
     if options.url:
-        raise InputError("--listen opens the private Redis, but a URL is set. Drop one of the two.")
+        raise InputError(
+            "--listen opens the private Redis, but a URL is set. Drop one of the two. "
+            "In shared mode, --reset drops the URL of a queue that this host has joined."
+        )
     address, port = parse_address(options.listen or "")
     family = socket.AF_INET6 if ":" in address else socket.AF_INET
     try:
@@ -283,32 +367,3 @@ def _check_can_listen(options: StackOptions) -> None:
             f"Cannot listen on {options.listen}: {cause}. "
             "Give a free port and an address of this host."
         ) from None
-
-
-def mark_away(agent: AgentRecord) -> bool:
-    """Tells the broker that the host is away. Returns False if the broker could not be told."""
-    try:
-        with contextlib.closing(Store(agent.url)) as store:
-            store.hosts.leave(HostIdentity(agent.name, agent.identity), away=True)
-    except BrokerError:
-        return False
-    return True
-
-
-def cancel_jobs(agent: AgentRecord) -> None:
-    """Cancels the host's jobs, and returns when they have ended. Its agent must be running."""
-    host_id = HostIdentity(agent.name, agent.identity)
-    with contextlib.closing(Store(agent.url)) as store, contextlib.suppress(UnregisteredError):
-        store.hosts.leave(host_id, away=True)
-        assigned = store.members.assigned(host_id)
-        # A job that has moved to another host is not cancelled. Only its old copy here ends.
-        jobs = [
-            job
-            for job in store.jobs.find(sorted({each.job for each in assigned.values()}))
-            if job.damage or any(member.token in assigned for member in job.attempts[-1].members)
-        ]
-        store.control.cancel(jobs, by=Principal.current().name)
-        while store.members.assigned(host_id) or any(
-            Path(agent.spool, t).exists() for t in assigned
-        ):
-            time.sleep(_CANCEL_POLL_S)

@@ -6,8 +6,10 @@ import subprocess
 import time
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
+from typing import IO
 
 from vramq.broker.errors import Error
+from vramq.broker.host import disk
 from vramq.broker.host.home import write_atomically
 from vramq.broker.text import count
 
@@ -40,6 +42,21 @@ def repair(folder: Path, program: str, say: Say) -> None:
             say(f"{logs[-1]} is empty. The jobs that Redis had recorded in it are lost.")
     elif files / _SINGLE_FILE in bases:
         _cut_torn_end([files / _SINGLE_FILE], program, say)
+
+
+def start_from_dump(folder: Path, dump: IO[bytes]) -> None:
+    """Makes the files from which a Redis in this empty folder loads the dump."""
+    files = folder / "appendonlydir"
+    files.mkdir(mode=0o700)
+    # With the number 1, a repair would take the base file for that of an empty store.
+    base, log = files / "appendonly.aof.2.base.rdb", files / "appendonly.aof.2.incr.aof"
+    base.touch(0o600)
+    with base.open("wb") as file:
+        while data := dump.read(1 << 20):
+            disk.write(file.fileno(), data)
+        os.fsync(file.fileno())
+    write_atomically(log, "*2\r\n$6\r\nSELECT\r\n$1\r\n0\r\n")
+    _write_manifest(files / "appendonly.aof.manifest", {base: "b", log: "i"})
 
 
 def _first_damage(logs: list[Path], program: str) -> tuple[Path, int] | None:

@@ -9,6 +9,7 @@ import subprocess
 import sys
 from collections.abc import Callable
 from pathlib import Path
+from urllib.parse import quote_plus
 
 from platformdirs import user_data_path
 
@@ -97,6 +98,26 @@ def command(home: Home, options: StackOptions, say: Callable[[str], None]) -> li
         program = find_program(say)
         write_atomically(choice, program)
     redis_files.repair(folder, program, say)
+    if options.listen:
+        from vramq.broker.host import certificates
+
+        key = home.folder("secrets") / "redis.key"
+        certificates.ensure(home.redis_certificate, key, parse_address(options.listen)[0])
+    write_atomically(folder / "redis.conf", _configuration(home, options))
+    return [program, "redis.conf"]
+
+
+def is_outdated(home: Home, options: StackOptions) -> bool:
+    """Tells whether the Redis that runs listens otherwise than it should, as after an upgrade."""
+    path = home.path / "redis" / "redis.conf"
+    lines = path.read_text().splitlines() if path.exists() else []
+    has_certificate = home.redis_certificate.exists()
+    return bool(options.listen) and not (
+        has_certificate and {*_listening(home, options)} <= {*lines}
+    )
+
+
+def _configuration(home: Home, options: StackOptions) -> str:
     lines = [
         f"unixsocket {home.redis_socket}",
         "unixsocketperm 700",
@@ -106,17 +127,35 @@ def command(home: Home, options: StackOptions, say: Callable[[str], None]) -> li
         f"appendfsync {options.appendfsync}",
         'save ""',
         # Redis's log of writes is compacted before it has used up the reserve of the disk.
-        f"auto-aof-rewrite-min-size {disk.reserve_of(folder) // 4}",
+        f"auto-aof-rewrite-min-size {disk.reserve_of(home.path) // 4}",
         "maxmemory-policy noeviction",
         # A busy card takes about three connections. Redis lowers this to fit its open-file limit.
         "maxclients 60000",
         # This keeps a job's hash in Redis's compact encoding.
         "hash-max-ziplist-value 2048",
+        # A backup gets its dump at once.
+        "repl-diskless-sync-delay 0",
+        "port 0",
     ]
-    if options.listen:
-        address, port = parse_address(options.listen)
-        lines += [f"bind {address}", f"port {port}"]
-    else:
-        lines.append("port 0")
-    write_atomically(folder / "redis.conf", "\n".join(lines) + "\n")
-    return [program, "redis.conf"]
+    return "\n".join(lines + _listening(home, options)) + "\n"
+
+
+def _listening(home: Home, options: StackOptions) -> list[str]:
+    if not options.listen:
+        return []
+    address, port = parse_address(options.listen)
+    return [
+        f"bind {address}",
+        f"tls-port {port}",
+        # These are relative to Redis's folder, since the state folder's path may need quoting.
+        f"tls-cert-file ../secrets/{home.redis_certificate.name}",
+        "tls-key-file ../secrets/redis.key",
+        "tls-auth-clients no",
+    ]
+
+
+def url_for_other_hosts(home: Home, address: str, password: str) -> str:
+    """Returns a URL that holds the certificate, in the option of redis-py that trusts it."""
+    first, *body, last = home.redis_certificate.read_text().splitlines()
+    certificate = quote_plus("\n".join([first, "".join(body), last]), safe="/")
+    return f"rediss://:{password}@{address}?ssl_ca_data={certificate}"

@@ -4,6 +4,7 @@ Root starts the listener of the root supervisors. It leaves all else to the ordi
 `down`, which it runs under the daemons' account.
 """
 
+import contextlib
 import fcntl
 import json
 import os
@@ -13,23 +14,31 @@ import sys
 from collections.abc import Callable, Sequence
 from importlib import metadata
 from pathlib import Path
+from typing import BinaryIO
 
-from vramq.broker.config.settings import Settings, read_file, settings_files
-from vramq.broker.errors import Error
+from vramq.broker.config.settings import MACHINE_FILE, Settings, read_file, settings_files
+from vramq.broker.errors import Error, InputError
 from vramq.broker.host import accounts
 from vramq.broker.host.accounts import Account
 from vramq.broker.host.home import (
+    LAST_SHARED_HOME_LINK,
     RUN_FOLDER,
     SHARED_HOME,
     SHARED_HOME_LINK,
     VRAMQ_COMMAND,
     Home,
     locked_pid,
+    shared_home_of_host,
 )
 from vramq.broker.text import printable
 from vramq.gpu_worker.job import root_supervisor
 from vramq.stack import daemons, install_check, shared_home
-from vramq.stack.saved_options import DAEMON_VARIABLES, daemon_variables, inherited_variables
+from vramq.stack.saved_options import (
+    DAEMON_VARIABLES,
+    StackOptions,
+    daemon_variables,
+    inherited_variables,
+)
 
 SUPERVISOR_COMMAND = [sys.executable, "-I", "-S", "-X", "utf8", root_supervisor.__file__]
 
@@ -38,21 +47,60 @@ def home_for(settings: Settings) -> Home:
     """Returns the folder that the admin has named, or else the host's shared one."""
     if "home" in settings.given:
         return Home(settings.home)
-    linked = Home(SHARED_HOME_LINK.resolve())
-    return linked if linked.is_shared else Home(SHARED_HOME)
+    return shared_home_of_host() or Home(SHARED_HOME)
 
 
-def set_up(home: Home, account_name: str | None, say: Callable[[str], None]) -> Account:
+def home_to_manage(settings: Settings) -> Home | None:
+    """Returns the shared folder that a command such as `down` must have its account act on."""
+    own, home = Home(settings.home), settings.shared_home()
+    if os.geteuid() == 0 and not home and not any(map(own.daemon_pid, daemons.ROLES)):
+        # Root may have had a private queue once, which would hide the shared one.
+        home = home_for(settings) if home_for(settings).is_shared else None
+    return None if home == own and own.belongs_to_caller else home
+
+
+def acting_for(home: Home | None) -> contextlib.AbstractContextManager[None]:
+    """Gives root only the rights of a shared folder's account. Without one, it does nothing."""
+    if home is None:
+        return contextlib.nullcontext()
+    check_is_root()
+    account = shared_home.owner_of(home)
+    return accounts.acting_as(account.pw_uid, account.pw_gid)
+
+
+def saved_options(home: Home) -> StackOptions:
+    if not home.is_shared:
+        return StackOptions()
+    with acting_for(home):
+        return StackOptions.saved(home) or StackOptions()
+
+
+def set_up(
+    home: Home, settings: Settings, account_name: str | None, say: Callable[[str], None]
+) -> Account:
     """Checks the installation, and returns the daemons' account."""
     check_is_root()
     if problem := install_check.problem():
         raise Error(problem)
+    if settings.min_uid not in (None, accounts.first_uid()):
+        raise InputError(
+            f"min_uid counts only as a line of its own in {MACHINE_FILE}. "
+            f"Write it there like this: min_uid = {settings.min_uid}"
+        )
     return shared_home.prepare(home, account_name, say)
+
+
+def remember(home: Home) -> None:
+    """Lets users and root find the queue while it is down, unless another one runs here."""
+    running = Home(SHARED_HOME_LINK.resolve())
+    if running == home or not running.is_shared:
+        LAST_SHARED_HOME_LINK.unlink(missing_ok=True)
+        LAST_SHARED_HOME_LINK.symlink_to(home.path)
 
 
 def check_is_root() -> None:
     if os.geteuid() != 0:
-        raise Error("Only root can start or stop a queue in shared mode. Run this with sudo.")
+        raise Error("Only root can do that to a queue in shared mode. Run this with sudo.")
 
 
 def variables(settings: Settings) -> dict[str, str]:
@@ -79,7 +127,9 @@ def up(home: Home, account: Account, settings: Settings, flags: Sequence[str]) -
     status = run_as(account, home, ["up", *flags], variables(settings))
     if status and not was_listening:
         daemons.end(lambda: _listener_pid(home))
-    elif not Home(SHARED_HOME_LINK).is_shared:
+        return status
+    remember(home)
+    if not Home(SHARED_HOME_LINK).is_shared:
         SHARED_HOME_LINK.unlink(missing_ok=True)
         SHARED_HOME_LINK.symlink_to(home.path)
     return status
@@ -96,6 +146,7 @@ def down(home: Home, *, kill: bool) -> int:
         subprocess.run(["systemctl", "stop", "vramq.service"], check=False)
     daemons.end(lambda: _listener_pid(home))
     if SHARED_HOME_LINK.resolve() == home.path:
+        remember(home)
         SHARED_HOME_LINK.unlink()
     return status
 
@@ -116,14 +167,20 @@ def environment(account: Account, home: Home) -> dict[str, str]:
     return found | {"HOME": str(home.path), "USER": account.pw_name, "VRAMQ_HOME": str(home.path)}
 
 
-def run_as(account: Account, home: Home, words: Sequence[str], settings: dict[str, str]) -> int:
+def run_as(
+    account: Account,
+    home: Home,
+    words: Sequence[str],
+    settings: dict[str, str],
+    stdin: BinaryIO | None = None,
+) -> int:
     """Runs a vramq command under the daemons' account, and returns its exit status."""
     # The daemons' account gets no hold on root's terminal, so its output passes through here.
     with subprocess.Popen(
         [*VRAMQ_COMMAND, *words],
         env=environment(account, home) | settings,
         cwd="/",
-        stdin=subprocess.DEVNULL,
+        stdin=stdin or subprocess.DEVNULL,
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
         errors="replace",

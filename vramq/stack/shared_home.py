@@ -10,7 +10,7 @@ import pwd
 import shutil
 import subprocess
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from pathlib import Path
 
 from vramq.broker.errors import Error, InputError
@@ -22,6 +22,7 @@ from vramq.broker.text import quoted
 from vramq.stack import daemons, install_check
 
 DEFAULT_ACCOUNT = "vramq"
+_LOST_AND_FOUND = "lost+found"
 # Only these are copied. The earlier account knows the old passwords, and chose the old options.
 _KEPT_FILES = (
     *("redis/appendonlydir/*", "secrets/identity"),
@@ -39,30 +40,65 @@ def prepare(home: Home, account_name: str | None, say: Callable[[str], None]) ->
         return account
     earlier = _earlier_account(home)
     account = _account(account_name or DEFAULT_ACCOUNT, home, say)
-    draft = Home(Path(tempfile.mkdtemp(dir=home.path.parent, prefix=f".{home.path.name}-")))
+    # A mount point cannot be renamed, so there the work is done inside, once it is root's.
+    is_mounted = _is_mount_point(home.path)
+    if is_mounted:
+        _give(home.path, 0, 0, 0o711)
+    beside = home.path if is_mounted else home.path.parent
+    draft = Home(Path(tempfile.mkdtemp(dir=beside, prefix=f".{home.path.name}-")))
     try:
         if earlier:
             _copy_queue(home, earlier, draft)
         for path in draft.path.rglob("*"):
-            path.chmod(0o700 if path.is_dir() else 0o600)
-            os.chown(path, account.pw_uid, account.pw_gid)
+            _give(path, account.pw_uid, account.pw_gid, 0o700 if path.is_dir() else 0o600)
         marker = SharedMarker(
             daemon_uid=account.pw_uid, earlier_account=earlier.pw_name if earlier else None
         )
         draft.shared_marker.write_text(marker.dumps())
         draft.shared_marker.chmod(0o644)
-        os.chown(draft.path, account.pw_uid, account.pw_gid)
         os.sync()
     except BaseException:
         shutil.rmtree(draft.path)
         raise
     if earlier:
-        backup = tempfile.mkdtemp(dir=home.path.parent, prefix=f"{home.path.name}.personal-")
-        home.path.rename(backup)
+        backup = Path(tempfile.mkdtemp(dir=beside, prefix=f"{home.path.name}.personal-"))
+        if is_mounted:
+            _move_contents(home.path, backup, sparing=[draft.path, backup])
+        else:
+            home.path.rename(backup)
         say(f"The queue has moved to shared mode. Its earlier folder is kept as {backup}.")
-    draft.path.rename(home.path)
-    home.path.chmod(0o711)
+    if is_mounted:
+        _move_contents(draft.path, home.path)
+        draft.path.rmdir()
+        _give(home.path, account.pw_uid, account.pw_gid, 0o711)
+    else:
+        _give(draft.path, account.pw_uid, account.pw_gid, 0o711)
+        with contextlib.suppress(FileNotFoundError):
+            (home.path / _LOST_AND_FOUND).rmdir()
+        draft.path.rename(home.path)
     return account
+
+
+def _give(path: Path, uid: int, gid: int, mode: int) -> None:
+    path.chmod(mode)
+    os.chown(path, uid, gid)
+
+
+def _is_mount_point(path: Path) -> bool:
+    """Also finds a bind mount within one file system, which `os.path.ismount` misses."""
+    points = (line.split()[4] for line in Path("/proc/self/mountinfo").read_bytes().splitlines())
+    return bytes(path) in points
+
+
+def _contents(folder: Path) -> list[Path]:
+    return [path for path in folder.iterdir() if path.name != _LOST_AND_FOUND]
+
+
+def _move_contents(source: Path, target: Path, sparing: Container[Path] = ()) -> None:
+    # The marker goes last, since it says that the folder is ready.
+    for path in sorted(_contents(source), key=lambda path: path == Home(source).shared_marker):
+        if path not in sparing:
+            path.rename(target / path.name)
 
 
 def owner_of(home: Home) -> Account:
@@ -89,10 +125,13 @@ def _check_place(home: Home) -> None:
 
 def _earlier_account(home: Home) -> Account | None:
     """Returns the account whose personal queue is in the folder, or None if the folder is empty."""
-    if not (home.path.exists() and any(home.path.iterdir())):
+    if not (home.path.exists() and _contents(home.path)):
         return None
-    account = accounts.find(home.path.stat().st_uid)
-    if account is None or not (home.path / "secrets").is_dir():
+    secrets = home.path / "secrets"
+    # A mount point may be root's, although the files in it are not.
+    holder = secrets if home.path.stat().st_uid == 0 else home.path
+    account = accounts.find(holder.lstat().st_uid) if secrets.is_dir() else None
+    if account is None:
         raise InputError(f"{home.path} holds files, but no queue. Give an empty or a new folder.")
     with accounts.acting_as(account.pw_uid, account.pw_gid):
         has_daemons = any(map(home.daemon_pid, daemons.ROLES))

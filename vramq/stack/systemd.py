@@ -2,6 +2,7 @@
 
 import getpass
 import os
+import re
 import subprocess
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -19,6 +20,7 @@ NEEDED_BY_JOBS = "network-online.target remote-fs.target nss-user-lookup.target 
 # systemd reads this file as root, so it must not lie in the daemons' folder.
 _VARIABLES_FILE = Path("/etc/vramq.env")
 _SOCKET = "vramq-supervisor.socket"
+_SUPERVISOR = "vramq-supervisor@.service"
 _FOLDER = Path("/etc/systemd/system")
 
 
@@ -97,8 +99,7 @@ class Unit:
 
     def install(self) -> Path:
         """Writes the unit and enables it, as `systemctl enable` would."""
-        user_folder = user_config_path("systemd") / "user"
-        path = (Path("/etc/systemd/system") if self.system else user_folder) / self.name
+        path = _folder(self.system) / self.name
         link = path.parent / f"{self.target}.wants" / self.name
         try:
             link.parent.mkdir(parents=True, exist_ok=True)
@@ -110,6 +111,55 @@ class Unit:
                 f"Cannot write {path}. Leave out --install, and pipe this into `sudo tee {path}`."
             ) from None
         return path
+
+
+def _folder(system: bool) -> Path:
+    return _FOLDER if system else user_config_path("systemd") / "user"
+
+
+def installed(role: str | None, *, system: bool) -> list[Path]:
+    """Returns the files of the role's units, or of all of vramq's."""
+    of_stack = ["vramq.service", _SOCKET, _SUPERVISOR]
+    of_roles = {each: [f"vramq-{each}.service"] for each in ("worker", "scheduler", "flower")}
+    by_role = {"up": of_stack} | of_roles
+    names = by_role[role] if role else [name for some in by_role.values() for name in some]
+    return [path for name in names if (path := _folder(system) / name).exists()]
+
+
+def uninstall(units: Sequence[Path], home: Home, *, system: bool) -> None:
+    """Stops and removes the units, and their variables. Running jobs go on."""
+    names = [unit.name for unit in units]
+    if not os.access(_folder(system), os.W_OK):
+        raise Error(f"Cannot change {_folder(system)}. Run this with sudo.")
+    systemctl = ["systemctl", *([] if system else ["--user"])]
+    if is_running():
+        subprocess.call([*systemctl, "stop", *(name for name in names if name != _SUPERVISOR)])
+    for unit in units:
+        for link in unit.parent.glob(f"*.wants/{unit.name}"):
+            link.unlink()
+        unit.unlink()
+        role = unit.stem.partition("-")[2] or "up"
+        if not home.is_shared:
+            Unit(home, role, [], system).variables_file.unlink(missing_ok=True)
+    if _SOCKET in names:
+        _VARIABLES_FILE.unlink(missing_ok=True)
+    if is_running():
+        subprocess.call([*systemctl, "daemon-reload"])
+
+
+def is_running() -> bool:
+    return os.path.isdir("/run/systemd/system")
+
+
+def restart_unit_of(pid: int | None) -> bool:
+    """Restarts the unit of `up`, if the process belongs to it. Returns False if it does not."""
+    cgroups = Path(f"/proc/{pid}/cgroup").read_text() if pid else ""
+    if not re.search(r"(?m)/vramq\.service$", cgroups):
+        return False
+    scope = ["--user"] if "/user@" in cgroups else []
+    if subprocess.call(["systemctl", *scope, "restart", "vramq.service"]):
+        raise Error("The unit did not restart. Run this as root, or see `journalctl -u vramq`.")
+    return True
 
 
 def _literal(value: object) -> str:
@@ -160,7 +210,7 @@ OOMPolicy=continue
 TasksMax=infinity
 LimitMEMLOCK=infinity
 """
-    return {stack.name: stack.text(), _SOCKET: socket, "vramq-supervisor@.service": supervisor}
+    return {stack.name: stack.text(), _SOCKET: socket, _SUPERVISOR: supervisor}
 
 
 def install_shared_units(
@@ -175,7 +225,7 @@ def install_shared_units(
 
 def start_shared_units() -> bool:
     """Starts or restarts the daemons. Returns False if systemd does not run on this machine."""
-    if not os.path.isdir("/run/systemd/system"):
+    if not is_running():
         return False
     for words in (["daemon-reload"], ["restart", _SOCKET, "vramq.service"]):
         if subprocess.call(["systemctl", *words]):

@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from vramq.broker.errors import Error
 from vramq.broker.host.home import Home
 from vramq.gpu_worker.job import processes
-from vramq.stack import daemons
+from vramq.stack import daemons, rollback
 from vramq.stack.saved_options import StackOptions
 
 log = logging.getLogger(__name__)
@@ -71,7 +71,9 @@ def _keep_while_listed(home: Home, options: StackOptions, known: _KnownDaemons) 
     children: list[subprocess.Popen[bytes]] = []
     started = dict.fromkeys(options.roles(), -float("inf"))
     pauses = dict.fromkeys(options.roles(), 0.0)
+    counter = rollback.Counter(home)
     while home.daemon_pid("up") == os.getpid():
+        counter.advance()
         known.end_the_unlisted()
         children = [child for child in children if child.poll() is None]
         daemons.stop_unreachable_redis(home, log.warning)

@@ -85,6 +85,11 @@ def gpu(host: Host, card: Card) -> dict[str, Any]:
         "free_mb": fit.free_mb(host, card),
         "busy_percent": reading.busy_percent,
         "load_percent": _load(host, card),
+        "jobs": [
+            {"id": each.job, "owner": each.owner}
+            for each in host.running
+            if card.uuid in each.amounts
+        ],
         "outsiders": [outsider.model_dump() for outsider in reading.outsiders],
         "excess_mb": reading.excess_mb,
         "released": reading.is_released,

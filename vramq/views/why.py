@@ -83,6 +83,11 @@ def _not_waiting_for_room(report: WaitReport) -> str:
         return f"Job {job.id} is {job.state}, but {job.damage}. Cancel it, and submit it again."
     if job.unmet:
         return f"Job {job.id} is {job.info().reason}. Cancel it, or run it: vramq release {job.id}"
+    if job.held and job.restored:
+        return (
+            f"Job {job.id} is {job.info().reason}. If it has not: vramq release {job.id}. "
+            "For all such jobs: vramq release --restored"
+        )
     if job.held:
         return f"Job {job.id} is held. To let it start: vramq release {job.id}"
     if awaited:

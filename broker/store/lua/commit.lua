@@ -6,11 +6,24 @@
 --#include placement
 --#include outcomes
 
--- Returns the job's reason for stopping, or nil if there no longer is one.
+local function is_idle(job)
+  for _, member in ipairs(load_attempt(job).members) do
+    if member.phase ~= 'ended' and member.idle ~= 'overdue' then return false end
+  end
+  return job.state == 'running'
+end
+
+-- Returns the job's reason for stopping, or nil if there no longer is one. The second result is true if it ends the job.
 local function why_preempted(job, for_job)
-  if for_job == cjson.null then return 'preempted, since its cards are reserved' end
-  local waiting = load_job(for_job)
-  if not waiting or waiting.state ~= 'queued' or waiting.held then return end
+  local waiting = for_job ~= cjson.null and load_job(for_job)
+  if for_job ~= cjson.null and not (waiting and waiting.state == 'queued' and not waiting.held) then return end
+  if is_idle(job) then
+    local need = waiting and 'job ' .. for_job .. ' needed them' or 'they are reserved'
+    return 'its cards were idle past idle_limit, and ' .. need, true
+  end
+  -- The plan took it for idle, and it has since gone back to work.
+  if not (job.preemptible or job.resumable or job.pool) then return end
+  if not waiting then return 'preempted, since its cards are reserved' end
   if tonumber(waiting.priority) > job.priority - (job.pool and 1 or 0) then return 'preempted by job ' .. for_job end
   return job.resumable and 'yielded to the shorter job ' .. for_job
 end
@@ -18,9 +31,12 @@ end
 local function preempt(id, token, for_job)
   local job = load_job(id)
   local current = job and string.find(job['attempt:' .. job.attempt] or '', string.match(token, '%x+$'), 1, true)
-  local reason = current and why_preempted(job, for_job)
+  if not current then return end
+  local reason, is_final = why_preempted(job, for_job)
   if not reason then
     return
+  elseif is_final then
+    stop_job(job, 'timed_out', reason)
   elseif job.state == 'starting' then
     withdraw(job)
     requeue(job, {})

@@ -7,6 +7,7 @@ local host = ARGV[1]
 if is_live(host) then return false end
 redis.call('HDEL', keys.HOST .. host, 'away')
 redis.call('ZREM', keys.HEARTBEATS, host)
+redis.call('SREM', keys.AWAITED, host)
 set_status(host, 'offline', 'given up')
 withdraw_unclaimed(host)
 for _, token in ipairs(redis.call('HKEYS', keys.MEMBERS .. host)) do

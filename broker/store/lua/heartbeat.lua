@@ -8,6 +8,19 @@
 --#include neighbours
 local host, identity, reading, replan, findings, observations, processes, models = unpack(ARGV)
 
+local function take_idleness(job, attempt, member, idle)
+  member.idle = idle
+  local all_are_overdue = true
+  for _, each in ipairs(attempt.members) do
+    all_are_overdue = all_are_overdue and (each.idle == 'overdue' or each.phase == 'ended')
+  end
+  for _, each in ipairs(attempt.members) do
+    amend_assignment(each, 'is_idle', all_are_overdue or nil)
+  end
+  announce(job)
+  wake_scheduler()
+end
+
 if not is_registered(host, identity) then return false end
 local status, left, seen = unpack(redis.call('HMGET', keys.HOST .. host, 'status', 'left', 'observations'))
 
@@ -64,6 +77,7 @@ for token, found in pairs(cjson.decode(findings)) do
     if found.over ~= member.over or found.stalled ~= member.stalled then announce(job) end
     member.over, member.stalled, member.crowded = found.over, found.stalled, found.crowded
     member.measured_after_exit, member.peak_is_partial = found.measured_after_exit, found.peak_is_partial
+    if found.idle ~= member.idle then take_idleness(job, attempt, member, found.idle) end
     take_busy(job, member, found)
     if found.slowed_s > (member.slowed_s or 0) then take_slowdown(job, attempt, found.slowed_s) end
     if found.stop then ask_to_stop(job, member, found.stop) end

@@ -20,9 +20,8 @@ if not is_registered(host, identity) then return 'unregistered' end
 local job, attempt, member = load_member(host, token)
 if not job then
   -- Its host was removed from the queue, and has returned.
-  local known, number, rank = job_of(token)
-  local earlier = known and load_attempt(known, number).members[rank + 1]
-  if earlier and earlier.token == token and earlier.given_up then
+  local _, _, earlier = find_member(token)
+  if earlier and earlier.given_up then
     earlier.stop = 'superseded'
     return cjson.encode(earlier)
   end

@@ -7,15 +7,6 @@
 
 local change = cjson.decode(ARGV[2])
 
--- A job can end while its host is offline, as by a cancel. Its processes there may then still run.
-local function may_still_run(job)
-  for number = 1, job.attempt do
-    for _, member in ipairs(load_attempt(job, number).members) do
-      if member.phase ~= 'ended' and not member.given_up then return true end
-    end
-  end
-end
-
 return change_each(ARGV[1], function(job, target)
   if target[2] ~= tonumber(job.reopened or 0) or not FINAL[job.state] then return job.state end
   if job.once then return job.pool and 'warm' or 'interactive' end

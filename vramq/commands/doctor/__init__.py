@@ -19,10 +19,10 @@ from vramq.broker.model.hosts import Host
 from vramq.broker.model.policy import Policy
 from vramq.broker.text import count, printable, without_password
 from vramq.broker.transport.api_connection import is_api_url
-from vramq.broker.units import GIB, format_duration
+from vramq.broker.units import GIB, format_bytes, format_duration
 from vramq.commands.context import current_settings
 from vramq.commands.doctor import cards, trial_jobs
-from vramq.commands.doctor.findings import Finding
+from vramq.commands.doctor.findings import Finding, Verdict
 from vramq.commands.flags import json_option, url_option
 from vramq.commands.output import print_json
 from vramq.gpu_worker.agent import neighbours
@@ -128,6 +128,7 @@ def check_cluster(settings: Settings) -> Iterator[Finding]:
         )
     yield from (Finding("scheduler", "warning", text) for text in warnings.schedulers)
     yield from _check_workers(hosts)
+    yield from _check_files(hosts)
     yield from _check_cgroups(hosts)
     if settings.api_url():
         yield _check_policy(policy, settings)
@@ -177,6 +178,21 @@ def _check_workers(hosts: list[Host]) -> Iterator[Finding]:
         yield Finding("workers", "problem", "No host is active. Run `vramq up` or `vramq worker`.")
 
 
+def _check_files(hosts: list[Host]) -> Iterator[Finding]:
+    """Names those who have the most on each host whose files take much of their room."""
+    for host in hosts:
+        if host.status != "offline" and (files := host.files).by_owner:
+            owners = ", ".join(
+                f"{name} has {format_bytes(n)}" for name, n in files.by_owner.items()
+            )
+            use = f"{format_bytes(files.used)} of a log_budget of {format_bytes(files.budget)}"
+            verdict: Verdict = (
+                "warning" if files.used > files.budget or host.reading.problem else "ok"
+            )
+            text = f"Jobs' files on {host.name} take {use}: {owners}. `vramq rm` removes some."
+            yield Finding("files", verdict, text)
+
+
 def _check_policy(policy: Policy, settings: Settings) -> Finding:
     written = read_file(MACHINE_FILE).keys() if os.geteuid() == 0 else set()
     if stale := [
@@ -192,8 +208,10 @@ def _check_policy(policy: Policy, settings: Settings) -> Finding:
         )
     parts = [f"Admins: {', '.join(['root', *filter(None, policy.admins.split(','))])}"]
     for name, value in policy:
-        if value and name.startswith(("max_", "default_", "owner_caps")):
-            parts.append(f"{name} is {format_duration(value) if name.endswith('time') else value}")
+        is_shown = name.startswith(("max_", "default_", "owner_caps", "idle_", "colleagues_"))
+        if is_shown and value != Policy.model_fields[name].default:
+            is_duration = name.endswith(("time", "limit"))
+            parts.append(f"{name} is {format_duration(value) if is_duration else value}")
     return Finding("policy", "ok", "; ".join(parts) + ".")
 
 

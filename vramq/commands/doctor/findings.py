@@ -2,9 +2,11 @@
 
 from typing import Literal, NamedTuple
 
+Verdict = Literal["ok", "warning", "problem"]
+
 
 class Finding(NamedTuple):
     check: str
-    verdict: Literal["ok", "warning", "problem"]
+    verdict: Verdict
     detail: str
     """What was found. For a warning or a problem, it ends with the fix."""

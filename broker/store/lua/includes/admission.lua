@@ -9,7 +9,8 @@ local function create_job(row, blobs, submission)
   local job = {id = redis.call('HINCRBY', keys.META, 'last_id', 1)}
   for _, field in ipairs(BLOB_FIELDS) do
     local digest = fields[field]
-    if digest and redis.call('HINCRBY', keys.BLOB_USERS, digest, 1) == 1 then
+    if digest then redis.call('HINCRBY', keys.BLOB_USERS, digest, 1) end
+    if digest and redis.call('EXISTS', keys.BLOB .. digest) == 0 then
       -- A job whose blob is missing fails when it is claimed.
       local text = blobs[digest] or redis.call('HGET', keys.STAGED .. submission, 'blob:' .. digest)
       if text then redis.call('SET', keys.BLOB .. digest, text) end

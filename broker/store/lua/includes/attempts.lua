@@ -20,6 +20,23 @@ local function job_of(token)
   return readable and job or nil, tonumber(number), tonumber(rank)
 end
 
+-- Returns job, attempt and member, or nothing if no job's record has a member with that token.
+local function find_member(token)
+  local job, number, rank = job_of(token)
+  local attempt = job and load_attempt(job, number)
+  local member = attempt and attempt.members[rank + 1]
+  if member and member.token == token then return job, attempt, member end
+end
+
+-- A job can end while its host is offline, as by a cancel. Its processes there may then still run.
+local function may_still_run(job)
+  for number = 1, job.attempt do
+    for _, member in ipairs(load_attempt(job, number).members) do
+      if member.phase ~= 'ended' and not member.given_up then return true end
+    end
+  end
+end
+
 local function is_booked(host, token)
   return redis.call('HEXISTS', keys.MEMBERS .. host, token) == 1
 end

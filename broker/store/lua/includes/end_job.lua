@@ -14,7 +14,7 @@ end
 local function end_job(job, state, reason, exit_code, finished_at)
   set_state(job, state, {
     reason = reason or false, exit_code = exit_code or false, finished_at = finished_at or now,
-    held = false, unmet = false, begin_at = false, gate = false, damage = false,
+    held = false, unmet = false, begin_at = false, gate = false, damage = false, restored = false, was_held = false,
   })
   redis.call('ZADD', keys.ENDED, uptime(), job.id)
   redis.call('HINCRBY', keys.TALLIES, 'ended:' .. state, 1)

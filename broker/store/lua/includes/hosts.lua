@@ -23,7 +23,8 @@ local function forget(host)
   for _, card in ipairs((decode_table(redis.call('HGET', keys.HOST .. host, 'inventory')) or {}).cards or {}) do
     redis.call('DEL', keys.CELERY .. 'gpu' .. card.index .. '@' .. host)
   end
-  redis.call('DEL', keys.HOST .. host, keys.CAPACITY .. host, keys.CELERY .. 'cpu@' .. host)
+  redis.call('DEL', keys.HOST .. host, keys.CAPACITY .. host, keys.CELERY .. 'cpu@' .. host, keys.REMOVED .. host)
+  redis.call('SREM', keys.AWAITED, host)
   redis.call('ZREM', keys.DELAYS, 'forget:' .. host)
   redis.call('SREM', keys.HOSTS, host)
   redis.call('SADD', keys.CHANGED_HOSTS, host)
@@ -71,4 +72,14 @@ local function withdraw_unclaimed(host)
       lose(job, attempt, member, 'did not start its member')
     end
   end)
+end
+
+-- Marks as away the hosts that are not offline. They keep their jobs, and get no more until they register again.
+local function send_all_away(reason)
+  for _, host in ipairs(redis.call('ZRANGE', keys.HEARTBEATS, 0, -1)) do
+    write_hash(keys.HOST .. host, {left = 1, away = 1})
+    withdraw_unclaimed(host)
+    redis.call('ZREM', keys.HEARTBEATS, host)
+    set_status(host, 'offline', reason)
+  end
 end

@@ -43,6 +43,10 @@ end
 -- A job that ran out of memory runs again only with a `growth`.
 local function conclude(job, attempt, finished_at)
   local growth = attempt.growth
+  -- It ended at some time after the backup, and may well have completed.
+  local is_in_doubt = job.restored and attempt.cause == 'lost'
+  if is_in_doubt then finished_at = math.max(attempt.started_at or 0, math.min(finished_at, job.restored)) end
+  if job.restored and not is_in_doubt then update_job(job, {restored = false}) end
   attempt.finished_at = finished_at
   local is_unreachable = attempt.cause == 'unreachable'
   if is_unreachable and not (job.cancel or job.requeued_by) and tonumber(job.unreachable_ms or 0) < UNREACHABLE_MS then
@@ -68,6 +72,8 @@ local function conclude(job, attempt, finished_at)
     state, reason, budget, limit = 'timed_out', refusal or reason, 'turns', refusal and 0 or math.huge
   elseif attempt.cause == 'time_limit' then
     state, limit = 'timed_out', 0
+  elseif is_in_doubt and not job.once then
+    budget, limit = 'restarts', math.huge
   elseif job.once or is_unreachable or attempt.cause == 'lost' and job.on_lost == 'fail' then
     limit = 0
   elseif attempt.cause == 'out_of_memory' and not growth then
@@ -84,8 +90,9 @@ local function conclude(job, attempt, finished_at)
     requeue(job, {
       [budget] = used + 1, reason = 'attempt ' .. attempt.number .. ': ' .. reason,
       -- It keeps the wait that it had before, but the time that it ran does not count as waiting.
-      waiting_since = now - attempt.waited_ms,
+      waiting_since = now - attempt.waited_ms, held = is_in_doubt and 1 or nil,
     })
+    if is_in_doubt then pass_on_slot(job) end
   else
     end_job(job, state, reason, attempt.exit_code, finished_at)
   end
@@ -175,7 +182,7 @@ local function adopt(job, attempt, member)
     member.abandoned, member.given_up = false, nil
     attempt.cause, attempt.reason, attempt.finished_at = nil, nil, nil
     local losses = math.max(0, (job.losses or 0) - 1)
-    set_state(job, 'running', {losses = losses, reason = false, held = false})
+    set_state(job, 'running', {losses = losses, reason = false, held = false, restored = false})
   end
   save_attempt(job, attempt)
 end
