@@ -46,6 +46,7 @@ def answer(workspace: Workspace, budget: Budget, request: Message) -> Message:
     try:
         if "data" in request:
             if not (exists(path) or exists(f"{path}.part")):
+                disk.require_room(workspace.path, request["size"])
                 budget.admit(request["owner"], request["size"])
                 workspace.note_owner(request["payload"], request["owner"])
             return {
