@@ -2,6 +2,8 @@
 
 import importlib
 import io
+import itertools
+import json
 import os
 import re
 import signal
@@ -27,11 +29,16 @@ _COMMANDS = {
     },
     "Follow jobs": {
         "ls": ("ls", "List jobs"),
-        "show": ("show", "Show one job in full"),
+        "show": ("show", "Show jobs in full"),
         "why": ("show", "Say why a job waits"),
         "logs": ("follow", "Print or follow a job's output"),
         "wait": ("follow", "Wait for jobs to end"),
         "results": ("reports", "List a sweep's parameters and figures"),
+    },
+    "Reach into a job": {
+        "exec": ("reach", "Run a command or a shell beside a running job"),
+        "forward": ("reach", "Make a job's port reachable on this machine"),
+        "fetch": ("reach", "Copy what an uploaded job has written"),
     },
     "Change jobs": {
         "cancel": ("change", "Cancel jobs, ending all their processes"),
@@ -84,7 +91,13 @@ _COMMANDS = {
     },
 }
 _LISTED = {name: entry for group in _COMMANDS.values() for name, entry in group.items()}
-_HIDDEN = {"keep": "roles", "revive": "stack", "restart": "stack", "api": "roles"}
+_HIDDEN = {
+    "api": "roles",
+    "attach": "reach",
+    "keep": "roles",
+    "restart": "stack",
+    "revive": "stack",
+}
 _MODULES = {name: _LISTED[name][0] for name in _LISTED} | _HIDDEN
 
 
@@ -126,23 +139,27 @@ def vramq() -> None:
 
 
 def main(arguments: list[str]) -> NoReturn:
-    """Exits with 0 when done, 1 on failure, and 2 on bad usage or input."""
+    """Exits with 0 when done, and otherwise with the error's status."""
     # A listing must not fail on a character that the terminal's encoding lacks.
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     if completion.VARIABLE in os.environ:
         _complete(arguments)
+    meta: dict[str, object] = {}
     try:
         # Click's own main() is avoided, because it turns a closed pipe into status 1.
         with vramq.make_context("vramq", arguments or ["--help"]) as context:
+            meta = context.meta
             status = vramq.invoke(context)
         sys.stdout.flush()
     except click.exceptions.Exit as ending:
         status = ending.exit_code
     except click.UsageError as error:
-        _fail(_usage_message(error, arguments), 2)
+        # The flags may not have been parsed.
+        as_json = "--json" in itertools.takewhile("--".__ne__, arguments)
+        _fail(InputError(_usage_message(error, arguments)), as_json)
     except Error as error:
-        _fail(str(error), 2 if isinstance(error, InputError) else 1)
+        _fail(error, "json" in meta)
     except (click.Abort, KeyboardInterrupt):
         sys.exit(128 + signal.SIGINT)
     except BrokenPipeError:
@@ -150,7 +167,8 @@ def main(arguments: list[str]) -> NoReturn:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         sys.exit(128 + signal.SIGPIPE)
     except OSError as error:
-        _fail(f"{error.strerror or error}: {error.filename}" if error.filename else str(error), 1)
+        message = f"{error.strerror or error}: {error.filename}" if error.filename else str(error)
+        _fail(Error(message), "json" in meta)
     sys.exit(status or 0)
 
 
@@ -179,6 +197,12 @@ def _complete(arguments: list[str]) -> NoReturn:
         sys.exit(1)
 
 
-def _fail(message: str, status: int) -> NoReturn:
-    click.echo(f"Error: {printable(message)}", err=True)
-    sys.exit(status)
+def _fail(error: Error, as_json: bool = False) -> NoReturn:
+    text = f"Error: {printable(str(error))}"
+    if as_json:
+        from vramq.broker.transport.api_connection import STATUSES
+
+        kind = next(kind for kind in STATUSES if isinstance(error, kind))
+        text = json.dumps({"error": str(error), "kind": kind.__name__})
+    click.echo(text, err=True)
+    sys.exit(error.exit_status)

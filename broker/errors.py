@@ -14,9 +14,13 @@ IN_DOUBT = " The submission may have been accepted: check `vramq ls`."
 class Error(Exception):
     """The base of every vramq error."""
 
+    exit_status = 1
+
 
 class InputError(Error, ValueError):
     """An option, a setting or a job id was refused, and nothing was changed."""
+
+    exit_status = 2
 
 
 class UnknownJobError(InputError):

@@ -23,6 +23,7 @@ _SCRATCH_KINDS = (
     "script",
     "changes",
     "record",
+    "exec",
 )
 
 
@@ -55,12 +56,13 @@ class Workspace:
         self.create()
 
     def create(self) -> None:
-        for name in ("spool", "scratch", "logs", "payloads", "owners"):
+        for name in ("spool", "scratch", "logs", "payloads", "owners", "uploads"):
             self.home.folder(*self._parts, name)
         if self.is_shared:
             # Owners pass through these folders to their own scratch files, but cannot list them.
             for depth in range(1, len(self._parts) + 2):
                 self.home.path.joinpath(*(*self._parts, "scratch")[:depth]).chmod(0o711)
+            (self.path / "uploads").chmod(0o711)
 
     # These return strings, since every job needs a dozen paths and a Path is slow to make.
     def spool(self, token: str) -> str:
@@ -71,6 +73,9 @@ class Workspace:
 
     def payload(self, name: str) -> str:
         return f"{self._folder}/payloads/{name}"
+
+    def upload_folder(self, job: int) -> str:
+        return f"{self._folder}/uploads/{job}"
 
     def scratch(self, token: str, kind: str) -> str:
         return f"{self._folder}/scratch/{token}.{kind}"

@@ -267,6 +267,9 @@ def _host_obstacles(request: Request, host: Host) -> Iterator[Reason]:
         yield reasons.RamFull(host=name, percent=host.reading.memory_percent)
     if booked.get("jobs", 0) >= inventory.max_jobs:
         yield reasons.JobCapReached(host=name, max_jobs=inventory.max_jobs)
+    if request.port and fit.is_port_booked(request, host):
+        holder = next((r.job for r in host.running if f"port:{request.port}" in r.amounts), None)
+        yield reasons.PortBooked(host=name, port=request.port, job=holder)
     if free_cores < request.millicores / 1000:
         yield reasons.TooFewCores(host=name, free=free_cores, needed=request.millicores / 1000)
     if free_mb < request.mem_mb:

@@ -57,6 +57,7 @@ def members_for(request: Request, spots: Sequence[Spot]) -> list[Member]:
             unified_mb=sum(
                 fit.unified_mb(request, card, _booking_mb(request, card, layers)) for card in cards
             ),
+            booked_port=request.port,
             simulated=any(card.simulated for card in cards),
             layers=layers,
             master_address=address,

@@ -166,6 +166,13 @@ class JobCapReached(Reason):
     max_jobs: int
 
 
+class PortBooked(Reason):
+    host: str
+    port: int
+    job: int | None
+    """None if a job got it as its MASTER_PORT."""
+
+
 class TooFewCores(Reason):
     host: str
     free: float

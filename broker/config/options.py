@@ -109,6 +109,13 @@ def _file(value: object) -> str:
     return name
 
 
+def _image(value: object) -> str:
+    name = os.fspath(value) if isinstance(value, os.PathLike) else text(value)
+    if not name.strip() or name.startswith("-") or not name.isprintable() or len(name) > 4096:
+        raise InputError(f"{quoted(name)} is no image. Write it like docker://python:3.12.")
+    return name
+
+
 def _labels(value: object) -> dict[str, str]:
     found = printable_pairs(value)
     # Labels are read with the job's record, so everyone's listings pay for their size.
@@ -177,6 +184,9 @@ class Options:
     exclude: tuple[str, ...] = _option(
         (), _host_names, "HOST", "Keep off this host.",
         repeats=True, warm=True, column=False, request="exclude")
+    port: int | None = _option(
+        None, whole_number(1, 65535), "N", "Book this port on its host, as $VRAMQ_PORT.",
+        manual="serving.md", column=False, request="port")
 
     name: str | None = _option(
         None, label, "TEXT", "The name in listings.", "from the command", warm=True)
@@ -255,6 +265,12 @@ class Options:
         None, text, "COMMAND", "Run this shell command first, on every host of the job.",
         manual="distributed.md")
 
+    upload: bool = _option(
+        False, yes_or_no, None, "Send its folder along, and run it inside a copy of its own.",
+        manual="laptop.md", column=False)
+    image: str | None = _option(
+        None, _image, "IMAGE", "Run it in this container: docker://NAME, a .sif file or a folder.",
+        manual="environments.md#containers", column=False, spec="image")
     snapshot: bool = _option(
         False, yes_or_no, None, "Run the code as it is now, even if you edit it later.",
         manual="sweeps.md#editing-while-a-sweep-waits")
@@ -335,6 +351,12 @@ class Options:
             )
         if self.shard_layers and self.tasks:
             raise InputError("Each shard is one process. Drop --tasks.")
+        if self.upload and self.snapshot:
+            raise InputError("An upload already fixes the code as it is now. Drop --snapshot.")
+        if self.upload and (self.nodes > 1 or self.shard_layers):
+            raise InputError("An upload stays on one host. For several, use a shared disk.")
+        if self.port and self.shard_layers:
+            raise InputError("Several shards may share a host. Drop --port, and use $MASTER_PORT.")
         if self.host in self.exclude:
             raise InputError("--host names a host that --exclude rules out. Drop one of them.")
         if self.nodes > 1 and self.host:

@@ -67,6 +67,13 @@ def why_not_owner(name: str, uid: int | None, daemon_uid: int) -> str | None:
     return None
 
 
+def former(uid: int) -> Account | None:
+    """Returns a stand-in for a person whose account is gone, unless another has the uid now."""
+    if find(uid) or uid < first_uid():
+        return None
+    return Account((str(uid), "", uid, _NOBODY, "", "/", ""))
+
+
 def has_expired(name: str) -> bool:
     """Tells whether the account is past its expiry date, which only root can read.
 

@@ -147,9 +147,14 @@ def host_has_room(request: Request, host: Host) -> bool:
         and booked.get("millicores", 0) + request.millicores <= inventory.millicores
         and booked.get("mem_mb", 0) + request.mem_mb <= inventory.mem_mb
         and not ram_is_full(host.reading)
+        and not is_port_booked(request, host)
         and request.allows_host(inventory.name)
         and _has_capabilities(request, inventory)
     )
+
+
+def is_port_booked(request: Request, host: Host) -> bool:
+    return bool(request.port and host.booked.get(f"port:{request.port}"))
 
 
 def could_host(request: Request, inventory: Inventory) -> bool:
@@ -192,6 +197,8 @@ def _is_in_service(host: Host, card: Card) -> bool:
 
 
 def _has_capabilities(request: Request, inventory: Inventory) -> bool:
+    if request.has_image and not inventory.apptainer:
+        return False
     return request.require.items() <= inventory.capabilities.items()
 
 
@@ -258,6 +265,8 @@ def why_no_member(request: Request, inventories: Sequence[Inventory]) -> str | N
     hosts = [host for host in hosts if request.allows_host(host.name)]
     if not hosts:
         return "Every host is excluded. Exclude fewer"
+    if request.has_image and not any(host.apptainer for host in hosts):
+        return "No suitable host has Apptainer, which --image needs. See `vramq doctor`"
     hosts = [host for host in hosts if _has_capabilities(request, host)]
     if not hosts:
         wanted = _listed(f"{key}={value}" for key, value in request.require.items())

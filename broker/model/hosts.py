@@ -85,6 +85,12 @@ class Inventory(Model):
     mem_mb: int
     max_jobs: int
     capabilities: dict[str, str] = {}
+    apptainer: str | None = None
+    """The path of that program, if the host has it."""
+    account: str | None = None
+    """The account of its daemons."""
+    vramq_command: list[str] = ["vramq"]
+    """How ssh can start vramq there, where it may not be on PATH."""
     metadata: dict[str, str] = {}
     broken: list[str] = []
     """A description of each card that could not be read at all."""
@@ -292,7 +298,8 @@ class Host:
                 f"{card.unified} {seen.outside_mb + seen.excess_mb} {closed}"
             )
         links, capabilities = hash(self.inventory.links), self.inventory.capabilities
-        return f"{cards} {links} {self.reading.memory_percent} {capabilities}"
+        has_apptainer = bool(self.inventory.apptainer)
+        return f"{cards} {links} {self.reading.memory_percent} {capabilities} {has_apptainer}"
 
     @cached_property
     def memo(self) -> dict[Hashable, Any]:

@@ -129,6 +129,8 @@ class Member(Findings):
     mem_mb: int = 0
     unified_mb: int = 0
     """The RAM that its VRAM takes, on a card whose memory is the host's."""
+    booked_port: int | None = None
+    """The port of its --port. `port` is the one that it got as MASTER_PORT."""
     simulated: bool = False
     usual_busy_percent: int | None = None
     """How busy jobs of its kind had kept their cards when it was placed."""
@@ -261,7 +263,8 @@ class JobRecord(Model):
     """The digest of its Dependencies."""
     notify: str | None = None
     shared_payload: str | None = None
-    """`notify` and `shared_payload` are the digests of blobs."""
+    upload: str | None = None
+    """`notify`, `shared_payload` and `upload` are the digests of blobs."""
     gate: str | None = None
     """The token of the gate at which the job waits for its dependencies."""
     max_running: int | None = None

@@ -38,6 +38,7 @@ class Assignment(Model):
     millicores: int = 0
     mem_mb: int = 0
     unified_mb: int = 0
+    booked_port: int | None = None
     enforce: bool = False
     stall_s: float | None = None
 
@@ -86,7 +87,8 @@ def amounts(member: Member | Assignment) -> dict[str, int]:
     """Returns what a member books. bookings.lua keeps the running sums under the same keys."""
     cards = {booking.uuid: booking.vram_mb for booking in member.bookings}
     mem_mb = member.mem_mb + member.unified_mb
-    return {"jobs": 1, "millicores": member.millicores, "mem_mb": mem_mb} | cards
+    found = {"jobs": 1, "millicores": member.millicores, "mem_mb": mem_mb} | cards
+    return found | {f"port:{member.booked_port}": 1} if member.booked_port else found
 
 
 class Running(NamedTuple):

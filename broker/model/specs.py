@@ -17,6 +17,8 @@ from vramq.broker.units import format_size
 _ENCODER = json.JSONEncoder(sort_keys=True, separators=(",", ":"))
 LARGEST_INLINE_PAYLOAD = 16 << 10
 LARGEST_PAYLOAD = 2 << 30
+LARGEST_PACKING = 64 << 20
+"""What a zip file may add to the 2 GiB of an upload."""
 PAYLOAD_CHUNK_BYTES = 1 << 20
 
 
@@ -63,6 +65,8 @@ class Request(Model):
     host: str | None = None
     exclude: tuple[str, ...] | None = None
     """The names of the hosts that the job must not get."""
+    port: int | None = None
+    has_image: bool | None = None
     time_s: float | None = None
     requeues: bool | None = None
     """Whether the job is queued again at its time limit, which then says nothing of its length."""
@@ -95,6 +99,7 @@ class Request(Model):
             millicores=round(cores * 1000),
             notice_s=validation.parse_notice(options.signal).lead_s if options.signal else None,
             requeues=options.on_timeout == "requeue" or None,
+            has_image=bool(options.image) or None,
             nodes=options.nodes if options.nodes > 1 else None,
             **options.values_for("request"),
         )
@@ -105,7 +110,7 @@ class Request(Model):
     @property
     def names_places(self) -> bool:
         """Tells whether hosts that are alike may differ for this request."""
-        return bool(self.host or self.exclude or self.avoid)
+        return bool(self.host or self.exclude or self.avoid or self.port)
 
     @property
     def one_per_card(self) -> str | None:
@@ -172,11 +177,12 @@ class Call(Model):
 
 
 class Caller(Model):
-    """The `vramq run` that runs an interactive job's command itself."""
+    """The `vramq run` of an interactive job."""
 
-    pid: int
+    pid: int | None = None
+    """Its process, if it runs the command itself. Otherwise it connects to the job's socket."""
     socket: str
-    secret: str
+    secret: str = ""
 
 
 class Warm(Model):
@@ -229,6 +235,7 @@ class Spec(GivenSpec):
     """What a host needs to start the job. The service derives these fields from the options."""
 
     warm: Warm | None = None
+    image: str | None = None
     tasks: int | None = None
     output: str | None = None
     error: str | None = None
@@ -277,6 +284,7 @@ class NewJob(NamedTuple):
     snapshot: str | None
     payloads: Sequence[str] = ()
     script: str | None = None
+    upload: str | None = None
     dependencies: Dependencies | None = None
     uid: int | None = None
     """In shared mode, the owner's uid. A host on which the owner has another refuses the job."""
@@ -289,7 +297,7 @@ class NewJob(NamedTuple):
 
 
 class Payload(Model):
-    """The pickled function, arguments or result of an Executor's call. Daemons see only bytes."""
+    """An upload, or the pickled function, arguments or result of a call. Daemons see only bytes."""
 
     size: int
     data: str | None = None

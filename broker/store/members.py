@@ -37,6 +37,8 @@ class Claim(NamedTuple):
     uid: int | None = None
     missing: str | None = None
     """The field of the job whose blob the store no longer has."""
+    upload: str | None = None
+    """The digest of the blob that holds the Payload of its folder."""
 
 
 class Report(Model):

@@ -23,7 +23,7 @@ _LOG_TIMEOUT_S = 5
 _PAYLOAD_TIMEOUT_S = 20
 
 Message = dict[str, Any]
-"""A request names a `log` or a `payload`. The `data` of a chunk is in base64."""
+"""A request names a `log`, a `payload` or a job's `outputs`. A chunk's `data` is in base64."""
 
 
 class OfflineError(JobError):
@@ -52,11 +52,11 @@ class Relay:
         if reply is None:
             if self._connection.command("HGET", keys.HOST + host, "status") in (None, "offline"):
                 raise OfflineError(
-                    f"The call's data is on {host}, which is offline. Try again later."
+                    f"The job's data is on {host}, which is offline. Try again later."
                 )
-            raise OutageError(f"The call's data is on {host}, which does not answer just now.")
+            raise OutageError(f"The job's data is on {host}, which does not answer just now.")
         if not reply.get("data"):
-            raise JobError(f"{host} no longer has the call's data. Submit the call again.")
+            raise JobError(f"{host} no longer has the job's data. Submit it again.")
         return str(reply["data"])
 
     def write_payload(
@@ -67,10 +67,20 @@ class Relay:
         reply = self._ask(host, request, _PAYLOAD_TIMEOUT_S)
         if reply and "error" in reply:
             raise Error(
-                f"{host} cannot keep the call's data: {reply['error']}. "
+                f"{host} cannot keep the job's data: {reply['error']}. "
                 "Free space there, as with `vramq rm`."
             )
         return reply["size"] if reply else None
+
+    def read_outputs(self, host: str, request: Message) -> str:
+        """Returns a chunk of what a job wrote in its folder. It may be empty for now."""
+        host = self._name_now(host)
+        reply = self._ask(host, request, _PAYLOAD_TIMEOUT_S)
+        if reply is None:
+            raise OutageError(f"The job's files are on {host}, which does not answer just now.")
+        if "error" in reply:
+            raise JobError(f"Cannot fetch from {host}: {reply['error']}.")
+        return str(reply["data"])
 
     def serve(
         self, host: str, answer: Callable[[Message], Message], closing: threading.Event

@@ -225,6 +225,8 @@ def _stored_parts(job: NewJob) -> tuple[object, ...]:
 
 def job_blobs(job: NewJob) -> dict[str, str | None]:
     texts = {"environment": job.environment, "sources": job.sources, "snapshot": job.snapshot}
+    if job.upload:
+        texts["upload"] = job.upload
     if job.payloads:
         texts["shared_payload"], texts["own_payload"] = job.payloads
     return {"shape": job.shape.text, "notify": job.options.notify, "script": job.script} | texts

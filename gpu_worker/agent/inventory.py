@@ -5,6 +5,7 @@ import os
 import platform
 import re
 import resource
+import shutil
 import socket
 from collections.abc import Mapping
 from importlib import metadata
@@ -16,8 +17,8 @@ import psutil
 from vramq.broker.config.setting_values import fake_sizes
 from vramq.broker.config.settings import Settings
 from vramq.broker.errors import InputError
-from vramq.broker.host import cuda
-from vramq.broker.host.home import Home
+from vramq.broker.host import accounts, cuda
+from vramq.broker.host.home import VRAMQ_COMMAND, Home
 from vramq.broker.host.state_files import boot_id
 from vramq.broker.model.hosts import Card, Inventory
 from vramq.broker.text import count, quoted
@@ -77,6 +78,9 @@ def take_inventory(settings: Settings) -> Hardware:
         mem_mb=mem_mb,
         max_jobs=max_jobs,
         capabilities=settings.capabilities,
+        apptainer=shutil.which("apptainer"),
+        account=account.pw_name if (account := accounts.find(os.getuid())) else None,
+        vramq_command=VRAMQ_COMMAND,
         metadata=details,
         broken=[f"gpu{n}: {why.text}" for n, why in found.troubles.items() if not why.forbidden],
     )

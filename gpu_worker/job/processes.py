@@ -6,13 +6,16 @@ import functools
 import os
 import resource
 import signal
-from collections.abc import Iterable, Iterator, Mapping
-from typing import NamedTuple
+import sys
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import NamedTuple, NoReturn
 
 TOKEN_VARIABLE = "VRAMQ_TOKEN"
 
+_PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
 _RLIMIT_LOCKS = 10
+_LIBC = ctypes.CDLL(None)
 # The kernel's flags for a process, from linux/sched.h.
 _PF_EXITING = 0x04
 _PF_FORKNOEXEC = 0x40
@@ -148,9 +151,26 @@ def _would_notice_sigcont(pid: int) -> bool:
     return bool(process and process.handles(signal.SIGCONT) and not process.is_suspended)
 
 
+def replace_with(command: Sequence[str], env: Mapping[str, str]) -> NoReturn:
+    """Becomes the command, or exits as a shell would."""
+    # Python ignores these signals, and the command would inherit that.
+    for number in (signal.SIGPIPE, signal.SIGXFSZ):
+        signal.signal(number, signal.SIG_DFL)
+    try:
+        os.execvpe(command[0], list(command), env)
+    except OSError as error:
+        print(f"vramq cannot start {command[0]}: {error.strerror}.", file=sys.stderr)
+        sys.exit(127 if isinstance(error, FileNotFoundError) else 126)
+
+
+def end_with_parent(number: int) -> None:
+    """Has this process get the signal when its parent ends."""
+    _LIBC.prctl(_PR_SET_PDEATHSIG, int(number), 0, 0, 0)
+
+
 def adopt_orphans() -> None:
     """Makes orphaned descendants children of this process, so that it can find them all."""
-    ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+    _LIBC.prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
 
 
 def _read(pid: int, name: str) -> bytes:

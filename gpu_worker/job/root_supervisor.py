@@ -99,17 +99,28 @@ class RootSupervisor(Supervisor):
         with _as_root():
             # A job can open /dev/stdout only if the pipe is its own.
             os.fchown(output, owner.pw_uid, -1)
-            if self._subtree:
+            # What `vramq exec` starts joins the cgroup of the job, and reports its own errors.
+            is_leader = self._start_errors < 0
+            if self._subtree and is_leader:
                 amounts = launch.mem_mb, launch.millicores
                 self._cgroup = self._subtree.new_cgroup(*amounts, launch.minors)
-            self._start_errors, errors = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+            reader, errors = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+            self._start_errors = reader if is_leader else self._start_errors
             try:
                 return os.fork() or self._start_job(start, launch, output, errors)
             finally:
-                os.close(errors)
+                for fd in {reader, errors} - {self._start_errors}:
+                    os.close(fd)
+
+    def _uid_of(self, launch: Launch) -> int:
+        return self._owner(launch).pw_uid
 
     def _owner(self, launch: Launch) -> accounts.Account:
         owner = accounts.find(launch.owner)
+        is_gone = launch.uid and (owner is None or owner.pw_uid != launch.uid)
+        # Only the uid of a person who has left can remove their files.
+        if is_gone and launch.allows_expired and (former := accounts.former(launch.uid or 0)):
+            return former
         if owner is None:
             raise OSError(errno.ENOENT, "", ACCOUNT)
         if accounts.why_not_owner(owner.pw_name, launch.uid, self._daemon.pw_uid):
@@ -120,12 +131,22 @@ class RootSupervisor(Supervisor):
         return owner
 
     def _hand_over(self, path: str, owner: accounts.Account) -> None:
-        """Gives a file of the daemons to the owner. The daemons can still use it, by its group."""
-        fd = os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW | os.O_NONBLOCK, 0o600)
+        """Gives a file of the daemons to the owner. The daemons can still use it, by its group.
+
+        A folder becomes the owner's alone. Its path ends with a slash, and it must be empty.
+        """
+        is_folder = path.endswith("/")
+        if is_folder and os.lstat(path[:-1]).st_uid != self._daemon.pw_uid:
+            return
+        flags = os.O_DIRECTORY if is_folder else os.O_RDWR | os.O_CREAT | os.O_NONBLOCK
+        fd = os.open(path.removesuffix("/"), flags | os.O_NOFOLLOW, 0o600)
         try:
             found = os.fstat(fd)
-            if found.st_uid == self._daemon.pw_uid and stat.S_ISREG(found.st_mode):
-                os.fchmod(fd, 0o660 | (found.st_mode & stat.S_IXUSR))
+            is_file = stat.S_ISREG(found.st_mode) or stat.S_ISFIFO(found.st_mode)
+            if found.st_uid == self._daemon.pw_uid and (
+                not os.listdir(fd) if is_folder else is_file
+            ):
+                os.fchmod(fd, 0o700 if is_folder else 0o660 | (found.st_mode & stat.S_IXUSR))
                 with _as_root():
                     os.fchown(fd, owner.pw_uid, self._daemon.pw_gid)
         finally:

@@ -84,8 +84,9 @@ def _read_call(call_file: str) -> dict[str, Any]:
     """Returns the call, and gives the process the submitter's import path."""
     with open(call_file, encoding="utf-8") as file:
         call: dict[str, Any] = json.load(file)
-    # A pickled call may run under another interpreter, which needs its own folders too.
-    sys.path[:] = call["import_path"] + (sys.path[1:] if "pickled" in call else [])
+    # The call may run under another interpreter, which needs its own folders too.
+    is_other = "pickled" in call or call["import_path"] == [""]
+    sys.path[:] = call["import_path"] + (sys.path[1:] if is_other else [])
     del sys.argv[1:]
     return call
 

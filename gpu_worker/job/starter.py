@@ -11,7 +11,6 @@ import os
 import re
 import shlex
 import shutil
-import signal
 import sys
 import time
 from collections.abc import Callable, Iterable
@@ -19,6 +18,7 @@ from pathlib import Path
 from typing import Any, TypedDict
 
 from vramq.broker.host import disk, sources
+from vramq.gpu_worker.job import processes
 from vramq.gpu_worker.job.supervisor import Launch
 
 LONGEST_CHANGES = 1000
@@ -26,7 +26,7 @@ LONGEST_CHANGES = 1000
 _SNAPSHOTS_KEPT_S = 90 * 86400
 _USES = ".uses"
 # The supervisor adds the ports when a gang starts, and the launcher adds the rest to each task.
-_LATE_VARIABLES = (
+LATE_VARIABLES = (
     *("MASTER_PORT", "PET_MASTER_PORT", "MASTER_ADDR", "VRAMQ_ROLE"),
     *("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE"),
 )
@@ -60,11 +60,8 @@ def main(path: str, step: str) -> int:
             _remove_unused_snapshots(Path(start["copy"]).parent)
         launch = with_code(start, lambda: start["snapshot"])
         command = (step == "prepare" and launch.prepare) or launch.command
-        late = {name: os.environ[name] for name in _LATE_VARIABLES if name in os.environ}
-        # Python ignores these signals, and the command would inherit that.
-        for number in (signal.SIGPIPE, signal.SIGXFSZ):
-            signal.signal(number, signal.SIG_DFL)
-        os.execvpe(command[0], command, launch.env | late)
+        late = {name: os.environ[name] for name in LATE_VARIABLES if name in os.environ}
+        processes.replace_with([*launch.wrapper, *command], launch.env | late)
     except OSError as error:
         print(f"vramq cannot start {start['launch']['command'][0]}: {error}", file=sys.stderr)
         return 127 if error.errno == errno.ENOENT else 126

@@ -25,8 +25,8 @@ if __name__ == "__main__":
     # The interpreter starts without site-packages, which is quicker, so it cannot yet find vramq.
     sys.path.append(sys.argv[1])
 
-from vramq.broker.host import limits
-from vramq.gpu_worker.job import processes
+from vramq.broker.host import accounts, limits
+from vramq.gpu_worker.job import exec_socket, processes
 from vramq.gpu_worker.job.output import Output
 from vramq.gpu_worker.job.termination import Notice, Termination, recipients
 
@@ -74,13 +74,18 @@ class Launch(NamedTuple):
     """Whether the command is a launcher of ours, which learns of the time limit by SIGXCPU."""
     keeps_work: bool = False
     """Whether an exit after the signal counts as reaching the time limit, whatever its status."""
+    wrapper: Sequence[str] = ()
+    """The words that have yet to go before the command and --prepare, for a container."""
+    exec_socket: str | None = None
+    exec_command: Sequence[str] = ()
+    """Where its owner can connect, and what is started for each connection."""
 
     # Only a root supervisor reads the fields below.
     owner: str = ""
     uid: int | None = None
     """The owner's uid on the host where the job was submitted."""
     allows_expired: bool = False
-    """Whether it starts even if the account is past its expiry date."""
+    """Whether it starts even if the account is past its expiry date, or is gone."""
     files: Sequence[str] = ()
     """The scratch files that the owner gets. The job cannot replace them, only write to them."""
     mem_mb: int = 0
@@ -135,6 +140,9 @@ class Supervisor:
         self._time_s: float | None = None
         self._status: int | None = None
         self._output: Output | None = None
+        self._listener: socket.socket | None = None
+        self._launch = Launch([], {}, "")
+        self._execs: set[int] = set()
         self._signals, wakeup = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         self._events = select.poll()
         self._events.register(self._signals, select.POLLIN)
@@ -240,10 +248,15 @@ class Supervisor:
         self._status, self._exited_before_signal = None, False
         with processes.tagging_children(launch.env.get(processes.TOKEN_VARIABLE)):
             self._leader = self._spawn(command, launch.env | added, launch, self._output.sink)
+        self._launch, self._execs = launch._replace(env=launch.env | added, files=()), set()
         with contextlib.suppress(OSError):
             if process := processes.describe_process(self._leader):
                 append_marks(spool, pid=self._leader, born=process.born)
         cause = self._await_leader(launch, spool)
+        if self._listener:
+            self._events.unregister(self._listener)
+            self._listener.close()
+            self._listener = None
         left_at_notice = cause == "time_limit" and self._status is not None
         if cause == "time_limit" and launch.has_launcher and command is launch.command:
             self._notify(signal.SIGXCPU, "launcher")
@@ -292,7 +305,19 @@ class Supervisor:
         settled_at = time.monotonic() + _SETTLE_S
         while self._reap() and time.monotonic() < settled_at:
             self._sleep(settled_at - time.monotonic())
-        return len(processes.own_descendants())
+        tree = processes.own_descendants()
+        return len(tree.keys() - self._execs - processes.descendants(tree, self._execs))
+
+    def _start_exec(self, listener: socket.socket) -> None:
+        launch = self._launch
+        with contextlib.suppress(OSError), listener.accept()[0] as connection:
+            if accounts.peer_uid(connection) == self._uid_of(launch):
+                with processes.tagging_children(launch.env.get(processes.TOKEN_VARIABLE)):
+                    command = [*launch.exec_command]
+                    self._execs.add(self._spawn(command, launch.env, launch, connection.fileno()))
+
+    def _uid_of(self, launch: Launch) -> int:
+        return os.getuid()
 
     def _write_exit(self, spool: int, ending: dict[str, object]) -> None:
         """Retries while the disk is full, since this is the only copy of the exit status."""
@@ -326,6 +351,11 @@ class Supervisor:
                 if notice.is_heard and "stop" in read_marks(spool):
                     return "stopped"
                 return "time_limit" if notice.is_heard and launch.keeps_work else "exited"
+            # The socket is made only now, so that a tiny job does not pay for it.
+            if launch.exec_socket and not self._listener:
+                self._listener = exec_socket.listen(launch.exec_socket)
+                if self._listener:
+                    self._events.register(self._listener, select.POLLIN)
             marks = read_marks(spool)
             # One signal is sent at a time, so that a process can act on each.
             if asked := marks.get(f"signal:{signals_sent}"):
@@ -394,6 +424,8 @@ class Supervisor:
                     return
                 if self._output and fd == self._output.source:
                     self._output.copy()
+                elif self._listener and fd == self._listener.fileno():
+                    self._start_exec(self._listener)
                 else:
                     # The worker is gone, and the job goes on.
                     self._events.unregister(fd)

@@ -4,7 +4,6 @@ A process that starts tasks must outlive them, so it blocks the signals that are
 """
 
 import contextlib
-import ctypes
 import errno
 import os
 import resource
@@ -25,7 +24,6 @@ BLOCKED = {
     for name in ("TERM", "INT", "HUP", "QUIT", "USR1", "USR2", "ALRM", "XCPU")
 }
 _ENDING = (signal.SIGTERM, signal.SIGKILL, signal.SIGINT, signal.SIGHUP)
-_PR_SET_PDEATHSIG = 1
 _LONGEST_LINE = 64 << 10
 # A task's own children may keep its output open after it has ended.
 DRAIN_S = 5
@@ -85,10 +83,10 @@ class LocalProcess(subprocess.Popen[bytes]):
 
 def start(task: Task, streams: Streams) -> LocalProcess | Unstarted:
     """Starts a task, which is killed if the calling thread ends before it."""
-    changes, prctl = limits.changes_for(task.limits), ctypes.CDLL(None).prctl
+    changes = limits.changes_for(task.limits)
 
     def prepare_child() -> None:
-        prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL), 0, 0, 0)
+        processes.end_with_parent(signal.SIGKILL)
         limits.apply(changes)
         signal.pthread_sigmask(signal.SIG_SETMASK, ())
 

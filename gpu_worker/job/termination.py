@@ -17,6 +17,7 @@ ROLE_VARIABLE = "VRAMQ_ROLE"
 
 _SHELL = re.compile(r"(ba|da|z|k|tc|c|fi)?sh|busybox")
 _WORKER_COMMAND = re.compile(rb"from multiprocessing\.|loky\.backend\.|torch_shm_manager")
+_APPTAINER = b"Apptainer runtime parent"
 _RANK_VARIABLE = "TORCHELASTIC_RUN_ID"
 _SCAN_INTERVAL_S = 0.1
 # torchrun looks at its ranks every 100 ms, and must be suspended before it sees one end.
@@ -60,6 +61,7 @@ class Termination:
             # These are suspended, or their scripts would go on when their children exit.
             processes.send_signal(shells | _timeouts(tree), signal.SIGSTOP)
         spared = _workers(tree) | _pipe_readers(tree) | _launchers(tree, ranks) | shells
+        spared |= _of_apptainer(tree)
         due = tree.keys() - self._signalled.keys() - spared - self._newcomers(tree)
         # Parents go first, or one might see its child die and exit before it can save.
         order = sorted(due, key=lambda pid: len(list(_ancestors(tree, pid))))
@@ -118,7 +120,7 @@ def recipients(tree: Tree, leader: int, number: int, to: str | None) -> set[int]
 def _listeners(tree: Tree, number: int) -> set[int]:
     """Returns the processes that are to get a job's --signal. Any other would die of it."""
     handlers = {pid for pid, process in tree.items() if process.handles(number)}
-    return handlers - _workers(tree, number) - _launchers(tree, _ranks(tree))
+    return handlers - _workers(tree, number) - _launchers(tree, _ranks(tree)) - _of_apptainer(tree)
 
 
 def _workers(tree: Tree, number: int = signal.SIGTERM) -> set[int]:
@@ -152,6 +154,13 @@ def _launchers(tree: Tree, ranks: Mapping[int, int]) -> set[int]:
     wrappers = {pid for pid in _above(tree, launchers) if tree[pid].handles_sigterm}
     # If the parent of a suspended `timeout` died, the kernel would send SIGHUP to its children.
     return launchers | wrappers | timeouts | _above(tree, timeouts)
+
+
+def _of_apptainer(tree: Tree) -> set[int]:
+    """Returns what serves a container. It would repeat a signal, or unmount the job's programs."""
+    parents = {pid for pid in tree if processes.arguments(pid)[0].startswith(_APPTAINER)}
+    children = {pid for pid, process in tree.items() if process.parent in parents}
+    return parents | {pid for pid in children if "fuse" in processes.program(pid)}
 
 
 def _shells_with_traps(tree: Tree) -> set[int]:

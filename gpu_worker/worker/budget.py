@@ -1,6 +1,6 @@
 """Keeps what this host holds for its jobs within log_budget, at the cost of who has the most.
 
-Only logs are ever removed for that. An owner whose payloads alone pass it can upload no more.
+Only logs are ever removed for that. An owner whose other files alone pass it can upload no more.
 """
 
 import contextlib
@@ -12,15 +12,15 @@ import threading
 import time
 from collections import Counter, defaultdict
 from collections.abc import Iterator
-from pathlib import Path
 from typing import NamedTuple
 
 from vramq.broker.host import disk, log_files
 from vramq.broker.model.hosts import FileUse
-from vramq.broker.store import Store
-from vramq.broker.store.hosts import HostIdentity
 from vramq.broker.units import format_bytes
-from vramq.gpu_worker.workspace import Workspace, exists, is_token, job_id_of, remove
+from vramq.gpu_worker.job.uploads import size_of_tree
+from vramq.gpu_worker.worker.context import WorkerContext
+from vramq.gpu_worker.worker.upload_folders import UploadFolders
+from vramq.gpu_worker.workspace import exists, is_token, job_id_of, remove
 
 # These are shares of the disk. Logs give way before it is full, unless they are a trifle of it.
 _DEFAULT_BUDGET = 0.5
@@ -52,8 +52,14 @@ class _Holdings:
 
 
 class Budget:
-    def __init__(self, store: Store, host_id: HostIdentity, workspace: Workspace) -> None:
-        self._store, self._host_id, self._workspace = store, host_id, workspace
+    def __init__(self, context: WorkerContext, uploads: UploadFolders) -> None:
+        self._store, self._host_id, self._workspace = (
+            context.store,
+            context.host_id,
+            context.workspace,
+        )
+        self._uploads = uploads
+        self._of_uploads: Counter[str] = Counter()
         self._lock = threading.Lock()
         self._due = 0.0
         self._used = 0
@@ -66,8 +72,12 @@ class Budget:
         started, path = time.monotonic(), self._workspace.path
         if started < self._due and disk.room(path) >= self._due_at_room:
             return
+        of_uploads: Counter[str] = Counter()
+        for owner, size in self._uploads.sizes():
+            of_uploads[owner] += size
         with self._lock:
-            self._used = sum(file.size for file in self._files())
+            self._of_uploads = of_uploads
+            self._used = sum(file.size for file in self._files()) + of_uploads.total()
             limit = self._limit()
             owners: list[tuple[str, int]] = []
             if self._used > limit / 2 or disk.is_full(path):
@@ -116,10 +126,12 @@ class Budget:
                         is_log = entry.name.endswith(".log")
                         yield _File(found.st_mtime, key, 512 * found.st_blocks, is_log)
         for snapshot in (self._workspace.path / "snapshots").glob("[!.]*"):
-            yield _File(0, snapshot.name, _size_of_tree(snapshot), is_log=False)
+            yield _File(0, snapshot.name, size_of_tree(snapshot), is_log=False)
 
     def _holdings(self) -> _Holdings:
         held, files = _Holdings(), self._files()
+        held.total += self._of_uploads
+        held.besides_logs += self._of_uploads
         while batch := list(itertools.islice(files, _BATCH)):
             ids = sorted({job_id_of(file.key) for file in batch if is_token(file.key)})
             owners = dict(self._store.reports.fields(ids, "owner"))
@@ -169,12 +181,3 @@ class Budget:
         if self._unreported or not (last and is_alike and [*use.by_owner] == [*last.by_owner]):
             self._store.hosts.note_files(self._host_id, use, self._unreported)
             self._reported, self._unreported = use, []
-
-
-def _size_of_tree(folder: Path) -> int:
-    total = 0
-    for parent, _, names in os.walk(folder):
-        for name in names:
-            with contextlib.suppress(FileNotFoundError):
-                total += 512 * os.lstat(f"{parent}/{name}").st_blocks
-    return total

@@ -6,29 +6,32 @@ import os
 import time
 
 from vramq.broker.host.log_files import read_chunk
-from vramq.broker.store import Store
-from vramq.broker.store.hosts import HostIdentity
 from vramq.broker.store.relay import Message
 from vramq.gpu_worker.worker import payloads
 from vramq.gpu_worker.worker.budget import Budget
-from vramq.gpu_worker.workspace import Workspace, exists, is_token, job_id_of, remove
+from vramq.gpu_worker.worker.context import WorkerContext
+from vramq.gpu_worker.worker.upload_folders import UploadFolders
+from vramq.gpu_worker.workspace import exists, is_token, job_id_of, remove
 
 _LONGEST_PAUSE_S = 3600
 _BATCH = 1000
 
 
 class HostFiles:
-    def __init__(self, store: Store, host_id: HostIdentity, workspace: Workspace) -> None:
-        self._store = store
-        self._host = host_id.name
-        self._workspace = workspace
-        self._budget = Budget(store, host_id, workspace)
+    def __init__(self, context: WorkerContext) -> None:
+        self._store = context.store
+        self._host = context.host_id.name
+        self._workspace = context.workspace
+        self._uploads = UploadFolders(context)
+        self._budget = Budget(context, self._uploads)
         self._expire_at = 0.0
 
     def answer(self, request: Message) -> Message:
         """Reads or writes one chunk for a client, or for another host."""
         if "payload" in request:
             return payloads.answer(self._workspace, self._budget, request)
+        if "outputs" in request:
+            return self._uploads.answer(request)
         token = request["log"]
         chunk = (
             read_chunk(self._workspace.log(token), request["offset"]) if is_token(token) else None
@@ -38,6 +41,7 @@ class HostFiles:
         return {"data": base64.b64encode(chunk.data).decode(), "next_offset": chunk.next_offset}
 
     def tidy(self) -> None:
+        self._uploads.end_abandoned_fetches()
         self._remove_as_asked()
         self.expire()
         self._budget.enforce()
@@ -48,6 +52,7 @@ class HostFiles:
         while names := self._store.hosts.files_to_remove(self._host):
             for name in names:
                 if is_token(name):
+                    self._uploads.remove(job_id_of(name))
                     remove(workspace.log(name))
                     remove(workspace.payload(name))
                 elif name.isalnum() and not self._store.jobs.has_blob(name):
@@ -78,6 +83,7 @@ class HostFiles:
         for folder in (self._workspace.path / "snapshots").glob("[!.]*"):
             if not self._store.jobs.has_blob(folder.name):
                 remove(str(folder))
+        self._uploads.expire(keep_s)
         payloads.expire(self._store, self._workspace, keep_s)
         for link in (self._workspace.path / "owners").iterdir():
             file = self._workspace.payload(link.name)

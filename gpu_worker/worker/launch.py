@@ -10,15 +10,15 @@ from pathlib import Path
 
 from vramq.broker.config import validation
 from vramq.broker.errors import Error
-from vramq.broker.host import accounts, disk
+from vramq.broker.host import accounts, cuda, disk
 from vramq.broker.model.hosts import Card
 from vramq.broker.model.specs import Launcher
 from vramq.broker.store.members import Claim
 from vramq.broker.text import quoted
 from vramq.gpu_worker import warm_process
-from vramq.gpu_worker.job import launcher, placeholder, starter
+from vramq.gpu_worker.job import container, exec_socket, launcher, placeholder, starter, uploads
 from vramq.gpu_worker.job.supervisor import Launch
-from vramq.gpu_worker.worker import variables
+from vramq.gpu_worker.worker import upload_folders, variables
 from vramq.gpu_worker.worker.context import WorkerContext
 
 # These lie below the ports that Linux gives to outgoing connections, and torchrun's 29400 and
@@ -37,8 +37,12 @@ def free_port() -> int:
         return port
 
 
-def build(context: WorkerContext, claim: Claim, cards: Sequence[Card]) -> Launch:
+def build(
+    context: WorkerContext, claim: Claim, cards: Sequence[Card], upload: str | None = None
+) -> Launch:
     """Builds the launch. `cards` are the booked cards, with the indices they have in this boot.
+
+    `upload` is the path of the zip file of its folder.
 
     In shared mode the worker must open nothing that the owner names. So it only writes scratch
     files, and whatever reads the owner's own files runs as the owner, in the starter.
@@ -53,7 +57,7 @@ def build(context: WorkerContext, claim: Claim, cards: Sequence[Card]) -> Launch
         env=variables.of_job(claim, cards, workspace, context.programs.shim_folder()) | pinning,
         log=workspace.log(claim.member.token),
         # The caller's folder need not be open to the worker's account.
-        cwd="/" if spec.caller else spec.cwd,
+        cwd="/" if spec.caller and spec.caller.pid else spec.cwd,
         program_folder=os.path.dirname(spec.command[0]) if needs_folder else None,
         umask=spec.umask,
         time_s=spec.time_s,
@@ -70,14 +74,66 @@ def build(context: WorkerContext, claim: Claim, cards: Sequence[Card]) -> Launch
     )
     if workspace.is_shared:
         launch = _as_owner(context, claim, cards, launch)
-    return _with_launcher(context, claim, _with_code(context, claim, launch))
+    wrapper = _container(context, claim, cards, launch) if spec.image else []
+    launch = launch._replace(
+        # The placeholder stays outside the container, and starts its caller's command inside.
+        command=[*launch.command, *wrapper] if spec.caller else launch.command,
+        wrapper=() if spec.caller else wrapper,
+        exec_socket=workspace.scratch(claim.member.token, "exec"),
+        exec_command=context.programs.command(exec_socket.__name__, *wrapper),
+    )
+    launch = _with_code(context, claim, launch)
+    launch = _with_launcher(context, claim, _preceded(launch, launch.wrapper))
+    return _with_upload(context, claim, launch, upload) if upload else launch
+
+
+def _preceded(launch: Launch, words: Sequence[str]) -> Launch:
+    """Puts the words before the command and before --prepare."""
+    if not words:
+        return launch
+    prepare = launch.prepare and [*words, *launch.prepare]
+    return launch._replace(command=[*words, *launch.command], prepare=prepare, wrapper=())
+
+
+def _container(
+    context: WorkerContext, claim: Claim, cards: Sequence[Card], launch: Launch
+) -> list[str]:
+    """Returns the words that make a command run in the job's container."""
+    inherited = claim.environment or os.environ
+    # The image's PATH must hold, and the shim is put before the image's own PYTHONPATH.
+    ours = {name for name, value in launch.env.items() if value != inherited.get(name)}
+    ours = ours - {"PATH", "PYTHONPATH", "SHELL"} | {cuda.VISIBLE_DEVICES, *claim.spec.env}
+    settings = container.Container(
+        apptainer=context.inventory.apptainer or "apptainer",
+        image=claim.spec.image or "",
+        has_cards=any(not card.simulated for card in cards),
+        folders=[str(context.workspace.path / "scratch"), str(context.programs.root)],
+        variables=sorted(ours),
+        shim=context.programs.shim_folder(),
+        queue=context.workspace.path.name,
+        submission=int(claim.first_id or claim.job),
+    )
+    return context.programs.command(container.__name__, json.dumps(settings))
+
+
+def _with_upload(context: WorkerContext, claim: Claim, launch: Launch, upload: str) -> Launch:
+    """Has the job run in a folder of its own, into which its first attempt unpacks the upload."""
+    folder = upload_folders.make(context.workspace, claim)
+    env = launch.env | {uploads.ZIP_VARIABLE: upload, "PWD": f"{folder}/{uploads.WORK}"}
+    if claim.environment is None and "PATH" not in claim.spec.env:
+        # uv, pixi and pipx install themselves here, and no login has put that on the PATH.
+        own = (f"{env.get('HOME', '')}/{name}/bin" for name in (".local", ".pixi", ".cargo"))
+        env["PATH"] = os.pathsep.join([*own, env.get("PATH", os.defpath)])
+    launch = launch._replace(cwd="/", env=env, files=[*launch.files, f"{folder}/"])
+    return _preceded(launch, context.programs.command(uploads.__name__, "enter", folder))
 
 
 def _command(context: WorkerContext, claim: Claim) -> list[str]:
     """Returns the job's command, and writes the scratch files that it reads."""
     spec, token = claim.spec, claim.member.token
     if spec.caller:
-        return context.programs.command(placeholder.__name__, spec.caller.socket)
+        action = "call" if spec.caller.pid else "await"
+        return context.programs.command(placeholder.__name__, action, spec.caller.socket)
     if claim.script:
         text = json.loads(context.store.jobs.blob(claim.script) or '""')
         script = context.workspace.scratch(token, "script")
@@ -154,7 +210,7 @@ def _with_code(context: WorkerContext, claim: Claim, launch: Launch) -> Launch:
     disk.write_scratch(start_file, json.dumps(start).encode())
     program = context.programs.command(starter.__name__, start_file)
     prepare = [*program, "prepare"] if launch.prepare else None
-    return launch._replace(command=[*program, "command"], prepare=prepare)
+    return launch._replace(command=[*program, "command"], prepare=prepare, wrapper=())
 
 
 def _with_launcher(context: WorkerContext, claim: Claim, launch: Launch) -> Launch:

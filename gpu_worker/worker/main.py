@@ -129,7 +129,7 @@ class Worker:
         signals.worker_shutting_down.connect(lambda **_: self.close(), weak=False)
         self._repeat(self.reconcile)
         if self._card is None:
-            files = HostFiles(context.store, context.host_id, context.workspace)
+            files = HostFiles(context)
             relay, host = context.store.relay, context.host_id.name
             self._repeat(lambda: relay.serve(host, files.answer, context.closing))
             self._repeat(files.tidy)

@@ -11,7 +11,7 @@ from multiprocessing.connection import wait
 from pathlib import Path
 from typing import Any
 
-from vramq.broker.errors import Error, InputError
+from vramq.broker.errors import Error, InputError, JobError
 from vramq.broker.host import disk
 from vramq.broker.model.jobs import Member, Outcome
 from vramq.broker.store.members import Claim, PortTakenError, Report
@@ -197,10 +197,12 @@ class Monitor:
             return outcomes.without_blob(claim.missing)
         if context.workspace.is_shared and (refusal := outcomes.without_account(claim)):
             return refusal
-        if claim.payloads and (refusal := payloads.deliver(context, claim)):
-            return refusal
+        try:
+            upload = payloads.deliver(context, claim) if claim.payloads or claim.upload else None
+        except JobError as error:
+            return outcomes.without_payload(error)
         booked = [cards[booking.uuid] for booking in claim.member.bookings]
-        job_launch = launch.build(context, claim, booked)
+        job_launch = launch.build(context, claim, booked, upload)
         if job_launch.owner:
             file.note_owner(job_launch.owner)
         if self._supervisor:

@@ -12,11 +12,13 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+from vramq.broker.errors import JobError
 from vramq.broker.host import accounts
 from vramq.broker.model import vram_sizes
 from vramq.broker.model.hosts import Inventory
 from vramq.broker.model.jobs import Cause, JobRecord, Member, Outcome
 from vramq.broker.store.members import Claim
+from vramq.broker.store.relay import OfflineError
 from vramq.broker.text import count, printable, quoted
 from vramq.broker.units import format_duration, format_size
 
@@ -95,6 +97,11 @@ def without_blob(field: str) -> Outcome:
     return Outcome(cause="unstartable", exit_code=126, reason=reason)
 
 
+def without_payload(error: JobError) -> Outcome:
+    cause: Cause = "unreachable" if isinstance(error, OfflineError) else "unstartable"
+    return Outcome(cause=cause, exit_code=126, reason=str(error).rstrip("."))
+
+
 def _remarks(mark: Mapping[str, Any], host: str) -> Iterator[str]:
     if leftovers := mark.get("leftovers"):
         yield (
@@ -111,7 +118,7 @@ def _why_unstartable(mark: Mapping[str, Any], host: str) -> str:
     if mark["about"] == "folder":
         return (
             f"cannot enter {path} on {host}: {problem}. "
-            "Give --cwd with a folder that every host has"
+            "Send it with --upload, or give --cwd with a folder that every host has"
         )
     if mark["about"] == "program_folder":
         return f"cannot reach {path} on {host}: {problem}. Use a program that every host has"

@@ -14,13 +14,12 @@ import secrets
 import time
 from pathlib import Path
 
-from vramq.broker.errors import JobError, OutageError
+from vramq.broker.errors import OutageError
 from vramq.broker.host import disk
-from vramq.broker.model.jobs import Cause, Outcome
 from vramq.broker.model.specs import LARGEST_INLINE_PAYLOAD, PAYLOAD_CHUNK_BYTES, Payload
 from vramq.broker.store import Store
 from vramq.broker.store.members import Claim
-from vramq.broker.store.relay import Message, OfflineError
+from vramq.broker.store.relay import Message
 from vramq.gpu_worker.worker.budget import Budget
 from vramq.gpu_worker.worker.context import WorkerContext
 from vramq.gpu_worker.workspace import (
@@ -92,30 +91,29 @@ def _append(fd: int, chunk: bytes, size: int) -> None:
         raise disk.NoRoomError(size) from None
 
 
-def deliver(context: WorkerContext, claim: Claim) -> Outcome | None:
-    """Gives a member its call's payloads. Returns an outcome if one is gone.
+def deliver(context: WorkerContext, claim: Claim) -> str | None:
+    """Gives a member its call's payloads, and returns the path of its upload. Raises JobError.
 
-    Large ones are hard links, so all calls share one copy. In shared mode, the owner must read
+    Large ones are hard links, so all jobs share one copy. In shared mode, the owner must read
     that copy but not change it. So any account that knows a link's random name may read it. The
-    names are only in the member's `arguments` file, in a folder that no other account can list.
+    names are only in the member's own files and environment, in a folder that nobody can list.
     """
     workspace, token = context.workspace, claim.member.token
     folder = workspace.scratch(token, "payloads")
     remove(folder)
     os.mkdir(folder)
     os.chmod(folder, 0o711)
-    paths = [f"{folder}/{secrets.token_hex(16)}" for _ in claim.payloads]
-    try:
-        for digest, path in zip(claim.payloads, paths, strict=True):
-            _place(context, claim.owner, digest, path)
-            os.chmod(path, 0o444)
-    except JobError as error:
-        cause: Cause = "unreachable" if isinstance(error, OfflineError) else "unstartable"
-        return Outcome(cause=cause, exit_code=126, reason=str(error).rstrip("."))
-    arguments = workspace.scratch(token, "arguments")
-    Path(arguments).touch(0o600)
-    disk.write_scratch(arguments, json.dumps(paths).encode())
-    return None
+
+    def place(digest: str) -> str:
+        _place(context, claim.owner, digest, path := f"{folder}/{secrets.token_hex(16)}")
+        os.chmod(path, 0o444)
+        return path
+
+    if paths := [*map(place, claim.payloads)]:
+        arguments = workspace.scratch(token, "arguments")
+        Path(arguments).touch(0o600)
+        disk.write_scratch(arguments, json.dumps(paths).encode())
+    return claim.upload and place(claim.upload)
 
 
 def _place(context: WorkerContext, owner: str, digest: str, target: str) -> None:

@@ -21,7 +21,7 @@ CAPS_VARIABLE = "VRAMQ_CAPS"
 # These variables describe a vramq job to itself.
 _OF_OUR_JOB = re.compile(
     r"VRAMQ_(ARRAY_INDEX|PARAM_.*|ROOT|SNAPSHOT|SCRIPT|BASH_ENV|RANK|WORLD_SIZE|LAYER_.*|N_LAYERS)"
-    r"|VRAMQ_(FIRST_ID|ROLE|LAUNCHER|ALLOCATION)"
+    r"|VRAMQ_(FIRST_ID|PORT|ROLE|LAUNCHER|ALLOCATION)"
     r"|PET_(NNODES|NODE_RANK|MASTER_ADDR)"
 )
 # With these variables, torchrun, MPI and other schedulers tell a process about its allocation.
@@ -175,6 +175,7 @@ def of_job(claim: Claim, cards: Sequence[Card], workspace: Workspace, shim: str)
         "VRAMQ_ATTEMPT": str(claim.attempt),
         "VRAMQ_HOSTS": ",".join(claim.hosts),
         **({"VRAMQ_FIRST_ID": claim.first_id} if claim.first_id else {}),
+        **({"VRAMQ_PORT": str(member.booked_port)} if member.booked_port else {}),
         "VRAMQ_SIGNAL": (claim.spec.signal or "TERM").partition("@")[0],
         "VRAMQ_VRAM_MB": str(vram_mb),
         **fractions(vram_mb, cards[0] if cards else None),

@@ -89,5 +89,5 @@ def test_large_data_travels_between_hosts_outside_redis(new_site):
     for site in (head, far):
         next(site.home.path.glob("hosts/*/*/payloads/" + "[0-9a-f]" * 32)).unlink()
     future.job.retry()
-    with pytest.raises(vramq.JobError, match="lab no longer has the call's data"):
+    with pytest.raises(vramq.JobError, match="lab no longer has the job's data"):
         future.job.result()

@@ -120,7 +120,7 @@ def test_wait_on_several_exits_1_unless_all_completed(lab):
     good, bad = lab.submit("true"), lab.submit("sh", "-c", "exit 3")
     assert f"Job {bad.id} (sh) failed" in lab.run("wait", good.id, bad.id, status=1).stderr
     late = lab.submit("true", begin="1h")
-    assert "will go on" in lab.run("wait", late.id, "--timeout", "0.1s", status=1).stderr
+    assert "will go on" in lab.run("wait", late.id, "--timeout", "0.1s", status=124).stderr
 
 
 def test_ctrl_c_leaves_the_job_running(lab):

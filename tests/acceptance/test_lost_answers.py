@@ -120,8 +120,8 @@ def test_only_these_operations_are_repeated():
     """A new operation belongs here only if it is safe to repeat. Otherwise declare it `once`."""
     reads = """at_risk audit await_call belongings call_replies caller check_redis details
         ended_calls ends expected_start
-        explain find get hosts in_states is_preempted list_jobs log_parts log_window
-        now overview pickled_result policy preview reservations result results search select
+        explain find get hosts in_states is_preempted list_jobs locate log_parts log_window
+        now outputs overview pickled_result policy preview reservations result results search select
         setup_warnings states status store_id timeline tokens usage watch"""
     writes = """admit cancel_call discard drop_replies note_awaited_pools queue_calls stage
         remove_user submit take_call upload"""

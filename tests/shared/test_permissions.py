@@ -96,6 +96,8 @@ MATRIX = {
     "ends": [({"ids": [FAILED, CALL]}, EVERYONE)],
     "watch": [({}, EVERYONE)],
     "log_parts": [({"job_id": FAILED}, OWNER)],
+    "locate": [({"job_id": RUNNING, "owner": "ada"}, {"ada"})],
+    "outputs": [({"job_id": RUNNING, "paths": [], "name": "a", "offset": 0}, OWNER, 400)],
     "cancel": [(selection(CALL), OWNER)],
     "retry": [(selection(RUNNING), OWNER)],
     "requeue": [(selection(CALL), OWNER)],

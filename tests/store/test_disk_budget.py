@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from tests.support import builders
+from tests.support.stage import context_of
 from vramq.broker.host import log_files
 from vramq.broker.host.home import Home
 from vramq.gpu_worker.worker.host_files import HostFiles
@@ -25,7 +26,7 @@ class Disk:
         self.workspace = Workspace(Home(folder), "a", "store", log_budget=1000 * KIB)
 
     def files(self):
-        return HostFiles(self.rig.store, self.rig.host_id(), self.workspace)
+        return HostFiles(context_of(self.rig, self.workspace))
 
     def job(self, owner, log_kib, result_kib=0, ends=True):
         job, member = self.rig.run(owner=owner, vram="1G")

@@ -12,6 +12,7 @@ import pytest
 
 from tests.support import builders
 from tests.support.processes import until
+from tests.support.stage import context_of
 from vramq.broker.store import keys
 from vramq.broker.store.job_changes import Change
 from vramq.broker.units import format_duration
@@ -210,7 +211,7 @@ def test_payload_files_stay_for_as_long_as_their_job_or_blob(stage):
     assert set(os.listdir(stage.workspace.payload(""))) == {*kept, *unclaimed, "1" * 32}
 
     chunk = {"payload": "1" * 32, "size": 1, "offset": 0, "data": ""}
-    HostFiles(stage.rig.store, stage.rig.host_id(), stage.workspace).answer(chunk)
+    HostFiles(context_of(stage.rig, stage.workspace)).answer(chunk)
     payloads.expire(stage.rig.store, stage.workspace, 0)
     assert set(os.listdir(stage.workspace.payload(""))) == {*kept, "1" * 32}
 

@@ -17,6 +17,7 @@ BLOB_FIELDS = (
     "notify",
     "shared_payload",
     "own_payload",
+    "upload",
 )
 
 

@@ -101,6 +101,7 @@ class Person:
         self.uid = UIDS.get(name, {"root": 0, "nobody": 65534}.get(name))
         self.home = f"/home/{name}" if name in UIDS else "/run"
         self.variables = {"PATH": os.environ["PATH"], "HOME": self.home, "USER": name} | variables
+        self.prefix = []
 
     def over_tls(self):
         """The same person on a laptop, where only the token says who they are."""
@@ -119,7 +120,7 @@ class Person:
         group = "65534" if self.name == "nobody" else self.name
         become = ["setpriv", f"--reuid={self.name}", f"--regid={group}", "--init-groups"]
         return self.machine.start(
-            [*become, "env", "-C", cwd or self.home, *map(str, command)],
+            [*self.prefix, *become, "env", "-C", cwd or self.home, *map(str, command)],
             env=self.variables | (env or {}),
             **{"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "text": True} | options,
         )

@@ -9,9 +9,19 @@ from tests.support.processes import until
 from tests.support.site import Gated
 from vramq.broker.host.home import Home
 from vramq.gpu_worker import spool
+from vramq.gpu_worker.worker.context import WorkerContext
 from vramq.gpu_worker.worker.main import Worker
 from vramq.gpu_worker.worker.programs import Programs
+from vramq.gpu_worker.worker.supervisor_pool import SupervisorPool
 from vramq.gpu_worker.workspace import Workspace
+
+
+def context_of(rig, workspace):
+    programs, inventory = Programs(workspace.path), builders.inventory()
+    supervisors, closing = SupervisorPool(programs), threading.Event()
+    return WorkerContext(
+        rig.store, rig.host_id(), inventory, workspace, programs, supervisors, closing, False
+    )
 
 
 class Crash(BaseException):

@@ -2,6 +2,7 @@
 
 import re
 
+import click
 from click.testing import CliRunner
 
 from vramq import cli
@@ -18,6 +19,7 @@ def test_commands_are_grouped_by_who_needs_them_with_the_everyday_ones_first():
     assert [(heading, " ".join(names)) for heading, names in sections().items()] == [
         ("Run jobs", "submit run sbatch slurm"),
         ("Follow jobs", "ls show why logs wait results"),
+        ("Reach into a job", "exec forward fetch"),
         ("Change jobs", "cancel retry requeue signal hold release update rm"),
         ("See the cluster", "top status workers gpus usage reservations"),
         ("Set up your account", "token completion"),
@@ -31,3 +33,17 @@ def test_commands_are_grouped_by_who_needs_them_with_the_everyday_ones_first():
         ),
         ("Study the scheduler", "simulate scenarios"),
     ]
+
+
+def test_only_the_commands_that_print_a_stream_or_a_script_lack_json():
+    context = click.Context(cli.vramq)
+    commands = {
+        name: cli.vramq.get_command(context, name) for name in cli.vramq.list_commands(context)
+    }
+    commands |= commands.pop("token").commands
+    lacking = {
+        name for name, each in commands.items() if not any("--json" in p.opts for p in each.params)
+    }
+    # Slurm's commands parse their own words.
+    slurm, daemons = {"sbatch", "slurm"}, {"scheduler", "worker", "flower"}
+    assert lacking == {"logs", "top", "completion"} | slurm | daemons

@@ -11,7 +11,7 @@ from vramq.broker.host import accounts
 from vramq.service.models import JobRequest, Principal
 from vramq.submission.job_requests import RequestBuilder
 
-_OF_THE_CLIENT = {"snapshot", *SWEEP_OPTIONS}
+_OF_THE_CLIENT = {"snapshot", "upload", *SWEEP_OPTIONS}
 """These options read the caller's files, or expand on the caller's machine."""
 _UMASK = 0o022
 _EXAMPLE = '{"jobs": [{"command": ["true"], "cwd": "/tmp", "vram": "1G"}]}'

@@ -11,6 +11,7 @@ from collections.abc import (
     Mapping,
     Sequence,
 )
+from pathlib import Path
 from typing import Any, TypeVar
 
 import async_timeout
@@ -22,7 +23,7 @@ from vramq.broker.model.jobs import JobRecord
 from vramq.broker.units import Timeout, timeout_seconds
 from vramq.client.api import Client, Command, cancel_all, list_of
 from vramq.client.calls import Call
-from vramq.client.handles import Job, JobFuture
+from vramq.client.handles import Job, JobFuture, PathLike
 from vramq.client.watcher import Watcher
 from vramq.service import waits
 
@@ -52,6 +53,11 @@ class AsyncJob:
 
     async def logs(self) -> str:
         return await asyncio.to_thread(self._job.logs)
+
+    async def fetch(
+        self, to: PathLike = ".", *paths: PathLike, overwrite: bool = False
+    ) -> list[Path]:
+        return await asyncio.to_thread(self._job.fetch, to, *paths, overwrite=overwrite)
 
     async def update(self, **options: Any) -> None:
         await asyncio.to_thread(self._job.update, **options)

@@ -11,7 +11,6 @@ import numbers
 import operator
 import os
 import secrets
-import sys
 import threading
 import time
 from collections import deque
@@ -29,6 +28,7 @@ from vramq.client.api import Client
 from vramq.client.handles import JobFuture
 from vramq.client.pickles import Arguments
 from vramq.service.models import MOST_JOBS
+from vramq.submission import sending
 from vramq.submission.autostart import ensure_started
 from vramq.submission.job_requests import RequestBuilder
 
@@ -66,6 +66,7 @@ class Executor(concurrent.futures.Executor):
         self._pending: set[JobFuture] = set()
         self._submitting = threading.RLock()
         self._is_shut_down = False
+        self._upload: str | None = None
 
     def submit(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> JobFuture:
         """Queues `fn(*args, **kwargs)` as a job. The future's `job` is that job."""
@@ -142,14 +143,19 @@ class Executor(concurrent.futures.Executor):
                 pickles.send(service, data, settings.name)
                 for data in pickles.dumps(function, calls)
             )
-            request = RequestBuilder().of_call(self._call(named), self._options, self._python)
+            builder = RequestBuilder(is_local=not settings.is_remote)
+            request = builder.of_call(self._call(named), self._options, self._python)
             requests = [
                 request._replace(
+                    upload=self._upload,
                     payloads=(shared, text),
                     params=params_of(named, *call) if function is named else {},
                 )
                 for call, text in zip(calls, own, strict=True)
             ]
+            # The folder is sent with the first call, so all calls run the same code.
+            requests = [*sending.with_uploads(service, requests)]
+            self._upload = requests[0].upload if requests else self._upload
             futures = handles.futures_of(service, self._client._submit(requests))
             self._pending.update(futures)
         for future in futures:
@@ -160,13 +166,11 @@ class Executor(concurrent.futures.Executor):
         while isinstance(function, functools.partial):
             function = function.func
         name = getattr(function, "__name__", type(function).__name__).strip("<>")
-        # Another interpreter has packages of its own, and needs only the job's folder.
-        path = [""] if self._python else [os.path.abspath(entry) for entry in sys.path]
         return Call(
             function=f"{getattr(function, '__module__', None)}:{name}",
             args=[],
             kwargs={},
-            import_path=path,
+            import_path=[],
             pickled=Pickled(python=pickles.PYTHON),
         )
 

@@ -1,12 +1,14 @@
 """The handles on a submitted job: `vramq.Job`, and the future of its result."""
 
 import contextlib
+import os
 import threading
 from collections.abc import Iterable
 from concurrent.futures import Future
+from pathlib import Path
 from typing import Any
 
-from vramq.broker.errors import Error, InputError, OutageError
+from vramq.broker.errors import Error, InputError, JobError, OutageError
 from vramq.broker.job_info import JobInfo
 from vramq.broker.model.jobs import JobRecord
 from vramq.broker.units import Timeout, timeout_seconds
@@ -14,6 +16,8 @@ from vramq.client.watcher import Watcher
 from vramq.service import Service
 from vramq.service.changes import describe_refusal
 from vramq.service.models import Changes, Selection, Update
+
+PathLike = str | os.PathLike[str]
 
 
 class Job:
@@ -61,6 +65,19 @@ class Job:
     def logs(self) -> str:
         """Returns the output of all attempts so far. Bytes that are not UTF-8 become U+FFFD."""
         return b"".join(self._service.logs(self.id, note=lambda _: None)).decode(errors="replace")
+
+    def fetch(self, to: PathLike = ".", *paths: PathLike, overwrite: bool = False) -> list[Path]:
+        """Copies what a job with `upload` wrote, or only what lies under `paths`, into a folder.
+
+        Returns the files. If one differs from a file that is there, the others are copied, and
+        then JobError is raised.
+        """
+        from vramq.client import fetching
+
+        done = fetching.fetch(self._service, self.id, [*map(str, paths)], Path(to), overwrite)
+        if problem := done.problem("overwrite=True or another folder"):
+            raise JobError(problem)
+        return sorted(Path(to, name) for name in done.written + done.unchanged)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Job) and self._identity() == other._identity()

@@ -11,7 +11,6 @@ the positions that they use. A job loads one only if it meets the name, as in a 
 import base64
 import contextlib
 import functools
-import hashlib
 import io
 import json
 import linecache
@@ -28,13 +27,11 @@ import cloudpickle
 from vramq.broker.errors import InputError, JobError, patiently
 from vramq.broker.model.jobs import JobRecord
 from vramq.broker.model.specs import (
-    LARGEST_INLINE_PAYLOAD,
     LARGEST_PAYLOAD,
-    PAYLOAD_CHUNK_BYTES,
-    Payload,
 )
 from vramq.broker.text import summary
 from vramq.service import Service
+from vramq.submission import payloads
 
 Arguments = tuple[Sequence[Any], Mapping[str, Any]]
 
@@ -171,22 +168,7 @@ def _shared_objects(calls: Sequence[Arguments]) -> dict[int, object]:
 
 
 def send(service: Service, data: memoryview, host: str) -> str:
-    """Returns a pickle's Payload. A large one is first uploaded, to that host if it is online."""
-    if len(data) <= LARGEST_INLINE_PAYLOAD:
-        return Payload(size=len(data), data=_text(data)).dumps()
-    payload = Payload(size=len(data), host=host, key=hashlib.sha256(data).hexdigest())
-    # The first request has no data, since the host may have it all from an earlier call.
-    offset, chunk = 0, ""
-    while offset < len(data):
-        upload = functools.partial(service.upload, payload, offset, chunk)
-        host, offset = patiently(upload, _PATIENCE_S)
-        payload = payload.model_copy(update={"host": host})
-        chunk = _text(data[offset : offset + PAYLOAD_CHUNK_BYTES])
-    return payload.dumps()
-
-
-def _text(data: memoryview) -> str:
-    return base64.b64encode(data).decode()
+    return payloads.send(service, lambda size, at: data[at : at + size], len(data), host)
 
 
 def outcome(service: Service, job: JobRecord, owner: str | None) -> tuple[Any, Exception | None]:

@@ -6,9 +6,15 @@ from vramq.broker.errors import Error, InputError
 from vramq.broker.text import count
 from vramq.commands import completion
 from vramq.commands.context import current_service, one_job
-from vramq.commands.flags import change_options, selection_options, url_option
+from vramq.commands.flags import (
+    acting_options,
+    answer_option,
+    change_options,
+    selection_options,
+    wants_json,
+)
 from vramq.commands.ls import state_option
-from vramq.commands.output import note
+from vramq.commands.output import answer, note
 from vramq.service import selection
 from vramq.service.changes import describe_refusal
 from vramq.service.models import Changes, Selection, Update
@@ -21,6 +27,7 @@ _MOST_REFUSALS_SHOWN = 10
 @selection_options
 @click.option("--all", "is_all", is_flag=True, help="Every job of yours that has not ended.")
 @state_option
+@answer_option
 def cancel(
     ids: tuple[str, ...],
     group: str | None,
@@ -52,6 +59,7 @@ def cancel(
 @click.command()
 @selection_options
 @change_options
+@answer_option
 def retry(ids: tuple[str, ...], group: str | None, owner: str | None, **given: str | None) -> int:
     """Queue ended jobs again, under the same ids, and with any new resources that you give.
 
@@ -70,6 +78,7 @@ def retry(ids: tuple[str, ...], group: str | None, owner: str | None, **given: s
 
 @click.command()
 @selection_options
+@answer_option
 def requeue(ids: tuple[str, ...], group: str | None, owner: str | None) -> int:
     """Stop running jobs as `cancel` does, and queue them again under the same ids.
 
@@ -86,6 +95,7 @@ def requeue(ids: tuple[str, ...], group: str | None, owner: str | None) -> int:
 @click.command()
 @click.argument("name", metavar="SIGNAL")
 @selection_options
+@answer_option
 def signal(name: str, ids: tuple[str, ...], group: str | None, owner: str | None) -> int:
     """Send a signal to those processes of running jobs that handle it.
 
@@ -99,6 +109,7 @@ def signal(name: str, ids: tuple[str, ...], group: str | None, owner: str | None
 
 @click.command()
 @selection_options
+@answer_option
 def hold(ids: tuple[str, ...], group: str | None, owner: str | None) -> int:
     """Keep queued jobs from starting until they are released.
 
@@ -113,6 +124,7 @@ def hold(ids: tuple[str, ...], group: str | None, owner: str | None) -> int:
 @click.command()
 @selection_options
 @click.option("--restored", is_flag=True, help="Every job that a restore has held.")
+@answer_option
 def release(ids: tuple[str, ...], group: str | None, owner: str | None, restored: bool) -> int:
     """Let held jobs start.
 
@@ -133,6 +145,7 @@ def release(ids: tuple[str, ...], group: str | None, owner: str | None, restored
 
 @click.command()
 @selection_options
+@answer_option
 def rm(ids: tuple[str, ...], group: str | None, owner: str | None) -> int:
     """Remove ended jobs, with their logs, results and uploads. `usage` still counts them.
 
@@ -147,6 +160,7 @@ def rm(ids: tuple[str, ...], group: str | None, owner: str | None) -> int:
 @click.command()
 @selection_options
 @change_options
+@answer_option
 def update(ids: tuple[str, ...], group: str | None, owner: str | None, **given: str | None) -> int:
     """Change the resources of queued jobs, or the time limit, deadline or priority of running ones.
 
@@ -165,7 +179,7 @@ def update(ids: tuple[str, ...], group: str | None, owner: str | None, **given: 
 @click.argument("id", shell_complete=completion.job_ids)
 @click.argument("where", metavar="HOST[:GPU,...]", shell_complete=completion.hosts)
 @click.option("--owner", metavar="NAME", help="Whose job it is.  [default: you]")
-@url_option
+@acting_options
 def place(id: str, where: str, owner: str | None) -> None:
     """Start a queued job on that host or those cards now, ahead of the queue, if there is room.
 
@@ -179,12 +193,17 @@ def place(id: str, where: str, owner: str | None) -> None:
     if member is None:
         why = " ".join(reasons.sentences(obstacles))
         raise Error(f"Job {job.id} needs {request.describe()}, and does not fit {where}. {why}")
-    print(f"Job {job.id} is starting on {job_views.where(member, mark='')}.")
+    cards = job_views.where(member, mark="")
+    answer({"id": job.id, "where": cards}, f"Job {job.id} is starting on {cards}.")
 
 
 def _report(operation: str, verb: str, changes: Changes) -> int:
     """Prints what was done and what was refused. Returns the exit status."""
     done, refused = changes.changed, list(changes.refused.items())
+    if wants_json():
+        why = {job_id: describe_refusal(operation, job_id, each) for job_id, each in refused}
+        answer({"ids": done, "refused": why})
+        return 1 if refused else 0
     if done or not refused:
         print(f"{verb} job {done[0]}." if len(done) == 1 else f"{verb} {count(len(done), 'job')}.")
     for job_id, refusal in refused[:_MOST_REFUSALS_SHOWN]:

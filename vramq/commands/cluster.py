@@ -16,14 +16,16 @@ from vramq.broker.text import count, id_ranges, printable, without_password
 from vramq.broker.units import GIB, format_size
 from vramq.commands import completion
 from vramq.commands.context import current_service, current_settings
-from vramq.commands.flags import json_option, url_option, yes_option
+from vramq.commands.flags import acting_options, json_option, url_option, yes_option
 from vramq.commands.output import (
+    answer,
     confirm,
     note,
     print_fields,
     print_json,
     print_table,
     print_wide_table,
+    say,
     url_to_show,
 )
 from vramq.service import Service
@@ -246,7 +248,7 @@ def _print_links(hosts: list[Host]) -> None:
 @click.command()
 @click.argument("place", metavar="HOST[:GPU]", shell_complete=completion.hosts)
 @click.option("--reason", metavar="TEXT", help="Shown in `workers` and `gpus`.")
-@url_option
+@acting_options
 def drain(place: str, reason: str | None) -> None:
     """Keep new jobs off a host or a card, until it is resumed. Running jobs go on.
 
@@ -260,19 +262,30 @@ def drain(place: str, reason: str | None) -> None:
     host, card = service.drain(place, reason)
     booked = host.booked_mb(card) if card else host.booked.get("jobs", 0)
     running = "Its jobs go on." if card else f"{count(booked, 'job')} there will go on."
-    print(f"{place} takes no new jobs. {running if booked else 'It is idle.'}", flush=True)
+    say(f"{place} takes no new jobs. {running if booked else 'It is idle.'}")
+    is_released = not booked and _say_if_released(service, host, card)
+    answer(_place(host, card) | {"idle": not booked, "released": is_released})
+
+
+def _place(host: Host, card: Card | None) -> dict[str, object]:
+    return {"host": host.name, "gpu": card and card.index}
+
+
+def _say_if_released(service: Service, host: Host, card: Card | None) -> bool:
     cards = [each for each in ([card] if card else host.inventory.cards) if not each.simulated]
-    if booked or not cards or host.status == "offline":
-        return
+    if not cards or host.status == "offline":
+        return False
     siblings = [
         each for each in host.inventory.cards if card and card.is_mig and each.parent == card.parent
     ]
     if card and any(not host.drain_reason(each) for each in siblings if each != card):
-        print(f"To reset or partition its device, drain all of gpu{card.parent}'s instances.")
+        say(f"To reset or partition its device, drain all of gpu{card.parent}'s instances.")
     elif _await_release(service, host, cards):
-        print("vramq has let go of it, so it can be reset.")
+        say("vramq has let go of it, so it can be reset.")
+        return True
     else:
-        print("vramq has not let go of it yet. When it has, `vramq gpus` says `released`.")
+        say("vramq has not let go of it yet. When it has, `vramq gpus` says `released`.")
+    return False
 
 
 def _await_release(service: Service, host: Host, cards: list[Card]) -> bool:
@@ -287,7 +300,7 @@ def _await_release(service: Service, host: Host, cards: list[Card]) -> bool:
 
 @click.command()
 @click.argument("place", metavar="HOST[:GPU]", shell_complete=completion.hosts)
-@url_option
+@acting_options
 def resume(place: str) -> None:
     """Let a drained card, or a host and all its cards, take jobs again.
 
@@ -297,19 +310,20 @@ def resume(place: str) -> None:
     """
     host, card = current_service().resume(place)
     if card and host.drain_reason(None):
-        print(f"{place} is resumed, but its host is still drained: vramq resume {host.name}")
+        lines = [f"{place} is resumed, but its host is still drained: vramq resume {host.name}"]
     elif card and (problem := host.card_reading(card).problem):
-        print(f"{place} is resumed, and takes jobs once this has passed: {printable(problem)}.")
+        lines = [f"{place} is resumed, and takes jobs once this has passed: {problem}."]
     else:
-        print(f"{place} takes jobs again.")
+        lines = [f"{place} takes jobs again."]
     for each in [] if card else host.inventory.cards:
         if fault := host.driver_faults.get(each.uuid):
-            print(f"{host.name}:{each.index} stays out: {printable(fault)}.")
+            lines.append(f"{host.name}:{each.index} stays out: {fault}.")
+    answer(_place(host, card) | {"remarks": lines}, *lines)
 
 
 @click.command("give-up")
 @click.argument("name", metavar="HOST", shell_complete=completion.hosts)
-@url_option
+@acting_options
 def give_up(name: str) -> None:
     """Count the jobs of a stopped or silent host as lost, since it is not coming back.
 
@@ -320,13 +334,13 @@ def give_up(name: str) -> None:
       vramq give-up lab-b
     """
     lost = current_service().give_up(name)
-    print(f"{name} is offline, with {count(lost, 'job')} lost.")
+    answer({"host": name, "lost": lost}, f"{name} is offline, with {count(lost, 'job')} lost.")
 
 
 @click.command("remove-host")
 @click.argument("name", metavar="HOST", shell_complete=completion.hosts)
 @yes_option
-@url_option
+@acting_options
 def remove_host(name: str, yes: bool) -> None:
     """Remove a stopped or silent host from the queue, with its drains and reservations.
 
@@ -346,7 +360,12 @@ def remove_host(name: str, yes: bool) -> None:
             f"This removes {name}, with {count(len(host.drained), 'drain')} and "
             f"{count(len(host.reserved), 'reservation')}. {jobs} there will count as lost."
         )
-    print(f"{name} is removed, with {count(service.remove_host(name), 'job')} lost.")
+    lost = service.remove_host(name)
     waiting = service.list_jobs(JobFilter(states=["queued"])).jobs
-    if pinned := [job.id for job in waiting if job.shape.request.host == name]:
-        print(f"Job {id_ranges(pinned)} can run only there. Free it: vramq update ID --host any")
+    pinned = [job.id for job in waiting if job.shape.request.host == name]
+    lines = [f"{name} is removed, with {count(lost, 'job')} lost."]
+    if pinned:
+        lines += [
+            f"Job {id_ranges(pinned)} can run only there. Free it: vramq update ID --host any"
+        ]
+    answer({"host": name, "lost": lost, "pinned": pinned}, *lines)

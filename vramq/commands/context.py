@@ -23,10 +23,10 @@ def current_service() -> "Service":
     return Service.connect(current_settings())
 
 
-def one_job(service: "Service", word: str) -> "JobRecord":
+def one_job(service: "Service", word: str, owner: str | None = None) -> "JobRecord":
     from vramq.service.models import Selection
 
-    jobs = service.select(Selection([word]))
+    jobs = service.select(Selection([word], owner=owner))
     if len(jobs) > 1:
         raise InputError(f"{quoted(word)} names {len(jobs)} jobs. Give one id.")
     return jobs[0]

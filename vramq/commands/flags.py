@@ -50,8 +50,50 @@ def url_option(command: F) -> F:
     return option(command)
 
 
+def _remember_json(_context: click.Context, _: click.Parameter, is_given: bool) -> bool:
+    if is_given:
+        ask_for_json()
+    return is_given
+
+
+def ask_for_json() -> None:
+    click.get_current_context().meta["json"] = True
+
+
+def wants_json() -> bool:
+    context = click.get_current_context(silent=True)
+    return bool(context and context.meta.get("json"))
+
+
+def json_flags() -> list[str]:
+    """Returns what passes --json on to a command that answers in our place."""
+    return ["--json"] if wants_json() else []
+
+
+def _json_flag(*, expose_value: bool) -> Callable[[F], F]:
+    return click.option(
+        "--json",
+        "as_json",
+        is_flag=True,
+        is_eager=True,
+        expose_value=expose_value,
+        callback=_remember_json,
+        help="Print JSON, for errors too.",
+    )
+
+
 def json_option(command: F) -> F:
-    return click.option("--json", "as_json", is_flag=True, help="Print JSON.")(command)
+    """Adds --json to a command that reads, and gets it as `as_json`."""
+    return _json_flag(expose_value=True)(command)
+
+
+def answer_option(command: F) -> F:
+    """Adds --json to a command that acts, and prints through `output.answer`."""
+    return _json_flag(expose_value=False)(command)
+
+
+def acting_options(command: F) -> F:
+    return together(answer_option, url_option)(command)
 
 
 def yes_option(command: F) -> F:

@@ -11,12 +11,18 @@ from vramq.broker.model.jobs import JobRecord
 from vramq.broker.text import count, printable
 from vramq.broker.units import parse_duration
 from vramq.commands.context import current_service
-from vramq.commands.flags import selection_options
-from vramq.commands.output import note
+from vramq.commands.flags import json_option, selection_options
+from vramq.commands.ls import as_listed
+from vramq.commands.output import note, print_json
 from vramq.commands.reports import warn_of_changes
 from vramq.commands.wait_bars import watched
 from vramq.service import Service
 from vramq.service.models import Selection
+
+
+class _TimeIsUpError(Error):
+    # This is the status of timeout(1), so that a script can tell it from a job's failure.
+    exit_status = 124
 
 
 @click.command()
@@ -88,8 +94,11 @@ def print_logs(
 
 @click.command()
 @selection_options
-@click.option("--timeout", metavar="DURATION", help="Give up after this long, and exit with 1.")
-def wait(ids: tuple[str, ...], group: str | None, owner: str | None, timeout: str | None) -> int:
+@click.option("--timeout", metavar="DURATION", help="Give up after this long, and exit with 124.")
+@json_option
+def wait(
+    ids: tuple[str, ...], group: str | None, owner: str | None, timeout: str | None, as_json: bool
+) -> int:
     """Wait for jobs to end. Exits with 0 if all completed, and for one job with its code.
 
     \b
@@ -98,7 +107,11 @@ def wait(ids: tuple[str, ...], group: str | None, owner: str | None, timeout: st
     """
     seconds = None if timeout is None else parse_duration(timeout)
     service = current_service()
-    return wait_for(service, service.select(Selection(ids, group, owner)), timeout=seconds)
+    jobs = service.select(Selection(ids, group, owner))
+    status = wait_for(service, jobs, timeout=seconds, live=not as_json)
+    if as_json:
+        print_json(as_listed(service.find([job.id for job in jobs])))
+    return status
 
 
 def wait_for(
@@ -118,7 +131,7 @@ def wait_for(
                 if not live:
                     note(job.ending())
         except TimeoutError as error:
-            raise Error(str(error)) from None
+            raise _TimeIsUpError(str(error)) from None
     if live:
         for job in unsuccessful:
             note(job.ending())

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import click
 
 from vramq.broker.errors import InputError
+from vramq.broker.model.jobs import JobRecord
 from vramq.broker.model.states import STATES
 from vramq.broker.text import count
 from vramq.commands import completion
@@ -78,10 +79,7 @@ def ls(
     )
     listing = current_service().list_jobs(wanted)
     if as_json:
-        risky = {job.id for job in listing.at_risk}
-        print_json(
-            [j.info().model_dump(mode="json") | {"at_risk": j.id in risky} for j in listing.jobs]
-        )
+        print_json(as_listed(listing.jobs, listing.at_risk))
     elif listing.jobs or listing.sweeps:
         print_table(job_views.HEADERS, _rows(listing), job_views.caption(listing.jobs))
     elif group and not owner:
@@ -94,6 +92,11 @@ def ls(
         note(f"{count(listing.not_shown, 'more job')}: vramq ls --all")
     for error in listing.internal_errors:
         note(f"Warning: {error}")
+
+
+def as_listed(jobs: Sequence[JobRecord], at_risk: Sequence[JobRecord] = ()) -> list[object]:
+    risky = {job.id for job in at_risk}
+    return [job.info().model_dump(mode="json") | {"at_risk": job.id in risky} for job in jobs]
 
 
 def _rows(listing: Listing) -> list[list[object]]:

@@ -10,6 +10,7 @@ import click
 
 from vramq.broker.errors import Error, InputError
 from vramq.broker.text import printable
+from vramq.commands.flags import wants_json
 
 
 def print_table(
@@ -87,8 +88,18 @@ def print_json(value: Any) -> None:
     print(json.dumps(value, indent=2))
 
 
+def answer(data: Any, *lines: str) -> None:
+    """Prints what a command has done: under --json the data, and otherwise the lines."""
+    if wants_json():
+        print(json.dumps(data), flush=True)
+    else:
+        for line in lines:
+            say(line)
+
+
 def say(text: str) -> None:
-    print(printable(text), flush=True)
+    """Prints a line. Under --json it goes to stderr, since stdout is for the answer alone."""
+    print(printable(text), file=sys.stderr if wants_json() else sys.stdout, flush=True)
 
 
 def note(text: str) -> None:

@@ -3,12 +3,12 @@
 import click
 
 from vramq.broker.errors import Error, InputError
-from vramq.broker.text import count, id_ranges, printable, quoted
+from vramq.broker.text import count, id_ranges, quoted
 from vramq.broker.units import parse_moment
 from vramq.commands import completion
 from vramq.commands.context import current_service
-from vramq.commands.flags import json_option, url_option, yes_option
-from vramq.commands.output import confirm, note, print_json, print_table
+from vramq.commands.flags import acting_options, json_option, url_option, yes_option
+from vramq.commands.output import answer, confirm, note, print_json, print_table
 from vramq.service import Service
 from vramq.service.cluster import When
 from vramq.service.models import Reserved
@@ -27,11 +27,11 @@ def token() -> None:
 
 @token.command()
 @click.option("--for", "user", metavar="USER", help="Whose token it is.  [default: yours]")
-@url_option
+@acting_options
 def create(user: str | None) -> None:
     """Print a new token. It is shown only this once."""
     made = current_service().create_token(user)
-    print(made.text)
+    answer({"id": made.token.id, "user": made.token.user, "token": made.text}, made.text)
     note(
         f"Token {made.token.id} logs in as {made.token.user}. Put it in VRAMQ_API_TOKEN, or give "
         "it to the web pages as the password. It cannot be shown again."
@@ -55,11 +55,11 @@ def list_tokens(as_json: bool) -> None:
 
 @token.command()
 @click.argument("id")
-@url_option
+@acting_options
 def revoke(id: str) -> None:
     """Revoke a token, by the id that `token ls` shows."""
     current_service().revoke_token(id)
-    print(f"Revoked token {id}.")
+    answer({"id": id}, f"Revoked token {id}.")
 
 
 @click.command()
@@ -69,7 +69,7 @@ def revoke(id: str) -> None:
 )
 @click.option("--until", metavar="WHEN", required=True, help="Like 2d or 2030-01-31T18:00.")
 @click.option("--begin", metavar="WHEN", help="[default: now]")
-@url_option
+@acting_options
 def reserve(where: str, owner: str, until: str, begin: str | None) -> None:
     """Keep a host's cards, or some of them, for one person or one group over a period.
 
@@ -83,9 +83,10 @@ def reserve(where: str, owner: str, until: str, begin: str | None) -> None:
     times = _when("until", until), None if begin is None else _when("begin", begin)
     made = current_service().reserve(where, owner, *times)
     kept = made.reservation
-    print(
+    answer(
+        _as_json(made),
         f"Reservation {kept.id} keeps {_cards(made)} for {kept.owner}, "
-        f"from {local_time(kept.begin_at)} until {local_time(kept.until_at)}."
+        f"from {local_time(kept.begin_at)} until {local_time(kept.until_at)}.",
     )
     if made.in_the_way:
         note(
@@ -126,7 +127,7 @@ def reservations(as_json: bool) -> None:
 
 @click.command()
 @click.argument("id", type=int)
-@url_option
+@acting_options
 def unreserve(id: int) -> None:
     """End a reservation.
 
@@ -135,13 +136,13 @@ def unreserve(id: int) -> None:
       vramq unreserve 3
     """
     current_service().unreserve(id)
-    print(f"Ended reservation {id}.")
+    answer({"id": id}, f"Ended reservation {id}.")
 
 
 @click.command("remove-user")
 @click.argument("user")
 @yes_option
-@url_option
+@acting_options
 def remove_user(user: str, yes: bool) -> None:
     """Remove a person's jobs, logs, results, tokens and reservations. Live jobs are cancelled.
 
@@ -175,7 +176,8 @@ def remove_user(user: str, yes: bool) -> None:
             f"Job {id_ranges(ids)} may still run on {_offline_hosts_of(service, ids) or 'a host'}. "
             "Run this again once that is back, or after `vramq give-up`."
         )
-    print(printable(f"Removed {jobs}, {others} of {user}."))
+    removed = {"user": user, "ids": sorted(found.live_jobs + found.ended_jobs)}
+    answer(removed, f"Removed {jobs}, {others} of {user}.")
 
 
 def _offline_hosts_of(service: Service, ids: list[int]) -> str:

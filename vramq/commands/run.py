@@ -1,8 +1,9 @@
-"""The `run` command, which gets a job on this host and runs its command in the terminal."""
+"""The `run` command, which gets a job, and runs its command in the terminal."""
 
 import contextlib
 import os
-import socket
+import secrets
+import signal
 from collections.abc import Callable, Mapping, Sequence
 from datetime import timedelta
 from typing import Any
@@ -11,17 +12,17 @@ import click
 
 from vramq.broker.config.options import Options
 from vramq.broker.config.settings import Settings
-from vramq.broker.errors import BrokerError, Error, InputError, OutageError
+from vramq.broker.errors import BrokerError, Error, OutageError
 from vramq.broker.host import cuda
-from vramq.broker.host.state_files import boot_id
 from vramq.broker.model.hosts import Host
 from vramq.broker.model.jobs import JobRecord
-from vramq.broker.text import quoted
+from vramq.broker.model.specs import Caller
 from vramq.broker.units import format_duration
-from vramq.commands import completion, terminal
+from vramq.commands import attach, completion, ssh, terminal
 from vramq.commands.context import current_settings
-from vramq.commands.flags import job_options, url_option
+from vramq.commands.flags import acting_options, job_options
 from vramq.commands.output import note
+from vramq.commands.transfer_bars import transfer_bars
 from vramq.gpu_worker.worker.variables import for_terminal, inheritable, thread_caps
 from vramq.service import Service
 from vramq.service.models import JobRequest, Selection
@@ -33,6 +34,7 @@ from vramq.views.submissions import NO_HOST_ONLINE
 Adapt = Callable[[Mapping[str, str]], tuple[Sequence[str], dict[str, str]]]
 """Takes the job's environment, and returns the command to run and the environment to run it in."""
 
+_ANY_HOST = "any"
 _USUAL_TIME_S = 8 * 3600
 _POLL_S = 1
 _RECORD_TIMEOUT_S = 5
@@ -43,18 +45,21 @@ _RECORD_TIMEOUT_S = 5
 @click.option(
     "--time", metavar="DURATION", help="Limit on run time.  [default: 8h, or the queue's]"
 )
-@click.option("--host", metavar="NAME", help="The worker to use, if this machine has several.")
-@job_options("name", "owner", "grace", "force", "shell")
-@url_option
+@click.option(
+    "--host", metavar="NAME", help="That host, or `any`.  [default: this one, or else any]"
+)
+@job_options("name", "owner", "grace", "force", "shell", "port", "cwd", "upload", "image")
+@acting_options
 @click.argument("command", nargs=-1, type=click.UNPROCESSED, shell_complete=completion.programs)
 def run(command: tuple[str, ...], **given: Any) -> int:
-    """Wait for a card on this host, and run COMMAND, or your shell, in this terminal.
+    """Wait for a card, and run COMMAND, or your shell, in this terminal.
+
+    Another host is reached with ssh.
 
     \b
     Example:
       vramq run --vram 10G -- bash
     """
-    command = command or (os.environ.get("SHELL") or "sh",)
     Options.parse(given)
     settings = current_settings()
     ensure_started(settings)
@@ -68,32 +73,68 @@ def run_job(
     with contextlib.closing(Service.connect(settings)) as service:
         policy = service.policy()
         usual_s = policy.default_time or min(_USUAL_TIME_S, policy.max_time or _USUAL_TIME_S)
-        here = {
-            "time": timedelta(seconds=usual_s) if given["time"] is None else given["time"],
-            "host": _this_host(service, settings, given["host"]),
-            "no_env": True,
-            "on_lost": "fail",
-        }
-    job = RequestBuilder().command(command, Options.parse({**given, **here}))
+        here = [host.name for host in service.hosts() if is_here(host)]
+    here.sort(key=lambda name: name != settings.name)
+    host = given["host"] or next(iter(here), None)
+    given = {
+        **given,
+        "time": timedelta(seconds=usual_s) if given["time"] is None else given["time"],
+        "host": None if host == _ANY_HOST else host,
+        "on_lost": "fail",
+    }
+    if host not in here or given.get("upload") or given.get("image"):
+        if adapt:
+            raise Error("That needs a worker on this machine. Log in to a GPU host, or use sbatch.")
+        return _run_inside(settings, command, given)
+    command = command or [os.environ.get("SHELL") or "sh"]
+    job = RequestBuilder().command(command, Options.parse({**given, "no_env": True}))
     return terminal.run_in_watched_child(
         lambda lifeline: _run(settings, job, terminal.Session(lifeline), adapt)
     )
 
 
 def is_here(host: Host) -> bool:
-    machine = host.inventory.hostname, host.inventory.boot_id
-    return host.status != "offline" and machine == (socket.gethostname(), boot_id())
+    return host.status != "offline" and ssh.is_this_machine(host.inventory)
 
 
-def _this_host(service: Service, settings: Settings, wanted: str | None) -> str:
-    here = [host.name for host in service.hosts() if is_here(host)]
-    if wanted and wanted not in here:
-        raise InputError(
-            f"{quoted(wanted)} is not a worker on this machine. Log in to that host first."
-        )
-    if not here:
-        raise Error("No worker runs on this machine. Log in to a GPU host, or use `submit`.")
-    return wanted or (settings.name if settings.name in here else here[0])
+def _run_inside(settings: Settings, command: Sequence[str], given: Mapping[str, Any]) -> int:
+    """Submits a job that waits for us, and then enters it as `exec` does."""
+    service, is_local = Service.connect(settings), not settings.is_remote
+    options = Options.parse({**given, "no_env": not is_local}, is_local=is_local)
+    request = RequestBuilder(is_local=is_local).command(command or ["sh"], options)
+    caller = Caller(socket=f"vramq-run-{secrets.token_hex(16)}")
+    request = request._replace(spec=request.spec.model_copy(update={"caller": caller}))
+    with transfer_bars() as on_progress:
+        requests = [*sending.with_uploads(service, [request], on_progress)]
+    job_id = _submit(service, requests[0])
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, signal.default_int_handler)
+    try:
+        location = ssh.await_start(service, job_id, options.owner, _waits(job_id))
+        limit = format_duration(options.time or 0)
+        note(f"Job {job_id} runs on {location.host.name} for up to {limit}.")
+        address, words = attach.ABSTRACT + caller.socket, request.spec.command if command else []
+        status = ssh.enter(location, address, words)
+        with contextlib.suppress(BrokerError, TimeoutError):
+            job = next(service.wait([job_id], 0 if status == ssh.FAILED else _RECORD_TIMEOUT_S))
+            if job.attempts[-1].cause != "exited":
+                note(job.ending())
+                return status or 1
+        return status
+    finally:
+        with contextlib.suppress(BrokerError):
+            service.cancel(Selection([str(job_id)], owner=options.owner))
+
+
+def _submit(service: Service, request: JobRequest) -> int:
+    [(job_id, _)], awaits_host = sending.submit(service, [request])
+    if awaits_host:
+        note(NO_HOST_ONLINE)
+    return job_id
+
+
+def _waits(job_id: int) -> str:
+    return f"Job {job_id} waits its turn: see `vramq why {job_id}`. Ctrl-C cancels it."
 
 
 def _run(
@@ -101,9 +142,7 @@ def _run(
 ) -> int:
     service = Service.connect(settings)
     spec = request.spec.model_copy(update={"caller": session.caller})
-    [(job_id, _)], awaits_host = sending.submit(service, [request._replace(spec=spec)])
-    if awaits_host:
-        note(NO_HOST_ONLINE)
+    job_id = _submit(service, request._replace(spec=spec))
     try:
         variables = _await_turn(service, job_id, session)
     except KeyboardInterrupt:
@@ -134,6 +173,6 @@ def _await_turn(service: Service, job_id: int, session: terminal.Session) -> dic
             if job.ended:
                 raise Error(job.ending())
             if job.state == "queued" and not told:
-                note(f"Job {job_id} waits its turn: see `vramq why {job_id}`. Ctrl-C cancels it.")
+                note(_waits(job_id))
                 told = True
     return variables

@@ -13,8 +13,8 @@ from vramq.broker.host.home import LAST_SHARED_HOME_LINK, Home
 from vramq.broker.text import quoted
 from vramq.commands import roles, stack
 from vramq.commands.context import current_settings
-from vramq.commands.flags import shared_options, url_option, without_url, yes_option
-from vramq.commands.output import confirm, note, say
+from vramq.commands.flags import acting_options, shared_options, without_url, yes_option
+from vramq.commands.output import answer, confirm, note, say
 from vramq.stack import shared, shared_home, systemd
 from vramq.stack.lifecycle import Stack
 from vramq.stack.saved_options import StackOptions, daemon_variables, inherited_variables
@@ -34,7 +34,7 @@ _ROLES = {
 @yes_option
 @click.option("--system/--user", default=None, help="[default: --system for root, else --user]")
 @shared_options
-@url_option
+@acting_options
 @click.argument("words", metavar="[up|worker|scheduler|flower] [ITS OPTIONS]", nargs=-1)
 def service(
     words: tuple[str, ...],
@@ -100,7 +100,7 @@ def service(
     else:
         note(f"The unit's settings, in {unit.variables_file}, were left as they are.")
     if not install:
-        print(unit.text(), end="")
+        answer({"units": {unit.name: unit.text()}}, *unit.text().splitlines())
         return
     systemctl = "systemctl" if unit.system else "systemctl --user"
     note(f"Installed and enabled {unit.install()}. To start it now:")
@@ -109,6 +109,7 @@ def service(
     note(f"  {systemctl} daemon-reload && {systemctl} start {unit.name}")
     if not unit.system:
         note("To have it start at boot and outlast your logout: loginctl enable-linger")
+    answer({"installed": [unit.name], "started": False})
 
 
 def _shared(
@@ -116,20 +117,24 @@ def _shared(
 ) -> None:
     if not install:
         texts = systemd.shared_unit_texts(home, account or shared_home.DEFAULT_ACCOUNT, options)
-        print(*(f"# {name}\n{text}" for name, text in texts.items()), sep="\n", end="")
+        whole = "\n".join(f"# {name}\n{text}" for name, text in texts.items())
+        answer({"units": texts}, *whole.splitlines())
         return
     owner = shared.set_up(home, settings, account, note)
     shared.stop_unless_systemd_runs_it(home)
     variables = shared.environment(owner, home) | shared.variables(settings)
     systemd.install_shared_units(home, owner.pw_name, options, variables)
     shared.remember(home)
+    installed = [unit.name for unit in systemd.installed(None, system=True)]
     if not systemd.start_shared_units():
         note("Installed and enabled the units, but systemd does not run here.")
         note("To start the queue now: vramq up --shared")
+        answer({"installed": installed, "started": False})
         return
     with accounts.acting_as(owner.pw_uid, owner.pw_gid):
         running = Stack(replace(settings, home=home.path), note)
-        stack.describe(running, StackOptions.saved(home) or StackOptions())
+        described = stack.describe(running, StackOptions.saved(home) or StackOptions())
+    answer({"installed": installed, "started": True} | described)
 
 
 def _uninstall(role: str | None, *, system: bool, yes: bool) -> None:
@@ -151,3 +156,4 @@ def _uninstall(role: str | None, *, system: bool, yes: bool) -> None:
     if home.is_shared:
         say(f"  the account {shared_home.owner_of(home).pw_name}, and each user's ~/.cache/vramq")
     say(f"  vramq itself, in {sys.prefix}")
+    answer({"removed": [unit.name for unit in units]})

@@ -17,8 +17,15 @@ from vramq.broker.errors import Error, InputError
 from vramq.broker.host.home import Home
 from vramq.broker.text import count
 from vramq.commands.context import current_settings
-from vramq.commands.flags import shared_options, strategy_option, url_option, worker_options
-from vramq.commands.output import note, say, url_to_show
+from vramq.commands.flags import (
+    acting_options,
+    answer_option,
+    json_flags,
+    shared_options,
+    strategy_option,
+    worker_options,
+)
+from vramq.commands.output import answer, note, say, url_to_show
 from vramq.gpu_worker.agent import neighbours
 from vramq.stack import redis_server, shared
 from vramq.stack.lifecycle import Stack
@@ -35,7 +42,7 @@ from vramq.stack.saved_options import StackOptions
 @click.option("--api-listen", metavar="HOST:PORT", help="Serve the API over TLS too, for tokens.")
 @click.option("--reset", is_flag=True, help="Forget the options of earlier runs.")
 @shared_options
-@url_option
+@acting_options
 def up(reset: bool, is_shared: bool, join: bool, account: str | None, **given: Any) -> int:
     """Start Redis, the scheduler, the workers and Flower, and restart any that dies.
 
@@ -57,13 +64,13 @@ def up(reset: bool, is_shared: bool, join: bool, account: str | None, **given: A
     if is_shared or finds_shared or (home.is_shared and not home.belongs_to_caller):
         home = shared.home_for(settings)
         settings, flags = with_queue(settings, home, join=join, reset=reset)
-        flags += [*asked.as_flags(), *(["--reset"] if reset else [])]
+        flags += [*asked.as_flags(), *(["--reset"] if reset else []), *json_flags()]
         return shared.up(home, shared.set_up(home, settings, account, say), settings, flags)
     if account or join:
         raise InputError("--account and --join are for shared mode. Add --shared.")
     stack = Stack(settings, say)
     options = stack.up(asked, reset=reset)
-    describe(stack, options)
+    answer(describe(stack, options))
     if sorted(options.as_flags()) != sorted(asked.as_flags()):
         say(f"Options in force: {shlex.join(options.as_flags())}. `up --reset` forgets them.")
     return 0
@@ -110,12 +117,16 @@ def revive(home: str) -> None:
 
 
 @click.command(hidden=True)
+@answer_option
 def restart() -> None:
     """Restart the daemons as they are. In shared mode, `rotate` has their account run this."""
     Stack(home_only_settings(), say).restart()
 
 
-def describe(stack: Stack, options: StackOptions, *, says_how_to_join: bool = True) -> None:
+def describe(
+    stack: Stack, options: StackOptions, *, says_how_to_join: bool = True
+) -> dict[str, Any]:
+    """Says what runs here, and returns that for --json."""
     with contextlib.closing(stack.service(options)) as service:
         host = stack.host(options)
         warnings = service.setup_warnings()
@@ -133,8 +144,13 @@ def describe(stack: Stack, options: StackOptions, *, says_how_to_join: bool = Tr
     if listen := options.flags.get("api_listen") or stack.settings.api_listen:
         certificate = stack.settings.api_certificate or stack.home.api_certificate
         say(f"API: https://{_public_address(listen)}, with the certificate {certificate}")
-    if options.listen and says_how_to_join:
-        _say_how_to_join(stack.home, options.listen)
+    is_joinable = options.listen and says_how_to_join
+    return {
+        "host": host and host.name,
+        "api_url": stack.home.api_url,
+        "flower_url": stack.flower_url(),
+        "join_url": _say_how_to_join(stack.home, options.listen or "") if is_joinable else None,
+    }
 
 
 def _public_address(listen: str) -> str:
@@ -144,7 +160,8 @@ def _public_address(listen: str) -> str:
     return f"[{address}]:{port}" if ":" in address else f"{address}:{port}"
 
 
-def _say_how_to_join(home: Home, listen: str) -> None:
+def _say_how_to_join(home: Home, listen: str) -> str:
+    """Returns the URL."""
     output = os.fstat(sys.stdout.fileno())
     in_journal = os.environ.get("JOURNAL_STREAM") == f"{output.st_dev}:{output.st_ino}"
     password = "PASSWORD" if in_journal else home.secret("redis")
@@ -158,10 +175,12 @@ def _say_how_to_join(home: Home, listen: str) -> None:
         say(f"  VRAMQ_URL={url} vramq worker")
         say("Whoever has that password can run commands as every worker's account.")
     say("The traffic is encrypted, with the certificate that the URL holds.")
+    return url
 
 
 @click.command()
 @click.option("--kill", is_flag=True, help="Cancel this host's running jobs first.")
+@answer_option
 def down(kill: bool) -> int:
     """Stop this host's daemons, or its `vramq worker`. Running jobs go on, and count as running.
 
@@ -171,9 +190,10 @@ def down(kill: bool) -> int:
     """
     settings = home_only_settings()
     if home := shared.home_to_manage(settings):
-        return shared.down(home, kill=kill)
+        return shared.down(home, json_flags(), kill=kill)
     going_on = Stack(settings, say).down(kill=kill)
     say("vramq was not running on this host." if going_on is None else "vramq is down.")
     if going_on:
         say(f"{count(going_on, 'job')} still running, to be picked up at the next start.")
+    answer({"was_running": going_on is not None, "running_jobs": going_on or 0})
     return 0

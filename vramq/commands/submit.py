@@ -12,7 +12,7 @@ from vramq.broker.config.options import OPTIONS, SWEEP_OPTIONS
 from vramq.broker.errors import InputError
 from vramq.broker.text import printable
 from vramq.commands import completion, hints
-from vramq.commands.flags import job_options, url_option
+from vramq.commands.flags import acting_options, job_options, wants_json
 
 if TYPE_CHECKING:
     from vramq.service.models import JobRequest
@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 @click.option("--parsable", is_flag=True, help="Print only the ids.")
 @click.option("--wait", is_flag=True, help="Wait, and exit with the job's code.")
 @click.option("--follow", is_flag=True, help="Like --wait, and print the job's output.")
-@url_option
+@acting_options
 @click.argument("command", nargs=-1, type=click.UNPROCESSED, shell_complete=completion.programs)
 def submit(
     command: tuple[str, ...],
@@ -45,6 +45,8 @@ def submit(
       submit --vram 8G -- python train.py --lr 3e-4
     """
     from vramq.commands.context import current_settings
+    from vramq.commands.output import answer
+    from vramq.commands.transfer_bars import transfer_bars
     from vramq.service import Service
     from vramq.submission import job_requests, pitfalls, sending
     from vramq.submission.autostart import ensure_started
@@ -52,6 +54,8 @@ def submit(
     from vramq.views import submissions
 
     _refuse_subcommand(command)
+    if wants_json() and (follow or parsable):
+        raise InputError("--json needs stdout for itself. Leave out --follow and --parsable.")
     settings = current_settings()
     service = Service.connect(settings)
     if preset is not None:
@@ -69,19 +73,20 @@ def submit(
         forecast = service.preview(first)
         for part in sending.parts_of(rest):
             service.preview(part)
-        print(*map(printable, preview(first, size, forecast)), "Nothing was queued.", sep="\n")
+        lines = preview(first, size, forecast)
+        answer({"ids": [], "preview": lines}, *lines, "Nothing was queued.")
         return 0
 
     ensure_started(settings)
     done = submissions.Submitted(first[0])
-    with _progress(size, is_shown=size > len(first)) as advance:
+    with _progress(size, is_shown=size > len(first)) as advance, transfer_bars() as on_upload:
 
         def on_sent(part: "Sequence[JobRequest]") -> None:
             done.add_jobs(part)
             advance("Sending", len(part))
 
         try:
-            for step in sending.in_steps(service, itertools.chain(first, rest), on_sent):
+            for step in sending.in_steps(service, itertools.chain(first, rest), on_sent, on_upload):
                 done.add_receipts(step)
                 advance("Queuing", len(step.receipts))
         except KeyboardInterrupt:
@@ -89,7 +94,10 @@ def submit(
                 click.echo(done.after_interruption(size), err=True)
             raise
     for text, is_remark in submissions.describe(service, done, parsable, follow):
-        click.echo(text, err=is_remark)
+        if is_remark or not wants_json():
+            click.echo(text, err=is_remark)
+    if wants_json():
+        answer({"ids": [*done.ids]})
     if not (wait or follow):
         return 0
 

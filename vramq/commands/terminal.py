@@ -113,7 +113,7 @@ class Session:
         """Returns when all processes have ended, or the grace time is over."""
         termination = Termination(own_descendants, child.pid)
         pause_s = termination.advance()
-        if _is_bare_shell(command):
+        if is_bare_shell(command):
             child.send_signal(signal.SIGHUP)
         while child.poll() is None or own_descendants():
             readable = wait([self._connection, self._lifeline], pause_s)
@@ -125,7 +125,7 @@ class Session:
             pause_s = termination.advance()
 
 
-def _is_bare_shell(command: Sequence[str]) -> bool:
+def is_bare_shell(command: Sequence[str]) -> bool:
     """Returns whether this is a shell with no script. It ignores SIGTERM, so it needs SIGHUP."""
     is_shell = os.path.basename(command[0]) in (*SHELLS, "fish")
     return is_shell and all(word.startswith("-") for word in command[1:])

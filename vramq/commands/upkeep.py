@@ -16,20 +16,20 @@ from vramq.broker.text import count
 from vramq.broker.units import format_bytes
 from vramq.commands import completion
 from vramq.commands.context import current_settings
-from vramq.commands.flags import url_option
-from vramq.commands.output import say
+from vramq.commands.flags import acting_options, answer_option, json_flags
+from vramq.commands.output import answer, say
 from vramq.commands.stack import describe
 from vramq.service.models import Principal
 from vramq.stack import backup_file, restoring, rotation, shared, systemd
 from vramq.stack.lifecycle import Stack
 from vramq.stack.saved_options import StackOptions
 from vramq.stack.shared_home import owner_of
-from vramq.views.job_views import local_time
+from vramq.views.job_views import iso_time, local_time
 
 
 @click.command()
 @click.argument("file", shell_complete=completion.paths)
-@url_option
+@acting_options
 def backup(file: str) -> None:
     """Save the whole queue in a file that only you can read. The queue goes on meanwhile.
 
@@ -46,6 +46,7 @@ def backup(file: str) -> None:
     say("It leaves out the passwords, and each host's logs and large arguments and results.")
     for host in hosts:
         say(f"  {host.name} has {format_bytes(host.files.used)} of those, in its folder hosts/.")
+    answer({"path": str(path), "jobs": manifest.jobs})
 
 
 def _redis_url(settings: Settings) -> str:
@@ -69,6 +70,7 @@ def _redis_url(settings: Settings) -> str:
 @click.command()
 @click.argument("file", shell_complete=completion.paths)
 @click.option("--account", metavar="NAME", help="The daemons' account, as for `up --shared`.")
+@answer_option
 def restore(file: str, account: str | None) -> int:
     """Make this host's queue the one in a backup. vramq must be down here, or new.
 
@@ -89,11 +91,12 @@ def restore(file: str, account: str | None) -> int:
             home = shared.home_for(settings)
         if home:
             owner = shared.set_up(home, settings, account, say)
-            return shared.run_as(owner, home, ["restore", "-"], {}, stdin=source)
+            return shared.run_as(owner, home, ["restore", "-", *json_flags()], {}, stdin=source)
         say(f"The backup is from {local_time(found.manifest.made_at)}.")
         restoring.restore(Stack(settings, say), found, say)
     start = "sudo vramq service --install --shared" if Home(settings.home).is_shared else "vramq up"
     say(f"Start it with `{start}` and its options. If that prints a new URL, join the hosts again.")
+    answer({"made_at": iso_time(found.manifest.made_at), "jobs": found.manifest.jobs})
     return 0
 
 
@@ -106,6 +109,7 @@ def _open(file: str) -> BinaryIO:
 
 
 @click.command()
+@answer_option
 def rotate() -> int:
     """Replace this host's passwords and certificates, and restart its daemons. Jobs go on.
 
@@ -125,15 +129,19 @@ def rotate() -> int:
         rotation.ask(stack.home, os.environ.get("SUDO_USER") or Principal.current().name)
     if not pids:
         say("vramq is down here. Its next start replaces the passwords and certificates.")
+        answer({"rotated": False})
         return 0
     if not systemd.restart_unit_of(pids.get("up")):
         if not shared_home:
             stack.restart()
-        elif status := shared.run_as(owner_of(shared_home), shared_home, ["restart"], {}):
+        elif status := shared.run_as(
+            owner_of(shared_home), shared_home, ["restart", *json_flags()], {}
+        ):
             return status
     with shared.acting_for(shared_home):
-        describe(stack, options)
+        described = describe(stack, options)
     _say_what_changed(settings, options)
+    answer({"rotated": True} | described)
     return 0
 
 

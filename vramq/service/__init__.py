@@ -20,7 +20,6 @@ from vramq.broker.model.specs import Payload
 from vramq.broker.model.states import State
 from vramq.broker.model.usage import Usage
 from vramq.broker.store import Store, open_store
-from vramq.broker.store.calls import Step
 from vramq.broker.store.submissions import Receipt
 from vramq.service import (
     call_data,
@@ -29,6 +28,7 @@ from vramq.service import (
     logins,
     privacy,
     queries,
+    reaching,
     selection,
     submission,
     waits,
@@ -41,6 +41,7 @@ from vramq.service.models import (
     JobFilter,
     JobRequest,
     Listing,
+    Location,
     LogPart,
     LogWindow,
     PastTime,
@@ -55,18 +56,18 @@ from vramq.service.models import (
     UsageBy,
     Wait,
     WaitReport,
-    WarmRequest,
 )
 from vramq.service.operations import Operation, operation
 from vramq.service.usage import report_usage
 from vramq.service.waits import DeadlockWatch, Pulse, Warn
 from vramq.service.warm_calls import WarmCalls
+from vramq.service.warm_operations import WarmOperations
 
 _RETRY_S = 0.2
 _WARNING_INTERVAL_S = 3600
 
 
-class Service(ClusterOperations):
+class Service(ClusterOperations, WarmOperations):
     """The operations on jobs and hosts. A service connects on first use; threads may share it."""
 
     def __init__(self, store: Store, principal: Principal, pulse: Pulse = lambda: None) -> None:
@@ -320,6 +321,21 @@ class Service(ClusterOperations):
             self._store, self._store.jobs.get(job_id), attempt, rank, start, end
         )
 
+    @operation("owner")
+    def locate(self, job_id: int, owner: str | None = None) -> Location | None:
+        """Tells where a job runs, or nothing while it waits. No admin gets this."""
+        return reaching.locate(self._store, self.principal, self._store.jobs.get(job_id), owner)
+
+    @operation("owner")
+    def outputs(self, job_id: int, paths: Sequence[str], name: str, offset: int) -> str:
+        """Returns the next chunk, in base64, of what an uploaded job wrote under those paths.
+
+        The caller gives each fetch a `name`, and reads it in order. It is a line of JSON that lists
+        the files, and then their contents. An empty chunk means that the host needs more time.
+        """
+        job = self._store.jobs.get(job_id)
+        return reaching.outputs(self._store, self.principal, job, paths, name, offset)
+
     # Changing jobs
 
     @operation("anyone", once=True)
@@ -366,49 +382,3 @@ class Service(ClusterOperations):
     def place(self, job_id: int, where: str, owner: str | None = None) -> changes.Placed:
         """Starts a queued job on that host or those cards, ahead of the queue."""
         return changes.place(self._store, self.principal, self.get(job_id), where, owner)
-
-    # Calls of warm functions
-
-    @operation("anyone", is_large=True, is_warm=True)
-    def queue_calls(
-        self, request: WarmRequest, calls: Sequence[tuple[str, str]], timeout_s: float | None
-    ) -> str:
-        """Queues pairs of a call's id and its arguments. Returns the id of their pool."""
-        return self._calls.queue(request, calls, timeout_s)
-
-    @operation("anyone", is_warm=True)
-    def cancel_call(self, call: str) -> None:
-        self._calls.cancel(call)
-
-    @operation("anyone", waits=True, is_warm=True)
-    def call_replies(self, client: str, after: str, block_s: float) -> tuple[str, dict[str, str]]:
-        """Returns the position from which to read on, and the outcomes by call."""
-        return self._calls.replies(client, after, block_s)
-
-    @operation("anyone", is_warm=True)
-    def drop_replies(self, client: str, before: str) -> None:
-        self._calls.drop_replies(client, before)
-
-    @operation("anyone", is_warm=True)
-    def ended_calls(self, calls: Sequence[str]) -> list[str]:
-        return self._calls.ended(calls)
-
-    @operation("anyone", is_warm=True)
-    def note_awaited_pools(self, pools: Sequence[str]) -> str | None:
-        """Tells the scheduler that the caller waits for these pools. Returns any deadlock."""
-        return self._calls.note_wait(pools)
-
-    @operation("anyone", is_large=True, is_warm=True)
-    def take_call(self, step: Step, call: str, outcome: str) -> list[str] | int:
-        """Lets a warm process hand in the call that it ran, and take the next one."""
-        return self._calls.take(step, call, outcome)
-
-    @operation("anyone", waits=True, is_warm=True)
-    def await_call(self, seconds: float) -> None:
-        """Lets a warm process wait for a call."""
-        self._calls.await_call(seconds)
-
-    @operation("anyone", is_warm=True)
-    def is_preempted(self) -> bool:
-        """Tells a warm process whether it is being stopped only to make room."""
-        return self._calls.is_preempted()

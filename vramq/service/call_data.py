@@ -6,6 +6,7 @@ from vramq.broker.errors import AccessError, InputError, JobError, OutageError
 from vramq.broker.model.jobs import JobRecord
 from vramq.broker.model.specs import (
     LARGEST_INLINE_PAYLOAD,
+    LARGEST_PACKING,
     LARGEST_PAYLOAD,
     PAYLOAD_CHUNK_BYTES,
     Payload,
@@ -44,7 +45,7 @@ def upload(store: Store, principal: Principal, payload: Payload, offset: int, da
         if size is not None:
             return Upload(host, size)
     raise OutageError(
-        "The call's data must be kept on a host, and none answers. See `vramq workers`."
+        "The job's data must be kept on a host, and none answers. See `vramq workers`."
     )
 
 
@@ -75,5 +76,7 @@ def result(
 
 def _check(size: int, data: str, most_bytes: int) -> None:
     is_base64 = len(data) <= most_bytes * 4 // 3 + 4 and not len(data) % 4
-    if not (0 < size <= LARGEST_PAYLOAD and is_base64 and _BASE64.fullmatch(data)):
+    if not (
+        0 < size <= LARGEST_PAYLOAD + LARGEST_PACKING and is_base64 and _BASE64.fullmatch(data)
+    ):
         raise InputError("A call's payload is too large, or is not base64. Correct it.")

@@ -10,7 +10,7 @@ from vramq.broker.config.options import CHANGEABLE_OPTIONS, Options
 from vramq.broker.errors import InputError, suggestion
 from vramq.broker.model.cluster_state import ClusterState
 from vramq.broker.model.constants import Visibility
-from vramq.broker.model.hosts import Host, OwnerReservation
+from vramq.broker.model.hosts import Host, Inventory, OwnerReservation
 from vramq.broker.model.jobs import JobRecord, Observation, Owner, Refusal, Sweep
 from vramq.broker.model.reports import Counts
 from vramq.broker.model.specs import Dependencies, GivenSpec, Spec
@@ -97,6 +97,8 @@ class JobRequest(NamedTuple):
     """For an Executor's call, the shared Payload and the call's own, as JSON."""
     script: str | None = None
     """A script as a JSON string. The job runs a copy of it in place of the command's first word."""
+    upload: str | None = None
+    """Under --upload, the Payload of its folder as JSON, once that has been sent."""
 
 
 class WarmRequest(NamedTuple):
@@ -320,6 +322,16 @@ class ResultPart(NamedTuple):
     """The size of the whole result, which is 0 if the job left none."""
     data: str
     """A chunk of it, in base64."""
+
+
+class Location(NamedTuple):
+    """Where a running job can be reached."""
+
+    host: Inventory
+    account: str | None
+    """The account that the job runs as."""
+    exec_socket: str
+    port: int | None
 
 
 class NewToken(NamedTuple):

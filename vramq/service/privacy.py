@@ -64,15 +64,27 @@ _OF_A_MEMBER = {
     *("host", "queue", "bookings", "millicores", "mem_mb", "simulated", "rank", "layers", "phase"),
     *("exit_code", "cpu_s", "peak_vram_mb", "peak_is_partial", "over", "stalled"),
     *("abandoned", "is_cut_off", "busy_percent", "busy_basis", "usual_busy_percent", "slowed_s"),
-    *("card_model", "card_mb", "idle", "is_log_cut"),
+    *("card_model", "card_mb", "idle", "is_log_cut", "booked_port"),
 }
 _OF_A_REQUEST = {
     *("gpus", "vram_mb", "auto", "millicores", "mem_mb", "gpu_type", "host", "time_s", "nodes"),
     *("shard_layers", "model_size_mb", "require", "exclude", "resumable", "requeues"),
+    *("port", "has_image"),
 }
 _NAMES = {"name", "group", "labels", "first_id"}
 _WITH_LOGS = _NAMES | {"params", "figures", "progress_message", "reason", "changed_code"}
-_OF_A_SPEC = {"command", "call", "prepare", "cwd", "tasks", "output", "error", "umask", "grace_s"}
+_OF_A_SPEC = {
+    "command",
+    "call",
+    "image",
+    "prepare",
+    "cwd",
+    "tasks",
+    "output",
+    "error",
+    "umask",
+    "grace_s",
+}
 SHOWN_WHOLE: tuple[type[Any], ...] = (
     *(str, int, float, type(None)),
     # These hold nothing private.

@@ -41,6 +41,7 @@ def submit(
 ) -> Submission:
     if staged_chunks and (requests or staged_chunks < 0):
         raise InputError("Give either `requests`, or the number of `chunks` that were staged.")
+    _check_uploads(requests)
     submission = id_of(principal, request_id or secrets.token_hex(16))
     # Two submissions of one person must not both pass max_queued_per_owner.
     with _locks[principal.name] if principal.is_restricted else contextlib.nullcontext():
@@ -77,10 +78,18 @@ def stage(
 ) -> Staged:
     if staged_chunks < 0:
         raise InputError(f"chunks: {staged_chunks} is negative. Give 0 with the first part.")
+    _check_uploads(requests)
     jobs, awaits_host = prepare(store, principal, requests)
     chunks = store.submissions.stage(jobs, submission, staged_chunks)
     _check_staged(store, principal, submission)
     return Staged(chunks, awaits_host)
+
+
+def _check_uploads(requests: Sequence[JobRequest]) -> None:
+    if any(request.options.upload and not request.upload for request in requests):
+        raise InputError(
+            "A job has `upload`, but no folder was sent. Use `submit` or vramq.Client."
+        )
 
 
 def _check_staged(store: Store, principal: Principal, submission: str) -> Counter[str]:
@@ -145,7 +154,8 @@ def new_jobs(principal: Principal, requests: Iterable[JobRequest]) -> list[NewJo
     stored_payload = functools.cache(functools.partial(call_data.stored, principal))
     # The jobs of a large submission mostly share their options, and then share one shape too.
     known: dict[object, tuple[str, Shape]] = {}
-    for spec, options, environment, snapshot, sources, params, origin, texts, script in requests:
+    for request in requests:
+        spec, options, environment, snapshot, sources, params, origin, texts, script, sent = request
         if spec.call:
             kind, name = spec.call.function, spec.call.function.partition(":")[2]
         else:
@@ -166,9 +176,9 @@ def new_jobs(principal: Principal, requests: Iterable[JobRequest]) -> list[NewJo
             known[key] = options.name or printable(name, _LONGEST_NAME) or "job", shape
         name, shape = known[key]
         blobs = environment, sources, snapshot, texts and [*map(stored_payload, texts)], script
-        jobs.append(
-            NewJob(Spec.of(spec, options), params, origin, name, options, shape, *blobs, uid=uid)
-        )
+        upload = stored_payload(sent) if sent and options.upload else None
+        derived = Spec.of(spec, options), params, origin, name, options, shape
+        jobs.append(NewJob(*derived, *blobs, upload, uid=uid))
     return jobs
 
 

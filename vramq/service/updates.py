@@ -96,7 +96,7 @@ def _new_request(
     options = replace(options, **values)
     if values.get("host") == _ANY_HOST:
         options = replace(options, host=None)
-    if spec.caller and options.host != request.host:
+    if spec.caller and spec.caller.pid and options.host != request.host:
         raise InputError("It is interactive, and runs where its terminal is.")
     options.check_together()
 

@@ -33,6 +33,7 @@ class BatchJob(NamedTuple):
     origin: str = ""
     payloads: Sequence[int] = ()
     script: int | None = None
+    upload: int | None = None
 
 
 class Batch(NamedTuple):
@@ -62,6 +63,7 @@ class Batch(NamedTuple):
                 request.origin,
                 [texts.setdefault(text, len(texts)) for text in request.payloads],
                 position(request.script),
+                position(request.upload),
             )
             for request in requests
         ]
@@ -86,6 +88,7 @@ class Batch(NamedTuple):
                     job.origin,
                     tuple(self.texts[position] for position in job.payloads),
                     text(job.script),
+                    text(job.upload),
                 )
                 for job in self.jobs
             ]
@@ -190,7 +193,7 @@ def _check_payloads(request: JobRequest) -> None:
 
 
 def _check_warm(job: JobRequest) -> JobRequest:
-    if job.payloads or job.script or job.spec.launcher:
+    if job.payloads or job.script or job.upload or job.spec.launcher:
         raise InputError("Warm calls have no payloads, script or launcher. Leave those out.")
     plain = Options(preemptible=job.options.preemptible)
     for name, option in OPTIONS.items():

@@ -7,6 +7,7 @@ import click
 
 from vramq.broker.errors import Error, InputError, suggestion
 from vramq.broker.text import printable, quoted
+from vramq.commands.flags import wants_json
 from vramq.slurm import flags, folder
 
 
@@ -61,6 +62,8 @@ def _run(name: str, words: list[str]) -> int:
         print(answer.text or command.__doc__, end="\n" if answer.text else "")
         return 0
     except Error as error:
+        if wants_json():
+            raise
         print(f"{name}: error: {printable(str(error))}", file=sys.stderr)
         return 1
     return status

@@ -22,7 +22,6 @@ _IGNORED = """
 """
 _REFUSED = {
     "bb= bbf=": "Copy the data in the script.",
-    "container=": "Start the container in the script.",
     "L:licenses=": "Remove it, or limit an array with %N.",
     "F:nodefile=": "Use --nodelist.",
     "gpus-per-socket= tres-per-task=": "Use --gpus-per-node or --gpus-per-task.",
@@ -33,13 +32,14 @@ _REFUSED_BY_SBATCH = {"export-file=": "Use --export."}
 _REFUSED_BY_SRUN = {
     "multi-prog": "Choose the program by $SLURM_PROCID in a script.",
     "prolog= epilog= task-prolog= task-epilog= bcast?": "Do that in the script.",
+    "container=": "Give it to sbatch, which runs the whole script in the container.",
     "jobid=": "Run srun inside that job's script.",
     "x11? het-group= W:wait= I:immediate?": "Remove it.",
 }
 
 SBATCH = Table(
     *(_FOLLOWED, _IGNORED, *_REFUSED, *_REFUSED_BY_SBATCH),
-    "a:array= kill-on-invalid-dep= parsable requeue no-requeue W:wait wrap=",
+    "a:array= container= json kill-on-invalid-dep= parsable requeue no-requeue W:wait wrap=",
     "get-user-env? ignore-pbs wait-all-nodes=",
 )
 SRUN = Table(

@@ -51,6 +51,7 @@ def translate(
         "begin": _time(flags, "begin"),
         "deadline": _time(flags, "deadline"),
         "cwd": os.path.abspath(os.path.expanduser(flags["chdir"])) if "chdir" in flags else None,
+        "image": flags.get("container"),
         "hold": "hold" in flags,
         "force": "force" in flags,
         "on_lost": "fail" if "no-requeue" in flags else "requeue" if "requeue" in flags else None,

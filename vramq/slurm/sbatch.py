@@ -10,6 +10,7 @@ For a share of a card, put a line like `#VRAMQ --vram=8G` beside the #SBATCH lin
 """
 
 import functools
+import json
 import os
 import sys
 
@@ -17,6 +18,7 @@ from vramq.broker.errors import InputError
 from vramq.broker.model.jobs import JobRecord
 from vramq.broker.text import printable
 from vramq.commands.context import current_settings
+from vramq.commands.flags import ask_for_json
 from vramq.commands.output import note
 from vramq.service import Service
 from vramq.slurm import directives, job_flags, submission
@@ -37,6 +39,8 @@ _CHOOSES_CARDS = (
 
 def main(words: list[str]) -> int:
     given, rest = job_flags.SBATCH.parse(words)
+    if "json" in given:
+        ask_for_json()
     script, name, command = _script(given, rest)
     flags = functools.reduce(
         job_flags.overridden, [script.flags, job_flags.from_environment(), given]
@@ -60,7 +64,9 @@ def main(words: list[str]) -> int:
     receipts, awaits_host = sending.submit(service, requests)
     if awaits_host:
         note(f"sbatch: {NO_HOST_ONLINE}")
-    if "parsable" in flags or "quiet" not in flags:
+    if "json" in given:
+        print(json.dumps({"ids": [each.id for each in receipts]}))
+    elif "parsable" in flags or "quiet" not in flags:
         print(f"{'' if 'parsable' in flags else 'Submitted batch job '}{receipts[0].id}")
     if "wait" not in flags:
         return 0

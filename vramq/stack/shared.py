@@ -135,13 +135,13 @@ def up(home: Home, account: Account, settings: Settings, flags: Sequence[str]) -
     return status
 
 
-def down(home: Home, *, kill: bool) -> int:
+def down(home: Home, flags: Sequence[str] = (), *, kill: bool) -> int:
     check_is_root()
     account = shared_home.owner_of(home)
     if kill and not _unit_is_active():
         # Cancelling the jobs may start the agent, which needs the listener.
         _start_listener(home, account)
-    status = run_as(account, home, ["down", *(["--kill"] if kill else [])], {})
+    status = run_as(account, home, ["down", *flags, *(["--kill"] if kill else [])], {})
     if _unit_is_active():
         subprocess.run(["systemctl", "stop", "vramq.service"], check=False)
     daemons.end(lambda: _listener_pid(home))

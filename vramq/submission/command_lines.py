@@ -4,6 +4,7 @@ import os
 import re
 import shutil
 
+from vramq.broker.config.options import Options
 from vramq.broker.errors import InputError
 from vramq.broker.text import quoted
 
@@ -13,9 +14,12 @@ _ARGUMENT_OVERHEAD = 9
 _LARGEST_COMMAND = 1 << 20
 
 
-def in_shell(script: str) -> list[str]:
+def in_shell(script: str, options: Options) -> list[str]:
     if "\0" in script:
         raise InputError("The command holds a NUL character, which no program can take. Remove it.")
+    if options.image:
+        # Only the container can tell whether it has bash.
+        return ["sh", "-c", 'exec "$(command -v bash || echo sh)" -c "$0"', script]
     return ["bash" if shutil.which("bash") else "sh", "-c", script]
 
 

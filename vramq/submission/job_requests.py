@@ -12,6 +12,7 @@ from typing import Any
 from vramq.broker.config.options import SWEEP_OPTIONS, Options
 from vramq.broker.errors import InputError, suggestion
 from vramq.broker.host import limits, sources
+from vramq.broker.host.images import is_pulled
 from vramq.broker.model.policy import Policy
 from vramq.broker.model.specs import Call, GivenSpec
 from vramq.broker.text import quoted
@@ -41,9 +42,10 @@ class _Surroundings:
         if options.shell:
             if len(words) > 1 and any(re.search(r"""[\s'"]|^$""", word) for word in words):
                 raise InputError("--shell takes one string. Put quotes around the whole command.")
-            words = in_shell(" ".join(words))
+            words = in_shell(" ".join(words), options)
         elif self._is_local:
-            on_our_path = not (options.force or options.no_env or "PATH" in options.env)
+            has_own_path = options.no_env or options.image or "PATH" in options.env
+            on_our_path = not (options.force or has_own_path)
             self._check_program(words[0], self.folder(options), on_our_path)
         elif not words[0].startswith(("/", "./")):
             command_lines.check_is_name(words[0])
@@ -55,16 +57,32 @@ class _Surroundings:
         return {
             "cwd": portable(self.folder(options)),
             "env": _checked_variables(options.env, self.environment(options)),
-            "prepare": in_shell(portable(options.prepare)) if options.prepare else None,
+            "prepare": in_shell(portable(options.prepare), options) if options.prepare else None,
             "umask": self._umask,
-            "limits": self._limits,
+            "limits": None if self.is_sent_away(options) else self._limits,
         }
+
+    def check_image(self, image: str, options: Options) -> None:
+        """Refuses a name that lacks its docker://. A path counts from the job's folder."""
+        if is_pulled(image) or options.force:
+            return
+        is_here = os.path.exists(os.path.join(self.folder(options), os.path.expanduser(image)))
+        may_be_there = not self._is_local and (image.endswith(".sif") or image[0] in "/.~")
+        if not (is_here or may_be_there):
+            raise InputError(
+                f"image: there is no file or folder {quoted(image)}. "
+                "For an image in a registry, put docker:// before its name."
+            )
 
     def folder(self, options: Options) -> str:
         return options.cwd or self._cwd
 
     def environment(self, options: Options) -> str | None:
-        return None if options.no_env else self._environment
+        return None if options.no_env or self.is_sent_away(options) else self._environment
+
+    def is_sent_away(self, options: Options) -> bool:
+        """Tells whether the job takes its folder to hosts that share nothing with this machine."""
+        return options.upload and not self._is_local
 
     @functools.cached_property
     def _cwd(self) -> str:
@@ -185,13 +203,20 @@ class RequestBuilder:
         if options.shell:
             raise InputError("Only commands take `shell`. Leave it out of a call.")
         plain_args, plain_kwargs = json.loads(encoded_arguments(args, kwargs))
-        import_path = [os.path.abspath(entry) for entry in sys.path]
-        call = Call(function=name, args=plain_args, kwargs=plain_kwargs, import_path=import_path)
+        call = Call(function=name, args=plain_args, kwargs=plain_kwargs, import_path=[])
         return self.of_call(call, options)
 
     def of_call(self, call: Call, options: Options, python: str | None = None) -> JobRequest:
         if options.tasks:
             raise InputError("Only commands take `tasks`. Leave it out of a call.")
+        if options.image or self._surroundings.is_sent_away(options):
+            python = python or "python3"
+        # Another interpreter has packages of its own, and needs only the job's folder.
+        path = [""] if python else [os.path.abspath(entry) for entry in sys.path]
+        if options.upload:
+            folder = self._surroundings.folder(options)
+            path = [entry for each in path for entry in _in_copy_first(each, folder)]
+        call = call.model_copy(update={"import_path": path})
         return self._request(self._spec([python or sys.executable], options, call), options)
 
     def parse(self, given: Mapping[str, Any]) -> Options:
@@ -212,7 +237,7 @@ class RequestBuilder:
         update: dict[str, Any] = {
             "env": _checked_variables({**variables, **job.options.env}, job.environment)
         }
-        if not job.snapshot:
+        if not (job.snapshot or job.options.upload):
             # With these, the job can note at its start whether its code has changed.
             update["root"], digests = self._digests(job.spec.cwd)
             job = job._replace(sources=digests)
@@ -227,6 +252,7 @@ class RequestBuilder:
 
     def _spec(self, command: list[str], options: Options, call: Call | None = None) -> GivenSpec:
         had_folder = os.path.isabs(command[0]) and os.path.isdir(os.path.dirname(command[0]))
+        had_folder = had_folder and not options.image
         fields = self._fields_of_spec(options)
         return GivenSpec(
             command=command, had_program_folder=had_folder or None, call=call, **fields
@@ -236,6 +262,8 @@ class RequestBuilder:
         """Returns every field but the command. Jobs with the same options share the result."""
         if id(options) not in self._spec_fields:
             fields = self._surroundings.spec_fields(options)
+            if options.image:
+                self._surroundings.check_image(options.image, options)
             if options.snapshot:
                 fields["root"] = self._snapshot(self._surroundings.folder(options))[0]
             if len(self._spec_fields) >= _MOST_REMEMBERED:
@@ -244,6 +272,12 @@ class RequestBuilder:
             # The options are kept too, so that no other object can get their id.
             self._spec_fields[id(options)] = options, fields
         return self._spec_fields[id(options)][1]
+
+
+def _in_copy_first(entry: str, folder: str) -> list[str]:
+    """Returns the entries of the import path that stand for this one in an uploaded job."""
+    is_uploaded = entry and os.path.commonpath([entry, folder]) == folder
+    return [os.path.relpath(entry, folder), entry] if is_uploaded else [entry]
 
 
 def encoded_arguments(args: Iterable[Any], kwargs: Mapping[str, Any]) -> str:

@@ -19,7 +19,9 @@ _PRINTING = re.compile(r"\b(echo|printf) [^;&|\n]*")
 _SCRIPT = re.compile(
     r"(?<![^\s\"';&|])(?:[^\s\"';&|]+\.(?:sh|bash|slurm|sbatch)\b|\./[\w/-]+(?![\w./-]))"
 )
-_WORTH_A_LOOK = re.compile(rf"CUDA_VISIBLE_DEVICES=|deepspeed|accelerate|\bds |{_SCRIPT.pattern}")
+_WORTH_A_LOOK = re.compile(
+    rf"CUDA_VISIBLE_DEVICES=|deepspeed|accelerate|docker|\bds |{_SCRIPT.pattern}"
+)
 # Each of these ends where a launcher's options begin. An option or a script must follow.
 _BEGINNING = r"""(?<![\w.-])(?<!-n )(?<!--name )(?:{})\s+(?=[-$"']|\S+\.py\b)"""
 _DEEPSPEED = re.compile(_BEGINNING.format(r"(?<!install )deepspeed(?:\.launcher\.runner)?|ds"))
@@ -30,6 +32,7 @@ _DEEPSPEED_PINNING = re.compile(
 _GPU_IDS = re.compile(
     r"(?m)(--gpu[-_]ids[= ]|^\s*\"?gpu_ids\"?:) *(?![\"']?(all|null|\$\{?CUDA_VISIBLE))\S"
 )
+_DOCKER_RUN = re.compile(r"\bdocker +(container +)?run\b")
 _CONFIG_FILE = re.compile(r"--config[-_]file[= ]([^\s\"']+)")
 _WRONG_CARDS = "so the job will not use the cards that are booked for it"
 _LARGEST_FILE = 1 << 16
@@ -107,7 +110,8 @@ def launcher_mistakes(jobs: Sequence[JobRequest]) -> dict[str, list[JobRequest]]
     read = functools.cache(_read)
     for job in jobs:
         words, options = job.spec.command, job.options
-        if not (options.gpus and _WORTH_A_LOOK.search(" ".join(words))):
+        worth_a_look = _WORTH_A_LOOK if options.gpus else _DOCKER_RUN
+        if not worth_a_look.search(" ".join(words)):
             continue
         for text in dict.fromkeys(_in_command(words, job.spec.cwd, options, read)):
             found.setdefault(text, []).append(job)
@@ -128,6 +132,11 @@ def _in_command(words: Sequence[str], cwd: str, asked: Options, read: Reader) ->
             yield (
                 f"{where} sets CUDA_VISIBLE_DEVICES, {_WRONG_CARDS}. "
                 "Remove that, since vramq sets it."
+            )
+        if _DOCKER_RUN.search(_PRINTING.sub("", text)):
+            yield (
+                f"{where} uses `docker run`, whose container vramq can neither pin to a card, "
+                "measure nor stop. Give --image docker://NAME instead."
             )
         for options in _options_of(_DEEPSPEED, text):
             if option := _DEEPSPEED_PINNING.search(options):

@@ -5,10 +5,14 @@ import itertools
 import secrets
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
+from typing import TYPE_CHECKING
 
 from vramq.broker.errors import IN_DOUBT, Error, OutageError, in_doubt, patiently
 from vramq.service import Service
 from vramq.service.models import JobRequest, Submission
+
+if TYPE_CHECKING:
+    from vramq.submission.uploads import OnProgress
 
 PART = 5000
 """A larger submission is staged in parts of so many jobs."""
@@ -24,6 +28,22 @@ def parts_of(requests: Iterable[JobRequest]) -> Iterator[list[JobRequest]]:
         yield part
 
 
+def with_uploads(
+    service: Service, requests: Iterable[JobRequest], on_progress: "OnProgress" = lambda *_: None
+) -> Iterator[JobRequest]:
+    """Sends each folder that the jobs upload, once."""
+    sent: dict[str, str] = {}
+    for job in requests:
+        if job.options.upload and not job.upload:
+            from vramq.submission import uploads
+
+            if job.spec.cwd not in sent:
+                sent[job.spec.cwd] = uploads.send(service, job, on_progress)
+            yield job._replace(upload=sent[job.spec.cwd])
+        else:
+            yield job
+
+
 def submit(service: Service, requests: Iterable[JobRequest]) -> Submission:
     done = [*in_steps(service, requests)]
     receipts = [receipt for each in done for receipt in each.receipts]
@@ -34,9 +54,10 @@ def in_steps(
     service: Service,
     requests: Iterable[JobRequest],
     on_sent: Callable[[Sequence[JobRequest]], object] = lambda _: None,
+    on_upload: "OnProgress" = lambda *_: None,
 ) -> Iterator[Submission]:
     """Sends all jobs, and then yields their receipts as the store creates the jobs."""
-    parts = parts_of(requests)
+    parts = parts_of(with_uploads(service, requests, on_upload))
     first, second = next(parts, []), next(parts, None)
     if second is None:
         # A single part rides on the commit.

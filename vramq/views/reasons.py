@@ -91,6 +91,8 @@ def sentence(reason: Reason) -> str:
             return f"{host} has {percent:.0f}% of its RAM in use."
         case reasons.JobCapReached(host=host, max_jobs=max_jobs):
             return f"{host} runs {count(max_jobs, 'job')}, which is its cap."
+        case reasons.PortBooked(host=host, port=port, job=holder):
+            return f"Port {port} on {host} is booked by {f'job {holder}' if holder else 'a job'}."
         case reasons.TooFewCores(host=host, free=free, needed=needed):
             return f"{host} has {free:g} cores free, and the job needs {needed:g}."
         case reasons.TooLittleRam(host=host, free_mb=free_mb, needed_mb=needed_mb):

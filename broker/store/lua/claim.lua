@@ -4,6 +4,7 @@
 -- 'unregistered'.
 --#include hosts
 --#include turns
+--#include pinning
 local host, identity, token, spool_id, port, log = unpack(ARGV)
 
 local function count_wait(job)
@@ -28,6 +29,7 @@ if member.phase == 'placed' then
   if job.state == 'starting' then
     if attempt.number == (job.reopened_after or 0) + 1 and not job.unreachable_ms then count_wait(job) end
     if job.shared_payload then redis.call('DEL', keys.RESULT .. job.id) end
+    if job.upload and not pinned_host(job) then pin(job, host) end
     local fields = {reason = false, changed_code = false}
     if not keeps_work(job) then
       fields.progress, fields.progress_message, fields.figures = false, false, false
@@ -43,7 +45,7 @@ for i, each in ipairs(attempt.members) do
   hosts[i] = each.host
 end
 local missing = false
-for _, field in ipairs({'environment', 'sources', 'snapshot', 'script', 'shared_payload', 'own_payload'}) do
+for _, field in ipairs({'environment', 'sources', 'snapshot', 'script', 'shared_payload', 'own_payload', 'upload'}) do
   if job[field] and redis.call('EXISTS', keys.BLOB .. job[field]) == 0 then missing = field end
 end
 return {
@@ -52,5 +54,5 @@ return {
   #attempt.members, (attempt.members[#attempt.members].layers or {})[2] or false,
   job.sources or false, job.snapshot or false, job.owner,
   {job.shared_payload, job.own_payload}, job.script or false, job.first_id or false, hosts,
-  tonumber(job.uid) or false, missing,
+  tonumber(job.uid) or false, missing, job.upload or false,
 }

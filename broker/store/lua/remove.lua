@@ -22,7 +22,7 @@ return change_each(ARGV[1], function(job)
     end
   end
   -- Any host may have a copy of these.
-  for _, field in ipairs({'snapshot', 'shared_payload', 'own_payload'}) do
+  for _, field in ipairs({'snapshot', 'shared_payload', 'own_payload', 'upload'}) do
     if job[field] and redis.call('HGET', keys.BLOB_USERS, job[field]) == '1' and is_a_file(job, field) then
       for _, host in ipairs(redis.call('SMEMBERS', keys.HOSTS)) do remove_from(host, job[field]) end
     end

@@ -129,6 +129,7 @@ def check_cluster(settings: Settings) -> Iterator[Finding]:
     yield from (Finding("scheduler", "warning", text) for text in warnings.schedulers)
     yield from _check_workers(hosts)
     yield from _check_files(hosts)
+    yield from _check_containers(hosts)
     yield from _check_cgroups(hosts)
     if settings.api_url():
         yield _check_policy(policy, settings)
@@ -191,6 +192,20 @@ def _check_files(hosts: list[Host]) -> Iterator[Finding]:
             )
             text = f"Jobs' files on {host.name} take {use}: {owners}. `vramq rm` removes some."
             yield Finding("files", verdict, text)
+
+
+def _check_containers(hosts: list[Host]) -> Iterator[Finding]:
+    online = [host for host in hosts if host.status != "offline"]
+    if without := [host.name for host in online if not host.inventory.apptainer]:
+        yield Finding(
+            "containers",
+            "ok",
+            f"Jobs with --image keep off {printable(', '.join(without), 200)}. To take them, put "
+            "`apptainer` on the daemons' PATH, from your distribution or by `conda install -c "
+            "conda-forge apptainer`, and restart vramq.",
+        )
+    elif online:
+        yield Finding("containers", "ok", "Every host has Apptainer, for --image.")
 
 
 def _check_policy(policy: Policy, settings: Settings) -> Finding:

@@ -9,6 +9,7 @@ local function amounts(member)
   for _, booking in ipairs(member.bookings) do
     wanted[booking.uuid] = booking.vram_mb
   end
+  if member.booked_port then wanted['port:' .. member.booked_port] = 1 end
   return wanted
 end
 
@@ -18,9 +19,8 @@ local function has_capacity(members)
     for what, amount in pairs(amounts(member)) do
       local key = member.host .. '\n' .. what
       wanted[key] = (wanted[key] or redis.call('HGET', keys.BOOKED .. member.host, what) or 0) + amount
-      if wanted[key] > tonumber(redis.call('HGET', keys.CAPACITY .. member.host, what) or 0) then
-        return false
-      end
+      local capacity = string.find(what, '^port:') and 1 or redis.call('HGET', keys.CAPACITY .. member.host, what)
+      if wanted[key] > tonumber(capacity or 0) then return false end
     end
   end
   return true
@@ -43,6 +43,7 @@ local function book(job, member, placement)
     job = job.id, queue = member.queue, bookings = member.bookings, stall_s = job.stall_s,
     enforce = job.enforce or redis.call('HGET', keys.META, 'enforce') == '1' or nil,
     millicores = member.millicores, mem_mb = member.mem_mb, unified_mb = member.unified_mb,
+    booked_port = member.booked_port,
     owner = job.owner, priority = job.priority, preemptible = job.preemptible, pool = job.pool,
     since = now, time_s = placement.time_s, estimate_s = placement.estimate_s,
     is_quick = placement.is_quick or nil, turn = placement.turn, resumable = job.resumable,

@@ -5,6 +5,7 @@ local KEPT_EVENTS = 10000
 -- These fields of a job hold the digest of a blob.
 local BLOB_FIELDS = {
   'shape', 'environment', 'after', 'sources', 'snapshot', 'script', 'notify', 'shared_payload', 'own_payload',
+  'upload',
 }
 
 -- Every job must have these numbers. The values here replace any that is missing or is not a number.

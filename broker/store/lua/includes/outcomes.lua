@@ -1,6 +1,7 @@
 --#include attempts
 --#include turns
 --#include usage
+--#include pinning
 
 -- Causes that are not the job's fault have their own retry budgets. Each is a counter's field and its limit.
 local BUDGETS = {
@@ -134,6 +135,8 @@ end
 -- Lets the job go on without a member whose host is offline. Its bookings stay.
 local function abandon(job, attempt, member)
   member.abandoned = true
+  -- Its folder is out of reach, so it may as well start afresh on another host.
+  if job.pinned_to and not attempt.finished_at and job.pinned_to == pinned_host(job) then pin(job, nil) end
   lose(job, attempt, member, 'went offline')
 end
 
@@ -180,6 +183,7 @@ local function adopt(job, attempt, member)
   else
     if job.state == 'starting' then withdraw(job) else dequeue(job) end
     member.abandoned, member.given_up = false, nil
+    if job.upload and not pinned_host(job) then pin(job, member.host) end
     attempt.cause, attempt.reason, attempt.finished_at = nil, nil, nil
     local losses = math.max(0, (job.losses or 0) - 1)
     set_state(job, 'running', {losses = losses, reason = false, held = false, restored = false})

@@ -1,0 +1,179 @@
+"""Works on the folders of uploaded jobs, as their owner. Only the owner may be able to read them.
+
+    uploads enter FOLDER COMMAND...    unpacks the upload if need be, and becomes the command
+    uploads outputs FIFO FOLDER PATHS  writes a list of the files that the job wrote, and then those
+    uploads sizes FIFO FOLDER...       writes the bytes that each takes
+    uploads empty FIFO FOLDER          removes all that is in it
+
+A job's folder holds `work`, in which it runs, and `unpacked.json`, which tells what was uploaded.
+"""
+
+import contextlib
+import json
+import os
+import shutil
+import stat
+import sys
+import time
+import zipfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import IO, Any, NoReturn
+
+from vramq.broker.host import disk, sources
+from vramq.broker.units import format_bytes
+from vramq.gpu_worker.job import processes
+
+ZIP_VARIABLE = "VRAMQ_UPLOAD"
+"""The path of the zip file is no argument, since whoever knows it can read the file."""
+WORK = "work"
+
+_NOTE = "unpacked.json"
+_LARGEST = sources.LARGEST_UPLOAD_MB << 20
+
+
+def enter(folder: Path, command: list[str]) -> NoReturn:
+    source = os.environ.pop(ZIP_VARIABLE)
+    try:
+        if not (folder / WORK).is_dir():
+            _unpack(source, folder)
+        os.chdir(folder / WORK)
+    except (OSError, ValueError, zipfile.BadZipFile) as error:
+        shutil.rmtree(folder / "draft", ignore_errors=True)
+        print(f"vramq cannot unpack the upload: {error}", file=sys.stderr)
+        sys.exit(126)
+    processes.replace_with(command, os.environ)
+
+
+def _unpack(source: str, folder: Path) -> None:
+    draft = folder / "draft"
+    shutil.rmtree(draft, ignore_errors=True)
+    draft.mkdir()
+    # Every file gets this time, so one that has another has been written since.
+    stamp = int(time.time()) - 2
+    with zipfile.ZipFile(source) as archive:
+        entries = [*sources.entries(archive)]
+        if (size := sum(entry.file_size for entry, _ in entries)) > _LARGEST:
+            raise ValueError(f"it holds {format_bytes(size)}")
+        disk.require_room(folder, size)
+        # Links come last, so that no file is written through one.
+        for entry, mode in sorted(entries, key=lambda pair: stat.S_ISLNK(pair[1])):
+            path = draft / entry.filename
+            if not sources.stays_inside(draft, path.parent):
+                raise ValueError(f"{entry.filename} lies outside the folder")
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with archive.open(entry) as packed:
+                if stat.S_ISLNK(mode):
+                    os.symlink(packed.read(4096), path)
+                else:
+                    _write(packed, path, mode & 0o777 | 0o600)
+            os.utime(path, (stamp, stamp), follow_symlinks=False)
+    for name in (entry.filename for entry, mode in entries if stat.S_ISLNK(mode)):
+        if not sources.stays_inside(draft, draft / name):
+            raise ValueError(f"{name} leads outside the folder")
+    names = [entry.filename for entry, _ in entries]
+    (folder / _NOTE).write_text(json.dumps({"stamp": stamp, "names": names}))
+    draft.rename(folder / WORK)
+
+
+def _write(source: IO[bytes], path: Path, mode: int) -> None:
+    with open(path, "xb", buffering=0) as file:
+        os.fchmod(file.fileno(), mode)
+        while data := source.read(sources.CHUNK_BYTES):
+            disk.write(file.fileno(), data)
+
+
+def outputs(out: IO[bytes], folder: Path, paths: list[str]) -> None:
+    try:
+        files = [*_written(folder, paths)]
+        if (size := sum(each["size"] for each in files)) > _LARGEST:
+            raise ValueError(
+                f"that is {format_bytes(size)}, over 2 GiB. Name fewer paths at a time"
+            )
+    except (OSError, ValueError) as error:
+        out.write(json.dumps({"error": str(error)}).encode() + b"\n")
+        return
+    out.write(json.dumps({"files": files}).encode() + b"\n")
+    for each in (each for each in files if "link" not in each):
+        # A file that the job replaces or cuts meanwhile must not arrive torn, so the fetch fails.
+        with disk.open_regular(str(folder / WORK / each["name"])) as file:
+            left, about = each["size"], os.fstat(file.fileno())
+            while left:
+                data = file.read(min(left, sources.CHUNK_BYTES))
+                if not data or about.st_ino != each["inode"]:
+                    return
+                left -= out.write(data)
+
+
+def _written(folder: Path, paths: list[str]) -> Iterator[dict[str, Any]]:
+    """Describes the files and links under those paths that are new, or have changed."""
+    work = folder / WORK
+    if not work.is_dir():
+        raise ValueError("the job's folder is not there, or not unpacked yet")
+    note = json.loads((folder / _NOTE).read_text())
+    uploaded, found = set(note["names"]), set[Path]()
+    for given in paths or ["."]:
+        start = work / given
+        is_plain = start == work or sources.is_inside(given)
+        if not (is_plain and sources.stays_inside(work, start)):
+            raise ValueError(f"{given} lies outside the job's folder")
+        if not os.path.lexists(start):
+            raise ValueError(f"the job's folder has no {given}")
+        found.update(_under(start))
+    for path in sorted(found):
+        name = str(path.relative_to(work))
+        with contextlib.suppress(FileNotFoundError):
+            about = path.lstat()
+            if name in uploaded and about.st_mtime == note["stamp"]:
+                continue
+            if stat.S_ISREG(about.st_mode):
+                mode = about.st_mode & 0o777
+                yield {"name": name, "size": about.st_size, "mode": mode, "inode": about.st_ino}
+            elif stat.S_ISLNK(about.st_mode):
+                target = os.path.relpath(os.path.realpath(path), os.path.realpath(path.parent))
+                yield {"name": name, "size": 0, "link": target}
+
+
+def _under(path: Path) -> Iterator[Path]:
+    if path.is_symlink() or not path.is_dir():
+        yield path
+        return
+    for each in path.iterdir():
+        if not (each.is_dir() and not each.is_symlink() and sources.is_rebuilt(each)):
+            yield from _under(each)
+
+
+def size_of_tree(folder: Path) -> int:
+    total = 0
+    for parent, _, names in os.walk(folder):
+        for name in names:
+            with contextlib.suppress(OSError):
+                total += 512 * os.lstat(f"{parent}/{name}").st_blocks
+    return total
+
+
+def empty(folder: Path) -> None:
+    # A tool may have made its folders read-only, as Go does.
+    folder.chmod(0o700)
+    for parent, folders, _ in os.walk(folder):
+        for path in (Path(parent, name) for name in folders):
+            if not path.is_symlink():
+                path.chmod(0o700)
+    # The folder itself is the daemons' to remove.
+    shutil.rmtree(folder, ignore_errors=True)
+
+
+def main(action: str, *words: str) -> None:
+    if action == "enter":
+        enter(Path(words[0]), [*words[1:]])
+    with open(words[0], "wb") as out:
+        if action == "outputs":
+            outputs(out, Path(words[1]), json.loads(words[2]))
+        elif action == "sizes":
+            out.write(json.dumps([size_of_tree(Path(each)) for each in words[1:]]).encode())
+        else:
+            empty(Path(words[1]))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
