@@ -126,6 +126,10 @@ class SpoolFile:
             if f"signal:{position}" not in self.marks:
                 append_marks(self.fd, **{f"signal:{position}": each})
 
+    def signals(self) -> list[tuple[int, str]]:
+        """Returns those that the supervisor has been given."""
+        return [value for name, value in self.marks.items() if name.startswith("signal:")]
+
     def note_owner(self, owner: str) -> None:
         """Notes under which account the member runs, in case its supervisor is lost."""
         append_marks(self.fd, owner=owner)

@@ -98,6 +98,10 @@ class Hosts:
         """Marks every host as away. After a restore, each must register again, and is awaited."""
         self._connection.script("send_away", reason, int(is_restored))
 
+    def new_names(self) -> dict[str, str]:
+        """Returns the present name of each host that has been renamed, by its earlier ones."""
+        return dict(self._connection.command("HGETALL", keys.RENAMED))
+
     def awaited(self) -> list[str]:
         return sorted(self._connection.command("SMEMBERS", keys.AWAITED))
 

@@ -93,9 +93,18 @@ class Members:
         text: str | None = self._connection.script("restore/copy_job", host_id.name, token)
         return text.encode(errors="surrogateescape") if text else None
 
-    def adopt(self, token: str, copy: bytes, *, is_found: bool) -> bool:
+    def adopt(
+        self,
+        token: str,
+        copy: bytes,
+        *,
+        is_found: bool,
+        time_s: float | None = None,
+        signals: Sequence[tuple[int, str]] = (),
+    ) -> bool:
         """Tells a restored store of a member in the spool. Returns False if it must be stopped."""
-        return not self._connection.script("restore/adopt", token, copy, int(is_found))
+        told = json.dumps({"signals": signals} | ({"time_s": time_s} if time_s else {}))
+        return not self._connection.script("restore/adopt", token, copy, int(is_found), told)
 
     def finish(
         self,

@@ -7,9 +7,8 @@ from pathlib import Path
 from vramq.broker.config.settings import Settings
 from vramq.broker.host.home import Home
 from vramq.broker.model.hosts import Host, Inventory
-from vramq.broker.store import Store
+from vramq.broker.store import Store, renaming
 from vramq.broker.store.hosts import HostIdentity
-from vramq.broker.store.job_changes import Change, NewRequest
 from vramq.broker.store.server_checks import check_rights
 from vramq.gpu_worker import spool
 from vramq.gpu_worker.spool import Found, SpoolFile
@@ -28,7 +27,8 @@ def register(
     if earlier := _under_earlier_name(store, host_id, inventory):
         log.info("This host was named %s. Its drains, reservations and jobs follow.", earlier.name)
         _move_files(home, earlier.name, host_id.name)
-        _repin_jobs(store, earlier.name, host_id.name)
+        waiting = store.jobs.find(store.jobs.in_states(["queued"]))
+        renaming.repin(store, waiting, {earlier.name: host_id.name})
         store.hosts.rename(earlier, inventory)
     limits = settings.max_log_size, settings.log_budget
     workspace = Workspace(home, host_id.name, store_uuid, *limits)
@@ -47,7 +47,10 @@ def _offer(store: Store, workspace: Workspace, token: str) -> None:
     copy = Path(path).read_bytes() if exists(path) else b""
     with SpoolFile(workspace.spool(token)) as file:
         is_found = file.found in (Found.HELD, Found.EXITED)
-        if not store.members.adopt(token, copy, is_found=is_found) and file.found is Found.HELD:
+        is_adopted = store.members.adopt(
+            token, copy, is_found=is_found, time_s=file.marks.get("time_s"), signals=file.signals()
+        )
+        if not is_adopted and file.found is Found.HELD:
             log.warning("Stopping member %s, which the restored queue cannot take back.", token)
             file.ask_to_stop("superseded")
 
@@ -77,20 +80,3 @@ def _move_files(home: Home, old: str, new: str) -> None:
         if folder.is_dir() and not target.exists():
             shutil.move(folder, target)
     home.agent_lock(old).with_suffix(".json").unlink(missing_ok=True)
-
-
-def _repin_jobs(store: Store, old: str, new: str) -> None:
-    """Puts the new name in the --host and --exclude of the waiting jobs."""
-    jobs = store.jobs.find(store.jobs.in_states(["queued"]))
-    jobs = [j for j in jobs if old in (j.shape.request.host, *(j.shape.request.exclude or ()))]
-    specs, requests = store.jobs.specs([job.id for job in jobs]), {}
-    jobs = [job for job in jobs if job.id in specs]
-    for job in jobs:
-        request = job.shape.request
-        names = {
-            "host": new if request.host == old else request.host,
-            "exclude": request.exclude and tuple(new if n == old else n for n in request.exclude),
-        }
-        shape = job.shape.model_copy(update={"request": request.model_copy(update=names)})
-        requests[job.id] = NewRequest(shape, specs[job.id], job.revision)
-    store.control.update(jobs, Change(), requests)

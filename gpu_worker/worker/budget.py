@@ -1,11 +1,13 @@
 """Keeps what this host holds for its jobs within log_budget, at the cost of who has the most.
 
-Only logs are ever removed for that. An owner whose other files alone pass it can upload no more.
+Only logs are ever removed for that. If other files alone pass it, the owner who has the most can
+upload no more, and start no job that would leave more.
 """
 
 import contextlib
 import errno
 import itertools
+import json
 import math
 import os
 import threading
@@ -14,13 +16,14 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from vramq.broker.errors import JobError
 from vramq.broker.host import disk, log_files
 from vramq.broker.model.hosts import FileUse
 from vramq.broker.units import format_bytes
 from vramq.gpu_worker.job.uploads import size_of_tree
 from vramq.gpu_worker.worker.context import WorkerContext
 from vramq.gpu_worker.worker.upload_folders import UploadFolders
-from vramq.gpu_worker.workspace import exists, is_token, job_id_of, remove
+from vramq.gpu_worker.workspace import Workspace, exists, is_token, job_id_of, remove
 
 # These are shares of the disk. Logs give way before it is full, unless they are a trifle of it.
 _DEFAULT_BUDGET = 0.5
@@ -33,6 +36,7 @@ _SHORTEST_PAUSE_S = 10
 _TIME_SHARE = 0.01
 _MOST_OWNERS_NAMED = 5
 _BATCH = 2000
+_EXCESS_NOTE = "over_budget.json"
 _NOBODY = "(unknown)"
 
 
@@ -51,13 +55,17 @@ class _Holdings:
         self.logs: dict[str, list[_File]] = defaultdict(list)
 
 
+def check_may_add(workspace: Workspace, owner: str) -> None:
+    """Raises JobError if the owner must start no job that leaves files on this host."""
+    with contextlib.suppress(FileNotFoundError):
+        if problem := json.loads((workspace.path / _EXCESS_NOTE).read_text()).get(owner):
+            raise JobError(problem)
+
+
 class Budget:
     def __init__(self, context: WorkerContext, uploads: UploadFolders) -> None:
-        self._store, self._host_id, self._workspace = (
-            context.store,
-            context.host_id,
-            context.workspace,
-        )
+        self._store, self._host_id = context.store, context.host_id
+        self._workspace = context.workspace
         self._uploads = uploads
         self._of_uploads: Counter[str] = Counter()
         self._lock = threading.Lock()
@@ -79,12 +87,13 @@ class Budget:
             self._of_uploads = of_uploads
             self._used = sum(file.size for file in self._files()) + of_uploads.total()
             limit = self._limit()
-            owners: list[tuple[str, int]] = []
+            held = _Holdings()
             if self._used > limit / 2 or disk.is_full(path):
                 held = self._holdings()
                 if self._used > limit:
                     self._remove_logs(held, _LOW_MARK * limit)
-                owners = held.total.most_common(_MOST_OWNERS_NAMED)
+            owners = held.total.most_common(_MOST_OWNERS_NAMED)
+            self._note_excess(held.besides_logs)
             headroom = max(self._limit() - self._used, (1 - _LOW_MARK) * limit)
             self._due_at_room = disk.room(path) - round(headroom)
             self._report(FileUse(used=self._used, budget=self._budget(), by_owner=dict(owners)))
@@ -105,6 +114,19 @@ class Budget:
                         f"there, and its log_budget is {format_bytes(self._budget())}",
                     )
             self._used += size
+
+    def _note_excess(self, kept: Counter[str]) -> None:
+        """Leaves a note for the workers of the cards, which are other processes."""
+        note = self._workspace.path / _EXCESS_NOTE
+        if kept.total() <= self._budget():
+            note.unlink(missing_ok=True)
+            return
+        [(owner, size)] = kept.most_common(1)
+        text = (
+            f"{owner} has {format_bytes(size)} of data and results on {self._host_id.name}, "
+            f"whose log_budget is {format_bytes(self._budget())}. Remove ended jobs with `vramq rm`"
+        )
+        disk.write_if_different(note, 0o600, json.dumps({owner: text}).encode())
 
     def _budget(self) -> int:
         default = _DEFAULT_BUDGET * disk.size_of(self._workspace.path)

@@ -20,7 +20,7 @@ from vramq.broker.model.specs import LARGEST_INLINE_PAYLOAD, PAYLOAD_CHUNK_BYTES
 from vramq.broker.store import Store
 from vramq.broker.store.members import Claim
 from vramq.broker.store.relay import Message
-from vramq.gpu_worker.worker.budget import Budget
+from vramq.gpu_worker.worker.budget import Budget, check_may_add
 from vramq.gpu_worker.worker.context import WorkerContext
 from vramq.gpu_worker.workspace import (
     Workspace,
@@ -99,6 +99,9 @@ def deliver(context: WorkerContext, claim: Claim) -> str | None:
     names are only in the member's own files and environment, in a folder that nobody can list.
     """
     workspace, token = context.workspace, claim.member.token
+    # A job that has its folder here goes on with the work that is in it.
+    if not exists(workspace.upload_folder(claim.job)):
+        check_may_add(workspace, claim.owner)
     folder = workspace.scratch(token, "payloads")
     remove(folder)
     os.mkdir(folder)

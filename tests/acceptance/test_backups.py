@@ -44,7 +44,8 @@ def test_a_restore_in_place_takes_back_running_jobs_and_holds_the_others(site):
     assert [(info.state, info.attempts) for info in infos] == [("complete", 1)] * 3
     assert [len(each.starts()) for each in (stays, ends, starts, new)] == [1] * 4
     assert site.run("logs", 1).stdout == "old\n"
-    assert site.run("release", "--restored").stdout == f"Released job {ends.job.id}.\n"
+    assert "joined after the backup" in site.run("release", "--restored", status=2).stderr
+    assert site.run("release", "--restored", "--yes").stdout == f"Released job {ends.job.id}.\n"
     assert ends.job.wait(60).attempts == 2
     first = site.submit("true").wait(60).id
     invariants.check(site.store)
@@ -125,6 +126,37 @@ def test_an_older_copy_of_the_state_folder_runs_nothing_twice(site, goes_down):
     assert "put back" not in site.run("up", "--no-flower").stdout
 
 
+def test_a_copy_is_older_only_if_vramq_has_run_since_and_it_undoes_no_rotation(site):
+    def put_back(name):
+        shutil.rmtree(site.home.path)
+        (site.folder / name).rename(site.home.path)
+        return site.run("up", "--no-flower").stdout
+
+    site.up().run("down")
+    for name in ("same", "older"):
+        shutil.copytree(site.home.path, site.folder / name, ignore=shutil.ignore_patterns("*.sock"))
+    site.run("down")
+    assert "put back" not in put_back("same")
+    known_to_a_leaver = site.home.secret("redis")
+    site.run("rotate"), site.run("down")
+    assert "replaced once more" in put_back("older")
+    assert (site.home.path / "secrets" / "redis").read_text() != known_to_a_leaver
+
+
+def test_a_restore_keeps_the_time_limit_that_a_running_job_was_given_since(site):
+    gated = site.up().gated(time="1h")
+    gated.started()
+    gated.job.update(time="2h")
+    site.run("backup", "file")
+    gated.job.update(time="3h")
+    [spool] = site.home.path.glob("hosts/*/*/spool/1-*")
+    until(lambda: "10800" in spool.read_text())
+    site.run("down"), site.run("restore", "file"), site.up()
+    site.run("signal", "CONT", 1)
+    until(lambda: "signal:0" in spool.read_text())
+    assert re.findall(r'"time_s": ?(\d+)', spool.read_text())[-1] == "10800"
+
+
 def test_rotate_shuts_out_the_old_secrets_and_loses_no_job(new_site):
     head = new_site(VRAMQ_OFFLINE_AFTER_S=2)
     flags = ["--listen", f"127.0.0.1:{free_port()}", "--api-listen", f"127.0.0.1:{free_port()}"]
@@ -141,6 +173,8 @@ def test_rotate_shuts_out_the_old_secrets_and_loses_no_job(new_site):
     assert "has another certificate" in far.run("ls", status=1).stderr
     old_password = f"{old.partition('?')[0]}?{new.partition('?')[2]}"
     assert "refused the login" in far.run("ls", "--url", old_password, status=1).stderr
+    assert "Nothing was changed" in far.run("rotate", status=1).stderr
+    assert far.home.daemon_pid("up")
     assert "must join again" in head.run("workers").stdout
     far.variables["VRAMQ_URL"] = new
     far.up("--no-scheduler")

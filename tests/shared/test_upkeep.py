@@ -69,7 +69,10 @@ def test_three_hosts_go_through_an_upgrade_a_rotation_and_the_loss_of_the_first(
     assert "max_time" in spare.root.sh(f"cat {HOME}/copies/settings.toml")
     listen = f"--listen 127.0.0.1:{free_port()}"
     url = url_in(spare.root.sh(f"vramq up --shared --name d {FLAGS} {listen}"))
-    assert "a, b, c may be running" in spare.root.run("release", "--restored", status=1).stderr
+    assert (
+        "a, b, c may be running"
+        in spare.root.run("release", "--restored", "--yes", status=1).stderr
+    )
     for name, machine in others.items():
         join(machine, name, url, vramq)
         machine.ada.sh("touch go")

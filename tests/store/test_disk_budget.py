@@ -8,8 +8,10 @@ import pytest
 
 from tests.support import builders
 from tests.support.stage import context_of
+from vramq.broker.errors import JobError
 from vramq.broker.host import log_files
 from vramq.broker.host.home import Home
+from vramq.gpu_worker.worker.budget import check_may_add
 from vramq.gpu_worker.worker.host_files import HostFiles
 from vramq.gpu_worker.workspace import Workspace
 from vramq.service import changes
@@ -91,11 +93,15 @@ def test_results_stay_and_cost_only_their_owner(disk):
     hoard, modest = disk.job("ada", 8, result_kib=1200), disk.job("bob", 100)
     assert "ada would have 1 MiB of data and results" in disk.upload("ada", 20)
     assert disk.upload("bob", 20) is None
+    check_may_add(disk.workspace, "bob")
+    with pytest.raises(JobError, match="vramq rm"):
+        check_may_add(disk.workspace, "ada")
     assert (disk.has_log(hoard), disk.has_log(modest)) == (False, True)
     assert os.path.exists(disk.workspace.payload(disk.rig.member(hoard).token))
 
     builders.service(disk.rig.store).remove(Selection([str(hoard)], owner="ada"))
     assert disk.upload("ada", 20, "cd") is None
+    check_may_add(disk.workspace, "ada")
 
 
 def test_uploads_count_towards_their_owner(disk):

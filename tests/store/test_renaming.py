@@ -9,6 +9,7 @@ from tests.support import builders
 from vramq.broker.config.settings import Settings
 from vramq.broker.store.hosts import HostIdentity
 from vramq.gpu_worker.agent.registration import register
+from vramq.service.models import Selection
 
 
 def simulated(name, cards=(24, 24)):
@@ -40,6 +41,8 @@ def test_its_drains_reservations_files_and_waiting_jobs_follow(rig, join):
     service.drain("old:1", "fan")
     service.reserve("old:0", "ada", timedelta(hours=1))
     pinned, excluded = rig.submit(host="old"), rig.submit(exclude="a,old")
+    ended = rig.submit(host="old")
+    service.cancel(Selection([str(ended)], owner=rig.job(ended).owner))
     stop(rig)
 
     workspace = join(simulated("new"))
@@ -48,6 +51,8 @@ def test_its_drains_reservations_files_and_waiting_jobs_follow(rig, join):
     assert Path(workspace.log("1-1-0-ab")).read_text() == "kept"
     assert rig.job(pinned).shape.request.host == "new"
     assert rig.job(excluded).shape.request.exclude == ("a", "new")
+    service.retry(Selection([str(ended)], owner=rig.job(ended).owner))
+    assert rig.job(ended).shape.request.host == "new"
 
 
 def test_real_cards_tell_the_host_even_after_a_new_installation(rig, join):

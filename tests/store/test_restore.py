@@ -152,8 +152,11 @@ def test_one_command_releases_what_the_restore_held_once_every_host_is_accounted
     capped = [rig.submit(group="g", max_running=1) for _ in range(2)]
     later = rig.submit(begin="1h")
     Backup(rig).restore()
-    rig.join()
     service = builders.service(rig.store)
+    rig.store.hosts.register(rig.host_id(), builders.inventory())
+    with pytest.raises(Error, match=r"^a, b may be running"):
+        service.release_restored()
+    rig.join()
     assert (rig.place(), rig.job(waiting).info().reason) == (0, IN_DOUBT)
     with pytest.raises(Error, match=r"^b may be running"):
         service.release_restored()

@@ -12,9 +12,10 @@ from vramq.commands.flags import (
     change_options,
     selection_options,
     wants_json,
+    yes_option,
 )
 from vramq.commands.ls import state_option
-from vramq.commands.output import answer, note
+from vramq.commands.output import answer, confirm, note
 from vramq.service import selection
 from vramq.service.changes import describe_refusal
 from vramq.service.models import Changes, Selection, Update
@@ -124,8 +125,11 @@ def hold(ids: tuple[str, ...], group: str | None, owner: str | None) -> int:
 @click.command()
 @selection_options
 @click.option("--restored", is_flag=True, help="Every job that a restore has held.")
+@yes_option
 @answer_option
-def release(ids: tuple[str, ...], group: str | None, owner: str | None, restored: bool) -> int:
+def release(
+    ids: tuple[str, ...], group: str | None, owner: str | None, restored: bool, yes: bool
+) -> int:
     """Let held jobs start.
 
     \b
@@ -134,6 +138,12 @@ def release(ids: tuple[str, ...], group: str | None, owner: str | None, restored
     """
     if restored and (ids or group or owner):
         raise InputError("--restored means every such job. Leave out the ids, --group and --owner.")
+    if restored and not yes:
+        confirm(
+            "This starts the jobs that were unfinished in the backup, also those that have ended "
+            "or been cancelled since. The queue cannot wait for a host that joined after the "
+            "backup, so join any such host first, or its running jobs start a second time."
+        )
     service = current_service()
     changes = (
         service.release_restored() if restored else service.release(Selection(ids, group, owner))

@@ -1,5 +1,6 @@
 """The commands that act on a queue's data and secrets: `backup`, `restore` and `rotate`."""
 
+import contextlib
 import os
 import sys
 from dataclasses import replace
@@ -9,7 +10,7 @@ from typing import BinaryIO
 import click
 
 from vramq.broker.config.settings import Settings
-from vramq.broker.errors import Error, InputError
+from vramq.broker.errors import BrokerError, Error, InputError
 from vramq.broker.host import disk
 from vramq.broker.host.home import Home
 from vramq.broker.text import count
@@ -40,23 +41,25 @@ def backup(file: str) -> None:
       vramq backup /backups/vramq.backup
     """
     path = Path(file).absolute()
-    manifest, hosts = backup_file.write(_redis_url(current_settings()), path)
+    settings = current_settings()
+    shared_home = None if settings.url else shared.home_to_manage(settings)
+    url = _redis_url(settings, shared_home)
+    manifest, hosts = backup_file.write(url, path, shared.acting_for(shared_home))
     size = format_bytes(path.stat().st_size)
     say(f"Saved {count(manifest.jobs, 'job')} and all usage in {path} ({size}).")
-    say("It leaves out the passwords, and each host's logs and large arguments and results.")
+    say("It leaves out the passwords that vramq made, and each host's logs, uploads and payloads.")
     for host in hosts:
         say(f"  {host.name} has {format_bytes(host.files.used)} of those, in its folder hosts/.")
     answer({"path": str(path), "jobs": manifest.jobs})
 
 
-def _redis_url(settings: Settings) -> str:
+def _redis_url(settings: Settings, shared_home: Home | None) -> str:
     if settings.url and settings.api_url():
         raise InputError(
             "A backup cannot be made through the API. Run this on a host of the queue."
         )
     if settings.url:
         return settings.url
-    shared_home = shared.home_to_manage(settings)
     home = shared_home or Home(settings.home)
     with shared.acting_for(shared_home):
         saved = StackOptions.saved(home)
@@ -96,6 +99,7 @@ def restore(file: str, account: str | None) -> int:
         restoring.restore(Stack(settings, say), found, say)
     start = "sudo vramq service --install --shared" if Home(settings.home).is_shared else "vramq up"
     say(f"Start it with `{start}` and its options. If that prints a new URL, join the hosts again.")
+    say("If the queue was on another machine, keep vramq from starting there, or it runs twice.")
     answer({"made_at": iso_time(found.manifest.made_at), "jobs": found.manifest.jobs})
     return 0
 
@@ -126,6 +130,8 @@ def rotate() -> int:
         options, pids = StackOptions.saved(stack.home), stack.pids()
         if options is None:
             raise Error("vramq has never run here, so there is nothing to replace.")
+        if options.url and pids:
+            _check_is_joined(stack, options)
         rotation.ask(stack.home, os.environ.get("SUDO_USER") or Principal.current().name)
     if not pids:
         say("vramq is down here. Its next start replaces the passwords and certificates.")
@@ -143,6 +149,15 @@ def rotate() -> int:
     _say_what_changed(settings, options)
     answer({"rotated": True} | described)
     return 0
+
+
+def _check_is_joined(stack: Stack, options: StackOptions) -> None:
+    """The daemons would not start again without their queue."""
+    try:
+        with contextlib.closing(stack.service(options)) as service:
+            service.now()
+    except BrokerError as error:
+        raise Error(f"Nothing was changed. Join this host to its queue first. {error}") from None
 
 
 def _say_what_changed(settings: Settings, options: StackOptions) -> None:

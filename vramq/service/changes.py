@@ -14,7 +14,7 @@ from vramq.broker.model.jobs import JobRecord, Member, Refusal
 from vramq.broker.model.placements import Placement
 from vramq.broker.model.specs import Request
 from vramq.broker.model.states import FINAL_STATES, LIVE_STATES, State
-from vramq.broker.store import Store
+from vramq.broker.store import Store, renaming
 from vramq.broker.text import count, id_ranges, quoted
 from vramq.scheduler import explanations
 from vramq.scheduler.placement import members_for
@@ -95,6 +95,8 @@ def retry(store: Store, principal: Principal, named: Selection, update: Update |
     policy_checks.check_queued(store, store.cluster_state.policy(), principal, owners)
     write = functools.partial(store.control.retry, is_bound=principal.is_restricted)
     refusals = updates.apply(store, principal, jobs, update, write) if update else write(jobs)
+    if new_names := store.hosts.new_names():
+        renaming.repin(store, store.jobs.find([job.id for job in jobs if job.ended]), new_names)
     return _changes(store, principal, "retried", jobs, refusals)
 
 

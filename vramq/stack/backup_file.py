@@ -39,13 +39,26 @@ class Manifest(StateFile):
     jobs: int
 
 
-def write(url: str, path: Path) -> tuple[Manifest, list[Host]]:
-    """Writes a file that only the caller can read. Returns the hosts, whose files it lacks."""
+def write(
+    url: str, path: Path, with_its_rights: contextlib.AbstractContextManager[None]
+) -> tuple[Manifest, list[Host]]:
+    """Writes a file that only the caller can read. Returns the hosts, whose files it lacks.
+
+    The URL may come from the daemons' account, so it is followed only `with_its_rights`.
+    """
     _check_is_free(path)
-    with contextlib.closing(Store(url)) as store:
+    found = (each for each in settings_files() if each.is_file())
+    settings = b"".join(b"# From %s\n%s\n" % (bytes(each), each.read_bytes()) for each in found)
+    version = metadata.version("vramq")
+    with (
+        _replacing(path) as file,
+        zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED) as archive,
+        with_its_rights,
+        contextlib.closing(Store(url)) as store,
+    ):
         manifest = Manifest(
             format=keys.FORMAT,
-            version=metadata.version("vramq"),
+            version=version,
             made_at=store.connection.now(),
             store_uuid=store.connection.uuid,
             is_shared=store.mode.is_shared(),
@@ -53,16 +66,13 @@ def write(url: str, path: Path) -> tuple[Manifest, list[Host]]:
             database=dict(parse_url(url)).get("db", 0),  # type: ignore[no-untyped-call]
             jobs=sum(store.jobs.counts().values()),
         )
-        with _replacing(path) as file, zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED) as archive:
-            archive.writestr(_MANIFEST, manifest.dumps())
-            found = (each for each in settings_files() if each.is_file())
-            texts = (b"# From %s\n%s\n" % (bytes(each), each.read_bytes()) for each in found)
-            archive.writestr(_SETTINGS, b"".join(texts))
-            with archive.open(_DUMP, "w", force_zip64=True) as dump:
-                for data in backups.dump(store.connection):
-                    # Redis may be on this disk.
-                    disk.require_room(file.fileno(), len(data))
-                    dump.write(data)
+        archive.writestr(_MANIFEST, manifest.dumps())
+        archive.writestr(_SETTINGS, settings)
+        with archive.open(_DUMP, "w", force_zip64=True) as dump:
+            for data in backups.dump(store.connection):
+                # Redis may be on this disk.
+                disk.require_room(file.fileno(), len(data))
+                dump.write(data)
         return manifest, store.hosts.all()
 
 

@@ -206,6 +206,8 @@ class Stack:
     def _recover_from_rollback(self, options: StackOptions) -> None:
         if self.home.daemon_pid("up"):
             return
+        if problem := rollback.why_blind(self.home):
+            self._say(f"Warning: vramq cannot tell if its state folder is an old copy. {problem}")
         if copied_at := rollback.copied_at(self.home):
             self._say(f"An older copy of {self.home.path} has been put back.")
             daemons.stop(self.home, *daemons.ROLES)
@@ -215,6 +217,8 @@ class Stack:
                     last_id = rollback.skip_ids(self.home, store.jobs.last_id(), copied_at)
                     backups.catch_up(store, last_id, copied_at)
                 self._say(rollback.WHAT_FOLLOWS)
+            if rotation.ask_again_if_undone(self.home, copied_at):
+                self._say("Its secrets were replaced since, so they are replaced once more.")
         rollback.start_counting(self.home)
 
     def _change(self, old: StackOptions, new: StackOptions) -> None:
@@ -240,6 +244,7 @@ class Stack:
         is_quiet: bool = False,
     ) -> None:
         """With `is_quiet`, the broker is not told, since it is no longer where it was."""
+        was_running = bool(self.pids())
         daemons.stop(self.home, "up", "scheduler")
         if (own := self._own_agent(options)) and not is_quiet:
             self._leave(own, kill=kill and bool(self._live_pid(own)))
@@ -247,7 +252,8 @@ class Stack:
         self.home.flower_address.unlink(missing_ok=True)
         if not keep_redis:
             daemons.stop(self.home, "redis")
-        rollback.count_a_stop(self.home)
+        if was_running:
+            rollback.count_a_stop(self.home)
 
     def _leave(self, agent: AgentRecord, *, kill: bool) -> None:
         if kill and agent.jobs():

@@ -71,7 +71,7 @@ def _load(stack: Stack, draft: Home, backup: Backup, say: Callable[[str], None])
             return last_id
     except Error as error:
         raise Error(
-            f"The backup does not load, and nothing was changed. It needs a Redis that reads the "
+            f"The backup does not load, so the queue is as it was. It needs a Redis that reads the "
             f"data of version {manifest.redis_version}. {str(error).partition(' (Its log')[0]}"
         ) from None
 

@@ -20,7 +20,8 @@ from vramq.broker.host.state_files import boot_id
 
 WHAT_FOLLOWS = (
     "Unfinished jobs may have run since, so they are held, unless a host still runs them. Once "
-    "every host has reported, `vramq release --restored` lets them start. All tokens are revoked."
+    "you have joined every host again, also any that is newer than the copy, `vramq release "
+    "--restored` lets them start. All tokens are revoked."
 )
 # The counts are not synced, so after a power cut the folder's may be behind by this much.
 _UNSYNCED = 1200
@@ -86,6 +87,15 @@ def copied_at(home: Home) -> int | None:
         outside = _Count.read(home.outside(inside.folder))
         doubt = 0 if outside.boot_id == boot_id() else _UNSYNCED
         return inside.at if inside.number + doubt < outside.number else None
+    return None
+
+
+def why_blind(home: Home) -> str | None:
+    """Returns what keeps the count from being written outside the folder."""
+    try:
+        home.outside("")
+    except (OSError, Error) as error:
+        return str(error)
     return None
 
 

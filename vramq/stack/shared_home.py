@@ -7,6 +7,7 @@ import contextlib
 import grp
 import os
 import pwd
+import re
 import shutil
 import subprocess
 import tempfile
@@ -87,7 +88,10 @@ def _give(path: Path, uid: int, gid: int, mode: int) -> None:
 def _is_mount_point(path: Path) -> bool:
     """Also finds a bind mount within one file system, which `os.path.ismount` misses."""
     points = (line.split()[4] for line in Path("/proc/self/mountinfo").read_bytes().splitlines())
-    return bytes(path) in points
+    # The kernel writes a space, a tab, a newline or a backslash in octal.
+    return bytes(path) in (
+        re.sub(rb"\\(\d{3})", lambda m: bytes([int(m[1], 8)]), p) for p in points
+    )
 
 
 def _contents(folder: Path) -> list[Path]:

@@ -23,6 +23,8 @@ end
 
 if not is_registered(host, identity) then return false end
 local status, left, seen = unpack(redis.call('HMGET', keys.HOST .. host, 'status', 'left', 'observations'))
+-- A host has told a restored store of all its members before its first heartbeat.
+redis.call('SREM', keys.AWAITED, host)
 
 seen = cjson.decode(seen or '{}')
 for token, observed in pairs(cjson.decode(observations)) do

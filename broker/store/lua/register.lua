@@ -30,7 +30,6 @@ local has_rebooted = redis.call('HGET', keys.HOST .. host, 'boot_id') ~= invento
 if has_rebooted then redis.call('HDEL', keys.HOST .. host, 'driver_faults') end
 
 redis.call('SADD', keys.HOSTS, host)
-redis.call('SREM', keys.AWAITED, host)
 redis.call('HDEL', keys.RENAMED, host)
 redis.call('ZADD', keys.HEARTBEATS, now, host)
 write_hash(keys.HOST .. host, {

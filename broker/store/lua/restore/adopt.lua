@@ -1,5 +1,6 @@
 -- Takes in a member that a host has in its spool, if the store was restored from a backup that may be older.
--- ARGV: member token, the host's copy of its job or '', 1 if it runs or has left an exit status.
+-- ARGV: member token, the host's copy of its job or '', 1 if it runs or has left an exit status, and what
+-- its supervisor has been told: {time_s, signals}.
 -- Returns 1 if the host must stop it.
 --#include outcomes
 --#include removal
@@ -60,10 +61,27 @@ local function replace(old, id)
   announce(job)
 end
 
+-- The backup's older time limit must not end the member, and its next signal must count as new.
+local function take_over_from_spool(member)
+  local told = cjson.decode(ARGV[4])
+  if told.time_s and told.time_s ~= member.time_s then
+    local assignment = cjson.decode(redis.call('HGET', keys.MEMBERS .. member.host, token))
+    if assignment.turn then
+      assignment.turn.limit_s = told.time_s
+      amend_assignment(member, 'turn', assignment.turn)
+    end
+    amend_assignment(member, 'is_quick', nil)
+    amend_assignment(member, 'time_s', told.time_s)
+    member.time_s = told.time_s
+  end
+  if #told.signals > #(member.signals or {}) then member.signals = told.signals end
+end
+
 -- The job is no longer in doubt once each member of its attempt is accounted for.
 local function confirm(job, attempt, member)
   if not (is_found and job.restored) or attempt.finished_at then return end
   member.is_found = true
+  if member.phase ~= 'ended' then take_over_from_spool(member) end
   save_attempt(job, attempt)
   for _, each in ipairs(attempt.members) do
     if not (each.is_found or each.phase == 'ended') then return end
