@@ -93,6 +93,7 @@ lint: .venv/.dev
 
 docs: .venv/.dev
 	$(BIN)/python -m tests.manual.option_table
+	$(BIN)/python -m tests.manual.slurm_flags
 
 .venv/.runtime: pyproject.toml
 	$(PYTHON) -m venv .venv

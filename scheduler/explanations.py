@@ -267,6 +267,9 @@ def _host_obstacles(request: Request, host: Host) -> Iterator[Reason]:
         yield reasons.RamFull(host=name, percent=host.reading.memory_percent)
     if booked.get("jobs", 0) >= inventory.max_jobs:
         yield reasons.JobCapReached(host=name, max_jobs=inventory.max_jobs)
+    if booked.get("jobs" if request.exclusive else "exclusive"):
+        jobs = sorted({each.job for each in host.running})
+        yield reasons.HostNotShared(host=name, jobs=jobs, is_theirs=bool(booked.get("exclusive")))
     if request.port and fit.is_port_booked(request, host):
         holder = next((r.job for r in host.running if f"port:{request.port}" in r.amounts), None)
         yield reasons.PortBooked(host=name, port=request.port, job=holder)

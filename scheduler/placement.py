@@ -35,6 +35,8 @@ def choose_spots(request: Request, host_set: HostSet, cost: Cost) -> list[Spot] 
 
 
 def members_for(request: Request, spots: Sequence[Spot]) -> list[Member]:
+    if request.exclusive:
+        spots = [Spot(host, fit.cards_of_whole_host(host, cards)) for host, cards, _ in spots]
     address = None
     if request.is_gang:
         master = spots[0].host.inventory
@@ -57,6 +59,7 @@ def members_for(request: Request, spots: Sequence[Spot]) -> list[Member]:
             unified_mb=sum(
                 fit.unified_mb(request, card, _booking_mb(request, card, layers)) for card in cards
             ),
+            exclusive=request.exclusive,
             booked_port=request.port,
             simulated=any(card.simulated for card in cards),
             layers=layers,
@@ -67,6 +70,8 @@ def members_for(request: Request, spots: Sequence[Spot]) -> list[Member]:
 
 
 def _booking_mb(request: Request, card: Card, layers: tuple[int, int] | None) -> int:
+    if request.exclusive:
+        return card.capacity_mb
     if layers is None or card.exclusive:
         return fit.booking_mb(request, card)
     first, end = layers

@@ -166,6 +166,13 @@ class JobCapReached(Reason):
     max_jobs: int
 
 
+class HostNotShared(Reason):
+    host: str
+    jobs: list[int]
+    is_theirs: bool
+    """Whether a job there has --exclusive, and not the one that waits."""
+
+
 class PortBooked(Reason):
     host: str
     port: int

@@ -182,7 +182,8 @@ def fit_key(request: Request) -> Hashable:
     sizes = request.gpus, request.vram_mb, request.least_mb, request.millicores, request.mem_mb
     gang = request.nodes, request.shard_layers, request.model_size_mb
     places = request.gpu_type, request.host, request.exclude, request.avoid, request.port
-    return request.auto, request.has_image, *sizes, *gang, *places, *request.require.items()
+    kinds = request.auto, request.has_image, request.exclusive
+    return *kinds, *sizes, *gang, *places, *request.require.items()
 
 
 def _offer(request: Request, host: Host, cost: Cost) -> _Offer | None:

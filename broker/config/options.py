@@ -174,7 +174,7 @@ class Options:
     mem: int | None = _option(
         None, parse_size, "SIZE", "Book so much RAM.", warm=True, request="mem_mb")
     gpu_type: str | None = _option(
-        None, label, "MODEL", "Run only on cards whose model has these words, like A100.",
+        None, label, "MODEL", "Run only on cards whose model has these words, like A100|H100.",
         warm=True, request="gpu_type")
     require: dict[str, str] = _option(
         {}, printable_pairs, "K=V", "Run only on hosts that were started with --capability K=V.",
@@ -184,6 +184,9 @@ class Options:
     exclude: tuple[str, ...] = _option(
         (), _host_names, "HOST", "Keep off this host.",
         repeats=True, warm=True, column=False, request="exclude")
+    exclusive: bool = _option(
+        False, yes_or_no, None, "Wait for a host to itself, and take all of its idle cards.",
+        column=False, request="exclusive")
     port: int | None = _option(
         None, whole_number(1, 65535), "N", "Book this port on its host, as $VRAMQ_PORT.",
         manual="serving.md", column=False, request="port")
@@ -234,6 +237,9 @@ class Options:
         manual="sweeps.md#pipelines", repeats=True)
     after_failure: tuple[str, ...] = _option(
         (), _job_words, "IDS", "Start it once these have ended, unless all of them completed.",
+        manual="sweeps.md#pipelines", repeats=True, column=False)
+    after_start: tuple[str, ...] = _option(
+        (), _job_words, "IDS", "Start it once these have started, or ended without starting.",
         manual="sweeps.md#pipelines", repeats=True, column=False)
     if_unmet: IfUnmet | None = _option(
         None, one_of(*get_args(IfUnmet)), "cancel|hold",
@@ -333,7 +339,7 @@ class Options:
 
     @property
     def has_dependencies(self) -> bool:
-        return bool(self.after or self.after_any or self.after_failure)
+        return bool(self.after or self.after_any or self.after_failure or self.after_start)
 
     def check_together(self) -> None:
         if self.gpus == 0 and (self.vram or self.gpu_type):
@@ -355,6 +361,8 @@ class Options:
             raise InputError("An upload already fixes the code as it is now. Drop --snapshot.")
         if self.upload and (self.nodes > 1 or self.shard_layers):
             raise InputError("An upload stays on one host. For several, use a shared disk.")
+        if self.exclusive and (self.shard_layers or self.vram == "auto"):
+            raise InputError("--exclusive takes whole cards. Drop --vram auto and --shard-layers.")
         if self.port and self.shard_layers:
             raise InputError("Several shards may share a host. Drop --port, and use $MASTER_PORT.")
         if self.host in self.exclude:
@@ -367,6 +375,7 @@ OPTIONS: dict[str, Option] = {each.name: each.metadata["option"] for each in fie
 
 CHANGEABLE_OPTIONS = (
     "vram", "gpus", "time", "deadline", "cpus", "mem", "gpu_type", "host", "priority",
+    "max_running",
 )  # fmt: skip
 """`update` and `retry` take these."""
 

@@ -19,7 +19,6 @@ from vramq.broker.units import format_size
 
 CHUNK_BYTES = 1 << 20
 LARGEST_UPLOAD_MB = 2048
-"""This is also the most that one fetch takes."""
 
 _LARGEST_SNAPSHOT_MB = 32
 _LARGEST_COMPRESSED = 32 << 20
@@ -48,9 +47,8 @@ def check_size(what: str, root: Path, names: list[str], most_mb: int) -> int:
     total_mb = math.ceil(sum(sizes.values()) / 2**20)
     if total_mb > most_mb:
         largest = printable(", ".join(sorted(sizes, key=sizes.__getitem__, reverse=True)[:3]))
-        most = format_size(most_mb)
         raise InputError(
-            f"The {what} is {format_size(total_mb)}, over {most}. "
+            f"The {what} is {total_mb:,} MiB, over {format_size(most_mb)}. "
             f"Put data in .gitignore; the largest files are {largest}."
         )
     return sum(sizes.values())

@@ -148,9 +148,24 @@ def host_has_room(request: Request, host: Host) -> bool:
         and booked.get("mem_mb", 0) + request.mem_mb <= inventory.mem_mb
         and not ram_is_full(host.reading)
         and not is_port_booked(request, host)
+        and not booked.get("jobs" if request.exclusive else "exclusive")
+        and not (request.exclusive and _has_closed_card(request, inventory))
         and request.allows_host(inventory.name)
         and _has_capabilities(request, inventory)
     )
+
+
+def _has_closed_card(request: Request, inventory: Inventory) -> bool:
+    """A job that had the host to itself would keep a person from the card reserved for them."""
+    return any(card.uuid in (request.avoid or ()) for card in inventory.cards)
+
+
+def cards_of_whole_host(host: Host, chosen: Sequence[Card]) -> list[Card]:
+    """Adds the other idle cards to those that an exclusive job needs."""
+    if any(card.is_mig for card in chosen):
+        return [*chosen]
+    idle = idle_indices(host)
+    return [c for c in host.inventory.cards if c in chosen or (c.index in idle and not c.is_mig)]
 
 
 def is_port_booked(request: Request, host: Host) -> bool:
@@ -183,7 +198,7 @@ def card_groups(request: Request, cards: Iterable[Card]) -> list[list[Card]]:
         if takes_several and card.is_mig:
             continue
         large_enough = _needed_mb(request, card) <= card.capacity_mb
-        if large_enough and card.uuid not in (request.avoid or ()) and _is_type(request, card):
+        if large_enough and card.uuid not in (request.avoid or ()) and is_type(request, card):
             groups[card.model].append(card)
     return [group for group in groups.values() if len(group) >= request.gpus]
 
@@ -202,12 +217,15 @@ def _has_capabilities(request: Request, inventory: Inventory) -> bool:
     return request.require.items() <= inventory.capabilities.items()
 
 
-def _is_type(request: Request, card: Card) -> bool:
+def is_type(request: Request, card: Card) -> bool:
     """Matches whole words, so that A10 does not match A100. Case and separators are ignored."""
     if request.gpu_type is None:
         return True
-    letters = (re.escape(letter) for letter in request.gpu_type if letter not in " _-")
-    pattern = rf"(?<![a-z0-9]){'[ _-]*'.join(letters)}(?![a-z0-9])"
+    models = (
+        "[ _-]*".join(map(re.escape, re.sub("[ _-]", "", each)))
+        for each in request.gpu_type.split("|")
+    )
+    pattern = rf"(?<![a-z0-9])({'|'.join(filter(None, models))})(?![a-z0-9])"
     return re.search(pattern, card.model, re.IGNORECASE) is not None
 
 
@@ -304,7 +322,7 @@ def _why_no_cards(request: Request, hosts: Sequence[Inventory]) -> str | None:
         cards = [card for card in cards if not card.is_mig]
         if not cards:
             return "All the cards are MIG instances, and a job gets at most one. Ask for one GPU"
-    typed = [card for card in cards if _is_type(request, card)]
+    typed = [card for card in cards if is_type(request, card)]
     if not typed:
         models = _listed(card.model for card in cards)
         return f"No card is of type {quoted(request.gpu_type)}. Use one of: {models}"

@@ -282,10 +282,12 @@ class Host:
         inventory, booked = self.inventory, self.booked
         if not self.takes_jobs or booked.get("jobs", 0) >= inventory.max_jobs:
             return ""
+        if booked.get("exclusive"):
+            return ""
         vram = [booked.get(card.uuid, 0) for card in inventory.cards]
         cores = inventory.millicores - booked.get("millicores", 0)
         ram = inventory.mem_mb - booked.get("mem_mb", 0)
-        return f"{self._unbooked_fingerprint} {vram} {cores} {ram}"
+        return f"{self._unbooked_fingerprint} {vram} {cores} {ram} {not booked.get('jobs')}"
 
     @cached_property
     def _unbooked_fingerprint(self) -> str:

@@ -129,6 +129,7 @@ class Member(Findings):
     mem_mb: int = 0
     unified_mb: int = 0
     """The RAM that its VRAM takes, on a card whose memory is the host's."""
+    exclusive: bool | None = None
     booked_port: int | None = None
     """The port of its --port. `port` is the one that it got as MASTER_PORT."""
     simulated: bool = False

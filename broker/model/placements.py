@@ -38,6 +38,7 @@ class Assignment(Model):
     millicores: int = 0
     mem_mb: int = 0
     unified_mb: int = 0
+    exclusive: bool | None = None
     booked_port: int | None = None
     enforce: bool = False
     stall_s: float | None = None
@@ -88,7 +89,11 @@ def amounts(member: Member | Assignment) -> dict[str, int]:
     cards = {booking.uuid: booking.vram_mb for booking in member.bookings}
     mem_mb = member.mem_mb + member.unified_mb
     found = {"jobs": 1, "millicores": member.millicores, "mem_mb": mem_mb} | cards
-    return found | {f"port:{member.booked_port}": 1} if member.booked_port else found
+    if member.exclusive:
+        found["exclusive"] = 1
+    if member.booked_port:
+        found[f"port:{member.booked_port}"] = 1
+    return found
 
 
 class Running(NamedTuple):

@@ -65,6 +65,7 @@ class Request(Model):
     host: str | None = None
     exclude: tuple[str, ...] | None = None
     """The names of the hosts that the job must not get."""
+    exclusive: bool | None = None
     port: int | None = None
     has_image: bool | None = None
     time_s: float | None = None
@@ -132,6 +133,8 @@ class Request(Model):
         return self._per_host() + (f", on each of {self.nodes} hosts" if self.nodes else "")
 
     def _per_host(self) -> str:
+        if self.exclusive:
+            return "a whole host" + (f" with {count(self.gpus, 'GPU')}" if self.gpus > 1 else "")
         if self.gpus == 0:
             return "CPU only"
         if self.auto and self.vram_mb is None:
@@ -267,6 +270,7 @@ class Dependencies(Model):
     after: list[int] = []
     after_any: list[int] = []
     after_failure: list[int] = []
+    after_start: list[int] = []
 
 
 class NewJob(NamedTuple):

@@ -29,6 +29,7 @@ class Change(Model):
     priority: int | None = None
     deadline: int | None = None
     time_s: float | None = None
+    max_running: int | None = None
     resizes: bool = False
     """Whether it changes what the job books."""
     sets_vram: bool = False

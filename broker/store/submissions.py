@@ -262,7 +262,8 @@ def digest_of(text: str) -> str:
 def build_gate(connection: Connection, dependencies: Dependencies) -> str:
     """Builds a gate and returns its id. An unused gate ends with its dependencies."""
     gate = secrets.token_hex(8)
-    for need, ids in ((0, dependencies.after_any), (1, dependencies.after)):
+    by_need = {0: dependencies.after_any, 1: dependencies.after, 3: dependencies.after_start}
+    for need, ids in by_need.items():
         for start in range(0, len(ids), _GATE_BATCH):
             connection.script("watch", gate, need, json.dumps(ids[start : start + _GATE_BATCH]))
     if dependencies.after_failure:

@@ -15,10 +15,12 @@ import subprocess
 import sys
 import termios
 import threading
+import time
 from collections.abc import Iterator
 from typing import TypedDict
 
 _SHELL = ["sh", "-c", 'exec "$(command -v "$SHELL" || command -v bash || echo sh)"']
+_POLL_S = 0.1
 _FOR_STARTING = ("VRAMQ_LAUNCHER", "VRAMQ_UPLOAD", "VRAMQ_RUN_SECRET")
 
 
@@ -68,6 +70,9 @@ def serve(connection: socket.socket, wrapper: list[str]) -> int:
     reader = connection.makefile("rb")
     request: Request = json.loads(reader.readline())
     env = {name: value for name, value in os.environ.items() if name not in _FOR_STARTING}
+    # The job's first process may still be unpacking its folder.
+    while "VRAMQ_UPLOAD" in os.environ and not os.path.isdir(env["PWD"]):
+        time.sleep(_POLL_S)
     command, terminal = request["command"] or _SHELL, request["terminal"]
     try:
         child = subprocess.Popen(

@@ -2,10 +2,11 @@
 
 Each member listens on a port of its own. They tell each other those ports through the gang's
 MASTER_PORT, before the job's command needs it. Both ends of each connection prove that they know
-the job's secret. A connection carries one task: its description and signals go one way, and its
-output and exit status come back.
+the job's secret. A connection carries one task: its description, input and signals go one way, and
+its output and exit status come back.
 """
 
+import base64
 import contextlib
 import functools
 import json
@@ -13,6 +14,7 @@ import os
 import queue
 import signal
 import socket
+import subprocess
 import threading
 import time
 from collections.abc import Callable
@@ -30,7 +32,7 @@ _MEETING_TIMEOUT_S = 300
 _STOP_SKEW_S = 5
 _RETRY_S = 0.05
 _READ_BYTES = 64 << 10
-_OUTPUT, _ERROR, _STATUS = b"1", b"2", b"s"
+_WANTS_INPUT, _OUTPUT, _ERROR, _STATUS = b"0", b"1", b"2", b"s"
 _BROKEN = (OSError, EOFError, AuthenticationError)
 _UNREACHABLE = 255
 
@@ -111,16 +113,30 @@ class RemoteProcess:
     def __init__(self, address: Address, secret: str, task: Task, streams: Streams) -> None:
         self._address, self._streams = address, streams
         self._link: Connection | None = None
+        self._sending, self._wanted = threading.Lock(), threading.Semaphore(0)
         try:
             self._link, _ = _connect(address, secret)
             _send(self._link, task)
         except _BROKEN as error:
             self._note(error)
+        is_empty = streams.input == subprocess.DEVNULL
+        source = os.open(os.devnull, os.O_RDONLY) if is_empty else os.dup(streams.input)
+        in_background(self._send_input, source)
 
     def send_signal(self, number: int, /) -> None:
-        with contextlib.suppress(OSError):
+        self._send(number)
+
+    def _send_input(self, source: int) -> None:
+        """Sends a chunk only when it is wanted, so that no signal waits behind unread input."""
+        with contextlib.suppress(OSError), open(source, "rb", buffering=0) as file:
+            while self._wanted.acquire() and (data := file.read(_READ_BYTES)):
+                self._send(base64.b64encode(data).decode())
+        self._send("")
+
+    def _send(self, value: int | str) -> None:
+        with self._sending, contextlib.suppress(OSError):
             if self._link:
-                _send(self._link, number)
+                _send(self._link, value)
 
     def wait(self) -> int:
         try:
@@ -129,6 +145,9 @@ class RemoteProcess:
                 kind, data = message[:1], message[1:]
                 if kind == _STATUS:
                     return int(data)
+                if kind == _WANTS_INPUT:
+                    self._wanted.release()
+                    continue
                 fd = self._streams.output if kind == _OUTPUT else self._streams.error
                 if not tasks.write(fd, data):
                     self.send_signal(signal.SIGTERM)
@@ -153,21 +172,33 @@ def _run(adapt: Callable[[Task], Task], running: set[Process], link: Connection)
             while data := pipe.read(_READ_BYTES):
                 send(kind + data)
 
-    def pass_on_signals() -> None:
+    def feed(sink: int) -> None:
+        send(_WANTS_INPUT)
+        while (data := chunks.get()) and tasks.write(sink, data):
+            send(_WANTS_INPUT)
+        os.close(sink)
+
+    def receive() -> None:
         with contextlib.suppress(*_BROKEN):
             while True:
-                process.send_signal(_receive(link))
+                if isinstance(message := _receive(link), int):
+                    process.send_signal(message)
+                else:
+                    chunks.put(base64.b64decode(message))
         # Nobody waits for the task any more.
         process.send_signal(signal.SIGKILL)
+        chunks.put(b"")
 
-    task = adapt(Task(*_receive(link)))
-    output, error = os.pipe(), os.pipe()
+    task, chunks = adapt(Task(*_receive(link))), queue.SimpleQueue[bytes]()
+    source, output, error = os.pipe(), os.pipe(), os.pipe()
     relays = [in_background(relay, _OUTPUT, output[0]), in_background(relay, _ERROR, error[0])]
-    process = tasks.start(task, Streams(output=output[1], error=error[1]))
-    os.close(output[1])
-    os.close(error[1])
+    streams = Streams(source[0], output[1], error[1])
+    process = tasks.start(task, streams)
+    for fd in streams:
+        os.close(fd)
+    in_background(feed, source[1])
     running.add(process)
-    in_background(pass_on_signals)
+    in_background(receive)
     status = process.wait()
     for thread in relays:
         thread.join(tasks.DRAIN_S)

@@ -108,19 +108,27 @@ def start(task: Task, streams: Streams) -> LocalProcess | Unstarted:
         return Unstarted(127 if error.errno == errno.ENOENT else 126)
 
 
-def wait_all(started: Sequence[Process], *, stop_on_failure: bool) -> dict[int, int]:
-    """Returns each one's status by its position, in the order in which they ended."""
+def wait_all(
+    started: Sequence[Process], *, stop_on_failure: bool, stop_after_s: float | None = None
+) -> dict[int, int]:
+    """Returns each one's status by its position, in the order in which they ended.
+
+    `stop_after_s` is how long the others may go on after the first has ended.
+    """
     statuses: dict[int, int] = {}
     with ThreadPoolExecutor(len(started)) as pool:
         positions = {pool.submit(each.wait): position for position, each in enumerate(started)}
         for ended in as_completed(positions):
             if stop_on_failure and ended.result() and not any(statuses.values()):
                 in_background(stop, started)
+            if stop_after_s and not statuses:
+                in_background(stop, started, stop_after_s)
             statuses[positions[ended]] = ended.result()
     return statuses
 
 
-def stop(started: Sequence[Process]) -> None:
+def stop(started: Sequence[Process], delay_s: float = 0) -> None:
+    time.sleep(delay_s)
     # If the whole job is being stopped, the others may be saving, and have their own grace time.
     if is_stopping.is_set() or signal.SIGTERM in signal.sigpending():
         return

@@ -1,6 +1,6 @@
 """Works on the folders of uploaded jobs, as their owner. Only the owner may be able to read them.
 
-    uploads enter FOLDER COMMAND...    unpacks the upload if need be, and becomes the command
+    uploads enter FOLDER FROM COMMAND  unpacks the upload if need be, and becomes the command
     uploads outputs FIFO FOLDER PATHS  writes a list of the files that the job wrote, and then those
     uploads sizes FIFO FOLDER...       writes the bytes that each takes
     uploads empty FIFO FOLDER          removes all that is in it
@@ -9,6 +9,7 @@ A job's folder holds `work`, in which it runs, and `unpacked.json`, which tells 
 """
 
 import contextlib
+import hashlib
 import json
 import os
 import shutil
@@ -32,7 +33,7 @@ _NOTE = "unpacked.json"
 _LARGEST = sources.LARGEST_UPLOAD_MB << 20
 
 
-def enter(folder: Path, command: list[str]) -> NoReturn:
+def enter(folder: Path, origin: str, command: list[str]) -> NoReturn:
     source = os.environ.pop(ZIP_VARIABLE)
     try:
         if not (folder / WORK).is_dir():
@@ -42,7 +43,17 @@ def enter(folder: Path, command: list[str]) -> NoReturn:
         shutil.rmtree(folder / "draft", ignore_errors=True)
         print(f"vramq cannot unpack the upload: {error}", file=sys.stderr)
         sys.exit(126)
-    processes.replace_with(command, os.environ)
+
+    def in_copy(path: str) -> str:
+        """A full path into the folder that was sent must not lead to its live files."""
+        if not Path(path).is_relative_to(origin):
+            return path
+        copy = folder / WORK / Path(path).relative_to(origin)
+        return str(copy) if os.path.lexists(copy) else path
+
+    for name in os.environ.keys() & {"PATH", "PYTHONPATH"}:
+        os.environ[name] = os.pathsep.join(map(in_copy, os.environ[name].split(os.pathsep)))
+    processes.replace_with([*map(in_copy, command)], os.environ)
 
 
 def _unpack(source: str, folder: Path) -> None:
@@ -84,25 +95,49 @@ def _write(source: IO[bytes], path: Path, mode: int) -> None:
 
 
 def outputs(out: IO[bytes], folder: Path, paths: list[str]) -> None:
+    """After the list, each file comes as a line with its size, its bytes, and a line of fault."""
     try:
         files = [*_written(folder, paths)]
-        if (size := sum(each["size"] for each in files)) > _LARGEST:
-            raise ValueError(
-                f"that is {format_bytes(size)}, over 2 GiB. Name fewer paths at a time"
-            )
     except (OSError, ValueError) as error:
-        out.write(json.dumps({"error": str(error)}).encode() + b"\n")
+        _write_line(out, {"error": str(error)})
         return
-    out.write(json.dumps({"files": files}).encode() + b"\n")
+    _write_line(out, {"files": files})
     for each in (each for each in files if "link" not in each):
-        # A file that the job replaces or cuts meanwhile must not arrive torn, so the fetch fails.
-        with disk.open_regular(str(folder / WORK / each["name"])) as file:
-            left, about = each["size"], os.fstat(file.fileno())
-            while left:
-                data = file.read(min(left, sources.CHUNK_BYTES))
-                if not data or about.st_ino != each["inode"]:
-                    return
-                left -= out.write(data)
+        try:
+            file = disk.open_regular(str(folder / WORK / each["name"]))
+        except OSError:
+            _write_line(out, 0)
+            _write_line(out, "unreadable")
+            continue
+        with file:
+            _write_line(out, None if _send(file, out) else "changing")
+
+
+def _write_line(out: IO[bytes], value: object) -> None:
+    out.write(json.dumps(value).encode() + b"\n")
+
+
+def _send(file: IO[bytes], out: IO[bytes]) -> bool:
+    """Returns False if the job has written over the file meanwhile. It may append to it."""
+    before, sent = os.fstat(file.fileno()), hashlib.sha256()
+    _write_line(out, before.st_size)
+    for data in _chunks(file, before.st_size):
+        sent.update(data)
+        out.write(data)
+    after = os.fstat(file.fileno())
+    if (after.st_ctime_ns, after.st_size) == (before.st_ctime_ns, before.st_size):
+        return True
+    again = hashlib.sha256()
+    for data in _chunks(file, before.st_size):
+        again.update(data)
+    return after.st_size >= before.st_size and again.digest() == sent.digest()
+
+
+def _chunks(file: IO[bytes], size: int) -> Iterator[bytes]:
+    """Yields exactly so many bytes, with zeros for any that the file has lost."""
+    for offset in range(0, size, sources.CHUNK_BYTES):
+        wanted = min(size - offset, sources.CHUNK_BYTES)
+        yield os.pread(file.fileno(), wanted, offset).ljust(wanted, b"\0")
 
 
 def _written(folder: Path, paths: list[str]) -> Iterator[dict[str, Any]]:
@@ -120,6 +155,9 @@ def _written(folder: Path, paths: list[str]) -> Iterator[dict[str, Any]]:
         if not os.path.lexists(start):
             raise ValueError(f"the job's folder has no {given}")
         found.update(_under(start))
+        # A link that is named, such as `latest`, is of no use without what it leads to.
+        if start.is_symlink() and start.exists():
+            found.update(_under(work / start.resolve().relative_to(work.resolve())))
     for path in sorted(found):
         name = str(path.relative_to(work))
         with contextlib.suppress(FileNotFoundError):
@@ -127,15 +165,17 @@ def _written(folder: Path, paths: list[str]) -> Iterator[dict[str, Any]]:
             if name in uploaded and about.st_mtime == note["stamp"]:
                 continue
             if stat.S_ISREG(about.st_mode):
-                mode = about.st_mode & 0o777
-                yield {"name": name, "size": about.st_size, "mode": mode, "inode": about.st_ino}
+                yield {"name": name, "size": about.st_size, "mode": about.st_mode & 0o777}
+            elif stat.S_ISDIR(about.st_mode):
+                # Only a folder that cannot be listed comes here, and it then counts as unreadable.
+                yield {"name": name, "size": 0, "mode": 0}
             elif stat.S_ISLNK(about.st_mode):
                 target = os.path.relpath(os.path.realpath(path), os.path.realpath(path.parent))
                 yield {"name": name, "size": 0, "link": target}
 
 
 def _under(path: Path) -> Iterator[Path]:
-    if path.is_symlink() or not path.is_dir():
+    if path.is_symlink() or not (path.is_dir() and os.access(path, os.R_OK | os.X_OK)):
         yield path
         return
     for each in path.iterdir():
@@ -165,7 +205,7 @@ def empty(folder: Path) -> None:
 
 def main(action: str, *words: str) -> None:
     if action == "enter":
-        enter(Path(words[0]), [*words[1:]])
+        enter(Path(words[0]), words[1], [*words[2:]])
     with open(words[0], "wb") as out:
         if action == "outputs":
             outputs(out, Path(words[1]), json.loads(words[2]))

@@ -125,7 +125,8 @@ def _with_upload(context: WorkerContext, claim: Claim, launch: Launch, upload: s
         own = (f"{env.get('HOME', '')}/{name}/bin" for name in (".local", ".pixi", ".cargo"))
         env["PATH"] = os.pathsep.join([*own, env.get("PATH", os.defpath)])
     launch = launch._replace(cwd="/", env=env, files=[*launch.files, f"{folder}/"])
-    return _preceded(launch, context.programs.command(uploads.__name__, "enter", folder))
+    enter = context.programs.command(uploads.__name__, "enter", folder, claim.spec.cwd)
+    return _preceded(launch, enter)
 
 
 def _command(context: WorkerContext, claim: Claim) -> list[str]:
@@ -220,9 +221,10 @@ def _with_launcher(context: WorkerContext, claim: Claim, launch: Launch) -> Laun
     chosen = spec.launcher or (Launcher(module=launcher.__name__, settings=ours) if ours else None)
     if not chosen:
         return launch
+    settings = chosen.settings | {"time_s": spec.time_s}
     return launch._replace(
         command=context.programs.command(chosen.module, *launch.command),
-        env=launch.env | {launcher.SETTINGS_VARIABLE: json.dumps(chosen.settings)},
+        env=launch.env | {launcher.SETTINGS_VARIABLE: json.dumps(settings)},
         has_launcher=True,
     )
 

@@ -120,7 +120,7 @@ class UploadFolders:
             fetch.used_at = time.monotonic()
             if offset == fetch.offset + len(fetch.chunk) and not self._advance(fetch):
                 self._fetches.pop(request["name"]).program.close()
-                return {"error": "a file changed meanwhile, or cannot be read. Run it again"}
+                return {"error": "the job's files cannot be read there"}
             return {"data": base64.b64encode(fetch.chunk).decode()}
 
     def end_abandoned_fetches(self) -> None:

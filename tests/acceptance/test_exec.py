@@ -65,6 +65,14 @@ def test_a_shell_has_a_terminal_of_its_own(lab):
     assert terminal.status() == 5
 
 
+def test_in_the_background_of_a_shell_it_leaves_the_terminal_alone(lab):
+    gated = lab.gated()
+    terminal = Terminal(lab, "run", "--gpus", 0, "--", "bash", "--norc")
+    terminal.type(f"vramq exec {gated.job.id} -- expr 6000 + 6 & wait $!; exit\n")
+    terminal.shows("6006")
+    assert terminal.status() == 0
+
+
 def test_a_port_is_booked_on_its_host(lab):
     first, second = lab.gated(port=8888), lab.gated(port=8888)
     assert psutil.Process(first.started()).environ()["VRAMQ_PORT"] == "8888"

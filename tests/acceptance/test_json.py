@@ -37,6 +37,7 @@ def test_a_script_submits_changes_and_awaits_jobs(lab):
         ("cancel --typo --json", "InputError"),
         ("submit --vram lots --json -- true", "InputError"),
         ("sbatch --json missing.sh", "InputError"),
+        ("sbatch --json --typo", "InputError"),
         ("show 999999 --json", "UnknownJobError"),
     ],
 )

@@ -75,6 +75,19 @@ def test_a_later_attempt_finds_what_the_first_one_saved(lab, project):
     assert lab.store.jobs.get(id).shape.request.host == "lab"
 
 
+def test_a_full_path_into_the_folder_leads_into_the_copy(lab, project):
+    (project / "m.py").write_text("print('as sent')")
+    (project / "data" / "main.py").write_text("import m")
+    flags = ["--parsable", "--upload", "--hold", "--env", f"PYTHONPATH={project}"]
+    scripts = [project / "m.py", project / "data" / "main.py"]
+    ids = [
+        int(lab.run("submit", *flags, sys.executable, each, cwd=project).stdout) for each in scripts
+    ]
+    (project / "m.py").write_text("print('edited')")
+    lab.run("release", *ids), lab.run("wait", *ids)
+    assert [lab.client.job(id).logs() for id in ids] == ["as sent\n"] * 2
+
+
 def test_the_laptops_environment_stays_on_the_laptop(lab, project):
     words = ["--follow", "--upload", "--env", "B=2", "--", "sh", "-c", 'echo "${A-none} $B"']
     is_laptop = lab.variables.get("VRAMQ_URL", "").startswith("https")

@@ -6,7 +6,7 @@ import shlex
 import click
 import pytest
 
-from tests.manual import option_table
+from tests.manual import option_table, slurm_flags
 from tests.manual.pages import PAGES, examples
 from tests.support.site import ROOT
 from vramq import cli
@@ -58,5 +58,6 @@ def test_links_lead_somewhere(page):
         assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
 
 
-def test_the_table_of_options_is_up_to_date():
-    assert option_table.PAGE.read_text() == option_table.updated_page(), "Run `make docs`."
+@pytest.mark.parametrize("module", [option_table, slurm_flags])
+def test_the_generated_pages_are_up_to_date(module):
+    assert module.PAGE.read_text() == module.updated_page(), "Run `make docs`."

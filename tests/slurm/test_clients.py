@@ -42,6 +42,12 @@ def test_a_dask_cluster(slurm):
     assert slurm("squeue -h") == ""
 
 
+def test_parsl_with_its_default_provider(slurm):
+    printed = slurm("python with_parsl.py", timeout=300)
+    assert printed == "(0, '1', '0,1') (1, '1', '0,1') (4, '1', '0,1')\n"
+    assert slurm.ending(1).startswith(("CANCELLED", "COMPLETED"))
+
+
 def test_a_snakemake_workflow(slurm):
     soon = "--slurm-init-seconds-before-status-checks 1 --seconds-between-status-checks 1"
     slurm(f"snakemake --executor slurm --jobs 2 --latency-wait 5 {soon}", timeout=500)

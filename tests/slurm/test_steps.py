@@ -174,7 +174,7 @@ def test_a_task_on_another_host_follows_the_scripts_limits_and_its_reader(slurm)
         "ulimit -Sn 500; umask 077",
         "srun -o /dev/stdout sh -c 'echo $(ulimit -n) $(umask)'",
         "srun -Q --label yes | head -1 | cut -c 4-",
-        "srun --signal=USR1 true 2>&1 | cut -c -33",
+        "flag=--signal=USR1; srun $flag true 2>&1 | cut -c -33",
     ) == ["500 0077", "500 0077", "y", "srun: error: --signal for a step "]
 
 
@@ -187,6 +187,41 @@ def test_ending_srun_ends_its_tasks(slurm, signal, task):
         f"disown; kill -{signal} $!",
         "while [ -e /proc/$(cat pid) ]; do sleep 0.05; done; echo gone",
     ) == ["gone"]
+
+
+def test_every_task_gets_all_of_stdin_even_if_one_reads_none(slurm):
+    count = "srun sh -c 'test $SLURM_PROCID = 0 || wc -c'"
+    assert slurm.output(
+        "#SBATCH -N 2 -n 4 -O",
+        f"head -c 3000000 /dev/zero | {count}",
+        "echo word > file; srun -i file cat; echo only | srun -l -i 3 cat; yes | srun -n 2 head -1",
+    ) == [*["3000000"] * 3, *["word"] * 4, "3: only", "y", "y"]
+
+
+def test_tasks_are_bound_to_cards_by_their_number_for_each(slurm):
+    show = "sh -c 'echo $SLURM_PROCID $CUDA_VISIBLE_DEVICES' | sort"
+    for flags in ("-n 2 --ntasks-per-gpu=1", "--gpus=2 --ntasks-per-gpu=1"):
+        assert slurm.output(f"srun {show}", flags=f"-w lab {flags}") == ["0 0", "1 1"]
+    in_a_step = slurm.output(f"srun --ntasks-per-gpu=2 {show}", flags="-w lab -G 2")
+    assert in_a_step == ["0 0", "1 0", "2 1", "3 1"]
+
+
+def test_variables_and_wait_steer_a_step(slurm):
+    assert slurm.output(
+        "SRUN_CPUS_PER_TASK=2 SLURM_LABELIO=1 srun printenv SLURM_CPUS_PER_TASK",
+        "SLURM_NTASKS=2 srun echo two",
+        "srun -Q -n 2 --wait=1 --jobid $SLURM_JOB_ID sh -c 'exec sleep ${SLURM_PROCID}00'; echo $?",
+    ) == ["0: 2", "two", "two", "143"]
+
+
+def test_salloc_runs_a_command_in_which_srun_starts_steps(slurm):
+    assert slurm("salloc -N 2 sh -c 'echo once; srun echo each'") == "once\neach\neach\n"
+
+
+def test_a_constraint_chooses_among_models_and_hosts(slurm):
+    id = slurm.submit("true", flags="-H -G 1 -C '(v100|24G)&gpu' --gres=gpumem:10g")
+    request = slurm.site.store.jobs.get(id).shape.request
+    assert (request.gpu_type, request.vram_mb, request.exclude) == ("v100|24G", 10240, None)
 
 
 def test_a_step_has_a_time_limit_of_its_own(slurm):

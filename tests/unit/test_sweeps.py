@@ -276,3 +276,30 @@ def test_a_column_named_output_or_tasks_is_only_a_parameter():
     [job] = draft(["t", "{output}", "{tasks}", "{label}"], file="jobs.csv")
     assert job.spec.command == ["t", "model.pt", "4", "a=b"]
     assert (job.spec.output, job.spec.tasks, job.options.label) == (None, None, {})
+
+
+def test_a_column_that_fills_nothing_is_a_parameter_unless_it_looks_like_an_option():
+    with open("a.csv", "w") as file:
+        file.write("id,notes,lr,extra,vram\n0,first try,1,x,8G\n1,,2,,\n")
+    jobs = draft(["t", "{lr}", "--extra={extra}"], file="a.csv", vram="2G")
+    assert [(job.spec.command[1:], job.shape.request.vram_mb) for job in jobs] == [
+        (["1", "--extra=x"], 8192),
+        (["2", "--extra="], 2048),
+    ]
+    assert jobs[0].params == {"id": "0", "notes": "first try", "lr": "1", "extra": "x"}
+    for column, cell, fix in [
+        ("prio", 4, "priority"),
+        ("walltime", "1h", "time"),
+        ("hold", 1, "--hold"),
+    ]:
+        with pytest.raises(InputError, match=fix):
+            from_file("b.csv", f"{column},lr\n{cell},1\n", ["t", "{lr}"])
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_lines_of_arguments_are_appended_to_the_command(encoding):
+    data = "--a 1,2 'b c'  # first\r\n\r\n# skipped\r\n--d \\\r\n  2".encode(encoding)
+    commands = [command for command, *_ in from_file("a.txt", data, ["t", "{s}"], param="s=0")]
+    assert commands == [["t", "0", "--a", "1,2", "b c"], ["t", "0", "--d", "2"]]
+    with pytest.raises(InputError, match=r"b\.txt.* line 2: '>' means something only to a shell"):
+        from_file("b.txt", "1\n2 > out", ["t"])

@@ -7,6 +7,7 @@ import os
 import stat
 import subprocess
 import zipfile
+from unittest import mock
 
 import pytest
 
@@ -66,11 +67,10 @@ class Host:
     def __init__(self, files, links=()):
         listed = [{"name": n, "size": len(text), "mode": 0o4755} for n, text in files.items()]
         listed += [{"name": name, "size": 0, "link": link} for name, link in dict(links).items()]
-        self._data = io.BytesIO(
-            f"{json.dumps({'files': listed})}\n{''.join(files.values())}".encode()
-        )
+        contents = "".join(f"{len(text)}\n{text}null\n" for text in files.values())
+        self._data = io.BytesIO(f"{json.dumps({'files': listed})}\n{contents}".encode())
 
-    def outputs(self, job_id, paths, name, offset):
+    def outputs(self, job_id, paths, name, offset, attempt):
         assert offset == self._data.tell()
         return base64.b64encode(self._data.read(7) or pytest.fail("It read past the end."))
 
@@ -92,6 +92,8 @@ def test_a_fetch_writes_nothing_outside_and_replaces_nothing(tmp_path):
         "unchanged": ["same"],
         "different": ["mine", "mine/under", "link"],
         "outside": [*outside, "out", "later"],
+        "changing": [],
+        "unreadable": [],
     }
     assert ((to / "mine").read_text(), (to / "a/last").read_text()) == ("old", "new")
     assert not (to / "a/new").stat().st_mode & stat.S_ISUID
@@ -101,3 +103,35 @@ def test_a_fetch_writes_nothing_outside_and_replaces_nothing(tmp_path):
     assert sorted(os.listdir(tmp_path)) == ["elsewhere", "to"]
     assert [(path.name, path.read_text()) for path in elsewhere.iterdir()] == [("file", "old")]
     assert not [*to.rglob(".vramq-*")]
+
+
+@pytest.mark.parametrize(
+    ("mode", "data", "is_whole"),
+    [
+        ("ab", b"more", True),
+        ("wb", b"b" * (3 << 20), False),
+        ("wb", b"", False),
+        ("wb", b"b" * (4 << 20), False),
+    ],
+    ids=["appended", "rewritten", "cut", "rewritten larger"],
+)
+def test_a_file_that_is_written_over_during_a_fetch_does_not_arrive(tmp_path, mode, data, is_whole):
+    old, work = b"a" * (3 << 20), tmp_path / "job" / "work"
+    write(
+        tmp_path,
+        {"job/unpacked.json": '{"names": [], "stamp": 0}', "to/ck": "good", "job/work/z": "z"},
+    )
+    (work / "ck").write_bytes(old)
+
+    class Sent(io.BytesIO):
+        def write(self, chunk):
+            if len(chunk) > 1000 and self.tell() < 1000:
+                with (work / "ck").open(mode) as file:
+                    file.write(data)
+            return super().write(chunk)
+
+    on_host.outputs(sent := Sent(), work.parent, [])
+    host = mock.Mock(outputs=lambda *_, **__: base64.b64encode(sent.getvalue()))
+    done = fetching.fetch(host, 1, [], tmp_path / "to", overwrite=True)
+    assert (done.written, done.changing) == ((["ck", "z"], []) if is_whole else (["z"], ["ck"]))
+    assert (tmp_path / "to" / "ck").read_bytes() == (old if is_whole else b"good")

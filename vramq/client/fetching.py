@@ -31,11 +31,16 @@ class Fetched(NamedTuple):
     """Something else is there already, and has been kept."""
     outside: list[str]
     """A link would have led out of the folder."""
+    changing: list[str]
+    """The job wrote over it while it was read."""
+    unreadable: list[str]
 
     def problem(self, options: str) -> str:
         reasons = {
             f"Something else is there already, so give {options}": self.different,
             "A link leads outside the folder": self.outside,
+            "The job was writing it, so try again": self.changing,
+            "Its owner cannot read it, or it has gone": self.unreadable,
         }
         return " ".join(
             f"{count(len(names), 'file')} not fetched: {printable(', '.join(names[:_MOST_NAMED]))}"
@@ -45,6 +50,10 @@ class Fetched(NamedTuple):
         )
 
 
+class _FileError(Exception):
+    """What came for a file is not the file. Its text is a field of `Fetched`."""
+
+
 def fetch(
     service: Service,
     job_id: int,
@@ -52,30 +61,37 @@ def fetch(
     to: Path,
     overwrite: bool,
     on_progress: Callable[[str, int, int], object] = lambda *_: None,
+    attempt: int | None = None,
 ) -> Fetched:
-    stream = _Stream(service, job_id, paths)
+    stream = _Stream(functools.partial(service.outputs, job_id, [*paths], attempt=attempt))
     listing = json.loads(stream.line())
     if "error" in listing:
         raise JobError(f"Cannot fetch from job {job_id}: {printable(listing['error'])}.")
-    files, done = listing["files"], Fetched([], [], [], [])
+    files, done = listing["files"], Fetched([], [], [], [], [], [])
     total, received = sum(each["size"] for each in files), 0
     to.mkdir(parents=True, exist_ok=True)
     if total > shutil.disk_usage(to).free:
         raise Error(f"{to} has no room for {format_bytes(total)}. Name fewer paths, or use --to.")
 
-    def content(size: int) -> Iterator[bytes]:
+    def content() -> Iterator[bytes]:
         nonlocal received
-        for data in stream.take(size):
+        for data in stream.take(json.loads(stream.line())):
             received += len(data)
-            on_progress("Fetching", received, total)
+            on_progress("Fetching", received, max(total, received))
             yield data
+        if fault := json.loads(stream.line()):
+            raise _FileError(fault)
 
     # Links come last, so that no file is written through one.
     for each in sorted(files, key=lambda each: "link" in each):
-        data = content(each["size"])
-        getattr(done, _save(each, data, to, overwrite)).append(each["name"])
-        for _ in data:
-            pass
+        data = iter(()) if "link" in each else content()
+        try:
+            outcome = _save(each, data, to, overwrite)
+            for _ in data:
+                pass
+        except _FileError as fault:
+            outcome = str(fault)
+        getattr(done, outcome).append(each["name"])
     return done
 
 
@@ -121,8 +137,8 @@ def _are_same(one: Path, other: Path) -> bool:
 class _Stream:
     """The bytes of one fetch. It asks for no more than is taken, since the host knows no end."""
 
-    def __init__(self, service: Service, job_id: int, paths: Sequence[str]) -> None:
-        self._ask = functools.partial(service.outputs, job_id, [*paths], secrets.token_hex(16))
+    def __init__(self, ask: Callable[[str, int], str]) -> None:
+        self._ask = functools.partial(ask, secrets.token_hex(16))
         self._offset = 0
         self._chunk = io.BytesIO()
 

@@ -12,7 +12,7 @@ import socket
 import termios
 import time
 import tty
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from multiprocessing.connection import wait
 
 from vramq.broker.errors import Error
@@ -28,21 +28,32 @@ _CHUNK_BYTES = 1 << 16
 _POLL_S = 0.05
 # A job counts as running a moment before it listens. An upload may have to be unpacked first.
 _PATIENCE_S = {"path": 10, "abstract": 120}
-_GONE = "The job has ended, or runs under another account. See `vramq ls`."
+
+
+class GoneError(Error):
+    def __init__(self) -> None:
+        super().__init__("The job has ended, or runs under another account. See `vramq ls`.")
 
 
 def has_terminal() -> bool:
     return os.isatty(0) and os.isatty(1)
 
 
-def run(address: str, command: Sequence[str]) -> int:
+def leave_terminal_if_in_background() -> None:
+    """After `&`, a command that touches the terminal is stopped, so it gets no input."""
+    with contextlib.suppress(OSError):
+        if os.tcgetpgrp(0) != os.getpgrp():
+            os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+
+
+def run(address: str, command: Sequence[str], is_over: Callable[[], bool] = lambda: False) -> int:
     """Returns the command's exit status. Without a command, it starts a shell."""
     request = exec_socket.Request(
         command=[*command],
         terminal=os.environ.get("TERM", "dumb") if has_terminal() else None,
         is_shell=not command or is_bare_shell(command),
     )
-    with _connect(address) as connection:
+    with _connect(address, is_over) as connection:
         try:
             if request["terminal"]:
                 _in_new_terminal(connection, request)
@@ -52,15 +63,15 @@ def run(address: str, command: Sequence[str]) -> int:
         except ConnectionError:
             status = ""
     if not status:
-        raise Error(_GONE)
+        raise GoneError
     return int(status)
 
 
-def _connect(address: str) -> socket.socket:
+def _connect(address: str, is_over: Callable[[], bool]) -> socket.socket:
     is_abstract = address.startswith(ABSTRACT)
     give_up_at = time.monotonic() + _PATIENCE_S["abstract" if is_abstract else "path"]
     connection = socket.socket(socket.AF_UNIX)
-    while time.monotonic() < give_up_at:
+    while time.monotonic() < give_up_at and not is_over():
         with contextlib.suppress(FileNotFoundError, ConnectionRefusedError):
             if not is_abstract:
                 exec_socket.connect(connection, address)
@@ -72,7 +83,7 @@ def _connect(address: str) -> socket.socket:
             break
         time.sleep(_POLL_S)
     connection.close()
-    raise Error(_GONE)
+    raise GoneError
 
 
 def _send(connection: socket.socket, request: exec_socket.Request, streams: list[int]) -> None:

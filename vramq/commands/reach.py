@@ -27,7 +27,7 @@ _job_argument = click.argument("id", shell_complete=completion.job_ids)
 _owner_option = click.option("--owner", metavar="NAME", help="Whose job it is.  [default: you]")
 
 
-@click.command("exec")
+@click.command("exec", context_settings={"ignore_unknown_options": True})
 @_job_argument
 @click.argument("command", nargs=-1, type=click.UNPROCESSED)
 @_owner_option
@@ -136,9 +136,19 @@ def _await_move(
     "--to", metavar="DIR", default=".", help="[default: here]", shell_complete=completion.folders
 )
 @click.option("--overwrite", is_flag=True, help="Replace files that differ.")
+@click.option(
+    "--attempt", type=click.IntRange(min=1), metavar="N", help="Ask the host of that attempt."
+)
 @_owner_option
 @acting_options
-def fetch(id: str, paths: tuple[str, ...], to: str, overwrite: bool, owner: str | None) -> int:
+def fetch(
+    id: str,
+    paths: tuple[str, ...],
+    to: str,
+    overwrite: bool,
+    attempt: int | None,
+    owner: str | None,
+) -> int:
     """Copy what a job with --upload wrote or changed, or only what lies under each PATH.
 
     The job may still be running.
@@ -150,12 +160,12 @@ def fetch(id: str, paths: tuple[str, ...], to: str, overwrite: bool, owner: str 
     service = current_service()
     job = one_job(service, id, owner)
     with transfer_bars() as on_progress:
-        done = fetching.fetch(service, job.id, paths, Path(to), overwrite, on_progress)
+        done = fetching.fetch(service, job.id, paths, Path(to), overwrite, on_progress, attempt)
     text = f"Fetched {count(len(done.written), 'file')} into {Path(to).absolute()}."
     if done.unchanged:
         text += f" {len(done.unchanged):,} more had not changed."
     elif not any(done):
-        text = f"Job {job.id} has written nothing there."
+        text = f"Job {job.id} has written or changed nothing there."
     answer(done._asdict(), text)
     if problem := done.problem("--overwrite or --to"):
         raise Error(problem)

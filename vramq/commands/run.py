@@ -37,6 +37,7 @@ Adapt = Callable[[Mapping[str, str]], tuple[Sequence[str], dict[str, str]]]
 _ANY_HOST = "any"
 _USUAL_TIME_S = 8 * 3600
 _POLL_S = 1
+_UNSTARTED = 126
 _RECORD_TIMEOUT_S = 5
 
 
@@ -110,20 +111,37 @@ def _run_inside(settings: Settings, command: Sequence[str], given: Mapping[str, 
     for number in (signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, signal.default_int_handler)
     try:
-        location = ssh.await_start(service, job_id, options.owner, _waits(job_id))
-        limit = format_duration(options.time or 0)
-        note(f"Job {job_id} runs on {location.host.name} for up to {limit}.")
-        address, words = attach.ABSTRACT + caller.socket, request.spec.command if command else []
-        status = ssh.enter(location, address, words)
-        with contextlib.suppress(BrokerError, TimeoutError):
-            job = next(service.wait([job_id], 0 if status == ssh.FAILED else _RECORD_TIMEOUT_S))
-            if job.attempts[-1].cause != "exited":
-                note(job.ending())
-                return status or 1
-        return status
+        return _enter(service, job_id, request, request.spec.command if command else [])
+    except KeyboardInterrupt:
+        note(f"Cancelled job {job_id}.")
+        raise
     finally:
         with contextlib.suppress(BrokerError):
             service.cancel(Selection([str(job_id)], owner=options.owner))
+
+
+def _enter(service: Service, job_id: int, request: JobRequest, command: Sequence[str]) -> int:
+    def has_failed() -> bool:
+        """Tells whether the job has ended other than by the end of our command."""
+        with contextlib.suppress(BrokerError):
+            job = service.get(job_id)
+            return job.ended and (job.attempts[-1].cause != "exited" or job.exit_code == _UNSTARTED)
+        return False
+
+    location = ssh.await_start(service, job_id, request.options.owner, _waits(job_id))
+    limit = format_duration(request.options.time or 0)
+    note(f"Job {job_id} runs on {location.host.name} for up to {limit}.")
+    address = attach.ABSTRACT + (request.spec.caller.socket if request.spec.caller else "")
+    try:
+        status = ssh.enter(location, address, command, has_failed)
+    except attach.GoneError:
+        status = 1
+    with contextlib.suppress(BrokerError, TimeoutError):
+        job = next(service.wait([job_id], 0 if status == ssh.FAILED else _RECORD_TIMEOUT_S))
+        if has_failed():
+            note(job.ending())
+            return status or 1
+    return status
 
 
 def _submit(service: Service, request: JobRequest) -> int:

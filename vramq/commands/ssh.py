@@ -45,18 +45,38 @@ def await_start(service: Service, job_id: int, owner: str | None, if_waiting: st
     return location
 
 
-def enter(location: Location, address: str, command: Sequence[str]) -> int:
-    """Runs the command inside the job, through the socket at that address on its host."""
+def enter(
+    location: Location,
+    address: str,
+    command: Sequence[str],
+    is_over: Callable[[], bool] = lambda: False,
+) -> int:
+    """Runs the command inside the job, through the socket at that address on its host.
+
+    `is_over` tells that the job has ended in a way that leaves nothing to wait for.
+    """
+    attach.leave_terminal_if_in_background()
     account = accounts.find(location.account) if location.account else None
     is_ours = not account or account.pw_uid == os.getuid()
     if is_this_machine(location.host) and is_ours:
-        return attach.run(address, command)
+        return attach.run(address, command, is_over)
     line = shlex.join(["exec", *location.host.vramq_command, "attach", encode([address, *command])])
     with _ssh(location, ["-t" if attach.has_terminal() else "-T"], [line]) as child:
-        status = child.wait()
+        was_over = False
+        # Its last output gets one more round to arrive.
+        while (status := _status_within(child, _NOTICEABLE_S)) is None:
+            if was_over:
+                return 1
+            was_over = is_over()
     if status == FAILED:
-        note(failure(location))
+        note(f"The command exited with {FAILED}, or else {failure(location)}")
     return 128 - status if status < 0 else status
+
+
+def _status_within(child: "subprocess.Popen[bytes]", seconds: float) -> int | None:
+    with contextlib.suppress(subprocess.TimeoutExpired):
+        return child.wait(seconds)
+    return None
 
 
 def encode(words: Sequence[str]) -> str:

@@ -321,20 +321,22 @@ class Service(ClusterOperations, WarmOperations):
             self._store, self._store.jobs.get(job_id), attempt, rank, start, end
         )
 
-    @operation("owner")
+    @operation("anyone")
     def locate(self, job_id: int, owner: str | None = None) -> Location | None:
-        """Tells where a job runs, or nothing while it waits. No admin gets this."""
+        """Tells where a job runs, or nothing while it waits. Only its owner may ask."""
         return reaching.locate(self._store, self.principal, self._store.jobs.get(job_id), owner)
 
     @operation("owner")
-    def outputs(self, job_id: int, paths: Sequence[str], name: str, offset: int) -> str:
+    def outputs(
+        self, job_id: int, paths: Sequence[str], name: str, offset: int, attempt: int | None = None
+    ) -> str:
         """Returns the next chunk, in base64, of what an uploaded job wrote under those paths.
 
         The caller gives each fetch a `name`, and reads it in order. It is a line of JSON that lists
-        the files, and then their contents. An empty chunk means that the host needs more time.
+        the files, and then each file. An empty chunk means that the host needs more time.
         """
         job = self._store.jobs.get(job_id)
-        return reaching.outputs(self._store, self.principal, job, paths, name, offset)
+        return reaching.outputs(self._store, self.principal, job, paths, name, offset, attempt)
 
     # Changing jobs
 

@@ -144,7 +144,9 @@ class Update(NamedTuple):
 
     @classmethod
     def parse(cls, given: Mapping[str, Any]) -> "Update":
-        update = cls(Options.parse(given), [name for name in given if given[name] is not None])
+        # Each job's own group is checked when the change is made.
+        options = Options.parse({**given, "group": "any"})
+        update = cls(options, [name for name in given if given[name] is not None])
         update.values()
         return update
 
@@ -183,6 +185,10 @@ class JobFilter(NamedTuple):
     """If set, the jobs that were submitted after then are left out."""
     stalled: bool = False
     """If set, a listing has only the stalled jobs."""
+    indices: Sequence[int] | None = None
+    """If set, a listing of a group has only the jobs with these values of {index}."""
+    fold_waiting: bool = False
+    """If set, a listing has one job for those of an array that have never started."""
 
 
 class Listing(NamedTuple):
@@ -193,6 +199,8 @@ class Listing(NamedTuple):
     """The jobs that are expected to miss their deadlines, including those in the sweeps."""
     not_shown: int
     internal_errors: list[str]
+    folded: dict[int, dict[int, int]] = {}
+    """For each job that stands for others, the index of each of them by its id."""
 
 
 class SearchPage(NamedTuple):

@@ -91,6 +91,7 @@ SHOWN_WHOLE: tuple[type[Any], ...] = (
     *(Holding, Observation, OwnerReservation, Policy, Reason, Deadlock, Usage),
     # These go only to the person whose they are, or are replaced in `_visible`.
     *(ApiToken, Principal, Receipt, Trial, Spec, Dependencies, Delivery, Request, Placement),
+    models.Location,
 )
 SHOWN_BY_FIELD: tuple[type[Any], ...] = (
     *(

@@ -19,7 +19,7 @@ from vramq.broker.model.states import ACTIVE_STATES, FINAL_STATES, LIVE_STATES
 from vramq.broker.store import Store
 from vramq.broker.store.leader import leader_version
 from vramq.scheduler import explanations, forecast
-from vramq.service import privacy, selection
+from vramq.service import arrays, privacy, selection
 from vramq.service.models import (
     Forecast,
     JobDetails,
@@ -45,7 +45,7 @@ class _Query:
     """Applies a filter for one caller. It takes single fields, which are quicker to read."""
 
     def __init__(self, store: Store, principal: Principal, wanted: JobFilter) -> None:
-        self._principal = principal
+        self._store, self._principal = store, principal
         self._is_named = _name_matcher(wanted.name) if wanted.name else None
         self.now = store.connection.now()
         self.owner = principal.name if wanted.mine else wanted.owner
@@ -64,6 +64,16 @@ class _Query:
             self._principal.may_see(owner, "names") and self._is_named(*names)
         )
 
+    def passing(self, ids: Sequence[int], group: str | None = None) -> Iterator[int]:
+        rows = self._store.reports.fields(ids, "owner", "uid", "group", "name", "submitted_at")
+        for id, owner, uid, its_group, name, submitted_at in rows:
+            owned_by = Owner(owner, int(uid) if uid else None)
+            at = int(submitted_at) if str(submitted_at).isdecimal() else math.inf
+            if group in (None, its_group) and self.passes(
+                owned_by, at, name or "", its_group or ""
+            ):
+                yield id
+
     def passes_job(self, job: JobRecord) -> bool:
         # A sweep is listed under the name of its group.
         names = [job.name, job.group or ""] if job.params is not None else [job.name]
@@ -81,19 +91,10 @@ def search(store: Store, principal: Principal, wanted: JobFilter, before: int | 
         in_group = store.jobs.in_group(selection.owner_named(store, principal, query.owner), group)
         ids, query.owner, group = sorted(set(ids).intersection(in_group)), None, None
 
-    def passing(ids: Sequence[int]) -> Iterator[int]:
-        rows = store.reports.fields(ids, "owner", "uid", "group", "name", "submitted_at")
-        for id, owner, uid, its_group, name, submitted_at in rows:
-            owned_by = Owner(owner, int(uid) if uid else None)
-            at = int(submitted_at) if str(submitted_at).isdecimal() else math.inf
-            if group in (None, its_group) and query.passes(
-                owned_by, at, name or "", its_group or ""
-            ):
-                yield id
-
     is_indexed = not (query.owner or group or wanted.name) and wanted.until is None
     newest = (ids if before is None else ids[: bisect.bisect_left(ids, before)])[::-1]
-    found = list(itertools.islice(newest if is_indexed else passing(newest), PAGE_SIZE + 1))
+    passing = newest if is_indexed else query.passing(newest, group)
+    found = list(itertools.islice(passing, PAGE_SIZE + 1))
     jobs = [job for job in store.jobs.find(found[:PAGE_SIZE]) if job.state in wanted.states]
     next_before = found[PAGE_SIZE - 1] if len(found) > PAGE_SIZE else None
     return SearchPage(query.now, jobs, next_before, len(ids) if is_indexed else None)
@@ -109,15 +110,21 @@ def list_jobs(store: Store, principal: Principal, wanted: JobFilter) -> Listing:
         store.submissions.admit_all_of(whose.name)
     if whose and group is not None:
         privacy.check_may_see_groups(principal, whose.name)
-        jobs = store.jobs.find(store.jobs.in_group(whose, group))
+        ids = store.jobs.in_group(whose, group)
+        ids = ids if wanted.indices is None else arrays.with_indices(store, ids, wanted.indices)
     elif recent_only:
-        jobs = _recent(store, singles=fold_sweeps)
+        ids = []
     elif wanted.since is not None and not fold_sweeps:
-        ids = {*store.jobs.in_states(LIVE_STATES)}
-        ids.update(store.jobs.ended_since(since_ms) if set(states) & set(FINAL_STATES) else ())
-        jobs = store.jobs.find(sorted(ids))
+        live = store.jobs.in_states([state for state in LIVE_STATES if state in states])
+        ended = store.jobs.ended_since(since_ms, [s for s in FINAL_STATES if s in states])
+        ids = sorted({*live, *ended})
     else:
-        jobs = store.jobs.find(store.jobs.in_states(states, singles=fold_sweeps))
+        ids = store.jobs.in_states(states, singles=fold_sweeps)
+    if group is None and (owner or wanted.name):
+        ids = [*query.passing(ids)]
+    ids, folded = arrays.fold(store, principal, ids) if wanted.fold_waiting else (ids, {})
+    is_recent = recent_only and group is None
+    jobs = _recent(store, singles=fold_sweeps) if is_recent else store.jobs.find(ids)
     jobs = [job for job in jobs if job.state in states and query.passes_job(job)]
     jobs = [job for job in jobs if (job.finished_at or since_ms) >= since_ms]
     jobs = [job for job in jobs if not wanted.stalled or job.info().stalled]
@@ -131,6 +138,7 @@ def list_jobs(store: Store, principal: Principal, wanted: JobFilter) -> Listing:
         at_risk=at_risk(store, store.jobs.find(store.jobs.with_deadline()) if sweeps else jobs),
         not_shown=max(0, sum(store.jobs.counts().values()) - shown),
         internal_errors=store.internal_errors.recent(),
+        folded={job.id: folded[job.id] for job in jobs if job.id in folded},
     )
 
 

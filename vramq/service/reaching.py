@@ -39,11 +39,17 @@ def locate(
 
 
 def outputs(
-    store: Store, principal: Principal, job: JobRecord, paths: Sequence[str], name: str, offset: int
+    store: Store,
+    principal: Principal,
+    job: JobRecord,
+    paths: Sequence[str],
+    name: str,
+    offset: int,
+    attempt: int | None,
 ) -> str:
     if not job.upload:
         raise InputError(f"Job {job.id} has no --upload, so its files are in its own folder.")
-    claimed = [each.members[0] for each in job.attempts if each.members[0].log]
+    claimed = [each.members[0] for each in job.attempts[:attempt] if each.members[0].log]
     if not claimed:
         raise Error(f"Job {job.id} has not started, so it has written nothing.")
     if sum(map(len, paths)) > _LONGEST_PATHS or not re.fullmatch(r"\w{1,64}", name):

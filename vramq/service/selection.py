@@ -93,6 +93,7 @@ def dependencies(
     after: Sequence[str],
     after_any: Sequence[str],
     after_failure: Sequence[str],
+    after_start: Sequence[str] = (),
 ) -> Dependencies:
     """Resolves ids and group names to job ids. A group means the jobs that it has now."""
 
@@ -113,7 +114,10 @@ def dependencies(
     )
     if both := set(needs.after).intersection(needs.after_failure):
         raise InputError(f"Job {min(both)} cannot both complete and fail. Depend on it once.")
-    return needs
+    # A gate waits for one thing of each job, and a job that has ended is past its start.
+    ending = {*needs.after, *needs.after_any, *needs.after_failure}
+    starting = [id for id in resolve(after_start) if id not in ending]
+    return needs.model_copy(update={"after_start": starting})
 
 
 def _ids_or_group(store: Store, word: str, owner: Owner) -> list[int]:

@@ -116,7 +116,9 @@ def prepare(
     for position, job in enumerate(jobs):
         if (options := job.options).has_dependencies:
             owner = Owner(job.shape.owner, job.uid)
-            needs = resolve(owner, options.after, options.after_any, options.after_failure)
+            needs = resolve(
+                owner, options.after, options.after_any, options.after_failure, options.after_start
+            )
             jobs[position] = job._replace(dependencies=needs)
     return jobs, awaits_host
 

@@ -51,7 +51,10 @@ def _prepare(
     if "time" in values:
         policy_checks.time_limit(policy, principal, values["time"])
         _check_reservations(store, jobs, values["time"])
+    if "max_running" in values and (single := next((j for j in jobs if not j.group), None)):
+        raise InputError(f"--max-running caps a group, and job {single.id} is in none.")
     change = Change(
+        max_running=values.get("max_running"),
         priority=values.get("priority"),
         deadline=_deadline(store, values["deadline"]) if "deadline" in values else None,
         time_s=values.get("time"),
@@ -93,7 +96,7 @@ def _new_request(
         options = replace(options, vram=None, gpu_type=None)
     elif values.get("gpus") and not request.gpus:
         options = replace(options, vram=policy.default_vram)
-    options = replace(options, **values)
+    options = replace(options, **{k: v for k, v in values.items() if k != "max_running"})
     if values.get("host") == _ANY_HOST:
         options = replace(options, host=None)
     if spec.caller and spec.caller.pid and options.host != request.host:

@@ -11,6 +11,7 @@ import pwd
 import re
 import sys
 import tempfile
+import time
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -21,6 +22,7 @@ from vramq.slurm.layout import Layout
 VARIABLE = "VRAMQ_ALLOCATION"
 # vramq sets these for a gang or for torchrun. Under Slurm, a script would take them for its own.
 _OF_RANKS = re.compile(r"(LOCAL_|NODE_)?RANK|WORLD_SIZE|PET_(?!MASTER_PORT).*")
+_UNLIMITED_S = 365 * 86400
 _NO_ARRAY_TASK = str(2**32 - 2)
 
 
@@ -49,7 +51,12 @@ class Allocation(NamedTuple):
         layout, hosts = Layout(*settings["layout"]), env["VRAMQ_HOSTS"].split(",")
         node = int(env.get("VRAMQ_RANK", 0))
         cards = [*filter(None, env[cuda.VISIBLE_DEVICES].split(","))]
+        if layout.is_exclusive:
+            cores = max(layout.cpus, len(os.sched_getaffinity(0)))
+            layout = layout._replace(gpus=len(cards), cpus=cores)
         variables = settings["variables"] | _variables(env, layout, hosts, node, cards)
+        now, limit_s = int(time.time()), int(settings.get("time_s") or _UNLIMITED_S)
+        variables |= {"SLURM_JOB_START_TIME": str(now), "SLURM_JOB_END_TIME": str(now + limit_s)}
         step_file = private_file()
         is_appending = settings.get("is_appending", False)
         return cls(layout, hosts, node, cards, variables, supervisor, step_file, log, is_appending)

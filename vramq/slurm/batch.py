@@ -6,6 +6,7 @@ It and all that it imports use only the standard library.
 
 import os
 import re
+import secrets
 import signal
 import subprocess
 import sys
@@ -18,14 +19,23 @@ from vramq.broker.host import cuda
 from vramq.gpu_worker.job import launcher, tasks
 from vramq.gpu_worker.job.remote_tasks import Gang
 from vramq.gpu_worker.job.termination import ROLE_VARIABLE
-from vramq.slurm import steps
+from vramq.slurm import job_folder, steps
 from vramq.slurm.allocation import Allocation, private_file
 
+_OF_THE_HOST = ("VRAMQ_", "SLURM_TMPDIR")
 _LOGIN_SHELL = re.compile(rb"#!.*bash .*(-\w*l|--login)")
 
 
 def main(command: list[str]) -> None:
     settings = launcher.take_settings()
+    secret = settings["secret"] or secrets.token_hex(16)
+    with job_folder.temporary(os.environ["VRAMQ_JOB_ID"], secret) as folder:
+        settings["variables"]["SLURM_TMPDIR"] = folder
+        status = _run(settings, command)
+    tasks.exit_like(status)
+
+
+def _run(settings: Mapping[str, Any], command: list[str]) -> int:
     allocation = Allocation.create(settings, os.environ, os.getppid(), f"/proc/{os.getpid()}/fd/1")
     gang = None
     if len(allocation.hosts) > 1:
@@ -39,11 +49,11 @@ def main(command: list[str]) -> None:
     env = allocation.environment(os.environ)
     tasks.block_signals()
     if gang:
-        own = {name: value for name, value in env.items() if name.startswith("VRAMQ_")}
+        own = {name: value for name, value in env.items() if name.startswith(_OF_THE_HOST)}
         gang.serve(lambda task: steps.on_host(allocation, task._replace(env={**task.env, **own})))
     if gang and allocation.node:
         gang.await_end()
-        return
+        return 0
 
     streams = _streams(settings, allocation)
     if not allocation.cards:
@@ -53,7 +63,7 @@ def main(command: list[str]) -> None:
     script = tasks.start(tasks.Task(command, env | {ROLE_VARIABLE: "script"}), streams)
     if isinstance(script, subprocess.Popen):
         _watch(script, allocation, streams.error)
-    tasks.exit_like(script.wait())
+    return script.wait()
 
 
 def _streams(settings: Mapping[str, Any], allocation: Allocation) -> tasks.Streams:

@@ -23,7 +23,7 @@ class _Verbatim(click.Command):
 
 @click.command(cls=_Verbatim, options_metavar="path | COMMAND [WORDS]...")
 def slurm(words: list[str]) -> int:
-    """Print the folder that holds sbatch, srun, squeue, sacct, scancel, scontrol and sinfo.
+    """Print the folder that holds sbatch, srun, squeue, sacct and Slurm's other commands.
 
     Put it first on PATH. You can also name one of those commands here, to run it.
 

@@ -16,6 +16,20 @@ class Field(NamedTuple):
     """What stands for it in --format. It may have none."""
     title: str
     value: Callable[[Any], object]
+    is_measured: bool = True
+
+
+def fixed(text: str, entries: str) -> dict[str, Field]:
+    """Returns fields that vramq knows nothing of, and that always show the text.
+
+    An entry is written `Name`, `Name=TITLE` or `x:Name=TITLE`, where x is its letter.
+    """
+    found = {}
+    for entry in entries.split():
+        letter, rest = (entry[0], entry[2:]) if entry[1] == ":" else ("", entry)
+        name, _, title = rest.partition("=")
+        found[name.lower()] = Field(letter, title or name.upper(), lambda _: text, False)
+    return found
 
 
 class Column(NamedTuple):
@@ -33,9 +47,10 @@ def chosen(flags: Flags, fields: Mapping[str, Field], usual: str) -> list[Column
     """Returns the columns of --Format or --format. `fields` has each field by its long name."""
     if "Format" in flags:
         return [_by_name(entry, fields) for entry in flags["Format"].split(",") if entry]
-    if flags.get("format") == "%all":
-        return [Column(field, suffix="|") for field in fields.values()]
     by_letter = {field.letter: field for field in fields.values() if field.letter}
+    if flags.get("format") == "%all":
+        *first, last = (by_letter[each] for each in sorted(by_letter, key=str.swapcase))
+        return [*(Column(field, suffix="|") for field in first), Column(last)]
     prefix, *parts = re.split(r"%(\.?)([0-9]{0,4})(.?)", flags.get("format", usual))
     columns = [Column(Field("", "", lambda _: ""), suffix=prefix)]
     for dot, width, letter, suffix in zip(*[iter(parts)] * 4, strict=True):
@@ -59,3 +74,11 @@ def print_rows(flags: Flags, columns: Sequence[Column], rows: Iterable[object]) 
         print("".join(column.cell(column.field.title) for column in columns))
     for row in rows:
         print("".join(column.cell(column.field.value(row)) for column in columns))
+
+
+def sort(rows: list[Any], keys: Sequence[str], values: Mapping[str, Callable[[Any], Any]]) -> None:
+    """Sorts by keys like `-t`. `values` has what to compare for each letter."""
+    for key in reversed(keys):
+        if (letter := key.lstrip("+-")) not in values:
+            raise InputError(f"{quoted(key)} is no field to sort by. Use a letter of --format.")
+        rows.sort(key=values[letter], reverse=key.startswith("-"))

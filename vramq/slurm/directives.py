@@ -27,7 +27,6 @@ _OWN_OPTIONS = (
 )
 _OWN_FLAGS = Table(*(n.replace("_", "-") + "=" * bool(OPTIONS[n].metavar) for n in _OWN_OPTIONS))
 _PIECE = re.compile(r"""(\s+)|"([^"]*)"|'([^']*)'|\\(.)|(#.*)|([^"'])""")
-_SETS_CARDS = re.compile(r"(?m)^\s*(export\s+)?CUDA_VISIBLE_DEVICES=[\"']?[0-9]")
 
 
 class Script(NamedTuple):
@@ -35,10 +34,6 @@ class Script(NamedTuple):
     flags: Flags
     own_options: dict[str, object]
     """The vramq options of its #VRAMQ lines."""
-
-    @property
-    def chooses_cards(self) -> bool:
-        return bool(_SETS_CARDS.search(self.text))
 
 
 def read(path: str | None) -> Script:

@@ -1,10 +1,12 @@
 """Parses a command line by Slurm's rules, which are those of getopt_long."""
 
 import getopt
-from collections.abc import Sequence
+import os
+from collections.abc import Mapping, Sequence
 
 from vramq.broker.errors import InputError
 from vramq.broker.text import quoted
+from vramq.slurm.flag_table import GROUPS
 
 Flags = dict[str, str]
 """The value of each flag that was given, by its long name. A switch has an empty value."""
@@ -32,9 +34,9 @@ class Table:
         self._short = ""
         self._names: dict[str, str] = {}
         self._optional, self._repeated = set(), set()
+        self._fixes: dict[str, str] = {}
         for entry in " ".join([*parts, "help usage V:version v:verbose"]).split():
-            letter, _, marked = entry.rpartition(":")
-            name, mark = (marked[:-1], marked[-1]) if marked[-1] in "=?+" else (marked, "")
+            letter, name, mark = parts_of(entry)
             self._long.append(f"{name}=" if mark else name)
             self._names[f"--{name}"] = name
             if letter:
@@ -44,6 +46,20 @@ class Table:
                 self._optional.add(f"--{name}")
             if mark == "+":
                 self._repeated.add(name)
+
+    @classmethod
+    def of(cls, command: str) -> "Table":
+        groups = [group for group in GROUPS if command in group.commands.split()]
+        table = cls(*(group.flags for group in groups))
+        refused = (group for group in groups if group.verdict == "refused")
+        table._fixes = {parts_of(e)[1]: group.fix for group in refused for e in group.flags.split()}
+        return table
+
+    def check(self, flags: Flags) -> None:
+        """Refuses the flags that would change the result, and that vramq cannot follow."""
+        for name in flags:
+            if name in self._fixes:
+                raise unsupported(f"--{name}", self._fixes[name])
 
     def parse(self, words: Sequence[str], *, mixed: bool = False) -> tuple[Flags, list[str]]:
         """Returns the flags and the other words. Unless `mixed`, the first other word ends them."""
@@ -65,6 +81,7 @@ class Table:
             raise Answered(f"slurm {VERSION}")
         if "help" in found or "usage" in found:
             raise Answered
+        self.check(found)
         return found, rest if mixed else [*words[len(words) - len(rest) :]]
 
     def parse_all(self, words: Sequence[str]) -> Flags:
@@ -82,6 +99,17 @@ class Table:
         matches = [word] if word in self._names else [f for f in self._names if f.startswith(word)]
         lacks_value = word.startswith("--") and len(matches) == 1 and matches[0] in self._optional
         return f"{word}=" if lacks_value else word
+
+
+def parts_of(entry: str) -> tuple[str, str, str]:
+    """Returns the letter, the name and the mark of an entry of a `Table`."""
+    letter, _, marked = entry.rpartition(":")
+    return (letter, marked[:-1], marked[-1]) if marked[-1] in "=?+" else (letter, marked, "")
+
+
+def from_variables(names: Mapping[str, str], env: Mapping[str, str] = os.environ) -> Flags:
+    """Returns the flags that variables give. `names` has each flag by its variable."""
+    return {name: env[variable] for variable, name in names.items() if env.get(variable)}
 
 
 def listed(flags: Flags, name: str) -> list[str]:

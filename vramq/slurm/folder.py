@@ -8,7 +8,19 @@ from pathlib import Path
 
 from vramq.broker.host.disk import write_if_different
 
-COMMANDS = ("sbatch", "srun", "squeue", "sacct", "scancel", "scontrol", "sinfo")
+COMMANDS = (
+    "sbatch",
+    "srun",
+    "squeue",
+    "sacct",
+    "scancel",
+    "scontrol",
+    "sinfo",
+    "salloc",
+    "sstat",
+    "seff",
+)
+_LONGEST_FIRST_LINE = 127
 # A job may set PYTHONPATH or PYTHONHOME for its own Python, which -E keeps from ours.
 _START = (
     "import sys; sys.path[0:1] = []; sys.path.append({!r}); "
@@ -24,6 +36,13 @@ def create() -> Path:
     folder = Path(data, "vramq", "slurm", digest)
     for name in COMMANDS:
         start = _START.format(str(Path(__file__).parents[2]), name)
-        script = f'#!/bin/sh\nexec {shlex.join([sys.executable, "-E", "-c", start])} "$@"\n'
-        write_if_different(folder / name, 0o755, os.fsencode(script))
+        write_if_different(folder / name, 0o755, os.fsencode(_script(start)))
     return folder
+
+
+def _script(code: str) -> str:
+    """/bin/sh is avoided, since dash drops exported functions such as `module`."""
+    first_line = f"#!{sys.executable} -E"
+    if len(os.fsencode(first_line)) < _LONGEST_FIRST_LINE and len(first_line.split()) == 2:
+        return f"{first_line}\n{code}\n"
+    return f'#!/usr/bin/env bash\nexec {shlex.join([sys.executable, "-E", "-c", code])} "$@"\n'

@@ -13,8 +13,8 @@ from vramq.broker.model.policy import Policy
 from vramq.broker.text import quoted
 from vramq.broker.units import parse_duration
 from vramq.service import Service
+from vramq.slurm import constraints, values
 from vramq.slurm import layout as layouts
-from vramq.slurm import values
 from vramq.slurm.flags import Flags, invalid, listed, unsupported
 from vramq.slurm.jobs import LABEL
 from vramq.slurm.layout import Layout
@@ -22,6 +22,7 @@ from vramq.slurm.rows import partitions
 from vramq.submission import job_requests
 
 _CPU_FLAGS = ("cpus-per-task", "cpus-per-gpu", "mincpus")
+_TASK_FLAGS = ("ntasks", "ntasks-per-node", "ntasks-per-gpu")
 _ENDINGS = {"END", "FAIL", "ALL", "TIME_LIMIT"}
 
 
@@ -29,8 +30,6 @@ def translate(
     service: Service, flags: Flags, layout: Layout, own: dict[str, object]
 ) -> dict[str, Any]:
     """Returns the options of the job. `own` holds those of its #VRAMQ lines."""
-    if "exclusive" in flags:
-        raise unsupported("--exclusive", "Ask for all of a node's GPUs and cores instead.")
     policy = service.policy()
     partition = _partition(policy, flags)
     is_sized = not (layout.gpus and flags.keys().isdisjoint(_CPU_FLAGS))
@@ -45,6 +44,8 @@ def translate(
         "name": flags["job-name"],
         "gpus": layout.gpus,
         "nodes": len(layout.tasks),
+        "exclusive": layout.is_exclusive,
+        "vram": f"{values.parse_memory('gres', flags['gpumem'])}M" if "gpumem" in flags else None,
         "cpus": layout.cpus if is_sized else None,
         "mem": f"{memory_mb}M" if memory_mb else None,
         "time": limit_s and timedelta(seconds=limit_s),
@@ -71,7 +72,7 @@ def translate(
 
 def variables(flags: Flags, layout: Layout, options: dict[str, Any]) -> dict[str, str]:
     """Returns the SLURM_ variables that are known at submission."""
-    has_tasks = not flags.keys().isdisjoint({"ntasks", "ntasks-per-node", "ntasks-per-gpu"})
+    has_tasks = not flags.keys().isdisjoint(_TASK_FLAGS)
     found = {
         "SLURM_JOB_NAME": flags["job-name"],
         "SLURM_JOB_PARTITION": options["label"][f"{LABEL}partition"],
@@ -82,7 +83,7 @@ def variables(flags: Flags, layout: Layout, options: dict[str, Any]) -> dict[str
         "SLURM_SUBMIT_HOST": socket.gethostname(),
         **dict.fromkeys(["SLURM_NTASKS", "SLURM_NPROCS"], sum(layout.tasks) if has_tasks else None),
     }
-    for name in (*_CPU_FLAGS[:2], "ntasks-per-node", "gpus", "gpus-per-node", "gpus-per-task"):
+    for name in (*_CPU_FLAGS[:2], *_TASK_FLAGS[1:], "gpus", "gpus-per-node", "gpus-per-task"):
         found[f"SLURM_{name.upper().replace('-', '_')}"] = flags.get(name)
     for name, unit in (("mem", "NODE"), ("mem-per-cpu", "CPU"), ("mem-per-gpu", "GPU")):
         if name in flags:
@@ -126,18 +127,17 @@ def _places(service: Service, flags: Flags, layout: Layout) -> dict[str, Any]:
             raise InputError(f"No host is named {quoted(unknown)}. {suggestion(unknown, known)}")
         excluded = [name for name in known if name in excluded or name not in (wanted or known)]
 
-    constraint = flags.get("constraint", "")
-    if re.search(r"[|\[(*]", constraint):
-        raise unsupported(f"--constraint={constraint}", "Name one GPU model, or K=V pairs.")
-    features = [*filter(None, re.split(r"[&,]", constraint))]
-    models = [*filter(None, [layouts.gpu_model(flags)]), *(f for f in features if "=" not in f)]
-    if models and not layout.gpus:
-        raise unsupported(f"--constraint={constraint} without a GPU", "Use K=V, or remove it.")
+    constraint = constraints.translate(
+        flags.get("constraint", ""),
+        layouts.gpu_model(flags),
+        bool(layout.gpus),
+        lambda: [host.inventory for host in service.hosts()],
+    )
     return {
         "host": wanted[0] if len(wanted) == 1 else None,
-        "exclude": excluded or None,
-        "gpu_type": " ".join(models) or None,
-        "require": [feature for feature in features if "=" in feature] or None,
+        "exclude": sorted(constraint.excluded.union(excluded)) or None,
+        "gpu_type": constraint.gpu_type,
+        "require": constraint.require or None,
     }
 
 

@@ -27,6 +27,9 @@ class Layout(NamedTuple):
     cpus_per_task: int | None
     gpus_per_task: int | None
     """If this is set, each task sees only its own cards."""
+    tasks_per_gpu: int | None = None
+    """If this is set, so many tasks in a row see one card."""
+    is_exclusive: bool = False
 
 
 def of_job(flags: Flags) -> Layout:
@@ -36,21 +39,33 @@ def of_job(flags: Flags) -> Layout:
     total, on_each = gpus_of(flags, "gpus"), gpus_of(flags, "gpus-per-node")
     if total and on_each and on_each.number and not nodes:
         nodes = total.number // on_each.number
+    if per_gpu and (per_node or per_task):
+        raise InputError("Give --ntasks-per-gpu without --ntasks-per-node and --gpus-per-task.")
     if not (tasks or per_node):
         if per_gpu:
             per_node = per_gpu * (gpus_per_node(flags, [1] * (nodes or 1)) or 1)
         elif per_task and per_task.number and total:
             tasks = total.number // per_task.number
     counts = spread(nodes, tasks, per_node)
-    gpus = gpus_per_node(flags, counts) or 0
+    gpus = gpus_per_node(flags, counts)
+    gpus = int("gpumem" in flags) if gpus is None else gpus
     cpus_per_task, cpus_per_gpu = number(flags, "cpus-per-task"), number(flags, "cpus-per-gpu")
     tasks_with_cores = 1 if "overcommit" in flags else counts[0]
     cpus = max(tasks_with_cores * (cpus_per_task or 1), gpus * (cpus_per_gpu or 0))
     cpus = max(cpus, number(flags, "mincpus") or 0)
-    is_divided = per_task and not flags.get("gpu-bind", "").endswith("none")
-    return Layout(
-        counts, gpus, cpus, cpus_per_task, per_task.number if per_task and is_divided else None
-    )
+    return Layout(counts, gpus, cpus, cpus_per_task, *binding(flags), "exclusive" in flags)
+
+
+def binding(flags: Flags) -> tuple[int | None, int | None]:
+    """Returns the cards that each task sees, and the tasks that see each card, if it says."""
+    kind, _, size = flags.get("gpu-bind", "").lower().removeprefix("verbose,").partition(":")
+    if kind in ("single", "per_task"):
+        bound = number({"gpu-bind": size}, "gpu-bind")
+        return (None, bound) if kind == "single" else (bound, None)
+    if kind == "none":
+        return None, None
+    per_task = gpus_of(flags, "gpus-per-task")
+    return per_task.number if per_task else None, number(flags, "ntasks-per-gpu")
 
 
 def nodes_asked(flags: Flags) -> int | None:
@@ -87,6 +102,8 @@ def gpus_per_node(flags: Flags, tasks: list[int]) -> int | None:
         raise InputError("--gres, --gpus and --gpus-per-node disagree. Give only one of them.")
     if numbers:
         return numbers.pop()
+    if per_gpu := number(flags, "ntasks-per-gpu"):
+        return math.ceil(tasks[0] / per_gpu)
     each = gpus_of(flags, "gpus-per-task")
     return each.number * tasks[0] if each else None
 
@@ -106,7 +123,9 @@ def gpus_of(flags: Flags, name: str) -> Gpus | None:
             return Gpus(0)
         kind, _, text = text.removeprefix("gres:").removeprefix("gres/").partition(":")
         if kind != "gpu" or "," in text:
-            fix = "Ask only for gpu. For a share of a card, add a line like `#VRAMQ --vram=8G`."
+            fix = (
+                "Ask only for gpu, and for a share of a card also for gpumem, like gpu:1,gpumem:8G."
+            )
             raise unsupported(f"--gres={flags[name]}", fix)
         text = text if re.search(r"(^|:)[0-9]+$", text) else f"{text}:1".lstrip(":")
     match = re.fullmatch(r"(?:([^:,]+):)?([0-9]{1,6})", text)

@@ -2,15 +2,17 @@
 
 import contextlib
 import functools
+import grp
 import math
 import os
 import pwd
 import shlex
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from vramq.broker.errors import InputError, suggestion
 from vramq.broker.model.jobs import JobRecord, Member, local_moment
 from vramq.broker.model.policy import Policy
+from vramq.broker.model.states import STATES, State
 from vramq.broker.text import id_ranges, quoted
 from vramq.service import Service
 from vramq.service.models import JobDetails
@@ -50,6 +52,7 @@ _STATES = {
     "cancelled": "CANCELLED",
     "timed_out": "TIMEOUT",
 }
+_SHOWN_FOR = {"DEADLINE": "TIMEOUT", "NODE_FAIL": "FAILED"}
 _LAST_REASONS = {"FAILED": "NonZeroExitCode", "TIMEOUT": "TimeLimit", "NODE_FAIL": "NodeDown"}
 
 
@@ -212,6 +215,15 @@ class Row:
         return (self.attempt and self.attempt.members[0].time_s) or self.request.time_s
 
     @property
+    def cpu_s(self) -> float:
+        return sum(member.cpu_s or 0 for member in self.members)
+
+    @property
+    def waited_s(self) -> int:
+        end = self.started_at or self.job.finished_at or self._listing.now
+        return max(0, end - self.job.submitted_at) // 1000
+
+    @property
     def restarts(self) -> int:
         return len(self.job.attempts) - bool(self.attempt)
 
@@ -222,7 +234,11 @@ class Row:
 
     @property
     def command(self) -> str:
-        return shlex.join(self.details.spec.command) if self.details.spec else ""
+        if not (spec := self.details.spec):
+            return ""
+        # Slurm quotes nothing, and scripts take this for their own path.
+        is_script = spec.launcher and os.path.isabs(spec.command[0])
+        return " ".join(spec.command) if is_script else shlex.join(spec.command)
 
     @property
     def folder(self) -> str:
@@ -234,7 +250,7 @@ class Row:
             return "(null)"
         needs = self.details.dependencies
         kinds = {"afterok": needs.after, "afterany": needs.after_any}
-        kinds["afternotok"] = needs.after_failure
+        kinds |= {"afternotok": needs.after_failure, "after": needs.after_start}
         status = "failed" if self.job.unmet else "unfulfilled"
         return (
             ",".join(f"{kind}:{id}({status})" for kind in kinds for id in kinds[kind]) or "(null)"
@@ -268,8 +284,18 @@ def parse_states(words: Iterable[str]) -> set[str]:
     return states
 
 
-def folded(rows: Iterable[Row]) -> Iterator[Row]:
-    """Yields one row, like `12_[4-9%2]`, for the tasks of an array that are pending."""
+def vramq_states(flags: Flags) -> list[State]:
+    """Returns the states of vramq in which a job may pass the flags' filter."""
+    wanted = parse_states(listed(flags, "state"))
+    wanted |= {_SHOWN_FOR[state] for state in wanted & _SHOWN_FOR.keys()}
+    return [state for state in STATES if not wanted or _STATES[state] in wanted]
+
+
+def folded(rows: Iterable[Row], unread: Mapping[int, Mapping[int, int]]) -> Iterator[Row]:
+    """Yields one row, like `12_[4-9%2]`, for the tasks of an array that are pending.
+
+    `unread` has the tasks that a row already stands for.
+    """
     pending: dict[tuple[int, bool], list[Row]] = {}
     for row in rows:
         if row.indices and row.state == "PENDING" and not row.job.attempts:
@@ -279,15 +305,24 @@ def folded(rows: Iterable[Row]) -> Iterator[Row]:
     for tasks in pending.values():
         # The last task's reason tells most, since the first ones may already have a slot.
         row, cap = tasks[-1], tasks[-1].job.max_running
-        row.indices = id_ranges((task.index or 0 for task in tasks), None) + (
-            f"%{cap}" if cap else ""
-        )
+        indices = {task.index or 0 for task in tasks}
+        indices.update(*(unread.get(task.job.id, {}).values() for task in tasks))
+        is_capped = cap and cap < jobs.MOST_ARRAY_TASKS
+        row.indices = id_ranges(sorted(indices), None) + (f"%{cap}" if is_capped else "")
         row.is_folded = True
         yield row
 
 
 def format_time(ms: float | None, otherwise: str) -> str:
     return f"{local_moment(ms):%Y-%m-%dT%H:%M:%S}" if ms else otherwise
+
+
+def group_of(name: str) -> tuple[str, str]:
+    """Returns the name and the id of a person's primary group, if this machine knows them."""
+    with contextlib.suppress(KeyError, ValueError):
+        gid = pwd.getpwnam(name).pw_gid
+        return grp.getgrgid(gid).gr_name, str(gid)
+    return "", ""
 
 
 def uid_of(name: str) -> str:

@@ -6,7 +6,7 @@ Without SCRIPT or --wrap, the script is read from stdin.
   -J NAME  -p PARTITION  -t TIME  -N NODES  -n TASKS  -c CORES  --mem SIZE  --gres gpu[:MODEL]:N
   -o FILE  -e FILE  -a 0-15%4  -d afterok:ID  --signal [B:]USR1@90  --export ALL,A=1  --wait
 
-For a share of a card, put a line like `#VRAMQ --vram=8G` beside the #SBATCH lines.
+For a share of a card, give --gres=gpu:1,gpumem:8G, or add a line like `#VRAMQ --vram=8G`.
 """
 
 import functools
@@ -21,7 +21,7 @@ from vramq.commands.context import current_settings
 from vramq.commands.flags import ask_for_json
 from vramq.commands.output import note
 from vramq.service import Service
-from vramq.slurm import directives, job_flags, submission
+from vramq.slurm import directives, job_flags, script_checks, submission
 from vramq.slurm.directives import Script
 from vramq.slurm.flags import Flags
 from vramq.submission import sending
@@ -31,23 +31,26 @@ from vramq.views.submissions import NO_HOST_ONLINE
 from vramq.views.why import preview
 
 _LONGEST_NAME = 200
-_CHOOSES_CARDS = (
-    "sbatch: warning: the script sets CUDA_VISIBLE_DEVICES. A job that uses a card which it was "
-    "not given is stopped, so remove that line."
-)
 
 
 def main(words: list[str]) -> int:
-    given, rest = job_flags.SBATCH.parse(words)
+    try:
+        given, rest = job_flags.SBATCH.parse(words)
+    except InputError:
+        if "--json" in words:
+            ask_for_json()
+        raise
     if "json" in given:
         ask_for_json()
     script, name, command = _script(given, rest)
     flags = functools.reduce(
-        job_flags.overridden, [script.flags, job_flags.from_environment(), given]
+        job_flags.overridden, [script.flags, job_flags.from_environment("sbatch"), given]
     )
     if "wrap" in script.flags:
         raise InputError("--wrap cannot be a directive. Write the command in the script.")
-    job_flags.check(flags, is_srun=False)
+    job_flags.check(flags)
+    for warning in script_checks.check(script, flags):
+        note(f"sbatch: warning: {warning}")
     flags["job-name"] = flags.get("job-name") or printable(name, _LONGEST_NAME)
     flags["output"] = flags.get("output") or f"slurm-{'%A_%a' if 'array' in flags else '%j'}.out"
 
@@ -55,8 +58,6 @@ def main(words: list[str]) -> int:
     ensure_started(settings)
     service = Service.connect(settings)
     requests = submission.build(service, settings, flags, script, command)
-    if script.chooses_cards:
-        note(_CHOOSES_CARDS)
     if "test-only" in flags:
         for line in preview(requests[:1], 1, service.preview(requests)):
             note(f"sbatch: {line}")
@@ -75,7 +76,9 @@ def main(words: list[str]) -> int:
 
 
 def exit_status(job: JobRecord) -> int:
-    return 0 if job.state == "complete" else job.exit_code or 1
+    """As in Slurm, a script that a signal has ended gives 1."""
+    is_killed = job.attempts and job.attempts[-1].killed_by
+    return 0 if job.state == "complete" else 1 if is_killed else job.exit_code or 1
 
 
 def _script(given: Flags, rest: list[str]) -> tuple[Script, str, list[str]]:
@@ -87,9 +90,11 @@ def _script(given: Flags, rest: list[str]) -> tuple[Script, str, list[str]]:
             )
         return wrapped(given["wrap"]), "wrap", ["sh", "-c", given["wrap"]]
     name = os.path.basename(rest[0]) if rest else "sbatch"
-    return directives.read(rest[0] if rest else None), name, [name, *rest[1:]]
+    # Scripts find their own folder by the Command= of `scontrol show job`.
+    path = os.path.abspath(rest[0]) if rest else name
+    return directives.read(rest[0] if rest else None), name, [path, *rest[1:]]
 
 
-def wrapped(line: str) -> Script:
+def wrapped(line: str, shell: str = "/bin/sh") -> Script:
     """Returns a script that runs one line. `sh -c LINE` shows as its command, so it drops those."""
-    return Script(f"#!/bin/sh\nset --\n{portable(line)}\n", {}, {})
+    return Script(f"#!{shell}\nset --\n{portable(line)}\n", {}, {})

@@ -16,10 +16,7 @@ from vramq.slurm import jobs
 from vramq.slurm.flags import Table, unsupported
 from vramq.slurm.rows import Listing
 
-_FLAGS = Table(
-    "A:account= b:batch M:clusters= ctld f:full H:hurry jobname= me n:name= w:nodelist=",
-    "p:partition= q:qos= Q:quiet s:signal= t:state= u:user=",
-)
+_FLAGS = Table.of("scancel")
 _FILTERS = {"account", "me", "name", "nodelist", "partition", "qos", "state", "user"}
 
 

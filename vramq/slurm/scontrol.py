@@ -1,8 +1,8 @@
 """Usage: scontrol [-o] COMMAND
 
-show job [ID]   show hostnames [LIST]   show config   ping
-requeue IDS     hold IDS                release IDS
-update JobId=ID TimeLimit=[+]TIME
+show job [ID]   show node [LIST]   show partition [NAME]   show hostnames [LIST]   show config
+requeue IDS     hold IDS           release IDS             ping
+update JobId=ID TimeLimit=[+]TIME ArrayTaskThrottle=N
 """
 
 import functools
@@ -10,21 +10,29 @@ import os
 from collections.abc import Callable, Mapping
 from datetime import timedelta
 
-from vramq.broker.errors import Error, InputError
+from vramq.broker.errors import Error, InputError, suggestion
 from vramq.broker.model.jobs import JobRecord
 from vramq.broker.model.states import LIVE_STATES
 from vramq.broker.text import printable
 from vramq.commands.context import current_service
 from vramq.service import Service, changes
 from vramq.service.models import Changes, JobFilter, Selection, Update
-from vramq.slurm import jobs
-from vramq.slurm.flags import VERSION, Table, unsupported
-from vramq.slurm.rows import Listing, Row, format_time, uid_of
+from vramq.slurm import descriptions, jobs
+from vramq.slurm.flags import VERSION, Table, number, unsupported
+from vramq.slurm.rows import Listing, partitions
 from vramq.slurm.squeue import SHOWN_AFTER_END_S
-from vramq.slurm.values import format_duration, parse_hosts, parse_limit
+from vramq.slurm.values import parse_hosts, parse_limit
 
-_FLAGS = Table("a:all M:clusters= d:details o:oneliner Q:quiet")
-_COMMANDS = "Use show job, show hostnames, show config, requeue, hold, release or update."
+_FLAGS = Table.of("scontrol")
+_COMMANDS = (
+    "Use show job, node, partition, hostnames or config, or requeue, hold, release or update."
+)
+_KINDS = {
+    **dict.fromkeys(["job", "jobid"], "job"),
+    **dict.fromkeys(["node", "nodename"], "node"),
+    **dict.fromkeys(["part", "partition", "partitionname"], "partition"),
+}
+_CHANGEABLE = {"timelimit", "arraytaskthrottle"}
 _CONFIG = {
     "ClusterName": "vramq",
     "JobRequeue": 1,
@@ -46,9 +54,9 @@ def main(words: list[str]) -> int:
             print(*map(printable, parse_hosts(hosts)), sep="\n")
         case ["show", "config" | "conf"]:
             print(*(f"{name:23} = {value}" for name, value in _CONFIG.items()), sep="\n")
-        case ["show", what, *_] if what.partition("=")[0] in ("job", "jobs", "jobid"):
-            ids = jobs.split_ids([what.partition("=")[2], *rest[2:]])
-            _show_jobs(current_service(), ids, is_one_line="oneliner" in flags)
+        case ["show", what, *_] if kind := _KINDS.get(what.partition("=")[0].removesuffix("s")):
+            names = ",".join(filter(None, [rest[1].partition("=")[2], *rest[2:]]))
+            _show(kind, names, is_one_line="oneliner" in flags)
         case ["ping"]:
             current_service().now()
             print("Slurmctld(primary) at vramq is UP")
@@ -101,67 +109,47 @@ def _update(service: Service, pairs: Mapping[str, str]) -> None:
         raise unsupported("Changing a dependency", fix)
     ids, limit = pairs.get("jobid") or pairs.get("job"), pairs.get("timelimit")
     seconds = limit and parse_limit(limit.removeprefix("+"))
-    if not (ids and limit and seconds) or len(pairs) > 2:
-        raise unsupported(
-            "That update", "Give JobId and a finite TimeLimit, or use `vramq update`."
-        )
+    changed = pairs.keys() - {"jobid", "job"}
+    if not (ids and changed and changed <= _CHANGEABLE) or ("timelimit" in pairs and not seconds):
+        fix = "Give JobId with ArrayTaskThrottle or a finite TimeLimit, or use `vramq update`."
+        raise unsupported("That update", fix)
     records = _named(service, jobs.split_ids([ids]))
-    for job in [job for job in records if not job.ended] or records:
-        before = job.shape.request.time_s if limit.startswith("+") else 0
-        if before is not None:
-            new = Update.parse({"time": timedelta(seconds=before + seconds)})
-            _change("update", functools.partial(service.update, update=new), [job])
+    records = [job for job in records if not job.ended] or records
+    if (cap := number(dict(pairs), "arraytaskthrottle", 0)) is not None:
+        _change_to(service, records, max_running=cap or jobs.MOST_ARRAY_TASKS)
+    if limit and seconds and not limit.startswith("+"):
+        _change_to(service, records, time=timedelta(seconds=seconds))
+    elif seconds:
+        for job in records:
+            if before := job.shape.request.time_s:
+                _change_to(service, [job], time=timedelta(seconds=before + seconds))
 
 
-def _show_jobs(service: Service, ids: list[str], *, is_one_line: bool) -> None:
-    records = _named(service, ids) if ids else service.list_jobs(JobFilter(LIVE_STATES)).jobs
-    if not records:
-        print("No jobs in the system")
-    for row in Listing(service).rows(records, {}):
-        lines = (" ".join(f"{k}={v}" for k, v in line.items()) for line in _describe(row) if line)
+def _change_to(service: Service, records: list[JobRecord], **options: object) -> None:
+    _change("update", functools.partial(service.update, update=Update.parse(options)), records)
+
+
+def _describe(service: Service, kind: str, names: str) -> list[descriptions.Lines]:
+    if kind == "job":
+        ids = jobs.split_ids([names])
+        records = _named(service, ids) if ids else service.list_jobs(JobFilter(LIVE_STATES)).jobs
+        return [*map(descriptions.of_job, Listing(service).rows(records, {}))]
+    policy, hosts = service.policy(), service.hosts()
+    if kind == "node":
+        known = {host.name: descriptions.of_node(host, policy) for host in hosts}
+    else:
+        # Without presets, any name is a partition that has all hosts.
+        shown = partitions(policy) if policy.presets or not names else parse_hosts(names)
+        known = {name: descriptions.of_partition(name, policy, hosts) for name in shown}
+    if unknown := [name for name in parse_hosts(names) if name not in known]:
+        raise Error(f"{kind.title()} {unknown[0]} not found. {suggestion(unknown[0], known)}")
+    return [known[name] for name in parse_hosts(names) or known]
+
+
+def _show(kind: str, names: str, *, is_one_line: bool) -> None:
+    if not (found := _describe(current_service(), kind, names)):
+        print(f"No {kind}s in the system")
+    for each in found:
+        lines = (" ".join(f"{k}={v}" for k, v in line.items()) for line in each if line)
         separator, end = (" ", "\n") if is_one_line else ("\n   ", "\n\n")
         print(*map(printable, lines), sep=separator, end=end)
-
-
-def _describe(row: Row) -> list[Mapping[str, object]]:
-    job = row.job
-    array = {"ArrayJobId": row.array_id, "ArrayTaskId": row.indices} if row.indices else {}
-    return [
-        {"JobId": job.id, **array, "JobName": row.name},
-        {"UserId": f"{row.owner}({uid_of(row.owner)})"},
-        {
-            "Priority": 0 if job.held else job.priority,
-            "Account": row.account or "(null)",
-            "QOS": row.qos,
-        },
-        {"JobState": row.state, "Reason": row.reason, "Dependency": row.dependency},
-        {
-            "Requeue": int(jobs.label(job, "requeue") != "no"),
-            "Restarts": row.restarts,
-            "BatchFlag": 1,
-            "ExitCode": row.exit_code,
-        },
-        {
-            "RunTime": format_duration(row.elapsed_s),
-            "TimeLimit": format_duration(row.request.time_s),
-        },
-        {"SubmitTime": format_time(job.submitted_at, "Unknown")},
-        {
-            "StartTime": format_time(row.started_at, "Unknown"),
-            "EndTime": format_time(row.ends_at, "Unknown"),
-            "Deadline": format_time(job.deadline, "N/A"),
-        },
-        {"Partition": row.partition},
-        {"NodeList": ",".join(row.hosts) or "(null)"},
-        {"BatchHost": row.hosts[0]} if row.hosts else {},
-        {"NumNodes": row.nodes, "NumCPUs": row.cpus, "NumTasks": row.tasks},
-        {"TRES": row.tres},
-        {"MinCPUsNode": row.cpus // row.nodes, "MinMemoryNode": row.memory},
-        {"Command": row.command},
-        {"WorkDir": row.folder},
-        {"Comment": row.comment} if row.comment else {},
-        {"StdErr": row.file("error")},
-        {"StdIn": row.file("input")},
-        {"StdOut": row.file("output")},
-        {"TresPerNode": row.gres} if row.request.gpus else {},
-    ]

@@ -6,61 +6,38 @@ Lists vramq's hosts by partition. Hosts that agree in every column share a line.
 """
 
 import os
-import re
-from collections import Counter
+import time
 from collections.abc import Callable
 from typing import NamedTuple
 
-from vramq.broker.config.options import Options
-from vramq.broker.model import fit
 from vramq.broker.model.hosts import Host
-from vramq.broker.model.specs import Request
 from vramq.commands.context import current_service
-from vramq.slurm import columns
+from vramq.slurm import columns, nodes
 from vramq.slurm.columns import Field
-from vramq.slurm.flags import Table, listed
+from vramq.slurm.flags import VERSION, Flags, Table, from_variables, listed
 from vramq.slurm.rows import partitions
 from vramq.slurm.values import format_duration, parse_hosts
 
-_FLAGS = Table(
-    "a:all M:clusters= e:exact o:format= O:Format= l:long N:Node n:nodes= h:noheader noconvert",
-    "p:partition= t:states= s:summarize",
-)
-_USUAL = "%9P %.5a %.10l %.6D %.6t %N"
+_FLAGS = Table.of("sinfo")
+_VARIABLES = {"SINFO_PARTITION": "partition", "SINFO_SORT": "sort"}
+# Slurm fits the columns of partitions and nodes to the longest name.
 _FORMATS = {
-    "long": "%20N %.6D %9P %.11T %.4c %.8m %.10l %G",
-    "Node": "%20N %.6D %9P %6t",
-    "summarize": "%9P %.5a %.10l %.16F  %N",
+    ("list-reasons", "long"): "%20E %12U %19H %6t %N",
+    ("list-reasons",): "%20E %9u %19H %N",
+    ("summarize",): "%{partition}P %.5a %.10l %.16F %N",
+    ("Node", "long"): "%{node}N %.6D %{partition}P %.11T %.4c %.8z %.6m %.8d %.6w %.8f %20E",
+    ("Node",): "%{node}N %.6D %{partition}P %6t",
+    ("long",): "%{partition}P %.5a %.10l %.10s %.4r %.8h %.10g %.6D %.11T %N",
+    (): "%{partition}P %.5a %.10l %.6D %.6t %N",
 }
-_SHORT_STATES = {"allocated": "alloc", "mixed": "mix", "drained": "drain", "draining": "drng"}
 
 
 class Line(NamedTuple):
     partition: str
     is_default: bool
     limit_s: float | None
+    default_s: float | None
     hosts: list[Host]
-
-
-def _state(host: Host) -> str:
-    if host.status == "offline":
-        return "down"
-    is_busy = bool(host.booked.get("jobs"))
-    if not host.takes_jobs:
-        return "draining" if is_busy else "drained"
-    has_room = any(fit.rooms(host)) if host.inventory.cards else _cores(host)[1]
-    return "idle" if not is_busy else "mixed" if has_room else "allocated"
-
-
-def _short_state(host: Host) -> str:
-    return _SHORT_STATES.get(_state(host), _state(host))
-
-
-def _cores(host: Host) -> tuple[int, int, int]:
-    """Returns the cores that are booked, idle and out of service."""
-    booked = host.booked.get("millicores", 0) // 1000
-    rest = host.inventory.millicores // 1000 - booked
-    return (booked, rest, 0) if host.takes_jobs else (booked, 0, rest)
 
 
 def _nodes(host: Host) -> tuple[int, int, int]:
@@ -73,21 +50,8 @@ def _totals(triples: list[tuple[int, int, int]]) -> str:
     return "/".join(map(str, [*sums, sum(sums)]))
 
 
-def _gres(host: Host) -> str:
-    models = Counter(re.sub(r"\W+", "_", card.model.lower()) for card in host.inventory.cards)
-    return ",".join(f"gpu:{model}:{number}" for model, number in models.items()) or "(null)"
-
-
-def _booked_cards(host: Host) -> int:
-    return sum(host.booked_mb(card) > 0 for card in host.inventory.cards)
-
-
-def _features(host: Host) -> str:
-    return ",".join(map("=".join, host.inventory.capabilities.items())) or "(null)"
-
-
-def _limit(line: Line) -> str:
-    return format_duration(line.limit_s, is_short=True) if line.limit_s else "infinite"
+def _clock(seconds: float | None, otherwise: str) -> str:
+    return format_duration(seconds, is_short=True) if seconds else otherwise
 
 
 def _of_host(letter: str, title: str, value: Callable[[Host], object]) -> Field:
@@ -98,59 +62,88 @@ _SUMMED = {
     "nodes": Field("D", "NODES", lambda line: len(line.hosts)),
     "nodelist": Field("N", "NODELIST", lambda line: ",".join(host.name for host in line.hosts)),
     "nodeaiot": Field("F", "NODES(A/I/O/T)", lambda line: _totals([*map(_nodes, line.hosts)])),
-    "cpusstate": Field("C", "CPUS(A/I/O/T)", lambda line: _totals([*map(_cores, line.hosts)])),
+    "nodeai": Field(
+        "A", "NODES(A/I)", lambda line: _totals([*map(_nodes, line.hosts)]).rsplit("/", 2)[0]
+    ),
+    "cpusstate": Field("C", "CPUS(A/I/O/T)", lambda line: _totals([*map(nodes.cores, line.hosts)])),
 }
-_FIELDS = _SUMMED | {
+FIELDS = _SUMMED | {
     "partition": Field("P", "PARTITION", lambda line: line.partition + "*" * line.is_default),
     "partitionname": Field("R", "PARTITION", lambda line: line.partition),
     "available": Field("a", "AVAIL", lambda _: "up"),
-    "time": Field("l", "TIMELIMIT", _limit),
+    "time": Field("l", "TIMELIMIT", lambda line: _clock(line.limit_s, "infinite")),
+    "defaulttime": Field("L", "DEFAULTTIME", lambda line: _clock(line.default_s, "n/a")),
+    "cluster": Field("V", "CLUSTER", lambda _: "vramq"),
+    "version": Field("v", "VERSION", lambda _: VERSION),
     "nodehost": _of_host("n", "HOSTNAMES", lambda host: host.name),
-    "statecompact": _of_host("t", "STATE", _short_state),
-    "statelong": _of_host("T", "STATE", _state),
-    "cpus": _of_host("c", "CPUS", lambda host: host.inventory.millicores // 1000),
+    "nodeaddr": _of_host("o", "NODE_ADDR", lambda h: h.inventory.address or h.inventory.hostname),
+    "statecompact": _of_host("t", "STATE", nodes.short_state),
+    "statelong": _of_host("T", "STATE", nodes.state),
+    "statecomplete": _of_host("", "STATECOMPLETE", nodes.state),
+    "cpus": _of_host("c", "CPUS", lambda host: sum(nodes.cores(host))),
+    "cpusload": _of_host("O", "CPU_LOAD", nodes.load),
     "memory": _of_host("m", "MEMORY", lambda host: host.inventory.mem_mb),
-    "gres": _of_host("G", "GRES", _gres),
-    "gresused": _of_host("", "GRES_USED", lambda host: f"gpu:{_booked_cards(host)}"),
-    "features": _of_host("f", "AVAIL_FEATURES", _features),
-    "reason": _of_host(
-        "E", "REASON", lambda host: host.drain_reason(None) or host.reason or "none"
+    "allocmem": _of_host("", "ALLOCMEM", lambda host: host.booked.get("mem_mb", 0)),
+    "freemem": _of_host("e", "FREE_MEM", nodes.free_mb),
+    "gres": _of_host("G", "GRES", nodes.gres),
+    "gresused": _of_host("", "GRES_USED", lambda host: f"gpu:{nodes.booked_cards(host)}"),
+    "features": _of_host("f", "AVAIL_FEATURES", nodes.features),
+    "features_act": _of_host("b", "ACTIVE_FEATURES", nodes.features),
+    "reason": _of_host("E", "REASON", lambda host: nodes.reason(host) or "none"),
+    **columns.fixed("all", "g:Groups S:AllocNodes"),
+    **columns.fixed("no", "r:Root"),
+    **columns.fixed("NO", "h:OverSubscribe"),
+    **columns.fixed("0", "d:Disk=TMP_DISK"),
+    **columns.fixed("1", "w:Weight I:PriorityJobFactor=PRIO_JOB_FACTOR p:PriorityTier=PRIO_TIER"),
+    **columns.fixed("1-infinite", "s:Size=JOB_SIZE"),
+    **columns.fixed("UNLIMITED", "B:MaxCPUsPerNode=MAX_CPUS_PER_NODE"),
+    **columns.fixed("OFF", "M:PreemptMode=PREEMPT_MODE"),
+    **columns.fixed("Unknown", "H:TimeStamp u:User U:UserLong=USER"),
+    **columns.fixed(
+        "N/A", "X:Sockets Y:Cores Z:Threads z:SocketCoreThread=S:C:T Comment Extra Port"
     ),
 }
 
 
 def main(words: list[str]) -> int:
-    flags = _FLAGS.parse_all(words)
-    usual = next((form for name, form in _FORMATS.items() if name in flags), _USUAL)
-    chosen = columns.chosen(flags, _FIELDS, os.environ.get("SINFO_FORMAT") or usual)
-    compared = [column.field.value for column in chosen if column.field not in _SUMMED.values()]
-    names, states = parse_hosts(flags.get("nodes", "")), {*map(str.lower, listed(flags, "states"))}
-
+    flags = from_variables(_VARIABLES) | _FLAGS.parse_all(words)
     service = current_service()
     policy = service.policy()
-    hosts = [host for host in service.hosts() if host.name in (names or [host.name])]
-    hosts = [host for host in hosts if not states or states & {_state(host), _short_state(host)}]
+    hosts = [host for host in service.hosts() if _is_wanted(host, flags)]
     known, wanted = partitions(policy), listed(flags, "partition")
     # Without presets, any name is a partition that has all hosts.
     shown = [name for name in wanted if name in known or not policy.presets] if wanted else known
+    usual = next(form for names, form in _FORMATS.items() if flags.keys() >= set(names)).format(
+        partition=max([9, *(len(name) + 1 for name in shown)]),
+        node=max([8, *(len(host.name) for host in hosts)]) + 1,
+    )
+    chosen = columns.chosen(flags, FIELDS, os.environ.get("SINFO_FORMAT") or usual)
+    compared = [column.field.value for column in chosen if column.field not in _SUMMED.values()]
+
     lines: dict[object, Line] = {}
     for name in shown:
-        request = Request.from_options(Options.parse(policy.preset_options().get(name, {})))
-        members = [host for host in hosts if _could_run(request, host)]
-        for some in [[host] for host in members] or [[]]:
-            line = Line(name, name == known[0], policy.max_time, some)
-            key = (
-                (name, some[0].name)
-                if some and "Node" in flags
-                else (*(f(line) for f in compared),)
-            )
+        members = [[host] for host in hosts if nodes.is_in(name, policy, host)]
+        for some in members or ([] if flags.keys() & {"list-reasons", "Node"} else [[]]):
+            line = Line(name, name == known[0], policy.max_time, policy.default_time, some)
+            key = (name, some[0].name) if "Node" in flags else (*(f(line) for f in compared),)
             first = lines.setdefault(key, line._replace(hosts=[]))
             first.hosts.extend(host for host in some if host not in first.hosts)
-    columns.print_rows(flags, chosen, lines.values())
+    rows = [*lines.values()]
+    values = {field.letter: field.value for field in FIELDS.values() if field.letter}
+    columns.sort(rows, [key.lstrip("#") for key in listed(flags, "sort")], values)
+    if "long" in flags and "noheader" not in flags:
+        print(time.strftime("%a %b %d %H:%M:%S %Y"))
+    columns.print_rows(flags, chosen, rows)
     return 0
 
 
-def _could_run(request: Request, host: Host) -> bool:
-    needs_cards = request.gpu_type or request.vram_mb
-    has_cards = not needs_cards or fit.card_groups(request, host.inventory.cards)
-    return bool(fit.could_host(request, host.inventory) and has_cards)
+def _is_wanted(host: Host, flags: Flags) -> bool:
+    names, states = parse_hosts(flags.get("nodes", "")), {*map(str.lower, listed(flags, "states"))}
+    is_silent = host.status == "offline"
+    return (
+        host.name in (names or [host.name])
+        and bool(not states or states & {"all", nodes.state(host), nodes.short_state(host)})
+        and not ("dead" in flags and not is_silent)
+        and not ("responding" in flags and is_silent)
+        and not ("list-reasons" in flags and host.takes_jobs)
+    )

@@ -6,29 +6,41 @@ Lists vramq's jobs that have not ended.
   -o '%i %t'  -O JobID,State
 """
 
-import os
+import time
 from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
 
-from vramq.broker.errors import InputError
-from vramq.broker.model.states import LIVE_STATES, STATES
-from vramq.broker.text import quoted
 from vramq.commands.context import current_service
 from vramq.service.models import JobFilter
 from vramq.slurm import columns, jobs
 from vramq.slurm.columns import Field
-from vramq.slurm.flags import Table, listed
-from vramq.slurm.rows import CODES, Listing, Row, folded, format_time, uid_of
+from vramq.slurm.flags import Table, from_variables, listed
+from vramq.slurm.rows import (
+    CODES,
+    Listing,
+    Row,
+    folded,
+    format_time,
+    group_of,
+    uid_of,
+    vramq_states,
+)
 from vramq.slurm.values import format_duration
 
 SHOWN_AFTER_END_S = 300
 
-_FLAGS = Table(
-    "A:account= a:all r:array M:clusters= o:format= O:Format= hide j:jobs+ job+ local l:long me",
-    "n:name= w:nodelist= h:noheader noconvert p:partition= q:qos= S:sort= start t:states= state=",
-    "u:user= users=",
-)
+_FLAGS = Table.of("squeue")
+_VARIABLES = {
+    "SQUEUE_ACCOUNT": "account",
+    "SQUEUE_ARRAY": "array",
+    "SQUEUE_NAMES": "name",
+    "SQUEUE_PARTITION": "partition",
+    "SQUEUE_QOS": "qos",
+    "SQUEUE_SORT": "sort",
+    "SQUEUE_STATES": "state",
+    "SQUEUE_USERS": "user",
+}
 _USUAL = "%.18i %.9P %.8j %.8u %.2t %.10M %.6D %R"
 _LONG = "%.18i %.9P %.8j %.8u %.8T %.10M %.9l %.6D %R"
 _START = "%.18i %.9P %.8j %.8u %.2t %.19S %.6D %R"
@@ -47,7 +59,7 @@ def _hosts_or_reason(row: Row) -> str:
     return ",".join(row.hosts) if row.reason == "None" else f"({row.reason})"
 
 
-_FIELDS = {
+FIELDS = {
     "jobarrayid": Field("i", "JOBID", lambda row: row.id),
     "jobid": Field("A", "JOBID", lambda row: row.job.id),
     "arrayjobid": Field("F", "ARRAY_JOB_ID", lambda row: row.array_id),
@@ -88,39 +100,58 @@ _FIELDS = {
     "workdir": Field("Z", "WORK_DIR", lambda row: row.folder),
     "stdout": Field("", "STDOUT", lambda row: row.file("output")),
     "stderr": Field("", "STDERR", lambda row: row.file("error")),
+    "stdin": Field("", "STDIN", lambda row: row.file("input")),
+    "groupname": Field("g", "GROUP", lambda row: group_of(row.owner)[0]),
+    "groupid": Field("G", "GROUP_ID", lambda row: group_of(row.owner)[1]),
+    "feature": Field("f", "FEATURES", lambda row: row.request.gpu_type or "(null)"),
+    "reqnodes": Field("n", "REQ_NODES", lambda row: row.request.host or ""),
+    "excnodes": Field("x", "EXC_NODES", lambda row: ",".join(row.request.exclude or ())),
+    "oversubscribe": Field("h", "OVER_SUBSCRIBE", lambda r: "NO" if r.request.exclusive else "OK"),
+    "cluster": Field("", "CLUSTER", lambda _: "vramq"),
+    "deadline": Field("", "DEADLINE", lambda row: format_time(row.job.deadline, "N/A")),
+    "pendingtime": Field("", "PENDING_TIME", lambda row: row.waited_s),
+    "requeue": Field("", "REQUEUE", lambda row: int(jobs.label(row.job, "requeue") != "no")),
+    "nodes": Field("", "NODELIST", lambda row: ",".join(row.hosts)),
+    **columns.fixed("0", "d:MinTmpDisk=MIN_TMP_DISK O:Contiguous y:Nice Reboot"),
+    **columns.fixed("*", "H:Sockets=SOCKETS_PER_NODE I:Cores=CORES_PER_SOCKET z:SCT=S:C:T"),
+    **columns.fixed("*", "J:Threads=THREADS_PER_CORE"),
+    **columns.fixed("(null)", "v:Reservation w:WCKey W:Licenses Y:SchedNodes"),
+    **columns.fixed(
+        "N/A",
+        """AccrueTime admin_comment AllocNodes AllocSID AssocID BatchFlag BoardsPerNode BurstBuffer
+        BurstBufferState ClusterFeature Container X:CoreSpec=CORE_SPEC CPUFreq cpus-per-task
+        cpus-per-tres DelayBoot DerivedEC EligibleTime HetJobID HetJobIDSet HetJobOffset
+        LastSchedEval MaxCPUs MaxNodes MCSLabel mem-per-tres MinTime Network NTPerBoard NTPerCore
+        NTPerNode NTPerSocket Origin OriginRaw PreemptTime Prefer Profile ReqSwitch ResizeTime
+        ResvPort s:SelectJobInfo=SELECT_JOBINFO SiblingsActive SiblingsActiveRaw SiblingsViable
+        SiblingsViableRaw SPerBoard StepID StepName StepState system_comment tres-bind tres-freq
+        tres-per-job tres-per-socket tres-per-step tres-per-task""",
+    ),
 }
 
 
 def main(words: list[str]) -> int:
-    flags = _FLAGS.parse_all(words)
-    for alias, name in (("states", "state"), ("users", "user"), ("job", "jobs")):
-        if alias in flags:
-            flags[name] = flags[alias]
-    usual = _LONG if "long" in flags else os.environ.get("SQUEUE_FORMAT") or _USUAL
-    chosen = columns.chosen(flags, _FIELDS, _START if "start" in flags else usual)
+    given = _FLAGS.parse_all(words)
+    aliases = {"states": "state", "users": "user", "job": "jobs"}
+    flags = from_variables(_VARIABLES) | {aliases.get(k, k): v for k, v in given.items()}
+    if flags.keys().isdisjoint({"format", "Format", "long", "start"}):
+        flags |= from_variables({"SQUEUE_FORMAT": "format", "SQUEUE_FORMAT2": "Format"})
+    usual = _START if "start" in flags else _LONG if "long" in flags else _USUAL
+    chosen = columns.chosen(flags, FIELDS, usual)
     flags.setdefault("state", "PD" if "start" in flags else "PD,R,CG")
 
     service = current_service()
-    listing = Listing(service)
     if "jobs" in flags:
-        ids = jobs.split_ids([flags["jobs"]])
-        records = jobs.named(service, jobs.as_meant_here(ids), must_exist=len(ids) == 1)
+        ids, fold = jobs.split_ids([flags["jobs"]]), "array" not in flags
+        found = jobs.find(service, jobs.as_meant_here(ids), must_exist=len(ids) == 1, fold=fold)
     else:
-        states = LIVE_STATES if flags["state"] == "PD,R,CG" else STATES
         since = timedelta(seconds=SHOWN_AFTER_END_S)
-        records = service.list_jobs(JobFilter(states, since=since)).jobs
-    rows = listing.rows(records, flags)
-    rows = rows if "array" in flags else [*folded(rows)]
-    for key in reversed([*(listed(flags, "sort") or ["P", "t", "-p"]), "i"]):
-        _sort(rows, key)
+        found = jobs.matching(service, JobFilter(vramq_states(flags), since=since), flags)
+    rows = Listing(service).rows(found.jobs, flags)
+    rows = rows if "array" in flags else [*folded(rows, found.folded)]
+    values = {field.letter: field.value for field in FIELDS.values() if field.letter} | _SORT_KEYS
+    columns.sort(rows, [*(listed(flags, "sort") or ["P", "t", "-p"]), "i"], values)
+    if "long" in flags and "noheader" not in flags:
+        print(time.strftime("%a %b %d %H:%M:%S %Y"))
     columns.print_rows(flags, chosen, rows)
     return 0
-
-
-def _sort(rows: list[Row], key: str) -> None:
-    letter = key.lstrip("+-")
-    by_letter = {field.letter: field.value for field in _FIELDS.values() if field.letter}
-    if letter not in by_letter:
-        raise InputError(f"{quoted(key)} is no field to sort by. Use a letter of --format.")
-    value: Any = (by_letter | _SORT_KEYS)[letter]
-    rows.sort(key=value, reverse=key.startswith("-"))

@@ -35,10 +35,9 @@ def choose(allocation: Allocation, flags: Flags, step_file: int) -> list[Place]:
     job, nodes = allocation.layout, _nodes(allocation, flags)
     counts = _task_counts(allocation, flags, len(nodes))
     asked = layout.gpus_per_node(flags, counts)
-    own_share = layout.gpus_of(flags, "gpus-per-task")
-    per_task = own_share.number if own_share else job.gpus_per_task if asked is None else None
-    if flags.get("gpu-bind", "").endswith("none"):
-        per_task = None
+    per_task, per_gpu = layout.binding(flags)
+    if asked is None and "gpu-bind" not in flags:
+        per_task, per_gpu = job.gpus_per_task, job.tasks_per_gpu
     if (most := max(asked or 0, (per_task or 0) * counts[0])) > job.gpus:
         raise InputError(
             f"The step needs {count(most, 'GPU')} on a node, and the job has {job.gpus}. "
@@ -69,8 +68,12 @@ def choose(allocation: Allocation, flags: Flags, step_file: int) -> list[Place]:
     places = []
     for (node, cards), need in zip(held, needs, strict=True):
         shared = [*range(job.gpus)] if asked is None else cards
-        own = (cards[n * per_task :][:per_task] if per_task else shared for n in range(need.tasks))
-        places.append(Place(node, [*own]))
+        own = [shared] * need.tasks
+        if per_task:
+            own = [cards[n * per_task :][:per_task] for n in range(need.tasks)]
+        elif per_gpu and shared:
+            own = [[shared[n // per_gpu % len(shared)]] for n in range(need.tasks)]
+        places.append(Place(node, own))
     return places
 
 
@@ -85,6 +88,10 @@ def _nodes(allocation: Allocation, flags: Flags) -> list[int]:
 def _task_counts(allocation: Allocation, flags: Flags, available: int) -> list[int]:
     nodes, tasks = layout.nodes_asked(flags), number(flags, "ntasks")
     per_node = number(flags, "ntasks-per-node")
+    if not (tasks or per_node) and (per_gpu := number(flags, "ntasks-per-gpu")):
+        of_gpus = {name: value for name, value in flags.items() if name != "ntasks-per-gpu"}
+        gpus = layout.gpus_per_node(of_gpus, [1] * (nodes or available))
+        per_node = per_gpu * (gpus or allocation.layout.gpus)
     if not (tasks or per_node):
         tasks = sum(allocation.layout.tasks[: nodes or available])
     counts = layout.spread(nodes or (None if tasks and per_node else available), tasks, per_node)

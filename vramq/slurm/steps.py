@@ -13,23 +13,29 @@ from typing import Any
 from vramq.broker.errors import InputError
 from vramq.broker.host import cuda, limits
 from vramq.gpu_worker.job import tasks
+from vramq.gpu_worker.job.broadcast import Broadcast
 from vramq.gpu_worker.job.remote_tasks import RemoteProcess
 from vramq.gpu_worker.job.tasks import Outputs, Process, Streams, Task
 from vramq.gpu_worker.job.termination import ROLE_VARIABLE
 from vramq.slurm import step_places, values
 from vramq.slurm.allocation import Allocation, compressed, file_name
-from vramq.slurm.flags import Flags, unsupported
+from vramq.slurm.flags import Flags, number, unsupported
 from vramq.slurm.step_places import Place
 
 # A task is told its cards by position, since only its own host knows their numbers.
 _CARD_POSITIONS = "VRAMQ_CARD_POSITIONS"
-_ONLY_FOR_JOBS = {"begin", "deadline", "dependency", "hold", "signal", "test-only"}
+_ONLY_FOR_JOBS = {"begin", "deadline", "dependency", "hold", "signal"}
+
+
+def check(flags: Flags) -> None:
+    if refused := min(flags.keys() & _ONLY_FOR_JOBS, default=None):
+        raise unsupported(f"--{refused} for a step", "Give it to sbatch, or remove it.")
 
 
 def run(allocation: Allocation, flags: Flags, command: list[str]) -> int:
     """Returns the highest exit code of the tasks."""
-    if refused := min(flags.keys() & _ONLY_FOR_JOBS, default=None):
-        raise unsupported(f"--{refused} for a step", "Give it to sbatch, or remove it.")
+    check(flags)
+    wait_s = number(flags, "wait", 0)
     limit_s = values.parse_limit(flags.get("time", "0"))
     step_file = os.open(allocation.step_file, os.O_RDWR | os.O_APPEND)
     os.write(step_file, b".")
@@ -45,13 +51,24 @@ def run(allocation: Allocation, flags: Flags, command: list[str]) -> int:
     tasks.block_signals()
     is_appending = flags.get("open-mode", "append" * allocation.is_appending).lower() == "append"
     outputs = Outputs(os.open(allocation.log, os.O_WRONLY), append=is_appending)
-    streams = [_streams(flags, task, rank, outputs) for rank, (_, task) in enumerate(planned)]
-    processes = [_start(allocation, *each, own) for each, own in zip(planned, streams, strict=True)]
+    stdin, processes = Broadcast(sys.stdin.fileno()), []
+    streams = [_streams(flags, task, outputs) for _, task in planned]
+    chosen = flags.get("input", "")
+    readers = [int(chosen)] if chosen.isdecimal() else range(len(planned))
+    for rank, ((node, task), own) in enumerate(zip(planned, streams, strict=True)):
+        is_copied = own.input == stdin.source and len(readers) > 1
+        if rank not in readers:
+            own = own._replace(input=subprocess.DEVNULL)
+        elif is_copied:
+            own = own._replace(input=stdin.copy())
+        processes.append(_start(allocation, node, task, own))
+        if is_copied:
+            os.close(own.input)
     tasks.in_background(_pass_on_signals, processes, allocation.supervisor)
     if limit_s:
         tasks.in_background(_stop_after, limit_s, processes)
     ends_together = flags.get("kill-on-bad-exit", "0") != "0"
-    statuses = tasks.wait_all(processes, stop_on_failure=ends_together)
+    statuses = tasks.wait_all(processes, stop_on_failure=ends_together, stop_after_s=wait_s)
     outputs.close()
 
     for rank in sorted(statuses):
@@ -65,7 +82,9 @@ def run(allocation: Allocation, flags: Flags, command: list[str]) -> int:
 def on_host(allocation: Allocation, task: Task) -> Task:
     """Completes a task's environment with what only its own host knows."""
     env = {**task.env, ROLE_VARIABLE: "tasks"}
-    cards = ",".join(allocation.cards[int(each)] for each in env.pop(_CARD_POSITIONS).split())
+    positions = env.pop(_CARD_POSITIONS).split()
+    # The hosts of an exclusive job may differ in their number of cards.
+    cards = ",".join(card for at, card in enumerate(allocation.cards) if str(at) in positions)
     env[cuda.VISIBLE_DEVICES] = cards
     if cards:
         env |= {"SLURM_STEP_GPUS": cards, "SLURM_JOB_GPUS": ",".join(allocation.cards)}
@@ -125,10 +144,12 @@ def _task_variables(
             yield node, of_job | {name: str(v) for name, v in found.items() if v is not None}
 
 
-def _streams(flags: Flags, task: Task, rank: int, outputs: Outputs) -> Streams:
-    usual = Streams(input=subprocess.DEVNULL if rank else sys.stdin.fileno())
+def _streams(flags: Flags, task: Task, outputs: Outputs) -> Streams:
+    rank, usual = int(task.env["SLURM_PROCID"]), Streams(input=sys.stdin.fileno())
+    # A number names the one task that gets stdin.
+    files = flags | ({"input": "all"} if flags.get("input", "").isdecimal() else {})
     try:
-        streams = open_streams(flags, task.env, outputs, usual)
+        streams = open_streams(files, task.env, outputs, usual)
     except OSError as error:
         raise InputError(f"Cannot open {error.filename}: {error.strerror}.") from None
     if "label" not in flags:

@@ -23,8 +23,13 @@ from vramq.submission import sweeps
 from vramq.submission.command_lines import portable
 from vramq.submission.job_requests import RequestBuilder
 
-_OPTIONS = {"afterok": "after", "afterany": "after_any", "afternotok": "after_failure"}
-_KINDS = "Use afterok, afterany, afternotok, aftercorr or singleton."
+_OPTIONS = {
+    "after": "after_start",
+    "afterok": "after",
+    "afterany": "after_any",
+    "afternotok": "after_failure",
+}
+_KINDS = "Use after, afterok, afterany, afternotok, aftercorr or singleton."
 _LAUNCHER = "vramq.slurm.batch"
 
 
@@ -57,6 +62,8 @@ class Dependencies:
         kind, *words = (clause if not clause[0].isdigit() else f"afterany:{clause}").split(":")
         if kind not in (*_OPTIONS, "aftercorr"):
             raise unsupported(f"--dependency={kind}", _KINDS)
+        if "+" in clause:
+            raise unsupported("A delay in --dependency", "Use --begin, or sleep in the script.")
         if not words or not all(map(jobs.is_id, words)):
             raise invalid("dependency", clause, "Write it like afterok:12:13.")
         if kind == "afternotok" and (words[1:] or self._ids["after_failure"]):
@@ -83,6 +90,8 @@ def build(
     indices: list[int] = []
     if "array" in flags:
         indices, given["max_running"] = _array(flags["array"])
+        if "singleton" in flags.get("dependency", "").split(","):
+            given["max_running"] = 1
         given["group"] = sweeps.group_name(flags["job-name"])
         given["label"][f"{LABEL}array"] = "yes"
         variables |= _array_variables(indices)
@@ -105,11 +114,11 @@ def build(
             given | dependencies.options(index), is_local=not settings.is_remote
         )
         job = builder.script(text, command, options)
+        threads = options.threads and min(options.threads, layout.cpus_per_task or layout.cpus)
         own = {
             "launcher": Launcher(module=_LAUNCHER, settings=launcher_settings),
             "signal_to": job_options.signal_recipient(flags) if options.signal else None,
-            "threads": options.threads
-            and min(options.threads, layout.cpus_per_task or layout.cpus),
+            "threads": None if layout.is_exclusive else threads,
         }
         return job._replace(spec=job.spec.model_copy(update=own))
 

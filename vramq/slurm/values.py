@@ -1,5 +1,6 @@
 """Durations, times, sizes and lists of hosts, as Slurm writes and reads them."""
 
+import contextlib
 import itertools
 import math
 import re
@@ -17,7 +18,7 @@ _SECONDS_PER = {"second": 1, "minute": 60, "hour": 3600, "day": 86400, "week": 6
 _FROM_NOW = re.compile(rf"now(?:([+-][0-9]{{1,8}})\s*(?:({'|'.join(_SECONDS_PER)})s?)?)?")
 _CLOCK = re.compile(r"([0-9]{1,2}):([0-9]{2})(?::([0-9]{2}))?\s*(am|pm)?")
 _NAMED_CLOCKS = {"midnight": "00:00", "noon": "12:00", "fika": "15:00", "teatime": "16:00"}
-_DATES = ("%Y-%m-%d", "%Y-%m-%dt%H:%M", "%Y-%m-%dt%H:%M:%S", "%m/%d/%y", "%m%d%y")
+_DATES = ("%Y-%m-%d", "%m/%d", "%m.%d", "%m%d", "%m/%d/%y", "%m.%d.%y", "%m%d%y")
 _MOST_HOSTS = 65536
 # A login would give a job the first of these. The rest let it find its queue, cards and peers.
 _ALWAYS = re.compile(
@@ -30,7 +31,7 @@ def parse_limit(text: str) -> int | None:
     """Returns the seconds of a --time, rounded up to minutes, or None if it is unlimited."""
     if text.lower() in ("infinite", "unlimited", "-1"):
         return None
-    match = _DURATION.fullmatch(text)
+    match = _DURATION.fullmatch(f"{text}0" if text.endswith("-") else text)
     if not match:
         raise invalid("time", text, "Write minutes, H:M:S or D-H:M:S.")
     parts = [*map(int, match[2].split(":"))]
@@ -61,10 +62,11 @@ def parse_time(name: str, given: str, now: datetime, *, is_ahead: bool) -> datet
         when = midnight + timedelta(hours=hour, minutes=int(clock[2]), seconds=int(clock[3] or 0))
         return when + timedelta(days=is_ahead and when < now)
     for form in _DATES:
-        try:
-            return datetime.strptime(text, form)
-        except ValueError:
-            continue
+        for clock_form in ("", "t%H:%M", "t%H:%M:%S", "-%H:%M", "-%H:%M:%S"):
+            with contextlib.suppress(ValueError):
+                if "%y" in form.lower():
+                    return datetime.strptime(text, form + clock_form)
+                return datetime.strptime(f"{now.year} {text}", f"%Y {form}{clock_form}")
     raise invalid(name, given, "Write it like 16:00, now+2hours or 2030-01-31T18:00.")
 
 

@@ -1,4 +1,4 @@
-"""Reads a file of jobs: a table, JSON Lines, or one command a line."""
+"""Reads a file of jobs: a table, JSON Lines, or a command or its arguments on each line."""
 
 import difflib
 import io
@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from vramq.broker import tables
 from vramq.broker.config.options import OPTIONS, SWEEP_OPTIONS, Options
-from vramq.broker.errors import InputError, suggestion
+from vramq.broker.errors import InputError
 from vramq.broker.text import quoted
 from vramq.service.models import MOST_JOBS
 from vramq.submission import placeholders, shell_lines
@@ -31,6 +31,8 @@ _DECIMAL_COMMA = re.compile(
 )
 _GROUPED = re.compile(r"[1-9][0-9]{0,2}(\.[0-9]{3}){1,2}")
 _JSON_TOKEN = re.compile(r'"[^"\\]*(?:\\.[^"\\]*)*"?|[\[\]{}]')
+_MOST_CELLS_TRIED = 100
+_NEAR_MISS = 0.75
 _LONGEST_LINE = 2 << 20
 _DEEPEST_JSON = 32
 
@@ -70,22 +72,72 @@ def read(
         entries.append(entry)
         unused = dict.fromkeys(cells.keys() - known, where) | unused
         used.update(map(tables.column_name, entry.values))
-    if misspelt := min(unused.keys() - used, default=None):
-        raise InputError(
-            f"{unused[misspelt]}: {quoted(misspelt)} is not an option, and no command has "
-            f"{{{misspelt}}}. {suggestion(misspelt, known)}"
+    for name in sorted(unused.keys() - used):
+        if fix := _if_misnamed(name, [cells.get(name) for _, cells in rows], known - used):
+            raise InputError(
+                f"{unused[name]}: {quoted(name)} is not an option of a file, and no command has "
+                f"{{{name}}}. {fix}"
+            )
+        warn(
+            f"{unused[name]}: {quoted(name)} is no option, and no command has {{{name}}}. "
+            "It is only a parameter."
         )
+        for entry, (_, cells) in zip(entries, rows, strict=True):
+            if name in cells:
+                entry.values[name] = _as_text(cells[name])
     return entries
+
+
+def _if_misnamed(name: str, cells: Sequence[object], known: set[str]) -> str | None:
+    """Returns the fix if an unused column was probably meant to set something."""
+    if name in OPTIONS:
+        return f"Give --{name.replace('_', '-')} as a flag, or rename the column."
+    filled = [cell for cell in cells[:_MOST_CELLS_TRIED] if _is_given(cell)]
+    for other in difflib.get_close_matches(name, known):
+        # The cells tell `notes` from `nodes`, but not from an option that takes any text.
+        is_picky = other in OPTIONS and not Options.accepts(other, "text")
+        if (
+            all(Options.accepts(other, cell) for cell in filled)
+            if is_picky
+            else difflib.get_close_matches(name, [other], cutoff=_NEAR_MISS)
+        ):
+            return f"Did you mean {other}?"
+    return None
 
 
 def _rows(path: Path, defaults: Entry, known: set[str], warn: Callable[[str], None]) -> Rows:
     text, suffix = tables.decode(path), path.suffix.lower()
-    if suffix in (".jsonl", ".ndjson", ".json") or re.match(r'\s*\{\s*"', text):
+    is_json, is_table = suffix in (".jsonl", ".ndjson", ".json"), suffix in (".csv", ".tsv")
+    if defaults.words and not (is_json or is_table or _asks_for_columns(defaults)):
+        return _argument_rows(path, text, defaults)
+    if is_json or re.match(r'\s*\{\s*"', text):
         return _json_rows(path, text)
-    if suffix in (".csv", ".tsv") or defaults.words or tables.has_column(text, "command"):
+    if is_table or defaults.words or tables.has_column(text, "command"):
         return _table_rows(path, text, known, warn)
     commands = shell_lines.commands(_lines(path, text), warn)
     return ((where, {"command": command}) for where, command in commands)
+
+
+def _asks_for_columns(defaults: Entry) -> bool:
+    """Tells whether the command or a flag has a placeholder that nothing else fills."""
+    param = defaults.options.get("param") or ()
+    params = [param] if isinstance(param, str) else param
+    filled = {str(each).partition("=")[0].strip() for each in params}
+    filled |= {"index"} if "array" in defaults.options else set()
+    options = {k: v for k, v in defaults.options.items() if k not in ("output", "error")}
+    in_files = _placeholders(defaults) - {"id", "rank"}
+    return bool((_placeholders(defaults._replace(options=options)) | in_files) - filled)
+
+
+def _argument_rows(path: Path, text: str, defaults: Entry) -> Rows:
+    """Yields the command with each line's words after it."""
+    is_shell = Options.parse({"shell": defaults.options.get("shell")}).shell
+    for where, line in shell_lines.joined(_lines(path, text)):
+        try:
+            words = [" ".join([*defaults.words, line])] if is_shell else _command_words(line)
+        except InputError as error:
+            raise InputError(f"{where}: {error}") from None
+        yield where, {"command": words if is_shell else [*defaults.words, *words]}
 
 
 def _only_parameters(
@@ -147,11 +199,12 @@ def _entry(where: str, cells: Cells, defaults: Entry, option_columns: set[str]) 
     for name in sorted(_placeholders(entry)):
         column = tables.column_name(name)
         if column in cells:
-            if column not in given:
-                raise InputError(f"{column} is empty, and the command needs it. Fill it in.")
-            value = given[column]
-            entry.values[name] = value if isinstance(value, str) else json.dumps(value)
+            entry.values[name] = _as_text(cells[column])
     return entry
+
+
+def _as_text(cell: object) -> str:
+    return cell if isinstance(cell, str) else "" if cell is None else json.dumps(cell)
 
 
 def _is_given(cell: object) -> bool:

@@ -61,7 +61,9 @@ def _shared_outputs(jobs: Sequence[JobRequest]) -> Iterator[str]:
             if (">" in word or "tee" in word) and placeholders.is_script(words, at):
                 for name in shell_lines.overwritten_files(word):
                     path = os.path.normpath(os.path.join(job.spec.cwd, name))
-                    writers.setdefault(path, []).append(job)
+                    # Each uploaded job has a folder of its own.
+                    if os.path.isabs(name) or not job.options.upload:
+                        writers.setdefault(path, []).append(job)
     for path, some in writers.items():
         if len(some) > 1:
             yield (

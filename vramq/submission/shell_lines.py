@@ -41,7 +41,7 @@ def commands(
 ) -> Iterator[tuple[str, str]]:
     """Yields (location, command) for each command. `lines` holds (location, line) pairs."""
     barrier, has_jobs = None, False
-    for where, command in _joined(lines):
+    for where, command in joined(lines):
         bare = masked(command)
         if _WAIT.fullmatch(bare):
             barrier = where if has_jobs else None
@@ -96,7 +96,7 @@ def overwritten_files(script: str) -> set[str]:
     return {path for path in paths if not re.search(r"\$(?!\{?HOME\b)|`|^/dev/", path)}
 
 
-def _joined(lines: Iterable[tuple[str, str]]) -> Iterator[tuple[str, str]]:
+def joined(lines: Iterable[tuple[str, str]]) -> Iterator[tuple[str, str]]:
     """Joins a line that ends in a backslash, a pipe or `&&` to the next, and drops comments."""
     start, command = "", ""
     for where, line in lines:

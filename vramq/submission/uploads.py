@@ -10,6 +10,7 @@ from pathspec import GitIgnoreSpec
 
 from vramq.broker.errors import InputError
 from vramq.broker.host import sources
+from vramq.broker.host.images import is_pulled
 from vramq.broker.text import quoted
 from vramq.service import Service
 from vramq.service.models import JobRequest
@@ -29,6 +30,7 @@ def send(service: Service, job: JobRequest, on_progress: OnProgress) -> str:
     likely_host = start.placement.members[0].host if start else job.options.host or ""
     root = Path(job.spec.cwd)
     names, links = _contents(root)
+    _check_image_is_sent(job.options.image, [*names, *links])
     size, packed = sources.check_size("upload", root, names, sources.LARGEST_UPLOAD_MB), 0
 
     def advance(more: int) -> None:
@@ -42,6 +44,16 @@ def send(service: Service, job: JobRequest, on_progress: OnProgress) -> str:
         read, total = functools.partial(os.pread, file.fileno()), file.tell()
         return payloads.send(
             service, read, total, likely_host, lambda done: on_progress("Sending", done, total)
+        )
+
+
+def _check_image_is_sent(image: str | None, names: list[str]) -> None:
+    if not image or is_pulled(image) or image[0] in "/~":
+        return
+    if not any(Path(name).is_relative_to(image) for name in names):
+        raise InputError(
+            f"The image {quoted(image)} is not in the upload. "
+            "Take it out of .gitignore, or give its full path on the hosts."
         )
 
 
@@ -68,7 +80,7 @@ def _contents(root: Path) -> tuple[list[str], dict[str, str]]:
         else:
             raise InputError(
                 f"{quoted(name)} is a link that leads outside the folder. "
-                "Put it in .gitignore, or copy in what it leads to."
+                "Put it in .gitignore with no slash at its end, or copy in what it leads to."
             )
     return sorted(set(names)), dict(sorted(links.items()))
 

@@ -144,6 +144,7 @@ def _fields(
         "After": id_ranges(details["after"]),
         "After any": id_ranges(details["after_any"]),
         "After failure": id_ranges(details["after_failure"]),
+        "After start": id_ranges(details["after_start"]),
         "Folder": f"a copy of {spec.cwd}" if job.upload else spec.cwd,
         "Image": spec.image,
         "Changed code": job.changed_code,

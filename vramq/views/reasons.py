@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from vramq.broker.model.constants import QUICK_PRIORITY
 from vramq.broker.model.jobs import local_moment
-from vramq.broker.text import count
+from vramq.broker.text import count, id_ranges
 from vramq.broker.units import GIB, format_duration, format_size
 from vramq.scheduler import reasons
 from vramq.scheduler.reasons import Reason
@@ -91,6 +91,11 @@ def sentence(reason: Reason) -> str:
             return f"{host} has {percent:.0f}% of its RAM in use."
         case reasons.JobCapReached(host=host, max_jobs=max_jobs):
             return f"{host} runs {count(max_jobs, 'job')}, which is its cap."
+        case reasons.HostNotShared(host=host, jobs=jobs, is_theirs=is_theirs):
+            others = f"job {id_ranges(jobs)}" if jobs else "another job"
+            if is_theirs:
+                return f"{host} is taken whole by {others}, which has --exclusive."
+            return f"It wants {host} to itself, and that runs {others}."
         case reasons.PortBooked(host=host, port=port, job=holder):
             return f"Port {port} on {host} is booked by {f'job {holder}' if holder else 'a job'}."
         case reasons.TooFewCores(host=host, free=free, needed=needed):

@@ -37,6 +37,7 @@ if member.phase == 'placed' then
       fields.first_progress, fields.first_progress_at, fields.progress_fell = false, false, false
     end
     set_state(job, 'running', fields)
+    tell_of_start(job)
   end
 end
 

@@ -8,8 +8,8 @@ for _, id in ipairs(cjson.decode(ARGV[3])) do
   local state = redis.call('HGET', keys.JOB .. id, 'state') or 'complete'
   if FINAL[state] then
     note_end(gate, id, need, state)
-  else
-    redis.call('SADD', keys.WATCHERS .. id, gate)
+  elseif need ~= '3' or state == 'queued' or state == 'starting' then
+    redis.call('SADD', keys.WATCHERS .. id .. (need == '3' and ':start' or ''), gate)
     redis.call('HSET', keys.GATE .. gate, id, need)
   end
 end

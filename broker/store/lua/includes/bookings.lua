@@ -9,6 +9,7 @@ local function amounts(member)
   for _, booking in ipairs(member.bookings) do
     wanted[booking.uuid] = booking.vram_mb
   end
+  wanted.exclusive = member.exclusive and 1 or nil
   if member.booked_port then wanted['port:' .. member.booked_port] = 1 end
   return wanted
 end
@@ -16,10 +17,14 @@ end
 local function has_capacity(members)
   local wanted = {}
   for _, member in ipairs(members) do
+    if redis.call('HEXISTS', keys.BOOKED .. member.host, member.exclusive and 'jobs' or 'exclusive') == 1 then
+      return false
+    end
     for what, amount in pairs(amounts(member)) do
       local key = member.host .. '\n' .. what
       wanted[key] = (wanted[key] or redis.call('HGET', keys.BOOKED .. member.host, what) or 0) + amount
-      local capacity = string.find(what, '^port:') and 1 or redis.call('HGET', keys.CAPACITY .. member.host, what)
+      local is_single = what == 'exclusive' or string.find(what, '^port:')
+      local capacity = is_single and 1 or redis.call('HGET', keys.CAPACITY .. member.host, what)
       if wanted[key] > tonumber(capacity or 0) then return false end
     end
   end
@@ -43,7 +48,7 @@ local function book(job, member, placement)
     job = job.id, queue = member.queue, bookings = member.bookings, stall_s = job.stall_s,
     enforce = job.enforce or redis.call('HGET', keys.META, 'enforce') == '1' or nil,
     millicores = member.millicores, mem_mb = member.mem_mb, unified_mb = member.unified_mb,
-    booked_port = member.booked_port,
+    booked_port = member.booked_port, exclusive = member.exclusive,
     owner = job.owner, priority = job.priority, preemptible = job.preemptible, pool = job.pool,
     since = now, time_s = placement.time_s, estimate_s = placement.estimate_s,
     is_quick = placement.is_quick or nil, turn = placement.turn, resumable = job.resumable,

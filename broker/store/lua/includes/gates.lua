@@ -1,7 +1,8 @@
 -- A gate holds back the jobs of one submission that have the same dependencies, so that M jobs after N jobs cost M + N
 -- and not M × N. Its hash has a field for each dependency that has not ended, which is 1 if that job must complete, 0
--- if it need only end, and 2 if it is one of those of which one must not complete. The field `failure` stays until that
--- has happened. The field `broken` is set once the gate can no longer open. A gate without a hash is open.
+-- if it need only end, and 2 if it is one of those of which one must not complete. It is 3 if the job need only start.
+-- The field `failure` stays until a failure has happened. The field `broken` is set once the gate can no longer open.
+-- A gate without a hash is open.
 --#include jobs
 
 -- A broken gate is kept long enough for the last jobs of a large submission to see that it is broken.
@@ -43,11 +44,20 @@ local function is_gated(job)
   return true
 end
 
--- Starts the cascade that tells gates of the job's end. The set of watchers is renamed, since the job may be retried
--- and watched again before the cascade is done.
-local function tell_watchers(job)
-  if redis.call('EXISTS', keys.WATCHERS .. job.id) == 0 then return end
-  local name = table.concat({job.id, job.state, job.reopened or 0}, ' ')
-  redis.call('RENAME', keys.WATCHERS .. job.id, keys.WATCHERS .. name)
+-- Starts the cascade that tells gates of the job's start or end. The set of watchers is renamed, since the job may be
+-- retried and watched again before the cascade is done.
+local function tell(watchers, job, event)
+  if redis.call('EXISTS', keys.WATCHERS .. watchers) == 0 then return end
+  local name = table.concat({job.id, event, job.reopened or 0, job.attempt}, ' ')
+  redis.call('RENAME', keys.WATCHERS .. watchers, keys.WATCHERS .. name)
   soon('cascade', name)
+end
+
+local function tell_of_start(job)
+  tell(job.id .. ':start', job, 'started')
+end
+
+local function tell_watchers(job)
+  tell_of_start(job)
+  tell(job.id, job, job.state)
 end
