@@ -1,14 +1,18 @@
-# vramq in containers. docs/containers.md explains the variables and the limits.
+# vramq in Docker Compose. docs/containers.md explains the variables and the limits.
 #
-#   docker compose --profile gpu up -d          on NVIDIA cards
-#   docker compose --profile simulated up -d    on two simulated cards
+#   docker compose --profile gpu up -d --build          on NVIDIA cards
+#   docker compose --profile simulated up -d --build    on two simulated cards
 name: vramq
 
 x-url: &url
   VRAMQ_URL: redis://:${REDIS_PASSWORD:?set REDIS_PASSWORD in .env}@redis:6379/0
 
 x-role: &role
-  build: .
+  build:
+    context: .
+    args:
+      BASE: ${BASE:-python:3.11-slim}
+      JOB_USER: ${JOB_USER:-1000:1000}
   restart: unless-stopped
   # Reaps the supervisors that outlive a Celery worker.
   init: true
@@ -19,6 +23,8 @@ x-role: &role
 x-worker: &worker
   <<: *role
   user: ${JOB_USER:-1000:1000}
+  # A worker stops as soon as its jobs have, each within its --grace. This only limits the wait.
+  stop_grace_period: 25m
   # NCCL and data loaders need more shared memory than Docker's 64 MiB, and NCCL locks memory.
   shm_size: ${JOB_SHM_SIZE:-8g}
   ulimits:

@@ -140,7 +140,7 @@ class Agent:
                 self._sleep(min(self._beat_at, started + _MEASURE_INTERVAL_S) - time.monotonic())
             # Jobs are stopped while the workers still run, so that their ends are recorded.
             if workspace.spooled_tokens() and shutdown.is_under_way():
-                log.info("The machine is shutting down. Each running job gets its grace time.")
+                log.info("This host is shutting down. Each running job gets its grace time.")
                 with contextlib.suppress(BrokerError):
                     self._store.hosts.leave(self._host_id, away=True)
                 shutdown.stop_jobs(workspace.path / "spool")

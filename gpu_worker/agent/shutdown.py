@@ -1,7 +1,8 @@
-"""Stops this host's jobs when the machine shuts down, while they can still save their work.
+"""Stops this host's jobs when its machine or container shuts down, while they can still save.
 
 vramq's systemd units leave jobs running when they stop, so systemd would signal the jobs only at
-the very end, after the file systems have been unmounted.
+the very end, after the file systems have been unmounted. Docker signals only a container's main
+process, and kills all others when that one exits.
 """
 
 import contextlib
@@ -13,6 +14,7 @@ from pathlib import Path
 import psutil
 
 from vramq.gpu_worker import spool
+from vramq.gpu_worker.worker.variables import CONTAINER_VARIABLE
 
 _POLL_S = 0.1
 _SYSTEMCTL_TIMEOUT_S = 10
@@ -21,7 +23,9 @@ _MARGIN_S = 10
 
 
 def is_under_way() -> bool:
-    """Returns whether systemd is stopping the system or the user's service manager."""
+    """Returns whether vramq stops because its container, the system or a service manager does."""
+    if CONTAINER_VARIABLE in os.environ:
+        return True
     if "INVOCATION_ID" not in os.environ:
         return False
     for manager in ("--system", "--user"):

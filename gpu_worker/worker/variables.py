@@ -17,6 +17,8 @@ from vramq.gpu_worker.workspace import Workspace
 # This variable lists the caps that vramq set, so that a job submitted from a job does not inherit
 # them.
 CAPS_VARIABLE = "VRAMQ_CAPS"
+# The entrypoint of vramq's image sets this for a worker that is its container's main process.
+CONTAINER_VARIABLE = "VRAMQ_OWNS_CONTAINER"
 
 # These variables describe a vramq job to itself.
 _OF_OUR_JOB = re.compile(
@@ -49,6 +51,10 @@ _TORCH_OPTION = "per_process_memory_fraction"
 # The shim passes this on to PyTorch.
 _TORCH_FRACTION = "VRAMQ_TORCH_FRACTION"
 _BASIC_VARIABLES = ("HOME", "LANG", "LOGNAME", "PATH", "SHELL", "USER")
+# These are vramq's settings, and the passwords that a container gets if it is given all of `.env`.
+_OF_THE_DAEMONS = re.compile(r"(?i:VRAMQ_.*)|(REDIS|FLOWER)_PASSWORD|REDISCLI_AUTH")
+# Celery later adds variables of its own, and removes some of the user's.
+_STARTED_WITH = dict(os.environ)
 
 
 def inheritable(submitters: Mapping[str, str], own: Mapping[str, str]) -> dict[str, str]:
@@ -64,6 +70,13 @@ def inheritable(submitters: Mapping[str, str], own: Mapping[str, str]) -> dict[s
     if not own.keys().isdisjoint(_JAX_FRACTIONS):
         dropped.update(_JAX_FRACTIONS)
     return {name: value for name, value in submitters.items() if name not in dropped}
+
+
+def _of_host() -> dict[str, str]:
+    """Returns what a job inherits under --no-env. In a container, that includes the image's."""
+    if CONTAINER_VARIABLE not in os.environ:
+        return {name: os.environ[name] for name in _BASIC_VARIABLES if name in os.environ}
+    return {name: v for name, v in _STARTED_WITH.items() if not _OF_THE_DAEMONS.fullmatch(name)}
 
 
 def may_be_misnumbered(cards: Sequence[Card], first_doubtful: int | None) -> bool:
@@ -161,7 +174,7 @@ def rendezvous(port: object) -> dict[str, str]:
 def of_job(claim: Claim, cards: Sequence[Card], workspace: Workspace, shim: str) -> dict[str, str]:
     member = claim.member
     if claim.environment is None:
-        inherited = {name: os.environ[name] for name in _BASIC_VARIABLES if name in os.environ}
+        inherited = _of_host()
     else:
         inherited = inheritable(claim.environment, claim.spec.env)
     overridable = rendezvous(claim.spec.env.get("MASTER_PORT", member.port))
