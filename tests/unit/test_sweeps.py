@@ -303,3 +303,9 @@ def test_lines_of_arguments_are_appended_to_the_command(encoding):
     assert commands == [["t", "0", "--a", "1,2", "b c"], ["t", "0", "--d", "2"]]
     with pytest.raises(InputError, match=r"b\.txt.* line 2: '>' means something only to a shell"):
         from_file("b.txt", "1\n2 > out", ["t"])
+
+
+@pytest.mark.parametrize(("row", "problem"), [("Total,0.3", "totals"), (",-", "only dashes")])
+def test_a_spreadsheets_row_that_is_no_job_is_refused(row, problem):
+    with pytest.raises(InputError, match=f"line 4: .*{problem}"):
+        from_file("a.csv", f"loss,lr\ntotal,0.1\nmean,0.2\n{row}\n", ["t", "{loss}", "{lr}"])

@@ -30,6 +30,8 @@ _DECIMAL_COMMA = re.compile(
     r"|-?[1-9][0-9]{0,2}(?:[\xa0\u202f][0-9]{3})+(?![0-9])"
 )
 _GROUPED = re.compile(r"[1-9][0-9]{0,2}(\.[0-9]{3}){1,2}")
+_TOTALS = ("Total", "TOTAL", "Totals", "Grand Total")
+_NUMBER = re.compile(r"[-+0-9.,e]+")
 _JSON_TOKEN = re.compile(r'"[^"\\]*(?:\\.[^"\\]*)*"?|[\[\]{}]')
 _MOST_CELLS_TRIED = 100
 _NEAR_MISS = 0.75
@@ -237,6 +239,7 @@ def _table_rows(path: Path, text: str, known: set[str], warn: Callable[[str], No
     has_warned = False
     for row in tables.rows(path, text, [], known, strict=False):
         cells = {name: cell for name, cell in row.cells.items() if name}
+        _refuse_if_no_job(row.where, [*filter(None, cells.values())])
         for name, cell in cells.items():
             if name in _NUMERIC:
                 cells[name] = _quantity(row, name)
@@ -254,6 +257,14 @@ def _table_rows(path: Path, text: str, known: set[str], warn: Callable[[str], No
             elif row.decimal_comma and has_decimal_commas and _GROUPED.fullmatch(cell):
                 row.refuse_grouping(name)
         yield row.where, cells
+
+
+def _refuse_if_no_job(where: str, filled: list[str]) -> None:
+    is_total = filled and filled[0] in _TOTALS and all(map(_NUMBER.fullmatch, filled[1:]))
+    if len(filled) > 1 and is_total:
+        raise InputError(f"{where}: this row looks like the table's totals. Remove it.")
+    if filled and all(cell == "-" for cell in filled):
+        raise InputError(f"{where}: this row holds only dashes. Remove it, or fill it in.")
 
 
 def _quantity(row: tables.Row, column: str) -> str:
