@@ -132,7 +132,7 @@ def test_run_gets_a_card_on_another_host(lab):
     done = ada.run("run", "--gpus", 2, "--cwd", "/home/ada", "sh", "-c", script, status=3)
     assert done.stdout == "ada 0,1 /home/ada\n"
     assert ada.json("show", "last")["exit_code"] == 3
-    assert "--upload" in ada.run("run", "true", status=1).stderr
+    assert "--upload" in ada.run("run", "--cwd", "/only/here", "true", status=1).stderr
 
 
 def test_the_card_is_freed_when_the_laptop_goes_away(lab):

@@ -50,7 +50,9 @@ local function conclude(job, attempt, finished_at)
   if job.restored and not is_in_doubt then update_job(job, {restored = false}) end
   attempt.finished_at = finished_at
   local is_unreachable = attempt.cause == 'unreachable'
-  if is_unreachable and not (job.cancel or job.requeued_by) and tonumber(job.unreachable_ms or 0) < UNREACHABLE_MS then
+  -- A person at a terminal is better served by the error than by a wait.
+  local may_wait = not (job.cancel or job.requeued_by or job.once and not job.pool)
+  if is_unreachable and may_wait and tonumber(job.unreachable_ms or 0) < UNREACHABLE_MS then
     return wait_until_reachable(job, attempt)
   end
   if job.unreachable_ms then update_job(job, {unreachable_ms = false}) end
