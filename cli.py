@@ -42,6 +42,7 @@ _COMMANDS = {
     },
     "Change jobs": {
         "cancel": ("change", "Cancel jobs, ending all their processes"),
+        "prune": ("change", "Stop trials early, and count them as complete"),
         "retry": ("change", "Queue ended jobs again"),
         "requeue": ("change", "Stop running jobs, and queue them again"),
         "signal": ("change", "Send a signal to running jobs"),

@@ -41,6 +41,7 @@ class JobInfo(Model):
     deadline: datetime | None
     params: dict[str, str] = {}
     figures: dict[str, Any] = {}
+    pruned: bool = False
 
     def _repr_html_(self) -> str:
         return JobList([self])._repr_html_()

@@ -270,6 +270,8 @@ class JobRecord(Model):
     """The token of the gate at which the job waits for its dependencies."""
     max_running: int | None = None
     throttled: bool = False
+    pruned: bool = False
+    """Whether it was stopped early, and counts as complete all the same."""
     params: Annotated[dict[str, str], BeforeValidator(_decoded)] | None = None
     """The job's parameters. Only the jobs of a sweep have them."""
     first_id: int | None = None
@@ -340,12 +342,16 @@ class JobRecord(Model):
         detail = f": {quote(self.reason)}" if self.reason else ""
         if self.was_cancelled_by_user:
             detail = f" by {quote(self.cancelled_by or '')}"
+        if self.pruned:
+            how, detail = {"complete": f"was {quote(self.reason or 'pruned')}"}, ""
         if host := self.left_running_on:
             detail += f". It may still run on {host}, which stops it on its return"
         return f"Job {self.id} ({quote(self.name)}) {how.get(self.state, self.state)}{detail}."
 
     def error(self) -> JobError:
         """Returns the error for asking the result of a job that did not complete."""
+        if self.pruned:
+            return JobError(f"Job {self.id} was pruned, so it has no result. See its figures.")
         reason = (self._reason() or "").rstrip(".")
         return JobError(
             f"Job {self.id} ended as {self.state}: {reason}. See `vramq logs {self.id}`."
@@ -381,6 +387,7 @@ class JobRecord(Model):
             deadline=moment(self.deadline) if self.deadline else None,
             params=self.params or {},
             figures=self.figures or {},
+            pruned=self.pruned,
         )
 
     def pace(self) -> float | None:

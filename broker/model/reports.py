@@ -15,6 +15,7 @@ class Trial(NamedTuple):
     reason: str | None
     finished_at: int | None
     changed_code: str | None
+    pruned: bool = False
 
 
 class Histogram(NamedTuple):

@@ -26,6 +26,7 @@ JOB = PREFIX + "job:"  # id; hash: all that changes, with `attempt:N` as JSON
 SPEC = PREFIX + "spec:"  # id; string: the Spec
 RESULT = PREFIX + "result:"  # id; string: what a call returned, or its Payload
 TAIL = PREFIX + "tail:"  # id; hash: member token → the end of its log
+CURVES = PREFIX + "curves:"  # id; string: the History of its figures
 HISTORY = PREFIX + "history:"  # id; string: a line of time and MiB for each change of its VRAM
 BLOB = PREFIX + "blob:"  # digest; string: what many jobs share. See BLOB_FIELDS in Lua
 BLOB_USERS = PREFIX + "blob-users"  # hash: digest → number of jobs

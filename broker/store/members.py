@@ -49,6 +49,8 @@ class Report(Model):
     progress: Progress | None = None
     figures: str | None = None
     """The job's figures as JSON text, which Lua stores without parsing."""
+    history: str | None = None
+    """Their `History`, likewise."""
     changed_code: str | None = None
 
 

@@ -11,6 +11,7 @@ from pydantic_core import from_json
 
 from vramq.broker.model.cluster_state import PRIORITIES
 from vramq.broker.model.constants import WAIT_BOUNDS_S
+from vramq.broker.model.curves import History
 from vramq.broker.model.reports import Counts, Histogram, Trial
 from vramq.broker.model.states import FINAL_STATES, STATES
 from vramq.broker.store import keys
@@ -36,18 +37,24 @@ class Reports:
                 batch, *(values[n :: len(names)] for n in range(len(names))), strict=True
             )
 
+    def histories(self, ids: Sequence[int]) -> list[History]:
+        texts = (
+            self._connection.command("MGET", *(f"{keys.CURVES}{id}" for id in ids)) if ids else []
+        )
+        return [*map(History.loads, texts)]
+
     def trials(self, ids: Sequence[int]) -> list[Trial]:
         """Returns those of the jobs that exist. A damaged job has no parameters and no figures."""
         found = []
-        names = ("state", "params", "figures", "reason", "finished_at", "changed_code")
-        for id, state, params, figures, reason, ended, changed_code in self.fields(ids, *names):
+        names = ("state", "params", "figures", "reason", "finished_at", "changed_code", "pruned")
+        for id, state, params, figures, reason, ended, changed, pruned in self.fields(ids, *names):
             if state not in STATES:
                 continue
             try:
                 values = stored_object(params), stored_object(figures), reason, ended and int(ended)
             except UNREADABLE:
                 values = {}, {}, "its record cannot be read", None
-            found.append(Trial(id, state, *values, changed_code))
+            found.append(Trial(id, state, *values, changed, bool(pruned and state == "complete")))
         return found
 
 

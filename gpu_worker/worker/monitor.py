@@ -29,12 +29,12 @@ from vramq.gpu_worker.worker import (
     variables,
 )
 from vramq.gpu_worker.worker.context import WorkerContext
-from vramq.gpu_worker.worker.progress import Figures
+from vramq.gpu_worker.worker.figures import Figures
 from vramq.gpu_worker.worker.supervisor_pool import (
     SupervisorConnection,
     SupervisorError,
 )
-from vramq.gpu_worker.workspace import exists, read_end
+from vramq.gpu_worker.workspace import exists, job_id_of, read_end
 
 log = logging.getLogger(__name__)
 
@@ -43,6 +43,8 @@ _TICK_S = 0.5
 _FIRST_TICK_S = 0.1
 # A stop comes with a wake-up message. The store is also asked this often, in case that was lost.
 _ASK_INTERVAL_S = 3
+# The whole history is sent each time, so a longer one is sent less often.
+_HISTORY_BYTES_PER_S = 2000
 _TAIL_INTERVAL_S = 30
 _TAIL_BYTES = 8 << 10
 _NOTHING_NEW = Report()
@@ -64,7 +66,9 @@ class Monitor:
         """The size of the log when --prepare ended."""
         self._has_copy = False
         self._tail = b""
-        self._ask_at = self._tail_at = 0.0
+        self._history: str | None = None
+        """The history of its figures, while the store does not have it yet."""
+        self._ask_at = self._tail_at = self._history_at = 0.0
         self._trouble = self._bug = ""
         self._supervisor_error: str | None = None
 
@@ -215,8 +219,12 @@ class Monitor:
         now = time.monotonic()
         report = self._news().model_copy(update={"pid": file.marks.get("pid")})
         tail = read_end(self._log, _TAIL_BYTES) if now >= self._tail_at else self._tail
-        if report != self._reported or tail != self._tail or now >= self._ask_at:
+        if now >= self._history_at:
+            self._history = self._figures.new_history() or self._history
+        if report != self._reported or tail != self._tail or self._history or now >= self._ask_at:
             news = report if report != self._reported else _NOTHING_NEW
+            if self._history:
+                news = news.model_copy(update={"history": self._history})
             self._member = self._context.store.members.report(
                 self._context.host_id,
                 self._token,
@@ -227,7 +235,9 @@ class Monitor:
             if tail != self._tail:
                 self._tail = tail
                 self._tail_at = now + _TAIL_INTERVAL_S
-            self._reported = report
+            if self._history:
+                self._history_at = now + len(self._history) / _HISTORY_BYTES_PER_S
+            self._reported, self._history = report, None
             self._ask_at = now + _ASK_INTERVAL_S
         return self._member
 
@@ -245,6 +255,9 @@ class Monitor:
         progress_file = self._context.workspace.scratch(self._token, "progress")
         claimed = None
         figures = before.figures
+        if self._figures.needs_history:
+            [stored] = self._context.store.reports.histories([job_id_of(self._token)])
+            self._figures.continue_from(stored, self._token)
         try:
             claimed = progress.current(progress_file, self._log, self._prepared_at or 0)
             figures = self._figures.current()
@@ -316,6 +329,8 @@ class Monitor:
 
     def _finish(self, outcome: Outcome, result: bytes = b"") -> None:
         tail, report = read_end(self._log, _TAIL_BYTES), self._news()
+        self._history = self._figures.new_history() or self._history
+        report = report.model_copy(update={"history": self._history})
         if remark := self._figures.remark():
             reason = "; ".join(filter(None, [outcome.reason, remark]))
             outcome = outcome.model_copy(update={"reason": reason})

@@ -1,16 +1,13 @@
-"""Reads what a job reports: its progress, from a file or a tqdm bar, and its figures."""
+"""Reads a job's progress, from a file or a tqdm bar."""
 
 import contextlib
-import itertools
-import json
-import math
 import mmap
 import os
 import re
 
 from vramq.broker.host import disk
 from vramq.broker.model.jobs import Progress
-from vramq.broker.text import printable, quoted
+from vramq.broker.text import printable
 from vramq.gpu_worker.workspace import read_end, size_of
 
 _WINDOW = 64 << 10
@@ -28,13 +25,6 @@ _BAR = re.compile(
 _ESCAPE = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
 # tqdm moves the cursor back up after it draws a nested bar.
 _CURSOR_UP = b"\x1b[A"
-_MOST_FIGURES = 200
-_LONGEST_TEXT = 200
-_LARGEST_INTEGER = 2**63
-_REPORT_WINDOW = 1 << 20
-"""This many bytes are read at a time. A longer line is skipped."""
-# If more than this is new, its middle is skipped, so that no file can hold up a worker.
-_LARGEST_BACKLOG = 16 << 20
 _LARGEST = 1 << 20
 
 
@@ -88,80 +78,6 @@ def _read(path: str, start: int = 0) -> bytes:
 
 def _progress(fraction: float, message: str) -> Progress:
     return Progress(fraction=fraction, message=printable(message, _LONGEST_MESSAGE) or None)
-
-
-class Figures:
-    def __init__(self, path: str) -> None:
-        self._path = path
-        self._offset = 0
-        self._values: dict[str, object] = {}
-        self._dropped: str | None = None
-        """What was dropped first."""
-
-    def remark(self) -> str | None:
-        """Returns words for the job's reason, if anything that it reported was dropped."""
-        return self._dropped and f"its figures lack {self._dropped}"
-
-    def current(self) -> str | None:
-        """Reads what is new in the file. Returns all the figures as JSON, or None if empty."""
-        size = size_of(self._path)
-        if size < self._offset:
-            self._offset = 0
-        with contextlib.suppress(OSError):
-            while self._offset < size and self._read_window():
-                if self._offset < size - _LARGEST_BACKLOG:
-                    self._offset = size - _LARGEST_BACKLOG
-                    self._drop("the middle of a backlog of over 16 MiB. Report less often")
-        figures = json.dumps(self._values)
-        # A worker that restarts reads the file from its start, and finds the old figures there.
-        trim_old_lines(self._path, self._offset, figures.encode())
-        return figures if self._values else None
-
-    def _read_window(self) -> bool:
-        """Reads the next window of the file. Returns True if there may be more to read."""
-        with disk.open_regular(self._path) as file:
-            file.seek(self._offset)
-            data = file.read(_REPORT_WINDOW)
-        *lines, rest = data.split(b"\n")
-        for line, _ in itertools.groupby(lines):
-            if b":" in line and not self._take(line):
-                self._drop('a line that is not a JSON object. Write it like {"loss": 0.31}')
-        self._take(rest)
-        if len(rest) == _REPORT_WINDOW:
-            self._drop("a line of over 1 MiB. Report less at once")
-        # The rest of the last line may still come, unless that line fills the whole window.
-        whole_lines = data.rfind(b"\n") + 1
-        self._offset += (
-            _REPORT_WINDOW if len(data) == _REPORT_WINDOW and not whole_lines else whole_lines
-        )
-        return len(data) == _REPORT_WINDOW
-
-    def _take(self, line: bytes) -> bool:
-        """Returns False if the line is not a JSON object."""
-        with contextlib.suppress(ValueError, AttributeError, RecursionError):
-            for key, value in json.loads(line).items():
-                name = printable(key, _LONGEST_TEXT)
-                if name in self._values or len(self._values) < _MOST_FIGURES:
-                    self._values[name] = _scalar(value)
-                elif not self._dropped:
-                    self._drop(f"{quoted(name)} and any later new name. Use up to {_MOST_FIGURES}")
-            return True
-        return False
-
-    def _drop(self, what: str) -> None:
-        self._dropped = self._dropped or what
-
-
-def _scalar(value: object) -> object:
-    if (
-        value is None
-        or (isinstance(value, int) and abs(value) < _LARGEST_INTEGER)
-        or (isinstance(value, float) and math.isfinite(value))
-    ):
-        return value
-    return printable(
-        json.dumps(value) if isinstance(value, list | dict) else str(value), _LONGEST_TEXT
-    )
 
 
 def trim_old_lines(path: str, end: int, summary: bytes = b"") -> None:

@@ -118,7 +118,7 @@ def test_the_submit_command_queues_once_or_says_that_it_may_have(lab, proxy, goe
 
 def test_only_these_operations_are_repeated():
     """A new operation belongs here only if it is safe to repeat. Otherwise declare it `once`."""
-    reads = """at_risk audit await_call belongings call_replies caller check_redis details
+    reads = """at_risk audit await_call belongings call_replies caller check_redis curves details
         ended_calls ends expected_start
         explain find get hosts in_states is_preempted list_jobs locate log_parts log_window
         now outputs overview pickled_result policy preview reservations result results search select

@@ -78,5 +78,5 @@ def test_the_optuna_study_runs_its_trials_as_jobs(site):
     command = [sys.executable, ROOT / "examples" / "optuna_study.py"]
     printed = subprocess.check_output(command, env=os.environ | site.variables, text=True)
     rows = site.json("results", printed.split()[-1])
-    assert len(rows) == 12
+    assert (len(rows), rows[0]["pruned"]) == (16, False)
     assert f"The best loss is {rows[0]['result']:.3g}, with {{'lr': {rows[0]['lr']}," in printed

@@ -171,3 +171,25 @@ def test_the_timeline_shows_what_is_booked_what_is_used_and_who_is_next(lab, nvm
     expect(page.locator("#starts .vq-name")).to_have_text([f"{waiting.id} sleep"])
     lane.locator(f"a.vq-expected[href='/job/{waiting.id}']").click()
     expect(page.locator("#why")).to_contain_text("Estimated start")
+
+
+def test_curves_are_overlaid_and_a_trial_is_pruned_from_the_sweeps_page(lab, visit):
+    code = """import sys, time, vramq
+for step in range(50): vramq.report(step=step, loss=float(sys.argv[1]) ** -step, rate=step)
+vramq.report(step=50, loss=float("nan" if sys.argv[1] == "1.1" else 0.001))
+time.sleep(600)"""
+    slow, quick = lab.python(code, "{base}", param="base=1.1,1.3", group="curves")
+    page = visit(f"/sweep?group=curves&owner={slow.info().owner}")
+    expect(page.locator(".vq-curve text")).to_have_text([str(slow.id), str(quick.id)])
+    expect(page.locator("#plot")).to_contain_text(f"Job {slow.id} is not drawn")
+    page.locator("select[name=scale]").select_option("log")
+    page.get_by_role("button", name="Draw").click()
+    expect(page.locator("#curves svg text").get_by_text("0.0001", exact=True)).to_be_visible()
+    page.locator(f"tr[data-job='{slow.id}']").get_by_role("button", name="Prune").click()
+    assert slow.wait(60).pruned
+
+    quick.cancel()
+    page = visit(f"/job/{quick.id}?curve=rate")
+    expect(page.locator(".vq-curve title")).to_have_text(f"Job {quick.id}: 49 at step 49")
+    page.get_by_role("button", name="Retry").click()
+    until(lambda: quick.info().attempts == 2)

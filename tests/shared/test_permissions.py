@@ -92,6 +92,8 @@ MATRIX = {
     "pickled_result": [({"job_id": CALL, "offset": 0, "owner": "ada"}, {"ada"})],
     "upload": [({"payload": {"size": 9, "key": "k"}, "offset": 0, "data": ""}, EVERYONE)],
     "results": [(GROUP, OWNER)],
+    "curves": [({"ids": [FAILED]}, OWNER)],
+    "prune": [(selection(CALL), OWNER)],
     "usage": [({"since": None}, EVERYONE)],
     "ends": [({"ids": [FAILED, CALL]}, EVERYONE)],
     "watch": [({}, EVERYONE)],

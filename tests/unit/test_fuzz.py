@@ -15,7 +15,7 @@ from vramq.broker import units
 from vramq.broker.config.options import OPTIONS
 from vramq.broker.errors import InputError
 from vramq.gpu_worker.worker import outcomes, progress, vram_errors
-from vramq.gpu_worker.worker.progress import Figures
+from vramq.gpu_worker.worker.figures import Figures
 from vramq.submission import pitfalls, placeholders, sweeps
 
 pytestmark = pytest.mark.usefixtures("_in_a_folder_of_its_own")

@@ -20,7 +20,7 @@ def test_commands_are_grouped_by_who_needs_them_with_the_everyday_ones_first():
         ("Run jobs", "submit run sbatch slurm"),
         ("Follow jobs", "ls show why logs wait results"),
         ("Reach into a job", "exec forward fetch"),
-        ("Change jobs", "cancel retry requeue signal hold release update rm"),
+        ("Change jobs", "cancel prune retry requeue signal hold release update rm"),
         ("See the cluster", "top status workers gpus usage reservations"),
         ("Set up your account", "token completion"),
         (

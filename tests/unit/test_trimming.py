@@ -1,7 +1,7 @@
 import json
 
 from vramq.gpu_worker.worker import progress
-from vramq.gpu_worker.worker.progress import Figures
+from vramq.gpu_worker.worker.figures import Figures
 
 
 def test_a_long_report_gives_up_its_space_and_keeps_its_figures_for_the_next_worker(tmp_path):

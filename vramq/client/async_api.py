@@ -51,6 +51,12 @@ class AsyncJob:
     async def cancel(self) -> None:
         await asyncio.to_thread(self._job.cancel)
 
+    async def prune(self) -> None:
+        await asyncio.to_thread(self._job.prune)
+
+    async def history(self) -> list[dict[str, Any]]:
+        return await asyncio.to_thread(self._job.history)
+
     async def logs(self) -> str:
         return await asyncio.to_thread(self._job.logs)
 

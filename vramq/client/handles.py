@@ -12,6 +12,7 @@ from vramq.broker.errors import Error, InputError, JobError, OutageError
 from vramq.broker.job_info import JobInfo
 from vramq.broker.model.jobs import JobRecord
 from vramq.broker.units import Timeout, timeout_seconds
+from vramq.client import results
 from vramq.client.watcher import Watcher
 from vramq.service import Service
 from vramq.service.changes import describe_refusal
@@ -62,6 +63,14 @@ class Job:
         """Asks the job to stop, and returns at once. Does nothing if the job has ended."""
         self._service.cancel(self._selection())
 
+    def prune(self) -> None:
+        """Stops the job as `cancel` does, but it ends as complete. Does nothing if it has ended."""
+        self._service.prune(self._selection())
+
+    def history(self) -> list[dict[str, Any]]:
+        """Returns a row for each report that is kept, with its `step` and its figures."""
+        return results.steps(self._service.curves([self.id])[self.id])
+
     def logs(self) -> str:
         """Returns the output of all attempts so far. Bytes that are not UTF-8 become U+FFFD."""
         return b"".join(self._service.logs(self.id, note=lambda _: None)).decode(errors="replace")
@@ -95,6 +104,8 @@ class Job:
         return None
 
     def _outcome(self, job: JobRecord) -> tuple[Any, Exception | None]:
+        if job.pruned and (spec := self._service.details(job.id).spec) and spec.call:
+            return None, job.error()
         if job.is_pickled:
             from vramq.client import pickles
 

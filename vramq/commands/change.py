@@ -59,6 +59,19 @@ def cancel(
 
 @click.command()
 @selection_options
+@answer_option
+def prune(ids: tuple[str, ...], group: str | None, owner: str | None) -> int:
+    """Stop trials that go nowhere, as `cancel` does. They end as complete, and marked as pruned.
+
+    \b
+    Example:
+      vramq prune 3,5-8
+    """
+    return _report("prune", "Pruned", current_service().prune(Selection(ids, group, owner)))
+
+
+@click.command()
+@selection_options
 @change_options
 @answer_option
 def retry(ids: tuple[str, ...], group: str | None, owner: str | None, **given: str | None) -> int:

@@ -10,6 +10,7 @@ from vramq.broker.model.jobs import JobRecord
 from vramq.broker.model.reports import Trial
 from vramq.broker.model.usage import Usage
 from vramq.broker.text import id_ranges
+from vramq.client.results import history as history_rows
 from vramq.client.results import rows as result_rows
 from vramq.commands import completion
 from vramq.commands.context import current_service
@@ -30,12 +31,19 @@ _CAPTION = "IDLE, BUSY and USED cover only the jobs that were measured."
 @click.argument("group", shell_complete=completion.groups)
 @click.option("--sort", metavar="NAME", help="Sort by this column.  [default: the first figure]")
 @click.option("--desc", is_flag=True, help="Put the largest first.")
+@click.option("--history", is_flag=True, help="List each step of each job.")
 @click.option("--csv", "as_csv", is_flag=True, help="Print CSV.")
 @click.option("--owner", metavar="NAME", help="Whose group it is.  [default: you]")
 @json_option
 @url_option
 def results(
-    group: str, sort: str | None, desc: bool, as_csv: bool, owner: str | None, as_json: bool
+    group: str,
+    sort: str | None,
+    desc: bool,
+    history: bool,
+    as_csv: bool,
+    owner: str | None,
+    as_json: bool,
 ) -> None:
     """List the parameters of a group's jobs beside the figures that they reported.
 
@@ -45,9 +53,12 @@ def results(
     """
     if as_csv and as_json:
         raise InputError("--csv and --json cannot be combined. Choose one.")
-    jobs = current_service().results(group, owner)
-    rows = result_rows(jobs, sort, desc)
-    header = list(rows[0])
+    if history and (sort or desc):
+        raise InputError("--history goes by id and step. Leave out --sort and --desc.")
+    service = current_service()
+    jobs = service.results(group, owner)
+    rows = history_rows(service, jobs) if history else result_rows(jobs, sort, desc)
+    header = list(rows[0]) if rows else ["id", "step"]
 
     if as_json:
         print_json(rows)

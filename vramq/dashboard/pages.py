@@ -31,7 +31,8 @@ _PERIODS = {"hour": timedelta(hours=1), "day": timedelta(days=1), "week": timede
 _FILTERS = ("q", "owner", "group", "state", "since", "until")
 _LOCAL_DATE = re.compile(r"[0-9]{4}-[0-9]{2}-[0-9]{2}([T ][0-9]{2}:[0-9]{2}(:[0-9]{2})?)?")
 _PAGE_SIZE = 200
-_CHOICES = ("owner", "group", "sort", "desc", "x", "y")
+_CHOICES = ("owner", "group", "sort", "desc", "x", "y", "curve", "scale")
+_MOST_CURVES = 30
 
 
 class Gpus(Page):
@@ -62,7 +63,13 @@ class Gpus(Page):
         return self.viewer is not None and owner == self.viewer.name
 
 
-class JobPage(Page):
+class _CurvePage(Page):
+    def curves(self, ids: list[int]) -> plot.CurvePlot | None:
+        found = self.cached(("curves", *ids), lambda: self.service.curves(ids))
+        return plot.draw_curves(found, self.text("curve"), self.text("scale") == "log")
+
+
+class JobPage(_CurvePage):
     async def get(self, job_id: str) -> None:
         self.render("vramq/job.html", **await self.ask(lambda: self._read(int(job_id))))
 
@@ -73,7 +80,9 @@ class JobPage(Page):
         if job.state == "queued":
             report = self.cached((job_id, job.is_ready), lambda: self.service.explain(job_id))
             why = describe_wait(report)["reasons"]
+        may_see = self.service.principal.may_see(job.owned_by, "logs")
         return {
+            "curves": self.curves([job_id]) if may_see else None,
             "job": job,
             "now": found.now,
             "why": why,
@@ -158,7 +167,7 @@ def _with_offset(text: str) -> str:
         return text
 
 
-class _GroupPage(Page):
+class _GroupPage(_CurvePage):
     def trials(self) -> list[Trial]:
         group, owner = self.required("group"), self.required("owner")
         return self.cached(("trials", group, owner), lambda: self.service.results(group, owner))
@@ -167,7 +176,7 @@ class _GroupPage(Page):
         params, figures = results.columns(trials)
         sort, desc = self.text("sort"), bool(self.text("desc"))
         # A figure is gone while the job that reported it runs again.
-        if sort in ("id", "state", *params, *figures):
+        if sort in (*results.own_columns(trials), *params, *figures):
             return results.rows(trials, sort, desc)
         return results.complete_first(results.rows(trials, "id", desc))
 
@@ -190,7 +199,15 @@ class SweepPage(_GroupPage):
         by_id = {trial.id: trial for trial in trials}
         pages = math.ceil(len(rows) / _PAGE_SIZE)
         page = min(page, pages)
+        # The running trials are the ones to decide about, beside the table's first.
+        reporting = [row for row in rows if by_id[row["id"]].figures]
+        drawn = sorted(reporting, key=lambda row: row["state"] != "running")[:_MOST_CURVES]
+        note = f"Of {len(reporting):,} jobs, the running ones and the table's first are drawn."
         return {
+            "curves": self.curves([row["id"] for row in drawn]),
+            "curves_note": note if len(drawn) < len(reporting) else "",
+            "may_change": self.service.principal.may_name(chosen["owner"]),
+            "has_failed": any(map(_may_be_retried, trials)),
             "counts": counts,
             "ended": sum(counts[state] for state in FINAL_STATES),
             "total": len(trials),
@@ -201,6 +218,14 @@ class SweepPage(_GroupPage):
             "pages": pages,
             "plot": plot.draw(rows, by_id, [*params], [*figures], chosen["x"], chosen["y"]),
         }
+
+
+def _may_be_retried(trial: Trial) -> bool:
+    """A job that was cancelled because its dependency failed counts as failed."""
+    by_a_person = (trial.reason or "").startswith("cancelled by ")
+    return trial.state in ("failed", "timed_out") or (
+        trial.state == "cancelled" and not by_a_person
+    )
 
 
 class SweepCsv(_GroupPage):

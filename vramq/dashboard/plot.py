@@ -1,12 +1,14 @@
-"""Lays out a sweep's plot and a job's VRAM chart, for an SVG whose box is 100 by 100."""
+"""Lays out a sweep's plot, curves and a job's VRAM chart, for an SVG whose box is 100 by 100."""
 
+import itertools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from vramq.broker.model.curves import NOT_FINITE, STEP, Curves
 from vramq.broker.model.jobs import JobRecord, local_moment
 from vramq.broker.model.reports import Trial
-from vramq.client.results import as_number
+from vramq.client.results import as_number, first_figure
 from vramq.dashboard.rendering import cell
 
 TIME = "(time)"
@@ -39,6 +41,8 @@ class Plot(NamedTuple):
     y: Axis
     points: list[Point]
     left_out: int
+    not_finite: list[int]
+    """The jobs whose figure is NaN or infinite, and so has no place."""
 
 
 def draw(
@@ -53,7 +57,7 @@ def draw(
     numeric = [name for name in figures if any(_finite(row[name]) is not None for row in rows)]
     if not numeric:
         return None
-    y = y if y in numeric else numeric[0]
+    y = y if y in numeric else first_figure(numeric) or numeric[0]
     others = [*params, *numeric, TIME]
     varied = (name for name in params if any(row[name] != rows[0][name] for row in rows))
     x = x if x in others else next(varied, TIME)
@@ -70,10 +74,57 @@ def draw(
         Point(job, left, bottom, f"Job {job}: {x} {text(pairs[job][0])}, {y} {cell(pairs[job][1])}")
         for job, left, bottom in zip(jobs, x_axis.positions, y_axis.positions, strict=True)
     ]
-    return Plot(x_axis, y_axis, points, len(known) - len(jobs))
+    not_finite = sorted(row["id"] for row in rows if row[y] in NOT_FINITE)
+    return Plot(x_axis, y_axis, points, len(known) - len(jobs), not_finite)
 
 
-def _axis(name: str, choices: list[str], values: list[Any], text: Callable[[Any], str]) -> Axis:
+class Line(NamedTuple):
+    job: int
+    path: str
+    end: tuple[float, float]
+    label: str
+
+
+class CurvePlot(NamedTuple):
+    x: Axis
+    y: Axis
+    lines: list[Line]
+    gaps: list[int]
+    """The jobs with values that have no place: not finite, or on a log scale not above zero."""
+
+
+def draw_curves(by_job: Mapping[int, Curves], name: str, is_log: bool) -> CurvePlot | None:
+    """Returns None while no job has reported a number twice."""
+    names = [*dict.fromkeys(n for each in by_job.values() for n in each if len(each[n]) > 1)]
+    if not names:
+        return None
+    name = name if name in names else names[0]
+    lowest = 0 if is_log else -math.inf
+    curves = {job: each[name] for job, each in by_job.items() if name in each}
+    shown = {
+        job: [(step, v) for step, v in points if not isinstance(v, str) and v > lowest]
+        for job, points in curves.items()
+    }
+    points = [point for each in shown.values() for point in each]
+    x_axis = _axis(STEP, [], [step for step, _ in points], cell, is_log=False)
+    y_axis = _axis(name, names, [value for _, value in points], cell, is_log=is_log)
+    places, lines = zip(x_axis.positions, y_axis.positions, strict=True), []
+    for job, each in shown.items():
+        if own := [(x, round(100 - y, 2)) for x, y in itertools.islice(places, len(each))]:
+            label = f"Job {job}: {cell(each[-1][1])} at step {each[-1][0]:,}"
+            lines.append(Line(job, "M" + "L".join(f"{x} {y}" for x, y in own), own[-1], label))
+    gaps = sorted(job for job in curves if len(shown[job]) < len(curves[job]))
+    return CurvePlot(x_axis, y_axis._replace(is_log=is_log), lines, gaps)
+
+
+def _axis(
+    name: str,
+    choices: list[str],
+    values: list[Any],
+    text: Callable[[Any], str],
+    is_log: bool | None = None,
+) -> Axis:
+    """Unless `is_log` says, the scale is logarithmic if the values span a wide range."""
     numbers = [number for number in map(_finite, values) if number is not None]
     if len(numbers) < len(values) or not values:
         places = {label: n for n, label in enumerate(dict.fromkeys(map(cell, values)))}
@@ -82,12 +133,12 @@ def _axis(name: str, choices: list[str], values: list[Any], text: Callable[[Any]
         every = math.ceil(len(ticks) / _MOST_TICKS) or 1
         return Axis(name, choices, [place(places[cell(v)]) for v in values], ticks[::every])
     low, high = min(numbers), max(numbers)
-    if 0 < low * _LOG_RANGE <= high and name != TIME:
+    if 0 < low * _LOG_RANGE <= high and name != TIME if is_log is None else is_log:
         place = _scale(math.log10(low), math.log10(high))
         powers = range(math.ceil(math.log10(low)), math.floor(math.log10(high)) + 1)
-        ticks = [
-            (place(n), f"{10.0**n:g}") for n in powers[:: math.ceil(len(powers) / _MOST_TICKS)]
-        ]
+        every = math.ceil(len(powers) / _MOST_TICKS) or 1
+        marks = [10.0**n for n in powers[::every]] if len(powers) > 1 else _round_numbers(low, high)
+        ticks = [(place(math.log10(mark)), f"{mark:g}") for mark in marks if mark > 0]
         return Axis(name, choices, [place(math.log10(n)) for n in numbers], ticks, is_log=True)
     place = _scale(low, high)
     marks = sorted({low, high}) if name == TIME else _round_numbers(low, high)

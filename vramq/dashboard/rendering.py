@@ -8,7 +8,7 @@ from tornado.template import Loader, Template
 
 from vramq.broker.model.jobs import JobRecord, local_moment
 from vramq.broker.model.states import STATES, tally
-from vramq.broker.text import count, printable
+from vramq.broker.text import count, id_ranges, printable
 from vramq.broker.units import format_duration, format_percent
 from vramq.views import cluster_views, job_views, overview
 
@@ -57,6 +57,7 @@ NAMES: dict[str, Any] = {
     # Flower has a format_duration of its own.
     "duration": format_duration,
     "format_percent": format_percent,
+    "id_ranges": id_ranges,
     "in_gib": overview.in_gib,
     "job_views": job_views,
     "link": link,

@@ -29,6 +29,7 @@ from vramq.dashboard.pages import JobList
 from vramq.dashboard.rendering import JointLoader
 from vramq.dashboard.task_events import MOST_JOBS, Relay
 from vramq.service import Service
+from vramq.service.changes import describe_refusal
 from vramq.service.models import Principal, Selection
 from vramq.views import cluster_views
 
@@ -124,6 +125,7 @@ def routes(context: Context) -> list[Any]:
         f"/job/{_ID}/log": log_routes.WholeLog,
         f"/job/{_ID}/lines": log_routes.Lines,
         f"/api/task/revoke/{_ID}": Cancel,
+        f"/api/vramq/job/{_ID}/(prune|retry)": ChangeJob,
         "/api/vramq/group/(cancel|retry)": ChangeGroup,
         f"/api/vramq/({'|'.join(_LISTINGS)})": Listing,
         "/metrics": Metrics,
@@ -153,6 +155,18 @@ class Cancel(Api):
     def _cancel(self, job_id: int) -> str | None:
         job = self.service.get(job_id)
         return self.service.cancel(Selection([str(job.id)], owner=job.owner)).refused.get(job_id)
+
+
+class ChangeJob(Api):
+    async def post(self, job_id: str, verb: str) -> None:
+        self.write({"message": await self.ask(lambda: self._change(int(job_id), verb))})
+
+    def _change(self, job_id: int, verb: str) -> str:
+        job = Selection([str(job_id)], owner=self.service.get(job_id).owner)
+        changes = self.service.prune(job) if verb == "prune" else self.service.retry(job)
+        if refusal := changes.refused.get(job_id):
+            return describe_refusal(verb, job_id, refusal).removesuffix(".")
+        return f"Pruned job {job_id}" if verb == "prune" else f"Queued job {job_id} again"
 
 
 class ChangeGroup(Api):

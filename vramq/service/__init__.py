@@ -14,6 +14,7 @@ from typing import Any
 from vramq.broker.config.settings import Settings
 from vramq.broker.config.validation import Recipient
 from vramq.broker.errors import AccessError, InputError, OutageError
+from vramq.broker.model.curves import Curves
 from vramq.broker.model.jobs import JobRecord
 from vramq.broker.model.reports import Trial
 from vramq.broker.model.specs import Payload
@@ -222,6 +223,11 @@ class Service(ClusterOperations, WarmOperations):
         return queries.trials(self._store, self.principal, group, owner or self.principal.name)
 
     @operation("anyone")
+    def curves(self, ids: Sequence[int]) -> dict[int, Curves]:
+        """Returns the history of the figures of up to 200 jobs."""
+        return queries.curves(self._store, self.principal, ids)
+
+    @operation("anyone")
     def usage(
         self, since: PastTime | None, until: PastTime | None = None, by: UsageBy = "owner"
     ) -> dict[str, Usage]:
@@ -343,6 +349,11 @@ class Service(ClusterOperations, WarmOperations):
     @operation("anyone", once=True)
     def cancel(self, jobs: Selection) -> Changes:
         return changes.cancel(self._store, self.principal, jobs)
+
+    @operation("anyone", once=True)
+    def prune(self, jobs: Selection) -> Changes:
+        """Stops jobs as `cancel` does, but they end as complete."""
+        return changes.prune(self._store, self.principal, jobs)
 
     @operation("anyone", once=True)
     def retry(self, jobs: Selection, update: Update | None = None) -> Changes:

@@ -50,6 +50,7 @@ _FIXES_BY_OPERATION: dict[tuple[str, Refusal | None], str] = {
         "retry",
         None,
     ): "Only ended jobs can run again. Warm processes and interactive jobs never can.",
+    ("prune", None): "Only a trial that waits or runs can be pruned.",
     ("requeue", None): "Once a job has ended, `vramq retry` runs it again.",
     ("requeue", "interactive"): "Such a job cannot run again, so start a new one.",
     ("requeue", "warm"): "Its pool starts a new process when one is needed.",
@@ -84,6 +85,12 @@ def cancel(store: Store, principal: Principal, named: Selection) -> Changes:
         jobs, by=principal.name, spare_started=spare_started, binds=principal.is_admin
     )
     return _changes(store, principal, "cancelled", jobs, refusals)
+
+
+def prune(store: Store, principal: Principal, named: Selection) -> Changes:
+    jobs = _own_jobs(store, principal, named, LIVE_STATES)
+    jobs.sort(key=lambda job: (job.state != "queued", -job.id))
+    return _changes(store, principal, "pruned", jobs, store.control.prune(jobs, principal.name))
 
 
 def retry(store: Store, principal: Principal, named: Selection, update: Update | None) -> Changes:

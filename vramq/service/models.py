@@ -24,6 +24,7 @@ from vramq.broker.text import printable
 from vramq.scheduler.explanations import Explanation, QueueEntry
 
 LARGEST_SCRIPT = 4 << 20
+MOST_CURVES = 200
 MOST_JOBS = 1_000_000
 
 UsageBy = Literal["owner", "host", "model", "month"]

@@ -46,6 +46,7 @@ _OF_A_JOB = {
         "preemptible",
         "throttled",
         "restored",
+        "pruned",
     ),
     *("submitted_at", "begin_at", "deadline", "finished_at", "exit_code", "max_running", "gate"),
     *("progress", "progress_at", "first_progress", "first_progress_at"),

@@ -12,6 +12,7 @@ from datetime import datetime
 
 from vramq.broker.errors import InputError
 from vramq.broker.model.cluster_state import Head
+from vramq.broker.model.curves import Curves
 from vramq.broker.model.jobs import JobRecord, Observation, Owner
 from vramq.broker.model.reports import Trial
 from vramq.broker.model.specs import NewJob
@@ -21,6 +22,7 @@ from vramq.broker.store.leader import leader_version
 from vramq.scheduler import explanations, forecast
 from vramq.service import arrays, privacy, selection
 from vramq.service.models import (
+    MOST_CURVES,
     Forecast,
     JobDetails,
     JobFilter,
@@ -140,6 +142,15 @@ def list_jobs(store: Store, principal: Principal, wanted: JobFilter) -> Listing:
         internal_errors=store.internal_errors.recent(),
         folded={job.id: folded[job.id] for job in jobs if job.id in folded},
     )
+
+
+def curves(store: Store, principal: Principal, ids: Sequence[int]) -> dict[int, Curves]:
+    if len(ids) > MOST_CURVES:
+        raise InputError(f"That names over {MOST_CURVES} jobs. Name fewer at a time.")
+    for job in store.jobs.find(ids) if principal.is_restricted else ():
+        privacy.check_may_read_log(principal, job)
+    histories = store.reports.histories(ids)
+    return {id: history.points() for id, history in zip(ids, histories, strict=True)}
 
 
 def past_ms(when: PastTime, now: int) -> int:

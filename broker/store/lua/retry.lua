@@ -20,6 +20,7 @@ return change_each(ARGV[1], function(job, target)
     finished_at = false, exit_code = false, reason = false, cancel = false, cancelled_by = false, bound_by = false,
     failures = false, losses = false, bad_gpus = false, crowdings = false, growths = false,
     fabric_waits = false, progress = false, progress_message = false, waiting_since = now, ends_as = false,
+    pruned = false,
     preemptions = false, turns = false, fruitless_turns = false, best_progress = false, first_time_s = false,
     ran_ms = job.state ~= 'complete' and job.ran_ms or false,
     deadline = job.deadline and tonumber(job.deadline) > now and job.deadline or false,

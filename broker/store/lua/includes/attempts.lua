@@ -116,6 +116,7 @@ local function take_report(job, member, report, tail)
   if tail ~= '' then redis.call('HSET', keys.TAIL .. job.id, member.token, tail) end
   if member.rank == 0 and not member.abandoned then
     update_job(job, {figures = report.figures, changed_code = report.changed_code})
+    if report.history then redis.call('SET', keys.CURVES .. job.id, report.history) end
   end
   if report.progress and member.rank == 0 and not member.abandoned then
     local fraction = report.progress.fraction

@@ -68,6 +68,7 @@ local function conclude(job, attempt, finished_at)
     reason, budget, limit = 'requeued by ' .. requeued_by, 'restarts', math.huge
   elseif succeeded(attempt) or job.pool and attempt.cause == 'preempted' then
     state, limit = 'complete', 0
+    if job.pruned then update_job(job, {pruned = false}) end
   elseif job.cancel then
     state, reason, limit = job.ends_as or 'cancelled', job.cancel, 0
   elseif attempt.cause == 'time_limit' and job.requeues then
@@ -166,7 +167,7 @@ local function stop_job(job, state, reason)
     end_job(job, state, reason)
   elseif not job.cancel or state == 'cancelled' and job.ends_as == 'timed_out' and is_cut_off(job) then
     set_state(job, 'stopping', {cancel = reason, ends_as = state, reason = reason})
-    local attempt = stop_members(job, state)
+    local attempt = stop_members(job, state == 'complete' and 'cancelled' or state)
     for _, member in ipairs(attempt.members) do
       local host = redis.call('HMGET', keys.HOST .. member.host, 'status', 'away')
       if member.phase ~= 'ended' and host[1] == 'offline' and not host[2] and not waits_for_its_host(job) then

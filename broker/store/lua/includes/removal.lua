@@ -20,5 +20,5 @@ local function remove(job)
   redis.call('ZREM', keys.ENDED, job.id)
   unindex(job)
   redis.call('DEL', keys.JOB .. job.id, keys.SPEC .. job.id, keys.RESULT .. job.id, keys.TAIL .. job.id,
-    keys.HISTORY .. job.id)
+    keys.HISTORY .. job.id, keys.CURVES .. job.id)
 end
