@@ -4,7 +4,7 @@ export PATH := $(BIN):$(PATH)
 # The tests start thousands of processes, which would each compile our modules again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo bundle test test-rest release-check test-slow test-failures test-api test-shared test-vm test-browser test-manual test-installs test-torch test-slurm test-frameworks chaos soak fuzz bench lint docs
+.PHONY: demo bundle test test-rest release-check test-slow test-failures test-api test-shared test-vm test-browser test-manual test-installs test-torch test-slurm compare-slurm test-frameworks chaos soak fuzz bench lint docs
 
 # More workers than cores, since most tests wait on other processes.
 WORKERS ?= 6
@@ -60,6 +60,9 @@ test-torch: .venv/.examples
 
 test-slurm: .venv/.slurm-clients
 	$(BIN)/pytest -n 3 -m slurm
+
+compare-slurm: .venv/.real-slurm
+	$(BIN)/python -m tests.support.real_slurm .venv/real-slurm $(CASES)
 
 test-frameworks: .venv/.frameworks
 	$(BIN)/pytest -m frameworks
@@ -124,3 +127,11 @@ docs: .venv/.dev
 .venv/bin/promtool: .venv/.dev
 	cd .venv && apt-get download -qq prometheus && dpkg -x prometheus_*.deb prometheus && rm prometheus_*.deb
 	cp .venv/prometheus/usr/bin/prometheus .venv/prometheus/usr/bin/promtool $(BIN)
+
+# These too are only unpacked. The versions in the libraries' names are those of Debian 12.
+SLURM_PACKAGES := slurmctld slurmd slurmdbd slurm-client slurm-wlm-basic-plugins slurm-wlm-mysql-plugin \
+	munge mariadb-server-core libmunge2 libhwloc15 libnuma1 libmariadb3 libaio1 liburing2 libreadline8
+.venv/.real-slurm: .venv/.dev
+	rm -rf .venv/real-slurm && mkdir .venv/real-slurm
+	cd .venv/real-slurm && apt-get download -qq $(SLURM_PACKAGES) && for deb in *.deb; do dpkg -x $$deb . && rm $$deb || exit; done
+	@touch $@
