@@ -111,6 +111,8 @@ def obstacles(
             for card in host.inventory.cards
             if card.uuid in (request.avoid or ()) and card.uuid not in closed
         ]
+    elif request.exclusive:
+        found += _reserved_cards(host, closed)
     return found
 
 

@@ -221,7 +221,8 @@ class ClusterState:
     def request(self, ready: ReadySet) -> Request:
         """Returns the set's request, with the cards that are closed to it among those to avoid."""
         request = ready.request(self.hosts)
-        if not (self.owner_reservations and request.gpus and (closed := self.closed_to(ready))):
+        takes_cards = request.gpus or request.exclusive
+        if not (self.owner_reservations and takes_cards and (closed := self.closed_to(ready))):
             return request
         return request.model_copy(
             update={"avoid": tuple(sorted({*(request.avoid or ()), *closed}))}

@@ -258,8 +258,10 @@ def layers_held(request: Request, room_mb: int) -> int:
 
 def why_over_cap(request: Request, policy: Policy, inventories: Iterable[Inventory]) -> str | None:
     """Returns why the job would exceed its owner's cap even if it ran alone, or None."""
-    if not (request.gpus and policy.has_caps):
+    if not ((request.gpus or request.exclusive) and policy.has_caps):
         return None
+    if request.exclusive:
+        return _why_whole_hosts_pass_cap(request, policy, inventories)
     cards = [card for host in inventories for card in suitable_cards(request, host.cards)]
     number = request.gpus * (request.nodes or 1)
     sizes = [
@@ -269,6 +271,16 @@ def why_over_cap(request: Request, policy: Policy, inventories: Iterable[Invento
     if problems and all(problems):
         return f"Even alone it would hold {problems[0]}. Ask for less"
     return None
+
+
+def _why_whole_hosts_pass_cap(
+    request: Request, policy: Policy, inventories: Iterable[Inventory]
+) -> str | None:
+    able = (host for host in inventories if not why_no_member(request, [host]))
+    sizes = ([card.capacity_mb for card in host.cards if not card.is_mig] for host in able)
+    taken = [size for each in sorted(sizes, key=len)[: request.nodes or 1] for size in each]
+    problem = policy.cap_passed(len(taken), sum(taken))
+    return problem and f"With all of a host's cards it would hold {problem}. Drop --exclusive"
 
 
 def why_no_member(request: Request, inventories: Sequence[Inventory]) -> str | None:

@@ -21,7 +21,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any, NoReturn
 
-from vramq.broker.host import disk, sources
+from vramq.broker.host import disk, folders, sources
 from vramq.broker.units import format_bytes
 from vramq.gpu_worker.job import processes
 
@@ -183,26 +183,6 @@ def _under(path: Path) -> Iterator[Path]:
             yield from _under(each)
 
 
-def size_of_tree(folder: Path) -> int:
-    total = 0
-    for parent, _, names in os.walk(folder):
-        for name in names:
-            with contextlib.suppress(OSError):
-                total += 512 * os.lstat(f"{parent}/{name}").st_blocks
-    return total
-
-
-def empty(folder: Path) -> None:
-    # A tool may have made its folders read-only, as Go does.
-    folder.chmod(0o700)
-    for parent, folders, _ in os.walk(folder):
-        for path in (Path(parent, name) for name in folders):
-            if not path.is_symlink():
-                path.chmod(0o700)
-    # The folder itself is the daemons' to remove.
-    shutil.rmtree(folder, ignore_errors=True)
-
-
 def main(action: str, *words: str) -> None:
     if action == "enter":
         enter(Path(words[0]), words[1], [*words[2:]])
@@ -210,9 +190,10 @@ def main(action: str, *words: str) -> None:
         if action == "outputs":
             outputs(out, Path(words[1]), json.loads(words[2]))
         elif action == "sizes":
-            out.write(json.dumps([size_of_tree(Path(each)) for each in words[1:]]).encode())
+            out.write(json.dumps([folders.size_of_tree(Path(each)) for each in words[1:]]).encode())
         else:
-            empty(Path(words[1]))
+            # The folder itself stays, since it is the daemons' to remove.
+            folders.remove_tree(Path(words[1]))
 
 
 if __name__ == "__main__":

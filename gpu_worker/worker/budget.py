@@ -18,9 +18,9 @@ from typing import NamedTuple
 
 from vramq.broker.errors import JobError
 from vramq.broker.host import disk, log_files
+from vramq.broker.host.folders import size_of_tree
 from vramq.broker.model.hosts import FileUse
 from vramq.broker.units import format_bytes
-from vramq.gpu_worker.job.uploads import size_of_tree
 from vramq.gpu_worker.worker.context import WorkerContext
 from vramq.gpu_worker.worker.upload_folders import UploadFolders
 from vramq.gpu_worker.workspace import Workspace, exists, is_token, job_id_of, remove

@@ -6,7 +6,7 @@ import json
 import math
 
 from vramq.broker.host import disk
-from vramq.broker.model.curves import History
+from vramq.broker.model.curves import STEP, History
 from vramq.broker.text import printable, quoted
 from vramq.gpu_worker.worker.progress import trim_old_lines
 from vramq.gpu_worker.workspace import size_of
@@ -82,7 +82,7 @@ class Figures:
             if (report := self._take(line)) is None:
                 self._drop('a line that is not a JSON object. Write it like {"loss": 0.31}')
             elif self._history and known <= 0:
-                for _ in repeats:
+                for _ in [line] if STEP in report else repeats:
                     self._history.add(report)
                 self._has_new_history = True
         self._take(rest)

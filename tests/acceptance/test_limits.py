@@ -27,13 +27,16 @@ def test_a_full_log_disk_loses_no_job(new_site, new_redis, new_namespace, tmp_pa
         "complete",
         True,
     )
+    # The budget frees the log, but it can do nothing about other files.
+    until(lambda: site.store.jobs.get(flood.id).attempts[0].members[0].is_log_cut)
+    space.run(f"cat /dev/zero > {disk}/filler 2> /dev/null || truncate -s -400K {disk}/filler")
 
     waiting = site.gated()
     bystander.exit(7)
     assert bystander.job.wait(60).exit_code == 7
     until(lambda: "is full" in (site.json("workers")["workers"][0]["reason"] or ""))
     assert (waiting.starts(), waiting.job.info().state) == ([], "queued")
-    space.run(f"rm {disk}/home/hosts/*/*/logs/{flood.id}-*")
+    space.run(f"rm {disk}/filler")
     waiting.exit()
     assert (waiting.job.wait(60).state, len(waiting.starts())) == ("complete", 1)
 
@@ -47,7 +50,7 @@ def test_a_full_disk_under_the_private_redis_loses_no_job(new_site, new_namespac
         redis = site.json("status")["processes"][1]
         site.run("submit", "--wait", "head", "-c", "100M", "/dev/zero")
         assert site.json("status")["processes"][1] == redis
-        space.run(f"rm {disk}/home/hosts/*/*/logs/*")
+        space.run(f"rm -f {disk}/home/hosts/*/*/logs/*")
 
         space.run(f"cat /dev/zero > {disk}/filler 2> /dev/null || true")
         refused = site.run("submit", "--env", f"PADDING={'x' * 100_000}", "true", status=1)

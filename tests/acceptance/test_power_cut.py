@@ -48,6 +48,8 @@ def site(after_the_cut):
     site, state = after_the_cut
     shutil.rmtree(site.home.path)
     shutil.copytree(state, site.home.path)
+    # With the count that earlier tests have left, this would be an old copy that was put back.
+    site.forget_count()
     yield site
     site.run("down", "--kill")
 

@@ -70,7 +70,9 @@ class SmallSite(Site):
 
 @pytest.fixture
 def small(tmp_path):
-    with contextlib.closing(SmallSite(tmp_path / "small", VRAMQ_MAX_LOG_SIZE="40M")) as site:
+    """The disk is the only limit. tests/store/test_disk_budget.py has the budget."""
+    limits = {"VRAMQ_MAX_LOG_SIZE": "40M", "VRAMQ_LOG_BUDGET": "1G"}
+    with contextlib.closing(SmallSite(tmp_path / "small", **limits)) as site:
         yield site.up()
 
 
@@ -192,7 +194,8 @@ def test_logs_their_cuts_and_reports_stop_at_the_reserve_together(small):
         log = small.disk / "home/daemons/agent.log"
         with log.open("ab") as file:
             file.write(bytes(4 * MIB))
-        until(lambda: log.stat().st_size < MIB)
+        # The budget keeps freeing the jobs' logs, and only a full disk has the daemons' logs cut.
+        until(lambda: small.leave(0) or log.stat().st_size < MIB)
 
 
 def test_a_job_that_writes_its_own_report_without_end_does_not_keep_the_queue_down(small):

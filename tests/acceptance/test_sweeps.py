@@ -163,7 +163,7 @@ def test_a_pipeline_over_jobs_and_groups(lab):
         lab.submit("true", after="stage", group="next"),
         lab.submit("true", after_any="stage"),
     )
-    assert "waits for 2 jobs to end" in lab.run("why", strict.id).stdout
+    assert "waits for 2 jobs:" in lab.run("why", strict.id).stdout
     first.exit()
     assert loose.wait(60).state == "complete"
     assert "which it needs, ended as failed" in lab.run("wait", strict.id, status=1).stderr

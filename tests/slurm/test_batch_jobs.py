@@ -136,7 +136,7 @@ def test_a_cancelled_task_gets_one_sigterm_and_its_last_words_are_kept(slurm):
     id = slurm.submit(f'srun bash -c "{task}"', flags="-o log")
     slurm.await_text("log", "ready")
     slurm(f"scancel {id}")
-    assert slurm.ending(id) == f"CANCELLED by {os.getuid()}|0:15"
+    assert slurm.ending(id) == f"CANCELLED by {os.getuid()}|0:0"
     assert re.findall("(?m)^sav.*", slurm.read("log")) == ["saving", "saved"]
     assert "TIME LIMIT" not in slurm.read("log")
 

@@ -36,6 +36,7 @@ def test_the_folder_of_a_killed_job_is_removed_by_the_next(tmp_path, monkeypatch
     (tmp_path / "vramq-job-1-a" / "left").mkdir(parents=True)
     (tmp_path / "vramq-job-1-a.lock").touch()
     with job_folder.temporary("2", "b") as running:
+        monkeypatch.setattr("tempfile.tempdir", running)
         with job_folder.temporary("3", "c"):
             assert len(os.listdir(tmp_path)) == 4
         assert os.path.isdir(running)
@@ -46,7 +47,7 @@ def test_an_exclusive_job_waits_for_the_host_and_then_has_all_of_it(slurm):
     before = slurm.site.gated(gpus=0, vram=None, cpus=0.1)
     before.started()
     id = slurm.submit("echo $CUDA_VISIBLE_DEVICES; sleep 600", flags="--exclusive -o out")
-    assert f"wants lab to itself, and that runs job {before.job.id}" in slurm(f"vramq why {id}")
+    assert f"all of lab, which is in use by job {before.job.id}" in slurm(f"vramq why {id}")
     before.exit()
     slurm.await_text("out", "0,1")
     after = slurm.site.gated(gpus=0, vram=None, cpus=0.1)
@@ -54,6 +55,15 @@ def test_an_exclusive_job_waits_for_the_host_and_then_has_all_of_it(slurm):
     assert "AllocTRES=cpu=" in slurm("scontrol show node lab")
     slurm(f"scancel {id}")
     after.started()
+
+
+def test_an_exclusive_job_keeps_off_a_host_with_a_card_that_is_reserved(slurm):
+    kept = slurm.site.json("reserve", "lab:1", "--for", "ada", "--until", "1h")
+    id = slurm.submit("true", flags="--exclusive")
+    slurm.site.barrier()
+    state, why = slurm(f"squeue -h -j {id} -o %T"), slurm(f"vramq why {id}")
+    slurm.site.run("unreserve", kept["id"])
+    assert (state, "ada" in why, slurm.ending(id)) == ("PENDING\n", True, "COMPLETED|0:0")
 
 
 def test_after_waits_only_for_a_start(slurm):
@@ -101,6 +111,7 @@ def test_every_listing_takes_all_of_its_fields(slurm):
         ("if false; then\nsrun --x11 a\nfi", ["line 3"]),
         ("f() {\nsrun --x11 a\n}\nexit\nsrun --x11 a", ["line 3", "line 6"]),
         ("#SBATCH -t 5\n#PBS -l nodes=2", ["A #PBS"]),
+        ("srun -n $(nvidia-smi -L | wc -l) a\necho 'x\nsrun --x11 a'\n#PBS -l a", []),
         ("cat <<'E'\nsrun --x11 a\nE\n# srun --x11 a", []),
         ("srun --mpi=$KIND $FLAGS --x11 a\nsrun a --x11\nsrun sh -c 'a\nb'", []),
     ],

@@ -202,6 +202,9 @@ def test_tasks_are_bound_to_cards_by_their_number_for_each(slurm):
     show = "sh -c 'echo $SLURM_PROCID $CUDA_VISIBLE_DEVICES' | sort"
     for flags in ("-n 2 --ntasks-per-gpu=1", "--gpus=2 --ntasks-per-gpu=1"):
         assert slurm.output(f"srun {show}", flags=f"-w lab {flags}") == ["0 0", "1 1"]
+    both = "touch $CUDA_VISIBLE_DEVICES; until test -e 0 -a -e 1; do sleep 0.1; done"
+    each = f"srun -Q -n 1 sh -c '{both}'"
+    assert slurm.output(f"{each} & {each}; wait", flags="-w lab -n 2 --ntasks-per-gpu=1") == []
     in_a_step = slurm.output(f"srun --ntasks-per-gpu=2 {show}", flags="-w lab -G 2")
     assert in_a_step == ["0 0", "1 0", "2 1", "3 1"]
 

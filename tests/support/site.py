@@ -150,6 +150,10 @@ class Site:
         for gated in self._gated:
             gated.exit()
 
+    def forget_count(self):
+        for path in self.home.outside("").parent.glob(self.home.outside("*").name):
+            path.unlink(missing_ok=True)
+
     def close(self):
         self.open_gates()
         for process in self._foreground:
@@ -158,8 +162,7 @@ class Site:
             process.wait(30)
         if (self.home.path / "daemons" / "layout.json").exists():
             self.run("down", "--kill")
-        for path in self.home.outside("").parent.glob(self.home.outside("*").name):
-            path.unlink(missing_ok=True)
+        self.forget_count()
         for connection in filter(None, [self._client, self._store]):
             connection.close()
 

@@ -290,6 +290,7 @@ def test_a_column_that_fills_nothing_is_a_parameter_unless_it_looks_like_an_opti
     for column, cell, fix in [
         ("prio", 4, "priority"),
         ("walltime", "1h", "time"),
+        ("vram_gb", 8, "vram"),
         ("hold", 1, "--hold"),
     ]:
         with pytest.raises(InputError, match=fix):
@@ -309,3 +310,10 @@ def test_lines_of_arguments_are_appended_to_the_command(encoding):
 def test_a_spreadsheets_row_that_is_no_job_is_refused(row, problem):
     with pytest.raises(InputError, match=f"line 4: .*{problem}"):
         from_file("a.csv", f"loss,lr\ntotal,0.1\nmean,0.2\n{row}\n", ["t", "{loss}", "{lr}"])
+
+
+def test_a_table_is_not_taken_for_arguments_nor_arguments_for_a_table():
+    assert from_file("a.txt", "command,vram\nb,8G\n", ["t"]) == [(["b"], 8192, 3)]
+    assert from_file("a.txt", '{"vram": "8G"}\n', ["t"]) == [(["t"], 8192, 3)]
+    with pytest.raises(InputError, match="no column fills one"):
+        from_file("a.txt", "a.yaml\nb.yaml\n", ["t"], output="{config}.log")

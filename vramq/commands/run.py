@@ -61,8 +61,8 @@ def run(command: tuple[str, ...], **given: Any) -> int:
     Example:
       vramq run --vram 10G -- bash
     """
-    Options.parse(given)
     settings = current_settings()
+    Options.parse(given, is_local=not settings.is_remote)
     ensure_started(settings)
     return run_job(settings, command, given)
 

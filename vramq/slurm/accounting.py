@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
-from vramq.broker.errors import InputError, suggestion
+from vramq.broker.errors import InputError
 from vramq.broker.text import printable, quoted
 from vramq.slurm.flags import Flags, listed
 from vramq.slurm.rows import Row, format_time, group_of, uid_of
@@ -38,6 +38,11 @@ def _limit_minutes(row: Row) -> object:
     return round(row.request.time_s / 60) if row.request.time_s else "UNLIMITED"
 
 
+def _exit_code(row: Row) -> str:
+    """Only the step of a job that was stopped has the signal."""
+    return "0:0" if _step_state(row) == "CANCELLED" else row.exit_code
+
+
 def _eligible(row: Row) -> str:
     return format_time(row.job.begin_at or row.job.submitted_at, "Unknown")
 
@@ -52,9 +57,9 @@ _UNMEASURED = " ".join(
     [
         """AdminComment AssocID AveCPU AveCPUFreq AveDiskRead AveDiskWrite AvePages AveRSS AveVMSize
         BlockID ConsumedEnergy ConsumedEnergyRaw Container DBIndex Extra FailedNode Flags Layout
-        Licenses McsLabel PlannedCPU PlannedCPURAW QOSRAW ReqCPUFreq ReqCPUFreqGov ReqCPUFreqMax
-        ReqCPUFreqMin Reservation ReservationId ResvCPU ResvCPURAW SystemComment SystemCPU UserCPU
-        WCKey WCKeyID""",
+        Licenses McsLabel Pids PlannedCPU PlannedCPURAW QOSRAW ReqCPUFreq ReqCPUFreqGov
+        ReqCPUFreqMax ReqCPUFreqMin Reservation ReservationId ResvCPU ResvCPURAW SystemComment
+        SystemCPU UserCPU WCKey WCKeyID""",
         *(f"{use}Ave {use}Tot" for use in _USES),
         *(
             f"{name} {name}Node {name}Task"
@@ -75,7 +80,7 @@ FIELDS = {
     "Cluster": Field(10, lambda _: "vramq"),
     "State": Field(10, state_of, _step_state),
     "Reason": Field(22, lambda row: row.reason, blank),
-    "ExitCode": Field(8, lambda row: row.exit_code),
+    "ExitCode": Field(8, _exit_code, lambda row: row.exit_code),
     "DerivedExitCode": Field(15, lambda row: row.exit_code, blank),
     "Restarts": Field(8, lambda row: row.restarts, blank),
     "Priority": Field(10, lambda row: row.job.priority, blank),
@@ -111,7 +116,10 @@ FIELDS = {
 
 def print_table(flags: Flags, lines: Callable[[list[Field]], Iterable[Sequence[object]]]) -> None:
     """Prints the fields of --format. `lines` takes them, and yields the cells of each line."""
-    names, widths = zip(*map(_column, listed(flags, "format") or [""]), strict=True)
+    entries = listed(flags, "format") or [""]
+    if "all" in map(str.lower, entries):
+        entries = sorted(FIELDS, key=str.lower)
+    names, widths = zip(*map(_column, entries), strict=True)
     is_parsable = "parsable" in flags or "parsable2" in flags
     header: list[Sequence[object]] = []
     if "noheader" not in flags:
@@ -136,7 +144,7 @@ def _column(entry: str) -> tuple[str, int]:
         (n for n in FIELDS if word and n.lower().startswith(word.lower())), key=str.lower
     )
     if not names or not re.fullmatch(r"(-?[0-9]{1,4})?", width):
-        raise InputError(f"Invalid field requested: {quoted(entry)}. {suggestion(word, FIELDS)}")
+        raise InputError(f"Invalid field requested: {quoted(entry)}. --helpformat lists them.")
     return names[0], int(width or 0) or FIELDS[names[0]].width
 
 

@@ -22,6 +22,7 @@ from vramq.gpu_worker.job.termination import ROLE_VARIABLE
 from vramq.slurm import job_folder, steps
 from vramq.slurm.allocation import Allocation, private_file
 
+_OF_THE_SCRIPT = {ROLE_VARIABLE: "script", "ENVIRONMENT": "BATCH"}
 _OF_THE_HOST = ("VRAMQ_", "SLURM_TMPDIR")
 _LOGIN_SHELL = re.compile(rb"#!.*bash .*(-\w*l|--login)")
 
@@ -60,7 +61,7 @@ def _run(settings: Mapping[str, Any], command: list[str]) -> int:
         del env[cuda.VISIBLE_DEVICES]
     if _LOGIN_SHELL.match(Path(command[0]).read_bytes()):
         env |= _through_login(env)
-    script = tasks.start(tasks.Task(command, env | {ROLE_VARIABLE: "script"}), streams)
+    script = tasks.start(tasks.Task(command, env | _OF_THE_SCRIPT), streams)
     if isinstance(script, subprocess.Popen):
         _watch(script, allocation, streams.error)
     return script.wait()

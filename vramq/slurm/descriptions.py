@@ -7,7 +7,7 @@ from vramq.broker.model.policy import Policy
 from vramq.slurm import jobs, nodes
 from vramq.slurm.flags import VERSION
 from vramq.slurm.rows import Row, format_time, group_of, partitions, uid_of
-from vramq.slurm.values import format_duration
+from vramq.slurm.values import format_duration, format_memory
 
 Lines = list[Mapping[str, object]]
 
@@ -15,7 +15,7 @@ _STATES = {"drained": "IDLE+DRAIN", "draining": "MIXED+DRAIN"}
 
 
 def of_job(row: Row) -> Lines:
-    job = row.job
+    job, per_task = row.job, max(1, row.cpus // int(row.tasks)) if row.tasks.isdecimal() else 1
     array = {"ArrayJobId": row.array_id, "ArrayTaskId": row.indices} if row.indices else {}
     if array and job.max_running and job.max_running < jobs.MOST_ARRAY_TASKS:
         array["ArrayTaskThrottle"] = job.max_running
@@ -50,7 +50,7 @@ def of_job(row: Row) -> Lines:
         {"Partition": row.partition},
         {"NodeList": ",".join(row.hosts) or "(null)"},
         {"BatchHost": row.hosts[0]} if row.hosts else {},
-        {"NumNodes": row.nodes, "NumCPUs": row.cpus, "NumTasks": row.tasks},
+        {"NumNodes": row.nodes, "NumCPUs": row.cpus, "NumTasks": row.tasks, "CPUs/Task": per_task},
         {"TRES": row.tres},
         {"MinCPUsNode": row.cpus // row.nodes, "MinMemoryNode": row.memory},
         {"Command": row.command},
@@ -83,7 +83,7 @@ def of_node(host: Host, policy: Policy) -> Lines:
         {"State": _STATES.get(state, state.upper())},
         {"Partitions": ",".join(own)},
         {"CfgTRES": _tres(total, inventory.mem_mb, len(inventory.cards))},
-        {"AllocTRES": _tres(booked, booked_mb, nodes.booked_cards(host))},
+        {"AllocTRES": _tres(booked, booked_mb, nodes.booked_cards(host), is_billed=False)},
         {"Reason": nodes.reason(host)} if nodes.reason(host) else {},
     ]
 
@@ -104,6 +104,7 @@ def of_partition(name: str, policy: Policy, hosts: Sequence[Host]) -> Lines:
     ]
 
 
-def _tres(cores: int, memory_mb: int, gpus: int) -> str:
-    amounts = {"cpu": cores, "mem": memory_mb and f"{memory_mb}M", "gres/gpu": gpus}
+def _tres(cores: int, memory_mb: int, gpus: int, *, is_billed: bool = True) -> str:
+    memory = memory_mb and format_memory(memory_mb)
+    amounts = {"cpu": cores, "mem": memory, "billing": is_billed and cores, "gres/gpu": gpus}
     return ",".join(f"{name}={amount}" for name, amount in amounts.items() if amount)

@@ -4,10 +4,11 @@ import contextlib
 import fcntl
 import hashlib
 import os
-import shutil
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
+
+from vramq.broker.host.folders import remove_tree
 
 _PREFIX = "vramq-job-"
 
@@ -20,7 +21,8 @@ def temporary(job: str, secret: str) -> Iterator[str]:
     so each job also removes those that its owner's earlier jobs have left.
     """
     name = f"{_PREFIX}{job}-{hashlib.sha256(secret.encode()).hexdigest()[:16]}"
-    folder = Path(tempfile.gettempdir(), name)
+    # A job may have inherited TMPDIR from one that had set it to its own folder.
+    folder = Path(tempfile.gettempdir().partition(f"/{_PREFIX}")[0] or "/", name)
     try:
         with _lock(folder, os.O_CREAT, fcntl.LOCK_SH):
             folder.mkdir(0o700, exist_ok=True)
@@ -50,5 +52,6 @@ def _remove_unused(parent: Path) -> None:
         with contextlib.suppress(OSError):
             if lock.lstat().st_uid == os.getuid():
                 with _lock(folder, 0, fcntl.LOCK_EX | fcntl.LOCK_NB):
-                    shutil.rmtree(folder, ignore_errors=True)
+                    with contextlib.suppress(FileNotFoundError):
+                        remove_tree(folder)
                     lock.unlink()

@@ -154,7 +154,9 @@ class Row:
 
     @property
     def cpus(self) -> int:
-        return self.nodes * max(1, math.ceil(self.request.millicores / 1000))
+        # A GPU job books no cores unless it asks, and Slurm would count one for each task.
+        tasks = int(self.tasks) if self.tasks.isdecimal() else 0
+        return self.nodes * math.ceil(self.request.millicores / 1000) or max(tasks, self.nodes)
 
     @property
     def memory(self) -> str:
@@ -166,8 +168,10 @@ class Row:
 
     @property
     def tres(self) -> str:
-        gpus, memory_mb = self.nodes * self.request.gpus, self.nodes * self.request.mem_mb
+        gpus = sum(len(each.bookings) for each in self.members) or self.nodes * self.request.gpus
+        memory_mb = self.nodes * self.request.mem_mb
         amounts = {
+            "billing": self.cpus,
             "cpu": self.cpus,
             "gres/gpu": gpus,
             "mem": memory_mb and format_memory(memory_mb),

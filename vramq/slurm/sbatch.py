@@ -95,6 +95,9 @@ def _script(given: Flags, rest: list[str]) -> tuple[Script, str, list[str]]:
     return directives.read(rest[0] if rest else None), name, [path, *rest[1:]]
 
 
-def wrapped(line: str, shell: str = "/bin/sh") -> Script:
+def wrapped(line: str) -> Script:
     """Returns a script that runs one line. `sh -c LINE` shows as its command, so it drops those."""
+    # Only bash passes on exported functions, such as `module`.
+    has_functions = any(name.startswith("BASH_FUNC_") for name in os.environ)
+    shell = "/usr/bin/env bash" if has_functions else "/bin/sh"
     return Script(f"#!{shell}\nset --\n{portable(line)}\n", {}, {})

@@ -9,6 +9,7 @@ from vramq.service.kinds import SHELLS
 from vramq.slurm import job_flags, steps
 from vramq.slurm.directives import Script
 from vramq.slurm.flags import Answered, Flags, unsupported
+from vramq.submission.shell_lines import masked
 
 _SETS_CARDS = re.compile(r"(?m)^\s*(export\s+)?CUDA_VISIBLE_DEVICES=[\"']?[0-9]")
 _OF_OTHER_SCHEDULERS = re.compile(r"(?m)^#(PBS|BSUB)\s+-")
@@ -17,6 +18,7 @@ _HERE_DOCUMENT = re.compile(r"""(?<!<)<<-?\s*["'\\]?(\w+)""")
 _OPENS = re.compile(r"\s*(if|case)\s|.*\{\s*$")
 _CLOSES = re.compile(r"(^|.*;)\s*(fi|esac|\})(\s|;|$)")
 _NOT_IN_CONTAINERS = "There is none in a container. Start the command without it."
+_FORCE = "To queue the script as it is, give --force."
 _LONGEST_LINE = 4096
 
 
@@ -28,7 +30,8 @@ def check(script: Script, flags: Flags) -> list[str]:
             "the script sets CUDA_VISIBLE_DEVICES. A job that uses a card which it was not given "
             "is stopped, so remove that line."
         )
-    if (other := _OF_OTHER_SCHEDULERS.search(script.text)) and "ignore-pbs" not in flags:
+    top = re.split(r"(?m)^[ \t]*[^#\s]", script.text, maxsplit=1)[0]
+    if (other := _OF_OTHER_SCHEDULERS.search(top)) and "ignore-pbs" not in flags:
         error = unsupported(f"A #{other[1]} line", "Write it as #SBATCH, or give --ignore-pbs.")
         if not script.flags:
             raise error
@@ -36,7 +39,7 @@ def check(script: Script, flags: Flags) -> list[str]:
     for number, line, is_sure in _srun_lines(script.text):
         if problem := _NOT_IN_CONTAINERS if "container" in flags else _why_refused(line):
             if is_sure and "force" not in flags:
-                raise InputError(f"line {number} of the script: srun: {problem}")
+                raise InputError(f"line {number} of the script: srun: {problem} {_FORCE}")
             warnings.append(f"line {number} of the script fails if it is reached: {problem}")
     return warnings
 
@@ -54,6 +57,10 @@ def _srun_lines(text: str) -> Iterator[tuple[int, str, bool]]:
         if line.endswith("\\"):
             line = line[:-1]
             continue
+        if re.search("['\"]", masked(line)):
+            # The quote goes on in the next line.
+            line += " "
+            continue
         if found := _SRUN.match(line):
             yield start, found[2], not (depth or found[1] or "||" in line)
         if not line.lstrip().startswith("#"):
@@ -69,7 +76,10 @@ def _why_refused(line: str) -> str | None:
     try:
         for word in shlex.split(line, comments=True):
             is_value = words and words[-1].startswith("-") and "=" not in words[-1]
-            if re.match(r"[^=]*[$`]", word) and not is_value:
+            if re.search(r"\$\(|`", word):
+                words += ["$"] if is_value else []
+                break
+            if re.match(r"[^=]*\$", word) and not is_value:
                 break
             words.append(word)
         given, _ = job_flags.SRUN.parse([*words, "command"])
@@ -79,6 +89,6 @@ def _why_refused(line: str) -> str | None:
     except InputError as error:
         return str(error)
     except (ValueError, Answered):
-        # A quote goes on in the next line, or it only asks for help.
+        # It cannot be split, or it only asks for help.
         pass
     return None

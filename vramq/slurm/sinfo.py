@@ -25,8 +25,8 @@ _FORMATS = {
     ("list-reasons", "long"): "%20E %12U %19H %6t %N",
     ("list-reasons",): "%20E %9u %19H %N",
     ("summarize",): "%{partition}P %.5a %.10l %.16F %N",
-    ("Node", "long"): "%{node}N %.6D %{partition}P %.11T %.4c %.8z %.6m %.8d %.6w %.8f %20E",
-    ("Node",): "%{node}N %.6D %{partition}P %6t",
+    ("Node", "long"): "%{node}N %.6D %.{partition}P %.11T %4c %.8z %.6m %.8d %.6w %.8f %20E",
+    ("Node",): "%{node}N %.6D %.{partition}P %6t",
     ("long",): "%{partition}P %.5a %.10l %.10s %.4r %.8h %.10g %.6D %.11T %N",
     (): "%{partition}P %.5a %.10l %.6D %.6t %N",
 }
@@ -81,6 +81,7 @@ FIELDS = _SUMMED | {
     "statelong": _of_host("T", "STATE", nodes.state),
     "statecomplete": _of_host("", "STATECOMPLETE", nodes.state),
     "cpus": _of_host("c", "CPUS", lambda host: sum(nodes.cores(host))),
+    "socketcorethread": _of_host("z", "S:C:T", lambda host: f"{sum(nodes.cores(host))}:1:1"),
     "cpusload": _of_host("O", "CPU_LOAD", nodes.load),
     "memory": _of_host("m", "MEMORY", lambda host: host.inventory.mem_mb),
     "allocmem": _of_host("", "ALLOCMEM", lambda host: host.booked.get("mem_mb", 0)),
@@ -99,9 +100,7 @@ FIELDS = _SUMMED | {
     **columns.fixed("UNLIMITED", "B:MaxCPUsPerNode=MAX_CPUS_PER_NODE"),
     **columns.fixed("OFF", "M:PreemptMode=PREEMPT_MODE"),
     **columns.fixed("Unknown", "H:TimeStamp u:User U:UserLong=USER"),
-    **columns.fixed(
-        "N/A", "X:Sockets Y:Cores Z:Threads z:SocketCoreThread=S:C:T Comment Extra Port"
-    ),
+    **columns.fixed("N/A", "X:Sockets Y:Cores Z:Threads Comment Extra Port"),
 }
 
 

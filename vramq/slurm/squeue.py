@@ -43,7 +43,7 @@ _VARIABLES = {
 }
 _USUAL = "%.18i %.9P %.8j %.8u %.2t %.10M %.6D %R"
 _LONG = "%.18i %.9P %.8j %.8u %.8T %.10M %.9l %.6D %R"
-_START = "%.18i %.9P %.8j %.8u %.2t %.19S %.6D %R"
+_START = "%.18i %.9P %.8j %.8u %.2t %.19S %.6D %20Y %R"
 _SORT_KEYS: dict[str, Callable[[Any], object]] = {
     "i": lambda row: (row.array_id, row.index or 0),
     "t": lambda row: [*CODES].index(row.state),
@@ -102,7 +102,7 @@ FIELDS = {
     "stderr": Field("", "STDERR", lambda row: row.file("error")),
     "stdin": Field("", "STDIN", lambda row: row.file("input")),
     "groupname": Field("g", "GROUP", lambda row: group_of(row.owner)[0]),
-    "groupid": Field("G", "GROUP_ID", lambda row: group_of(row.owner)[1]),
+    "groupid": Field("G", "GROUP", lambda row: group_of(row.owner)[1]),
     "feature": Field("f", "FEATURES", lambda row: row.request.gpu_type or "(null)"),
     "reqnodes": Field("n", "REQ_NODES", lambda row: row.request.host or ""),
     "excnodes": Field("x", "EXC_NODES", lambda row: ",".join(row.request.exclude or ())),
@@ -112,6 +112,7 @@ FIELDS = {
     "pendingtime": Field("", "PENDING_TIME", lambda row: row.waited_s),
     "requeue": Field("", "REQUEUE", lambda row: int(jobs.label(row.job, "requeue") != "no")),
     "nodes": Field("", "NODELIST", lambda row: ",".join(row.hosts)),
+    "selectjobinfo": Field("s", "", lambda _: "", is_measured=False),
     **columns.fixed("0", "d:MinTmpDisk=MIN_TMP_DISK O:Contiguous y:Nice Reboot"),
     **columns.fixed("*", "H:Sockets=SOCKETS_PER_NODE I:Cores=CORES_PER_SOCKET z:SCT=S:C:T"),
     **columns.fixed("*", "J:Threads=THREADS_PER_CORE"),
@@ -123,7 +124,7 @@ FIELDS = {
         cpus-per-tres DelayBoot DerivedEC EligibleTime HetJobID HetJobIDSet HetJobOffset
         LastSchedEval MaxCPUs MaxNodes MCSLabel mem-per-tres MinTime Network NTPerBoard NTPerCore
         NTPerNode NTPerSocket Origin OriginRaw PreemptTime Prefer Profile ReqSwitch ResizeTime
-        ResvPort s:SelectJobInfo=SELECT_JOBINFO SiblingsActive SiblingsActiveRaw SiblingsViable
+        ResvPort SiblingsActive SiblingsActiveRaw SiblingsViable
         SiblingsViableRaw SPerBoard StepID StepName StepState system_comment tres-bind tres-freq
         tres-per-job tres-per-socket tres-per-step tres-per-task""",
     ),

@@ -100,10 +100,7 @@ def _as_batch_job(settings: Settings, flags: Flags, command: list[str], step: li
     of_job = {name: flags[name] for name in flags if name not in _OF_THE_STEP}
     of_job |= {"no-requeue": "", "kill-on-invalid-dep": "yes"}
     stdin = b"" if "input" in flags else _read_stdin()
-    # Only bash passes on exported functions, such as `module`.
-    has_functions = any(name.startswith("BASH_FUNC_") for name in os.environ)
-    line = _with_stdin(f"exec {shlex.join(step)}", stdin)
-    script = sbatch.wrapped(line, "/usr/bin/env bash" if has_functions else "/bin/sh")
+    script = sbatch.wrapped(_with_stdin(f"exec {shlex.join(step)}", stdin))
     [receipt] = sending.submit(
         service, submission.build(service, settings, of_job, script, command)
     ).receipts

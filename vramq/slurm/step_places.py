@@ -3,6 +3,7 @@
 import contextlib
 import fcntl
 import itertools
+import math
 import sys
 import time
 from typing import NamedTuple
@@ -43,11 +44,14 @@ def choose(allocation: Allocation, flags: Flags, step_file: int) -> list[Place]:
             f"The step needs {count(most, 'GPU')} on a node, and the job has {job.gpus}. "
             "Ask for fewer, or for more in the job."
         )
+
+    def cards_for(tasks: int) -> int:
+        if per_gpu and asked is None:
+            return min(job.gpus, math.ceil(tasks / per_gpu))
+        return tasks * per_task if per_task else asked or 0
+
     cores = number(flags, "cpus-per-task") or job.cpus_per_task or 1
-    needs = [
-        _Need(tasks, min(job.cpus, tasks * cores), tasks * per_task if per_task else asked or 0)
-        for tasks in counts
-    ]
+    needs = [_Need(tasks, min(job.cpus, tasks * cores), cards_for(tasks)) for tasks in counts]
 
     held, has_said = None, "quiet" in flags
     while "overlap" not in flags and not held:
@@ -71,8 +75,8 @@ def choose(allocation: Allocation, flags: Flags, step_file: int) -> list[Place]:
         own = [shared] * need.tasks
         if per_task:
             own = [cards[n * per_task :][:per_task] for n in range(need.tasks)]
-        elif per_gpu and shared:
-            own = [[shared[n // per_gpu % len(shared)]] for n in range(need.tasks)]
+        elif per_gpu and cards:
+            own = [[cards[n // per_gpu % len(cards)]] for n in range(need.tasks)]
         places.append(Place(node, own))
     return places
 

@@ -94,6 +94,8 @@ def _if_misnamed(name: str, cells: Sequence[object], known: set[str]) -> str | N
     """Returns the fix if an unused column was probably meant to set something."""
     if name in OPTIONS:
         return f"Give --{name.replace('_', '-')} as a flag, or rename the column."
+    if sized := _NUMERIC.intersection(name.split("_")) or ({"gpus"} if name == "gpu" else None):
+        return f"Did you mean {min(sized)}?"
     filled = [cell for cell in cells[:_MOST_CELLS_TRIED] if _is_given(cell)]
     for other in difflib.get_close_matches(name, known):
         # The cells tell `notes` from `nodes`, but not from an option that takes any text.
@@ -110,14 +112,27 @@ def _if_misnamed(name: str, cells: Sequence[object], known: set[str]) -> str | N
 def _rows(path: Path, defaults: Entry, known: set[str], warn: Callable[[str], None]) -> Rows:
     text, suffix = tables.decode(path), path.suffix.lower()
     is_json, is_table = suffix in (".jsonl", ".ndjson", ".json"), suffix in (".csv", ".tsv")
-    if defaults.words and not (is_json or is_table or _asks_for_columns(defaults)):
-        return _argument_rows(path, text, defaults)
     if is_json or re.match(r'\s*\{\s*"', text):
         return _json_rows(path, text)
-    if is_table or defaults.words or tables.has_column(text, "command"):
+    if is_table or tables.has_column(text, "command"):
         return _table_rows(path, text, known, warn)
+    if defaults.words and _asks_for_columns(defaults):
+        return _with_known_column(_table_rows(path, text, known, warn), known)
+    if defaults.words:
+        return _argument_rows(path, text, defaults)
     commands = shell_lines.commands(_lines(path, text), warn)
     return ((where, {"command": command}) for where, command in commands)
+
+
+def _with_known_column(rows: Rows, known: set[str]) -> Rows:
+    """Refuses what may be lines of arguments, of which the first would be lost as a header."""
+    for where, cells in rows:
+        if known.isdisjoint(cells):
+            raise InputError(
+                f"{where}: a placeholder makes this file a table, but no column fills one. "
+                "Add a header that names it. To append each line to the command, remove it."
+            )
+        yield where, cells
 
 
 def _asks_for_columns(defaults: Entry) -> bool:
@@ -262,7 +277,9 @@ def _table_rows(path: Path, text: str, known: set[str], warn: Callable[[str], No
 def _refuse_if_no_job(where: str, filled: list[str]) -> None:
     is_total = filled and filled[0] in _TOTALS and all(map(_NUMBER.fullmatch, filled[1:]))
     if len(filled) > 1 and is_total:
-        raise InputError(f"{where}: this row looks like the table's totals. Remove it.")
+        raise InputError(
+            f"{where}: this row looks like the table's totals. Remove it, or write `total`."
+        )
     if filled and all(cell == "-" for cell in filled):
         raise InputError(f"{where}: this row holds only dashes. Remove it, or fill it in.")
 

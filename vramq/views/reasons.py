@@ -95,7 +95,7 @@ def sentence(reason: Reason) -> str:
             others = f"job {id_ranges(jobs)}" if jobs else "another job"
             if is_theirs:
                 return f"{host} is taken whole by {others}, which has --exclusive."
-            return f"It wants {host} to itself, and that runs {others}."
+            return f"It needs all of {host}, which is in use by {others}."
         case reasons.PortBooked(host=host, port=port, job=holder):
             return f"Port {port} on {host} is booked by {f'job {holder}' if holder else 'a job'}."
         case reasons.TooFewCores(host=host, free=free, needed=needed):

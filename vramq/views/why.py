@@ -91,7 +91,7 @@ def _not_waiting_for_room(report: WaitReport) -> str:
     if job.held:
         return f"Job {job.id} is held. To let it start: vramq release {job.id}"
     if awaited:
-        return f"Job {job.id} waits for {count(len(awaited), 'job')} to end: {id_ranges(awaited)}."
+        return f"Job {job.id} waits for {count(len(awaited), 'job')}: {id_ranges(awaited)}."
     if job.throttled:
         slots = count(report.group_slots or 0, "slot")
         return f"Job {job.id} waits for one of its group's {slots}."
