@@ -22,6 +22,7 @@ _SCRATCH_KINDS = (
     "start",
     "script",
     "changes",
+    "draft",
     "record",
     "exec",
 )

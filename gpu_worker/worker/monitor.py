@@ -244,10 +244,14 @@ class Monitor:
     def _keep_copy_of_job(self) -> None:
         """With the copy, a store that is restored from an earlier backup can adopt the member."""
         if copy := self._context.store.members.copy_job(self._context.host_id, self._token):
-            path = Path(self._context.workspace.scratch(self._token, "record"))
             self._has_copy = True
+            # The draft is a scratch file too, so it is removed even if this worker is killed.
+            draft = Path(self._context.workspace.scratch(self._token, "draft"))
             with contextlib.suppress(OSError):
-                disk.write_if_different(path, 0o600, copy, may_use_reserve=False)
+                draft.touch(0o600)
+                with draft.open("wb", buffering=0) as file:
+                    disk.write(file.fileno(), copy)
+                draft.replace(self._context.workspace.scratch(self._token, "record"))
 
     def _news(self) -> Report:
         before = self._reported
