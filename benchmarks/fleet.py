@@ -12,8 +12,8 @@ from benchmarks import stack
 from benchmarks.stack import row
 from tests.support import builders
 from tests.support.processes import until
+from vramq.broker.model.attempts import Observation
 from vramq.broker.model.hosts import CardReading, Reading
-from vramq.broker.model.jobs import Observation
 from vramq.broker.store import Store
 from vramq.broker.store.hosts import HostIdentity
 

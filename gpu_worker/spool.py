@@ -16,9 +16,9 @@ from typing import Any
 from typing_extensions import Self
 
 from vramq.broker.errors import Error
-from vramq.broker.model.jobs import Member
+from vramq.broker.model.attempts import Member
+from vramq.gpu_worker.job.marks import append_marks, read_marks
 from vramq.gpu_worker.job.processes import pid_space
-from vramq.gpu_worker.job.supervisor import append_marks, read_marks
 
 FORMAT = 1
 # A job that is over its booking gets little time to save, since its neighbours may run out of VRAM.

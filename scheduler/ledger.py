@@ -7,9 +7,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from operator import attrgetter
 from typing import NamedTuple
 
+from vramq.broker.model.attempts import Member
 from vramq.broker.model.cluster_state import ClusterState, ReadySet
 from vramq.broker.model.hosts import Host
-from vramq.broker.model.jobs import Member
 from vramq.broker.model.placements import amounts
 from vramq.scheduler.reasons import CapReserved, OverCap, Reason
 from vramq.scheduler.strategies import HostSet

@@ -5,8 +5,8 @@ from collections.abc import Collection, Iterator, Sequence
 from itertools import accumulate, pairwise
 
 from vramq.broker.model import fit
+from vramq.broker.model.attempts import Booking, Member
 from vramq.broker.model.hosts import Card, Host
-from vramq.broker.model.jobs import Booking, Member
 from vramq.broker.model.specs import Request
 from vramq.scheduler.strategies import Cost, HostSet, Spot
 

@@ -11,10 +11,10 @@ from collections.abc import Container, Iterable, Sequence
 from typing import NamedTuple
 
 from vramq.broker.model import busy, fit
+from vramq.broker.model.attempts import Member
 from vramq.broker.model.cluster_state import PRIORITIES, ClusterState, ReadySet
 from vramq.broker.model.constants import LONGEST_START_S
 from vramq.broker.model.hosts import Card, Host
-from vramq.broker.model.jobs import Member
 from vramq.broker.model.placements import Running
 from vramq.broker.model.specs import Request
 from vramq.scheduler import reasons

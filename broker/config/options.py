@@ -373,6 +373,9 @@ class Options:
 
 OPTIONS: dict[str, Option] = {each.name: each.metadata["option"] for each in fields(Options)}
 
+ANY_HOST = "any"
+"""`update` and `run` take this for --host."""
+
 CHANGEABLE_OPTIONS = (
     "vram", "gpus", "time", "deadline", "cpus", "mem", "gpu_type", "host", "priority",
     "max_running",

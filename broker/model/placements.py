@@ -7,8 +7,8 @@ from typing import Annotated, NamedTuple
 from pydantic import BeforeValidator
 from typing_extensions import Self
 
+from vramq.broker.model.attempts import Booking, Member
 from vramq.broker.model.constants import QUICK_PRIORITY
-from vramq.broker.model.jobs import Booking, Member
 from vramq.broker.model.specs import Model
 
 # Each preemption costs a resumable job a save, a wait and a restore. After so many it no longer

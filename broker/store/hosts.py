@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from vramq.broker.errors import Error
 from vramq.broker.host import accounts
+from vramq.broker.model.attempts import Findings, Member, Observation
 from vramq.broker.model.constants import DEFAULT_DEGRADED_AFTER_MS
 from vramq.broker.model.hosts import (
     WHOLE_HOST,
@@ -20,7 +21,6 @@ from vramq.broker.model.hosts import (
     Reading,
     Status,
 )
-from vramq.broker.model.jobs import Findings, Member, Observation
 from vramq.broker.model.placements import Assignment, Running
 from vramq.broker.model.specs import Model
 from vramq.broker.store import keys

@@ -9,7 +9,8 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from vramq.broker.errors import InputError, UnknownJobError
-from vramq.broker.model.jobs import JobRecord, Member, Owner, Sweep
+from vramq.broker.model.attempts import Member
+from vramq.broker.model.jobs import JobRecord, Owner, Sweep
 from vramq.broker.model.specs import Dependencies, Request, Shape, Spec, load_shape
 from vramq.broker.model.states import ACTIVE_STATES, FINAL_STATES, STATES, State
 from vramq.broker.store import keys
@@ -172,7 +173,7 @@ class Jobs:
     def latest_owner(self, name: str) -> Owner:
         """Returns the owner who last submitted under that name."""
         uid = self._connection.command("HGET", keys.UIDS, name)
-        return Owner(name, int(uid) if uid else None)
+        return Owner.from_stored(name, uid)
 
     def owner_names(self) -> set[str]:
         """Returns the names of all who have submitted a job."""

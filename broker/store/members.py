@@ -4,7 +4,7 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from vramq.broker.model.jobs import Member, Outcome, Progress
+from vramq.broker.model.attempts import Member, Outcome, Progress
 from vramq.broker.model.placements import Assignment
 from vramq.broker.model.specs import Model, Spec
 from vramq.broker.store.connection import Connection, as_dict

@@ -14,7 +14,7 @@ from typing import Any
 
 from vramq.broker.errors import Error, JobError, OutageError
 from vramq.broker.host.log_files import Chunk, read_chunk
-from vramq.broker.model.jobs import Member
+from vramq.broker.model.attempts import Member
 from vramq.broker.store import keys
 from vramq.broker.store.connection import LONGEST_BLOCK_S, Connection
 

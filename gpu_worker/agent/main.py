@@ -14,8 +14,8 @@ from vramq.broker.errors import BrokerError, Error, InputError, OutageError
 from vramq.broker.host.home import Home
 from vramq.broker.host.state_files import AgentRecord
 from vramq.broker.model import fit
+from vramq.broker.model.attempts import Findings
 from vramq.broker.model.hosts import Inventory, Reading
-from vramq.broker.model.jobs import Findings
 from vramq.broker.store import open_store
 from vramq.broker.store.hosts import HostIdentity, UnregisteredError
 from vramq.gpu_worker.agent import model_cache, neighbours, shutdown

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import psutil
 
 from vramq.broker.model import fit
+from vramq.broker.model.attempts import Findings, Observation
 from vramq.broker.model.hosts import Card, Reading
-from vramq.broker.model.jobs import Findings, Observation
 from vramq.broker.model.placements import Assignment
 from vramq.broker.units import format_duration
 from vramq.gpu_worker import spool

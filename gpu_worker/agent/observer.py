@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from vramq.broker.model.jobs import Findings, Idleness, Observation, StopReason
+from vramq.broker.model.attempts import Findings, Idleness, Observation, StopReason
 from vramq.broker.model.placements import Assignment
 from vramq.gpu_worker.agent.busy_gauge import ACTIVE_PERCENT, BusyGauge, Part
 

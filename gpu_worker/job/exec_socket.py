@@ -19,6 +19,8 @@ import time
 from collections.abc import Iterator
 from typing import TypedDict
 
+from vramq.gpu_worker.job import processes
+
 _SHELL = ["sh", "-c", 'exec "$(command -v "$SHELL" || command -v bash || echo sh)"']
 _POLL_S = 0.1
 _FOR_STARTING = ("VRAMQ_LAUNCHER", "VRAMQ_UPLOAD", "VRAMQ_RUN_SECRET")
@@ -104,8 +106,7 @@ def serve(connection: socket.socket, wrapper: list[str]) -> int:
     # The supervisor's SIGTERM reaches the command too.
     signal.signal(signal.SIGTERM, lambda *_: send(signal.SIGHUP) if request["is_shell"] else None)
     threading.Thread(target=pass_on_signals, daemon=True).start()
-    status = child.wait()
-    status = 128 - status if status < 0 else status
+    status = processes.exit_code(child.wait())
     with contextlib.suppress(OSError):
         connection.sendall(b"%d\n" % status)
     return status

@@ -151,6 +151,11 @@ def _would_notice_sigcont(pid: int) -> bool:
     return bool(process and process.handles(signal.SIGCONT) and not process.is_suspended)
 
 
+def exit_code(status: int) -> int:
+    """Returns what a shell gives for a status, which is negative if a signal ended the process."""
+    return 128 - status if status < 0 else status
+
+
 def replace_with(command: Sequence[str], env: Mapping[str, str]) -> NoReturn:
     """Becomes the command, or exits as a shell would."""
     # Python ignores these signals, and the command would inherit that.

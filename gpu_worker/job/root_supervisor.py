@@ -26,7 +26,8 @@ if __name__ == "__main__":
 
 from vramq.broker.host import accounts, limits
 from vramq.gpu_worker.job import cgroups
-from vramq.gpu_worker.job.supervisor import ACCOUNT, Launch, Supervisor
+from vramq.gpu_worker.job.launch import Launch
+from vramq.gpu_worker.job.supervisor import ACCOUNT, Supervisor
 
 _CANNOT_START = 126
 

@@ -19,7 +19,7 @@ from typing import Any, TypedDict
 
 from vramq.broker.host import disk, sources
 from vramq.gpu_worker.job import processes
-from vramq.gpu_worker.job.supervisor import Launch
+from vramq.gpu_worker.job.launch import Launch
 
 LONGEST_CHANGES = 1000
 # The daemons cannot remove an owner's snapshots, so each job removes unused ones of this age.

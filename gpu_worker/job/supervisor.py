@@ -9,17 +9,14 @@ Workers know that it is alive because it holds the file's lock.
 import contextlib
 import errno
 import functools
-import json
 import os
 import select
 import signal
 import socket
-import struct
 import subprocess
 import sys
 import time
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 if __name__ == "__main__":
     # The interpreter starts without site-packages, which is quicker, so it cannot yet find vramq.
@@ -27,11 +24,11 @@ if __name__ == "__main__":
 
 from vramq.broker.host import accounts, limits
 from vramq.gpu_worker.job import exec_socket, processes
+from vramq.gpu_worker.job.launch import Launch, receive_launch
+from vramq.gpu_worker.job.marks import append_marks, read_marks
 from vramq.gpu_worker.job.output import Output
 from vramq.gpu_worker.job.termination import Notice, Termination, recipients
 
-_DECODER = json.JSONDecoder()
-_LENGTH = struct.Struct("!I")
 # A worker asks for a stop through the spool file, which also works after the worker has restarted.
 _SPOOL_POLL_S = 0.5
 _KILL_POLL_S = 0.05
@@ -43,83 +40,6 @@ _MOST_LEFTOVERS_NOTED = 500
 
 ACCOUNT = "its account"
 """This takes the place of a file's name in an error that is about the job's account."""
-
-
-class Launch(NamedTuple):
-    """Everything that a supervisor needs to run one member."""
-
-    command: list[str]
-    env: dict[str, str]
-    log: str
-    cwd: str = "/"
-    program_folder: str | None = None
-    """A folder without which the command cannot start, and which may be away for a while."""
-    umask: int = 0o077
-    time_s: float | None = None
-    grace_s: float = 0
-    prepare: list[str] | None = None
-    gang: bool = False
-    """Whether the command waits for a `go` mark, which holds the variables for rank 0's port."""
-    port_is_given: bool = False
-    """Whether the job set MASTER_PORT itself, in which case the `go` mark adds no variables."""
-    caller: int | None = None
-    """The pid of `vramq run` for an interactive job. Its descendants count as the member's."""
-    limits: dict[str, int] | None = None
-    """The submitter's soft resource limits."""
-    max_log_bytes: int | None = None
-    notice: tuple[int, float] | None = None
-    """The number of its --signal, and the seconds by which that comes before a planned stop."""
-    notice_to: str | None = None
-    has_launcher: bool = False
-    """Whether the command is a launcher of ours, which learns of the time limit by SIGXCPU."""
-    keeps_work: bool = False
-    """Whether an exit after the signal counts as reaching the time limit, whatever its status."""
-    wrapper: Sequence[str] = ()
-    """The words that have yet to go before the command and --prepare, for a container."""
-    exec_socket: str | None = None
-    exec_command: Sequence[str] = ()
-    """Where its owner can connect, and what is started for each connection."""
-
-    # Only a root supervisor reads the fields below.
-    owner: str = ""
-    uid: int | None = None
-    """The owner's uid on the host where the job was submitted."""
-    allows_expired: bool = False
-    """Whether it starts even if the account is past its expiry date, or is gone."""
-    files: Sequence[str] = ()
-    """The scratch files that the owner gets. The job cannot replace them, only write to them."""
-    mem_mb: int = 0
-    millicores: int = 0
-    minors: list[int] | None = None
-    """The minor numbers of the cards that the job may open, or None for all cards."""
-
-
-def append_marks(spool: int, **marks: object) -> None:
-    line = json.dumps(marks).encode() + b"\n"
-    if os.write(spool, line) != len(line):
-        raise OSError("the spool file took only part of a mark")
-
-
-def read_marks(spool: int) -> dict[str, Any]:
-    marks: dict[str, Any] = {}
-    for line in os.pread(spool, _READ_BYTES, 0).decode(errors="replace").splitlines():
-        try:
-            found, end = _DECODER.raw_decode(line)
-            marks.update(found)
-        except (ValueError, TypeError):
-            end = -1
-        if end != len(line):
-            # A damaged line may have been the start mark, so it must count as one.
-            marks["started"] = True
-    return marks
-
-
-def send_launch(connection: socket.socket, launch: Launch, spool: int) -> None:
-    body = json.dumps(launch._asdict()).encode()
-    message = _LENGTH.pack(len(body)) + body
-    sent = socket.send_fds(connection, [message], [spool])
-    if sent < len(message):
-        connection.sendall(message[sent:])
 
 
 def _children_cpu_s() -> float:
@@ -175,13 +95,8 @@ class Supervisor:
         if not fds:
             return None
         os.set_inheritable(fds[0], False)
-        length = _LENGTH.size + _LENGTH.unpack_from(message)[0]
-        while len(message) < length:
-            more = self._connection.recv(length - len(message))
-            if not more:
-                return None
-            message += more
-        return Launch(**json.loads(message[_LENGTH.size :])), fds[0]
+        launch = receive_launch(self._connection, message)
+        return (launch, fds[0]) if launch else None
 
     def _answer(self, question: bytes) -> None:
         """Answers a message that is no launch. Only a root supervisor gets any."""

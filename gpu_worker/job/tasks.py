@@ -138,10 +138,6 @@ def stop(started: Sequence[Process], delay_s: float = 0) -> None:
         time.sleep(_GRACE_S)
 
 
-def exit_code(status: int) -> int:
-    return 128 - status if status < 0 else status
-
-
 def exit_like(status: int) -> NoReturn:
     """Ends this process in the way that a child with that status ended."""
     if status < 0:
@@ -150,7 +146,7 @@ def exit_like(status: int) -> NoReturn:
             signal.signal(-status, signal.SIG_DFL)
         signal.pthread_sigmask(signal.SIG_UNBLOCK, [-status])
         signal.raise_signal(-status)
-    os._exit(exit_code(status))
+    os._exit(processes.exit_code(status))
 
 
 def write(fd: int, data: bytes) -> bool:

@@ -8,7 +8,7 @@ from multiprocessing.connection import wait
 
 from vramq.broker.errors import OutageError
 from vramq.broker.model.jobs import Owner
-from vramq.gpu_worker.job.supervisor import Launch
+from vramq.gpu_worker.job.launch import Launch
 from vramq.gpu_worker.worker.context import WorkerContext
 from vramq.gpu_worker.workspace import remove
 

@@ -9,7 +9,7 @@ from multiprocessing.connection import wait
 from typing import Any
 
 from vramq.gpu_worker.job import leftovers, processes
-from vramq.gpu_worker.job.supervisor import Launch
+from vramq.gpu_worker.job.launch import Launch
 from vramq.gpu_worker.worker.context import WorkerContext
 
 _POLL_S = 0.2

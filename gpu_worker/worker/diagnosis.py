@@ -3,7 +3,8 @@
 import time
 
 from vramq.broker.errors import Error
-from vramq.broker.model.jobs import JobRecord, Member, Outcome
+from vramq.broker.model.attempts import Member, Outcome
+from vramq.broker.model.jobs import JobRecord
 from vramq.broker.model.specs import Spec
 from vramq.broker.store.members import Report
 from vramq.gpu_worker.worker import outcomes

@@ -17,7 +17,7 @@ from vramq.broker.store.members import Claim
 from vramq.broker.text import quoted
 from vramq.gpu_worker import warm_process
 from vramq.gpu_worker.job import container, exec_socket, launcher, placeholder, starter, uploads
-from vramq.gpu_worker.job.supervisor import Launch
+from vramq.gpu_worker.job.launch import Launch
 from vramq.gpu_worker.worker import upload_folders, variables
 from vramq.gpu_worker.worker.context import WorkerContext
 

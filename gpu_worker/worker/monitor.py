@@ -13,7 +13,7 @@ from typing import Any
 
 from vramq.broker.errors import Error, InputError, JobError
 from vramq.broker.host import disk
-from vramq.broker.model.jobs import Member, Outcome
+from vramq.broker.model.attempts import Member, Outcome
 from vramq.broker.store.members import Claim, PortTakenError, Report
 from vramq.broker.text import printable, summary
 from vramq.gpu_worker import spool

@@ -15,12 +15,14 @@ from typing import Any
 from vramq.broker.errors import JobError
 from vramq.broker.host import accounts
 from vramq.broker.model import vram_sizes
+from vramq.broker.model.attempts import Cause, Member, Outcome
 from vramq.broker.model.hosts import Inventory
-from vramq.broker.model.jobs import Cause, JobRecord, Member, Outcome
+from vramq.broker.model.jobs import JobRecord
 from vramq.broker.store.members import Claim
 from vramq.broker.store.relay import OfflineError
 from vramq.broker.text import count, printable, quoted
 from vramq.broker.units import format_duration, format_size
+from vramq.gpu_worker.job import processes
 
 # This is CUDA's error 802, in the words of its runtime and of its driver.
 _FABRIC_ERROR = re.compile(rb"system not yet initialized|CUDA_ERROR_SYSTEM_NOT_READY")
@@ -68,7 +70,7 @@ def from_exit_mark(mark: Mapping[str, Any], host: str, exception: str = "") -> O
             cause = "unreachable"
     else:
         status = mark["status"]
-        exit_code = 128 - status if status < 0 else status
+        exit_code = processes.exit_code(status)
         reason = _why_ended(mark, host, exception)
         if mark.get("preparing"):
             reason = f"--prepare: {reason}"

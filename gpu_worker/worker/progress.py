@@ -6,7 +6,7 @@ import os
 import re
 
 from vramq.broker.host import disk
-from vramq.broker.model.jobs import Progress
+from vramq.broker.model.attempts import Progress
 from vramq.broker.text import printable
 from vramq.gpu_worker.workspace import read_end, size_of
 

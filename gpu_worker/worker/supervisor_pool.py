@@ -14,8 +14,7 @@ from vramq.broker.errors import Error, OutageError
 from vramq.broker.host import limits
 from vramq.broker.host.home import Home
 from vramq.gpu_worker import spool
-from vramq.gpu_worker.job import supervisor
-from vramq.gpu_worker.job.supervisor import Launch
+from vramq.gpu_worker.job.launch import Launch, send_launch
 from vramq.gpu_worker.worker import outcomes
 from vramq.gpu_worker.worker.programs import Programs
 
@@ -115,14 +114,14 @@ class SupervisorPool:
         self._idle: list[SupervisorConnection] = []
         self._dismissed: list[SupervisorConnection] = []
 
-    def hand_over(self, launch: supervisor.Launch, spool: int) -> SupervisorConnection:
+    def hand_over(self, launch: Launch, spool: int) -> SupervisorConnection:
         with self._lock:
             connection = self._idle.pop() if self._idle else None
         if connection is None and self._root_socket:
             connection = RootConnection(self._root_socket)
         connection = connection or SupervisorConnection(self._programs)
         try:
-            supervisor.send_launch(connection.socket, launch, spool)
+            send_launch(connection.socket, launch, spool)
         except ConnectionError:
             # The supervisor has died, and `take_back` will say why.
             pass

@@ -7,8 +7,8 @@ from dataclasses import replace
 from statistics import fmean
 
 from vramq.broker.model import busy
+from vramq.broker.model.attempts import Member
 from vramq.broker.model.hosts import CardReading, Host, Reading
-from vramq.broker.model.jobs import Member
 from vramq.broker.model.placements import Running
 from vramq.scheduler.simulator.workload import Task
 

@@ -10,10 +10,10 @@ from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from vramq.broker.model import busy
+from vramq.broker.model.attempts import Member
 from vramq.broker.model.cluster_state import ClusterState, Head, ReadySet, Reservation, Starts
 from vramq.broker.model.constants import DOUBTED_SLOWDOWN, HEADS, RUN_TIME_WEIGHT
 from vramq.broker.model.hosts import Host, Inventory
-from vramq.broker.model.jobs import Member
 from vramq.broker.model.placements import Placement, Running
 from vramq.broker.model.policy import Policy
 from vramq.broker.model.specs import Shape

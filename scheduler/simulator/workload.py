@@ -9,8 +9,9 @@ from pathlib import Path
 from vramq.broker import tables
 from vramq.broker.errors import InputError
 from vramq.broker.model import busy
+from vramq.broker.model.attempts import Member
 from vramq.broker.model.hosts import Card, Inventory
-from vramq.broker.model.jobs import JobRecord, Member
+from vramq.broker.model.jobs import JobRecord
 from vramq.broker.model.specs import Request
 from vramq.broker.text import quoted
 from vramq.broker.units import GIB

@@ -10,8 +10,8 @@ from tests.support import builders
 from tests.support.rig import Rig
 from vramq.broker.errors import AccessError, InputError
 from vramq.broker.host import accounts
+from vramq.broker.model.attempts import Findings
 from vramq.broker.model.hosts import Reading
-from vramq.broker.model.jobs import Findings
 from vramq.broker.model.specs import Spec
 from vramq.broker.model.states import STATES
 from vramq.broker.store import keys

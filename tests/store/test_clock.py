@@ -8,7 +8,7 @@ from tests.support import builders, invariants
 from tests.support.clocks import DAY
 from tests.support.processes import until
 from tests.support.rig import Rig
-from vramq.broker.model.jobs import Outcome
+from vramq.broker.model.attempts import Outcome
 from vramq.broker.model.specs import Dependencies
 from vramq.broker.store import Store, keys, leader
 from vramq.broker.store.job_changes import Change

@@ -3,7 +3,7 @@ import json
 import pytest
 
 from tests.support import builders
-from vramq.broker.model.jobs import Progress
+from vramq.broker.model.attempts import Progress
 from vramq.broker.store import keys
 from vramq.broker.store.job_changes import Change
 from vramq.broker.store.leader import Leader

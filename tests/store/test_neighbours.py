@@ -6,8 +6,8 @@ import pytest
 
 from tests.support import builders
 from vramq.broker.config.options import Options
+from vramq.broker.model.attempts import Findings
 from vramq.broker.model.hosts import Reading
-from vramq.broker.model.jobs import Findings
 from vramq.broker.store import keys
 from vramq.service.models import Selection, Update
 

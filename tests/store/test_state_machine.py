@@ -17,7 +17,7 @@ from hypothesis.stateful import (
 from tests.support import builders, invariants
 from tests.support.rig import Rig
 from vramq.broker.errors import InputError
-from vramq.broker.model.jobs import Progress
+from vramq.broker.model.attempts import Progress
 from vramq.broker.model.specs import Dependencies
 from vramq.broker.store import keys
 from vramq.broker.store.job_changes import Change

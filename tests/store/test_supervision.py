@@ -19,7 +19,8 @@ from tests.support.site import JOBS, ROOT
 from tests.support.stage import Crash
 from vramq.broker.errors import OutageError
 from vramq.gpu_worker import spool
-from vramq.gpu_worker.job import supervisor
+from vramq.gpu_worker.job.launch import send_launch
+from vramq.gpu_worker.job.marks import append_marks
 from vramq.gpu_worker.spool import Found
 from vramq.gpu_worker.worker import launch
 from vramq.gpu_worker.worker.supervisor_pool import SupervisorConnection, SupervisorPool
@@ -94,7 +95,7 @@ def test_2_nothing_is_spawned_without_a_start_mark(stage):
     line = SupervisorConnection(stage.programs)
     with stage.file.open("rb") as unwritable:
         order = launch.build(stage.worker()._context, claim, builders.inventory().cards)
-        supervisor.send_launch(line.socket, order, unwritable.fileno())
+        send_launch(line.socket, order, unwritable.fileno())
     line.process.wait()
     line.socket.close()
     assert not os.path.exists(stage.workspace.log(stage.token))
@@ -170,7 +171,7 @@ def test_6_a_reused_pid_is_not_taken_for_a_leftover(stage):
     bystander = SupervisorConnection(stage.programs)
     with spool.SpoolFile(stage.file) as file:
         stage.rig.claim(stage.rig.member(stage.job_id), file.marks["id"])
-        supervisor.append_marks(file.fd, started=True, pid=bystander.process.pid, born=1)
+        append_marks(file.fd, started=True, pid=bystander.process.pid, born=1)
     stage.wake().join()
     assert (stage.job().state, bystander.process.poll()) == ("queued", None)
     bystander.socket.close()

@@ -3,7 +3,7 @@
 import pytest
 
 from tests.support.processes import until
-from vramq.broker.model.jobs import Progress
+from vramq.broker.model.attempts import Progress
 from vramq.broker.store.members import Report
 
 

@@ -7,9 +7,10 @@ import pytest
 
 from tests.support import builders
 from tests.support.processes import until
+from vramq.broker.model.attempts import Findings, Observation
 from vramq.broker.model.constants import DAY_MS
 from vramq.broker.model.hosts import Reading
-from vramq.broker.model.jobs import Findings, Observation, moment
+from vramq.broker.model.jobs import moment
 from vramq.broker.store import keys
 
 HOUR_MS = 3_600_000

@@ -5,8 +5,8 @@ from dataclasses import replace
 
 from tests.support import builders
 from vramq.broker.config.settings import load_settings
+from vramq.broker.model.attempts import Outcome
 from vramq.broker.model.hosts import Reading
-from vramq.broker.model.jobs import Outcome
 from vramq.broker.model.policy import Policy
 from vramq.broker.store import keys
 from vramq.broker.store.hosts import HostIdentity

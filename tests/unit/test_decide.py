@@ -1,6 +1,6 @@
 import pytest
 
-from vramq.broker.model.jobs import Member
+from vramq.broker.model.attempts import Member
 from vramq.gpu_worker.spool import Found, Operation, decide
 
 

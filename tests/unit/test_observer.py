@@ -1,6 +1,6 @@
 import pytest
 
-from vramq.broker.model.jobs import Booking
+from vramq.broker.model.attempts import Booking
 from vramq.broker.model.placements import Assignment
 from vramq.gpu_worker.agent.observer import Observer, Signs
 

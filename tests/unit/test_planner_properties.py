@@ -8,6 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.support import builders
+from vramq.broker.model.attempts import Booking, Member
 from vramq.broker.model.cluster_state import (
     ClusterState,
     Head,
@@ -15,7 +16,6 @@ from vramq.broker.model.cluster_state import (
     ReadySet,
     Reservation,
 )
-from vramq.broker.model.jobs import Booking, Member
 from vramq.broker.model.placements import Running, Turn, amounts
 from vramq.broker.model.policy import Policy
 from vramq.broker.model.specs import Request, Shape

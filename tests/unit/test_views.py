@@ -3,7 +3,8 @@
 import pytest
 
 from tests.support.builders import busy_host, cluster, host, ready, running
-from vramq.broker.model.jobs import Attempt, Booking, JobRecord, Member
+from vramq.broker.model.attempts import Attempt, Booking, Member
+from vramq.broker.model.jobs import JobRecord
 from vramq.broker.model.placements import Assignment
 from vramq.broker.model.specs import Request, Shape
 from vramq.broker.model.usage import Holding

@@ -10,6 +10,7 @@ from vramq.commands.flags import (
     acting_options,
     answer_option,
     change_options,
+    owner_option,
     selection_options,
     wants_json,
     yes_option,
@@ -201,7 +202,7 @@ def update(ids: tuple[str, ...], group: str | None, owner: str | None, **given: 
 @click.command()
 @click.argument("id", shell_complete=completion.job_ids)
 @click.argument("where", metavar="HOST[:GPU,...]", shell_complete=completion.hosts)
-@click.option("--owner", metavar="NAME", help="Whose job it is.  [default: you]")
+@owner_option
 @acting_options
 def place(id: str, where: str, owner: str | None) -> None:
     """Start a queued job on that host or those cards now, ahead of the queue, if there is room.

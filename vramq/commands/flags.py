@@ -96,6 +96,10 @@ def acting_options(command: F) -> F:
     return together(answer_option, url_option)(command)
 
 
+def owner_option(command: F) -> F:
+    return click.option("--owner", metavar="NAME", help="Whose job it is.  [default: you]")(command)
+
+
 def yes_option(command: F) -> F:
     return click.option("--yes", is_flag=True, help="Do not ask first.")(command)
 

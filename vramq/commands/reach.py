@@ -15,7 +15,7 @@ from vramq.client import fetching
 from vramq.commands import attach as attachment
 from vramq.commands import completion, ssh
 from vramq.commands.context import current_service, one_job
-from vramq.commands.flags import acting_options
+from vramq.commands.flags import acting_options, owner_option
 from vramq.commands.output import answer, note
 from vramq.commands.transfer_bars import transfer_bars
 from vramq.gpu_worker.job import processes
@@ -24,13 +24,12 @@ from vramq.service.models import Location
 
 _POLL_S = 1
 _job_argument = click.argument("id", shell_complete=completion.job_ids)
-_owner_option = click.option("--owner", metavar="NAME", help="Whose job it is.  [default: you]")
 
 
 @click.command("exec", context_settings={"ignore_unknown_options": True})
 @_job_argument
 @click.argument("command", nargs=-1, type=click.UNPROCESSED)
-@_owner_option
+@owner_option
 @acting_options
 def exec(id: str, command: tuple[str, ...], owner: str | None) -> int:
     """Run COMMAND, or a shell, beside a running job, with its cards, variables and folder.
@@ -65,7 +64,7 @@ def _await_start(service: Service, job_id: int, owner: str | None) -> Location:
 @click.command()
 @_job_argument
 @click.argument("local_port", required=False, type=click.IntRange(1, 65535))
-@_owner_option
+@owner_option
 @acting_options
 def forward(id: str, local_port: int | None, owner: str | None) -> None:
     """Make a job's --port reachable on this machine, through ssh, until the job ends.
@@ -139,7 +138,7 @@ def _await_move(
 @click.option(
     "--attempt", type=click.IntRange(min=1), metavar="N", help="Ask the host of that attempt."
 )
-@_owner_option
+@owner_option
 @acting_options
 def fetch(
     id: str,

@@ -10,7 +10,7 @@ from typing import Any
 
 import click
 
-from vramq.broker.config.options import Options
+from vramq.broker.config.options import ANY_HOST, Options
 from vramq.broker.config.settings import Settings
 from vramq.broker.errors import BrokerError, Error, OutageError
 from vramq.broker.host import cuda
@@ -34,7 +34,6 @@ from vramq.views.submissions import NO_HOST_ONLINE
 Adapt = Callable[[Mapping[str, str]], tuple[Sequence[str], dict[str, str]]]
 """Takes the job's environment, and returns the command to run and the environment to run it in."""
 
-_ANY_HOST = "any"
 _USUAL_TIME_S = 8 * 3600
 _POLL_S = 1
 _UNSTARTED = 126
@@ -80,7 +79,7 @@ def run_job(
     given = {
         **given,
         "time": timedelta(seconds=usual_s) if given["time"] is None else given["time"],
-        "host": None if host == _ANY_HOST else host,
+        "host": None if host == ANY_HOST else host,
         "on_lost": "fail",
     }
     if host not in here or given.get("upload") or given.get("image"):

@@ -70,7 +70,7 @@ def enter(
             was_over = is_over()
     if status == FAILED:
         note(f"The command exited with {FAILED}, or else {failure(location)}")
-    return 128 - status if status < 0 else status
+    return processes.exit_code(status)
 
 
 def _status_within(child: "subprocess.Popen[bytes]", seconds: float) -> int | None:

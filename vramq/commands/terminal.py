@@ -15,7 +15,7 @@ from multiprocessing.connection import wait
 from vramq.broker.model.specs import Caller
 from vramq.commands.output import note
 from vramq.gpu_worker.job import placeholder
-from vramq.gpu_worker.job.processes import adopt_orphans, own_descendants, send_signal
+from vramq.gpu_worker.job.processes import adopt_orphans, exit_code, own_descendants, send_signal
 from vramq.gpu_worker.job.termination import Termination
 from vramq.service.kinds import SHELLS
 
@@ -44,7 +44,7 @@ def run_in_watched_child(work: Callable[[int], int]) -> int:
         signal.signal(number, signal.SIG_IGN)
     status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
     _end_descendants()
-    return 128 - status if status < 0 else status
+    return exit_code(status)
 
 
 class Session:
@@ -107,7 +107,7 @@ class Session:
                 if self._connection.recv(len(placeholder.STOP)):
                     self._stop(child, command)
                 send_signal(own_descendants(), signal.SIGKILL)
-        return 128 - child.returncode if child.returncode < 0 else child.returncode
+        return exit_code(child.returncode)
 
     def _stop(self, child: subprocess.Popen[bytes], command: Sequence[str]) -> None:
         """Returns when all processes have ended, or the grace time is over."""

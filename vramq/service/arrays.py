@@ -38,7 +38,7 @@ def fold(
     names = "state", "attempt", "first_id", "held", "params", "owner", "uid"
     for id, state, attempt, first_id, held, params, owner, uid in store.reports.fields(ids, *names):
         is_waiting = first_id and state == "queued" and attempt == "0"
-        is_open = is_waiting and principal.may_use(Owner(owner, int(uid) if uid else None))
+        is_open = is_waiting and principal.may_use(Owner.from_stored(owner, uid))
         if is_open and (index := _index(params)) >= 0:
             arrays.setdefault((first_id, held), {})[id] = index
         else:

@@ -10,7 +10,8 @@ from typing import NamedTuple
 from vramq.broker.config import validation
 from vramq.broker.errors import Error, InputError
 from vramq.broker.model import fit
-from vramq.broker.model.jobs import JobRecord, Member, Refusal
+from vramq.broker.model.attempts import Member
+from vramq.broker.model.jobs import JobRecord, Refusal
 from vramq.broker.model.placements import Placement
 from vramq.broker.model.specs import Request
 from vramq.broker.model.states import FINAL_STATES, LIVE_STATES, State
@@ -76,10 +77,13 @@ class Placed(NamedTuple):
     obstacles: Sequence[Reason] = ()
 
 
+def in_order_of_stopping(jobs: Sequence[JobRecord]) -> list[JobRecord]:
+    """Queued jobs go first, or they would start in the room that the running ones leave."""
+    return sorted(jobs, key=lambda job: (job.state != "queued", -job.id))
+
+
 def cancel(store: Store, principal: Principal, named: Selection) -> Changes:
-    jobs = _own_jobs(store, principal, named, LIVE_STATES)
-    # Queued jobs go first, or they would start in the room that the running ones leave.
-    jobs.sort(key=lambda job: (job.state != "queued", -job.id))
+    jobs = in_order_of_stopping(_own_jobs(store, principal, named, LIVE_STATES))
     spare_started = "running" not in named.states and "stopping" not in named.states
     refusals = store.control.cancel(
         jobs, by=principal.name, spare_started=spare_started, binds=principal.is_admin
@@ -88,8 +92,7 @@ def cancel(store: Store, principal: Principal, named: Selection) -> Changes:
 
 
 def prune(store: Store, principal: Principal, named: Selection) -> Changes:
-    jobs = _own_jobs(store, principal, named, LIVE_STATES)
-    jobs.sort(key=lambda job: (job.state != "queued", -job.id))
+    jobs = in_order_of_stopping(_own_jobs(store, principal, named, LIVE_STATES))
     return _changes(store, principal, "pruned", jobs, store.control.prune(jobs, principal.name))
 
 

@@ -38,9 +38,7 @@ def remove(store: Store, principal: Principal, user: str) -> Belongings:
         store.tokens.revoke(token)
     for reservation in found.reservations:
         cluster.unreserve(store, principal, reservation)
-    live = store.jobs.find(found.live_jobs)
-    # Queued jobs go first, or they would start in the room that the running ones leave.
-    live.sort(key=lambda job: (job.state != "queued", -job.id))
+    live = changes.in_order_of_stopping(store.jobs.find(found.live_jobs))
     store.control.cancel(live, by=principal.name, binds=True)
     store.control.remove(found.ended_jobs + found.live_jobs)
     changes.await_removal_of_files(store)

@@ -7,7 +7,8 @@ from collections.abc import Callable, Iterator, Mapping
 
 from vramq.broker.errors import InputError
 from vramq.broker.host.log_files import CHUNK_BYTES
-from vramq.broker.model.jobs import Attempt, JobRecord, Member
+from vramq.broker.model.attempts import Attempt, Member
+from vramq.broker.model.jobs import JobRecord
 from vramq.broker.store import Store
 from vramq.service.models import LogPart, LogWindow
 

@@ -8,10 +8,11 @@ from typing import Any, Literal, NamedTuple
 
 from vramq.broker.config.options import CHANGEABLE_OPTIONS, Options
 from vramq.broker.errors import InputError, suggestion
+from vramq.broker.model.attempts import Observation
 from vramq.broker.model.cluster_state import ClusterState
 from vramq.broker.model.constants import Visibility
 from vramq.broker.model.hosts import Host, Inventory, OwnerReservation
-from vramq.broker.model.jobs import JobRecord, Observation, Owner, Refusal, Sweep
+from vramq.broker.model.jobs import JobRecord, Owner, Refusal, Sweep
 from vramq.broker.model.reports import Counts
 from vramq.broker.model.specs import Dependencies, GivenSpec, Spec
 from vramq.broker.model.states import STATES, State

@@ -10,9 +10,10 @@ from dataclasses import replace
 from typing import Any, TypeVar
 
 from vramq.broker.errors import AccessError
+from vramq.broker.model.attempts import Attempt, Member, Observation
 from vramq.broker.model.constants import Visibility
 from vramq.broker.model.hosts import Host, OwnerReservation
-from vramq.broker.model.jobs import Attempt, JobRecord, Member, Observation, Owner, Sweep
+from vramq.broker.model.jobs import JobRecord, Owner, Sweep
 from vramq.broker.model.placements import Placement
 from vramq.broker.model.policy import Policy
 from vramq.broker.model.reports import Trial

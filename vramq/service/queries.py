@@ -11,9 +11,10 @@ from dataclasses import replace
 from datetime import datetime
 
 from vramq.broker.errors import InputError
+from vramq.broker.model.attempts import Observation
 from vramq.broker.model.cluster_state import Head
 from vramq.broker.model.curves import Curves
-from vramq.broker.model.jobs import JobRecord, Observation, Owner
+from vramq.broker.model.jobs import JobRecord, Owner
 from vramq.broker.model.reports import Trial
 from vramq.broker.model.specs import NewJob
 from vramq.broker.model.states import ACTIVE_STATES, FINAL_STATES, LIVE_STATES
@@ -69,7 +70,7 @@ class _Query:
     def passing(self, ids: Sequence[int], group: str | None = None) -> Iterator[int]:
         rows = self._store.reports.fields(ids, "owner", "uid", "group", "name", "submitted_at")
         for id, owner, uid, its_group, name, submitted_at in rows:
-            owned_by = Owner(owner, int(uid) if uid else None)
+            owned_by = Owner.from_stored(owner, uid)
             at = int(submitted_at) if str(submitted_at).isdecimal() else math.inf
             if group in (None, its_group) and self.passes(
                 owned_by, at, name or "", its_group or ""
@@ -110,23 +111,14 @@ def list_jobs(store: Store, principal: Principal, wanted: JobFilter) -> Listing:
     if whose and not recent_only and principal.may_use(whose):
         # The listing may be what `scancel` acts on.
         store.submissions.admit_all_of(whose.name)
-    if whose and group is not None:
-        privacy.check_may_see_groups(principal, whose.name)
-        ids = store.jobs.in_group(whose, group)
-        ids = ids if wanted.indices is None else arrays.with_indices(store, ids, wanted.indices)
-    elif recent_only:
-        ids = []
-    elif wanted.since is not None and not fold_sweeps:
-        live = store.jobs.in_states([state for state in LIVE_STATES if state in states])
-        ended = store.jobs.ended_since(since_ms, [s for s in FINAL_STATES if s in states])
-        ids = sorted({*live, *ended})
+    folded: dict[int, dict[int, int]] = {}
+    if recent_only and group is None:
+        jobs = _recent(store, singles=fold_sweeps)
     else:
-        ids = store.jobs.in_states(states, singles=fold_sweeps)
-    if group is None and (owner or wanted.name):
-        ids = [*query.passing(ids)]
-    ids, folded = arrays.fold(store, principal, ids) if wanted.fold_waiting else (ids, {})
-    is_recent = recent_only and group is None
-    jobs = _recent(store, singles=fold_sweeps) if is_recent else store.jobs.find(ids)
+        ids = _listed_ids(store, principal, wanted, query, whose)
+        if wanted.fold_waiting:
+            ids, folded = arrays.fold(store, principal, ids)
+        jobs = store.jobs.find(ids)
     jobs = [job for job in jobs if job.state in states and query.passes_job(job)]
     jobs = [job for job in jobs if (job.finished_at or since_ms) >= since_ms]
     jobs = [job for job in jobs if not wanted.stalled or job.info().stalled]
@@ -142,6 +134,24 @@ def list_jobs(store: Store, principal: Principal, wanted: JobFilter) -> Listing:
         internal_errors=store.internal_errors.recent(),
         folded={job.id: folded[job.id] for job in jobs if job.id in folded},
     )
+
+
+def _listed_ids(
+    store: Store, principal: Principal, wanted: JobFilter, query: _Query, whose: Owner | None
+) -> list[int]:
+    """Returns the ids of the jobs that may pass, by the index that narrows them most."""
+    if whose and wanted.group is not None:
+        privacy.check_may_see_groups(principal, whose.name)
+        ids = store.jobs.in_group(whose, wanted.group)
+        return ids if wanted.indices is None else arrays.with_indices(store, ids, wanted.indices)
+    states = wanted.states
+    if wanted.since is not None and not wanted.fold_sweeps:
+        live = store.jobs.in_states([state for state in LIVE_STATES if state in states])
+        ended = store.jobs.ended_since(query.since, [s for s in FINAL_STATES if s in states])
+        ids = sorted({*live, *ended})
+    else:
+        ids = store.jobs.in_states(states, singles=wanted.fold_sweeps)
+    return [*query.passing(ids)] if query.owner or wanted.name else ids
 
 
 def curves(store: Store, principal: Principal, ids: Sequence[int]) -> dict[int, Curves]:

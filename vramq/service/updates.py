@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
-from vramq.broker.config.options import Options
+from vramq.broker.config.options import ANY_HOST, Options
 from vramq.broker.errors import InputError
 from vramq.broker.model import fit
 from vramq.broker.model.jobs import JobRecord, Refusal, moment
@@ -19,7 +19,6 @@ from vramq.service.models import Principal, Update
 
 _SIZES = {"vram", "gpus", "cpus", "mem", "gpu_type", "host"}
 _REQUEST_FIELDS = {"gpus", "vram_mb", "auto", "millicores", "mem_mb", "gpu_type", "host", "time_s"}
-_ANY_HOST = "any"
 
 
 def apply(
@@ -97,7 +96,7 @@ def _new_request(
     elif values.get("gpus") and not request.gpus:
         options = replace(options, vram=policy.default_vram)
     options = replace(options, **{k: v for k, v in values.items() if k != "max_running"})
-    if values.get("host") == _ANY_HOST:
+    if values.get("host") == ANY_HOST:
         options = replace(options, host=None)
     if spec.caller and spec.caller.pid and options.host != request.host:
         raise InputError("It is interactive, and runs where its terminal is.")

@@ -10,7 +10,8 @@ import shlex
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from vramq.broker.errors import InputError, suggestion
-from vramq.broker.model.jobs import JobRecord, Member, local_moment
+from vramq.broker.model.attempts import Member
+from vramq.broker.model.jobs import JobRecord, local_moment
 from vramq.broker.model.policy import Policy
 from vramq.broker.model.states import STATES, State
 from vramq.broker.text import id_ranges, quoted

@@ -14,6 +14,7 @@ from vramq.broker.errors import InputError
 from vramq.broker.host import cuda, limits
 from vramq.gpu_worker.job import tasks
 from vramq.gpu_worker.job.broadcast import Broadcast
+from vramq.gpu_worker.job.processes import exit_code
 from vramq.gpu_worker.job.remote_tasks import RemoteProcess
 from vramq.gpu_worker.job.tasks import Outputs, Process, Streams, Task
 from vramq.gpu_worker.job.termination import ROLE_VARIABLE
@@ -76,7 +77,7 @@ def run(allocation: Allocation, flags: Flags, command: list[str]) -> int:
             how = f"Exited with exit code {status}" if status > 0 else signal.strsignal(-status)
             host = allocation.hosts[planned[rank][0]]
             tasks.write(sys.stderr.fileno(), f"srun: error: {host}: task {rank}: {how}\n".encode())
-    return max(map(tasks.exit_code, statuses.values()))
+    return max(map(exit_code, statuses.values()))
 
 
 def on_host(allocation: Allocation, task: Task) -> Task:

@@ -4,7 +4,8 @@ import shlex
 from typing import Any, NamedTuple
 
 from vramq.broker.model import vram_sizes
-from vramq.broker.model.jobs import Attempt, JobRecord, Member
+from vramq.broker.model.attempts import Attempt, Member
+from vramq.broker.model.jobs import JobRecord
 from vramq.broker.model.specs import Request, Spec
 from vramq.broker.text import count, id_ranges
 from vramq.broker.units import format_duration, format_percent, format_size

@@ -3,7 +3,8 @@
 import math
 from collections.abc import Sequence
 
-from vramq.broker.model.jobs import JobRecord, Member, Sweep, local_moment, moment
+from vramq.broker.model.attempts import Member
+from vramq.broker.model.jobs import JobRecord, Sweep, local_moment, moment
 from vramq.broker.model.states import FINAL_STATES, State, tally
 from vramq.broker.units import GIB, format_duration, format_percent
 

@@ -6,8 +6,9 @@ from collections.abc import Callable
 from pathlib import Path
 
 from vramq.broker.errors import Error
+from vramq.broker.model.attempts import Member
 from vramq.broker.model.constants import DEFAULT_DEGRADED_AFTER_MS
-from vramq.broker.model.jobs import JobRecord, Member
+from vramq.broker.model.jobs import JobRecord
 from vramq.broker.store import Store, keys
 from vramq.broker.store.connection import Connection
 from vramq.broker.text import id_ranges
