@@ -1,6 +1,7 @@
 """Reads the formats of squeue and sinfo, and prints their lines."""
 
 import re
+import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -47,7 +48,7 @@ def chosen(flags: Flags, fields: Mapping[str, Field], usual: str) -> list[Column
     """Returns the columns of --Format or --format. `fields` has each field by its long name."""
     if "Format" in flags:
         return [_by_name(entry, fields) for entry in flags["Format"].split(",") if entry]
-    by_letter = {field.letter: field for field in fields.values() if field.letter}
+    by_letter = _by_letter(fields)
     if flags.get("format") == "%all":
         *first, last = (by_letter[each] for each in sorted(by_letter, key=str.swapcase))
         return [*(Column(field, suffix="|") for field in first), Column(last)]
@@ -61,6 +62,10 @@ def chosen(flags: Flags, fields: Mapping[str, Field], usual: str) -> list[Column
     return columns
 
 
+def _by_letter(fields: Mapping[str, Field]) -> dict[str, Field]:
+    return {field.letter: field for field in fields.values() if field.letter}
+
+
 def _by_name(entry: str, fields: Mapping[str, Field]) -> Column:
     name, has_size, _ = entry.strip().lower().partition(":")
     if name not in fields:
@@ -71,13 +76,24 @@ def _by_name(entry: str, fields: Mapping[str, Field]) -> Column:
 
 def print_rows(flags: Flags, columns: Sequence[Column], rows: Iterable[object]) -> None:
     if "noheader" not in flags:
+        if "long" in flags:
+            print(time.strftime("%a %b %d %H:%M:%S %Y"))
         print("".join(column.cell(column.field.title) for column in columns))
     for row in rows:
         print("".join(column.cell(column.field.value(row)) for column in columns))
 
 
-def sort(rows: list[Any], keys: Sequence[str], values: Mapping[str, Callable[[Any], Any]]) -> None:
-    """Sorts by keys like `-t`. `values` has what to compare for each letter."""
+def sort(
+    rows: list[Any],
+    keys: Sequence[str],
+    fields: Mapping[str, Field],
+    compared: Mapping[str, Callable[[Any], Any]] | None = None,
+) -> None:
+    """Sorts by keys like `-t`. `compared` has, by letter, what to compare in place of the text."""
+    values: dict[str, Callable[[Any], Any]] = {
+        letter: field.value for letter, field in _by_letter(fields).items()
+    }
+    values.update(compared or {})
     for key in reversed(keys):
         if (letter := key.lstrip("+-")) not in values:
             raise InputError(f"{quoted(key)} is no field to sort by. Use a letter of --format.")

@@ -32,7 +32,7 @@ def of_job(row: Row) -> Lines:
         },
         {"JobState": row.state, "Reason": row.reason, "Dependency": row.dependency},
         {
-            "Requeue": int(jobs.label(job, "requeue") != "no"),
+            "Requeue": int(row.may_requeue),
             "Restarts": row.restarts,
             "BatchFlag": 1,
             "ExitCode": row.exit_code,

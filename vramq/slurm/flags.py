@@ -1,5 +1,6 @@
 """Parses a command line by Slurm's rules, which are those of getopt_long."""
 
+import functools
 import getopt
 import os
 from collections.abc import Mapping, Sequence
@@ -48,6 +49,7 @@ class Table:
                 self._repeated.add(name)
 
     @classmethod
+    @functools.cache
     def of(cls, command: str) -> "Table":
         groups = [group for group in GROUPS if command in group.commands.split()]
         table = cls(*(group.flags for group in groups))

@@ -229,6 +229,10 @@ class Row:
         return max(0, end - self.job.submitted_at) // 1000
 
     @property
+    def may_requeue(self) -> bool:
+        return jobs.label(self.job, "requeue") != "no"
+
+    @property
     def restarts(self) -> int:
         return len(self.job.attempts) - bool(self.attempt)
 

@@ -6,7 +6,6 @@ Lists vramq's hosts by partition. Hosts that agree in every column share a line.
 """
 
 import os
-import time
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -128,10 +127,7 @@ def main(words: list[str]) -> int:
             first = lines.setdefault(key, line._replace(hosts=[]))
             first.hosts.extend(host for host in some if host not in first.hosts)
     rows = [*lines.values()]
-    values = {field.letter: field.value for field in FIELDS.values() if field.letter}
-    columns.sort(rows, [key.lstrip("#") for key in listed(flags, "sort")], values)
-    if "long" in flags and "noheader" not in flags:
-        print(time.strftime("%a %b %d %H:%M:%S %Y"))
+    columns.sort(rows, [key.lstrip("#") for key in listed(flags, "sort")], FIELDS)
     columns.print_rows(flags, chosen, rows)
     return 0
 

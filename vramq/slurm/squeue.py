@@ -6,7 +6,6 @@ Lists vramq's jobs that have not ended.
   -o '%i %t'  -O JobID,State
 """
 
-import time
 from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
@@ -110,7 +109,7 @@ FIELDS = {
     "cluster": Field("", "CLUSTER", lambda _: "vramq"),
     "deadline": Field("", "DEADLINE", lambda row: format_time(row.job.deadline, "N/A")),
     "pendingtime": Field("", "PENDING_TIME", lambda row: row.waited_s),
-    "requeue": Field("", "REQUEUE", lambda row: int(jobs.label(row.job, "requeue") != "no")),
+    "requeue": Field("", "REQUEUE", lambda row: int(row.may_requeue)),
     "nodes": Field("", "NODELIST", lambda row: ",".join(row.hosts)),
     "selectjobinfo": Field("s", "", lambda _: "", is_measured=False),
     **columns.fixed("0", "d:MinTmpDisk=MIN_TMP_DISK O:Contiguous y:Nice Reboot"),
@@ -150,9 +149,6 @@ def main(words: list[str]) -> int:
         found = jobs.matching(service, JobFilter(vramq_states(flags), since=since), flags)
     rows = Listing(service).rows(found.jobs, flags)
     rows = rows if "array" in flags else [*folded(rows, found.folded)]
-    values = {field.letter: field.value for field in FIELDS.values() if field.letter} | _SORT_KEYS
-    columns.sort(rows, [*(listed(flags, "sort") or ["P", "t", "-p"]), "i"], values)
-    if "long" in flags and "noheader" not in flags:
-        print(time.strftime("%a %b %d %H:%M:%S %Y"))
+    columns.sort(rows, [*(listed(flags, "sort") or ["P", "t", "-p"]), "i"], FIELDS, _SORT_KEYS)
     columns.print_rows(flags, chosen, rows)
     return 0
