@@ -6,9 +6,10 @@ from statistics import fmean
 from typing import Any
 
 from vramq.broker.model import fit
-from vramq.broker.model.hosts import Card, Host, Status
-from vramq.broker.model.jobs import JobRecord, moment
+from vramq.broker.model.hosts import Card, Host, OwnerReservation, Status
+from vramq.broker.model.jobs import JobRecord, local_moment, moment
 from vramq.broker.model.states import FINAL_STATES
+from vramq.broker.text import count
 from vramq.scheduler import sharing
 from vramq.service.models import ClusterStatus
 
@@ -113,6 +114,24 @@ def links(host: Host, card: Card) -> dict[str, str]:
         for link in host.inventory.links
         if card.index in (link.first, link.second)
     }
+
+
+def reservations(host: Host, card: Card, now: int) -> list[OwnerReservation]:
+    """Returns the card's reservations that have not ended, the earliest first."""
+    found = (kept for kept in host.reserved if card.uuid in kept.cards and kept.until_at > now)
+    return sorted(found, key=lambda kept: kept.begin_at)
+
+
+def reserved_note(host: Host, card: Card, now: int) -> str | None:
+    """Says for whom the card is kept, now or next, and for how long."""
+    found = reservations(host, card, now)
+    if not found:
+        return None
+    kept, *later = found
+    begin, until = (f"{local_moment(at):%Y-%m-%d %H:%M}" for at in (kept.begin_at, kept.until_at))
+    period = f"from {begin} until {until}" if kept.begin_at > now else f"until {until}"
+    more = f", with {count(len(later), 'more reservation')} after that" if later else ""
+    return f"reserved for {kept.owner} {period}{more}"
 
 
 def gpus(hosts: Sequence[Host]) -> list[dict[str, Any]]:
