@@ -5,8 +5,11 @@ FROM ${BASE}
 
 USER 0
 WORKDIR /
-COPY pyproject.toml README.md LICENSE cli.py /opt/vramq/source/
+COPY pyproject.toml README.md CHANGELOG.md CONTRIBUTING.md LICENSE cli.py /opt/vramq/source/
 COPY broker /opt/vramq/source/broker
+COPY docs /opt/vramq/source/docs
+COPY examples /opt/vramq/source/examples
+COPY tests/formats/README.md /opt/vramq/source/tests/formats/
 COPY gpu_worker /opt/vramq/source/gpu_worker
 COPY scheduler /opt/vramq/source/scheduler
 COPY vramq /opt/vramq/source/vramq

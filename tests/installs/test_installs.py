@@ -10,6 +10,7 @@ import venv
 
 import pytest
 
+from tests.manual.served import MANUAL, read_served
 from tests.support import conda
 from tests.support.processes import run
 from tests.support.site import JOBS, ROOT
@@ -36,6 +37,7 @@ def runs_a_projects_jobs(bin, fresh_machine, folder):
         assert run("python", "cli.py", **there) == "3.0 theirs 10 10 timed out\n"
         status = json.loads(run("vramq", "status", "--json", **there))
         assert "</html>" in run("curl", "-sf", "--noproxy", "*", f"{status['flower_url']}/gpus")
+        assert set(read_served(status["flower_url"])) >= MANUAL
         assert run("vramq", "why", "1", **there) == "Job 1 (echo) completed.\n"
         run("vramq", "doctor", **there)
     finally:
