@@ -31,6 +31,7 @@ def _links(name, page):
     folder = posixpath.dirname(f"/manual/{name}")
     for tag in page.select("article a, article img"):
         path, _, anchor = (tag.get("href") or tag["src"]).partition("#")
+        assert path, "Flower's script fails on a link that holds only an anchor."
         if "://" not in path:
-            target = posixpath.normpath(posixpath.join(folder, path or f"/manual/{name}"))
+            target = posixpath.normpath(posixpath.join(folder, path))
             yield posixpath.relpath(target, "/manual").removesuffix("."), anchor

@@ -30,6 +30,8 @@ class Manual(Page):
             raise web.HTTPError(404, "%s", "The manual has no such page. It starts at /manual/.")
         if file.suffix == ".md":
             title, body = await self.ask(lambda: to_html(file.read_text("utf-8")))
+            # Flower's script takes a link that holds only an anchor for a tab, and fails on it.
+            body = body.replace('href="#', f'href="/manual/{name}#')
             self.render("vramq/manual.html", title=title, body=body, is_start=not name)
         else:
             kind = "image/png" if file.suffix == ".png" else "text/plain; charset=UTF-8"
