@@ -38,6 +38,28 @@ def test_top_follows_the_cluster_and_gives_the_terminal_back(lab):
     assert "\x1b" not in piped
 
 
+def test_gpus_and_top_say_for_whom_a_card_is_reserved(lab):
+    periods = {"lab:0": ["--until", "2030-01-31T18:00Z"]}
+    periods["lab:1"] = ["--begin", "2030-01-01T09:00Z", "--until", "2030-01-02T09:00Z"]
+    kept = [lab.json("reserve", card, "--for", "ada", *times) for card, times in periods.items()]
+    try:
+        cards = lab.json("gpus")
+        assert [card["reserved"] for card in cards] == [True, False]
+        assert [card["reservations"] for card in cards] == [
+            [{name: each[name] for name in ("id", "owner", "begin", "until")}] for each in kept
+        ]
+        for command in ("gpus", "top"):
+            terminal = Terminal(lab, command, env={"TZ": "JST-9"})
+            terminal.shows("lab:0 is reserved for ada until 2030-02-01 03:00")
+            terminal.shows("lab:1 is reserved for ada from 2030-01-01 18:00 until 2030-01-02 18:00")
+            assert re.search(r"lab:0 .*G .* reserved\nlab:1 .* reserved later\n", terminal.screen())
+        terminal.type("q")
+        assert terminal.status() == 0
+    finally:
+        for each in kept:
+            lab.run("unreserve", each["id"])
+
+
 def test_wait_draws_a_bar_with_an_eta_and_ctrl_c_leaves_the_job(lab):
     job = lab.python(CLIMBING)
     terminal = Terminal(lab, "wait", job.id, env={"NO_COLOR": "1"})

@@ -66,6 +66,23 @@ def test_an_exclusive_job_keeps_off_a_host_with_a_card_that_is_reserved(slurm):
     assert (state, "ada" in why, slurm.ending(id)) == ("PENDING\n", True, "COMPLETED|0:0")
 
 
+def test_a_node_is_reserved_once_its_reservation_has_begun(slurm):
+    def states():
+        return slurm("sinfo -h -n lab -t resv -O StateCompact,StateLong,StateComplete").split()
+
+    kept = [slurm.site.json("reserve", "lab", "--for", "ada", "--begin", "1d", "--until", "2d")]
+    try:
+        assert slurm("sinfo -h -n lab -o %t") == "idle\n"
+        kept.append(slurm.site.json("reserve", "lab:1", "--for", "ada", "--until", "1h"))
+        assert states() == ["resv", "reserved", "idle+reserved"]
+        assert "State=IDLE+RESERVED" in slurm("scontrol show node lab")
+        slurm.site.gated(time="1h").started()
+        assert states() == ["mix", "mixed", "mixed+reserved"]
+    finally:
+        for each in kept:
+            slurm.site.run("unreserve", each["id"])
+
+
 def test_after_waits_only_for_a_start(slurm):
     first, never = slurm.site.gated(hold=True), slurm.site.gated(hold=True)
     ids = [slurm.submit("true", flags=f"-d after:{each.job.id}") for each in (first, never)]

@@ -172,8 +172,9 @@ def gpus(links: bool, as_json: bool) -> None:
     Example:
       vramq gpus
     """
-    hosts = current_service().hosts()
-    cards = cluster_views.gpus(hosts)
+    service = current_service()
+    hosts, now = service.hosts(), service.now()
+    cards = cluster_views.gpus(hosts, now)
     if as_json:
         print_json(cards)
         return
@@ -186,6 +187,11 @@ def gpus(links: bool, as_json: bool) -> None:
     if links:
         _print_links(hosts)
         return
+    marks = [
+        cluster_views.reserved_mark(host, card, now)
+        for host in hosts
+        for card in host.inventory.cards
+    ]
     rows = [
         [
             f"{card['host']}:{card['index']}",
@@ -198,9 +204,9 @@ def gpus(links: bool, as_json: bool) -> None:
                 None if percent is None else f"{percent}%"
                 for percent in (card["busy_percent"], card["load_percent"])
             ),
-            _card_note(card),
+            _card_note(card, mark),
         ]
-        for card in cards
+        for card, mark in zip(cards, marks, strict=True)
     ]
     print_table(["GPU", "MODEL", "SIZE", "BOOKED", "OUTSIDE", "FREE", "BUSY", "LOAD", "NOTE"], rows)
     for card in cards:
@@ -217,14 +223,15 @@ def gpus(links: bool, as_json: bool) -> None:
         # A table may cut a long note, and the end of a fault's text says what to do.
         if ". " in (card["problem"] or ""):
             print(printable(f"{card['host']}:{card['index']}: {card['problem']}."))
-    for text in notes:
+    for text in [*cluster_views.reserved_lines(hosts, now), *notes]:
         print(printable(text))
 
 
-def _card_note(card: dict[str, Any]) -> str:
+def _card_note(card: dict[str, Any], reserved: str | None) -> str:
     problem = (card["problem"] or "").partition(". ")[0]
     notes = {
         problem: problem,
+        reserved or "": reserved,
         "released": card["released"],
         f"{format_size(card['excess_mb'])} over": card["excess_mb"],
         f"MIG instance of gpu{card['mig_parent']}": card["mig_parent"] is not None,

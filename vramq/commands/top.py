@@ -8,6 +8,7 @@ import sys
 import termios
 import time
 import tty
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
 
@@ -102,7 +103,9 @@ def _parts(view: OverviewPage, height: int) -> Iterator[Text | _Table]:
     )
     yield Text(printable(view.alarm or ""), "red")
     rows = len(view.active) + len(view.queue)
-    headers, cards = _cards(view.hosts, max(room // 2, room - rows))
+    reserved = _reserved(view, max(1, room // 4))
+    room = max(3, room - len(reserved))
+    headers, cards = _cards(view.hosts, view.now, max(room // 2, room - rows))
     left = room - len(cards)
     running = _shortlist(
         [*view.active.values()],
@@ -115,13 +118,14 @@ def _parts(view: OverviewPage, height: int) -> Iterator[Text | _Table]:
         [job.id, job.name, job.owner, job.priority, job_views.vram(job), reason]
         for job, reason in ((each.job, each.reason_and_followers()) for each in waiting)
     ]
-    for table in (
-        (headers, cards),
-        (wait_bars.HEADERS, jobs),
-        (("QUEUE", "NAME", "OWNER", "PRI", "VRAM", "WHY IT WAITS"), queue),
+    for table, notes in (
+        ((headers, cards), reserved),
+        ((wait_bars.HEADERS, jobs), []),
+        ((("QUEUE", "NAME", "OWNER", "PRI", "VRAM", "WHY IT WAITS"), queue), []),
     ):
         if table[1]:
             yield table
+            yield from map(_line, notes)
             yield _line("")
     hidden = {"running": len(view.active) - len(jobs), "queued": view.counts["queued"] - len(queue)}
     if more := ", ".join(f"{number:,} {what}" for what, number in hidden.items() if number > 0):
@@ -141,39 +145,49 @@ def _in_sweep_or_without_progress(job: JobRecord) -> bool:
     return job.params is not None or job.progress is None
 
 
-def _cards(hosts: Sequence[Host], most_rows: int) -> _Table:
+def _reserved(view: OverviewPage, most_lines: int) -> list[str]:
+    lines = [*cluster_views.reserved_lines(view.hosts, view.now)]
+    if len(lines) > most_lines:
+        lines[most_lines - 1 :] = ["`vramq reservations` lists all the cards that are reserved."]
+    return lines
+
+
+def _cards(hosts: Sequence[Host], now: int, most_rows: int) -> _Table:
     """Returns a row for each card if they fit, or else for each host, with troubled hosts first."""
-    rows = [row for host in hosts for row in _card_rows(host)]
+    rows = [row for host in hosts for row in _card_rows(host, now)]
     if len(rows) <= most_rows:
         return ("GPU", "VRAM", "FREE", "BUSY", "JOBS"), rows
     troubled_first = sorted(hosts, key=lambda host: not cluster_views.health(host)[1])
-    rows = [_host_row(host) for host in troubled_first[:most_rows]]
+    rows = [_host_row(host, now) for host in troubled_first[:most_rows]]
     more = len(hosts) - most_rows + 1
     if more > 1:
         rows[-1] = ["…", "", "", "", count(more, "more host")]
     return ("HOST", "CARDS", "FREE", "STATUS", "NOTE"), rows
 
 
-def _card_rows(host: Host) -> Iterator[list[object]]:
+def _card_rows(host: Host, now: int) -> Iterator[list[object]]:
     for card in host.inventory.cards:
         facts = cluster_views.gpu(host, card)
         parts = overview.slices(host, card)
         jobs = id_ranges(part.job for part in parts if part.job)
+        reserved = cluster_views.reserved_mark(host, card, now)
         yield [
             f"{host.name}:{card.index}",
             styled.vram_bar(parts, _BAR_WIDTH),
             f"{in_gib(facts['free_mb'])}G",
             None if facts["busy_percent"] is None else f"{facts['busy_percent']}%",
-            "; ".join(filter(None, [jobs, facts["problem"]])),
+            "; ".join(filter(None, [reserved, jobs, facts["problem"]])),
         ]
 
 
-def _host_row(host: Host) -> list[object]:
+def _host_row(host: Host, now: int) -> list[object]:
     cards = host.inventory.cards
     status, reason = cluster_views.health(host)
     levels = "".join(styled.level_bar(overview.slices(host, card)) for card in cards)
     free_mb = sum(fit.free_mb(host, card) for card in cards)
-    return [host.name, levels, f"{in_gib(free_mb)}G", status, reason or ""]
+    marks = Counter(cluster_views.reserved_mark(host, card, now) for card in cards)
+    notes = [reason, *(f"{count(number, 'card')} {mark}" for mark, number in marks.items() if mark)]
+    return [host.name, levels, f"{in_gib(free_mb)}G", status, "; ".join(filter(None, notes))]
 
 
 def _line(text: str, style: str = "") -> Text:

@@ -63,11 +63,11 @@ def of_job(row: Row) -> Lines:
     ]
 
 
-def of_node(host: Host, policy: Policy) -> Lines:
+def of_node(host: Host, policy: Policy, now: int) -> Lines:
     inventory, booked_mb = host.inventory, host.booked.get("mem_mb", 0)
     booked, total = nodes.cores(host)[0], sum(nodes.cores(host))
     own = [name for name in partitions(policy) if nodes.is_in(name, policy, host)]
-    state = nodes.state(host)
+    states = [_STATES.get(state, state.upper()) for state in nodes.states(host, now)]
     return [
         {"NodeName": host.name},
         {"CPUAlloc": booked, "CPUEfctv": total, "CPUTot": total, "CPULoad": nodes.load(host)},
@@ -80,7 +80,7 @@ def of_node(host: Host, policy: Policy) -> Lines:
             "Version": VERSION,
         },
         {"RealMemory": inventory.mem_mb, "AllocMem": booked_mb, "FreeMem": nodes.free_mb(host)},
-        {"State": _STATES.get(state, state.upper())},
+        {"State": "+".join(states)},
         {"Partitions": ",".join(own)},
         {"CfgTRES": _tres(total, inventory.mem_mb, len(inventory.cards))},
         {"AllocTRES": _tres(booked, booked_mb, nodes.booked_cards(host), is_billed=False)},

@@ -9,10 +9,28 @@ from vramq.broker.model.hosts import Host
 from vramq.broker.model.policy import Policy
 from vramq.broker.model.specs import Request
 
-_SHORT_STATES = {"allocated": "alloc", "mixed": "mix", "drained": "drain", "draining": "drng"}
+_SHORT_STATES = {
+    "allocated": "alloc",
+    "mixed": "mix",
+    "drained": "drain",
+    "draining": "drng",
+    "reserved": "resv",
+}
 
 
-def state(host: Host) -> str:
+def states(host: Host, now: int) -> list[str]:
+    """Returns the state, and then Slurm's flag for a node in a reservation that has begun."""
+    is_reserved = any(kept.begin_at <= now < kept.until_at for kept in host.reserved)
+    return [_base_state(host), *["reserved"] * is_reserved]
+
+
+def state(host: Host, now: int) -> str:
+    """Returns the state in one word. As in Slurm, a reservation shows only on an idle node."""
+    found = states(host, now)
+    return found[-1] if found[0] == "idle" else found[0]
+
+
+def _base_state(host: Host) -> str:
     if host.status == "offline":
         return "down"
     is_busy = bool(host.booked.get("jobs"))
@@ -23,8 +41,8 @@ def state(host: Host) -> str:
     return "idle" if not is_busy else "mixed" if is_open else "allocated"
 
 
-def short_state(host: Host) -> str:
-    return _SHORT_STATES.get(state(host), state(host))
+def shortened(state: str) -> str:
+    return _SHORT_STATES.get(state, state)
 
 
 def cores(host: Host) -> tuple[int, int, int]:

@@ -136,7 +136,8 @@ def _describe(service: Service, kind: str, names: str) -> list[descriptions.Line
         return [*map(descriptions.of_job, Listing(service).rows(records, {}))]
     policy, hosts = service.policy(), service.hosts()
     if kind == "node":
-        known = {host.name: descriptions.of_node(host, policy) for host in hosts}
+        now = service.now()
+        known = {host.name: descriptions.of_node(host, policy, now) for host in hosts}
     else:
         # Without presets, any name is a partition that has all hosts.
         shown = partitions(policy) if policy.presets or not names else parse_hosts(names)

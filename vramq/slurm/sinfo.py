@@ -37,6 +37,7 @@ class Line(NamedTuple):
     limit_s: float | None
     default_s: float | None
     hosts: list[Host]
+    now: int
 
 
 def _nodes(host: Host) -> tuple[int, int, int]:
@@ -54,7 +55,13 @@ def _clock(seconds: float | None, otherwise: str) -> str:
 
 
 def _of_host(letter: str, title: str, value: Callable[[Host], object]) -> Field:
-    return Field(letter, title, lambda line: value(line.hosts[0]) if line.hosts else "n/a")
+    return _of_host_now(letter, title, lambda host, _: value(host))
+
+
+def _of_host_now(letter: str, title: str, value: Callable[[Host, int], object]) -> Field:
+    return Field(
+        letter, title, lambda line: value(line.hosts[0], line.now) if line.hosts else "n/a"
+    )
 
 
 _SUMMED = {
@@ -76,9 +83,9 @@ FIELDS = _SUMMED | {
     "version": Field("v", "VERSION", lambda _: VERSION),
     "nodehost": _of_host("n", "HOSTNAMES", lambda host: host.name),
     "nodeaddr": _of_host("o", "NODE_ADDR", lambda h: h.inventory.address or h.inventory.hostname),
-    "statecompact": _of_host("t", "STATE", nodes.short_state),
-    "statelong": _of_host("T", "STATE", nodes.state),
-    "statecomplete": _of_host("", "STATECOMPLETE", nodes.state),
+    "statecompact": _of_host_now("t", "STATE", lambda *at: nodes.shortened(nodes.state(*at))),
+    "statelong": _of_host_now("T", "STATE", nodes.state),
+    "statecomplete": _of_host_now("", "STATECOMPLETE", lambda *at: "+".join(nodes.states(*at))),
     "cpus": _of_host("c", "CPUS", lambda host: sum(nodes.cores(host))),
     "socketcorethread": _of_host("z", "S:C:T", lambda host: f"{sum(nodes.cores(host))}:1:1"),
     "cpusload": _of_host("O", "CPU_LOAD", nodes.load),
@@ -106,8 +113,8 @@ FIELDS = _SUMMED | {
 def main(words: list[str]) -> int:
     flags = from_variables(_VARIABLES) | _FLAGS.parse_all(words)
     service = current_service()
-    policy = service.policy()
-    hosts = [host for host in service.hosts() if _is_wanted(host, flags)]
+    policy, now = service.policy(), service.now()
+    hosts = [host for host in service.hosts() if _is_wanted(host, now, flags)]
     known, wanted = partitions(policy), listed(flags, "partition")
     # Without presets, any name is a partition that has all hosts.
     shown = [name for name in wanted if name in known or not policy.presets] if wanted else known
@@ -122,7 +129,7 @@ def main(words: list[str]) -> int:
     for name in shown:
         members = [[host] for host in hosts if nodes.is_in(name, policy, host)]
         for some in members or ([] if flags.keys() & {"list-reasons", "Node"} else [[]]):
-            line = Line(name, name == known[0], policy.max_time, policy.default_time, some)
+            line = Line(name, name == known[0], policy.max_time, policy.default_time, some, now)
             key = (name, some[0].name) if "Node" in flags else (*(f(line) for f in compared),)
             first = lines.setdefault(key, line._replace(hosts=[]))
             first.hosts.extend(host for host in some if host not in first.hosts)
@@ -132,12 +139,12 @@ def main(words: list[str]) -> int:
     return 0
 
 
-def _is_wanted(host: Host, flags: Flags) -> bool:
+def _is_wanted(host: Host, now: int, flags: Flags) -> bool:
     names, states = parse_hosts(flags.get("nodes", "")), {*map(str.lower, listed(flags, "states"))}
-    is_silent = host.status == "offline"
+    is_silent, own = host.status == "offline", nodes.states(host, now)
     return (
         host.name in (names or [host.name])
-        and bool(not states or states & {"all", nodes.state(host), nodes.short_state(host)})
+        and bool(not states or states & {"all", *own, *map(nodes.shortened, own)})
         and not ("dead" in flags and not is_silent)
         and not ("responding" in flags and is_silent)
         and not ("list-reasons" in flags and host.takes_jobs)

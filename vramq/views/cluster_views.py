@@ -1,7 +1,7 @@
-"""Describes hosts, cards and cluster totals as JSON."""
+"""Describes hosts, cards and cluster totals, as JSON and in words."""
 
-from collections import Counter
-from collections.abc import Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
 from statistics import fmean
 from typing import Any
 
@@ -12,6 +12,7 @@ from vramq.broker.model.states import FINAL_STATES
 from vramq.broker.text import count
 from vramq.scheduler import sharing
 from vramq.service.models import ClusterStatus
+from vramq.views.job_views import iso_time
 
 
 def health(host: Host) -> tuple[Status, str | None]:
@@ -134,8 +135,49 @@ def reserved_note(host: Host, card: Card, now: int) -> str | None:
     return f"reserved for {kept.owner} {period}{more}"
 
 
-def gpus(hosts: Sequence[Host]) -> list[dict[str, Any]]:
-    return [gpu(host, card) for host in hosts for card in host.inventory.cards]
+def is_reserved(host: Host, card: Card, now: int) -> bool:
+    return any(kept.begin_at <= now for kept in reservations(host, card, now))
+
+
+def reserved_mark(host: Host, card: Card, now: int) -> str | None:
+    """Returns a mark that fits in a table's cell, where the whole note would be cut."""
+    if is_reserved(host, card, now):
+        return "reserved"
+    return "reserved later" if reservations(host, card, now) else None
+
+
+def reserved_lines(hosts: Sequence[Host], now: int) -> Iterator[str]:
+    """Yields the cards' notes. Cards of one host share a line if their notes are the same."""
+    for host in hosts:
+        cards_by_note = defaultdict(list)
+        for card in host.inventory.cards:
+            if note := reserved_note(host, card, now):
+                cards_by_note[note].append(str(card.index))
+        for note, indexes in cards_by_note.items():
+            yield f"{host.name}:{','.join(indexes)} is {note}"
+
+
+def gpus(hosts: Sequence[Host], now: int) -> list[dict[str, Any]]:
+    return [
+        gpu(host, card) | _reserved(host, card, now)
+        for host in hosts
+        for card in host.inventory.cards
+    ]
+
+
+def _reserved(host: Host, card: Card, now: int) -> dict[str, Any]:
+    return {
+        "reserved": is_reserved(host, card, now),
+        "reservations": [
+            {
+                "id": kept.id,
+                "owner": kept.owner,
+                "begin": iso_time(kept.begin_at),
+                "until": iso_time(kept.until_at),
+            }
+            for kept in reservations(host, card, now)
+        ],
+    }
 
 
 def status(cluster: ClusterStatus, at_risk: Sequence[JobRecord]) -> dict[str, Any]:
