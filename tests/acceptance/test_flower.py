@@ -5,7 +5,7 @@ import socket
 import sys
 from base64 import b64encode
 from urllib.error import HTTPError
-from urllib.parse import urlsplit
+from urllib.parse import urlencode, urlsplit
 
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
@@ -147,14 +147,38 @@ def test_a_second_flower_leaves_the_stacks_own_alone(site):
     assert site.json("status")["flower_url"] == before
 
 
-def test_after_a_restart_it_shows_the_live_jobs_again(site):
+def assert_that_workers_and_tasks_agree(site):
+    """Each figure on /workers links to a list of tasks, and so does each total."""
+    rows = site.flower("/workers?json=1")["data"]
+    columns = {"active": "STARTED", "task-failed": "FAILURE", "task-succeeded": "SUCCESS"}
+    for column, state in (columns | {"task-received": ""}).items():
+        for row in rows:
+            query = urlencode({"workername": row["hostname"], "state": state})
+            assert row[column] == len(site.flower(f"/api/tasks?{query}")), query
+        if state:
+            assert sum(row[column] for row in rows) == len(site.flower(f"/api/tasks?state={state}"))
+
+
+def test_its_jobs_and_counts_are_right_after_retries_and_after_a_restart(site):
     gated = site.gated()
     gated.started()
+    task(site, gated.job, "STARTED")
+    retried = site.submit("sh", "-c", "[ $VRAMQ_ATTEMPT = 3 ]")
+    late = site.submit("true", hold=True, deadline="0.1s")
+    for attempt in (0, 1):
+        until(lambda attempt=attempt: task(site, retried, "FAILURE")["retries"] == attempt)
+        site.run("retry", retried.id)
+    task(site, retried, "SUCCESS")
+    assert task(site, late, "FAILURE")["worker"] == "(never started)"
+    assert_that_workers_and_tasks_agree(site)
+    assert "tasks-table" in site.flower("/worker/(never%20started)")
+
     address = site.home.daemon_file("flower", "json")
     before = address.read_text()
     kill(site.home.daemon_pid("flower"))
     until(lambda: address.read_text() != before)
     task(site, gated.job, "STARTED")
+    assert_that_workers_and_tasks_agree(site)
     gated.exit()
     gated.job.wait(60)
 

@@ -2,7 +2,7 @@
 
 import copy
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from types import SimpleNamespace
 from typing import Any
 
@@ -11,12 +11,13 @@ from flower.api.tasks import ListTasks, ListTaskTypes, TaskInfo
 from flower.utils import search
 from flower.views.error import NotFoundErrorHandler
 from flower.views.tasks import TasksDataTable, TasksView, TaskView
-from flower.views.workers import WorkerView
+from flower.views.workers import WorkersView, WorkerView
 from tornado import web
 
 from vramq.broker.text import without_password
 from vramq.dashboard.handlers import Context, Handler
-from vramq.dashboard.task_events import NO_WORKER, PROGRESS, Event
+from vramq.dashboard.rendering import link
+from vramq.dashboard.task_events import MOST_JOBS, NEVER_STARTED, NO_WORKER, PROGRESS, Event
 
 _WITHOUT_LOGIN = ("/healthcheck", "/static/(.*)", "/login/?", "/logout")
 _SECRET_NAME = re.compile(r"pass|secret|token|credential", re.IGNORECASE)
@@ -32,6 +33,7 @@ def guarded(context: Context) -> list[Any]:
         TaskInfo: _OwnTasks,
         TasksDataTable: _TaskTable,
         TaskView: _TaskPage,
+        WorkersView: _WorkerList,
         WorkerView: _WorkerPage,
         NotFoundErrorHandler: Handler,
     }
@@ -54,10 +56,41 @@ class _ForAdmins(Handler):
             raise web.HTTPError(403, "Only an admin of this queue may use this part of Flower.")
 
 
-class _Home(_ForAdmins):
+class _WorkerList(_ForAdmins):
+    application: Any
+
+    async def prepare(self) -> None:
+        """Counts the tasks that /tasks lists. Flower counts events, which a retry repeats."""
+        await super().prepare()
+        state = self.application.events.state
+        counts = _tasks_by_worker(state)
+        state.workers.pop(NEVER_STARTED, None)
+        # Flower forgets a worker that has stopped, but not its tasks.
+        for name in {*state.workers, *counts}:
+            worker, _ = state.get_or_create_worker(name)
+            worker.active = counts[name]["STARTED"]
+            state.counter[name]["task-received"] = counts[name].total()
+            state.counter[name]["task-failed"] = counts[name]["FAILURE"]
+            state.counter[name]["task-succeeded"] = counts[name]["SUCCESS"]
+
+
+def _tasks_by_worker(state: Any) -> defaultdict[str, Counter[str]]:
+    """Returns how many of each worker's tasks are in each state."""
+    counts: defaultdict[str, Counter[str]] = defaultdict(Counter)
+    for task in state.tasks.data.values():
+        if task.worker:
+            counts[task.worker.hostname][task.state] += 1
+    return counts
+
+
+def _is_plain_visit(handler: Handler) -> bool:
+    return "text/html" in handler.request.headers.get("Accept", "") and not handler.request.query
+
+
+class _Home(_WorkerList):
     async def prepare(self) -> None:
         """Sends a browser to the GPUs page. Other clients get Flower's own answer."""
-        if "text/html" in self.request.headers.get("Accept", "") and not self.request.query:
+        if _is_plain_visit(self):
             await Handler.prepare(self)
             self.redirect("/gpus")
         else:
@@ -69,16 +102,25 @@ class _WorkerPage(_ForAdmins):
 
     async def prepare(self) -> None:
         await super().prepare()
-        # Flower would show the last visit's jobs. It asks again only if it has no answer at all,
-        # which also makes up for a question that met a connection from before a restart of Redis.
         name = self.path_args[0]
-        if name in self.application.workers:
-            self.application.workers[name].pop("active", None)
+        if name == NEVER_STARTED:
+            self.redirect(link("/tasks", worker=name))
+        elif _is_plain_visit(self):
+            # Flower would open the tab about the pool, and list only the first fifty jobs.
+            self.redirect(link(self.request.path, limit=MOST_JOBS) + "#tab-tasks")
+        elif name in self.application.workers:
+            # This may join an earlier question, or meet a connection from before Redis restarted.
             await self.application.update_workers(workername=name)
+            # Flower would show those jobs. It waits for its own question only if it has no answer.
+            self.application.workers[name].pop("active", None)
 
     def render(self, template: str, **names: Any) -> Any:
         # The controls of pools, queues and registered tasks do nothing for our workers.
         worker = names.get("worker", {}) | {"registered": []}
+        if "stats" in worker:
+            # Celery's own totals are those of the wake-up messages.
+            counts = _tasks_by_worker(self.application.events.state)[worker["name"]]
+            worker["stats"] = worker["stats"] | {"total": dict(sorted(counts.items()))}
         return super().render(template, **names | {"read_only": True, "worker": worker})
 
 

@@ -22,6 +22,8 @@ log = logging.getLogger(__name__)
 Event = dict[str, Any]
 NO_WORKER = "vramq"
 """The worker's name in the events of a job that has no worker."""
+NEVER_STARTED = "(never started)"
+"""That name for a job that failed in the queue, since Flower sums failures over workers."""
 PROGRESS = "progress"
 """This kind only updates a task's result. Passed to Flower, it would hide the Terminate button."""
 MOST_JOBS = 10_000
@@ -95,7 +97,7 @@ class Relay:
         if before == now and job.state == "running":
             kinds = [PROGRESS]
         if job.current_attempt and (not before or before[0] == "queued"):
-            # Flower counts a worker's tasks by this event.
+            # Flower's metrics count a worker's tasks by this event.
             kinds = list(dict.fromkeys(["received", *kinds]))
         went_back = before and before != now and (job.state == "queued" or before[1] != now[1])
         if before and before[0] != "queued" and (went_back or before[0] in FINAL_STATES):
@@ -123,6 +125,8 @@ def _fields(job: JobRecord) -> Event:
     attempt = job.current_attempt
     started_at = attempt.started_at if attempt else None
     progress = None if info.progress is None or not attempt else format_percent(info.progress)
+    has_failed = _KINDS[job.state] == "failed"
+    no_worker = NEVER_STARTED if has_failed else NO_WORKER
     summary = [
         None if job.state == "running" and progress else job.state,
         progress,
@@ -138,9 +142,9 @@ def _fields(job: JobRecord) -> Event:
         "args": job.shape.request.describe() + (" (simulated)" if info.simulated else ""),
         "kwargs": f"owner {job.owner}, priority {job.priority}",
         "result": " ".join(part for part in summary if part),
-        "exception": info.reason if job.state in ("failed", "timed_out") else None,
+        "exception": info.reason if has_failed else None,
         "retries": max(0, len(job.attempts) - 1),
-        "hostname": attempt.members[0].queue if attempt else NO_WORKER,
+        "hostname": attempt.members[0].queue if attempt else no_worker,
         "timestamp": job.finished_at / 1000 if job.finished_at else time.time(),
         # Without this, Flower would take the event for a sign of life from the worker.
         "local_received": None,
