@@ -7,7 +7,11 @@ const MOST_LINES = 20000;
 // A log that has grown by more than this is taken up again at its end.
 const LONGEST_BACKLOG = 1 << 20;
 // Many windows in a row may hold nothing but earlier states of one progress bar.
-const MOST_EMPTY_WINDOWS = 500;
+const MOST_WINDOWS = 500;
+// "Show earlier lines" reads back until it has this many rows, and then on to the start of a line.
+const SCREENFUL = 30;
+// It stops in the middle of a line that has more rows than this.
+const MOST_EARLIER_ROWS = 1000;
 
 class LogViewer {
   constructor(viewer) {
@@ -70,7 +74,7 @@ class LogViewer {
     const follows = isFresh || this.isFollowing();
     if (isFresh) this.begin(found);
     this.add(found);
-    if (isFresh && !found.is_stored_end && found.lines.length < 10) this.showEarlier();
+    if (isFresh && !found.is_stored_end && (found.lines.length < 10 || found.is_mid_line)) this.showEarlier();
     if (!follows) {
       this.toEnd.hidden = this.isAtEnd();
       return false;
@@ -100,7 +104,8 @@ class LogViewer {
     found.lines.forEach((line, at) => {
       const drawn = drawLine(line);
       if (!rows[at]) rows[at] = this.lines.appendChild(drawn);
-      else if (rows[at].innerHTML !== drawn.innerHTML) rows[at].replaceChildren(...drawn.childNodes);
+      else if (rows[at].innerHTML !== drawn.innerHTML) redraw(rows[at], drawn);
+      join(rows[at]);
     });
     if (found.continues) rows.splice(found.lines.length).forEach((row) => row.remove());
     this.screen = found.lines.length ? rows.slice(found.settled) : [];
@@ -128,7 +133,8 @@ class LogViewer {
   }
 
   async readEarlier() {
-    for (let tries = 0; tries < MOST_EMPTY_WINDOWS && this.start && this.last; tries++) {
+    let added = 0;
+    for (let tries = 0; tries < MOST_WINDOWS && this.start && this.last; tries++) {
       const end = this.start;
       const found = await this.ask({ log: this.last.log, end });
       this.say(found.note);
@@ -136,24 +142,39 @@ class LogViewer {
       const fromBottom = this.box.scrollHeight - this.box.scrollTop;
       const drawn = found.lines.map(drawLine);
       if (drawn.length) drawn.at(-1).dataset.end = end;
+      const first = this.lines.firstChild;
       for (const line of drawn.toReversed()) this.lines.prepend(line);
+      [...drawn, first].filter(Boolean).forEach(join);
       if (!found.start && document.activeElement === this.earlier) this.box.focus({ preventScroll: true });
       this.setStart(found.start);
       this.box.scrollTop = this.box.scrollHeight - fromBottom;
-      if (drawn.length) return;
+      added += drawn.length;
+      if (added >= (found.is_mid_line ? MOST_EARLIER_ROWS : SCREENFUL)) return;
     }
   }
 }
 
-function drawLine(pieces) {
+function drawLine([pieces, wraps]) {
   const line = document.createElement("div");
   for (const [text, css] of pieces) {
     const piece = line.appendChild(document.createElement("span"));
     piece.textContent = text;
     if (css) piece.style.cssText = css;
   }
-  line.append("\n");
+  if (!wraps) line.append("\n");
   return line;
+}
+
+function redraw(row, drawn) {
+  // A row that has grown holds text from after its offset, which would be lost if it were dropped by that.
+  if (drawn.textContent.startsWith(row.textContent.trimEnd())) delete row.dataset.end;
+  row.replaceChildren(...drawn.childNodes);
+}
+
+// A browser copies a line break after each block, so the rows of one long line are inline.
+function join(row) {
+  const wraps = (each) => each && each.lastChild?.nodeType !== Node.TEXT_NODE;
+  row.style.display = wraps(row) || wraps(row.previousSibling) ? "inline" : "";
 }
 
 {
