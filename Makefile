@@ -86,6 +86,7 @@ bench: .venv/.bench
 	$(BIN)/python -m benchmarks.long_queue
 	$(BIN)/python -m benchmarks.fleet
 	$(BIN)/python -m benchmarks.dashboard
+	$(BIN)/python -m benchmarks.readers
 	$(BIN)/python -m benchmarks.usage
 
 lint: .venv/.dev

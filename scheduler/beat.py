@@ -21,7 +21,7 @@ from vramq.broker.store.leader import Changes, Leader, settings_mismatch
 from vramq.broker.store.server_checks import durability_warnings
 from vramq.broker.text import id_ranges, summary
 from vramq.broker.transport.celery_app import create_app
-from vramq.scheduler import deadlocks, planner
+from vramq.scheduler import deadlocks, planner, queue_summary
 from vramq.scheduler.notifier import Notifier
 from vramq.scheduler.queue_index import QueueIndex
 
@@ -35,6 +35,8 @@ _REPORT_INTERVAL_S = 5
 _ERROR_PAUSE_S = 30
 # The search for a deadlock takes at most this share of the time.
 _DEADLOCK_SHARE = 0.05
+# A higher share keeps the summary of a long queue fresher, and leaves less time for planning.
+_SUMMARY_SHARE = 0.02
 
 
 class Loop:
@@ -51,6 +53,7 @@ class Loop:
         self._view_is_whole = False
         self._plan_due = False
         self._maintenance_due = self._report_due = self._deadlocks_due = self._sleep_s = 0.0
+        self._summary_due = 0.0
         self._passes_s: list[float] = []
         self._status = ""
         self._warnings: list[str] = []
@@ -115,7 +118,7 @@ class Loop:
                 self._hosts.clear()
                 self._queue = QueueIndex()
                 self._paused.clear()
-                self._view_is_whole = True
+                self._view_is_whole, self._summary_due = True, 0
                 self._warn_once(durability_warnings(self._store.connection))
             for name, host in changes.hosts.items():
                 self._hosts.pop(name, None)
@@ -176,6 +179,8 @@ class Loop:
         if time.monotonic() >= self._deadlocks_due:
             self._look_for_deadlock(changes)
         self._queue.sort_some(self._cluster(changes, may_reserve=False))
+        if time.monotonic() >= self._summary_due:
+            self._summarise(changes)
         self._notifier.send_due()
         more_to_admit = self._store.submissions.admit_leftovers()
         more_to_expire = self._leader.expire()
@@ -188,6 +193,13 @@ class Loop:
         pause_s = (time.monotonic() - started) / _DEADLOCK_SHARE
         self._store.waits.set_deadlock(found, kept_s=pause_s + 10 * _MAINTENANCE_INTERVAL_S)
         self._deadlocks_due = started + pause_s
+
+    def _summarise(self, changes: Changes) -> None:
+        started = time.thread_time()
+        cluster = self._cluster(changes, may_reserve=False)
+        found = queue_summary.summarise(self._queue, cluster)
+        self._summary_due = time.monotonic() + (time.thread_time() - started) / _SUMMARY_SHARE
+        self._leader.tell_summary(found)
 
     def _warn_once(self, warnings: list[str]) -> None:
         if warnings != self._warnings:

@@ -87,6 +87,13 @@ def queue_head(
     return entries
 
 
+def ordered_ids(cluster: ClusterState) -> set[int]:
+    """Returns the jobs that have a position on some page of `queue_head`."""
+    plan = planner.plan(cluster)
+    order = start_order.in_order(plan.without_errors(cluster), len(plan.placements))
+    return {each.head.id for each in order if each.is_known}
+
+
 def obstacles(
     request: Request, host: Host, closed: Mapping[str, OwnerReservation] | None = None
 ) -> list[Reason]:
@@ -207,7 +214,8 @@ def _place_in_queue(
 ) -> Iterator[Reason]:
     counts, is_rough = start_order.jobs_ahead(cluster, len(plan.placements), ready, ahead)
     if counts.total():
-        urgent = sum(counts[s.id] for s in cluster.ready_sets if s.priority > ready.priority)
+        sets = (*cluster.ready_sets, *cluster.unread.samples)
+        urgent = sum(counts[s.id] for s in sets if s.priority > ready.priority)
         others = counts.total() - urgent - ahead
         yield reasons.Behind(
             more_urgent=urgent, ranked_higher=others, alike=ahead, is_rough=is_rough

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -20,6 +20,7 @@ from vramq.broker.model.jobs import JobRecord
 from vramq.broker.model.placements import Placement, Running
 from vramq.scheduler import planner
 from vramq.scheduler.preemption import without_jobs
+from vramq.scheduler.queue_order import Ranker
 
 # These limits keep a forecast to a fraction of a second. Later starts are not estimated.
 _MOST_PLANS = 400
@@ -33,60 +34,91 @@ class Start(NamedTuple):
     """The jobs that are preempted for it."""
 
 
+class Outlook(NamedTuple):
+    starts: dict[QueuePosition, Start]
+    """These are in order of time."""
+    until: float
+    """From this time on, other jobs may start too. It is infinite if none is expected to."""
+
+
 def starts(cluster: ClusterState, wanted: Mapping[int, QueuePosition]) -> dict[int, Start]:
-    """Returns the starts that can be foreseen. A job with no estimate is assumed never to end."""
-    job_at = {position: job for job, position in wanted.items()}
-    sets = {ready.id: ready for ready in cluster.ready_sets}
+    """Returns those of the jobs' starts that can be foreseen."""
+    positions = set(wanted.values())
+    found = outlook(cluster, lambda so_far: positions <= so_far.keys()).starts
+    return {job: found[position] for job, position in wanted.items() if position in found}
+
+
+def outlook(
+    cluster: ClusterState, is_enough: Callable[[Mapping[QueuePosition, Start]], bool]
+) -> Outlook:
+    """Foresees the next starts. A job with no estimate is assumed never to end."""
+    sets = {ready.id: ready for ready in (*cluster.ready_sets, *cluster.arrivals)}
+    begins = {ready.id: ready.heads[0].since for ready in cluster.arrivals}
+    doubtful = _beside_unread(cluster)
     hosts = {host.name: _as_measured(host) for host in cluster.hosts}
-    cluster = replace(cluster, hosts=[*hosts.values()])
     placed: Counter[str] = Counter()
-    found: dict[int, Start] = {}
+    found: dict[QueuePosition, Start] = {}
     preemptions: list[Preemption] = []
-    real_now, counted = cluster.now, dict(cluster.starts)
+    real_now = now = cluster.now
+    counted, reservations = dict(cluster.starts), cluster.reservations
     for _ in range(min(_MOST_PLANS, 1 + _MOST_WORK // (1 + len(sets) + len(hosts)))):
-        plan = planner.plan(cluster)
-        sets = {id: ready for id, ready in sets.items() if id not in plan.errors}
-        for placement in plan.placements:
-            ready = sets[placement.ready_set]
-            if job := job_at.get(QueuePosition(ready.id, placed[ready.id])):
-                victims = tuple(each.job for each in preemptions if each.for_job == placement.job)
-                found[job] = Start(cluster.now, placement, victims)
-            placed[ready.id] += 1
-            owner = ready.shape.owner
-            counted[owner] = Starts(
-                counted.get(owner, Starts()).faded(cluster.now) + 1, cluster.now
-            )
-            for rank, member in enumerate(placement.members):
-                running = Running.starting(placement, rank, owner, ready.priority, cluster.now)
-                running = running._replace(busy_percent=ready.busy_percent or 0)
-                hosts[member.host] = hosts[member.host].with_running(running)
-        if len(found) == len(wanted) or not sets:
-            break
-        ends = {r.job: _end(r, real_now) for host in hosts.values() for r in host.running}
-        preemptions += plan.preemptions
-        ends |= {preemption.job: cluster.now for preemption in plan.preemptions}
-        # The extra millisecond keeps a rounding error from leaving the reservation in force.
-        freed = [(each.until_at + 1) / 1000 for each in cluster.owner_reservations]
-        resumable = (each for host in hosts.values() for each in host.preemptible if each.turn)
-        turns = (each.yields_from(cluster.policy.min_turn) for each in resumable)
-        freed += [at for at in turns if at > cluster.now]
-        # A card that was being watched may have room now, since its new job counts as light.
-        plans_again = plan.partial or bool(plan.unshared and plan.placements)
-        now = cluster.now if plans_again else min([*ends.values(), *freed], default=math.inf)
-        if now == math.inf:
-            break
-        ended = {job for job, end in ends.items() if end <= now}
-        hosts = {name: without_jobs(host, ended) for name, host in hosts.items()}
-        left = [_rest(ready, placed[id]) for id, ready in sets.items() if placed[id] < ready.size]
+        begun = (ready for ready in sets.values() if begins.get(ready.id, now) <= now)
         cluster = replace(
             cluster,
             hosts=[*hosts.values()],
-            ready_sets=left,
+            ready_sets=[_rest(ready, placed[ready.id]) for ready in begun],
             now=now,
             starts=dict(counted),
-            reservations=plan.reservations,
+            reservations=reservations,
         )
-    return found
+        plan = planner.plan(cluster)
+        for placement in plan.placements:
+            ready = sets[placement.ready_set]
+            if ready.id in doubtful and now > real_now:
+                return Outlook(found, now)
+            victims = tuple(each.job for each in preemptions if each.for_job == placement.job)
+            found[QueuePosition(ready.id, placed[ready.id])] = Start(now, placement, victims)
+            placed[ready.id] += 1
+            owner = ready.shape.owner
+            counted[owner] = Starts(counted.get(owner, Starts()).faded(now) + 1, now)
+            for rank, member in enumerate(placement.members):
+                running = Running.starting(placement, rank, owner, ready.priority, now)
+                running = running._replace(busy_percent=ready.busy_percent or 0)
+                hosts[member.host] = hosts[member.host].with_running(running)
+        sets = {id: s for id, s in sets.items() if id not in plan.errors and placed[id] < s.size}
+        ends = {r.job: expected_end(r, real_now) for host in hosts.values() for r in host.running}
+        preemptions += plan.preemptions
+        ends |= {preemption.job: now for preemption in plan.preemptions}
+        # A card that was being watched may have room now, since its new job counts as light.
+        if not (plan.partial or (plan.unshared and plan.placements)):
+            changes = [*begins.values(), *_other_changes(cluster, hosts.values())]
+            now = min([*ends.values(), *(at for at in changes if at > now)], default=math.inf)
+        if not (sets or doubtful):
+            now = math.inf
+        if now == math.inf or is_enough(found):
+            break
+        ended = {job for job, end in ends.items() if end <= now}
+        hosts = {name: without_jobs(host, ended) for name, host in hosts.items()}
+        reservations = plan.reservations
+    return Outlook(found, now)
+
+
+def _beside_unread(cluster: ClusterState) -> set[str]:
+    """Returns the sets that rank so low that an unread one might take their room."""
+    if not cluster.unread.after:
+        return set()
+    ranker = Ranker(cluster)
+    ranks = {s.id: ranker.rank(s, s.heads[0]) for s in (*cluster.ready_sets, *cluster.arrivals)}
+    last_read = [ranks[id] for id in cluster.unread.after if id in ranks]
+    return {id for id, rank in ranks.items() if any(rank >= each for each in last_read)}
+
+
+def _other_changes(cluster: ClusterState, hosts: Iterable[Host]) -> Iterator[float]:
+    """Yields the times at which a reservation ends, or a job can be made to yield."""
+    # The extra millisecond keeps a rounding error from leaving the reservation in force.
+    yield from ((each.until_at + 1) / 1000 for each in cluster.owner_reservations)
+    resumable = (each for host in hosts for each in host.preemptible if each.turn)
+    yield from (each.yields_from(cluster.policy.min_turn) for each in resumable)
 
 
 def at_risk(
@@ -127,7 +159,7 @@ def _as_measured(host: Host) -> Host:
     return host
 
 
-def _end(running: Running, real_now: float) -> float:
+def expected_end(running: Running, real_now: float) -> float:
     if running.stopping:
         return real_now
     expected = running.since + (running.estimate_s or math.inf)
@@ -136,6 +168,8 @@ def _end(running: Running, real_now: float) -> float:
 
 def _rest(ready: ReadySet, placed: int) -> ReadySet:
     """Returns the set without its first `placed` jobs. Jobs beyond the heads get made-up ids."""
+    if not placed:
+        return ready
     last = ready.heads[-1]
     heads = [
         ready.heads[n] if n < len(ready.heads) else Head((last.id << 32) + n, last.since)

@@ -75,6 +75,9 @@ class Line:
     def __bool__(self) -> bool:
         return bool(self._blocks)
 
+    def __iter__(self) -> Iterator[Entry]:
+        return itertools.chain.from_iterable(block.entries for block in self._blocks)
+
     @property
     def first(self) -> Entry:
         return self._blocks[0].entries[0]
@@ -244,6 +247,9 @@ class QueueIndex:
             others += [entry.ready for entry in lines.longest_waiting(cluster)]
         chosen = [*map(self.current, filter(None, others)), *(walk.first for walk in walks)]
         return replace(cluster, ready_sets=[*{ready.id: ready for ready in chosen}.values()]), walks
+
+    def lines(self) -> list[Line]:
+        return [*self._lines.by_key.values()] if self._lines else []
 
     def sort_some(self, cluster: ClusterState) -> None:
         if self._lines:

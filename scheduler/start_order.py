@@ -28,7 +28,7 @@ class Waiting(NamedTuple):
 
 
 def in_order(cluster: ClusterState, room: int) -> Iterator[Waiting]:
-    """Yields the first LONGEST_ORDER jobs.
+    """Yields the first LONGEST_ORDER jobs, or fewer if unread ones might come next.
 
     The first `room` of them start at once. Each later one waits for the oldest running job to end.
     """
@@ -42,6 +42,8 @@ def in_order(cluster: ClusterState, room: int) -> Iterator[Waiting]:
             ranker.note_end(running.popleft())
         chosen = min(firsts.values(), key=lambda each: ranker.rank(each.ready, each.head))
         yield chosen
+        if chosen.ready.id in cluster.unread.after:
+            return
         owner = chosen.ready.shape.owner
         ranker.note_start(chosen.ready)
         running.append(owner)
@@ -62,7 +64,7 @@ def jobs_ahead(
     # That far back, a set counts as a whole if it ranks higher now.
     ranker = Ranker(cluster)
     own = ranker.rank(ready, ready.heads[-1])
-    for other in cluster.ready_sets:
+    for other in (*cluster.ready_sets, *cluster.unread.samples):
         if ranker.rank(other, other.heads[-1]) < own:
             counts[other.id] = other.size
     counts[ready.id] = ahead

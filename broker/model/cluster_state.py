@@ -5,8 +5,8 @@ import math
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import chain
-from operator import attrgetter
+from itertools import chain, groupby
+from operator import attrgetter, itemgetter
 from typing import NamedTuple
 
 from vramq.broker.model import busy, fit, vram_sizes
@@ -18,6 +18,8 @@ from vramq.broker.model.specs import Model, Request, Shape
 PRIORITIES = range(1, 6)
 LONGEST_ORDER = 2000
 """The order of so many waiting jobs is worked out for people to see."""
+MOST_SETS_READ = 500
+"""With more ready sets, everyone but the leader reads only those that its QueueSummary names."""
 _UNKNOWN_RUN_S = 3600
 # Most jobs are short and a few are very long, so one that has already run long is likely to go on
 # for much longer. A lower factor has more jobs stopped for others that turn out no shorter.
@@ -126,6 +128,51 @@ class QueueTotals(NamedTuple):
     longest_s: float
 
 
+class Level(NamedTuple):
+    """The jobs of one priority that wait for room."""
+
+    jobs: int
+    since: float
+    """When the first of them began to wait."""
+
+
+def levels(sets: Iterable[ReadySet]) -> dict[int, Level]:
+    found = {}
+    priority = attrgetter("priority")
+    for level, group in groupby(sorted(sets, key=priority), priority):
+        some = [*group]
+        heads = chain.from_iterable(map(attrgetter("heads"), some))
+        found[level] = Level(sum(map(attrgetter("size"), some)), min(map(itemgetter(1), heads)))
+    return found
+
+
+class QueueSummary(Model):
+    """What the leader tells of a long queue, so that nobody else need read all of it."""
+
+    first: list[list[str]]
+    """The ids of each owner's first ready sets, in order, if that owner has more sets."""
+    others: list[str]
+    """The sets of the other owners, and those for which cards are reserved."""
+    samples: dict[str, int]
+    """Sets from all along the rest of the queue, with the number of jobs that each stands for."""
+    levels: dict[int, Level]
+    jobs: dict[str, int]
+    work: float
+    longest_s: float
+
+    def totals(self) -> QueueTotals:
+        return QueueTotals(Counter(self.jobs), self.work, self.longest_s)
+
+
+class Unread(NamedTuple):
+    """What is known of the part of a long queue that was not read."""
+
+    after: frozenset[str] = frozenset()
+    """The sets behind which their owners have unread ones. The order is known only that far."""
+    samples: Sequence[ReadySet] = ()
+    """The size of each is the number of jobs that it stands for."""
+
+
 class Reservation(Model):
     """Cards kept for a waiting job."""
 
@@ -179,6 +226,19 @@ class ClusterState:
     """How many times their time limits each owner's jobs have lately needed."""
     totals: QueueTotals | None = None
     """This is set if `ready_sets` has only the first sets of a long queue. See queue_index.py."""
+    unread: Unread = field(default_factory=Unread)
+    arrivals: Sequence[ReadySet] = ()
+    """The jobs that wait for their --begin time, which is their `since`. Forecasts use them."""
+
+    @property
+    def ready_count(self) -> int:
+        if self.totals:
+            return self.totals.jobs.total()
+        return sum(ready.size for ready in self.ready_sets)
+
+    def arrival_of(self, job: int) -> QueuePosition | None:
+        heads = ((s.id, n, head) for s in self.arrivals for n, head in enumerate(s.heads))
+        return next((QueuePosition(id, n) for id, n, head in heads if head.id == job), None)
 
     def run_time(self, ready: ReadySet) -> float:
         """Estimates how long a job of the set still needs."""

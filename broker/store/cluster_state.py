@@ -3,21 +3,27 @@
 import contextlib
 import functools
 import json
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import chain
 from typing import Any
 
 from vramq.broker.model.cluster_state import (
     LONGEST_ORDER,
+    MOST_SETS_READ,
     PRIORITIES,
     ClusterState,
     Estimates,
     Head,
+    Level,
     QueuePosition,
+    QueueSummary,
     ReadySet,
     Reservation,
     Starts,
+    Unread,
+    levels,
 )
-from vramq.broker.model.constants import HEADS
+from vramq.broker.model.constants import HEADS, LEASE_MS
 from vramq.broker.model.hosts import Inventory, Status
 from vramq.broker.model.policy import Policy
 from vramq.broker.model.specs import NewJob, Shape, load_shape
@@ -28,6 +34,10 @@ from vramq.broker.store.hosts import Hosts, parse_inventories
 from vramq.broker.store.internal_errors import UNREADABLE
 
 _BATCH = 100
+# With more ready sets, a forecast would get no further than its first plan.
+_MOST_SETS_HURRIED = 3000
+_TIMERS_SEARCHED = 2000
+_MOST_ARRIVALS = 200
 _POLICY_FIELDS = tuple(Policy.model_fields)
 
 
@@ -35,28 +45,38 @@ class ClusterStates:
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
 
-    def current(self, *, with_later: bool = False, most_sets: int | None = None) -> ClusterState:
+    def current(
+        self, including: Iterable[str] = (), *, with_later: bool = False, is_hurried: bool = False
+    ) -> ClusterState:
         """Reads the state in parts, so a job that starts meanwhile may be doubled or missing.
 
-        If there are more than `most_sets` ready sets, it has none.
+        Of a long queue, it has the sets that the leader's summary names, and those in `including`.
+        While there is no summary, it has all sets, or if the caller is hurried, none.
         """
-        is_long = most_sets and self._connection.command("SCARD", keys.READY_SETS) > most_sets
-        names = [] if is_long else self._connection.command("SMEMBERS", keys.READY_SETS)
-        wanted = [[name] for name in names]
-        ready_sets = []
-        # The loop runs at least once, since each reply also holds the cluster's other fields.
-        for start in range(0, len(wanted) + 1, _BATCH):
-            cluster, rows = self._describe(wanted[start : start + _BATCH])
-            for row in (row for row in rows if row[1]):
-                # The scheduler reports a set that cannot be read, and sets its jobs aside.
-                with contextlib.suppress(*UNREADABLE):
-                    ready_sets.append(parse_ready_set(row))
+        size, summary = self._size_and_summary()
+        if summary:
+            names = [*dict.fromkeys(chain(*summary.first, summary.others, including))]
+        elif is_hurried and size > _MOST_SETS_HURRIED:
+            names = []
+        else:
+            names = self._connection.command("SMEMBERS", keys.READY_SETS)
+        fields, sets = self._read_sets({*names, *(summary.samples if summary else ())})
+        ready_sets = [sets[name] for name in names if name in sets]
         return ClusterState(
             hosts=Hosts(self._connection).all(),
             ready_sets=self._with_later(ready_sets) if with_later else ready_sets,
             policy=self.policy(),
-            **parse_cluster(*cluster),
+            arrivals=self._arrivals(),
+            totals=summary.totals() if summary else None,
+            unread=_unread(summary, sets) if summary else Unread(),
+            **fields,
         )
+
+    def levels(self) -> dict[int, Level]:
+        if summary := self._size_and_summary()[1]:
+            return summary.levels
+        names = self._connection.command("SMEMBERS", keys.READY_SETS)
+        return levels(self._read_sets(names)[1].values())
 
     def policy(self) -> Policy:
         """Returns the policy that the leading scheduler stored."""
@@ -82,6 +102,33 @@ class ClusterStates:
         """Returns an empty ready set that holds what is known about the job's kind."""
         return self.ready_set(QueuePosition(f"{job.options.priority}:::::", 0), job.shape)
 
+    def _size_and_summary(self) -> tuple[int, QueueSummary | None]:
+        reads = [("SCARD", keys.READY_SETS), ("PTTL", keys.LEASE), ("GET", keys.SUMMARY)]
+        size, lease_ms, text = self._connection.commands(reads)
+        is_valid = text and size > MOST_SETS_READ and 0 <= lease_ms <= LEASE_MS
+        return size, QueueSummary.loads(text) if is_valid else None
+
+    def _read_sets(self, names: Iterable[str]) -> tuple[dict[str, Any], dict[str, ReadySet]]:
+        """Returns the cluster's other fields, and those of the sets that hold a job."""
+        wanted, sets = [[name] for name in names], {}
+        # The loop runs at least once, since each reply also holds the cluster's other fields.
+        for start in range(0, len(wanted) + 1, _BATCH):
+            cluster, rows = self._describe(wanted[start : start + _BATCH])
+            for row in (row for row in rows if row[1]):
+                # The scheduler reports a set that cannot be read, and sets its jobs aside.
+                with contextlib.suppress(*UNREADABLE):
+                    sets[row[0]] = parse_ready_set(row)
+        return parse_cluster(*cluster), sets
+
+    def _arrivals(self) -> list[ReadySet]:
+        found = []
+        for at, ids, row in self._connection.script("arrivals", _TIMERS_SEARCHED, _MOST_ARRIVALS):
+            with contextlib.suppress(*UNREADABLE):
+                heads = [Head(id, int(at) / 1000) for id in sorted(map(int, ids))]
+                ready = parse_ready_set(row)
+                found.append(ready._replace(id=f"{ready.id} at {at}", heads=heads, size=len(heads)))
+        return found
+
     def _with_later(self, sets: list[ReadySet]) -> list[ReadySet]:
         long = [ready for ready in sets if ready.size > len(ready.heads)]
         limit = ("LIMIT", 0, LONGEST_ORDER)
@@ -93,6 +140,13 @@ class ClusterStates:
 
     def _describe(self, wanted: Sequence[Sequence[str]]) -> Any:
         return self._connection.script("describe_sets", HEADS, json.dumps(wanted))
+
+
+def _unread(summary: QueueSummary, sets: Mapping[str, ReadySet]) -> Unread:
+    # Some of the sets that the summary names have started since.
+    left = ([name for name in names if name in sets] for names in summary.first)
+    samples = [sets[id]._replace(size=size) for id, size in summary.samples.items() if id in sets]
+    return Unread(frozenset(names[-1] for names in left if names), samples)
 
 
 def parse_cluster(

@@ -5,7 +5,7 @@ import itertools
 import json
 import re
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
 from vramq.broker.errors import InputError, UnknownJobError
@@ -156,6 +156,26 @@ class Jobs:
         """Returns the ids of the `size` oldest and the `size` newest queued jobs."""
         ranges = [("ZRANGE", keys.STATE + "queued", *span) for span in ((0, size - 1), (-size, -1))]
         return sorted({int(id) for ids in self._connection.commands(ranges) for id in ids})
+
+    def queued_except(self, ids: Collection[int], skip: int, most: int) -> list[int]:
+        """Returns the ids of some queued jobs in ascending order, as if those were not there."""
+        stop = skip + len(ids) + most - 1
+        found = [*map(int, self._connection.command("ZRANGE", keys.STATE + "queued", skip, stop))]
+        skipped = sum(id < found[0] for id in ids) if found else 0
+        return [id for id in found if id not in ids][skipped : skipped + most]
+
+    def requeued(self) -> list[int]:
+        """Returns the ids of the queued jobs that have had an attempt."""
+        return sorted(map(int, self._connection.command("SMEMBERS", keys.REQUEUED)))
+
+    def needing(self, ids: Sequence[int]) -> list[int]:
+        """Returns the ids of the waiting jobs that need one of these to complete."""
+        watchers = self._connection.commands([("SMEMBERS", f"{keys.WATCHERS}{id}") for id in ids])
+        pairs = [(gate, id) for id, gates in zip(ids, watchers, strict=True) for gate in gates]
+        needs = self._connection.commands([("HGET", keys.GATE + gate, id) for gate, id in pairs])
+        gates = {gate for (gate, _), need in zip(pairs, needs, strict=True) if need == "1"}
+        found = self._connection.commands([("ZRANGE", keys.GATED + gate, 0, -1) for gate in gates])
+        return sorted({int(id) for some in found for id in some})
 
     def queued_by_owner(self) -> Counter[str]:
         reads = [("HGET", f"{keys.JOB}{id}", "owner") for id in self.in_states(["queued"])]

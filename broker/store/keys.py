@@ -34,6 +34,7 @@ BLOB_USERS = PREFIX + "blob-users"  # hash: digest → number of jobs
 STATE = PREFIX + "state:"  # state; sorted set of ids, by id, or by end time once final
 ENDED = PREFIX + "ended"  # sorted set: ids, by the uptime at which they ended
 SINGLES = PREFIX + "singles:"  # state; like STATE, without the jobs of sweeps
+REQUEUED = PREFIX + "requeued"  # set: the queued jobs that have had an attempt
 GROUP = PREFIX + "group:"  # owner, newline, group; sorted set of ids
 SWEEP = PREFIX + "sweep:"  # owner, newline, group; hash: state → number of jobs
 SWEEPS = PREFIX + "sweeps"  # sorted set: owner, newline, group, by end time, or infinity if live
@@ -44,6 +45,7 @@ UIDS = PREFIX + "uids"  # hash: in shared mode, a name → the uid that last sub
 
 READY = PREFIX + "ready:"  # set name (see ready.lua); sorted set of ids that may start
 READY_SETS = PREFIX + "ready-sets"  # set: the ready sets that hold a job
+SUMMARY = PREFIX + "summary"  # string: the QueueSummary of a long queue, void without a leader
 UNEVEN_SETS = PREFIX + "uneven-sets"  # set: ready sets with a job whose wait began after submission
 CAPS = PREFIX + "caps"  # hash: owner, newline, group → its latest --max-running
 SLOTS = PREFIX + "slots:"  # owner, newline, group; set of the ids let through under --max-running

@@ -12,7 +12,13 @@ from typing import Any
 
 from vramq.broker.config.settings import Settings
 from vramq.broker.errors import since_boot_s
-from vramq.broker.model.cluster_state import Estimates, Preemption, ReadySet, Reservation
+from vramq.broker.model.cluster_state import (
+    Estimates,
+    Preemption,
+    QueueSummary,
+    ReadySet,
+    Reservation,
+)
 from vramq.broker.model.constants import LEASE_MS
 from vramq.broker.model.hosts import Host
 from vramq.broker.model.placements import Placement
@@ -77,6 +83,7 @@ class Leader:
         self._id = secrets.token_hex(16)
         self._looks = itertools.count()
         self._time_of_day = TimeOfDay()
+        self._summary: QueueSummary | None = None
         self._keep_ms = round(1000 * settings.keep_for)
         beat, offline = settings.heartbeat_s, settings.offline_after_s
         self._policy = json.dumps(
@@ -109,6 +116,8 @@ class Leader:
             return None
         afresh, more, (now, *cluster), hosts, ready_sets, kinds, timer_at, delay_ms = reply
         self._time_of_day.note(now)
+        if afresh:
+            self._summary = None
         now = min(now, self._time_of_day.latest())
         due_in_ms = [float(timer_at or math.inf) - now, math.inf if delay_ms is None else delay_ms]
         return Changes(
@@ -131,6 +140,11 @@ class Leader:
         kept = "" if reservations is None else _listed(reservations)
         plan = (_listed(placements), json.dumps(preemptions), kept)
         return int(self._connection.script("commit", self._id, *plan, secrets.token_hex(8)))
+
+    def tell_summary(self, found: QueueSummary | None) -> None:
+        if found != self._summary:
+            self._connection.script("summarise", self._id, found.dumps() if found else "")
+            self._summary = found
 
     def fire_timers(self) -> None:
         self._connection.script("fire_timers", self._id, self._time_of_day.latest())

@@ -3,6 +3,7 @@
 import bisect
 import json
 import math
+import shlex
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -43,19 +44,38 @@ class Reports:
         )
         return [*map(History.loads, texts)]
 
+    def commands(self, ids: Sequence[int]) -> Iterator[str]:
+        """Yields each job's command or function. It is empty if the spec is gone or damaged."""
+        for start in range(0, len(ids), _BATCH):
+            names = (f"{keys.SPEC}{id}" for id in ids[start : start + _BATCH])
+            yield from map(_command, self._connection.command("MGET", *names))
+
     def trials(self, ids: Sequence[int]) -> list[Trial]:
         """Returns those of the jobs that exist. A damaged job has no parameters and no figures."""
         found = []
         names = ("state", "params", "figures", "reason", "finished_at", "changed_code", "pruned")
-        for id, state, params, figures, reason, ended, changed, pruned in self.fields(ids, *names):
+        rows = self.fields(ids, *names, "cancelled_by")
+        for id, state, params, figures, reason, ended, changed, pruned, cancelled_by in rows:
             if state not in STATES:
                 continue
             try:
                 values = stored_object(params), stored_object(figures), reason, ended and int(ended)
             except UNREADABLE:
                 values = {}, {}, "its record cannot be read", None
-            found.append(Trial(id, state, *values, changed, bool(pruned and state == "complete")))
+            marks = (
+                bool(pruned and state == "complete"),
+                bool(cancelled_by and state == "cancelled"),
+            )
+            found.append(Trial(id, state, *values, changed, *marks))
         return found
+
+
+def _command(text: str | None) -> str:
+    try:
+        spec = stored_object(text)
+        return str(spec["call"]["function"]) if "call" in spec else shlex.join(spec["command"])
+    except UNREADABLE:
+        return ""
 
 
 def stored_object(text: str | None) -> dict[str, Any]:

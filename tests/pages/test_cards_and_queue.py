@@ -3,6 +3,7 @@
 import re
 from zoneinfo import ZoneInfo
 
+import psutil
 import pytest
 from playwright.sync_api import expect
 
@@ -15,13 +16,17 @@ MARKUP = "<img src=x onerror=alert(1)>\"'"
 def test_a_cards_bar_fills_by_itself_with_jobs_and_outside_use(lab, nvml, gate, visit):
     page = visit("/")
     bar = page.locator("[data-card='lab:0'] .vq-bar")
-    expect(bar).to_have_text("23.6 free")
+    holders = page.locator("[data-card='lab:0'] .vq-holders")
+    expect(holders).to_have_text("23.6 GiB free")
     outsider = nvml.outsider(6144, gate)
     job = lab.submit(*nvml.command(1000, gate), vram="12G", name=MARKUP, env=lab.variables)
-    expect(bar.locator("> *")).to_have_text([f"{job.id} {MARKUP} 12.0", "6.0 outside", "5.6 free"])
+    texts = [
+        f"{job.info().owner} {job.id} {MARKUP}: 12.0 GiB",
+        re.compile(f"6.0.GiB outside .*{outsider.pid}"),
+    ]
+    expect(holders.locator("> *")).to_have_text([*texts, "5.6 GiB free"])
     widths = [part.bounding_box()["width"] for part in bar.locator("> *").all()]
     assert widths[0] == pytest.approx(2 * widths[1], abs=2)
-    expect(bar.locator(".vq-outside")).to_have_attribute("title", re.compile(f"{outsider.pid}"))
     expect(page.locator(".vq-busy")).to_have_text("40%")
 
     lab.run("drain", "lab:0", "--reason", MARKUP)
@@ -29,7 +34,11 @@ def test_a_cards_bar_fills_by_itself_with_jobs_and_outside_use(lab, nvml, gate, 
     lab.run("resume", "lab")
     gate.touch()
     outsider.wait(60)
-    expect(bar).to_have_text("23.6 free")
+    expect(holders).to_have_text("23.6 GiB free")
+    lab.run("reserve", "lab:0", "--for", "ada", "--until", "2030-01-31T18:00Z")
+    expect(holders).to_contain_text("reserved for ada until 2030-01-31")
+    expect(bar).to_have_text("reserved")
+    lab.run("unreserve", lab.json("reservations")[0]["id"])
 
 
 def test_the_queue_is_in_the_planners_order_and_can_be_cancelled(lab, visit):
@@ -56,13 +65,15 @@ def test_the_queue_is_in_the_planners_order_and_can_be_cancelled(lab, visit):
 
 def test_every_waiting_job_is_reached_at_the_place_that_why_gives(lab, busy, visit):
     late = lab.submit("true", vram="20G", time="1h", owner="ada", cpus=0.5)
+    held = lab.submit("true", hold=True)
     page = visit("/gpus")
     for first in (51, 101, 151, 201):
         page.get_by_role("link", name="Next").click()
-        expect(page.locator(".vq-position").first).to_have_text(str(first))
+        expect(page.locator(".vq-position").first).to_have_text(f"{first}st")
         assert page.locator("#queue tbody tr").first.get_attribute("data-job") == str(
             [*busy, late][first - 1].id
         )
+    expect(page.locator("#queue .vq-name").last).to_have_text(f"{held.id} true")
     page.get_by_text(f"{late.id} true").click()
     expect(page.locator("#why")).to_contain_text("It comes after 200 jobs")
     assert "It comes after 200 jobs" in lab.run("why", late.id).stdout
@@ -91,6 +102,15 @@ def test_the_list_keeps_its_filters_in_its_address(lab, busy, visit):
     page.get_by_label("Id or name").fill("EED")
     page.keyboard.press("Enter")
     expect(page.locator("#jobs .vq-name")).to_have_text([f"{own.id} needle"])
+    page.go_back()
+    expect(page.get_by_label("Id or name")).to_have_value("")
+    today = f"{own.info().submitted_at.astimezone(ZoneInfo('Asia/Tokyo')):%Y-%m-%d}"
+    page = visit("/gpus", timezone_id="Asia/Tokyo")
+    page.get_by_role("link", name="Jobs", exact=True).click()
+    page.get_by_label("Until").fill(today)
+    page.keyboard.press("Enter")
+    expect(page).to_have_url(re.compile("until="))
+    expect(page.locator("#jobs .vq-name").first).to_have_text(f"{own.id} needle")
     expect(visit("/jobs?since=soon").locator("#problem")).to_contain_text("'soon' is not a time")
 
 
@@ -101,15 +121,18 @@ def test_rows_hold_still_under_the_pointer_and_cancel_names_the_job(lab, busy, v
     box = button.bounding_box()
     expect(page.locator("#paused")).to_contain_text("hold still")
     busy[0].cancel()
-    urgent = lab.submit("true", vram="20G", priority=5)
+    urgent, *_ = lab.submit("true", vram="20G", priority=5, array=range(9))
+    dependent = lab.submit("true", after=[busy[5].id])
     lab.run("drain", "lab:0", "--reason", "a new line above the table")
     expect(page.locator(".vq-problem")).to_be_visible()
-    expect(page.locator(f"[data-job='{busy[0].id}']")).to_have_class("vq-gone")
+    expect(page.locator("[data-left]")).to_have_count(9)
+    expect(page.locator(".vq-gone .vq-name")).to_have_text([f"{busy[0].id} echo"])
     assert button.bounding_box() == pytest.approx(box, abs=1)
 
     page.mouse.click(box["x"] + 5, box["y"] + 5)
     expect(page.locator("#done")).to_have_text(f"Cancelled job {busy[5].id}.")
-    assert visit.questions == [f"Cancel job {busy[5].id} (echo) of ada?"]
+    also = f"That also cancels 1 dependent job: {dependent.id}."
+    assert visit.questions == [f"Cancel job {busy[5].id} (echo) of ada? {also}"]
     page.mouse.move(0, 0)
     expect(page.locator("#queue .vq-name").first).to_have_text(f"{urgent.id} true")
     lab.run("resume", "lab")
@@ -154,9 +177,29 @@ def test_flowers_task_list_is_live_and_finds_a_short_id(lab, visit):
     expect(page.locator("#tasks-table .task-uuid-full")).to_have_text(["1"])
 
 
+def test_terminate_asks_and_a_job_that_still_stops_is_not_called_cancelled(lab, gate, visit):
+    job = lab.submit("sh", "-c", f"trap '' TERM; echo; until [ -e {gate} ]; do sleep 0.1; done")
+    until(job.logs)
+    page = visit(f"/task/{job.id}")
+    expect(page).to_have_title(re.compile("· vramq$"))
+    page.get_by_role("button", name="Terminate").click()
+    expect(page.locator("#done")).to_have_text(f"Job {job.id} is stopping.")
+    assert visit.questions == [f"Cancel job {job.id} (sh) of {job.info().owner}?"]
+    gate.touch()
+
+
+def test_long_names_leave_the_reason_and_the_button_in_view(lab, busy, visit):
+    names = {name: name[0].upper() * 40 for name in ("name", "owner", "group")}
+    job = lab.submit("true", vram="20G", time="1h", priority=5, **names)
+    for path in ("/gpus", f"/jobs?q={job.id}"):
+        page = visit(path, viewport={"width": 1280, "height": 900})
+        expect(page.locator(f"[data-cancel='{job.id}']")).to_be_in_viewport(ratio=1)
+
+
 def test_no_control_of_a_pool_is_offered(lab, visit):
     until(lambda: "stats" in lab.flower("/api/workers?refresh=1").get("cpu@lab", {}))
     page = visit("/worker/cpu@lab")
+    page.get_by_role("tab", name="Pool").click()
     expect(page.get_by_role("heading", name="Worker pool options")).to_be_visible()
     assert page.locator("main :is(button, input, select)").count() == 0
 
@@ -191,8 +234,17 @@ def test_every_page_fits_a_phone_in_the_dark(lab, busy, visit):
 def test_a_page_says_when_it_is_out_of_date_and_then_recovers(lab, visit):
     page = visit("/workers")
     page.get_by_role("link", name="GPUs").click()
+    flower = psutil.Process(lab.home.daemon_pid("flower"))
+    flower.suspend()
+    try:
+        expect(page.locator("#trouble")).to_have_text(
+            re.compile(r"is \d+ s old. The server is slow")
+        )
+    finally:
+        flower.resume()
+    page.locator("#queue h2").select_text()
     kill(lab.home.daemon_pid("up"), lab.home.daemon_pid("redis"))
-    expect(page.locator("#trouble")).to_contain_text("Cannot reach Redis")
+    expect(page.locator("#trouble")).to_have_text(re.compile("old. Cannot reach Redis"))
     until(lambda: "vramq_up 0.0" in lab.flower("/metrics"))
     lab.up(cards=None, flower=True)
     expect(page.locator("#trouble")).to_be_hidden()

@@ -169,6 +169,9 @@ def test_the_timeline_shows_what_is_booked_what_is_used_and_who_is_next(lab, nvm
     expect(held).to_have_attribute("title", re.compile("20.0 GiB booked, 5.0 used"))
     expect(page.locator("#usage tr", has_text=MARKUP)).to_contain_text("25%")
     expect(page.locator("#starts .vq-name")).to_have_text([f"{waiting.id} sleep"])
+    page.get_by_label("Job id", exact=True).fill(str(job.id))
+    page.get_by_role("button", name="Find").click()
+    expect(page.locator("#held tbody tr")).to_have_text([re.compile("lab:0\\s+20.0 GiB")])
     lane.locator(f"a.vq-expected[href='/job/{waiting.id}']").click()
     expect(page.locator("#why")).to_contain_text("Estimated start")
 

@@ -256,6 +256,7 @@ def test_the_pages_take_a_token_and_show_each_person_only_their_own(lab):
         f"/sweep.csv{group}",
     ):
         assert (fetch(ada, path), fetch(bob, path)) == ((200, True), (403, False))
+    assert fetch(bob, f"/api/vramq/dependents?job={RUNNING}") == (403, False)
     assert fetch(bob, f"/api/task/info/{RUNNING}") == (404, False)
     for path in (f"/api/task/revoke/{RUNNING}", f"/api/vramq/group/cancel{group}"):
         assert fetch(bob, path, "-XPOST") == (403, False)

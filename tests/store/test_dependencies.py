@@ -5,6 +5,7 @@ import pytest
 from tests.support import builders
 from vramq.broker.model.specs import Dependencies
 from vramq.broker.store import keys
+from vramq.service.models import Selection
 
 
 def submit(rig, number=1, after=(), after_any=(), after_failure=(), **options):
@@ -142,3 +143,16 @@ def test_a_job_may_be_held_when_its_dependency_fails_and_then_released(rig):
 def test_jobs_that_are_submitted_held_are_all_held(rig):
     ids = submit(rig, 3, hold=True)
     assert ([rig.job(id).held for id in ids], rig.plan()) == ([True] * 3, [])
+
+
+def test_the_dependents_of_a_job_are_those_that_its_cancellation_takes(rig):
+    [first] = submit(rig)
+    [needs], _ = submit(rig, after=[first]), submit(rig, after_any=[first])
+    [holds] = submit(rig, after=[needs], if_unmet="hold")
+    _, [in_turn] = submit(rig, after=[holds]), submit(rig, after=[needs])
+    found = builders.service(rig.store).dependents(Selection([str(first)]))
+    assert found == ([needs, in_turn], [holds])
+    rig.cancel(first)
+    settle(rig)
+    assert rig.store.jobs.in_states(["cancelled"]) == [first, needs, in_turn]
+    assert rig.job(holds).held

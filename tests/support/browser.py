@@ -32,13 +32,16 @@ class Visitor:
         page.on("request", self._check)
         page.on("dialog", self._answer)
         page.on("pageerror", lambda error: self.troubles.append(str(error)))
-        page.on("console", lambda said: said.type == "error" and self.troubles.append(said.text))
+        page.on("console", lambda said: said.type == "error" and self._note(said))
         page.goto(self._url + path)
         return page
 
     def close(self):
         for page in self.pages:
             page.close()
+
+    def _note(self, said):
+        self.troubles.append(f"{said.text} at {said.location['url']}")
 
     def _check(self, request):
         if not request.url.startswith("data:") and urlsplit(request.url).hostname != "127.0.0.1":

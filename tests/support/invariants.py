@@ -34,6 +34,7 @@ def check(store):
         assert store.jobs.in_states([state], singles=True) == singles
     ended = sorted(map(int, command("ZRANGE", keys.ENDED, 0, -1)))
     assert ended == [job.id for job in jobs if job.ended]
+    assert store.jobs.requeued() == [j.id for j in jobs if j.state == "queued" and j.attempts]
     assert store.internal_errors.recent() == []
     _check_groups(store, jobs)
     _check_waiting(command, jobs, rows)

@@ -22,7 +22,9 @@ def rows(jobs: Sequence[Trial], sort: str | None, desc: bool) -> list[dict[str, 
     found: list[dict[str, Any]] = []
     own = own_columns(jobs)
     for job in jobs:
-        row: dict[str, Any] = {name: getattr(job, name) for name in own}
+        row: dict[str, Any] = {"id": job.id, "state": job.state}
+        if "pruned" in own:
+            row["pruned"] = job.pruned
         for column, name in params.items():
             row[column] = job.params.get(name)
         for column, name in figures.items():

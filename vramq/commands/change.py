@@ -78,7 +78,7 @@ def prune(ids: tuple[str, ...], group: str | None, owner: str | None) -> int:
 def retry(ids: tuple[str, ...], group: str | None, owner: str | None, **given: str | None) -> int:
     """Queue ended jobs again, under the same ids, and with any new resources that you give.
 
-    With --group, only the jobs that failed or timed out are queued.
+    With --group, it takes the jobs that failed, timed out, or lost a dependency.
 
     \b
     Examples:

@@ -33,6 +33,7 @@ _SHORTEST_KEEP_S = 0.5
 _KEEP_PER_COST = 3
 
 USER = "vramq"
+CHALLENGE = 'Basic realm="vramq", charset="UTF-8"'
 
 _LONGEST_NUMBER = 18
 _HOW_TO_LOG_IN = (
@@ -129,7 +130,7 @@ class Handler(BaseHandler):  # type: ignore[misc]
         if status_code != 401:
             super().write_error(status_code, **details)
             return
-        self.set_header("WWW-Authenticate", 'Basic realm="flower", charset="UTF-8"')
+        self.set_header("WWW-Authenticate", CHALLENGE)
         self.set_header("Content-Type", "text/plain; charset=UTF-8")
         self.finish(_HOW_TO_LOG_IN)
 

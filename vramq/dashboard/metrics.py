@@ -10,7 +10,7 @@ from prometheus_client.registry import Collector
 from prometheus_client.utils import floatToGoString
 
 from vramq.broker.errors import BrokerError
-from vramq.broker.model.cluster_state import PRIORITIES, ClusterState
+from vramq.broker.model.cluster_state import PRIORITIES, Level
 from vramq.broker.model.hosts import Host
 from vramq.broker.model.reports import Counts, Histogram
 from vramq.broker.model.states import FINAL_STATES
@@ -44,29 +44,26 @@ class _ServiceCollector(Collector):
         return [GaugeMetricFamily("vramq_up", "Whether Redis answered.", bool(found)), *found]
 
     def _read(self) -> Iterator[Metric]:
-        cluster, status, counters = self._service.metrics()
-        counts = status.counts
+        levels, status, counters = self._service.metrics()
+        counts, now = status.counts, status.now / 1000
         yield _gauge(
             "jobs",
             "Live jobs.",
             "state",
             {state: number for state, number in counts.items() if state not in FINAL_STATES},
         )
-        yield from _queue(cluster, counts["queued"])
+        yield from _queue(levels, counts["queued"], now)
         yield from _counters(counters)
         leads = bool(status.scheduler_version)
         yield GaugeMetricFamily("vramq_scheduler_up", "Whether a scheduler leads.", leads)
-        yield from _hosts(cluster.hosts, cluster.now)
-        yield from _cards(cluster.hosts)
+        yield from _hosts(status.hosts, now)
+        yield from _cards(status.hosts)
 
 
-def _queue(cluster: ClusterState, queued: int) -> Iterator[Metric]:
-    sets = {str(p): [s for s in cluster.ready_sets if s.priority == p] for p in PRIORITIES}
-    lengths = {level: sum(ready.size for ready in some) for level, some in sets.items()}
-    oldest = {
-        level: max((cluster.now - head.since for s in some for head in s.heads), default=0)
-        for level, some in sets.items()
-    }
+def _queue(levels: Mapping[int, Level], queued: int, now: float) -> Iterator[Metric]:
+    every = {str(priority): levels.get(priority, Level(0, now)) for priority in PRIORITIES}
+    lengths = {priority: level.jobs for priority, level in every.items()}
+    oldest = {priority: max(0, now - level.since) for priority, level in every.items()}
     yield _gauge("queue_length", "Jobs that wait for room.", "priority", lengths)
     yield _gauge("queue_oldest_wait_seconds", "The longest of their waits.", "priority", oldest)
     yield GaugeMetricFamily(

@@ -11,7 +11,6 @@ from tornado import web
 
 from vramq.broker import tables
 from vramq.broker.errors import InputError, UnknownJobError, suggestion
-from vramq.broker.model.cluster_state import LONGEST_ORDER
 from vramq.broker.model.jobs import VIEWERS_ZONE
 from vramq.broker.model.reports import Trial
 from vramq.broker.model.states import FINAL_STATES
@@ -19,7 +18,7 @@ from vramq.client import results
 from vramq.dashboard import plot, timeline
 from vramq.dashboard.handlers import Page
 from vramq.dashboard.log_routes import logs_of
-from vramq.dashboard.rendering import link
+from vramq.dashboard.rendering import hues, link
 from vramq.service import selection
 from vramq.service.cluster import QUEUE_PAGE_SIZE
 from vramq.service.models import JobFilter, SearchPage
@@ -31,30 +30,26 @@ _PERIODS = {"hour": timedelta(hours=1), "day": timedelta(days=1), "week": timede
 _FILTERS = ("q", "owner", "group", "state", "since", "until")
 _LOCAL_DATE = re.compile(r"[0-9]{4}-[0-9]{2}-[0-9]{2}([T ][0-9]{2}:[0-9]{2}(:[0-9]{2})?)?")
 _PAGE_SIZE = 200
+_TIMELINE_ROWS = 50
 _CHOICES = ("owner", "group", "sort", "desc", "x", "y", "curve", "scale")
 _MOST_CURVES = 30
 
 
 class Gpus(Page):
     async def get(self) -> None:
-        page = self.number("page") or 1
-        skip = (page - 1) * QUEUE_PAGE_SIZE
+        skip = ((self.number("page") or 1) - 1) * QUEUE_PAGE_SIZE
         found = await self.ask(
             lambda: self.cached(("gpus", skip), lambda: self.service.overview(skip))
         )
         view = overview.describe(found)
-        pages = math.ceil(min(view.ready_count, LONGEST_ORDER) / QUEUE_PAGE_SIZE)
-        page, has_next = min(page, pages), page < pages
-        # The jobs that wait for something other than room come at the end of the last page.
-        queue = view.queue[: len(found.ready)] if has_next else view.queue
         running = sorted(view.active.values(), key=lambda job: not self.is_own(job.owner))
         self.render(
             "vramq/gpus.html",
             view=view,
             now=view.now,
-            queue=queue,
-            page=page,
-            has_next=has_next,
+            hues=hues({each.owner for host in view.hosts for each in host.running}),
+            page=view.skip // QUEUE_PAGE_SIZE + 1,
+            has_next=view.skip + QUEUE_PAGE_SIZE < view.counts["queued"],
             running=running[:_MOST_RUNNING],
             own=overview.jobs_of(view, self.viewer.name) if self.viewer else [],
         )
@@ -103,14 +98,31 @@ class TimelinePage(Page):
             return timeline.draw(self.service.timeline(_PERIODS[period]))
 
         drawing = await self.ask(lambda: self.cached(("timeline", period), draw))
-        self.render("vramq/timeline.html", drawing=drawing, period=period, periods=_PERIODS)
+        job, start, end = map(self.number, ("job", "start", "end"))
+        wanted = timeline.HoldingFilter(job, self.text("card"), self.text("owner"), start, end)
+        held = await self.ask(lambda: timeline.listed(drawing.found, wanted))
+        pages = math.ceil(len(held) / _TIMELINE_ROWS) or 1
+        page = min(self.number("page") or 1, pages)
+        self.render(
+            "vramq/timeline.html",
+            drawing=drawing,
+            period=period,
+            periods=_PERIODS,
+            starts=drawing.found.starts[:_TIMELINE_ROWS],
+            wanted=wanted,
+            held=held[(page - 1) * _TIMELINE_ROWS : page * _TIMELINE_ROWS],
+            held_count=len(held),
+            page=page,
+            has_next=page < pages,
+        )
 
 
 class JobList(Page):
     async def get(self) -> None:
         given = {name: self.text(name).strip() for name in _FILTERS}
         before = self.number("before")
-        dated = given | {name: _with_offset(given[name]) for name in ("since", "until")}
+        until = _to_end_of_day(given["until"])
+        dated = given | {"since": _with_offset(given["since"]), "until": _with_offset(until)}
         has_empty = any(not value for [*_, value] in self.request.query_arguments.values())
         if dated != given or has_empty:
             self.redirect(link("/jobs", **dated, before=before))
@@ -154,6 +166,12 @@ class JobList(Page):
         except UnknownJobError as error:
             raise InputError(f"{error} To look for digits in names, write *{digits}*.") from None
         return SearchPage(self.service.now(), [job], None, 1), None
+
+
+def _to_end_of_day(text: str) -> str:
+    """Makes a date with no time include that day."""
+    match = _LOCAL_DATE.fullmatch(text)
+    return f"{text}T23:59:59" if match and not match[1] else text
 
 
 def _with_offset(text: str) -> str:
@@ -222,10 +240,7 @@ class SweepPage(_GroupPage):
 
 def _may_be_retried(trial: Trial) -> bool:
     """A job that was cancelled because its dependency failed counts as failed."""
-    by_a_person = (trial.reason or "").startswith("cancelled by ")
-    return trial.state in ("failed", "timed_out") or (
-        trial.state == "cancelled" and not by_a_person
-    )
+    return trial.state in ("failed", "timed_out", "cancelled") and not trial.was_cancelled_by_user
 
 
 class SweepCsv(_GroupPage):

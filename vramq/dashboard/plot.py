@@ -6,10 +6,10 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from vramq.broker.model.curves import NOT_FINITE, STEP, Curves
-from vramq.broker.model.jobs import JobRecord, local_moment
+from vramq.broker.model.jobs import JobRecord
 from vramq.broker.model.reports import Trial
 from vramq.client.results import as_number, first_figure
-from vramq.dashboard.rendering import cell
+from vramq.dashboard.rendering import cell, exact_time
 
 TIME = "(time)"
 
@@ -68,7 +68,7 @@ def draw(
     known = sorted(job for job, pair in pairs.items() if None not in pair)
     jobs = known[:: math.ceil(len(known) / _MOST_POINTS) or 1]
     across, up = [pairs[job][0] for job in jobs], [pairs[job][1] for job in jobs]
-    text = _time_text if x == TIME else cell
+    text = exact_time if x == TIME else cell
     x_axis, y_axis = _axis(x, others, across, text), _axis(y, numeric, up, cell)
     points = [
         Point(job, left, bottom, f"Job {job}: {x} {text(pairs[job][0])}, {y} {cell(pairs[job][1])}")
@@ -166,10 +166,6 @@ def _round_numbers(low: float, high: float) -> list[float]:
 def _finite(value: Any) -> float | None:
     number = as_number(value)
     return number if number is not None and math.isfinite(number) else None
-
-
-def _time_text(ms: float) -> str:
-    return f"{local_moment(ms):%b %d %H:%M:%S}"
 
 
 class Chart(NamedTuple):

@@ -1,5 +1,8 @@
 """Loads our templates beside Flower's, and holds the functions that they may use."""
 
+import re
+import zlib
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlencode
@@ -25,7 +28,22 @@ _INSERTIONS = {
     "task.html": {"task.html": '<div class="detail-actions">'},
 }
 _FLOWERS_TABS = '<ul class="app-nav navbar-nav">'
-_FLOWERS_TIME = "humanize(getattr(task, name, None), type='time')"
+# In Flower's template of that name, what a pattern matches is replaced.
+_REPLACEMENTS = {
+    "navbar.html": {
+        r"<img [^>]*>\s*<span>Flower</span>": "<span>vramq</span>",
+        r'(?s)<li class="nav-item">\s*<a class="app-icon-link nav-link" href="https:.*?</li>': "",
+    },
+    "task.html": {
+        r"humanize\(getattr\(task, name, None\), type='time'\)": (
+            "local_time(1000 * getattr(task, name))"
+        ),
+        # Flower's own buttons act without asking. Ours, which asks, is inserted above them.
+        r'<button [^>]* id="task-(terminate|revoke)">\w+</button>': "",
+    },
+}
+_FLOWERS_TITLE = re.compile(r"(?<=[} ])Flower(?=\{% end %\})")
+_FEWEST_HUES = 6
 
 
 def link(path: str, **arguments: object) -> str:
@@ -36,6 +54,27 @@ def link(path: str, **arguments: object) -> str:
 
 def short_time(ms: float) -> str:
     return f"{local_moment(ms):%b %d %H:%M}"
+
+
+def exact_time(ms: float) -> str:
+    return f"{local_moment(ms):%b %d %H:%M:%S}"
+
+
+def ordinal(number: int) -> str:
+    ending = {1: "st", 2: "nd", 3: "rd"}.get(0 if 11 <= number % 100 <= 13 else number % 10, "th")
+    return f"{number:,}{ending}"
+
+
+def hues(owners: Collection[str]) -> dict[str, int]:
+    """Gives each owner the colour that their name picks, or the next one that is still free."""
+    size = max(_FEWEST_HUES, len(owners))
+    owners_by_slot: dict[int, str] = {}
+    for owner in sorted(owners):
+        slot = zlib.crc32(owner.encode(errors="replace")) % size
+        while slot in owners_by_slot:
+            slot = (slot + 1) % size
+        owners_by_slot[slot] = owner
+    return dict(sorted((owner, 20 + 360 * slot // size) for slot, owner in owners_by_slot.items()))
 
 
 def note(job: JobRecord) -> str:
@@ -56,12 +95,14 @@ NAMES: dict[str, Any] = {
     "count": count,
     # Flower has a format_duration of its own.
     "duration": format_duration,
+    "exact_time": exact_time,
     "format_percent": format_percent,
     "id_ranges": id_ranges,
     "in_gib": overview.in_gib,
     "job_views": job_views,
     "link": link,
     "note": note,
+    "ordinal": ordinal,
     "printable": printable,
     "short_time": short_time,
     "slices": overview.slices,
@@ -82,9 +123,9 @@ class JointLoader(Loader):
         if name == "navbar.html":
             before, _, rest = text.partition(_FLOWERS_TABS)
             text = before + _ours("navbar.html") + rest.partition("</ul>")[2]
-        if name == "task.html":
-            text = text.replace(_FLOWERS_TIME, "local_time(1000 * getattr(task, name))")
-        return Template(text, name=name, loader=self)
+        for pattern, ours in _REPLACEMENTS.get(name, {}).items():
+            text = re.sub(pattern, ours, text)
+        return Template(_FLOWERS_TITLE.sub("vramq", text), name=name, loader=self)
 
 
 def _ours(name: str) -> str:

@@ -20,17 +20,15 @@ from tornado.ioloop import PeriodicCallback
 from vramq.broker.config.settings import Settings
 from vramq.broker.errors import Error, InputError
 from vramq.broker.host.home import Home, write_atomically
-from vramq.broker.text import count
 from vramq.broker.transport.celery_app import create_app
-from vramq.dashboard import flower_pages, log_routes, metrics, pages
+from vramq.dashboard import buttons, flower_pages, log_routes, manual, metrics, pages
 from vramq.dashboard.flower_pages import TaskList
 from vramq.dashboard.handlers import USER, Api, Context, Handler
 from vramq.dashboard.pages import JobList
 from vramq.dashboard.rendering import JointLoader
 from vramq.dashboard.task_events import MOST_JOBS, Relay
 from vramq.service import Service
-from vramq.service.changes import describe_refusal
-from vramq.service.models import Principal, Selection
+from vramq.service.models import Principal
 from vramq.views import cluster_views
 
 _WEB_USER = Principal("a Flower user", is_admin=True)
@@ -124,9 +122,11 @@ def routes(context: Context) -> list[Any]:
         f"/job/{_ID}": pages.JobPage,
         f"/job/{_ID}/log": log_routes.WholeLog,
         f"/job/{_ID}/lines": log_routes.Lines,
-        f"/api/task/revoke/{_ID}": Cancel,
-        f"/api/vramq/job/{_ID}/(prune|retry)": ChangeJob,
-        "/api/vramq/group/(cancel|retry)": ChangeGroup,
+        f"/api/task/revoke/{_ID}": buttons.ChangeJob,
+        f"/api/vramq/job/{_ID}/(prune|retry)": buttons.ChangeJob,
+        "/api/vramq/group/(cancel|retry)": buttons.ChangeGroup,
+        "/api/vramq/dependents": buttons.Dependents,
+        "/api/vramq/ended/([0-9]{1,15}(?:,[0-9]{1,15})*)": buttons.Ended,
         f"/api/vramq/({'|'.join(_LISTINGS)})": Listing,
         "/metrics": Metrics,
     }
@@ -134,6 +134,8 @@ def routes(context: Context) -> list[Any]:
         *((path, handler, {"context": context}) for path, handler in ours.items()),
         ("/static/vramq/(.*)", StaticFile, {"path": Path(__file__).with_name("static")}),
         (r"/favicon\.ico", web.RedirectHandler, {"url": "/static/favicon.ico"}),
+        ("/logout", buttons.LogOut),
+        *manual.routes(context),
         *flower_pages.guarded(context),
     ]
 
@@ -142,43 +144,6 @@ class StaticFile(web.StaticFileHandler):
     def set_extra_headers(self, path: str) -> None:
         # A browser must not go on using the scripts of an earlier release.
         self.set_header("Cache-Control", "no-cache")
-
-
-class Cancel(Api):
-    """Takes the place of Flower's revoke, which is a broadcast that a worker may miss."""
-
-    async def post(self, job_id: str) -> None:
-        refusal = await self.ask(lambda: self._cancel(int(job_id)))
-        message = f"Job {job_id} is {refusal}" if refusal else f"Cancelled job {job_id}"
-        self.write({"message": message})
-
-    def _cancel(self, job_id: int) -> str | None:
-        job = self.service.get(job_id)
-        return self.service.cancel(Selection([str(job.id)], owner=job.owner)).refused.get(job_id)
-
-
-class ChangeJob(Api):
-    async def post(self, job_id: str, verb: str) -> None:
-        self.write({"message": await self.ask(lambda: self._change(int(job_id), verb))})
-
-    def _change(self, job_id: int, verb: str) -> str:
-        job = Selection([str(job_id)], owner=self.service.get(job_id).owner)
-        changes = self.service.prune(job) if verb == "prune" else self.service.retry(job)
-        if refusal := changes.refused.get(job_id):
-            return describe_refusal(verb, job_id, refusal).removesuffix(".")
-        return f"Pruned job {job_id}" if verb == "prune" else f"Queued job {job_id} again"
-
-
-class ChangeGroup(Api):
-    async def post(self, verb: str) -> None:
-        group = Selection(group=self.required("group"), owner=self.required("owner"))
-        change = self.service.cancel if verb == "cancel" else self.service.retry
-        changes = await self.ask(lambda: change(group))
-        done = "Cancelled" if verb == "cancel" else "Queued again:"
-        message = f"{done} {count(len(changes.changed), 'job')}"
-        if changes.refused:
-            message += f", but {count(len(changes.refused), 'other')} could not be changed"
-        self.write({"message": message})
 
 
 class Listing(Api):

@@ -37,6 +37,7 @@ from vramq.service import (
 from vramq.service.cluster_operations import ClusterOperations
 from vramq.service.models import (
     Changes,
+    Dependents,
     Forecast,
     JobDetails,
     JobFilter,
@@ -349,6 +350,10 @@ class Service(ClusterOperations, WarmOperations):
     @operation("anyone", once=True)
     def cancel(self, jobs: Selection) -> Changes:
         return changes.cancel(self._store, self.principal, jobs)
+
+    def dependents(self, jobs: Selection) -> Dependents:
+        """Tells what else a `cancel` would take, so that the pages can say so before they do it."""
+        return changes.dependents(self._store, self.principal, jobs)
 
     @operation("anyone", once=True)
     def prune(self, jobs: Selection) -> Changes:

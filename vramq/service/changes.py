@@ -22,7 +22,7 @@ from vramq.scheduler.placement import members_for
 from vramq.scheduler.reasons import NeverFits, Reason
 from vramq.scheduler.strategies import HostSet, spread
 from vramq.service import policy_checks, privacy, selection, updates
-from vramq.service.models import Changes, Principal, Selection, Update
+from vramq.service.models import Changes, Dependents, Principal, Selection, Update
 
 _REMOVAL_TIMEOUT_S = 3
 _POLL_S = 0.1
@@ -89,6 +89,19 @@ def cancel(store: Store, principal: Principal, named: Selection) -> Changes:
         jobs, by=principal.name, spare_started=spare_started, binds=principal.is_admin
     )
     return _changes(store, principal, "cancelled", jobs, refusals)
+
+
+def dependents(store: Store, principal: Principal, named: Selection) -> Dependents:
+    going = [job.id for job in _own_jobs(store, principal, named, LIVE_STATES)]
+    seen, found = set(going), Dependents([], [])
+    while going:
+        needing = [id for id in store.jobs.needing(going) if id not in seen]
+        seen.update(needing)
+        holds = {id for id, wish in store.reports.fields(needing, "if_unmet") if wish == "hold"}
+        going = [id for id in needing if id not in holds]
+        found.cancelled.extend(going)
+        found.held.extend(holds)
+    return found
 
 
 def prune(store: Store, principal: Principal, named: Selection) -> Changes:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from vramq.broker.config.validation import label
 from vramq.broker.errors import InputError
 from vramq.broker.host import accounts
-from vramq.broker.model.cluster_state import LONGEST_ORDER
+from vramq.broker.model.cluster_state import ClusterState
 from vramq.broker.model.constants import DAY_MS
 from vramq.broker.model.hosts import Card, Host, OwnerReservation
 from vramq.broker.model.jobs import JobRecord, moment
@@ -62,22 +62,44 @@ def overview(store: Store, principal: Principal, skip: int) -> Overview:
         raise InputError(f"skip: {skip} is negative. Give a number of jobs.")
     cluster = store.cluster_state.current(with_later=True)
     current = status(store, list(cluster.hosts))
-    ready_count = sum(each.size for each in cluster.ready_sets)
-    if skip >= min(ready_count, LONGEST_ORDER):
-        skip = max(0, min(ready_count, LONGEST_ORDER) - 1) // QUEUE_PAGE_SIZE * QUEUE_PAGE_SIZE
-    ready = _with_records(store, explanations.queue_head(cluster, QUEUE_PAGE_SIZE, skip))
-    own = []
-    if any(s.shape.owner == principal.name for s in cluster.ready_sets):
-        own = explanations.queue_head(cluster, _MOST_OWN, owner=principal.name)
+    queued = current.counts["queued"]
+    if skip >= queued:
+        skip = max(0, queued - 1) // QUEUE_PAGE_SIZE * QUEUE_PAGE_SIZE
+    entries = explanations.queue_head(cluster, QUEUE_PAGE_SIZE, skip)
+    own_sets = [each for each in cluster.ready_sets if each.shape.owner == principal.name]
+    own = explanations.queue_head(cluster, _MOST_OWN, owner=principal.name) if own_sets else []
     blocked = []
-    if current.counts["queued"] > ready_count:
+    if queued > cluster.ready_count:
         jobs = store.jobs.find(store.jobs.ends_of_queue(_SEARCHED_FOR_BLOCKED))
         blocked = [job for job in jobs if job.state == "queued" and not job.is_ready]
+    heads = {head.id for each in own_sets for head in each.heads} - {each.job for each in own}
+    far_back = store.jobs.find(sorted(heads)[: max(0, _MOST_OWN - len(own))])
+    own_blocked = [job for job in blocked if job.owner == principal.name][:_MOST_OWN]
     jobs = store.jobs.find(store.jobs.in_states(ACTIVE_STATES))
-    active = [job for job in jobs if job.state in ACTIVE_STATES and job.attempts]
     return Overview(
-        current, active, ready, blocked[:_MOST_BLOCKED], ready_count, _with_records(store, own)
+        status=current,
+        active=[job for job in jobs if job.state in ACTIVE_STATES and job.attempts],
+        ready=_with_records(store, entries),
+        blocked=blocked[:_MOST_BLOCKED],
+        ready_count=cluster.ready_count,
+        own=_with_records(store, own),
+        skip=skip,
+        unordered=_unordered(store, cluster, entries, skip, queued),
+        own_unordered=[job for job in (*far_back, *own_blocked) if job.state == "queued"],
     )
+
+
+def _unordered(
+    store: Store, cluster: ClusterState, entries: list[QueueEntry], skip: int, queued: int
+) -> list[JobRecord]:
+    """Returns the jobs that fill the page once the planner's order has ended."""
+    room = min(QUEUE_PAGE_SIZE, queued - skip) - sum(bool(each.position) for each in entries)
+    if room <= 0:
+        return []
+    ordered = explanations.ordered_ids(cluster)
+    ids = store.jobs.queued_except(ordered, max(0, skip - len(ordered)), room)
+    shown = {each.job for each in entries}
+    return [job for job in store.jobs.find(ids) if job.state == "queued" and job.id not in shown]
 
 
 def _with_records(store: Store, entries: list[QueueEntry]) -> list[tuple[JobRecord, QueueEntry]]:
@@ -86,8 +108,8 @@ def _with_records(store: Store, entries: list[QueueEntry]) -> list[tuple[JobReco
 
 
 def metrics(store: Store) -> Metrics:
-    cluster = store.cluster_state.current()
-    return Metrics(cluster, status(store, list(cluster.hosts)), store.counters.current())
+    current = status(store, store.hosts.all())
+    return Metrics(store.cluster_state.levels(), current, store.counters.current())
 
 
 def setup_warnings(store: Store) -> SetupWarnings:

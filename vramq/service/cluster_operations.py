@@ -53,7 +53,7 @@ class ClusterOperations:
         return timeline.timeline(self._store, since)
 
     def metrics(self) -> Metrics:
-        """Reads the whole cluster state, from which the pages make their anonymous metrics."""
+        """Returns the figures from which the pages make their anonymous metrics."""
         return cluster.metrics(self._store)
 
     @operation("anyone")

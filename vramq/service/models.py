@@ -9,7 +9,7 @@ from typing import Any, Literal, NamedTuple
 from vramq.broker.config.options import CHANGEABLE_OPTIONS, Options
 from vramq.broker.errors import InputError, suggestion
 from vramq.broker.model.attempts import Observation
-from vramq.broker.model.cluster_state import ClusterState
+from vramq.broker.model.cluster_state import Level
 from vramq.broker.model.constants import Visibility
 from vramq.broker.model.hosts import Host, Inventory, OwnerReservation
 from vramq.broker.model.jobs import JobRecord, Owner, Refusal, Sweep
@@ -169,6 +169,13 @@ class Changes(NamedTuple):
     """These jobs were named, but were already as the caller wanted them."""
 
 
+class Dependents(NamedTuple):
+    """The jobs that could no longer run if some others were cancelled."""
+
+    cancelled: list[int]
+    held: list[int]
+
+
 class JobFilter(NamedTuple):
     states: Sequence[State] = STATES
     owner: str | None = None
@@ -250,6 +257,8 @@ class WaitReport(NamedTuple):
     """The dependencies that have not ended yet."""
     group_slots: int | None = None
     deadlock: Deadlock | None = None
+    wait: Wait | None = None
+    """Until when a job that has a --begin time is expected to wait."""
 
 
 class ClusterStatus(NamedTuple):
@@ -272,6 +281,11 @@ class Overview(NamedTuple):
     ready_count: int
     own: list[tuple[JobRecord, QueueEntry]]
     """The caller's own first jobs in the queue."""
+    skip: int = 0
+    """How many queued jobs are on earlier pages."""
+    unordered: Sequence[JobRecord] = ()
+    """The rest of the page. After the jobs whose order is known come all others, by id."""
+    own_unordered: Sequence[JobRecord] = ()
 
 
 class ExpectedStart(NamedTuple):
@@ -288,10 +302,13 @@ class Timeline(NamedTuple):
     hosts: list[Host]
     holdings: list[Holding]
     starts: list[ExpectedStart]
+    foreseen_until: int | None = None
+    """If set, more jobs may start from then on, and the forecast does not reach them."""
+    has_scheduler: bool = True
 
 
 class Metrics(NamedTuple):
-    cluster: ClusterState
+    levels: dict[int, Level]
     status: ClusterStatus
     counters: Counts
 

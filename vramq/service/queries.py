@@ -5,14 +5,13 @@ import fnmatch
 import itertools
 import math
 import re
-import shlex
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from datetime import datetime
 
 from vramq.broker.errors import InputError
 from vramq.broker.model.attempts import Observation
-from vramq.broker.model.cluster_state import Head
+from vramq.broker.model.cluster_state import MOST_SETS_READ, ClusterState, Head, QueuePosition
 from vramq.broker.model.curves import Curves
 from vramq.broker.model.jobs import JobRecord, Owner
 from vramq.broker.model.reports import Trial
@@ -39,8 +38,6 @@ _QUEUED_SHOWN = 100
 _ENDED_SHOWN = 20
 _LONGEST_PATTERN = 1000
 _ENDED_SWEEPS_SHOWN = 5
-# With more ready sets, a forecast would get no further than its first plan.
-_MOST_SETS_FORECAST = 3000
 PAGE_SIZE = 100
 
 
@@ -224,14 +221,10 @@ def trials(store: Store, principal: Principal, group: str, owner: str) -> list[T
     jobs = store.reports.trials(ids)
     if any(job.params for job in jobs):
         return jobs
-    return [job._replace(params={"command": _command(store, job.id)}) for job in jobs]
-
-
-def _command(store: Store, job_id: int) -> str:
-    spec = store.jobs.spec(job_id)
-    if spec is None:
-        return ""
-    return spec.call.function if spec.call else shlex.join(spec.command)
+    commands = store.reports.commands([job.id for job in jobs])
+    for job, command in zip(jobs, commands, strict=True):
+        job.params["command"] = command
+    return jobs
 
 
 def at_risk(store: Store, jobs: Iterable[JobRecord]) -> list[JobRecord]:
@@ -239,22 +232,25 @@ def at_risk(store: Store, jobs: Iterable[JobRecord]) -> list[JobRecord]:
     if not dated:
         return []
     positions = store.cluster_state.positions([job.id for job in dated])
-    cluster = store.cluster_state.current(most_sets=_MOST_SETS_FORECAST)
+    sets = dict.fromkeys(each.ready_set for each in positions.values())
+    cluster = store.cluster_state.current([*sets][:MOST_SETS_READ], is_hurried=True)
     risky = forecast.at_risk(cluster, dated, positions)
     return [job for job in dated if job.id in risky]
 
 
 def explain(store: Store, job: JobRecord) -> WaitReport:
-    cluster = store.cluster_state.current(with_later=True)
     position = store.cluster_state.positions([job.id]).get(job.id)
+    cluster = store.cluster_state.current([position.ready_set] if position else [], with_later=True)
+    has_scheduler = bool(leader_version(store.connection))
     sets = {ready.id: ready for ready in cluster.ready_sets}
     deadlock = store.waits.deadlock()
     if deadlock and (job.ended or not deadlock.involves(job.id)):
         deadlock = None
     if position and job.is_ready and position.ready_set in sets:
         found = explanations.explain(cluster, job.id, sets[position.ready_set], position.ahead)
-        expected = Forecast(cluster.now, found, bool(leader_version(store.connection)))
-        return WaitReport(job, expected, deadlock=deadlock)
+        return WaitReport(job, Forecast(cluster.now, found, has_scheduler), deadlock=deadlock)
+    if has_scheduler and (arrival := cluster.arrival_of(job.id)):
+        return WaitReport(job, deadlock=deadlock, wait=_wait(cluster, job.id, arrival))
     # The job may have started since it was read.
     job = store.jobs.get(job.id)
     return WaitReport(
@@ -269,7 +265,11 @@ def expected_start(store: Store, job_id: int) -> Wait | None:
     position = store.cluster_state.positions([job_id]).get(job_id)
     if not (position and store.jobs.get(job_id).is_ready and leader_version(store.connection)):
         return None
-    cluster = store.cluster_state.current(most_sets=_MOST_SETS_FORECAST)
+    cluster = store.cluster_state.current([position.ready_set], is_hurried=True)
+    return _wait(cluster, job_id, position)
+
+
+def _wait(cluster: ClusterState, job_id: int, position: QueuePosition) -> Wait | None:
     start = forecast.starts(cluster, {job_id: position}).get(job_id)
     return Wait(cluster.now, start.at) if start else None
 

@@ -60,7 +60,7 @@ def _terms(store: Store, calendar: Calendar, since: int, until: int, now: int) -
     yield from days.totals
     outside = [(opens, since), (until, closes if until <= now else until)]
     for begin, end in ((begin, end) for begin, end in outside if 0 < begin < end):
-        unended = store.jobs.in_states(["queued"])
+        unended = store.jobs.requeued()
         ids.update(
             store.usage.submitted_by(sorted([*store.jobs.ended_since(begin), *unended]), end)
         )

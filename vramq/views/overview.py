@@ -23,6 +23,7 @@ class Slice(NamedTuple):
     """One of "job", "excess", "outside" and "free"."""
     vram_mb: int
     job: int | None = None
+    owner: str = ""
 
 
 class Waiting(NamedTuple):
@@ -49,16 +50,18 @@ class OverviewPage:
     active: dict[int, JobRecord]
     queue: list[Waiting]
     """The first jobs in the planner's order, then jobs that wait for something other than room."""
+    page: list[Waiting]
+    """One page of all queued jobs: first those whose order is known, and then the others."""
+    skip: int
     own_queue: list[Waiting]
-    ready_count: int
     alarm: str | None
     """The reason why no job can start, or else the latest internal error."""
 
 
 def describe(overview: Overview) -> OverviewPage:
     status = overview.status
-    queue = [_waiting(job, entry) for job, entry in overview.ready]
-    queue += [Waiting(job, _sentence(job.info().reason or "")) for job in overview.blocked]
+    ready = [_waiting(job, entry) for job, entry in overview.ready]
+    own = [_waiting(job, entry) for job, entry in overview.own]
     alarm = next(iter(status.internal_errors), None) if status.hosts else reasons.NO_HOSTS
     if not status.scheduler_version:
         alarm = "No scheduler is running, so no job will start. Run `vramq up`."
@@ -68,9 +71,10 @@ def describe(overview: Overview) -> OverviewPage:
         counts=status.counts,
         totals=cluster_views.totals(status),
         active={job.id: job for job in overview.active},
-        queue=queue,
-        own_queue=[_waiting(job, entry) for job, entry in overview.own],
-        ready_count=overview.ready_count,
+        queue=[*ready, *map(_unordered, overview.blocked)],
+        page=[*ready, *map(_unordered, overview.unordered)],
+        skip=overview.skip,
+        own_queue=[*own, *map(_unordered, overview.own_unordered)],
         alarm=alarm,
     )
 
@@ -79,16 +83,15 @@ def jobs_of(page: OverviewPage, owner: str) -> list[Waiting]:
     """Returns the caller's running jobs, and then their first jobs that wait."""
     active = (job for job in page.active.values() if job.owner == owner)
     running = [Waiting(job, job.info().reason or job.progress_message or "") for job in active]
-    blocked = [each for each in page.queue if each.job.owner == owner and not each.job.is_ready]
-    return [*running[:_MOST_OWN], *page.own_queue, *blocked[:_MOST_OWN]]
+    return [*running[:_MOST_OWN], *page.own_queue]
 
 
 def slices(host: Host, card: Card) -> list[Slice]:
     """Divides a card's VRAM by use. The parts add up to more than the card if it is overrun."""
     reading = host.card_reading(card)
-    jobs = sorted((each.job, each.amounts.get(card.uuid, 0)) for each in host.running)
+    jobs = sorted((each.job, each.owner, each.amounts.get(card.uuid, 0)) for each in host.running)
     parts = [
-        *(Slice("job", vram_mb, job) for job, vram_mb in jobs),
+        *(Slice("job", vram_mb, job, owner) for job, owner, vram_mb in jobs),
         Slice("excess", reading.excess_mb),
         Slice("outside", reading.outside_mb),
         Slice("free", fit.free_mb(host, card)),
@@ -106,5 +109,6 @@ def _waiting(job: JobRecord, entry: QueueEntry) -> Waiting:
     return Waiting(job, reason, follows, entry.position, entry.followers)
 
 
-def _sentence(reason: str) -> str:
-    return f"{reason[:1].upper()}{reason[1:]}."
+def _unordered(job: JobRecord) -> Waiting:
+    reason = "it is far back in the queue" if job.is_ready else job.info().reason or ""
+    return Waiting(job, f"{reason[:1].upper()}{reason[1:]}.")

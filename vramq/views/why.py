@@ -31,15 +31,19 @@ def describe_wait(report: WaitReport) -> dict[str, Any]:
         sentences += _sentences(report.forecast)
     else:
         sentences = [_not_waiting_for_room(report)]
+        if report.wait:
+            sentences.append(estimated_start(report.wait.until, report.wait.now))
     if report.deadlock:
         sentences.insert(1, report.deadlock.describe())
-    start = found.start if found else None
+    start_at = report.wait.until if report.wait else None
+    if report.forecast and report.forecast.has_scheduler and found and found.start:
+        start_at = found.start.at
     return {
         "id": job.id,
         "reasons": sentences,
         "feasible": found.feasible if found else [],
         "suggested": found.suggested if found else [],
-        "estimated_start": moment(round(start.at * 1000)).isoformat() if start else None,
+        "estimated_start": moment(round(start_at * 1000)).isoformat() if start_at else None,
     }
 
 

@@ -44,6 +44,7 @@ end
 -- Changes are handed out only once. If the reply that held some was lost, everything is handed out again.
 local afresh = is_new or redis.call('HGET', keys.META, 'last_look') == look
 if afresh then
+  redis.call('DEL', keys.SUMMARY)
   redis.call('SUNIONSTORE', keys.CHANGED_HOSTS, keys.HOSTS)
   redis.call('SUNIONSTORE', keys.CHANGED_SETS, keys.READY_SETS)
 end

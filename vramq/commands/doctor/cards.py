@@ -23,7 +23,7 @@ from vramq.gpu_worker.agent.health import FaultHistory, problem_of
 from vramq.gpu_worker.agent.probes import HANGS, HUNG_AFTER_S, Answer, Probe
 from vramq.gpu_worker.worker import variables
 
-REPORT_THIS = "Please send us this report."
+REPORT_THIS = "Please send this report to vramq's maintainers."
 _CUDA_TIMEOUT_S = 30
 _AT_ONCE = 8
 

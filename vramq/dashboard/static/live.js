@@ -5,13 +5,15 @@ const PAUSE_MS = 2000;
 // A page that is slow to make is fetched less often, which bounds its load on the server.
 const PAUSE_PER_COST = 10;
 const TIMEOUT_MS = 30000;
+// An answer that takes this much longer than the last one is overdue, and the page then says how old it is.
+const PATIENCE_MS = 3000;
 const LIVE = "#live, .task-details-card";
 
 const sleep = (ms) => new Promise((resolve) => setTimeout(resolve, ms));
 
 async function request(path, method = "GET") {
   const reply = await fetch(path, { method, signal: AbortSignal.timeout(TIMEOUT_MS) })
-    .catch(() => Promise.reject(new Error("Flower does not answer.")));
+    .catch(() => Promise.reject(new Error("The server does not answer.")));
   const text = await reply.text();
   if (reply.ok) return text;
   const isPlain = (reply.headers.get("Content-Type") || "").startsWith("text/plain");
@@ -41,16 +43,23 @@ function hasSelectionIn(part) {
   return !selection.isCollapsed && !isInLog && selection.containsNode(part, true);
 }
 
-// Updates the rows in their places. A row that has left the list is struck out, and none is added.
+// Updates the rows in their places, and adds none. A row that has left the list stays as it is.
 function morphHeldRows(body, fresh) {
   const rows = new Map([...fresh.rows].map((row) => [row.dataset.job, row]));
   for (const row of [...body.rows]) {
-    if (rows.has(row.dataset.job)) {
-      morph(row, rows.get(row.dataset.job));
-    } else {
-      row.classList.add("vq-gone");
-      row.querySelector("button")?.setAttribute("aria-disabled", "true");
-    }
+    if (rows.has(row.dataset.job)) morph(row, rows.get(row.dataset.job));
+    else row.dataset.left = "";
+  }
+}
+
+// A job may have left the list only because others came before it, so the server says which have ended.
+async function strikeOutEnded(live) {
+  const rows = [...live.querySelectorAll("tr[data-left]:not(.vq-gone)")];
+  if (!rows.length) return;
+  const { ended } = JSON.parse(await request(`/api/vramq/ended/${rows.map((row) => row.dataset.job)}`));
+  for (const row of rows.filter((row) => ended.includes(Number(row.dataset.job)))) {
+    row.classList.add("vq-gone");
+    row.querySelector("button")?.setAttribute("aria-disabled", "true");
   }
 }
 
@@ -82,20 +91,28 @@ function keepInPlace(element, live, change) {
   live.style.top = `${top - element.getBoundingClientRect().top}px`;
 }
 
+// Returns whether the page is now up to date. It is fetched during a pause too, to notice an outage.
 async function refreshPage(live) {
   const page = await request(location.pathname + location.search);
   const fresh = new DOMParser().parseFromString(page, "text/html").querySelector(LIVE);
-  if (!fresh || hasSelectionIn(live)) return;
+  if (!fresh || hasSelectionIn(live)) return false;
   const row = aimedRow();
   const log = document.querySelector("#log-box:is(:hover, :focus-within)");
   keepInPlace(row || log, live, () => morph(live, fresh, row));
+  await strikeOutEnded(live);
+  return true;
 }
 
 // Flower draws the table of /tasks anew each time, so it is left alone while someone aims at a row.
 async function refreshTasks(table) {
-  if (aimedRow()) return;
   await request("/healthcheck");
-  $(table).DataTable().ajax.reload(null, false);
+  if (aimedRow() || hasSelectionIn(table)) return false;
+  return new Promise((resolve, reject) => {
+    // Flower's script would open a dialog at each failed request.
+    $.fn.dataTable.ext.errMode = () => reject(new Error("The table cannot be read."));
+    $(table).DataTable().ajax.reload(() => resolve(true), false);
+    setTimeout(resolve, TIMEOUT_MS, false);
+  });
 }
 
 function whyPaused(part) {
@@ -104,33 +121,50 @@ function whyPaused(part) {
   return row && (row.dataset.job || row.closest("#tasks-table")) ? "The rows hold still while you are on them." : "";
 }
 
-async function update(part, refresh) {
+let updatedAt = Date.now();
+let trouble = "";
+
+function showNotices(part) {
+  const seconds = Math.round((Date.now() - updatedAt) / 1000);
+  const age = `This page is ${seconds < 120 ? `${seconds} s` : `${Math.round(seconds / 60)} min`} old.`;
+  notify("trouble", trouble && `${age} ${trouble}`);
+  notify("paused", whyPaused(part) + (hasSelectionIn(part) && !trouble ? ` ${age}` : ""));
+}
+
+async function update(part, refresh, usualMs = 0) {
+  const overdue = setTimeout(() => (trouble ||= "The server is slow to answer."), usualMs + PATIENCE_MS);
   try {
-    if (!hasSelectionIn(part)) await refresh(part);
-    notify("trouble", "");
+    if (await refresh(part)) updatedAt = Date.now();
+    trouble = "";
   } catch (error) {
-    notify("trouble", `This page is out of date. ${error.message}`);
+    trouble = error.message;
   }
+  clearTimeout(overdue);
+  showNotices(part);
 }
 
 async function keepUpdating(part, refresh, pauseMs) {
   for (const event of ["selectionchange", "pointerover", "pointerout", "focusin", "focusout"]) {
-    document.addEventListener(event, () => setTimeout(() => notify("paused", whyPaused(part))));
+    document.addEventListener(event, () => setTimeout(showNotices, 0, part));
   }
+  setInterval(showNotices, 1000, part);
   for (;;) {
     await sleep(pauseMs);
     const started = performance.now();
-    if (!document.hidden) await update(part, refresh);
-    pauseMs = Math.min(TIMEOUT_MS, Math.max(PAUSE_MS, PAUSE_PER_COST * (performance.now() - started)));
+    if (!document.hidden) await update(part, refresh, pauseMs / PAUSE_PER_COST);
+    // After an outage the page recovers soon, however long it waited for its answer.
+    const costMs = trouble ? 0 : performance.now() - started;
+    pauseMs = Math.min(TIMEOUT_MS, Math.max(PAUSE_MS, PAUSE_PER_COST * costMs));
   }
 }
 
 async function press(button, live) {
   if (!button || button.ariaDisabled) return;
   // The page may change while the question is open.
-  const { post, confirm: question } = button.dataset;
-  if (!confirm(question)) return;
+  const { post, confirm: question, dependents } = button.dataset;
   try {
+    const more = dependents ? JSON.parse(await request(`/api/vramq/dependents?${dependents}`)).message : "";
+    if (!confirm(`${question} ${more}`.trim())) return;
     const message = `${JSON.parse(await request(post, "POST")).message}.`;
     notify("done", message);
     setTimeout(() => document.getElementById("done").textContent === message && notify("done", ""), 5000);
@@ -148,17 +182,31 @@ function tellZone() {
   return wasKnown;
 }
 
+// Only XMLHttpRequest can give the browser another login in place of the one that it remembers.
+function logOut() {
+  const asking = new XMLHttpRequest();
+  asking.open("POST", "/logout", true, "nobody", "");
+  asking.onloadend = () => {
+    if (asking.status === 200) location.replace("/logout");
+    else alert("That failed, so you are still logged in. Close the browser to log out.");
+  };
+  asking.send();
+}
+
 {
+  document.getElementById("log-out")?.addEventListener("click", logOut);
+  // After Back, a form would show what was typed into it, and not the filters of its page.
+  addEventListener("pageshow", ({ persisted }) => persisted && [...document.forms].forEach((form) => form.reset()));
   const wasKnown = tellZone();
   const live = document.querySelector(LIVE);
   const tasks = document.getElementById("tasks-table");
   if (live) {
-    live.addEventListener("click", ({ target }) => press(target.closest("[data-post]"), live));
+    document.addEventListener("click", ({ target }) => press(target.closest("[data-post]"), live));
     keepUpdating(live, refreshPage, wasKnown ? PAUSE_MS : 0);
   } else if (tasks) {
-    // Flower's script would convert the table's times to UTC, and open a dialog at each failed request.
+    // Flower's script would convert the table's times to UTC.
     moment.fn.tz = function () { return this.local(); };
-    $.fn.dataTable.ext.errMode = () => notify("trouble", "This page is out of date.");
+    $.fn.dataTable.ext.errMode = "none";
     keepUpdating(tasks, refreshTasks, PAUSE_MS);
   }
 }

@@ -86,7 +86,12 @@ local function count_in_sweep(job, change)
   end
 end
 
+local function is_requeued(job)
+  return job.state == 'queued' and (tonumber(job.attempt) or 0) > 0
+end
+
 local function unindex(job)
+  if is_requeued(job) then redis.call('SREM', keys.REQUEUED, job.id) end
   redis.call('ZREM', keys.STATE .. job.state, job.id)
   if job.params then count_in_sweep(job, -1) else redis.call('ZREM', keys.SINGLES .. job.state, job.id) end
   if job.deadline then redis.call('SREM', dated_set(job), job.id) end
@@ -95,6 +100,7 @@ end
 local function index(job)
   local score = FINAL[job.state] and job.finished_at or job.id
   redis.call('ZADD', keys.STATE .. job.state, score, job.id)
+  if is_requeued(job) then redis.call('SADD', keys.REQUEUED, job.id) end
   if job.params then count_in_sweep(job, 1) else redis.call('ZADD', keys.SINGLES .. job.state, score, job.id) end
   if not job.deadline then return end
   redis.call('SADD', dated_set(job), job.id)

@@ -41,6 +41,7 @@ local function convert(id, spec)
   if FINAL[job.state] then
     redis.call('ZADD', keys.ENDED, math.min(0, (job.finished_at or last_ran) - last_ran), id)
   end
+  if is_requeued(job) then redis.call('SADD', keys.REQUEUED, id) end
   if spec then redis.call('SET', keys.SPEC .. id, spec) end
   -- An ended job gets the new default too, since it can be retried.
   if job.on_lost ~= 'fail' then update_job(job, {on_lost = 'wait'}) end
