@@ -48,6 +48,7 @@ def measure(site, job_id):
 
 
 with stack.running("8x24G") as site:
+    site.up(cards="8x24G", flower=True)
     rng = random.Random(1)
     site.client.submit_many([{"command": ["sleep", "2h"], "vram": "20G", "time": "3h"}] * 8)
     until(lambda: site.store.jobs.counts()["running"] == 8)

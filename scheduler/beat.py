@@ -197,7 +197,16 @@ class Loop:
     def _summarise(self, changes: Changes) -> None:
         started = time.thread_time()
         cluster = self._cluster(changes, may_reserve=False)
-        found = queue_summary.summarise(self._queue, cluster)
+        try:
+            found = queue_summary.summarise(self._queue, cluster)
+        except Exception as error:
+            # Without a summary the pages are only slow, and jobs must go on starting.
+            found = None
+            log.exception("The queue cannot be summed up.")
+            self._store.internal_errors.report(
+                f"The pages are slow, since summing up the queue fails ({summary(error)}). "
+                "This is a bug in vramq, and the scheduler's log has the traceback."
+            )
         self._summary_due = time.monotonic() + (time.thread_time() - started) / _SUMMARY_SHARE
         self._leader.tell_summary(found)
 

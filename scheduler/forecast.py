@@ -20,7 +20,6 @@ from vramq.broker.model.jobs import JobRecord
 from vramq.broker.model.placements import Placement, Running
 from vramq.scheduler import planner
 from vramq.scheduler.preemption import without_jobs
-from vramq.scheduler.queue_order import Ranker
 
 # These limits keep a forecast to a fraction of a second. Later starts are not estimated.
 _MOST_PLANS = 400
@@ -54,7 +53,6 @@ def outlook(
     """Foresees the next starts. A job with no estimate is assumed never to end."""
     sets = {ready.id: ready for ready in (*cluster.ready_sets, *cluster.arrivals)}
     begins = {ready.id: ready.heads[0].since for ready in cluster.arrivals}
-    doubtful = _beside_unread(cluster)
     hosts = {host.name: _as_measured(host) for host in cluster.hosts}
     placed: Counter[str] = Counter()
     found: dict[QueuePosition, Start] = {}
@@ -74,10 +72,10 @@ def outlook(
         plan = planner.plan(cluster)
         for placement in plan.placements:
             ready = sets[placement.ready_set]
-            if ready.id in doubtful and now > real_now:
-                return Outlook(found, now)
             victims = tuple(each.job for each in preemptions if each.for_job == placement.job)
             found[QueuePosition(ready.id, placed[ready.id])] = Start(now, placement, victims)
+            if ready.id in cluster.unread.after:
+                return Outlook(found, now)
             placed[ready.id] += 1
             owner = ready.shape.owner
             counted[owner] = Starts(counted.get(owner, Starts()).faded(now) + 1, now)
@@ -93,24 +91,14 @@ def outlook(
         if not (plan.partial or (plan.unshared and plan.placements)):
             changes = [*begins.values(), *_other_changes(cluster, hosts.values())]
             now = min([*ends.values(), *(at for at in changes if at > now)], default=math.inf)
-        if not (sets or doubtful):
-            now = math.inf
+        if not sets:
+            return Outlook(found, cluster.now if cluster.unread.has_arrivals else math.inf)
         if now == math.inf or is_enough(found):
             break
         ended = {job for job, end in ends.items() if end <= now}
         hosts = {name: without_jobs(host, ended) for name, host in hosts.items()}
         reservations = plan.reservations
     return Outlook(found, now)
-
-
-def _beside_unread(cluster: ClusterState) -> set[str]:
-    """Returns the sets that rank so low that an unread one might take their room."""
-    if not cluster.unread.after:
-        return set()
-    ranker = Ranker(cluster)
-    ranks = {s.id: ranker.rank(s, s.heads[0]) for s in (*cluster.ready_sets, *cluster.arrivals)}
-    last_read = [ranks[id] for id in cluster.unread.after if id in ranks]
-    return {id for id, rank in ranks.items() if any(rank >= each for each in last_read)}
 
 
 def _other_changes(cluster: ClusterState, hosts: Iterable[Host]) -> Iterator[float]:

@@ -4,7 +4,7 @@ import heapq
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterator
 from dataclasses import replace
 from operator import attrgetter
 
@@ -15,39 +15,43 @@ from vramq.broker.model.cluster_state import (
     ReadySet,
     levels,
 )
-from vramq.scheduler.queue_index import Line, QueueIndex
+from vramq.scheduler import start_order
+from vramq.scheduler.queue_index import Entry, Line, QueueIndex
 from vramq.scheduler.queue_order import Ranker
 
-_SAMPLES = 100
-_FIRST_SETS = MOST_SETS_READ - _SAMPLES
+# These three add up to MOST_SETS_READ.
+_FIRST_SETS, _SMALLER_SETS, _SAMPLES = 300, 100, 100
+_FEWEST_PER_OWNER = 2
 
 
 def summarise(queue: QueueIndex, cluster: ClusterState) -> QueueSummary | None:
     """Returns None if the queue is short enough to be read whole."""
-    if len(queue.sets) <= MOST_SETS_READ:
-        return None
     cluster, _ = queue.shortlist(replace(cluster, may_reserve=False))
-    assert cluster.totals
+    if len(queue.sets) <= MOST_SETS_READ or not cluster.totals:
+        return None
     lines: dict[str, list[Line]] = defaultdict(list)
     for line in queue.lines():
         lines[line.first.ready.shape.owner].append(line)
-    first = _first_sets(queue, Ranker(cluster), lines)
+    first = _first_sets(queue, cluster, lines)
     reserving = {each.job for each in cluster.reservations}
     others = [ready.id for ready in cluster.ready_sets if ready.heads[0].id in reserving]
+    listed = {*itertools.chain(*first.values()), *others}
     stride = math.ceil(len(queue.sets) / _SAMPLES)
     cut: list[list[str]] = []
     samples: dict[str, int] = {}
     for owner, ids in first.items():
-        listed = {*ids, *others}
         entries = sorted(itertools.chain(*lines[owner]), key=attrgetter("rank"))
         if rest := [each.ready for each in entries if each.ready.id not in listed]:
             cut.append(ids)
             samples |= dict(_samples(rest, stride))
         else:
             others += ids
+    smaller = (each for line in queue.lines() for each in _smaller(line, listed))
+    smallest = heapq.nsmallest(_SMALLER_SETS, smaller, key=attrgetter("needs"))
     return QueueSummary(
         first=cut,
         others=others,
+        smaller=[each.ready.id for each in smallest],
         samples=samples,
         levels=levels(queue.sets.values()),
         jobs=cluster.totals.jobs,
@@ -58,19 +62,36 @@ def summarise(queue: QueueIndex, cluster: ClusterState) -> QueueSummary | None:
 
 
 def _first_sets(
-    queue: QueueIndex, ranker: Ranker, lines: dict[str, list[Line]]
+    queue: QueueIndex, cluster: ClusterState, lines: dict[str, list[Line]]
 ) -> dict[str, list[str]]:
-    """Takes the owners' sets in turns, since fair share may bring any owner's to the front."""
+    """Takes the sets of the first jobs in the order, and then more of each owner's in turns."""
+    ranker = Ranker(cluster)
 
-    def in_order(some: Iterable[Line]) -> Iterator[ReadySet]:
+    def firsts(some: list[Line]) -> list[ReadySet]:
         sets = ((queue.current(entry.ready) for entry in line) for line in some)
-        return iter(heapq.merge(*sets, key=lambda ready: ranker.rank(ready, ready.heads[0])))
+        merged = heapq.merge(*sets, key=lambda ready: ranker.rank(ready, ready.heads[0]))
+        return [*itertools.islice(merged, _FIRST_SETS)]
 
-    turns = itertools.chain.from_iterable(itertools.zip_longest(*map(in_order, lines.values())))
-    first: dict[str, list[str]] = defaultdict(list)
-    for ready in itertools.islice(filter(None, turns), max(_FIRST_SETS, len(lines))):
-        first[ready.shape.owner].append(ready.id)
-    return first
+    by_owner = [*map(firsts, lines.values())]
+    order = start_order.in_order(replace(cluster, ready_sets=[*itertools.chain(*by_owner)]), 0)
+    taken = {each.ready.id for each in itertools.islice(order, _FIRST_SETS)}
+    left = ([ready.id for ready in sets if ready.id not in taken] for sets in by_owner)
+    turns = filter(None, itertools.chain(*itertools.zip_longest(*left)))
+    more = max(_FIRST_SETS - len(taken), _FEWEST_PER_OWNER * len(lines))
+    taken.update(itertools.islice(turns, more))
+    return {
+        owner: [ready.id for ready in sets if ready.id in taken]
+        for owner, sets in zip(lines, by_owner, strict=True)
+    }
+
+
+def _smaller(line: Line, listed: Container[str]) -> Iterator[Entry]:
+    """Yields the unlisted sets that need less VRAM than all before them, and so fill gaps first."""
+    least_mb: float | None = None
+    for entry in line:
+        if (least_mb is None or entry.needs.vram_mb < least_mb) and entry.ready.id not in listed:
+            least_mb = entry.needs.vram_mb
+            yield entry
 
 
 def _samples(sets: list[ReadySet], stride: int) -> Iterator[tuple[str, int]]:

@@ -153,6 +153,8 @@ class QueueSummary(Model):
     """The ids of each owner's first ready sets, in order, if that owner has more sets."""
     others: list[str]
     """The sets of the other owners, and those for which cards are reserved."""
+    smaller: list[str]
+    """Later sets that could fill room in which none of the first ones fits."""
     samples: dict[str, int]
     """Sets from all along the rest of the queue, with the number of jobs that each stands for."""
     levels: dict[int, Level]
@@ -168,9 +170,11 @@ class Unread(NamedTuple):
     """What is known of the part of a long queue that was not read."""
 
     after: frozenset[str] = frozenset()
-    """The sets behind which their owners have unread ones. The order is known only that far."""
+    """Once a job of one of these sets has its turn, an unread job may come next."""
     samples: Sequence[ReadySet] = ()
     """The size of each is the number of jobs that it stands for."""
+    has_arrivals: bool = False
+    """Whether more jobs wait for their --begin time than the cluster state has."""
 
 
 class Reservation(Model):

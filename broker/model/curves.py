@@ -1,12 +1,13 @@
 """The history of a job's figures by step, thinned so that its size has a bound."""
 
 import json
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from typing_extensions import Self
 
-Point = tuple[int, int | float | str]
+Point = tuple[int | float, int | float | str]
 """A step and a value. A value that is not finite is `nan`, `inf` or `-inf`."""
 Curves = dict[str, list[Point]]
 
@@ -39,7 +40,7 @@ class _Curve:
             self.points = [*self.points[:-1:2], self.points[-1]]
             self.stride *= 2
 
-    def _go_back_to(self, step: int, most: int) -> None:
+    def _go_back_to(self, step: float, most: int) -> None:
         """A job that resumes from a checkpoint replaces what it had reported after that."""
         while self.points and self.points[-1][0] >= step:
             self.points.pop()
@@ -50,7 +51,7 @@ class _Curve:
 @dataclass
 class History:
     curves: dict[str, _Curve] = field(default_factory=dict)
-    step: int = -1
+    step: int | float = -1
     has_own_steps: bool = False
     token: str = ""
     offset: int = 0
@@ -58,8 +59,8 @@ class History:
 
     def add(self, report: Mapping[str, object]) -> None:
         step = report.get(STEP)
-        if type(step) is int or (type(step) is float and step.is_integer()):
-            self.step, self.has_own_steps = int(step), True
+        if type(step) is int or (type(step) is float and math.isfinite(step)):
+            self.step, self.has_own_steps = int(step) if step == int(step) else step, True
         elif not self.has_own_steps:
             self.step += 1
         for name, value in report.items():

@@ -20,6 +20,7 @@ Refusal = Literal[
     "damaged",
     "warm",
     "interactive",
+    "dependent",
     "dependency_expired",
     "past_limit",
     "flooded",

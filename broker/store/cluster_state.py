@@ -55,20 +55,24 @@ class ClusterStates:
         """
         size, summary = self._size_and_summary()
         if summary:
-            names = [*dict.fromkeys(chain(*summary.first, summary.others, including))]
+            names = [
+                *dict.fromkeys(chain(*summary.first, summary.others, summary.smaller, including))
+            ]
         elif is_hurried and size > _MOST_SETS_HURRIED:
             names = []
         else:
             names = self._connection.command("SMEMBERS", keys.READY_SETS)
         fields, sets = self._read_sets({*names, *(summary.samples if summary else ())})
         ready_sets = [sets[name] for name in names if name in sets]
+        arrivals, has_more = self._arrivals()
+        unread = _unread(summary, sets) if summary else Unread()
         return ClusterState(
             hosts=Hosts(self._connection).all(),
             ready_sets=self._with_later(ready_sets) if with_later else ready_sets,
             policy=self.policy(),
-            arrivals=self._arrivals(),
+            arrivals=arrivals,
             totals=summary.totals() if summary else None,
-            unread=_unread(summary, sets) if summary else Unread(),
+            unread=unread._replace(has_arrivals=has_more),
             **fields,
         )
 
@@ -120,14 +124,16 @@ class ClusterStates:
                     sets[row[0]] = parse_ready_set(row)
         return parse_cluster(*cluster), sets
 
-    def _arrivals(self) -> list[ReadySet]:
+    def _arrivals(self) -> tuple[list[ReadySet], bool]:
+        """Also tells whether there are more."""
         found = []
-        for at, ids, row in self._connection.script("arrivals", _TIMERS_SEARCHED, _MOST_ARRIVALS):
+        rows, has_more = self._connection.script("arrivals", _TIMERS_SEARCHED, _MOST_ARRIVALS)
+        for at, ids, row in rows:
             with contextlib.suppress(*UNREADABLE):
                 heads = [Head(id, int(at) / 1000) for id in sorted(map(int, ids))]
                 ready = parse_ready_set(row)
                 found.append(ready._replace(id=f"{ready.id} at {at}", heads=heads, size=len(heads)))
-        return found
+        return found, bool(has_more)
 
     def _with_later(self, sets: list[ReadySet]) -> list[ReadySet]:
         long = [ready for ready in sets if ready.size > len(ready.heads)]
@@ -146,7 +152,7 @@ def _unread(summary: QueueSummary, sets: Mapping[str, ReadySet]) -> Unread:
     # Some of the sets that the summary names have started since.
     left = ([name for name in names if name in sets] for names in summary.first)
     samples = [sets[id]._replace(size=size) for id, size in summary.samples.items() if id in sets]
-    return Unread(frozenset(names[-1] for names in left if names), samples)
+    return Unread(frozenset([*(names[-1] for names in left if names), *summary.smaller]), samples)
 
 
 def parse_cluster(

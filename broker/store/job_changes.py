@@ -61,8 +61,8 @@ class JobChanges:
     ) -> Refusals:
         return self._apply("cancel", [job.id for job in jobs], by, int(spare_started), int(binds))
 
-    def prune(self, jobs: Sequence[JobRecord], by: str) -> Refusals:
-        return self._apply("prune", [job.id for job in jobs], by)
+    def prune(self, jobs: Sequence[JobRecord], by: str, *, binds: bool = False) -> Refusals:
+        return self._apply("prune", [job.id for job in jobs], by, int(binds))
 
     def requeue(self, jobs: Sequence[JobRecord], by: str) -> Refusals:
         return self._apply("requeue", [job.id for job in jobs], by)

@@ -75,10 +75,11 @@ def test_the_sample_of_0_2_0_opens_and_its_queue_runs(server, site):
     assert site.run("logs", ids["queued"], text=False).stdout == b"hello \x80\n"
 
 
-def test_the_sample_of_0_3_0_opens_and_its_queue_runs(mail, new_site, tmp_path):
+@pytest.mark.parametrize("release", ["0.3.0", pytest.param("0.4.0", marks=pytest.mark.slow)])
+def test_a_sample_opens_and_its_queue_runs(mail, new_site, tmp_path, release):
     ada, port = tmp_path / "ada", free_port()
     site = new_site(XDG_CONFIG_HOME=ada / ".config", VRAMQ_SMTP_URL=f"smtp://{mail.host}")
-    sample = samples.Sample("0.3.0", {samples.PERSONAL_HOME: site.home.path, "/home/ada": ada})
+    sample = samples.Sample(release, {samples.PERSONAL_HOME: site.home.path, "/home/ada": ada})
     sample.restore()
 
     site.up("--no-worker", "--api-listen", f"127.0.0.1:{port}", cards=None)
@@ -93,6 +94,8 @@ def test_the_sample_of_0_3_0_opens_and_its_queue_runs(mail, new_site, tmp_path):
     read = [sys.executable, "-c", checks.READ_RESULTS, *checks.RESULTS]
     checks.check_results(subprocess.check_output(read, env=os.environ | site.variables))
     checks.check_message(mail)
+    if release != "0.3.0":
+        checks.check_format_2(api, jobs, site)
     checks.check_steering(jobs, site)
 
 

@@ -1,4 +1,4 @@
-"""What must hold once `vramq up` has opened a sample of release 0.3.0, in either mode."""
+"""What must hold once `vramq up` has opened a recorded sample, in either mode."""
 
 import itertools
 import json
@@ -134,6 +134,16 @@ def check_output(sample, api, jobs, project, accounts):
     assert (project / "waiting-array-2.out").read_text() == "hello waiting-array 2\n"
     warm = project / "warm.txt"
     assert until(lambda: warm.exists() and warm.read_text()) == "warm call"
+
+
+def check_format_2(api, jobs, person):
+    """These are what format 1 did not have: curves, pruning, uploads and totals of usage."""
+    assert jobs["pruned"][0]["pruned"]
+    history = person.json("results", "curves", "--owner", "ada", "--history")
+    assert [(row["step"], row["loss"]) for row in history] == [(1, 0.1), (2, 0.2), (3, 0.3)]
+    assert api.logs(jobs["upload"][0]) == "as submitted\n"
+    ran = [job for some in jobs.values() for job in some if job["started_at"]]
+    assert sum(row["jobs"] for row in person.json("usage", "--since", "3650d")) == len(ran)
 
 
 def check_results(printed):

@@ -26,6 +26,7 @@ from vramq.gpu_worker.job.processes import pid_space
 from vramq.stack.redis_server import find_program
 
 CLONE_NEWUTS = 0x04000000
+SYSTEM_PATH = "/usr/sbin:/usr/bin:/bin"
 SETTINGS = 'keep_for = "3650d"\nnotify_hosts = ["@example.org"]\n'
 READERS = {
     "string": lambda client, key: client.get(key),
@@ -168,6 +169,8 @@ def identifiers():
     boot_id, pid_namespace = pid_space().split()
     machine_id = Path("/etc/machine-id")
     found = {
+        str(BIN / "python3"): "python3",
+        os.environ["PATH"]: SYSTEM_PATH,
         f"-{boot_tag}": "-00000000",
         boot_id: "00000000-0000-0000-0000-000000000000",
         pid_namespace: "pid:[1]",
@@ -193,7 +196,7 @@ def main():
     if ctypes.CDLL(None).unshare(CLONE_NEWUTS):
         raise SystemExit("Recording needs namespaces. Run it as root.")
     socket.sethostname(samples.HOSTNAME)
-    os.environ["PATH"] = f"{BIN}:{Path(find_program(print)).parent}:/usr/sbin:/usr/bin:/bin"
+    os.environ["PATH"] = f"{BIN}:{Path(find_program(print)).parent}:{SYSTEM_PATH}"
     for suffix in ("", "-shared"):
         with (
             contextlib.closing(MailServer()) as mail,

@@ -61,6 +61,9 @@ class Sample:
                 path.parent.mkdir(parents=True, exist_ok=True)
                 if entry.isdir():
                     path.mkdir(exist_ok=True)
+                elif entry.issym():
+                    path.symlink_to(self._adapted(entry.linkname))
+                    continue
                 else:
                     text = os.fsdecode(archive.extractfile(entry).read())
                     path.write_bytes(os.fsencode(self._adapted(text)))

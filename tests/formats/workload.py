@@ -27,7 +27,7 @@ def note(word, text):
 # These run under `python -c`, so that their pickled code names no file.
 PRELUDE = f"""
 import os, types
-from vramq.client import job_requests
+from vramq.submission import job_requests
 path = [os.getcwd(), *{[*IMPORT_PATH]}]
 job_requests.sys = types.SimpleNamespace(executable="python3", path=path)
 options = dict(vram="4G", no_env=True)
@@ -35,6 +35,8 @@ def call(name, function, argument):
     return vramq.Executor(python="python3", name=name, **options).submit(function, argument)
 """
 ENDED_CALLS = """
+# This call runs now, so it needs folders that exist.
+path += ["/usr/lib/python3.11", "/usr/lib/python3.11/lib-dynload"]
 client.call("math:sqrt", [9], name="call", **options).result()
 call("inline result", lambda x: {"loss": x / 2}, 3).result()
 call("large result", lambda n: "r" * n, 20000).result()
@@ -57,7 +59,7 @@ for name, admitted in (("half admitted", 1), ("unadmitted", 0)):
     service, request_id = client._service, os.urandom(16).hex()
     chunks = service.stage(request_id, jobs[:1], 0).chunks
     chunks = service.stage(request_id, jobs[1:], chunks).chunks
-    service.commit(request_id, chunks)
+    service.submit([], request_id, chunks)
     service.admit(request_id, 0, admitted)
 """
 
@@ -104,6 +106,11 @@ def add_ended(ada, bob, admin):
     bobs = submit(bob, "bob cancelled", GREET, "--owner", "bob", "--hold")
     admin.run("cancel", bobs, "--owner", "bob")
     ada.run("wait", *ids, status=1)
+    curve = 'for n in 1 2 3; do echo "{\\"step\\": $n, \\"loss\\": 0.$n}" >> $VRAMQ_REPORT; done'
+    pruned = submit(ada, "pruned", f"{curve}; exec sleep 600", "--group", "curves")
+    until(lambda: ada.json("show", pruned)["figures"].get("step") == 3)
+    ada.run("prune", pruned)
+    ada.run("wait", pruned)
     sbatch(ada, "ended", "--wait")
     python(ada, ENDED_CALLS)
 
@@ -136,6 +143,8 @@ def add_waiting(ada, bob):
     submit(ada, "auto", "true", vram="auto")
     submit(bob, "bob queued", GREET, "--owner", "bob")
     flags = ["--name", "snapshot", "--vram", LARGE, "--snapshot"]
+    ada.run("submit", *flags, "sh", "greet.sh", cwd=PROJECT)
+    flags = ["--name", "upload", "--vram", LARGE, "--upload"]
     ada.run("submit", *flags, "sh", "greet.sh", cwd=PROJECT)
     ada.sh("echo 'echo as edited' > greet.sh", cwd=PROJECT)
     sbatch(ada, "waiting")

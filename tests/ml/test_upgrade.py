@@ -56,7 +56,9 @@ def test_trainers_outlast_an_upgrade_and_an_outage(new_namespace, tmp_path):
         # With the old default of --on-lost, a copy of this one would start on the first one's card.
         second = Trainer(head, tmp_path / "second")
         run(bin / "pip", "install", ROOT)
-        assert "The store is migrated" in head.run("up").stdout
+        said = head.run("up")
+        assert "The store is migrated" in said.stdout
+        [far.variables["VRAMQ_URL"]] = re.findall(r"VRAMQ_URL=(\S+) vramq worker", said.stdout)
         far.run("up")
         first.check_that_it_finishes_as_its_first_attempt()
 

@@ -18,8 +18,9 @@ def mail():
         yield server
 
 
-def test_the_sample_of_0_3_0_opens_and_its_queue_runs(mail, new_machine):
-    machine, sample = new_machine(), samples.Sample("0.3.0-shared")
+@pytest.mark.parametrize("release", ["0.3.0", "0.4.0"])
+def test_a_sample_opens_and_its_queue_runs(mail, new_machine, release):
+    machine, sample = new_machine(), samples.Sample(f"{release}-shared")
     machine.root.sh(samples.MAKE_DAEMON_ACCOUNT)
     sample.restore(machine.path("/"), keep_owners=True)
     up = ["up", "--shared", "--no-flower", "--api-listen", f"127.0.0.1:{machine.port}"]
@@ -38,6 +39,8 @@ def test_the_sample_of_0_3_0_opens_and_its_queue_runs(mail, new_machine):
     read = [sys.executable, "-B", "-c", checks.READ_RESULTS, *checks.RESULTS]
     checks.check_results(machine.ada.execute(*read).stdout)
     checks.check_message(mail)
+    if release != "0.3.0":
+        checks.check_format_2(api, jobs, machine.ada)
     checks.check_steering(jobs, machine.ada)
     refusal = machine.bob.run("logs", jobs["complete"][0]["id"], status=2)
     assert (refusal.stdout, "belongs to" in refusal.stderr) == ("", True)

@@ -65,4 +65,4 @@ def test_each_person_sees_and_changes_what_is_theirs_and_logs_out(lab, log_in):
     expect(bob.get_by_role("heading", name="You are logged out")).to_be_visible()
     # Without a login, Chromium would ask for one, and without a window it gives up.
     with pytest.raises(Error, match="ERR_INVALID_AUTH_CREDENTIALS"):
-        bob.goto(bob.url.replace("/logout", "/gpus"))
+        bob.go_back()

@@ -156,3 +156,16 @@ def test_the_dependents_of_a_job_are_those_that_its_cancellation_takes(rig):
     settle(rig)
     assert rig.store.jobs.in_states(["cancelled"]) == [first, needs, in_turn]
     assert rig.job(holds).held
+
+
+def test_pruning_starts_no_job_that_should_not_run(rig):
+    first, member = rig.run()
+    [second] = submit(rig, after=[first])
+    refusals = rig.store.control.prune(rig.store.jobs.get_all([second, first]), "eve", binds=True)
+    assert (refusals, rig.job(first).bound_by) == (["dependent", None], "eve")
+    rig.cancel(first)
+    rig.finish(member, "stopped", 143)
+    settle(rig)
+    assert [(j.state, j.pruned) for j in map(rig.job, (first, second))] == [
+        ("cancelled", False)
+    ] * 2

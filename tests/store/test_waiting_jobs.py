@@ -159,3 +159,36 @@ def test_a_long_queue_is_read_in_part_and_tells_what_the_whole_would(store):
 
     rig.leader.resign()
     assert len(store.cluster_state.current().ready_sets) == 901
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_the_forecast_of_a_long_queue_is_the_whole_ones_as_far_as_it_goes(store, seed):
+    rig, service, rng = busy_rig(store), builders.service(store), random.Random(seed)
+    jobs = [
+        builders.new_job(time=f"{600 + n}s", vram=rng.randrange(13_000, 18_000), owner=f"u{n % 20}")
+        for n in rng.sample(range(9000), 520)
+    ]
+    urgent = [builders.new_job(time=f"{900 + n}s", vram="14G", priority=4) for n in range(60)]
+    store.submissions.submit([*jobs, *urgent])
+    rig.submit(gpus=0, begin="10m", time="5m", priority=2)
+    small = rig.submit(vram="5G", time="1h", priority=1, owner="u1")
+
+    def told():
+        rig.leader.look(afresh=False)
+        starts = [(each.job.id, each.at) for each in service.timeline(HOUR).starts]
+        return starts, [job.id for job, _ in service.overview(200).ready]
+
+    starts, order = told()
+    schedule(rig)
+    assert store.cluster_state.current().unread.after
+    part, same_order = told()
+    assert small in dict(part)
+    assert (part, same_order) == (starts[: len(part)], order)
+
+
+def test_the_forecast_does_not_claim_to_be_whole_if_more_jobs_will_begin(store):
+    rig = busy_rig(store)
+    store.submissions.submit(builders.new_jobs(["true"], time="1m", begin="3h") * 201)
+    rig.leader.look(afresh=True)
+    found = builders.service(store).timeline(HOUR)
+    assert (len(found.starts), found.foreseen_until) == (200, found.starts[-1].at)

@@ -72,3 +72,10 @@ def test_curves_share_their_axes_and_name_what_has_no_place():
     assert [line.path for line in drawn.lines] == ["M5.0 5.0L95.0 95.0", "M5.0 50.0"]
     assert drawn.gaps == [2]
     assert plot.draw_curves({1: {"a": [(0, -1), (1, -2)]}}, "a", is_log=True).lines == []
+
+
+def test_a_step_may_be_a_fraction():
+    history = History()
+    for step in (0.5, 1.0, 1.5):
+        history.add({"step": step, "loss": 2})
+    assert history.points() == {"loss": [(0.5, 2), (1, 2), (1.5, 2)]}

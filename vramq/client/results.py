@@ -54,7 +54,7 @@ def first_figure(names: Iterable[str]) -> str | None:
 
 def steps(curves: Curves) -> list[dict[str, Any]]:
     """Returns a row for each step, with the figures that were reported at it."""
-    rows: dict[int, dict[str, Any]] = {}
+    rows: dict[float, dict[str, Any]] = {}
     for name, points in curves.items():
         for step, value in points:
             rows.setdefault(step, {STEP: step})[name] = value

@@ -91,6 +91,8 @@ class Handler(BaseHandler):  # type: ignore[misc]
         self.context, self.service = context, context.service
 
     async def prepare(self) -> None:
+        # After a person has logged out, Back must not show their pages.
+        self.set_header("Cache-Control", "no-store")
         await self._log_in()
         # Our script sets the cookie. Without it, times are in the server's zone.
         with contextlib.suppress(KeyError, ValueError, OSError):

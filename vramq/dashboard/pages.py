@@ -227,6 +227,7 @@ class SweepPage(_GroupPage):
             "may_change": self.service.principal.may_name(chosen["owner"]),
             "has_failed": any(map(_may_be_retried, trials)),
             "counts": counts,
+            "pruned": sum(trial.pruned for trial in trials),
             "ended": sum(counts[state] for state in FINAL_STATES),
             "total": len(trials),
             "columns": [*params, *figures],

@@ -29,6 +29,7 @@ _POLL_S = 0.1
 _OBSTACLES: dict[Refusal, str] = {
     "warm": "a warm process",
     "bound": "held or cancelled by an admin",
+    "dependent": "waiting for other jobs",
     "dependency_expired": "dependent on a job that has expired",
     "flooded": "past the limit of 200 signals for one attempt",
     "past_limit": "already past that time limit",
@@ -37,6 +38,7 @@ _OBSTACLES: dict[Refusal, str] = {
 }
 _FIXES: dict[Refusal, str] = {
     "bound": "Only an admin can undo that.",
+    "dependent": "The jobs after it would start too early, so cancel it instead.",
     "dependency_expired": "Whether that job completed is not known, so submit this one anew.",
     "flooded": "`vramq requeue` starts a new attempt.",
     "host_silent": "Its old time limit holds until vramq runs there again. Try again then.",
@@ -106,7 +108,8 @@ def dependents(store: Store, principal: Principal, named: Selection) -> Dependen
 
 def prune(store: Store, principal: Principal, named: Selection) -> Changes:
     jobs = in_order_of_stopping(_own_jobs(store, principal, named, LIVE_STATES))
-    return _changes(store, principal, "pruned", jobs, store.control.prune(jobs, principal.name))
+    refusals = store.control.prune(jobs, principal.name, binds=principal.is_admin)
+    return _changes(store, principal, "pruned", jobs, refusals)
 
 
 def retry(store: Store, principal: Principal, named: Selection, update: Update | None) -> Changes:

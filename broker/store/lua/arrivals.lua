@@ -1,13 +1,14 @@
 -- Finds the next jobs that will be ready at their --begin time. Those that then need a slot are left out.
 -- ARGV: how many timers to search, how many jobs to find.
--- Returns a list of time, ids, and the ready set that those jobs will enter then.
+-- Returns a list of time, ids, and the ready set that those jobs will enter then. Also returns whether there are more.
 --#include ready_sets
 
 local ids, found, by_name = {}, {}, {}
 for _, timer in ipairs(redis.call('ZRANGE', keys.TIMERS, 0, ARGV[1] - 1)) do
-  if #ids < tonumber(ARGV[2]) then ids[#ids + 1] = string.match(timer, '^begin:(%d+)$') end
+  ids[#ids + 1] = string.match(timer, '^begin:(%d+)$')
 end
-for _, id in ipairs(ids) do
+for i = 1, math.min(#ids, ARGV[2]) do
+  local id = ids[i]
   local readable, job = pcall(load_job, id)
   if readable and job and job.begin_at and not job.max_running then
     local set = ready_set_of(job)
@@ -19,4 +20,4 @@ for _, id in ipairs(ids) do
     table.insert(by_name[name][2], id)
   end
 end
-return found
+return {found, #ids > tonumber(ARGV[2])}

@@ -182,21 +182,25 @@ function tellZone() {
   return wasKnown;
 }
 
+const tabs = new BroadcastChannel("vramq");
+
 // Only XMLHttpRequest can give the browser another login in place of the one that it remembers.
 function logOut() {
   const asking = new XMLHttpRequest();
   asking.open("POST", "/logout", true, "nobody", "");
   asking.onloadend = () => {
-    if (asking.status === 200) location.replace("/logout");
-    else alert("That failed, so you are still logged in. Close the browser to log out.");
+    if (asking.status !== 200) return alert("That failed, so you are still logged in. Close the browser to log out.");
+    tabs.postMessage("logged out");
+    location.replace("/logout");
   };
   asking.send();
 }
 
 {
   document.getElementById("log-out")?.addEventListener("click", logOut);
-  // After Back, a form would show what was typed into it, and not the filters of its page.
-  addEventListener("pageshow", ({ persisted }) => persisted && [...document.forms].forEach((form) => form.reset()));
+  tabs.onmessage = () => location.replace("/logout");
+  // A page that Back brings out of memory has what was typed into its form, and may outlast its login.
+  addEventListener("pageshow", ({ persisted }) => persisted && location.reload());
   const wasKnown = tellZone();
   const live = document.querySelector(LIVE);
   const tasks = document.getElementById("tasks-table");
