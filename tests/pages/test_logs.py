@@ -1,8 +1,11 @@
 """What only a browser shows: how a log is copied and read back, and the tab that a worker opens."""
 
+import pytest
 from playwright.sync_api import expect
 
 from tests.support.processes import until
+
+pytestmark = pytest.mark.browser
 
 
 def copied(page):
