@@ -22,7 +22,9 @@ def uncached_ms(action):
 if __name__ == "__main__":
     with stack.running(cards=None) as site:
         site.run("up", "--no-worker")
-        beating = multiprocessing.Process(target=fleet.beat, args=(site.home.redis_url, HOSTS))
+        # Cards that report no utilisation are shared by VRAM alone, with no job to watch first.
+        arguments = site.home.redis_url, HOSTS, None
+        beating = multiprocessing.Process(target=fleet.beat, args=arguments)
         beating.start()
         try:
             until(lambda: sum(host.status == "active" for host in site.store.hosts.all()) == HOSTS)

@@ -20,7 +20,7 @@ from vramq.broker.store.hosts import HostIdentity
 HEARTBEAT_S, SUBMISSIONS, WATCHED_S = 2, 300, 30
 
 
-def beat(url, hosts):
+def beat(url, hosts, busy_percent=50):
     """Each card is half full of others' work. As with an agent, a change there asks for a plan."""
     store, host_ids = Store(url), [HostIdentity(f"h{n}", f"h{n}") for n in range(hosts)]
     for host_id in host_ids:
@@ -29,7 +29,9 @@ def beat(url, hosts):
     for count, host_id in enumerate(itertools.cycle(host_ids)):
         time.sleep(max(0, start + count * HEARTBEAT_S / hosts - time.monotonic()))
         cards = {
-            f"{host_id.name}{n}": CardReading(outside_mb=random.randrange(12_000), busy_percent=50)
+            f"{host_id.name}{n}": CardReading(
+                outside_mb=random.randrange(12_000), busy_percent=busy_percent
+            )
             for n in range(8)
         }
         reading = Reading(cards=cards, memory_percent=random.uniform(10, 80))
