@@ -169,3 +169,11 @@ def test_pruning_starts_no_job_that_should_not_run(rig):
     assert [(j.state, j.pruned) for j in map(rig.job, (first, second))] == [
         ("cancelled", False)
     ] * 2
+
+
+def test_withdrawn_placements_keep_to_a_cap_that_was_lowered_meanwhile(rig):
+    placed = submit(rig, 2, group="g", max_running=2)
+    rig.place()
+    later = submit(rig, group="g", max_running=1)
+    rig.silence()
+    assert len(ready(rig, placed + later)) == 1

@@ -268,6 +268,9 @@ class Transitions(RuleBasedStateMachine):
         for job in self.jobs():
             self.rig.cancel(job.id)
         for member in self.members:
+            # A worker claims even a member that has been asked to stop, and then ends it.
+            if self.is_unclaimed(member):
+                self.rig.claim(member)
             self.rig.finish(member, "stopped", 143)
         self.fire_timers()
         assert all(job.ended for job in self.jobs())
@@ -290,6 +293,10 @@ class Transitions(RuleBasedStateMachine):
         jobs = self.rig.store.jobs.find(range(1, self.rig.store.jobs.last_id() + 1))
         self.endings.update((job.id, job.state) for job in jobs if job.ended)
         return jobs
+
+    def is_unclaimed(self, member):
+        members = (m for job in self.jobs() for each in job.attempts for m in each.members)
+        return any(m.token == member.token and m.phase == "placed" for m in members)
 
     def warm_jobs(self):
         return [job for job in self.jobs() if job.shape.request.pool and job.state == "running"]

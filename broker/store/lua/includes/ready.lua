@@ -22,8 +22,12 @@ end
 local function is_throttled(job)
   if not job.max_running then return false end
   local slots = keys.SLOTS .. group_of(job)
-  if redis.call('SISMEMBER', slots, job.id) == 1 then return false end
   local cap = redis.call('HGET', keys.CAPS, group_of(job))
+  if redis.call('SISMEMBER', slots, job.id) == 1 then
+    if tonumber(job.attempt) > 0 or redis.call('SCARD', slots) <= (tonumber(cap) or math.huge) then return false end
+    -- The cap was lowered while the job was placed, and that placement has been withdrawn.
+    redis.call('SREM', slots, job.id)
+  end
   local first_in_line = tonumber(redis.call('ZRANGE', keys.THROTTLED .. group_of(job), 0, 0)[1]) or job.id
   if redis.call('SCARD', slots) < tonumber(cap) and job.id <= first_in_line then
     redis.call('SADD', slots, job.id)
