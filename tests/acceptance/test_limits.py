@@ -29,6 +29,8 @@ def test_a_full_log_disk_loses_no_job(new_site, new_redis, new_namespace, tmp_pa
     )
     # The budget frees the log, but it can do nothing about other files.
     until(lambda: site.store.jobs.get(flood.id).attempts[0].members[0].is_log_cut)
+    # A log that was cut while its job ran has grown again, and would be freed to make room below.
+    space.run(f"rm -f {disk}/home/hosts/*/*/logs/{flood.id}[!0-9]*")
     space.run(f"cat /dev/zero > {disk}/filler 2> /dev/null || truncate -s -400K {disk}/filler")
 
     waiting = site.gated()
