@@ -49,10 +49,9 @@ def explain(cluster: ClusterState, job: int, ready: ReadySet, ahead: int) -> Exp
 
 
 def queue_head(
-    cluster: ClusterState, most: int, skip: int = 0, owner: str | None = None
+    cluster: ClusterState, plan: Plan, most: int, skip: int = 0, owner: str | None = None
 ) -> list[QueueEntry]:
     """Returns the first waiting jobs after `skip`, in the planner's order: all, or one owner's."""
-    plan = planner.plan(cluster)
     placed = {placement.job for placement in plan.placements}
     roomiest = sorted(cluster.hosts, key=lambda host: (host.takes_jobs, fit.rooms(host)))[::-1]
     entries = [
@@ -87,9 +86,8 @@ def queue_head(
     return entries
 
 
-def ordered_ids(cluster: ClusterState) -> set[int]:
+def ordered_ids(cluster: ClusterState, plan: Plan) -> set[int]:
     """Returns the jobs that have a position on some page of `queue_head`."""
-    plan = planner.plan(cluster)
     order = start_order.in_order(plan.without_errors(cluster), len(plan.placements))
     return {each.head.id for each in order if each.is_known}
 
@@ -161,7 +159,12 @@ def _explain(cluster: ClusterState, job: int, ready: ReadySet, ahead: int) -> Ex
             or _kept_off(plan, binding, ready, host)
             or [reasons.HasRoom(host=host.name)]
         )
-    start = forecast.starts(cluster, {job: QueuePosition(ready.id, ahead)}).get(job)
+    position = QueuePosition(ready.id, ahead)
+    outlook = forecast.outlook_for(cluster, [position])
+    if outlook.is_too_late(position):
+        found.reasons.append(reasons.DeadlineComesFirst())
+        return found
+    start = outlook.starts.get(position)
     if start and start.victims and start.at > cluster.now:
         found.reasons.append(reasons.PreemptsLater(jobs=[*start.victims]))
     members = start.placement.members if start else []

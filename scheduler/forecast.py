@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Set
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -38,13 +38,17 @@ class Outlook(NamedTuple):
     """These are in order of time."""
     until: float
     """From this time on, other jobs may start too. It is infinite if none is expected to."""
+    too_late: Set[str] = frozenset()
+    """The ready sets whose other jobs will be stopped at their deadline while they still wait."""
+
+    def is_too_late(self, position: QueuePosition) -> bool:
+        return position.ready_set in self.too_late and position not in self.starts
 
 
-def starts(cluster: ClusterState, wanted: Mapping[int, QueuePosition]) -> dict[int, Start]:
-    """Returns those of the jobs' starts that can be foreseen."""
-    positions = set(wanted.values())
-    found = outlook(cluster, lambda so_far: positions <= so_far.keys()).starts
-    return {job: found[position] for job, position in wanted.items() if position in found}
+def outlook_for(cluster: ClusterState, positions: Iterable[QueuePosition]) -> Outlook:
+    """Looks no further than the start of the last of these jobs."""
+    wanted = set(positions)
+    return outlook(cluster, lambda so_far: wanted <= so_far.keys())
 
 
 def outlook(
@@ -56,10 +60,13 @@ def outlook(
     hosts = {host.name: _as_measured(host) for host in cluster.hosts}
     placed: Counter[str] = Counter()
     found: dict[QueuePosition, Start] = {}
+    too_late: set[str] = set()
     preemptions: list[Preemption] = []
     real_now = now = cluster.now
     counted, reservations = dict(cluster.starts), cluster.reservations
     for _ in range(min(_MOST_PLANS, 1 + _MOST_WORK // (1 + len(sets) + len(hosts)))):
+        too_late |= {id for id, ready in sets.items() if (ready.deadline or math.inf) <= now}
+        sets = {id: ready for id, ready in sets.items() if id not in too_late}
         begun = (ready for ready in sets.values() if begins.get(ready.id, now) <= now)
         cluster = replace(
             cluster,
@@ -75,13 +82,15 @@ def outlook(
             victims = tuple(each.job for each in preemptions if each.for_job == placement.job)
             found[QueuePosition(ready.id, placed[ready.id])] = Start(now, placement, victims)
             if ready.id in cluster.unread.after:
-                return Outlook(found, now)
+                return Outlook(found, now, too_late)
             placed[ready.id] += 1
             owner = ready.shape.owner
             counted[owner] = Starts(counted.get(owner, Starts()).faded(now) + 1, now)
             for rank, member in enumerate(placement.members):
                 running = Running.starting(placement, rank, owner, ready.priority, now)
-                running = running._replace(busy_percent=ready.busy_percent or 0)
+                running = running._replace(
+                    busy_percent=ready.busy_percent or 0, deadline=ready.deadline
+                )
                 hosts[member.host] = hosts[member.host].with_running(running)
         sets = {id: s for id, s in sets.items() if id not in plan.errors and placed[id] < s.size}
         ends = {r.job: expected_end(r, real_now) for host in hosts.values() for r in host.running}
@@ -92,13 +101,15 @@ def outlook(
             changes = [*begins.values(), *_other_changes(cluster, hosts.values())]
             now = min([*ends.values(), *(at for at in changes if at > now)], default=math.inf)
         if not sets:
-            return Outlook(found, cluster.now if cluster.unread.has_arrivals else math.inf)
+            return Outlook(
+                found, cluster.now if cluster.unread.has_arrivals else math.inf, too_late
+            )
         if now == math.inf or is_enough(found):
             break
         ended = {job for job, end in ends.items() if end <= now}
         hosts = {name: without_jobs(host, ended) for name, host in hosts.items()}
         reservations = plan.reservations
-    return Outlook(found, now)
+    return Outlook(found, now, too_late)
 
 
 def _other_changes(cluster: ClusterState, hosts: Iterable[Host]) -> Iterator[float]:
@@ -118,8 +129,9 @@ def at_risk(
     jobs = list(jobs)
     now = cluster.now
     risky = set()
-    waiting = {job.id for job in jobs if job.id in queued and job.is_ready}
-    known = starts(cluster, {id: queued[id] for id in waiting}) if waiting else {}
+    waiting = {job.id: queued[job.id] for job in jobs if job.id in queued and job.is_ready}
+    ahead = outlook_for(cluster, waiting.values()) if waiting else Outlook({}, now)
+    known = {id: ahead.starts[place] for id, place in waiting.items() if place in ahead.starts}
     for job in jobs:
         deadline = (job.deadline or math.inf) / 1000
         ready = sets.get(queued[job.id].ready_set) if job.id in queued else None
@@ -129,6 +141,8 @@ def at_risk(
             end = now + eta_s
         elif job.id in running:
             end = running[job.id].since + (running[job.id].estimate_s or 0)
+        elif job.id in waiting and ahead.is_too_late(waiting[job.id]):
+            end = math.inf
         elif job.id in known or job.begin_at:
             end = needs_s + (job.begin_at / 1000 if job.begin_at else known[job.id].at)
         else:
@@ -151,7 +165,8 @@ def expected_end(running: Running, real_now: float) -> float:
     if running.stopping:
         return real_now
     expected = running.since + (running.estimate_s or math.inf)
-    return max(real_now, min(running.ends_by, expected if expected >= real_now else math.inf))
+    stopped_at = min(running.ends_by, running.deadline or math.inf)
+    return max(real_now, min(stopped_at, expected if expected >= real_now else math.inf))
 
 
 def _rest(ready: ReadySet, placed: int) -> ReadySet:

@@ -83,6 +83,10 @@ class MissesDeadline(Reason):
     late_s: float
 
 
+class DeadlineComesFirst(Reason):
+    pass
+
+
 class OverCap(Reason):
     owner: str
     excess: str

@@ -156,7 +156,11 @@ def cluster_state(draw):
 
 def errors(cluster):
     yield from planner.plan(cluster).errors.values()
-    found = [reason for turn in explanations.queue_head(cluster, 50) for reason in turn.reasons]
+    found = [
+        reason
+        for turn in explanations.queue_head(cluster, planner.plan(cluster), 50)
+        for reason in turn.reasons
+    ]
     for ready in cluster.ready_sets:
         explanation = explanations.explain(cluster, ready.heads[0].id, ready, 0)
         found += explanation.reasons + explanation.obstacles
@@ -188,7 +192,7 @@ def test_a_second_warm_process_with_no_card_left_is_explained():
     host = builders.busy_host(builders.running(9, {"a0": 2}, one_per_card="pool"))
     shape = Shape(owner="ada", kind="embed", request=Request(vram_mb=2048, pool="pool"))
     cluster = builders.cluster([host], [builders.ready(1)._replace(shape=shape)])
-    [turn] = explanations.queue_head(cluster, 5)
+    [turn] = explanations.queue_head(cluster, planner.plan(cluster), 5)
     assert " ".join(sentences(turn.reasons)) == "a gpu0 already has a warm process of its function."
 
 
@@ -209,10 +213,9 @@ def test_a_set_that_makes_planning_raise_is_skipped(monkeypatch, faulty):
     cluster, sound = builders.cluster([builders.host()], sets), {1, 2, 3, 4} - {*faulty}
     plan = planner.plan(cluster)
     assert ({p.job for p in plan.placements}, [*plan.errors]) == (sound, [f"3:{n}" for n in faulty])
-    turns = explanations.queue_head(cluster, 9)
+    turns = explanations.queue_head(cluster, planner.plan(cluster), 9)
     assert [
         turn.job for turn in turns if "ZeroDivisionError" in " ".join(sentences(turn.reasons))
     ] == faulty
-    assert (
-        set(forecast.starts(cluster, {n: QueuePosition(f"3:{n}", 0) for n in range(1, 5)})) == sound
-    )
+    outlook = forecast.outlook_for(cluster, [QueuePosition(each.id, 0) for each in sets])
+    assert {start.placement.job for start in outlook.starts.values()} == sound

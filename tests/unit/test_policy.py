@@ -132,10 +132,29 @@ def test_room_that_is_being_freed_is_kept_from_smaller_jobs():
 def test_a_start_is_estimated_behind_the_jobs_ahead_even_beyond_the_heads():
     hosts = [busy_host(running(900, {"a0": 24}, ends_by=HOUR))]
     queue = ready(*range(1, 33), size=50, time="2h", took=600)
-    starts = forecast.starts(cluster(hosts, [queue]), {50: QueuePosition(queue.id, 49)})
-    assert starts[50].at == HOUR + 49 * 600
+    last = QueuePosition(queue.id, 49)
+    starts = forecast.outlook_for(cluster(hosts, [queue]), [last]).starts
+    assert starts[last].at == HOUR + 49 * 600
     unknown = [busy_host(running(900, {"a0": 24}))]
-    assert forecast.starts(cluster(unknown, [queue]), {1: QueuePosition(queue.id, 0)}) == {}
+    assert forecast.outlook_for(cluster(unknown, [queue]), [last]).starts == {}
+
+
+@pytest.mark.parametrize(
+    ("deadline", "starts"),
+    [
+        (HOUR - 1, {3: HOUR}),
+        (HOUR + 60, {1: HOUR, 3: HOUR + 60}),
+        (HOUR + 660, {1: HOUR, 2: HOUR + 600, 3: HOUR + 660}),
+    ],
+)
+def test_a_job_is_expected_neither_to_start_nor_to_run_after_its_deadline(deadline, starts):
+    hosts = [busy_host(running(900, {"a0": 24}, ends_by=HOUR))]
+    dated = ready(1, 2, took=600, priority=4)._replace(deadline=deadline)
+    state = cluster(hosts, [dated, ready(3, took=600)])
+    found = forecast.outlook(state, lambda _: False).starts.values()
+    assert {start.placement.job: start.at for start in found} == starts
+    why = explanations.explain(state, 2, dated, 1)
+    assert ("never to start" in " ".join(sentences(why.reasons))) == (2 not in starts)
 
 
 def test_a_job_kept_off_a_free_card_is_told_for_whom():

@@ -185,7 +185,8 @@ def test_why_says_that_sharing_would_not_pay_and_when_the_card_is_free():
 
 def test_a_forecast_does_not_wait_for_a_measurement():
     state = lab([there(None)], [new(None, 1, 2)])
-    assert forecast.starts(state, {2: QueuePosition("3:1", 1)})[2].at == NOW
+    second = QueuePosition("3:1", 1)
+    assert forecast.outlook_for(state, [second]).starts[second].at == NOW
 
 
 def replay(tasks, cards=4):

@@ -58,7 +58,11 @@ def test_the_line_is_in_the_order_that_the_planner_starts_jobs():
     ]
     roomy = cluster([host(cards=[24] * 8)], sets)
     started = [placement.job for placement in planner.plan(roomy).placements]
-    assert [turn.job for turn in explanations.queue_head(roomy, 50)] == started != sorted(started)
+    assert (
+        [turn.job for turn in explanations.queue_head(roomy, planner.plan(roomy), 50)]
+        == started
+        != sorted(started)
+    )
 
 
 @pytest.mark.parametrize(
@@ -74,7 +78,8 @@ def test_the_line_is_in_the_order_that_the_planner_starts_jobs():
     ],
 )
 def test_each_job_has_its_reason(hosts, waiting, reasons):
-    turns = explanations.queue_head(cluster(hosts, [waiting]), 50)
+    state = cluster(hosts, [waiting])
+    turns = explanations.queue_head(state, planner.plan(state), 50)
     for part, turn in zip(reasons, turns, strict=True):
         assert part in " ".join(sentences(turn.reasons))
 

@@ -16,8 +16,9 @@ from vramq.broker.store import Store
 from vramq.broker.store.leader import leader_version, settings_mismatch
 from vramq.broker.store.server_checks import check_rights, durability_warnings
 from vramq.broker.text import printable, quoted
-from vramq.scheduler import explanations
+from vramq.scheduler import explanations, planner
 from vramq.scheduler.explanations import QueueEntry
+from vramq.scheduler.queue_pass import Plan
 from vramq.service import selection
 from vramq.service.models import (
     ClusterStatus,
@@ -65,9 +66,10 @@ def overview(store: Store, principal: Principal, skip: int) -> Overview:
     queued = current.counts["queued"]
     if skip >= queued:
         skip = max(0, queued - 1) // QUEUE_PAGE_SIZE * QUEUE_PAGE_SIZE
-    entries = explanations.queue_head(cluster, QUEUE_PAGE_SIZE, skip)
+    plan = planner.plan(cluster)
+    entries = explanations.queue_head(cluster, plan, QUEUE_PAGE_SIZE, skip)
     own_sets = [each for each in cluster.ready_sets if each.shape.owner == principal.name]
-    own = explanations.queue_head(cluster, _MOST_OWN, owner=principal.name) if own_sets else []
+    own = explanations.queue_head(cluster, plan, _MOST_OWN, owner=principal.name)
     blocked = []
     if queued > cluster.ready_count:
         jobs = store.jobs.find(store.jobs.ends_of_queue(_SEARCHED_FOR_BLOCKED))
@@ -84,19 +86,24 @@ def overview(store: Store, principal: Principal, skip: int) -> Overview:
         ready_count=cluster.ready_count,
         own=_with_records(store, own),
         skip=skip,
-        unordered=_unordered(store, cluster, entries, skip, queued),
+        unordered=_unordered(store, cluster, plan, entries, skip, queued),
         own_unordered=[job for job in (*far_back, *own_blocked) if job.state == "queued"],
     )
 
 
 def _unordered(
-    store: Store, cluster: ClusterState, entries: list[QueueEntry], skip: int, queued: int
+    store: Store,
+    cluster: ClusterState,
+    plan: Plan,
+    entries: list[QueueEntry],
+    skip: int,
+    queued: int,
 ) -> list[JobRecord]:
     """Returns the jobs that fill the page once the planner's order has ended."""
     room = min(QUEUE_PAGE_SIZE, queued - skip) - sum(bool(each.position) for each in entries)
     if room <= 0:
         return []
-    ordered = explanations.ordered_ids(cluster)
+    ordered = explanations.ordered_ids(cluster, plan)
     ids = store.jobs.queued_except(ordered, max(0, skip - len(ordered)), room)
     shown = {each.job for each in entries}
     return [job for job in store.jobs.find(ids) if job.state == "queued" and job.id not in shown]

@@ -222,9 +222,10 @@ def trials(store: Store, principal: Principal, group: str, owner: str) -> list[T
     if any(job.params for job in jobs):
         return jobs
     commands = store.reports.commands([job.id for job in jobs])
-    for job, command in zip(jobs, commands, strict=True):
-        job.params["command"] = command
-    return jobs
+    return [
+        job._replace(params={"command": command})
+        for job, command in zip(jobs, commands, strict=True)
+    ]
 
 
 def at_risk(store: Store, jobs: Iterable[JobRecord]) -> list[JobRecord]:
@@ -250,7 +251,7 @@ def explain(store: Store, job: JobRecord) -> WaitReport:
         found = explanations.explain(cluster, job.id, sets[position.ready_set], position.ahead)
         return WaitReport(job, Forecast(cluster.now, found, has_scheduler), deadlock=deadlock)
     if has_scheduler and (arrival := cluster.arrival_of(job.id)):
-        return WaitReport(job, deadlock=deadlock, wait=_wait(cluster, job.id, arrival))
+        return WaitReport(job, deadlock=deadlock, wait=_wait(cluster, arrival))
     # The job may have started since it was read.
     job = store.jobs.get(job.id)
     return WaitReport(
@@ -266,11 +267,11 @@ def expected_start(store: Store, job_id: int) -> Wait | None:
     if not (position and store.jobs.get(job_id).is_ready and leader_version(store.connection)):
         return None
     cluster = store.cluster_state.current([position.ready_set], is_hurried=True)
-    return _wait(cluster, job_id, position)
+    return _wait(cluster, position)
 
 
-def _wait(cluster: ClusterState, job_id: int, position: QueuePosition) -> Wait | None:
-    start = forecast.starts(cluster, {job_id: position}).get(job_id)
+def _wait(cluster: ClusterState, position: QueuePosition) -> Wait | None:
+    start = forecast.outlook_for(cluster, [position]).starts.get(position)
     return Wait(cluster.now, start.at) if start else None
 
 

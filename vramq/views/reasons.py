@@ -46,6 +46,8 @@ def sentence(reason: Reason) -> str:
         case reasons.MissesDeadline(late_s=late_s):
             late = format_duration(round(late_s))
             return f"It is expected to miss its deadline, by {late} or more."
+        case reasons.DeadlineComesFirst():
+            return "It is expected to miss its deadline while it waits, and so never to start."
         case reasons.OverCap(owner=owner, excess=excess):
             return f"It waits on a cap: {owner} would hold {excess}."
         case reasons.CapReserved(owner=owner, job=job):
