@@ -129,7 +129,7 @@ def test_progress_keeps_the_terminate_button_which_cancels(site):
     site.flower(f"/api/task/revoke/{job.id}?terminate=true", "POST")
     assert job.wait(60).reason == "cancelled by a Flower user"
     assert not alive(int(job.logs()))
-    task(site, job, "REVOKED")
+    assert task(site, job, "REVOKED")["result"].count("cancelled") == 1
 
 
 def test_it_lists_one_worker_for_each_card(site):

@@ -127,12 +127,15 @@ def _fields(job: JobRecord) -> Event:
     progress = None if info.progress is None or not attempt else format_percent(info.progress)
     has_failed = _KINDS[job.state] == "failed"
     no_worker = NEVER_STARTED if has_failed else NO_WORKER
+    # All viewers get the same text, so it cannot give a time in their own zones.
+    reason = "until its --begin time" if job.begin_at and not job.held else info.reason
+    # The reason of a job that someone ended begins with what they did.
+    is_plain = (job.state == "running" and progress) or job.was_cancelled_by_user or info.pruned
     summary = [
-        None if job.state == "running" and progress else job.state,
+        None if is_plain else job.state,
         progress,
         info.progress_message if progress else None,
-        # All viewers get the same text, so it cannot give a time in their own zones.
-        "until its --begin time" if job.begin_at and not job.held else info.reason,
+        reason,
     ]
     return {
         "uuid": str(job.id),
