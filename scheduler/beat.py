@@ -176,27 +176,27 @@ class Loop:
             passes_s, self._passes_s = self._passes_s, []
             self._report_due = time.monotonic() + _REPORT_INTERVAL_S
             self._store.counters.add_passes(passes_s)
+        cluster = self._cluster(changes, may_reserve=False)
         if time.monotonic() >= self._deadlocks_due:
-            self._look_for_deadlock(changes)
-        self._queue.sort_some(self._cluster(changes, may_reserve=False))
+            self._look_for_deadlock(cluster)
+        self._queue.sort_some(cluster)
         if time.monotonic() >= self._summary_due:
-            self._summarise(changes)
+            self._summarise(cluster)
         self._notifier.send_due()
         more_to_admit = self._store.submissions.admit_leftovers()
         more_to_expire = self._leader.expire()
         return more_to_admit or more_to_expire
 
-    def _look_for_deadlock(self, changes: Changes) -> None:
+    def _look_for_deadlock(self, cluster: ClusterState) -> None:
         started = time.monotonic()
         sets = map(self._queue.current, self._queue.sets.values())
-        found = deadlocks.find(self._store, self._cluster(changes, may_reserve=False), sets)
+        found = deadlocks.find(self._store, cluster, sets)
         pause_s = (time.monotonic() - started) / _DEADLOCK_SHARE
         self._store.waits.set_deadlock(found, kept_s=pause_s + 10 * _MAINTENANCE_INTERVAL_S)
         self._deadlocks_due = started + pause_s
 
-    def _summarise(self, changes: Changes) -> None:
+    def _summarise(self, cluster: ClusterState) -> None:
         started = time.thread_time()
-        cluster = self._cluster(changes, may_reserve=False)
         try:
             found = queue_summary.summarise(self._queue, cluster)
         except Exception as error:

@@ -26,9 +26,10 @@ _FEWEST_PER_OWNER = 2
 
 def summarise(queue: QueueIndex, cluster: ClusterState) -> QueueSummary | None:
     """Returns None if the queue is short enough to be read whole."""
-    cluster, _ = queue.shortlist(replace(cluster, may_reserve=False))
-    if len(queue.sets) <= MOST_SETS_READ or not cluster.totals:
+    if len(queue.sets) <= MOST_SETS_READ:
         return None
+    cluster, _ = queue.shortlist(replace(cluster, may_reserve=False))
+    assert cluster.totals
     lines: dict[str, list[Line]] = defaultdict(list)
     for line in queue.lines():
         lines[line.first.ready.shape.owner].append(line)

@@ -16,7 +16,7 @@ class Trial(NamedTuple):
     finished_at: int | None
     changed_code: str | None
     pruned: bool = False
-    was_cancelled_by_user: bool = False
+    counts_as_failed: bool = False
 
 
 class Histogram(NamedTuple):

@@ -109,7 +109,7 @@ class ClusterStates:
     def _size_and_summary(self) -> tuple[int, QueueSummary | None]:
         reads = [("SCARD", keys.READY_SETS), ("PTTL", keys.LEASE), ("GET", keys.SUMMARY)]
         size, lease_ms, text = self._connection.commands(reads)
-        is_valid = text and size > MOST_SETS_READ and 0 <= lease_ms <= LEASE_MS
+        is_valid = text and size > MOST_SETS_READ and is_lease_held(lease_ms)
         return size, QueueSummary.loads(text) if is_valid else None
 
     def _read_sets(self, names: Iterable[str]) -> tuple[dict[str, Any], dict[str, ReadySet]]:
@@ -153,6 +153,11 @@ def _unread(summary: QueueSummary, sets: Mapping[str, ReadySet]) -> Unread:
     left = ([name for name in names if name in sets] for names in summary.first)
     samples = [sets[id]._replace(size=size) for id, size in summary.samples.items() if id in sets]
     return Unread(frozenset([*(names[-1] for names in left if names), *summary.smaller]), samples)
+
+
+def is_lease_held(left_ms: int) -> bool:
+    """A lease with more than its length left is from before the clock was set back."""
+    return 0 <= left_ms <= LEASE_MS
 
 
 def parse_cluster(

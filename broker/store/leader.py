@@ -19,11 +19,15 @@ from vramq.broker.model.cluster_state import (
     ReadySet,
     Reservation,
 )
-from vramq.broker.model.constants import LEASE_MS
 from vramq.broker.model.hosts import Host
 from vramq.broker.model.placements import Placement
 from vramq.broker.store import keys
-from vramq.broker.store.cluster_state import parse_cluster, parse_estimates, parse_ready_set
+from vramq.broker.store.cluster_state import (
+    is_lease_held,
+    parse_cluster,
+    parse_estimates,
+    parse_ready_set,
+)
 from vramq.broker.store.connection import Connection, as_dict
 from vramq.broker.store.hosts import parse_host
 from vramq.broker.store.internal_errors import UNREADABLE, InternalErrors
@@ -182,8 +186,7 @@ class Leader:
 def leader_version(connection: Connection) -> str | None:
     """Returns the vramq version of the leading scheduler, or None if none leads."""
     left_ms, version = connection.commands([("PTTL", keys.LEASE), ("HGET", keys.META, "version")])
-    # A lease with more than its length left is from before the clock was set back.
-    return version if 0 <= left_ms <= LEASE_MS else None
+    return version if is_lease_held(left_ms) else None
 
 
 def settings_mismatch(connection: Connection) -> list[str]:

@@ -14,7 +14,7 @@ from vramq.broker.model.cluster_state import PRIORITIES
 from vramq.broker.model.constants import WAIT_BOUNDS_S
 from vramq.broker.model.curves import History
 from vramq.broker.model.reports import Counts, Histogram, Trial
-from vramq.broker.model.states import FINAL_STATES, STATES
+from vramq.broker.model.states import FINAL_STATES, STATES, counts_as_failed
 from vramq.broker.store import keys
 from vramq.broker.store.connection import Connection
 from vramq.broker.store.internal_errors import UNREADABLE
@@ -46,6 +46,7 @@ class Reports:
 
     def commands(self, ids: Sequence[int]) -> Iterator[str]:
         """Yields each job's command or function. It is empty if the spec is gone or damaged."""
+        # `Jobs.specs` validates every field, which is too slow for a group of 100,000.
         for start in range(0, len(ids), _BATCH):
             names = (f"{keys.SPEC}{id}" for id in ids[start : start + _BATCH])
             yield from map(_command, self._connection.command("MGET", *names))
@@ -62,10 +63,7 @@ class Reports:
                 values = stored_object(params), stored_object(figures), reason, ended and int(ended)
             except UNREADABLE:
                 values = {}, {}, "its record cannot be read", None
-            marks = (
-                bool(pruned and state == "complete"),
-                bool(cancelled_by and state == "cancelled"),
-            )
+            marks = bool(pruned and state == "complete"), counts_as_failed(state, cancelled_by)
             found.append(Trial(id, state, *values, changed, *marks))
         return found
 

@@ -29,6 +29,7 @@ from vramq.gpu_worker.job import cgroups
 from vramq.gpu_worker.job.launch import Launch
 from vramq.gpu_worker.job.supervisor import ACCOUNT, Supervisor
 
+COMMAND = [sys.executable, "-I", "-S", "-X", "utf8", __file__]
 _CANNOT_START = 126
 
 

@@ -17,7 +17,7 @@ from vramq.commands import completion, ssh
 from vramq.commands.context import current_service, one_job
 from vramq.commands.flags import acting_options, owner_option
 from vramq.commands.output import answer, note
-from vramq.commands.transfer_bars import transfer_bars
+from vramq.commands.progress_bars import progress_bars
 from vramq.gpu_worker.job import processes
 from vramq.service import Service
 from vramq.service.models import Location
@@ -158,7 +158,7 @@ def fetch(
     """
     service = current_service()
     job = one_job(service, id, owner)
-    with transfer_bars() as on_progress:
+    with progress_bars("bytes") as on_progress:
         done = fetching.fetch(service, job.id, paths, Path(to), overwrite, on_progress, attempt)
     text = f"Fetched {count(len(done.written), 'file')} into {Path(to).absolute()}."
     if done.unchanged:

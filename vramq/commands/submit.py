@@ -1,9 +1,9 @@
 """The `submit` command. Its slow imports wait until there is a job to queue, so --help is quick."""
 
-import contextlib
 import itertools
 import shutil
-from collections.abc import Callable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -46,7 +46,7 @@ def submit(
     """
     from vramq.commands.context import current_settings
     from vramq.commands.output import answer
-    from vramq.commands.transfer_bars import transfer_bars
+    from vramq.commands.progress_bars import progress_bars
     from vramq.service import Service
     from vramq.submission import job_requests, pitfalls, sending
     from vramq.submission.autostart import ensure_started
@@ -79,7 +79,13 @@ def submit(
 
     ensure_started(settings)
     done = submissions.Submitted(first[0])
-    with _progress(size, is_shown=size > len(first)) as advance, transfer_bars() as on_upload:
+    counts: Counter[str] = Counter()
+    with progress_bars("jobs") as on_progress, progress_bars("bytes") as on_upload:
+
+        def advance(step: str, jobs: int) -> None:
+            counts[step] += jobs
+            if size > len(first):
+                on_progress(step, counts[step], size)
 
         def on_sent(part: "Sequence[JobRequest]") -> None:
             done.add_jobs(part)
@@ -107,25 +113,6 @@ def submit(
     if follow:
         print_all_logs(service, jobs, follow=True)
     return wait_for(service, jobs, live=not follow)
-
-
-@contextlib.contextmanager
-def _progress(size: int, *, is_shown: bool) -> Iterator[Callable[[str, int], None]]:
-    """Yields a function that advances the bar of a step by so many jobs."""
-    if not is_shown:
-        yield lambda *_: None
-        return
-    from rich.progress import MofNCompleteColumn, Progress
-
-    from vramq.commands.styled import console
-
-    terminal = console(stderr=True)
-    columns = *Progress.get_default_columns(), MofNCompleteColumn()
-    with Progress(
-        *columns, console=terminal, transient=True, disable=not terminal.is_terminal
-    ) as bars:
-        steps = {step: bars.add_task(step, total=size) for step in ("Sending", "Queuing")}
-        yield lambda step, jobs: bars.advance(steps[step], jobs)
 
 
 def _warn(warnings: list[str], command: tuple[str, ...], given: dict[str, Any]) -> None:

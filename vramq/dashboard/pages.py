@@ -225,7 +225,7 @@ class SweepPage(_GroupPage):
             "curves": self.curves([row["id"] for row in drawn]),
             "curves_note": note if len(drawn) < len(reporting) else "",
             "may_change": self.service.principal.may_name(chosen["owner"]),
-            "has_failed": any(map(_may_be_retried, trials)),
+            "has_failed": any(trial.counts_as_failed for trial in trials),
             "counts": counts,
             "pruned": sum(trial.pruned for trial in trials),
             "ended": sum(counts[state] for state in FINAL_STATES),
@@ -237,11 +237,6 @@ class SweepPage(_GroupPage):
             "pages": pages,
             "plot": plot.draw(rows, by_id, [*params], [*figures], chosen["x"], chosen["y"]),
         }
-
-
-def _may_be_retried(trial: Trial) -> bool:
-    """A job that was cancelled because its dependency failed counts as failed."""
-    return trial.state in ("failed", "timed_out", "cancelled") and not trial.was_cancelled_by_user
 
 
 class SweepCsv(_GroupPage):

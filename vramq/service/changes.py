@@ -14,7 +14,7 @@ from vramq.broker.model.attempts import Member
 from vramq.broker.model.jobs import JobRecord, Refusal
 from vramq.broker.model.placements import Placement
 from vramq.broker.model.specs import Request
-from vramq.broker.model.states import FINAL_STATES, LIVE_STATES, State
+from vramq.broker.model.states import FINAL_STATES, LIVE_STATES, State, counts_as_failed
 from vramq.broker.store import Store, renaming
 from vramq.broker.text import count, id_ranges, quoted
 from vramq.scheduler import explanations
@@ -115,8 +115,7 @@ def prune(store: Store, principal: Principal, named: Selection) -> Changes:
 def retry(store: Store, principal: Principal, named: Selection, update: Update | None) -> Changes:
     jobs = _own_jobs(store, principal, named, ("failed", "timed_out", "cancelled"))
     if not named.ids:
-        # A job that was cancelled because its dependency failed counts as failed.
-        jobs = [job for job in jobs if not job.was_cancelled_by_user]
+        jobs = [job for job in jobs if counts_as_failed(job.state, job.cancelled_by)]
     owners = (job.owner for job in jobs if job.ended)
     policy_checks.check_queued(store, store.cluster_state.policy(), principal, owners)
     write = functools.partial(store.control.retry, is_bound=principal.is_restricted)

@@ -32,15 +32,13 @@ from vramq.broker.host.home import (
 )
 from vramq.broker.text import printable
 from vramq.gpu_worker.job import root_supervisor
-from vramq.stack import daemons, install_check, shared_home
+from vramq.stack import daemons, install_check, shared_home, systemd
 from vramq.stack.saved_options import (
     DAEMON_VARIABLES,
     StackOptions,
     daemon_variables,
     inherited_variables,
 )
-
-SUPERVISOR_COMMAND = [sys.executable, "-I", "-S", "-X", "utf8", root_supervisor.__file__]
 
 
 def home_for(settings: Settings) -> Home:
@@ -119,7 +117,7 @@ def variables(settings: Settings) -> dict[str, str]:
 
 
 def up(home: Home, account: Account, settings: Settings, flags: Sequence[str]) -> int:
-    if _unit_is_active():
+    if systemd.runs_shared_mode():
         raise Error("systemd runs vramq here. Use `vramq service --install --shared` instead.")
     was_listening = bool(_listener_pid(home))
     _end_listener_of_other_release(home)
@@ -138,11 +136,11 @@ def up(home: Home, account: Account, settings: Settings, flags: Sequence[str]) -
 def down(home: Home, flags: Sequence[str] = (), *, kill: bool) -> int:
     check_is_root()
     account = shared_home.owner_of(home)
-    if kill and not _unit_is_active():
+    if kill and not systemd.runs_shared_mode():
         # Cancelling the jobs may start the agent, which needs the listener.
         _start_listener(home, account)
     status = run_as(account, home, ["down", *flags, *(["--kill"] if kill else [])], {})
-    if _unit_is_active():
+    if systemd.runs_shared_mode():
         subprocess.run(["systemctl", "stop", "vramq.service"], check=False)
     daemons.end(lambda: _listener_pid(home))
     if SHARED_HOME_LINK.resolve() == home.path:
@@ -195,13 +193,6 @@ def run_as(
     return child.returncode
 
 
-def _unit_is_active() -> bool:
-    if not os.path.isdir("/run/systemd/system"):
-        return False
-    ask = ["systemctl", "is-active", "--quiet", "vramq-supervisor.socket"]
-    return subprocess.call(ask) == 0
-
-
 def _pid_file(home: Home) -> Path:
     return home.supervisor_socket.with_suffix(".pid")
 
@@ -239,7 +230,7 @@ def _start_listener(home: Home, account: Account) -> None:
         os.chown(path, account.pw_uid, account.pw_gid)
         listener.listen(socket.SOMAXCONN)
         child = subprocess.Popen(
-            [*SUPERVISOR_COMMAND, "listen"],
+            [*root_supervisor.COMMAND, "listen"],
             env={},
             cwd="/",
             stdin=listener.fileno(),

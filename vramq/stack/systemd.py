@@ -12,7 +12,7 @@ from platformdirs import user_config_path
 
 from vramq.broker.errors import Error
 from vramq.broker.host.home import SHARED_HOME_LINK, VRAMQ_COMMAND, Home, write_atomically
-from vramq.stack.shared import SUPERVISOR_COMMAND
+from vramq.gpu_worker.job import root_supervisor
 
 # Jobs need the network, their owners' accounts and their folders. At a shutdown these units stop
 # after vramq, so that jobs can still save their work.
@@ -151,6 +151,10 @@ def is_running() -> bool:
     return os.path.isdir("/run/systemd/system")
 
 
+def runs_shared_mode() -> bool:
+    return is_running() and subprocess.call(["systemctl", "is-active", "--quiet", _SOCKET]) == 0
+
+
 def restart_unit_of(pid: int | None) -> bool:
     """Restarts the unit of `up`, if the process belongs to it. Returns False if it does not."""
     cgroups = Path(f"/proc/{pid}/cgroup").read_text() if pid else ""
@@ -198,7 +202,7 @@ Before=vramq.service
 CollectMode=inactive-or-failed
 
 [Service]
-ExecStart={command_line([*SUPERVISOR_COMMAND, "unit"])}
+ExecStart={command_line([*root_supervisor.COMMAND, "unit"])}
 StandardInput=socket
 StandardOutput=journal
 StandardError=journal

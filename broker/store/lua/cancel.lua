@@ -7,9 +7,7 @@ return change_each(ARGV[1], function(job)
   if ARGV[3] == '1' and (job.state == 'running' or job.state == 'stopping') then
     return 'running'
   elseif not FINAL[job.state] then
-    -- A job that is still stopping after a prune ends as cancelled, so that what depends on it does not run.
-    if job.pruned then update_job(job, {pruned = false, cancel = false}) end
-    if not job.cancel then update_job(job, {cancelled_by = ARGV[2]}) end
+    if job.pruned or not job.cancel then update_job(job, {cancelled_by = ARGV[2]}) end
     stop_job(job, 'cancelled', 'cancelled by ' .. ARGV[2])
   elseif job.state ~= 'cancelled' then
     return job.state

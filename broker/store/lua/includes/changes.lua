@@ -23,10 +23,8 @@ local function apply_change(job, change, request)
   end
   if change.sets_vram then update_job(job, {grown_mb = false, least_mb = false}) end
   if request then
-    local digest, shape, spec, revision = unpack(request)
-    if redis.call('HINCRBY', keys.BLOB_USERS, digest, 1) == 1 then redis.call('SET', keys.BLOB .. digest, shape) end
-    release_blob(job.shape)
-    update_job(job, {shape = digest, revision = revision + 1})
+    local digest, shape, spec = unpack(request)
+    reshape(job, digest, shape)
     redis.call('SET', keys.SPEC .. job.id, spec)
   end
 end

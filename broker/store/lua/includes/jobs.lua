@@ -51,6 +51,13 @@ local function release_blob(digest)
   end
 end
 
+-- Gives a job that is in no ready set another shape, which makes a new revision of it.
+local function reshape(job, digest, text)
+  if redis.call('HINCRBY', keys.BLOB_USERS, digest, 1) == 1 then redis.call('SET', keys.BLOB .. digest, text) end
+  release_blob(job.shape)
+  update_job(job, {shape = digest, revision = (job.revision or 0) + 1})
+end
+
 -- Adds an event for the job. With `from`, the event covers all ids from that one to the job's.
 local function announce(job, from)
   redis.call('XADD', keys.EVENTS, 'MAXLEN', '~', KEPT_EVENTS, '*',

@@ -162,6 +162,8 @@ end
 
 -- Ends a live job as `state`: at once, or when its last member is gone.
 local function stop_job(job, state, reason)
+  -- A job that is still stopping after a prune ends as cancelled, so that what depends on it does not run.
+  if job.pruned and state == 'cancelled' then update_job(job, {pruned = false, cancel = false}) end
   if job.state == 'queued' or job.state == 'starting' then
     if job.state == 'starting' then withdraw(job) else dequeue(job) end
     end_job(job, state, reason)

@@ -10,8 +10,6 @@ local function pin(job, host)
   local shape = cjson.decode(redis.call('GET', keys.BLOB .. job.shape))
   shape.request.host = host
   local text = cjson.encode(shape)
-  local digest = string.sub(redis.sha1hex(text), 1, 32)
-  if redis.call('HINCRBY', keys.BLOB_USERS, digest, 1) == 1 then redis.call('SET', keys.BLOB .. digest, text) end
-  release_blob(job.shape)
-  update_job(job, {shape = digest, revision = (job.revision or 0) + 1, pinned_to = host or false})
+  reshape(job, string.sub(redis.sha1hex(text), 1, 32), text)
+  update_job(job, {pinned_to = host or false})
 end

@@ -1,17 +1,19 @@
-"""The progress bars of an upload or a fetch."""
+"""The progress bars of an upload, a fetch or a large submission."""
 
 import contextlib
 import sys
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
 if TYPE_CHECKING:
     from rich.progress import Progress, TaskID
 
+Unit = Literal["bytes", "jobs"]
+
 
 @contextlib.contextmanager
-def transfer_bars() -> Iterator[Callable[[str, int, int], None]]:
-    """Yields a function that takes the name of a step, its bytes so far, and its bytes in all."""
+def progress_bars(unit: Unit) -> Iterator[Callable[[str, int, int], None]]:
+    """Yields a function that takes the name of a step, its amount so far, and its amount in all."""
     bars: Progress | None = None
     steps: dict[str, TaskID] = {}
 
@@ -19,7 +21,7 @@ def transfer_bars() -> Iterator[Callable[[str, int, int], None]]:
         nonlocal bars
         if not sys.stderr.isatty():
             return
-        bars = bars or stack.enter_context(_bars())
+        bars = bars or stack.enter_context(_bars(unit))
         if step not in steps:
             steps[step] = bars.add_task(step)
         bars.update(steps[step], completed=done, total=total)
@@ -28,10 +30,14 @@ def transfer_bars() -> Iterator[Callable[[str, int, int], None]]:
         yield on_progress
 
 
-def _bars() -> "Progress":
-    from rich.progress import DownloadColumn, Progress, TransferSpeedColumn
+def _bars(unit: Unit) -> "Progress":
+    from rich.progress import DownloadColumn, MofNCompleteColumn, Progress, TransferSpeedColumn
 
     from vramq.commands.styled import console
 
-    columns = *Progress.get_default_columns(), DownloadColumn(True), TransferSpeedColumn()
+    columns = [*Progress.get_default_columns()]
+    if unit == "bytes":
+        columns += DownloadColumn(binary_units=True), TransferSpeedColumn()
+    else:
+        columns.append(MofNCompleteColumn())
     return Progress(*columns, console=console(stderr=True), transient=True, redirect_stdout=False)
