@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping, Set
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Set
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -12,6 +12,7 @@ from vramq.broker.model.cluster_state import (
     Preemption,
     QueuePosition,
     ReadySet,
+    Reservation,
     Starts,
 )
 from vramq.broker.model.constants import HEADS
@@ -45,16 +46,17 @@ class Outlook(NamedTuple):
         return position.ready_set in self.too_late and position not in self.starts
 
 
-def outlook_for(cluster: ClusterState, positions: Iterable[QueuePosition]) -> Outlook:
-    """Looks no further than the start of the last of these jobs."""
-    wanted = set(positions)
-    return outlook(cluster, lambda so_far: wanted <= so_far.keys())
+def outlook_for(cluster: ClusterState, positions: Collection[QueuePosition]) -> Outlook:
+    """Looks only so far that each of these jobs has started, or has passed its deadline."""
+
+    def is_enough(so_far: Outlook) -> bool:
+        return all(each in so_far.starts or so_far.is_too_late(each) for each in positions)
+
+    return outlook(cluster, is_enough)
 
 
-def outlook(
-    cluster: ClusterState, is_enough: Callable[[Mapping[QueuePosition, Start]], bool]
-) -> Outlook:
-    """Foresees the next starts. A job with no estimate is assumed never to end."""
+def outlook(cluster: ClusterState, is_enough: Callable[[Outlook], bool]) -> Outlook:
+    """Foresees the next starts. A job with no estimate and no deadline is assumed never to end."""
     sets = {ready.id: ready for ready in (*cluster.ready_sets, *cluster.arrivals)}
     begins = {ready.id: ready.heads[0].since for ready in cluster.arrivals}
     hosts = {host.name: _as_measured(host) for host in cluster.hosts}
@@ -100,11 +102,13 @@ def outlook(
         if not (plan.partial or (plan.unshared and plan.placements)):
             changes = [*begins.values(), *_other_changes(cluster, hosts.values())]
             now = min([*ends.values(), *(at for at in changes if at > now)], default=math.inf)
+            # While nothing is known to end, nobody can say that a job will miss its deadline.
+            if now < math.inf:
+                now = min([now, *_lapses(cluster, plan.reservations)])
         if not sets:
-            return Outlook(
-                found, cluster.now if cluster.unread.has_arrivals else math.inf, too_late
-            )
-        if now == math.inf or is_enough(found):
+            until = cluster.now if cluster.unread.has_arrivals else math.inf
+            return Outlook(found, until, too_late)
+        if now == math.inf or is_enough(Outlook(found, now, too_late)):
             break
         ended = {job for job, end in ends.items() if end <= now}
         hosts = {name: without_jobs(host, ended) for name, host in hosts.items()}
@@ -120,6 +124,15 @@ def _other_changes(cluster: ClusterState, hosts: Iterable[Host]) -> Iterator[flo
     yield from (each.yields_from(cluster.policy.min_turn) for each in resumable)
 
 
+def _lapses(cluster: ClusterState, reservations: Iterable[Reservation]) -> Iterator[float]:
+    """Yields the times at which a job may lose its reservation, since it is out of time."""
+    reserving = {each.job for each in reservations}
+    for ready in cluster.ready_sets:
+        if ready.deadline and ready.heads[0].id in reserving:
+            latest_start = ready.deadline - (ready.expected_s or 0)
+            yield from (at for at in (latest_start + 0.001, ready.deadline) if at > cluster.now)
+
+
 def at_risk(
     cluster: ClusterState, jobs: Iterable[JobRecord], queued: Mapping[int, QueuePosition]
 ) -> set[int]:
@@ -130,6 +143,7 @@ def at_risk(
     now = cluster.now
     risky = set()
     waiting = {job.id: queued[job.id] for job in jobs if job.id in queued and job.is_ready}
+    waiting |= {j.id: place for j in jobs if j.begin_at and (place := cluster.arrival_of(j.id))}
     ahead = outlook_for(cluster, waiting.values()) if waiting else Outlook({}, now)
     known = {id: ahead.starts[place] for id, place in waiting.items() if place in ahead.starts}
     for job in jobs:
@@ -143,8 +157,10 @@ def at_risk(
             end = running[job.id].since + (running[job.id].estimate_s or 0)
         elif job.id in waiting and ahead.is_too_late(waiting[job.id]):
             end = math.inf
-        elif job.id in known or job.begin_at:
-            end = needs_s + (job.begin_at / 1000 if job.begin_at else known[job.id].at)
+        elif job.id in known:
+            end = known[job.id].at + needs_s
+        elif job.begin_at:
+            end = job.begin_at / 1000 + needs_s
         else:
             # Without an estimate, assume that the job will wait as long again as it has so far.
             end = 2 * now - job.submitted_at / 1000 + needs_s

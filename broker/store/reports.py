@@ -46,7 +46,7 @@ class Reports:
 
     def commands(self, ids: Sequence[int]) -> Iterator[str]:
         """Yields each job's command or function. It is empty if the spec is gone or damaged."""
-        # `Jobs.specs` validates every field, which is too slow for a group of 100,000.
+        # This reads the specs itself, since `Jobs.specs` validates them, which slows a large group.
         for start in range(0, len(ids), _BATCH):
             names = (f"{keys.SPEC}{id}" for id in ids[start : start + _BATCH])
             yield from map(_command, self._connection.command("MGET", *names))

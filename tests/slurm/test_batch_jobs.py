@@ -2,6 +2,7 @@
 
 import os
 import re
+from datetime import datetime
 
 import pytest
 
@@ -71,6 +72,17 @@ def test_an_array_is_listed_limited_and_cancelled_by_slurms_ids(slurm):
     assert slurm(f"sacct -PnX -j {id} -o JobID,State").splitlines() == [
         f"{id}_{index}|{state}" for index, state in zip((1, 3, 5, 10, 11), states, strict=True)
     ]
+
+
+def test_the_expected_start_allows_for_the_jobs_ahead_as_well_as_for_begin(slurm):
+    first = slurm.submit("echo on", WAIT, flags="-G 2 -t 120")
+    slurm.await_text(f"slurm-{first}.out", "on")
+    later = slurm.submit("true", flags="-G 1 -t 5 --begin now+10minutes")
+    never = slurm.submit("true", flags="-G 1 -t 5 --begin now+10minutes --deadline now+1hour")
+    why = datetime.fromisoformat(slurm.site.json("why", later)["estimated_start"]).astimezone()
+    assert why.timestamp() > slurm.site.store.jobs.get(later).begin_at / 1000
+    listed = slurm(f"squeue --start -h -j {later},{never} -S i -o %S").split()
+    assert listed == [f"{why:%Y-%m-%dT%H:%M:%S}", "N/A"]
 
 
 def test_an_impossible_dependency_stays_pending(slurm):

@@ -16,7 +16,7 @@ from vramq.broker.store import keys
 from vramq.scheduler import start_order
 from vramq.scheduler.beat import Loop
 from vramq.scheduler.reasons import Behind
-from vramq.service import cluster
+from vramq.service import cluster, queries
 from vramq.views.why import describe_wait
 
 HOUR = timedelta(hours=1)
@@ -117,6 +117,27 @@ def test_the_next_starts_go_by_time_and_the_forecast_says_where_it_ends(store):
     found = service.timeline(HOUR)
     assert (found.starts, found.has_scheduler) == ([], False)
     assert describe_wait(service.explain(2))["estimated_start"] is None
+
+
+@pytest.mark.parametrize(("begin", "deadline"), [(None, "1h"), ("30m", "1h"), ("4h", "3h")])
+def test_a_job_whose_deadline_comes_before_its_start_is_at_risk_and_gets_none(
+    store, begin, deadline
+):
+    rig, service = busy_rig(store), builders.service(store)
+    job = rig.submit(time="1m", begin=begin, deadline=deadline)
+    rig.leader.look(afresh=True)
+    why = describe_wait(service.explain(job))
+    assert ("never to start" in " ".join(why["reasons"]), why["estimated_start"]) == (True, None)
+    assert [each.id for each in queries.at_risk(store, [rig.job(job)])] == [job]
+    assert service.timeline(HOUR).starts == []
+
+
+def test_an_expected_run_ends_at_its_deadline(store):
+    rig = busy_rig(store)
+    rig.submit(time="5h", deadline="3h")
+    rig.leader.look(afresh=True)
+    [start] = builders.service(store).timeline(HOUR).starts
+    assert start.at + 1000 * start.run_s == pytest.approx(start.job.deadline, abs=1, rel=0)
 
 
 def test_the_timeline_has_the_earlier_attempts_of_a_job_that_waits_again(rig):

@@ -149,12 +149,25 @@ def test_a_start_is_estimated_behind_the_jobs_ahead_even_beyond_the_heads():
 )
 def test_a_job_is_expected_neither_to_start_nor_to_run_after_its_deadline(deadline, starts):
     hosts = [busy_host(running(900, {"a0": 24}, ends_by=HOUR))]
-    dated = ready(1, 2, took=600, priority=4)._replace(deadline=deadline)
+    dated = ready(1, 2, took=600, priority=4, due=deadline)
     state = cluster(hosts, [dated, ready(3, took=600)])
     found = forecast.outlook(state, lambda _: False).starts.values()
     assert {start.placement.job: start.at for start in found} == starts
     why = explanations.explain(state, 2, dated, 1)
     assert ("never to start" in " ".join(sentences(why.reasons))) == (2 not in starts)
+
+
+def test_a_deadline_is_not_expected_to_pass_behind_a_job_whose_end_is_unknown():
+    dated = ready(1, took=600, priority=4, due=DAY)
+    state = cluster([busy_host(running(900, {"a0": 24}))], [dated])
+    assert not forecast.outlook(state, lambda _: False).too_late
+
+
+def test_room_is_expected_to_be_kept_only_while_its_job_can_meet_its_deadline():
+    hosts = [busy_host(running(900, {"a0": 24}, ends_by=HOUR), cards=(24, 24))]
+    state = cluster(hosts, [ready(1, gpus=2, time="25s", priority=4, due=45), ready(2, time="2h")])
+    found = forecast.outlook(state, lambda _: False).starts.values()
+    assert {start.placement.job: round(start.at) for start in found} == {2: 20}
 
 
 def test_a_job_kept_off_a_free_card_is_told_for_whom():

@@ -2,42 +2,41 @@
 
 import contextlib
 import sys
-from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING
+
+from vramq.broker.units import format_bytes
 
 if TYPE_CHECKING:
     from rich.progress import Progress, TaskID
 
-Unit = Literal["bytes", "jobs"]
 
+class ProgressBars(contextlib.ExitStack):
+    """One bar for each step, on a terminal only. They appear with the first, and go at the end."""
 
-@contextlib.contextmanager
-def progress_bars(unit: Unit) -> Iterator[Callable[[str, int, int], None]]:
-    """Yields a function that takes the name of a step, its amount so far, and its amount in all."""
-    bars: Progress | None = None
-    steps: dict[str, TaskID] = {}
+    def __init__(self) -> None:
+        super().__init__()
+        self._bars: Progress | None = None
+        self._steps: dict[str, TaskID] = {}
 
-    def on_progress(step: str, done: int, total: int) -> None:
-        nonlocal bars
+    def show_bytes(self, step: str, done: int, total: int) -> None:
+        self._show(step, done, total, f"{format_bytes(done)} of {format_bytes(total)}")
+
+    def show_jobs(self, step: str, done: int, total: int) -> None:
+        self._show(f"{step} jobs", done, total, f"{done:,} of {total:,}")
+
+    def _show(self, step: str, done: int, total: int, amount: str) -> None:
         if not sys.stderr.isatty():
             return
-        bars = bars or stack.enter_context(_bars(unit))
-        if step not in steps:
-            steps[step] = bars.add_task(step)
-        bars.update(steps[step], completed=done, total=total)
-
-    with contextlib.ExitStack() as stack:
-        yield on_progress
+        bars = self._bars = self._bars or self.enter_context(_display())
+        if step not in self._steps:
+            self._steps[step] = bars.add_task(step, completed=done, total=total, amount=amount)
+        bars.update(self._steps[step], completed=done, total=total, amount=amount)
 
 
-def _bars(unit: Unit) -> "Progress":
-    from rich.progress import DownloadColumn, MofNCompleteColumn, Progress, TransferSpeedColumn
+def _display() -> "Progress":
+    from rich.progress import Progress, TextColumn
 
     from vramq.commands.styled import console
 
-    columns = [*Progress.get_default_columns()]
-    if unit == "bytes":
-        columns += DownloadColumn(binary_units=True), TransferSpeedColumn()
-    else:
-        columns.append(MofNCompleteColumn())
+    columns = *Progress.get_default_columns(), TextColumn("{task.fields[amount]}")
     return Progress(*columns, console=console(stderr=True), transient=True, redirect_stdout=False)

@@ -17,7 +17,7 @@ from vramq.commands import completion, ssh
 from vramq.commands.context import current_service, one_job
 from vramq.commands.flags import acting_options, owner_option
 from vramq.commands.output import answer, note
-from vramq.commands.progress_bars import progress_bars
+from vramq.commands.progress_bars import ProgressBars
 from vramq.gpu_worker.job import processes
 from vramq.service import Service
 from vramq.service.models import Location
@@ -158,8 +158,8 @@ def fetch(
     """
     service = current_service()
     job = one_job(service, id, owner)
-    with progress_bars("bytes") as on_progress:
-        done = fetching.fetch(service, job.id, paths, Path(to), overwrite, on_progress, attempt)
+    with ProgressBars() as bars:
+        done = fetching.fetch(service, job.id, paths, Path(to), overwrite, bars.show_bytes, attempt)
     text = f"Fetched {count(len(done.written), 'file')} into {Path(to).absolute()}."
     if done.unchanged:
         text += f" {len(done.unchanged):,} more had not changed."

@@ -22,7 +22,7 @@ from vramq.commands import attach, completion, ssh, terminal
 from vramq.commands.context import current_settings
 from vramq.commands.flags import acting_options, job_options
 from vramq.commands.output import note
-from vramq.commands.progress_bars import progress_bars
+from vramq.commands.progress_bars import ProgressBars
 from vramq.gpu_worker.worker.variables import for_terminal, inheritable, thread_caps
 from vramq.service import Service
 from vramq.service.models import JobRequest, Selection
@@ -104,8 +104,8 @@ def _run_inside(settings: Settings, command: Sequence[str], given: Mapping[str, 
     request = RequestBuilder(is_local=is_local).command(command or ["sh"], options)
     caller = Caller(socket=f"vramq-run-{secrets.token_hex(16)}")
     request = request._replace(spec=request.spec.model_copy(update={"caller": caller}))
-    with progress_bars("bytes") as on_progress:
-        requests = [*sending.with_uploads(service, [request], on_progress)]
+    with ProgressBars() as bars:
+        requests = [*sending.with_uploads(service, [request], bars.show_bytes)]
     job_id = _submit(service, requests[0])
     for number in (signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, signal.default_int_handler)

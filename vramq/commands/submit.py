@@ -46,7 +46,7 @@ def submit(
     """
     from vramq.commands.context import current_settings
     from vramq.commands.output import answer
-    from vramq.commands.progress_bars import progress_bars
+    from vramq.commands.progress_bars import ProgressBars
     from vramq.service import Service
     from vramq.submission import job_requests, pitfalls, sending
     from vramq.submission.autostart import ensure_started
@@ -80,19 +80,20 @@ def submit(
     ensure_started(settings)
     done = submissions.Submitted(first[0])
     counts: Counter[str] = Counter()
-    with progress_bars("jobs") as on_progress, progress_bars("bytes") as on_upload:
+    with ProgressBars() as bars:
 
         def advance(step: str, jobs: int) -> None:
             counts[step] += jobs
             if size > len(first):
-                on_progress(step, counts[step], size)
+                bars.show_jobs(step, counts[step], size)
 
         def on_sent(part: "Sequence[JobRequest]") -> None:
             done.add_jobs(part)
             advance("Sending", len(part))
 
         try:
-            for step in sending.in_steps(service, itertools.chain(first, rest), on_sent, on_upload):
+            jobs_to_send = itertools.chain(first, rest)
+            for step in sending.in_steps(service, jobs_to_send, on_sent, bars.show_bytes):
                 done.add_receipts(step)
                 advance("Queuing", len(step.receipts))
         except KeyboardInterrupt:

@@ -131,12 +131,8 @@ def _fields(job: JobRecord) -> Event:
     reason = "until its --begin time" if job.begin_at and not job.held else info.reason
     # The reason of a job that someone ended begins with what they did.
     is_plain = (job.state == "running" and progress) or job.was_cancelled_by_user or info.pruned
-    summary = [
-        None if is_plain else job.state,
-        progress,
-        info.progress_message if progress else None,
-        reason,
-    ]
+    parts = None if is_plain else job.state, progress, info.progress_message if progress else None
+    status = " ".join(filter(None, parts))
     return {
         "uuid": str(job.id),
         "name": job.name,
@@ -144,7 +140,7 @@ def _fields(job: JobRecord) -> Event:
         "owned_by": job.owned_by,
         "args": job.shape.request.describe() + (" (simulated)" if info.simulated else ""),
         "kwargs": f"owner {job.owner}, priority {job.priority}",
-        "result": " ".join(part for part in summary if part),
+        "result": ": ".join(filter(None, (status, reason))),
         "exception": info.reason if has_failed else None,
         "retries": max(0, len(job.attempts) - 1),
         "hostname": attempt.members[0].queue if attempt else no_worker,

@@ -259,6 +259,8 @@ class WaitReport(NamedTuple):
     deadlock: Deadlock | None = None
     wait: Wait | None = None
     """Until when a job that has a --begin time is expected to wait."""
+    is_too_late: bool = False
+    """Whether such a job is expected to pass its deadline first."""
 
 
 class ClusterStatus(NamedTuple):

@@ -251,7 +251,9 @@ def explain(store: Store, job: JobRecord) -> WaitReport:
         found = explanations.explain(cluster, job.id, sets[position.ready_set], position.ahead)
         return WaitReport(job, Forecast(cluster.now, found, has_scheduler), deadlock=deadlock)
     if has_scheduler and (arrival := cluster.arrival_of(job.id)):
-        return WaitReport(job, deadlock=deadlock, wait=_wait(cluster, arrival))
+        outlook = forecast.outlook_for(cluster, [arrival])
+        wait, is_too_late = _wait(cluster, outlook, arrival), outlook.is_too_late(arrival)
+        return WaitReport(job, deadlock=deadlock, wait=wait, is_too_late=is_too_late)
     # The job may have started since it was read.
     job = store.jobs.get(job.id)
     return WaitReport(
@@ -267,11 +269,11 @@ def expected_start(store: Store, job_id: int) -> Wait | None:
     if not (position and store.jobs.get(job_id).is_ready and leader_version(store.connection)):
         return None
     cluster = store.cluster_state.current([position.ready_set], is_hurried=True)
-    return _wait(cluster, position)
+    return _wait(cluster, forecast.outlook_for(cluster, [position]), position)
 
 
-def _wait(cluster: ClusterState, position: QueuePosition) -> Wait | None:
-    start = forecast.outlook_for(cluster, [position]).starts.get(position)
+def _wait(cluster: ClusterState, outlook: forecast.Outlook, position: QueuePosition) -> Wait | None:
+    start = outlook.starts.get(position)
     return Wait(cluster.now, start.at) if start else None
 
 

@@ -25,7 +25,7 @@ def timeline(store: Store, since: PastTime) -> Timeline:
     held = [each for each in holdings if (each.end or now) >= start]
     if not leader_version(store.connection):
         return Timeline(start, now, list(cluster.hosts), held, [], now, has_scheduler=False)
-    outlook = forecast.outlook(cluster, lambda found: len(found) >= _ENOUGH_STARTS)
+    outlook = forecast.outlook(cluster, lambda so_far: len(so_far.starts) >= _ENOUGH_STARTS)
     until = round(1000 * outlook.until) if outlook.until < math.inf else None
     starts = _expected_starts(store, cluster, outlook)
     return Timeline(start, now, list(cluster.hosts), held, starts, until)
@@ -40,5 +40,8 @@ def _expected_starts(store: Store, cluster: ClusterState, outlook: Outlook) -> l
     for job in store.jobs.find([*starts]):
         at, placement, _ = starts[job.id]
         cards = {b.uuid: b.vram_mb for member in placement.members for b in member.bookings}
-        found.append(ExpectedStart(job, round(1000 * at), placement.estimate_s, cards))
+        run_s = placement.estimate_s
+        if job.deadline:
+            run_s = min(run_s or math.inf, job.deadline / 1000 - at)
+        found.append(ExpectedStart(job, round(1000 * at), run_s, cards))
     return found

@@ -186,12 +186,16 @@ class Row:
     @property
     def expected_start(self) -> float | None:
         """Returns when it started, or else when the planner expects it to."""
-        if not self.job.is_ready or not self._listing.forecasts:
+        if not (self.job.is_ready or self.job.begin_at) or not self._listing.forecasts:
             return self.started_at or self.job.begin_at
         self._listing.forecasts -= 1
-        forecast = self._listing.service.explain(self.job.id).forecast
-        start = forecast and forecast.explanation.start
-        return 1000 * start.at if start else None
+        report = self._listing.service.explain(self.job.id)
+        if report.forecast:
+            start = report.forecast.explanation.start
+            return 1000 * start.at if start else None
+        if report.is_too_late:
+            return None
+        return 1000 * report.wait.until if report.wait else self.job.begin_at
 
     @property
     def ends_at(self) -> float | None:

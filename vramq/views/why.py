@@ -8,7 +8,7 @@ from typing import Any
 from vramq.broker.model.jobs import local_moment, moment
 from vramq.broker.text import count, id_ranges
 from vramq.broker.units import format_duration
-from vramq.scheduler.reasons import Preempts
+from vramq.scheduler.reasons import DeadlineComesFirst, Preempts
 from vramq.service.models import Forecast, JobRequest, WaitReport
 from vramq.views import job_views, reasons
 
@@ -33,6 +33,8 @@ def describe_wait(report: WaitReport) -> dict[str, Any]:
         sentences = [_not_waiting_for_room(report)]
         if report.wait:
             sentences.append(estimated_start(report.wait.until, report.wait.now))
+        if report.is_too_late:
+            sentences += reasons.sentences([DeadlineComesFirst()])
     if report.deadlock:
         sentences.insert(1, report.deadlock.describe())
     start_at = report.wait.until if report.wait else None
