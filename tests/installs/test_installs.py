@@ -68,11 +68,12 @@ def lowest_versions():
     return [each.replace(">=", "==") for each in dependencies]
 
 
+@pytest.mark.release
 @pytest.mark.parametrize(
     ("python", "pins"),
     [
-        pytest.param("3.10", [], id="oldest Python", marks=pytest.mark.release),
-        pytest.param("3.14", [], id="newest Python", marks=pytest.mark.release),
+        pytest.param("3.10", [], id="oldest Python"),
+        pytest.param("3.14", [], id="newest Python"),
         pytest.param("3.10", lowest_versions(), id="lowest dependencies"),
     ],
 )
