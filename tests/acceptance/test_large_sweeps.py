@@ -3,6 +3,7 @@
 import pytest
 
 import vramq
+from tests.support.terminal import Terminal
 from vramq.broker.store import keys
 from vramq.submission import sending
 
@@ -26,7 +27,7 @@ def test_a_sweep_in_parts_is_queued_whole_or_not_at_all(lab, monkeypatch):
 @pytest.mark.slow
 def test_a_large_sweep_shows_its_progress_on_a_terminal(lab):
     size, first = sending.PART + 1, lab.store.jobs.last_id() + 1
-    env = {"TTY_COMPATIBLE": "1", "TERM": "xterm"}
-    done = lab.run("submit", "--array", f"1-{size}", "--begin", "1d", "true", env=env)
-    assert done.stdout.startswith(f"{size:,} jobs queued: {first}-{first + size - 1} ")
-    assert f"{size}/{size}" in done.stderr
+    terminal = Terminal(lab, "submit", "--array", f"1-{size}", "--begin", "1d", "true")
+    assert terminal.status() == 0
+    assert terminal.screen().startswith(f"{size:,} jobs queued: {first}-{first + size - 1} ")
+    assert f"{size:,} of {size:,}" in terminal.text

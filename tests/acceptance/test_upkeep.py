@@ -70,7 +70,8 @@ def test_the_installed_units_commands_restart_under_a_running_job(new_site, tmp_
     with open(section["PIDFile"]) as file:
         assert alive(int(file.read()))
     assert (alive(pid), len(site.json("gpus"))) == (True, 2)
-    found = psutil.Process(site.home.daemon_pid("scheduler")).environ()
+    # Celery's own processes would hide their variables if setproctitle were installed.
+    found = psutil.Process(site.home.daemon_pid("agent")).environ()
     expected = of_up | {"XDG_CONFIG_HOME": str(tmp_path), "PATH": os.environ["PATH"]}
     assert {name: found.get(name) for name in expected} == expected
     assert "hunter2" not in path.read_text()

@@ -113,7 +113,7 @@ def test_the_daemons_get_the_same_variables_under_a_unit_as_under_up(new_machine
     passed = {"https_proxy": f"http://a:hunter2@127.0.0.1:{free_port()}", "SSL_CERT_DIR": "/run"}
     roots = passed | {"LD_LIBRARY_PATH": "/home/bob:/run/lib:", "XDG_CONFIG_HOME": "/run/config"}
     lab.root.run("up", "--shared", "--fake-gpus", "1x24G", "--no-flower", env=roots)
-    of_up = psutil.Process(lab.pids()["scheduler"]).environ()
+    of_up = psutil.Process(lab.pids()["agent"]).environ()
     lab.root.run("service", "--install", "--shared", env=roots)
     of_unit = dict(pair.split("=", 1) for pair in shlex.split(lab.root.sh("cat /etc/vramq.env")))
     for name in [*roots, "PATH", "HOME"]:
