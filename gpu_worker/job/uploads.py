@@ -186,7 +186,10 @@ def _under(path: Path) -> Iterator[Path]:
 def main(action: str, *words: str) -> None:
     if action == "enter":
         enter(Path(words[0]), words[1], [*words[2:]])
-    with open(words[0], "wb") as out:
+    # If the worker has died, a plain open would wait for a reader for ever. This one fails.
+    fifo = os.open(words[0], os.O_WRONLY | os.O_NONBLOCK)
+    os.set_blocking(fifo, True)
+    with open(fifo, "wb") as out:
         if action == "outputs":
             outputs(out, Path(words[1]), json.loads(words[2]))
         elif action == "sizes":

@@ -135,3 +135,9 @@ def test_a_file_that_is_written_over_during_a_fetch_does_not_arrive(tmp_path, mo
     done = fetching.fetch(host, 1, [], tmp_path / "to", overwrite=True)
     assert (done.written, done.changing) == ((["ck", "z"], []) if is_whole else (["z"], ["ck"]))
     assert (tmp_path / "to" / "ck").read_bytes() == (old if is_whole else b"good")
+
+
+def test_the_owners_program_ends_if_its_worker_has_died(tmp_path):
+    os.mkfifo(fifo := tmp_path / "fifo")
+    with pytest.raises(OSError, match="No such device"):
+        on_host.main("sizes", str(fifo), str(tmp_path))
