@@ -54,6 +54,8 @@ def test_the_queue_is_in_the_planners_order_and_can_be_cancelled(lab, visit):
     expect(page.locator(f"[data-job='{held.id}']")).to_contain_text("Begins at")
 
     page.locator(f"[data-cancel='{urgent.id}']").click()
+    # The browser drops a move while the question is open, and the rows would then hold still.
+    expect(page.locator("#done")).to_have_text(f"Cancelled job {urgent.id}.")
     page.mouse.move(0, 0)
     expect(page.locator("#queue .vq-name")).to_have_text(order[1:])
     page.get_by_text(order[1], exact=True).click()
