@@ -143,7 +143,8 @@ def at_risk(
     now = cluster.now
     risky = set()
     waiting = {job.id: queued[job.id] for job in jobs if job.id in queued and job.is_ready}
-    waiting |= {j.id: place for j in jobs if j.begin_at and (place := cluster.arrival_of(j.id))}
+    arrivals = cluster.arrival_positions()
+    waiting |= {job.id: arrivals[job.id] for job in jobs if job.begin_at and job.id in arrivals}
     ahead = outlook_for(cluster, waiting.values()) if waiting else Outlook({}, now)
     known = {id: ahead.starts[place] for id, place in waiting.items() if place in ahead.starts}
     for job in jobs:

@@ -240,9 +240,9 @@ class ClusterState:
             return self.totals.jobs.total()
         return sum(ready.size for ready in self.ready_sets)
 
-    def arrival_of(self, job: int) -> QueuePosition | None:
-        heads = ((s.id, n, head) for s in self.arrivals for n, head in enumerate(s.heads))
-        return next((QueuePosition(id, n) for id, n, head in heads if head.id == job), None)
+    def arrival_positions(self) -> dict[int, QueuePosition]:
+        """Returns the position of each job in `arrivals`, by its id."""
+        return {h.id: QueuePosition(s.id, n) for s in self.arrivals for n, h in enumerate(s.heads)}
 
     def run_time(self, ready: ReadySet) -> float:
         """Estimates how long a job of the set still needs."""

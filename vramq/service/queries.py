@@ -250,7 +250,7 @@ def explain(store: Store, job: JobRecord) -> WaitReport:
     if position and job.is_ready and position.ready_set in sets:
         found = explanations.explain(cluster, job.id, sets[position.ready_set], position.ahead)
         return WaitReport(job, Forecast(cluster.now, found, has_scheduler), deadlock=deadlock)
-    if has_scheduler and (arrival := cluster.arrival_of(job.id)):
+    if has_scheduler and (arrival := cluster.arrival_positions().get(job.id)):
         outlook = forecast.outlook_for(cluster, [arrival])
         wait, is_too_late = _wait(cluster, outlook, arrival), outlook.is_too_late(arrival)
         return WaitReport(job, deadlock=deadlock, wait=wait, is_too_late=is_too_late)
