@@ -1,6 +1,5 @@
 """The agent's child processes. They are forked, since shared imports save over half the memory."""
 
-import ctypes
 import multiprocessing
 import os
 import signal
@@ -8,7 +7,8 @@ from collections.abc import Callable
 from multiprocessing.connection import Connection
 from typing import Any
 
-_PR_SET_PDEATHSIG = 1
+from vramq.gpu_worker.job.processes import end_with_parent
+
 _FORK = multiprocessing.get_context("fork")
 
 
@@ -41,9 +41,7 @@ class Child:
 
 
 def _run(body: Callable[[Connection], None], pipe: Connection, parent: int) -> None:
-    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)
-    if os.getppid() != parent:
-        return
+    end_with_parent(parent, signal.SIGKILL)
     signal.set_wakeup_fd(-1)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     # The child leaves the process group, so that Ctrl-C reaches only the agent, which ends it.

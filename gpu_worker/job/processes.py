@@ -168,9 +168,11 @@ def replace_with(command: Sequence[str], env: Mapping[str, str]) -> NoReturn:
         sys.exit(127 if isinstance(error, FileNotFoundError) else 126)
 
 
-def end_with_parent(number: int) -> None:
-    """Has this process get the signal when its parent ends."""
+def end_with_parent(parent: int, number: int) -> None:
+    """Has this process get the signal when its parent ends, or exit if it has ended already."""
     _LIBC.prctl(_PR_SET_PDEATHSIG, int(number), 0, 0, 0)
+    if os.getppid() != parent:
+        os._exit(128 + number)
 
 
 def adopt_orphans() -> None:

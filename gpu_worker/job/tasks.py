@@ -83,10 +83,10 @@ class LocalProcess(subprocess.Popen[bytes]):
 
 def start(task: Task, streams: Streams) -> LocalProcess | Unstarted:
     """Starts a task, which is killed if the calling thread ends before it."""
-    changes = limits.changes_for(task.limits)
+    changes, parent = limits.changes_for(task.limits), os.getpid()
 
     def prepare_child() -> None:
-        processes.end_with_parent(signal.SIGKILL)
+        processes.end_with_parent(parent, signal.SIGKILL)
         limits.apply(changes)
         signal.pthread_sigmask(signal.SIG_SETMASK, ())
 

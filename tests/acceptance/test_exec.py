@@ -1,5 +1,6 @@
 """`exec` and --port on this machine. tests/shared/test_laptop.py goes through ssh."""
 
+import os
 import signal
 import subprocess
 
@@ -8,6 +9,7 @@ import pytest
 
 from tests.support.processes import until
 from tests.support.terminal import Terminal
+from vramq.commands import ssh
 
 pytestmark = pytest.mark.slow
 
@@ -48,6 +50,14 @@ def test_the_command_does_not_outlive_exec(lab, number):
     beside.send_signal(number)
     until(lambda: not psutil.pid_exists(pid))
     assert gated.job.info().state == "running"
+
+
+def test_attach_does_not_wait_for_a_job_if_ssh_went_before_it_had_started(site):
+    theirs, ours = os.pipe()
+    os.close(theirs)
+    attach = site.spawn("attach", ssh.encode(["@nobody-listens", "true"]), stdout=ours)
+    os.close(ours)
+    assert attach.wait(60) == -signal.SIGHUP
 
 
 def test_a_shell_has_a_terminal_of_its_own(lab):

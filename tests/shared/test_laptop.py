@@ -135,13 +135,25 @@ def test_run_gets_a_card_on_another_host(lab):
     assert "--upload" in ada.run("run", "--cwd", "/only/here", "true", status=1).stderr
 
 
-def test_the_card_is_freed_when_the_laptop_goes_away(lab):
-    ada = lab.laptops["ada"]
-    run = ada.spawn(BIN / "vramq", "run", "--cwd", "/", "sh", "-c", "echo $$; exec sleep 600")
+def goes_away(laptop):
+    run = laptop.spawn(BIN / "vramq", "run", "--cwd", "/", "sh", "-c", "echo $$; exec sleep 600")
     pid = int(run.stdout.readline())
     run.kill()
     until(lambda: not psutil.pid_exists(pid))
-    ada.run("wait", "last", status=128 + 1)
+    laptop.run("wait", "last", status=128 + 1)
+
+
+def test_the_card_is_freed_when_the_laptop_goes_away(lab):
+    goes_away(lab.laptops["ada"])
+
+
+def test_the_card_is_freed_though_a_shared_connection_of_ssh_stays_open(lab):
+    eve = lab.laptops["eve"]
+    eve.sh("echo 'ControlPath ~/.ssh/shared' >> .ssh/config")
+    master = eve.spawn("ssh", "-M", "-N", "-l", "eve", socket.gethostname())
+    until(eve.file(".ssh/shared").exists)
+    goes_away(eve)
+    assert master.poll() is None
 
 
 def test_a_failure_of_ssh_names_the_fix_and_frees_the_card(lab):

@@ -1,7 +1,6 @@
 """The commands that reach into a job from any machine: `exec`, `forward` and `fetch`."""
 
 import contextlib
-import signal
 import socket
 import time
 from collections.abc import Callable
@@ -18,7 +17,6 @@ from vramq.commands.context import current_service, one_job
 from vramq.commands.flags import acting_options, owner_option
 from vramq.commands.output import answer, note
 from vramq.commands.progress_bars import ProgressBars
-from vramq.gpu_worker.job import processes
 from vramq.service import Service
 from vramq.service.models import Location
 
@@ -50,8 +48,7 @@ def exec(id: str, command: tuple[str, ...], owner: str | None) -> int:
 @click.argument("encoded")
 def attach(encoded: str) -> int:
     """Run a command inside a job on this host. `exec` and `run` start this through ssh."""
-    # Without a terminal, sshd sends no SIGHUP when its client has gone.
-    processes.end_with_parent(signal.SIGHUP)
+    ssh.hang_up_with_client()
     address, *command = ssh.decode(encoded)
     return attachment.run(address, command)
 

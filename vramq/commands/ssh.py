@@ -2,13 +2,16 @@
 
 import base64
 import contextlib
+import functools
 import json
 import os
+import select
 import shlex
 import shutil
 import signal
 import socket
 import subprocess
+import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -79,6 +82,22 @@ def _status_within(child: "subprocess.Popen[bytes]", seconds: float) -> int | No
     return None
 
 
+def hang_up_with_client() -> None:
+    """Has this process, which sshd started, get SIGHUP when its client goes or has gone.
+
+    Without a terminal, sshd only closes our stdout. For a shared connection, it even lives on.
+    """
+
+    def watch() -> None:
+        hangup = select.poll()
+        hangup.register(1, select.POLLHUP | select.POLLERR)
+        hangup.poll()
+        signal.pthread_kill(main_thread, signal.SIGHUP)
+
+    main_thread = threading.get_ident()
+    threading.Thread(target=watch, daemon=True).start()
+
+
 def encode(words: Sequence[str]) -> str:
     """Returns one word that no login shell changes. Each has its own rules for quotes."""
     return base64.urlsafe_b64encode(json.dumps(words).encode()).decode()
@@ -129,7 +148,7 @@ def _ssh(
     *login, host = _destination(location)
     with subprocess.Popen(
         ["ssh", "-o", "LogLevel=ERROR", *options, *login, "--", host, *command],
-        preexec_fn=lambda: processes.end_with_parent(signal.SIGTERM),
+        preexec_fn=functools.partial(processes.end_with_parent, os.getpid(), signal.SIGTERM),
         **streams,
     ) as child:
         try:
