@@ -5,6 +5,7 @@ from datetime import timedelta
 import pytest
 
 from tests.support.builders import new_jobs, service
+from vramq.broker.store.hosts import Hosts
 from vramq.scheduler import planner, start_order
 from vramq.views.why import describe_wait
 
@@ -63,6 +64,36 @@ def test_far_back_the_place_is_called_rough(rig, monkeypatch):
     last = rig.submit(priority=2)
     said = describe_wait(service(rig.store).explain(last))["reasons"]
     assert said[1] == "It comes after about 60 jobs: 60 of higher priority."
+
+
+@pytest.mark.parametrize(
+    "expected_start",
+    [
+        lambda service, id: service.expected_start(id),
+        lambda service, id: service.explain(id).estimated_start,
+        lambda service, id: {
+            each.job.id: each.at for each in service.timeline(timedelta(hours=1)).starts
+        }.get(id),
+    ],
+    ids=["submit", "why", "timeline"],
+)
+def test_a_job_that_starts_while_the_queue_is_read_does_not_wait_for_itself(
+    rig, monkeypatch, expected_start
+):
+    first, second = sweep(rig, 2)
+    rig.leader.look(afresh=True)
+
+    def start_and_read(hosts):
+        monkeypatch.undo()
+        rig.start(first)
+        return hosts.all()
+
+    asked = service(rig.store)
+    monkeypatch.setattr(Hosts, "all", start_and_read)
+    assert expected_start(asked, first) is None
+    assert rig.job(first).state == "running"
+    rig.leader.look(afresh=False)
+    assert expected_start(asked, second)
 
 
 def test_expected_starts_take_turns_as_the_queue_does(rig):

@@ -239,9 +239,19 @@ def at_risk(store: Store, jobs: Iterable[JobRecord]) -> list[JobRecord]:
     return [job for job in dated if job.id in risky]
 
 
+def _cluster_around(
+    store: Store, job_id: int, **how: bool
+) -> tuple[ClusterState, QueuePosition | None]:
+    """Returns a cluster state that has the job's ready set, and its position if it still waits."""
+    states = store.cluster_state
+    sets = [each.ready_set for each in states.positions([job_id]).values()]
+    cluster = states.current(sets, **how)
+    # A job that has started meanwhile is on its card too, and would seem to wait for itself.
+    return cluster, states.positions([job_id]).get(job_id)
+
+
 def explain(store: Store, job: JobRecord) -> WaitReport:
-    position = store.cluster_state.positions([job.id]).get(job.id)
-    cluster = store.cluster_state.current([position.ready_set] if position else [], with_later=True)
+    cluster, position = _cluster_around(store, job.id, with_later=True)
     has_scheduler = bool(leader_version(store.connection))
     sets = {ready.id: ready for ready in cluster.ready_sets}
     deadlock = store.waits.deadlock()
@@ -250,7 +260,7 @@ def explain(store: Store, job: JobRecord) -> WaitReport:
     if position and job.is_ready and position.ready_set in sets:
         found = explanations.explain(cluster, job.id, sets[position.ready_set], position.ahead)
         return WaitReport(job, Forecast(cluster.now, found, has_scheduler), deadlock=deadlock)
-    if has_scheduler and (arrival := cluster.arrival_positions().get(job.id)):
+    if position and has_scheduler and (arrival := cluster.arrival_positions().get(job.id)):
         outlook = forecast.outlook_for(cluster, [arrival])
         wait, is_too_late = _wait(cluster, outlook, arrival), outlook.is_too_late(arrival)
         return WaitReport(job, deadlock=deadlock, wait=wait, is_too_late=is_too_late)
@@ -265,11 +275,11 @@ def explain(store: Store, job: JobRecord) -> WaitReport:
 
 
 def expected_start(store: Store, job_id: int) -> Wait | None:
-    position = store.cluster_state.positions([job_id]).get(job_id)
-    if not (position and store.jobs.get(job_id).is_ready and leader_version(store.connection)):
+    is_ready = any(job.is_ready for job in store.jobs.find([job_id]))
+    if not (is_ready and leader_version(store.connection)):
         return None
-    cluster = store.cluster_state.current([position.ready_set], is_hurried=True)
-    return _wait(cluster, forecast.outlook_for(cluster, [position]), position)
+    cluster, position = _cluster_around(store, job_id, is_hurried=True)
+    return position and _wait(cluster, forecast.outlook_for(cluster, [position]), position)
 
 
 def _wait(cluster: ClusterState, outlook: forecast.Outlook, position: QueuePosition) -> Wait | None:

@@ -37,7 +37,8 @@ def _expected_starts(store: Store, cluster: ClusterState, outlook: Outlook) -> l
     # A set may have shrunk between the reads of its size and of its ids.
     starts = {ids[id][n]: start for (id, n), start in outlook.starts.items() if n < len(ids[id])}
     found = []
-    for job in store.jobs.find([*starts]):
+    # A job may have started since its set was read.
+    for job in (job for job in store.jobs.find([*starts]) if job.state == "queued"):
         at, placement, _ = starts[job.id]
         cards = {b.uuid: b.vram_mb for member in placement.members for b in member.bookings}
         run_s = placement.estimate_s
