@@ -6,6 +6,7 @@ from datetime import datetime
 
 import pytest
 
+from tests.support.processes import until
 from tests.support.slurm import SlurmUser
 
 pytestmark = [pytest.mark.slurm, pytest.mark.transports(in_ci=[])]
@@ -83,6 +84,15 @@ def test_the_expected_start_allows_for_the_jobs_ahead_as_well_as_for_begin(slurm
     assert why.timestamp() > slurm.site.store.jobs.get(later).begin_at / 1000
     listed = slurm(f"squeue --start -h -j {later},{never} -S i -o %S").split()
     assert listed == [f"{why:%Y-%m-%dT%H:%M:%S}", "N/A"]
+
+
+def test_no_start_is_expected_while_no_scheduler_runs(site, tmp_path):
+    slurm = SlurmUser(site.up(), tmp_path)
+    site.up("--no-scheduler")
+    until(lambda: not site.json("status")["scheduler_running"])
+    id = slurm.submit("true", flags="-G 1 -t 5")
+    assert site.json("why", id)["estimated_start"] is None
+    assert slurm(f"squeue --start -h -j {id} -o %S") == "N/A\n"
 
 
 def test_an_impossible_dependency_stays_pending(slurm):

@@ -262,6 +262,13 @@ class WaitReport(NamedTuple):
     is_too_late: bool = False
     """Whether such a job is expected to pass its deadline first."""
 
+    @property
+    def estimated_start(self) -> float | None:
+        """Returns None if no start is foreseen, as when no scheduler runs."""
+        if self.forecast and self.forecast.has_scheduler and self.forecast.explanation.start:
+            return self.forecast.explanation.start.at
+        return self.wait.until if self.wait else None
+
 
 class ClusterStatus(NamedTuple):
     now: int

@@ -190,12 +190,9 @@ class Row:
             return self.started_at or self.job.begin_at
         self._listing.forecasts -= 1
         report = self._listing.service.explain(self.job.id)
-        if report.forecast:
-            start = report.forecast.explanation.start
-            return 1000 * start.at if start else None
-        if report.is_too_late:
-            return None
-        return 1000 * report.wait.until if report.wait else self.job.begin_at
+        if report.estimated_start:
+            return 1000 * report.estimated_start
+        return None if report.forecast or report.is_too_late else self.job.begin_at
 
     @property
     def ends_at(self) -> float | None:

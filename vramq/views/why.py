@@ -37,9 +37,7 @@ def describe_wait(report: WaitReport) -> dict[str, Any]:
             sentences += reasons.sentences([DeadlineComesFirst()])
     if report.deadlock:
         sentences.insert(1, report.deadlock.describe())
-    start_at = report.wait.until if report.wait else None
-    if report.forecast and report.forecast.has_scheduler and found and found.start:
-        start_at = found.start.at
+    start_at = report.estimated_start
     return {
         "id": job.id,
         "reasons": sentences,
