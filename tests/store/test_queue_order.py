@@ -5,6 +5,7 @@ from datetime import timedelta
 import pytest
 
 from tests.support.builders import new_jobs, service
+from vramq.broker.store.cluster_state import ClusterStates
 from vramq.broker.store.hosts import Hosts
 from vramq.scheduler import planner, start_order
 from vramq.views.why import describe_wait
@@ -66,34 +67,52 @@ def test_far_back_the_place_is_called_rough(rig, monkeypatch):
     assert said[1] == "It comes after about 60 jobs: 60 of higher priority."
 
 
-@pytest.mark.parametrize(
-    "expected_start",
-    [
-        lambda service, id: service.expected_start(id),
-        lambda service, id: service.explain(id).estimated_start,
-        lambda service, id: {
-            each.job.id: each.at for each in service.timeline(timedelta(hours=1)).starts
-        }.get(id),
-    ],
-    ids=["submit", "why", "timeline"],
-)
-def test_a_job_that_starts_while_the_queue_is_read_does_not_wait_for_itself(
-    rig, monkeypatch, expected_start
-):
-    first, second = sweep(rig, 2)
-    rig.leader.look(afresh=True)
+def start_during_next_read(rig, monkeypatch, job, step):
+    """Has the job start just before that step of reading the cluster state."""
 
-    def start_and_read(hosts):
+    def start_and_read(*arguments):
         monkeypatch.undo()
-        rig.start(first)
-        return hosts.all()
+        rig.start(job)
+        return getattr(*step)(*arguments)
 
-    asked = service(rig.store)
-    monkeypatch.setattr(Hosts, "all", start_and_read)
-    assert expected_start(asked, first) is None
+    rig.leader.look(afresh=True)
+    monkeypatch.setattr(*step, start_and_read)
+
+
+def start_by_submit(asked, id):
+    wait = asked.expected_start(id)
+    return wait and wait.until
+
+
+def start_by_why(asked, id):
+    return asked.explain(id).estimated_start
+
+
+def start_by_timeline(asked, id):
+    return {each.job.id: each.at for each in asked.timeline(timedelta(hours=1)).starts}.get(id)
+
+
+@pytest.mark.parametrize("start", [start_by_submit, start_by_why, start_by_timeline])
+def test_a_job_that_starts_while_the_queue_is_read_does_not_wait_for_itself(
+    rig, monkeypatch, start
+):
+    first, _ = sweep(rig, 2)
+    start_during_next_read(rig, monkeypatch, first, (Hosts, "all"))
+    assert start(service(rig.store), first) is None
     assert rig.job(first).state == "running"
-    rig.leader.look(afresh=False)
-    assert expected_start(asked, second)
+
+
+@pytest.mark.parametrize("start", [start_by_submit, start_by_why])
+@pytest.mark.parametrize(
+    "step",
+    [(ClusterStates, "_read_sets"), (Hosts, "all"), (ClusterStates, "policy")],
+    ids=["before the sets", "before the hosts", "after the hosts"],
+)
+def test_the_job_behind_it_waits_for_it_once(rig, monkeypatch, start, step):
+    first, second = sweep(rig, 2)
+    start_during_next_read(rig, monkeypatch, first, step)
+    expected = start(service(rig.store), second)
+    assert expected == pytest.approx(rig.job(first).info().started_at.timestamp() + 3600, abs=60)
 
 
 def test_expected_starts_take_turns_as_the_queue_does(rig):

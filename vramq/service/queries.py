@@ -38,6 +38,7 @@ _QUEUED_SHOWN = 100
 _ENDED_SHOWN = 20
 _LONGEST_PATTERN = 1000
 _ENDED_SWEEPS_SHOWN = 5
+_MOST_READS = 3
 PAGE_SIZE = 100
 
 
@@ -242,12 +243,20 @@ def at_risk(store: Store, jobs: Iterable[JobRecord]) -> list[JobRecord]:
 def _cluster_around(
     store: Store, job_id: int, **how: bool
 ) -> tuple[ClusterState, QueuePosition | None]:
-    """Returns a cluster state that has the job's ready set, and its position if it still waits."""
+    """Returns a cluster state that has the job's ready set, and its position if it still waits.
+
+    A job that starts during the reads may be both in its set and on its card. So they are repeated
+    if this job has moved up meanwhile.
+    """
     states = store.cluster_state
-    sets = [each.ready_set for each in states.positions([job_id]).values()]
-    cluster = states.current(sets, **how)
-    # A job that has started meanwhile is on its card too, and would seem to wait for itself.
-    return cluster, states.positions([job_id]).get(job_id)
+    after = states.positions([job_id]).get(job_id)
+    for _ in range(_MOST_READS):
+        before = after
+        cluster = states.current([before.ready_set] if before else [], **how)
+        after = states.positions([job_id]).get(job_id)
+        if after in (before, None):
+            break
+    return cluster, after and before
 
 
 def explain(store: Store, job: JobRecord) -> WaitReport:
