@@ -36,10 +36,12 @@ def test_unified_memory_is_a_share_of_the_hosts_ram(new_site, nvml):
     job = site.submit(*nvml.command(200, "measured"), vram="300M", env=site.variables)
     assert job.wait(60).peak_vram_mb == 200
 
-    first = site.gated(vram="300M", mem=round(0.8 * ram_mb) - 500)
+    # Their --mem alone would fit the pool. Half of it leaves room for what this machine uses.
+    half = {"vram": "300M", "mem": round(0.4 * ram_mb) - 200}
+    first = site.gated(**half)
     first.started()
-    second = site.gated(vram="300M")
-    assert "lab gpu0 has 0.2 GiB" in site.run("why", second.job.id).stdout
+    second = site.gated(**half)
+    assert "booked as RAM" in site.run("why", second.job.id).stdout
     first.exit()
     second.started()
 

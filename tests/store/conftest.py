@@ -2,7 +2,7 @@ import contextlib
 
 import pytest
 
-from tests.support.rig import Rig
+from tests.support.rig import Rig, lasting_lease
 from tests.support.stage import Stage
 from vramq.gpu_worker.worker import diagnosis
 
@@ -13,6 +13,12 @@ def rig(store):
     rig = Rig(store)
     rig.join()
     return rig
+
+
+@pytest.fixture
+def _lasting_lease():
+    with lasting_lease():
+        yield
 
 
 @pytest.fixture

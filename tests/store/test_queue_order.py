@@ -10,6 +10,8 @@ from vramq.broker.store.hosts import Hosts
 from vramq.scheduler import planner, start_order
 from vramq.views.why import describe_wait
 
+pytestmark = pytest.mark.usefixtures("_lasting_lease")
+
 
 def sweep(rig, size, **options):
     params = "n=" + ",".join(map(str, range(size)))
@@ -30,8 +32,6 @@ def real_order(rig, running):
         placements = planner.plan(rig.store.cluster_state.current()).placements
         if not placements:
             return order
-        # On a slow machine, the lease would run out before the queue does.
-        rig.leader.look(afresh=False)
         assert rig.leader.commit(placements) == 1
         order.append(placements[0].job)
         rig.claim(running := rig.member(order[-1]))

@@ -19,6 +19,7 @@ from vramq.scheduler.reasons import Behind
 from vramq.service import cluster, queries
 from vramq.views.why import describe_wait
 
+pytestmark = pytest.mark.usefixtures("_lasting_lease")
 HOUR = timedelta(hours=1)
 SUBMISSIONS = st.lists(
     st.tuples(
@@ -98,7 +99,6 @@ def test_the_expected_starts_are_those_that_why_gives(store, submissions):
     assert found.foreseen_until is None
     by_why = {}
     for id in store.jobs.in_states(["queued"]):
-        rig.leader.look(afresh=False)
         if at := describe_wait(service.explain(id))["estimated_start"]:
             by_why[id] = 1000 * datetime.fromisoformat(at).timestamp()
     assert {each.job.id: each.at for each in found.starts} == pytest.approx(by_why, abs=1, rel=0)
@@ -157,7 +157,6 @@ def test_a_long_queue_is_read_in_part_and_tells_what_the_whole_would(store):
     store.submissions.submit([*jobs, builders.new_job(priority=1)])
 
     def told(job):
-        rig.leader.look(afresh=False)
         found = service.explain(job).forecast.explanation
         [behind] = [each for each in found.reasons if isinstance(each, Behind)]
         return behind.ranked_higher + behind.more_urgent, behind.is_rough, found.start
@@ -172,10 +171,8 @@ def test_a_long_queue_is_read_in_part_and_tells_what_the_whole_would(store):
     assert told(whole[2])[:2] == third[:2] == (2, False)
     assert told(whole[2])[2].at == third[2].at
     assert told(whole[800]) == (pytest.approx(800, abs=20), True, None)
-    rig.leader.look(afresh=False)
     first = service.overview()
     assert [job.id for job, _ in first.ready] == whole[:50]
-    rig.leader.look(afresh=False)
     assert service.overview(900).unordered[-1].id == whole[-1]
 
     rig.leader.resign()
@@ -195,7 +192,6 @@ def test_the_forecast_of_a_long_queue_is_the_whole_ones_as_far_as_it_goes(store,
     small = rig.submit(vram="5G", time="1h", priority=1, owner="u1")
 
     def told():
-        rig.leader.look(afresh=False)
         starts = [(each.job.id, each.at) for each in service.timeline(HOUR).starts]
         return starts, [job.id for job, _ in service.overview(200).ready]
 

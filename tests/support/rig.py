@@ -1,17 +1,36 @@
 """Drives the store by hand, in the parts of scheduler and worker."""
 
+import contextlib
 import itertools
 from dataclasses import replace
+from unittest import mock
 
 from tests.support import builders
 from vramq.broker.config.settings import load_settings
+from vramq.broker.model import constants
 from vramq.broker.model.attempts import Outcome
 from vramq.broker.model.hosts import Reading
 from vramq.broker.model.policy import Policy
-from vramq.broker.store import keys
+from vramq.broker.store import cluster_state, keys, scripts
 from vramq.broker.store.hosts import HostIdentity
 from vramq.broker.store.leader import Leader
 from vramq.scheduler import planner
+
+_FOREVER_MS = 10 * 365 * 86400 * 1000
+
+
+@contextlib.contextmanager
+def lasting_lease():
+    """The lease of a store that is opened in this block does not run out, however slow we are."""
+    scripts.load.cache_clear()
+    try:
+        with (
+            mock.patch.object(constants, "LEASE_MS", _FOREVER_MS),
+            mock.patch.object(cluster_state, "LEASE_MS", _FOREVER_MS),
+        ):
+            yield
+    finally:
+        scripts.load.cache_clear()
 
 
 class Rig:
