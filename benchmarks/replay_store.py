@@ -22,15 +22,14 @@ from unittest import mock
 from benchmarks import stack
 from tests.support import builders
 from tests.support.redis_server import RedisServer
-from tests.support.rig import Rig
+from tests.support.rig import Rig, lasting_lease
 from vramq.broker.model.placements import Placement
-from vramq.broker.store import Store, keys, leader
+from vramq.broker.store import Store, keys
 from vramq.scheduler.beat import Loop
 from vramq.scheduler.simulator import report, workload
 from vramq.scheduler.simulator.engine import Simulation
 
 ORIGIN_S = 1_700_000_000
-FOREVER_MS = 10 * 365 * 86400 * 1000
 
 
 @contextlib.contextmanager
@@ -62,11 +61,13 @@ class StoreReplay(Simulation):
         for host in cluster:
             store.hosts.register(self.rig.host_id(host.name), host)
             self.rig.beat(host.name)
-            # No host may seem silent when the clock jumps.
-            self.rig.command("ZINCRBY", keys.HEARTBEATS, FOREVER_MS, host.name)
+        self.names = [host.name for host in cluster]
 
     def schedule(self):
         self.set_clock()
+        # No host may seem silent when the clock jumps.
+        beats = [part for name in self.names for part in (self.clock.value // 1000, name)]
+        self.rig.command("ZADD", keys.HEARTBEATS, *beats)
         for id in [id for id in self.claimed if self.jobs[id].state == "complete"]:
             self.rig.finish(self.claimed.pop(id))
         while self.future and self.future[0].state != "future":
@@ -94,11 +95,7 @@ class StoreReplay(Simulation):
         assert self.rig.store.submissions.submit([new])[0].id == job.id
 
     def run_passes(self):
-        with (
-            mock.patch.object(time, "monotonic", self.read_clock),
-            # If the lease lapsed at each jump, each pass would read the whole cluster again.
-            mock.patch.object(leader, "LEASE_MS", FOREVER_MS),
-        ):
+        with mock.patch.object(time, "monotonic", self.read_clock):
             start = time.process_time()
             while self.loop.run_pass() == 0:
                 pass
@@ -114,7 +111,8 @@ def mean_wait_h(simulation):
 def compare(folder, name):
     tasks = workload.read_jobs(folder / f"{name}.jobs.csv")
     cluster = workload.read_cluster(folder / f"{name}.cluster.csv")
-    with stopped_store() as (store, clock):
+    # If the lease lapsed at each jump of the clock, each pass would read the whole cluster again.
+    with lasting_lease(), stopped_store() as (store, clock):
         replay = StoreReplay(tasks, cluster, store, clock)
         stored_h = mean_wait_h(replay)
     simulated_h = mean_wait_h(Simulation(tasks, cluster))
