@@ -26,8 +26,9 @@ def daemon_pids(site):
 
 @pytest.mark.parametrize("victim", [*DAEMONS, "worker"])
 def test_a_job_outlives(lab, victim):
-    running, queued = lab.gated(gpus=2, vram=None), lab.gated(vram=None)
+    running = lab.gated(gpus=2, vram=None)
     pid = running.started()
+    queued = lab.gated(vram=None)
     others = set(daemon_pids(lab))
     target = lab.worker_pid("gpu0@lab") if victim == "worker" else lab.home.daemon_pid(victim)
     kill(target)

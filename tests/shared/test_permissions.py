@@ -20,7 +20,7 @@ EVERYONE, OWNER, ADMIN, NO_USER = {"ada", "bob", "eve"}, {"ada", "eve"}, {"eve"}
 FAILED, CALL, RUNNING, QUEUED, SWEPT = 1, 2, 3, 4, 5
 ALL_JOBS = [FAILED, CALL, RUNNING, QUEUED, SWEPT]
 SUBMIT = f"""
-import os
+import os, time
 os.environ["PASSWORD"] = "{SECRET}-environment"
 os.mkdir("{SECRET}-folder"); os.chdir("{SECRET}-folder")
 named = dict(name="{SECRET}-name", group="{SECRET}-group", model="{SECRET}-model", vram="1G")
@@ -30,6 +30,7 @@ fail = "python -c 'raise ValueError(\\"{SECRET}-reason\\")'"
 client.submit(["sh", "-c", script + fail], key="{SECRET}-key", label="a={SECRET}", **named).wait()
 client.call("builtins:str", ["{SECRET}-result"], **named).wait()
 client.submit(["sh", "-c", script + "echo > ../started; exec sleep 3000"], **named)
+while not os.path.exists("../started"): time.sleep(0.05)
 client.submit(["echo", "{SECRET}-argument"], gpus=2, deadline="1h", time="2h", name="{SECRET}")
 client.submit(["echo", "{{p}}"], param="p={SECRET}-parameter", group="{SECRET}-sweep", begin="1d")
 """
@@ -159,7 +160,6 @@ def new_token(person):
 @pytest.fixture(scope="module")
 def lab(lab):
     lab.ada.python(SUBMIT)
-    lab.ada.await_file("started")
     return lab
 
 
