@@ -10,6 +10,7 @@ import pytest
 
 from tests.support import invariants
 from tests.support.processes import alive, free_port, until
+from tests.support.site import copy_without_sockets
 
 pytestmark = pytest.mark.failures
 
@@ -24,8 +25,9 @@ def has_copy(site, gated):
 def test_a_restore_in_place_takes_back_running_jobs_and_holds_the_others(site):
     site.up(cards="1x24G")
     site.submit("echo", "old").result(60)
-    stays, ends, starts = site.gated(vram="8G"), site.gated(vram="16G"), site.gated(vram="8G")
+    stays, ends = site.gated(vram="8G"), site.gated(vram="16G")
     stays.started(), ends.started()
+    starts = site.gated(vram="8G")
     said = site.run("backup", "file").stdout
     assert ("Saved 4 jobs" in said, "lab has" in said) == (True, True)
     assert stat.S_IMODE((site.folder / "file").stat().st_mode) == 0o600
@@ -100,7 +102,7 @@ def test_an_older_copy_of_the_state_folder_runs_nothing_twice(site, goes_down):
     token = site.run("token", "create").stdout.strip()
     gated = site.gated(hold=True)
     site.run("drain", "lab"), site.run("release", 1), site.run("down")
-    shutil.copytree(site.home.path, site.folder / "older", ignore=shutil.ignore_patterns("*.sock"))
+    copy_without_sockets(site.home.path, site.folder / "older")
     site.up()
     site.run("resume", "lab"), site.run("token", "revoke", token.split("_")[1])
     later = site.gated()
@@ -134,7 +136,7 @@ def test_a_copy_is_older_only_if_vramq_has_run_since_and_it_undoes_no_rotation(s
 
     site.up().run("down")
     for name in ("same", "older"):
-        shutil.copytree(site.home.path, site.folder / name, ignore=shutil.ignore_patterns("*.sock"))
+        copy_without_sockets(site.home.path, site.folder / name)
     site.run("down")
     assert "put back" not in put_back("same")
     known_to_a_leaver = site.home.secret("redis")

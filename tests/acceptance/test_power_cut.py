@@ -7,7 +7,7 @@ import pytest
 
 from tests.support.damage import DAMAGE
 from tests.support.processes import kill, until
-from tests.support.site import Site
+from tests.support.site import Site, copy_without_sockets
 from vramq.stack.daemons import ROLES
 
 pytestmark = pytest.mark.failures
@@ -38,8 +38,7 @@ def after_the_cut(tmp_path_factory):
         pid = until(lambda: next((a.members[0].pid for a in site.store.jobs.get(2).attempts), 0))
         cut_the_power(site, site.supervisor_of(pid), pid)
         assert running.id == 2
-        sockets = shutil.ignore_patterns("socket", "*.sock")
-        shutil.copytree(site.home.path, folder / "state", ignore=sockets)
+        copy_without_sockets(site.home.path, folder / "state")
         yield site, folder / "state"
 
 

@@ -3,6 +3,7 @@
 import base64
 import json
 import os
+import shutil
 import subprocess
 import sys
 import threading
@@ -21,6 +22,13 @@ from vramq.broker.store import Store
 ROOT = Path(__file__).parents[2]
 JOBS = ROOT / "tests" / "jobs"
 BIN = Path(sys.executable).parent
+
+
+def copy_without_sockets(folder, target):
+    def sockets(parent, names):
+        return [name for name in names if Path(parent, name).is_socket()]
+
+    shutil.copytree(folder, target, ignore=sockets)
 
 
 class Gated:
