@@ -41,7 +41,10 @@ def test_unified_memory_is_a_share_of_the_hosts_ram(new_site, nvml):
     first = site.gated(**half)
     first.started()
     second = site.gated(**half)
-    assert "booked as RAM" in site.run("why", second.job.id).stdout
+    said = site.run("why", second.job.id).stdout
+    assert f"GiB: 0.3 booked by job {first.job.id}, {half['mem'] / 1024:.1f} booked as RAM" in said
+    card = site.json("gpus")[0]
+    assert card["free_mb"] + card["outside_mb"] == card["capacity_mb"] - 300 - half["mem"]
     first.exit()
     second.started()
 
