@@ -126,6 +126,8 @@ def test_a_daemon_that_hides_is_ended_before_a_lost_jobs_card_is_offered(stage, 
 def test_an_exit_that_came_before_a_shutdown_counts(stage, code, state):
     stage.place()
     monitor, pid = stage.wake(), stage.gated.started()
+    # The job can be under way before its supervisor has learnt its pid.
+    until(lambda: "pid" in spool.peek(stage.file))
     supervisor = spool.peek(stage.file)["supervisor"]
     os.kill(supervisor, signal.SIGSTOP)
     stage.gated.exit(code)
